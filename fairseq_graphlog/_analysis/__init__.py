@@ -1,0 +1,1 @@
+"""Pure functions that turn a tape into a graph, and add a graph up."""

@@ -1,0 +1,49 @@
+"""Spreads each parameter's status to its modules and to their ops."""
+
+from __future__ import annotations
+
+import collections
+
+from .._graph import Kind, Status, lineage
+from .._tape import Tape
+from .walk import parameters_of
+
+
+def spread_status(tape: Tape) -> None:
+    nodes = tape.nodes
+    held = collections.defaultdict(set)  # the statuses of the used parameters under each module
+    ran = set(tape.modules_run)
+    for node in nodes:
+        if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:
+            for module in lineage(node.module or ""):
+                held[module].add(node.status)
+    ran.update(held)
+    for name, info in tape.modules.items():
+        if name and name not in ran:
+            info.status = Status.NOT_RUN
+        elif name in held:
+            info.status = _shared(held[name])
+        elif name:
+            parent = tape.modules.get(name.rpartition(".")[0])
+            info.status = parent.status if parent is not None else Status.OK
+    for index, node in enumerate(nodes):
+        if node.kind is not Kind.OP or node.status is not Status.OK:
+            continue
+        weights = {nodes[each].status for each in parameters_of(nodes, index)}
+        if weights:
+            node.status = _shared(weights)
+        elif node.module is not None:
+            node.status = tape.modules[node.module].status
+        if node.status in (Status.NOT_RUN, Status.NAN):
+            node.status = Status.OK
+    # Show where the causes lie, after their statuses have stopped spreading.
+    for node in nodes:
+        if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
+            tape.modules[node.module].status = node.status
+
+
+def _shared(statuses: set[Status]) -> Status:
+    """Return the status that all have; frozen weights give way to the rest."""
+    others = statuses - {Status.FROZEN} or {Status.FROZEN}
+    is_ok = Status.OK in others or Status.NAN in others
+    return Status.OK if is_ok else max(others, key=lambda status: status.rank)

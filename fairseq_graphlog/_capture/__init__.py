@@ -1,0 +1,1 @@
+"""Everything that touches torch: it turns a running step into a tape."""

@@ -1,0 +1,99 @@
+"""Finds the op at which a step raised."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import Any, Mapping, NamedTuple, Sequence
+
+from .._graph import Edge, format_shape
+from .._tape import Call, Failure, TapeNode
+from .arguments import describe_arguments
+from .autograd import AutogradWatch
+from .frames import CallStack
+from .ledger import Ledger
+from .ops import Started
+from .tensors import shape_of, short_name
+
+_MAX_MESSAGE = 300
+
+
+class _Raised(NamedTuple):
+    """An op that raised. It is drawn only if the step does not catch the error."""
+
+    error: tuple[int, str]  # the error itself would keep its frames' tensors alive
+    call: Call
+    node: TapeNode | None  # None for the backward pass
+    operands: list[tuple[Edge, str, str]]
+
+
+class FailureWatch:
+    def __init__(self, ledger: Ledger, autograd: AutogradWatch) -> None:
+        self._ledger = ledger
+        self._autograd = autograd
+        self._last: _Raised | None = None
+
+    def note(
+        self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
+    ) -> None:
+        op, place, tensors, edges, _ = started
+        node = None
+        if not op.is_backward or self._autograd.last_reached is None:
+            node = TapeNode(op.name, inputs=list(dict.fromkeys(edges)), source=place.source())
+            node.arguments = describe_arguments(op, args, kwargs)
+            node.device = short_name(tensors[0].device) if tensors else ""
+        operands = [
+            (edge, f"{short_name(t.dtype)} {format_shape(shape_of(t))}", short_name(t.device))
+            for edge, t in zip(edges, tensors)
+        ]
+        self._last = _Raised(_identify(error), place.call, node, operands)
+
+    def conclude(
+        self, error: Exception, traceback: TracebackType | None, stack: CallStack
+    ) -> Failure:
+        nodes = self._ledger.tape.nodes
+        raised = self._last if self._last and self._last.error in _causes(error) else None
+        in_backward = raised is not None and raised.node is None
+        if raised is not None and raised.node is not None:
+            raised.call.children.append(len(nodes))
+            nodes.append(raised.node)
+        elif raised is None and traceback is not None:
+            while traceback.tb_next is not None:
+                traceback = traceback.tb_next
+            place = stack.locate(traceback.tb_frame)
+            in_backward = not place.is_watched and self._autograd.last_reached is not None
+            if not in_backward:
+                self._ledger.add_op("raise", [], place)
+        index = self._autograd.last_reached if in_backward else len(nodes) - 1
+        assert index is not None
+        operands = raised.operands if raised else []
+        return Failure(
+            index,
+            _first_line(error),
+            in_backward,
+            [_operand(nodes[edge[0]], text, device) for edge, text, device in operands],
+            {device for _, _, device in operands},
+        )
+
+
+def _identify(error: BaseException) -> tuple[int, str]:
+    return id(error), type(error).__name__
+
+
+def _causes(error: BaseException) -> list[tuple[int, str]]:
+    causes = []
+    current: BaseException | None = error
+    while current is not None and _identify(current) not in causes:
+        causes.append(_identify(current))
+        current = current.__cause__ or current.__context__
+    return causes
+
+
+def _operand(source: TapeNode, text: str, device: str) -> str:
+    return f"{source.name} {text} on {device}".lstrip()
+
+
+def _first_line(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript puts the cause last. Printed tensors would put values into the graph.
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+    return f"{type(error).__name__}: {line.partition('tensor(')[0][:_MAX_MESSAGE]}".rstrip(": ")

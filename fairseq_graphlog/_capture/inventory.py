@@ -1,0 +1,160 @@
+"""The names of a model's modules and tensors."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._graph import Kind, ModuleInfo, Shape, lineage
+from .._tape import Tape, TapeNode
+from .frames import ModuleCall
+from .tensors import describe, reference, size_of, strong
+
+
+_NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, type(None)})
+
+
+class _Held(NamedTuple):
+    """A tensor that a module had before the step began."""
+
+    tensor: Callable[[], Tensor | None]
+    module: str
+    attribute: str
+    is_registered: bool
+
+
+class Inventory:
+    """Names are given out at the end, so that what the call itself creates has one too."""
+
+    def __init__(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
+        self._model = model
+        self._companions = companions
+        self._held: dict[int, _Held] = {}
+        self._drawn: dict[int, tuple[Tensor, TapeNode]] = {}
+        devices: collections.Counter[torch.device] = collections.Counter()
+        for name, module in self._modules().items():
+            for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    self._held.setdefault(id(tensor), _Held(strong(tensor), name, attribute, True))
+                    devices[tensor.device] += 1
+            for attribute, value in vars(module).items():
+                if type(value) not in _NEVER_TENSORS and isinstance(value, Tensor):
+                    # An attribute that the step replaces must be free to go.
+                    held = _Held(reference(value), name, attribute, False)
+                    self._held.setdefault(id(value), held)
+        self.home_device = str(max(devices, key=devices.__getitem__, default=""))
+
+    def was_held(self, tensor: Tensor) -> bool:
+        """Tell whether the model had this tensor before the step began."""
+        held = self._held.get(id(tensor))
+        return held is not None and held.tensor() is tensor
+
+    def is_registered(self, tensor: Tensor) -> bool:
+        """Tell whether this is a parameter or a buffer."""
+        held = self._held.get(id(tensor))
+        return isinstance(tensor, nn.Parameter) or (held is not None and held.is_registered)
+
+    def name_held(self, tensor: Tensor, node: TapeNode) -> None:
+        """Have the node of a parameter, buffer or attribute named."""
+        if self.is_registered(tensor):
+            self._drawn[id(tensor)] = (tensor, node)
+        if self.was_held(tensor):
+            _, node.module, node.name, _ = self._held[id(tensor)]
+
+    def label(
+        self,
+        tape: Tape,
+        calls: Sequence[ModuleCall],
+        shapes: Mapping[int, Shape],
+        handed: Mapping[int, set[int]],
+    ) -> None:
+        """Name the tape's calls and parameters, and add the parameters that went unused."""
+        modules = self._modules()
+        names = {id(module): name for name, module in modules.items()}
+        tape.handed = {names[key]: nodes for key, nodes in handed.items() if key in names}
+        seen: set[int] = set()
+        for name, module in modules.items():
+            info = tape.modules[name] = ModuleInfo(type(module).__name__, shapes.get(id(module)))
+            if any(module is each for each in self._companions.values()):
+                info.is_companion = True
+            for attribute, parameter in module._parameters.items():
+                if parameter is None or id(parameter) in seen:
+                    continue
+                seen.add(id(parameter))
+                info.parameters += size_of(parameter)
+                info.trainable += size_of(parameter) * parameter.requires_grad
+                if id(parameter) in self._drawn:
+                    node = self._drawn[id(parameter)][1]
+                else:
+                    node = TapeNode("parameter", tracked=parameter.requires_grad)
+                    describe(node, [parameter])
+                    tape.nodes.append(node)
+                node.kind, node.module, node.name = Kind.PARAMETER, name, attribute
+                node.parameter = f"{name}.{attribute}" if name else attribute
+            if not (module._parameters or module._modules or _can_run(module)):
+                tape.modules_run.add(name)
+        routes: dict[tuple[int, int], tuple[str, ...]] = {}
+        for each in calls:
+            self._label_call(each, names, routes, tape)
+
+    def _label_call(
+        self,
+        entry: ModuleCall,
+        names: Mapping[int, str],
+        routes: dict[tuple[int, int], tuple[str, ...]],
+        tape: Tape,
+    ) -> None:
+        module, call = entry.module, entry.call
+        assert module is not None
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            tolerant = module.find_unused_parameters or getattr(module, "static_graph", False)
+            tape.unused_breaks_ddp |= not tolerant
+        name = names.get(id(module))
+        if name is None or any(tape.modules[each].is_companion for each in lineage(name)):
+            tape.modules_run.update(lineage(name or ""))
+            if call.through_forward and all(module is not c for c in self._companions.values()):
+                call.name = name.rpartition(".")[2] if name else type(module).__name__
+                call.is_unit = True
+            return
+        caller = entry.parent
+        while caller is not None and id(caller.module) not in names:
+            caller = caller.parent
+        outer = self._model if caller is None or caller.module is None else caller.module
+        key = (id(outer), id(module))
+        if key not in routes:
+            routes[key] = _route(outer, names[id(outer)], module, name)
+        call.module, call.route = name, routes[key]
+        if entry.is_whole:
+            tape.modules_run.update(names[id(each)] for each in module.modules())
+        if call.children:
+            tape.modules_run.update(lineage(name))
+
+    def _modules(self) -> dict[str, nn.Module]:
+        memo: set[nn.Module] = set()
+        modules = dict(self._model.named_modules(memo))
+        for prefix, companion in self._companions.items():
+            if next(companion.parameters(), None) is not None:
+                prefix = f"({prefix})" if prefix in modules else prefix
+                modules.update(companion.named_modules(memo, prefix))
+        return modules
+
+
+def _can_run(module: nn.Module) -> bool:
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward
+
+
+def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> tuple[str, ...]:
+    """Return the attributes from a caller to the module; a shared one goes by the caller's."""
+    prefix = f"{outer_name}." if outer_name else ""
+    if not name:
+        return ()
+    if name.startswith(prefix):
+        return tuple(name[len(prefix) :].split("."))
+    for alias, candidate in outer.named_modules():
+        if candidate is module and alias:
+            return tuple(alias.split("."))
+    return (name,)

@@ -1,0 +1,146 @@
+"""What each torch function does with its tensors: which it reads, writes or hands out."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from .._graph import Edge
+from .._tape import Role
+from .frames import Place
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TENSOR_PROPERTIES = _names("data T mT H mH real imag")
+# A shortcut only: any other call that yields no tensor is left out as well.
+_QUERIES = _names(
+    "size dim ndimension numel nelement stride storage_offset element_size data_ptr get_device "
+    "is_contiguous is_floating_point is_complex storage untyped_storage register_hook retain_grad "
+    "requires_grad_ __len__ __hash__ __repr__ __format__ __dir__ __reduce_ex__ __bool__ __index__ "
+    "_set_grad_enabled _has_compatible_shallow_copy_type _record_function_enter "
+    "_record_function_enter_new _record_function_exit"
+)
+_EXITS = _names("numpy tolist item __array__ __float__ __int__ __complex__ __dlpack__")
+_FROM_VALUES = _names("tensor as_tensor asarray new_tensor new scalar_tensor")
+_UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided new resize_")
+_OVERWRITES = _names(
+    "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ geometric_ cauchy_ "
+    "log_normal_ set_data"
+)
+_IGNORES_FIRST = _OVERWRITES | _names(
+    "new new_tensor new_zeros new_ones new_full new_empty new_empty_strided "
+    "zeros_like ones_like full_like empty_like rand_like randn_like randint_like"
+)
+_READS_ONLY_FIRST = _names("to type_as view_as expand_as reshape_as resize_as_ resize_as")
+_ONE_BY_ONE = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+_KEEPS_MEMORY = _names(
+    "detach_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ rename_ "
+    "share_memory_ set_data"
+)
+_AUGMENTED = frozenset(
+    f"__i{name}__"
+    for name in _names("add sub mul div truediv floordiv mod pow and or xor lshift rshift")
+)
+_UPDATES_STATISTICS = _names("batch_norm instance_norm native_batch_norm")
+
+
+class Op:
+    """The facts about one torch function."""
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        self.func = func
+        name = str(getattr(func, "__name__", type(func).__name__)).split(".")[0]
+        self.is_query = name in _QUERIES
+        if name in ("__get__", "__set__", "__delete__"):
+            attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+            self.is_query = attribute not in _TENSOR_PROPERTIES
+            name = attribute if name == "__get__" else f"set_{attribute}"
+        is_dunder = name.startswith("__") and name.endswith("__")
+        self.name = name[2:-2] if is_dunder else name
+        self.is_backward = func is Tensor.backward or func is torch.autograd.backward
+        self.is_autograd_grad = func is torch.autograd.grad
+        self.is_from_values = name in _FROM_VALUES
+        self.is_one_by_one = name in _ONE_BY_ONE
+        self.keeps_memory = name in _KEEPS_MEMORY
+        self.role = _role(name)
+        qualified = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", None)
+        self.is_custom = isinstance(qualified, str) and not qualified.startswith("aten::")
+        self._in_place = (
+            (name.endswith("_") and not is_dunder)
+            or name in _AUGMENTED
+            or name in ("__setitem__", "set_data", "set_real", "set_imag")
+        )
+        self._ignores_first = name in _IGNORES_FIRST
+        self._reads_only_first = name in _READS_ONLY_FIRST
+
+    def reads(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """Return the tensors whose values count, not those that lend a shape or dtype."""
+        values = [*args, *(v for k, v in kwargs.items() if k != "out")] if kwargs else args
+        if self._reads_only_first:
+            values = values[:1]
+        elif self._ignores_first or (self.name == "setitem" and _selects_everything(args[1])):
+            # An overwritten parameter is still the one that gets the gradient.
+            if not (self._in_place and isinstance(values[0], torch.nn.Parameter)):
+                values = values[1:]
+        return tensors_in(values)
+
+    def writes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        if self._in_place or (kwargs and kwargs.get("inplace") is True):
+            return tensors_in(args[:1] or list(kwargs.values())[:1])
+        if kwargs and "out" in kwargs:
+            return tensors_in([kwargs["out"]])
+        return []
+
+    def may_change(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """Return every tensor that the call could alter, or lay open to being altered."""
+        if self.is_custom or self.name in ("numpy", "array", "dlpack"):
+            return tensors_in([*args, *kwargs.values()])
+        if self.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+            return tensors_in(args)
+        if self.name in _UPDATES_STATISTICS:
+            return [t for t in tensors_in([*args[1:], *kwargs.values()]) if not t.requires_grad]
+        return [] if self.keeps_memory else self.writes(args, kwargs)
+
+
+class Started(NamedTuple):
+    """An op that is about to run."""
+
+    op: Op
+    place: Place
+    tensors: list[Tensor]  # those that it reads
+    edges: list[Edge]  # where each of them comes from
+    written: list[Tensor]
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors among an op's arguments or results."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, slice):
+            found += tensors_in((value.start, value.stop, value.step))
+    return found
+
+
+def _role(name: str) -> Role:
+    if name in _EXITS:
+        return Role.EXIT
+    if name in _UNINITIALISED:
+        return Role.UNINITIALISED
+    return Role.DETACH if name in ("detach", "detach_", "data") else Role.PLAIN
+
+
+def _selects_everything(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(
+        part is Ellipsis or (isinstance(part, slice) and part.start is part.stop is part.step is None)
+        for part in parts
+    )

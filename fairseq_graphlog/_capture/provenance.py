@@ -1,0 +1,253 @@
+"""Where a tensor's values come from, also when the mode did not see them made."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from .._graph import Edge, Kind
+from .._tape import Role
+from . import compat
+from .autograd import AutogradWatch
+from .containers import Path
+from .frames import ModuleCall, Place, function_name, local_variables
+from .inventory import Inventory
+from .ledger import Entry, Ledger
+from .tensors import is_lazy
+
+_INDEXING = {"Slice": "getitem", "Select": "getitem", "Index": "getitem", "Alias": "alias"}
+
+
+class Provenance:
+    def __init__(self, ledger: Ledger, autograd: AutogradWatch, inventory: Inventory) -> None:
+        self.batch_is_named = False
+        self._ledger = ledger
+        self._nodes = ledger.tape.nodes
+        self._autograd = autograd
+        self._inventory = inventory
+
+    def read(self, tensor: Tensor, place: Place) -> Edge:
+        """Return the output that holds the tensor's present values."""
+        entry = self.settle(tensor, place)
+        edge, entry.detour = entry.detour or entry.edge, None
+        return edge
+
+    def unread(self, tensors: Sequence[Tensor], edges: Sequence[Edge]) -> None:
+        """Undo `read` for an op that turned out to do nothing."""
+        for tensor, edge in zip(tensors, edges):
+            entry = self._ledger.entry(tensor)
+            if entry is not None and edge != entry.edge:
+                entry.detour = edge
+
+    def is_settled(self, tensor: Tensor) -> bool:
+        entry = self._ledger.entry(tensor)
+        if entry is None:
+            return False
+        node = self._nodes[entry.edge[0]]
+        is_current = entry.writes_known == len(entry.memory.writes)
+        is_adopted = node.block is None or node.tracked or not tensor.requires_grad
+        return is_current and is_adopted and not self._ledger.has_changed(tensor)
+
+    def settle(self, tensor: Tensor, place: Place) -> Entry:
+        """Add nodes, in this place, for whatever happened to the tensor unseen."""
+        entry = self._ledger.entry(tensor) or self._explain(tensor, place)
+        node = self._nodes[entry.edge[0]]
+        if node.block is not None and node.block is not place.block and tensor.requires_grad:
+            entry = self._adopt_function(tensor, entry, place)
+        version = compat.version_of(tensor)
+        if version != entry.version or entry.writes_known < len(entry.memory.writes):
+            entry = self._catch_up(tensor, entry, version, place)
+        return entry
+
+    def add_inputs(self, inputs: Sequence[tuple[Path, Tensor]], place: Place) -> None:
+        """Draw the tensors that are new to the tape as its inputs."""
+        for path, tensor in inputs:
+            if self._ledger.entry(tensor) is not None or self._inventory.is_registered(tensor):
+                continue
+            # Under a named batch, anything else was made by the step itself.
+            is_rebuilt = self.batch_is_named and place.owner.exits
+            if not is_rebuilt and not self._is_derived(tensor):
+                self._add_input(tensor, path)
+
+    def exits(self, place: Place) -> list[Edge]:
+        """Return the values that left torch earlier in this module call."""
+        owner: ModuleCall = place.owner
+        # A module that has done nothing yet was handed the tensor by its caller.
+        while owner.parent is not None and owner.first_node == len(self._nodes):
+            owner = owner.parent
+        found = list(dict.fromkeys([*owner.joined_exits.values(), *owner.exits]))
+        owner.joined_exits = {self._nodes[index].site: index for index in found}
+        owner.exits = []
+        return [(index, 0) for index in found]
+
+    def _add_input(self, tensor: Tensor, path: Path) -> None:
+        self._ledger.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
+        grad_fn = _settled_grad_fn(tensor)
+        if grad_fn is not None:  # its history is not this step's
+            edge = (len(self._nodes) - 1, 0)
+            self._autograd.claim(grad_fn, tensor.output_nr, edge, watch=False)
+
+    def _is_derived(self, tensor: Tensor) -> bool:
+        """Tell whether recorded ops led to this tensor, by way of some that were not seen."""
+        grad_fn = _settled_grad_fn(tensor)
+        if grad_fn is not None:
+            return any(isinstance(each, tuple) for each in self._autograd.sources(grad_fn))
+        memory = self._ledger.memory(tensor)
+        return memory is not None and self._nodes[memory.origin[0]].kind is Kind.OP
+
+    def _explain(self, tensor: Tensor, place: Place) -> Entry:
+        ledger = self._ledger
+        inner = compat.untransformed(tensor)
+        if inner is not tensor:
+            return ledger.bind(tensor, self.read(inner, place))
+        if isinstance(tensor, nn.Parameter) or self._inventory.was_held(tensor):
+            self._add_held(tensor)
+        elif (grad_fn := _settled_grad_fn(tensor)) is not None:
+            known = self._autograd.claimed(grad_fn, tensor.output_nr)
+            if known is not None:  # another output of an op that is already drawn
+                return ledger.bind(tensor, known)
+            self._add_unseen(tensor, grad_fn, place)
+        elif (shared := self._shared_values(tensor, place)) is not None:
+            node = ledger.add_op("view", [shared], place)
+            node.tracked = tensor.requires_grad
+            ledger.bind_outputs([tensor], differentiate=False)
+        elif exits := self.exits(place):
+            ledger.add_op("inferred", exits, place).inferred = True
+            ledger.bind_outputs([tensor])
+        elif not self.batch_is_named and place.owner.module is None:
+            self._add_input(tensor, _variable_name(tensor, place))
+        else:
+            ledger.add_source(tensor, Kind.CONSTANT, "tensor").source = place.source()
+        entry = ledger.entry(tensor)
+        assert entry is not None
+        return entry
+
+    def _add_held(self, tensor: Tensor) -> None:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        node = self._ledger.add_source(tensor, Kind.CONSTANT, "weight" if is_parameter else "")
+        self._inventory.name_held(tensor, node)
+        if is_parameter and not is_lazy(tensor):
+            node.op = "parameter"
+            self._autograd.watch_parameter(tensor, node)
+
+    def _add_unseen(self, tensor: Tensor, grad_fn: Any, place: Place) -> None:
+        name = function_name(grad_fn)
+        is_function = isinstance(grad_fn, BackwardCFunction)
+        op = name if is_function else _INDEXING.get(name, "unseen ops")
+        node = self._ledger.add_op(op, self._differentiated_from(grad_fn, place), place)
+        node.grad_enabled = True  # it was when the tensor was made
+        if name not in _INDEXING:
+            node.role, node.uncounted = Role.OPAQUE, True
+        self._ledger.bind_outputs([tensor])
+
+    def _differentiated_from(self, grad_fn: Any, place: Place) -> list[Edge]:
+        return [
+            self.read(each, place) if isinstance(each, Tensor) else each
+            for each in self._autograd.sources(grad_fn)
+        ]
+
+    def _shared_values(self, tensor: Tensor, place: Place) -> Edge | None:
+        """Return the known tensor of which this one is a view or an alias."""
+        base = tensor._base
+        memory = self._ledger.memory(tensor)
+        if base is not None and self._ledger.entry(base) is not None:
+            return self.read(base, place)
+        if memory is None:
+            is_known = base is not None and (base.requires_grad or self._inventory.was_held(base))
+            return self.read(base, place) if base is not None and is_known else None
+        whole = tensor if base is None else base
+        entry = self._ledger.bind(whole, memory.origin)
+        entry.writes_known = 0
+        if base is not None:
+            entry.version = memory.version
+        return self.read(whole, place)
+
+    def _catch_up(self, tensor: Tensor, entry: Entry, version: int, place: Place) -> Entry:
+        """Take in the writes that reached this tensor through another view, or unseen."""
+        memory = entry.memory
+        edges = memory.sources(tensor, entry.edge, entry.writes_known)
+        expected = (entry.version, memory.version)
+        # An optimizer's writes are not recorded, and are no part of the model.
+        unseen = None not in expected and version not in expected
+        if unseen and not isinstance(tensor, nn.Parameter):
+            whole = tensor if tensor._base is None else tensor._base
+            grad_fn = compat.grad_fn_of(whole)
+            if grad_fn is not None and self._autograd.claimed(grad_fn, 0) is None:
+                edges += self._differentiated_from(grad_fn, place)
+            node = self._ledger.add_op("unseen write", edges, place)
+            self._ledger.bind_outputs([tensor], [tensor], differentiate=False)
+            if grad_fn is not None:
+                self._autograd.claim(grad_fn, 0, (len(self._nodes) - 1, 0))
+        elif len(edges) > 1:
+            node = self._ledger.add_op("updated", edges, place)
+            self._ledger.bind_outputs([tensor], differentiate=False)
+        else:
+            if edges[0] != entry.edge:
+                entry.edge, entry.detour = edges[0], None
+            entry.version, entry.writes_known = version, len(memory.writes)
+            return entry
+        node.tracked, node.grad_enabled = tensor.requires_grad, True
+        return self._ledger.entry(tensor) or entry
+
+    def _adopt_function(self, tensor: Tensor, entry: Entry, place: Place) -> Entry:
+        """Note that a custom Function has returned this tensor, and given it a gradient."""
+        node = self._nodes[entry.edge[0]]
+        if node.block is None or node.tracked:
+            return entry
+        grad_fn = compat.grad_fn_of(tensor)
+        if not isinstance(grad_fn, BackwardCFunction):
+            return entry
+        node.block.differentiable = True
+        version = compat.version_of(tensor)
+        entry.version = entry.memory.version = version  # mark_dirty counts as a write
+        entry = self._catch_up(tensor, entry, version, place)
+        # A kernel that fills an empty tensor hides its inputs, but autograd knows them.
+        hidden = self._not_upstream(self._differentiated_from(grad_fn, place), entry.edge[0])
+        if hidden:
+            kernel = self._ledger.add_op(node.block.name, [entry.edge, *hidden], place)
+            kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
+            kernel.source = node.block.source
+            self._ledger.bind_outputs([tensor])
+            return self._ledger.entry(tensor) or entry
+        self._nodes[entry.edge[0]].tracked = True
+        self._ledger.claim(tensor, entry.edge)
+        return entry
+
+    def _not_upstream(self, edges: list[Edge], index: int) -> list[Edge]:
+        """Return the edges that nothing in this node's block has read."""
+        block = self._nodes[index].block
+        read = {index}
+        for earlier in range(index, -1, -1):
+            node = self._nodes[earlier]
+            if node.block is block:
+                read.update(source for source, _ in node.inputs)
+            elif node.kind is Kind.OP:
+                break
+        read.update([self._nodes[each].inputs[0][0] for each in read if self._is_identity(each)])
+        return [edge for edge in edges if edge[0] not in read]
+
+    def _is_identity(self, index: int) -> bool:
+        return self._nodes[index].role is Role.IDENTITY
+
+
+def _settled_grad_fn(tensor: Tensor) -> Any:
+    # Asking a view of written memory rebuilds its history, which reorders backward's sums.
+    if not tensor.requires_grad or (tensor._base is not None and compat.version_of(tensor)):
+        return None
+    return compat.grad_fn_of(tensor)
+
+
+def _variable_name(tensor: Tensor, place: Place) -> Path:
+    """Return what the user's code calls this tensor."""
+    variables = local_variables((place.own_code() or place).frame)
+    for name, value in variables.items():
+        if value is tensor:
+            return (name,)
+    for name, value in variables.items():
+        if type(value) in (dict, list, tuple) and len(value) <= 1000:
+            for key, item in value.items() if type(value) is dict else enumerate(value):
+                if item is tensor:
+                    return (name, str(key))
+    return ("tensor",)

@@ -1,0 +1,49 @@
+"""Describing a tensor, and referring to one without keeping it alive."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._graph import Node, Shape
+
+_LAZY = nn.parameter.UninitializedTensorMixin
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    if tensor.is_nested or is_lazy(tensor):
+        return None
+    return tuple(map(int, tensor.shape))
+
+
+def size_of(tensor: Tensor) -> int:
+    return 0 if is_lazy(tensor) else tensor.numel()
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return isinstance(tensor, _LAZY)
+
+
+@functools.lru_cache(maxsize=None)
+def short_name(value: torch.dtype | torch.device) -> str:
+    return str(value).replace("torch.", "")
+
+
+def describe(node: Node, outputs: Sequence[Tensor]) -> None:
+    node.shapes = tuple(map(shape_of, outputs))
+    node.dtypes = tuple([short_name(each.dtype) for each in outputs])
+    if outputs:
+        node.device = short_name(outputs[0].device)
+
+
+def strong(tensor: Tensor) -> Callable[[], Tensor]:
+    """Hold a tensor like a weak reference, which `swap_tensors` would refuse."""
+    return lambda: tensor
+
+
+def reference(tensor: Tensor) -> Callable[[], Tensor | None]:
+    return strong(tensor) if isinstance(tensor, nn.Parameter) else weakref.ref(tensor)

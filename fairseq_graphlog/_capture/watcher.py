@@ -1,0 +1,275 @@
+"""Attaches a recorder to a running step, and keeps its faults away from that step."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import sys
+import threading
+import time
+from types import FrameType, FunctionType, TracebackType
+from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .._log import logger
+from .._tape import Tape
+from . import compat, flops, settings
+from .arguments import dropped_arguments
+from .frames import local_variables
+from .fused import fused_modules_run_by
+from .gaps import GapMode, indexing_is_hidden, leaves_no_other_trace
+from .hooks import module_hooks
+from .ops import Op, tensors_in
+from .recorder import Recorder
+
+_T = TypeVar("_T")
+
+# Where torch.autograd.backward bypasses the mode, only its look at the loss gives it away.
+_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
+_BACKWARD_IS_HIDDEN = "handle_torch_function" not in _BACKWARD.co_names
+
+
+class Watcher(TorchFunctionMode):
+    """Every op runs exactly once, with its own arguments, whatever goes wrong in here."""
+
+    def __init__(self, model: nn.Module, options: settings.Settings) -> None:
+        super().__init__()
+        self._model = model
+        self._options = options
+        self._ops: dict[object, Op] = {}
+        self._attached = contextlib.ExitStack()
+        self._recorder: Recorder | None = None
+        watches_gaps = not options.trains or indexing_is_hidden()
+        self._gaps = GapMode(self._run_unseen) if watches_gaps else None
+        self._gaps_wait_for_backward = False
+        self._fault: Exception | None = None
+        self._listening = False
+        self._thread = threading.get_ident()
+        self._process = os.getpid()
+        self._unseen_in_a_row = 0
+
+    def start(self, frame: FrameType) -> None:
+        """Begin to watch; `frame` is the code that runs the step."""
+        with compat.unobserved():
+            self._recorder = Recorder(self._model, self._options, frame)
+        with contextlib.ExitStack() as attached:
+            attached.callback(self._recorder.autograd.remove_hooks)
+            attached.enter_context(module_hooks(self._before_module, self._after_module))
+            if self._options.trains:
+                attached.enter_context(fused_modules_run_by(self._run_fused))
+            else:
+                attached.enter_context(compat.run_compiled_code_eagerly())
+            if self._gaps is not None:
+                attached.enter_context(self._gaps.listening())
+            attached.callback(compat.remove_mode, self)
+            compat.push_mode(self)
+            self._attached = attached.pop_all()
+        self._listening = True
+
+    def stop(self, error: BaseException | None, traceback: TracebackType | None) -> Tape:
+        """Remove all that was attached. Raises what went wrong in the recorder, if anything."""
+        self._listening = False
+        self._attached.close()
+        recorder, self._recorder = self._recorder, None
+        fault, self._fault = self._fault, None
+        assert recorder is not None
+        try:
+            if fault is not None:
+                raise RuntimeError(f"recording failed: {fault!r}") from fault
+            with compat.unobserved():
+                return recorder.finish(error, traceback)
+        finally:
+            recorder.stack.unwind(0)
+            self._gaps = None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if compat.is_compiling():
+            return func(*args, **kwargs)
+        if type(func) is FunctionType:
+            with contextlib.suppress(Exception):
+                kwargs.update(dropped_arguments(func, args, kwargs, sys._getframe(1)))
+        if not self._is_listening():
+            return func(*args, **kwargs)
+        op = self._op(func)
+        if op is None or op.is_query:
+            if _BACKWARD_IS_HIDDEN:
+                self._look_for_backward(sys._getframe(1))
+            return func(*args, **kwargs)
+        self._unseen_in_a_row = 0
+        gaps, frame = self._gaps, sys._getframe(1)
+        if gaps is None:
+            return self._run(op, func, args, kwargs, frame)
+        paused = gaps.pause()
+        if self._gaps_wait_for_backward and self._record(Recorder.is_watching, frame):
+            paused, self._gaps_wait_for_backward = True, False
+        try:
+            return self._run(op, func, args, kwargs, frame)
+        finally:
+            if paused:
+                gaps.resume()
+
+    def _is_listening(self) -> bool:
+        # Backward threads and forked data loaders inherit the mode.
+        return (
+            self._listening
+            and threading.get_ident() == self._thread
+            and os.getpid() == self._process
+            and not compat.is_jit_tracing()
+        )
+
+    def _op(self, func: Callable[..., Any]) -> Op | None:
+        try:
+            op = self._ops.get(func)
+            if op is None:
+                op = self._ops[func] = Op(func)
+        except Exception as fault:  # noqa: BLE001 - raised again by stop()
+            self._fault = self._fault or fault
+            return None
+        return op
+
+    def _run(
+        self,
+        op: Op,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        frame: FrameType,
+        variant: int = 0,
+    ) -> Any:
+        self._listening = False  # what the op itself calls is part of the op
+        try:
+            self._announce(op, args, kwargs)
+            started = self._record(Recorder.before_op, op, args, kwargs, frame)
+            if started is None:
+                return func(*args, **kwargs)
+            begin = time.perf_counter_ns()
+            try:
+                result = func(*args, **kwargs)
+            except Exception as error:
+                self._record(Recorder.op_raised, started, args, kwargs, error)
+                raise
+            elapsed = time.perf_counter_ns() - begin
+            self._record(Recorder.after_op, started, args, kwargs, result, elapsed, variant)
+            return result
+        finally:
+            self._listening = True
+
+    def _announce(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        options = self._options
+        if options.before_backward is not None and op.is_backward:
+            options.before_backward()
+        if options.before_write is not None and (targets := op.may_change(args, kwargs)):
+            options.before_write(targets)
+
+    def _record(self, method: Callable[..., _T], *args: Any) -> _T | None:
+        recorder = self._recorder
+        if recorder is None or self._fault is not None:
+            return None
+        if len(recorder.tape.nodes) >= settings.MAX_OPS:
+            recorder.tape.cut_short_at = settings.MAX_OPS
+            recorder.stack.unwind(0)
+            return None
+        was_listening, self._listening = self._listening, False
+        try:
+            with compat.unobserved():
+                return method(recorder, *args)
+        except Exception as fault:  # noqa: BLE001 - raised again by stop()
+            self._fault = _without_variables(fault)
+            recorder.stack.unwind(0)
+            return None
+        finally:
+            self._listening = was_listening
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not compat.is_compiling() and self._is_listening():
+            self._record(Recorder.before_module, module, args, sys._getframe(1))
+
+    def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if not compat.is_compiling() and self._is_listening():
+            self._record(Recorder.after_module, module, args, output, sys._getframe(1))
+
+    def _look_for_backward(self, frame: FrameType | None) -> None:
+        for _ in range(3):
+            if frame is None or frame.f_code is _BACKWARD:
+                break
+            frame = frame.f_back
+        if frame is not None and frame.f_code is _BACKWARD and frame.f_back is not None:
+            if self._options.before_backward is not None:
+                self._options.before_backward()
+            if self._gaps is not None and self._gaps.pause():
+                self._gaps_wait_for_backward = True
+            losses = local_variables(frame).get("tensors")
+            self._record(Recorder.before_backward, losses, frame.f_back)
+
+    def _run_unseen(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
+        op = self._op(func) if self._is_listening() else None
+        if op is None:
+            return func(*args, **kwargs)
+        is_alias = op.name in ("detach", "alias")  # torch's own, as when it saves a tensor
+        self._listening = False
+        try:
+            if is_alias or op.is_query or (self._options.trains and not leaves_no_other_trace(op, args)):
+                result = func(*args, **kwargs)
+                if is_alias and not self._options.trains:
+                    self._record(Recorder.alias, args[0], result)
+                return result
+            self._unseen_in_a_row += 1
+            return self._run(op, func, args, kwargs, frame, self._unseen_in_a_row)
+        finally:
+            self._listening = True
+
+    @contextlib.contextmanager
+    def _gaps_paused(self) -> Iterator[None]:
+        gaps = self._gaps if self._gaps is not None and self._gaps.pause() else None
+        try:
+            yield
+        finally:
+            if gaps is not None:
+                gaps.resume()
+
+    def _run_fused(
+        self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """Run a module outside the mode, which would turn its fused path off."""
+        if compat.top_mode() is not self:
+            return forward(module, *args, **kwargs)
+        if not self._is_listening():  # as in a checkpoint's recomputation
+            with compat.outside_of(self):
+                return forward(module, *args, **kwargs)
+        frame = sys._getframe(1)
+        self._listening = False
+        try:
+            edges = self._record(Recorder.read_whole, module, args, kwargs, frame)
+            begin = time.perf_counter_ns()
+            with compat.outside_of(self), self._gaps_paused():
+                result = forward(module, *args, **kwargs)
+            elapsed = time.perf_counter_ns() - begin
+            if edges is not None:
+                node = self._record(Recorder.add_whole, module, edges, tensors_in([result]), frame)
+                if node is not None:
+                    node.nanoseconds = elapsed
+                    node.flops = flops.count_fused(module, args, kwargs)
+                    node.uncounted = node.flops is None
+            return result
+        finally:
+            self._listening = True
+
+
+def _without_variables(fault: Exception) -> Exception:
+    """Keep the fault's traceback as text only, since its frames hold the step's tensors."""
+    logger.debug("recording failed", exc_info=fault)
+    fault.__context__ = None
+    return fault.with_traceback(None)

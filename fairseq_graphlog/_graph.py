@@ -1,0 +1,122 @@
+"""The graph as it is drawn and stored: plain data, no tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Iterator, Optional, Tuple
+
+Edge = Tuple[int, int]  # a node's index, and which of its outputs
+Shape = Optional[Tuple[int, ...]]  # None for a tensor that has no single shape
+
+
+class Kind(str, Enum):
+    OP = "op"
+    INPUT = "input"
+    OUTPUT = "output"
+    PARAMETER = "parameter"
+    CONSTANT = "constant"  # a buffer, or any other tensor that no recorded op made
+    MODULE = "module"  # stands for a module that did not run and has no parameters
+
+
+class Status(str, Enum):
+    """In rising order of importance: a node that merges several takes the last."""
+
+    OK = "ok"
+    FROZEN = "frozen"
+    NOT_RUN = "not run"
+    ZERO_GRADIENT = "zero gradient"
+    NO_GRADIENT = "no gradient"
+    NAN = "NaN"
+    FAILED = "failed"
+
+    @property
+    def rank(self) -> int:
+        return _STATUS_RANKS[self]
+
+    @property
+    def is_fault(self) -> bool:
+        return self.rank > Status.NOT_RUN.rank
+
+
+_STATUS_RANKS = {status: rank for rank, status in enumerate(Status)}
+
+
+class BoxKind(str, Enum):
+    MODULE = "module"  # one call of a module
+    CONTAINER = "container"  # a module that is not called itself, such as a ModuleList
+    FUNCTION = "function"
+    LOOP = "loop"
+    GROUP = "group"
+    BOOKKEEPING = "bookkeeping"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with the model, and where."""
+
+    kind: str
+    module: str
+    op: str
+    source: str
+    message: str
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    kind: Kind = Kind.OP
+    name: str = ""
+    inputs: list[Edge] = field(default_factory=list)
+    shapes: tuple[Shape, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    device: str = ""
+    module: str | None = None  # None outside the model
+    parameter: str | None = None
+    source: str = ""
+    arguments: str = ""
+    flops: int | None = None
+    uncounted: bool = False  # heavy, but its FLOPs are not known
+    inferred: bool = False
+    repeats: int = 1
+    nanoseconds: int = 0
+    output_bytes: int = 0
+    status: Status = Status.OK
+
+
+@dataclass
+class ModuleInfo:
+    type: str
+    output_shape: Shape = None
+    parameters: int = 0  # its own; a tied weight belongs to its first owner
+    trainable: int = 0
+    is_companion: bool = False  # trained with the model but no part of it, as a criterion
+    status: Status = Status.OK
+
+
+@dataclass
+class BoxInfo:
+    kind: BoxKind
+    label: str
+    module: str | None = None
+
+
+@dataclass
+class GraphData:
+    nodes: list[Node]
+    modules: dict[str, ModuleInfo]  # in the order of named_modules()
+    boxes: dict[str, BoxInfo]  # by scope name
+    findings: tuple[Finding, ...] = ()
+    cut_short_at: int | None = None
+
+
+def lineage(module: str) -> Iterator[str]:
+    """Yield a module's name, then its parent's, and so on up to the root's ""."""
+    while module:
+        yield module
+        module = module.rpartition(".")[0]
+    yield ""
+
+
+def format_shape(shape: Shape) -> str:
+    return "[?]" if shape is None else f"[{', '.join(map(str, shape))}]"

@@ -1,0 +1,5 @@
+"""The logger that every message goes to."""
+
+import logging
+
+logger = logging.getLogger("fairseq_graphlog")

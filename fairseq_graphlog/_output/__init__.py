@@ -1,0 +1,1 @@
+"""Event files (both ways), the table and the picture."""

@@ -1,0 +1,46 @@
+"""Just enough of protobuf's wire format for RunMetadata, which tensorboardX has no class for."""
+
+from __future__ import annotations
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+
+
+def number(field: int, value: int) -> bytes:
+    return _varint(field << 3 | _VARINT) + _varint(value)
+
+
+def message(field: int, payload: bytes) -> bytes:
+    return _varint(field << 3 | _DELIMITED) + _varint(len(payload)) + payload
+
+
+def find_message(data: bytes, field: int) -> bytes | None:
+    position = 0
+    while position < len(data):
+        key, position = _read_varint(data, position)
+        if key & 7 in (_FIXED64, _FIXED32):
+            position += 8 if key & 7 == _FIXED64 else 4
+            continue
+        value, position = _read_varint(data, position)
+        if key & 7 == _DELIMITED:
+            if key >> 3 == field:
+                return data[position : position + value]
+            position += value
+    return None
+
+
+def _varint(value: int) -> bytes:
+    digits = []
+    while value > 0x7F:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes((*digits, value))
+
+
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    value = length = 0
+    for byte in data[position : position + 10]:
+        value |= (byte & 0x7F) << 7 * length
+        length += 1
+        if byte < 0x80:
+            break
+    return value, position + length

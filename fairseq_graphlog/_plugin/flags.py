@@ -1,0 +1,70 @@
+"""`--log-graph` and `--log-graph-at`, as fields of fairseq's common config."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+from fairseq.dataclass.configs import CommonConfig, FairseqConfig
+from hydra.core.config_store import ConfigStore
+from omegaconf import ListConfig, OmegaConf
+
+
+@dataclasses.dataclass
+class _Flags:
+    log_graph: bool = dataclasses.field(
+        default=False,
+        init=False,
+        metadata={"help": "log the model's graph to TensorBoard from the first training step"},
+    )
+    # Not a list: fairseq would pass the text to eval().
+    log_graph_at: Any = dataclasses.field(
+        default=None,
+        init=False,
+        metadata={
+            "help": "log the graph of the steps that begin after these many updates, "
+            "as in 0,10000; implies --log-graph"
+        },
+    )
+
+
+class Request(NamedTuple):
+    updates: frozenset[int]  # empty for the first step that this process trains
+
+
+def add_flags() -> None:
+    # The annotations above are strings, where fairseq and omegaconf need types.
+    for field, kind in zip(dataclasses.fields(_Flags), (bool, Any)):
+        field.type = kind
+        CommonConfig.__dataclass_fields__[field.name] = field
+        CommonConfig.__annotations__[field.name] = kind
+        setattr(CommonConfig, field.name, field.default)
+    # Hydra took its copies of these configs before they had the fields.
+    store = ConfigStore.instance()
+    for entry in list(store.repo.values()):
+        if not isinstance(entry, dict):
+            kind = OmegaConf.get_type(entry.node)
+            if kind in (FairseqConfig, CommonConfig):
+                store.store(entry.name, kind, package=entry.package, provider=entry.provider)
+
+
+def read_request(cfg: Any) -> Request | None:
+    """Return what the flags ask for, or None if they are off. Raises ValueError for a bad one."""
+    common = getattr(cfg, "common", None)
+    at = getattr(common, "log_graph_at", None)
+    updates = frozenset() if at is None else _parse_updates(at)
+    return Request(updates) if updates or getattr(common, "log_graph", False) else None
+
+
+def _parse_updates(value: Any) -> frozenset[int]:
+    is_list = isinstance(value, (list, tuple, ListConfig))
+    text = ",".join(map(str, value)) if is_list else str(value)
+    words = [word for word in re.split(r"[\s,]+", text.strip().strip("[]()")) if word]
+    bad = [word for word in words if not re.fullmatch(r"\+?[0-9]+(_[0-9]+)*", word)]
+    if bad or not (words or is_list):
+        raise ValueError(
+            "--log-graph-at (common.log_graph_at) takes numbers of updates from 0 up, "
+            f"as in 0,10000; {(bad[0] if bad else text)!r} is not one"
+        )
+    return frozenset(map(int, words))

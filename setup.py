@@ -1,0 +1,24 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="fairseq_graphlog",
+    version="0.1.0",
+    description="See a fairseq or any PyTorch model's graph in TensorBoard",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.8",
+    # hydra_plugins is a namespace that other packages share, so it has no __init__.py.
+    packages=[*find_packages(include=["fairseq_graphlog*"]), "hydra_plugins"],
+    package_data={"fairseq_graphlog": ["py.typed"]},
+    install_requires=["torch>=1.13", "tensorboardX>=2.5"],
+    extras_require={"fairseq": ["fairseq>=0.12.2", "omegaconf"], "lightning": ["lightning>=2.0"]},
+    entry_points={"console_scripts": ["fairseq-graphlog = fairseq_graphlog._cli:main"]},
+    classifiers=[
+        *(f"Programming Language :: Python :: 3.{minor}" for minor in range(8, 14)),
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)

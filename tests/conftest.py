@@ -1,0 +1,32 @@
+import importlib.util
+import os
+
+import pytest
+
+from tests.support.runs import Fairseq
+
+# Its tests import fairseq only in other processes, so the library is tested without it.
+collect_ignore = [] if importlib.util.find_spec("fairseq") else ["fairseq_runs"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the slow sweeps too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        slow = [item for item in items if item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def stack():
+    return os.environ.get("GRAPHLOG_STACK", "current")
+
+
+@pytest.fixture(scope="session")
+def fairseq(tmp_path_factory):
+    runner = Fairseq(tmp_path_factory.mktemp("fairseq"))
+    yield runner
+    runner.close()

@@ -1,0 +1,162 @@
+"""Reads event files as TensorBoard would, without the package's own reader."""
+
+import collections
+import struct
+import tempfile
+from pathlib import Path
+
+from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.graph_pb2 import GraphDef
+
+
+def read_events(folder):
+    events = []
+    for file in sorted(Path(folder).rglob("*tfevents*")):
+        data, position = file.read_bytes(), 0
+        while position < len(data):
+            (length,) = struct.unpack_from("<Q", data, position)
+            events.append(Event.FromString(data[position + 12 : position + 12 + length]))
+            position += length + 16
+    return events
+
+
+def run_graphs(folder):
+    return [Drawn(event) for event in read_events(folder) if event.graph_def]
+
+
+def only_graph(folder):
+    (graph,) = run_graphs(folder)
+    return graph
+
+
+def summaries(folder, plugin):
+    """Return {tag: payload} of one TensorBoard plugin."""
+    return {
+        value.tag: value.tensor.string_val[0]
+        for event in read_events(folder)
+        for value in event.summary.value
+        if value.metadata.plugin_data.plugin_name == plugin
+    }
+
+
+def drawn(graph):
+    """Write a Graph to a real event file, and read that back."""
+    with tempfile.TemporaryDirectory() as folder:
+        with SummaryWriter(folder) as writer:
+            graph.write(writer)
+        return only_graph(folder)
+
+
+def within(module, ancestor):
+    return module == ancestor or module.startswith(f"{ancestor}.")
+
+
+class Drawn:
+    """A GraphDef, checked for unique names and dangling edges."""
+
+    def __init__(self, event):
+        self.step = event.step
+        definition = GraphDef.FromString(event.graph_def)
+        self.nodes = {node.name: node for node in definition.node}
+        assert len(self.nodes) == len(definition.node), "names are not unique"
+        self.sources = {
+            name: [edge.partition(":")[0] for edge in node.input]
+            for name, node in self.nodes.items()
+        }
+        self.readers = collections.defaultdict(list)
+        self.children = collections.defaultdict(set)
+        for name, sources in self.sources.items():
+            for source in sources:
+                assert source in self.nodes, f"{name} has a dangling edge from {source}"
+                self.readers[source].append(name)
+            parts = name.split("/")
+            for length in range(len(parts)) if not self.text(name, "parameter") else ():
+                self.children["/".join(parts[:length])].add(parts[length])
+        assert not set(self.children) & set(self.nodes), "a node is named like a scope"
+
+    def text(self, name, attribute):
+        attributes = self.nodes[name].attr
+        return attributes[attribute].s.decode() if attribute in attributes else ""
+
+    def number(self, name, attribute):
+        attributes = self.nodes[name].attr
+        return attributes[attribute].i if attribute in attributes else None
+
+    def shapes(self, name):
+        listed = self.nodes[name].attr["_output_shapes"].list.shape
+        return [[dim.size for dim in shape.dim] for shape in listed]
+
+    @property
+    def parameters(self):
+        named = {self.text(name, "parameter"): name for name in self.nodes}
+        return {parameter: name for parameter, name in named.items() if parameter}
+
+    @property
+    def flops(self):
+        return sum(self.number(name, "flops") or 0 for name in self.nodes)
+
+    def scope(self, prefix):
+        return {name for name in self.nodes if name.startswith(f"{prefix}/")}
+
+    def of_type(self, op):
+        return [name for name, node in self.nodes.items() if node.op == op]
+
+    def with_status(self, status):
+        return {name for name in self.nodes if self.text(name, "status") == status}
+
+    def ops_of(self, module):
+        return {
+            name
+            for name, node in self.nodes.items()
+            if within(self.text(name, "module"), module)
+            if node.op != "Const" and self.text(name, "status") != "not run"
+        }
+
+    def upstream(self, *names):
+        return self._reach(names, self.sources)
+
+    def downstream(self, *names):
+        return self._reach(names, self.readers)
+
+    def reaches(self, a, b):
+        """Tell whether any path leads from an op of module `a` to one of `b`."""
+        return bool(self.downstream(*self.ops_of(a)) & self.ops_of(b))
+
+    def flows(self, a, b):
+        """Tell whether module `a` feeds `b` without a third module in between."""
+        targets = self.ops_of(b)
+        passable = {
+            name: [] if self._is_third(name, a, b) else readers
+            for name, readers in self.readers.items()
+        }
+        return bool(self._reach(self.ops_of(a), passable) & targets)
+
+    def cyclic_scopes(self):
+        """Return the scopes whose children form a cycle."""
+        edges = collections.defaultdict(lambda: collections.defaultdict(set))
+        for name, sources in self.sources.items():
+            for source in sources:
+                if self.nodes[source].op != "Const":  # drawn as a note, with no edge
+                    one, other = source.split("/"), name.split("/")
+                    level = next(i for i, (x, y) in enumerate(zip(one, other)) if x != y)
+                    edges["/".join(one[:level])][one[level]].add(other[level])
+        return {
+            scope
+            for scope, links in edges.items()
+            if any(child in self._reach([child], links) for child in list(links))
+        }
+
+    def _is_third(self, name, a, b):
+        module = self.text(name, "module")
+        related = any(within(module, end) or within(end, module) for end in (a, b))
+        return bool(module) and not related
+
+    @staticmethod
+    def _reach(names, links):
+        reached, pending = set(), list(names)
+        while pending:
+            fresh = set(links.get(pending.pop(), ())) - reached
+            reached |= fresh
+            pending += fresh
+        return reached
