@@ -55,8 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--depth",
         type=_depth,
-        default=dot.DEFAULT_DEPTH,
-        help="levels of boxes to draw (default: %(default)s)",
+        help="levels of boxes to draw (default: down to the layers)",
     )
     export.add_argument("--module", help="draw only this module, such as encoder.layers.0")
     return parser

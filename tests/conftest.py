@@ -2,6 +2,7 @@ import importlib.util
 import os
 
 import pytest
+import torch
 
 from tests.support.runs import Fairseq
 
@@ -30,3 +31,8 @@ def fairseq(tmp_path_factory):
     runner = Fairseq(tmp_path_factory.mktemp("fairseq"))
     yield runner
     runner.close()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -22,7 +22,7 @@ def build_graph(tape: Tape) -> GraphData:
     findings = GradientCheck(tape).run()
     if tape.failure is not None:
         findings.append(explain_failure(tape, tape.failure))
-    elif tape.looked_for_nans and (nan := explain_nan(tape)) is not None:
+    if tape.looked_for_nans and (nan := explain_nan(tape)) is not None:
         findings.insert(0, nan)
     spread_status(tape)
     collapse_generation(tape)

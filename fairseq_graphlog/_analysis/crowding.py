@@ -9,23 +9,26 @@ from .._graph import BoxKind, Kind, Node
 from .boxes import Box, Child, boxes_under, holds_model, leaves
 
 _LIMIT = 40
-_COMFORTABLE = 24
+_COMFORTABLE = 32
+_COMFORTABLE_AT_TOP = 16
+_GROUP_SIZE = 20
 _MIN_RUN = 3
 
 
 def thin_out(nodes: Sequence[Node], top: Box) -> None:
     """Group neighbours only: children are in the order of their edges, so no cycle arises."""
     for box in boxes_under(top):
-        if len(box.children) <= _COMFORTABLE:
+        comfortable = _COMFORTABLE_AT_TOP if box is top else _COMFORTABLE
+        if len(box.children) <= comfortable:
             continue
         parameters = [child for child in box.children if _is_parameter(nodes, child)]
         children = [child for child in box.children if not _is_parameter(nodes, child)]
         if not all(_is_plain(child) for child in children):
-            children = _group_plain_runs(nodes, children)
+            children = _group_plain_runs(nodes, children, len(children) - comfortable)
         room = _LIMIT - 2 * (box is top)  # for the inputs and the outputs
         is_list = box.kind is BoxKind.CONTAINER and all(map(holds_model, children))
         while len(children) > room and not is_list:
-            parts = -(-len(children) // _COMFORTABLE)
+            parts = -(-len(children) // _GROUP_SIZE)
             size = -(-len(children) // parts)
             children = [_group(nodes, children[i : i + size]) for i in range(0, len(children), size)]
         box.children = children + parameters
@@ -39,10 +42,9 @@ def _is_plain(child: Child) -> bool:
     return isinstance(child, int) or (child.kind is BoxKind.FUNCTION and not child.holds_model)
 
 
-def _group_plain_runs(nodes: Sequence[Node], children: list[Child]) -> list[Child]:
-    """Box the longest stretches of ops between modules, until the scope is comfortable."""
+def _group_plain_runs(nodes: Sequence[Node], children: list[Child], excess: int) -> list[Child]:
+    """Box the longest stretches of ops between modules, until the excess is gone."""
     runs = [list(run) for _, run in itertools.groupby(children, _is_plain)]
-    excess = len(children) - _COMFORTABLE
     for run in sorted(runs, key=len, reverse=True):
         if excess > 0 and len(run) >= _MIN_RUN and _is_plain(run[0]):
             excess -= len(run) - 1

@@ -8,9 +8,10 @@ from .walk import nodes_under
 
 
 def collapse_generation(tape: Tape) -> None:
-    """Find functions outside the model that feed it its own output with autograd off."""
+    """Find the innermost functions outside the model that feed it its own output with autograd off."""
     replaced: dict[int, int] = {}
-    _visit(tape, tape.root, replaced)
+    if tape.losses:  # otherwise the generation is what the user wants to see
+        _visit(tape, tape.root, replaced)
     if replaced:
         for node in tape.nodes:
             edges = [(replaced[s], 0) if s in replaced else (s, slot) for s, slot in node.inputs]
@@ -21,11 +22,10 @@ def _visit(tape: Tape, call: Call, replaced: dict[int, int]) -> None:
     for position, child in enumerate(call.children):
         if isinstance(child, int) or child.module is not None:
             continue
+        _visit(tape, child, replaced)
         members = nodes_under(child)
         if _runs_without_autograd(tape, members) and _feeds_back(tape, child, members):
             call.children[position] = _collapse(tape, child, members, replaced)
-        else:
-            _visit(tape, child, replaced)
 
 
 def _runs_without_autograd(tape: Tape, members: list[int]) -> bool:
@@ -71,13 +71,12 @@ def _collapse(tape: Tape, call: Call, members: list[int], replaced: dict[int, in
     # It takes the last op's place, so that the tape stays in the order of its edges.
     tape.nodes[members[-1]] = TapeNode(
         "generation",
-        name=call.name,
         inputs=list(dict.fromkeys(inputs)),
         shapes=last.shapes[:1],
         dtypes=last.dtypes[:1],
         device=last.device,
         source=nodes[0].source,
-        arguments=f"ops={len(nodes)}",
+        arguments=f"function={call.name}, ops={len(nodes)}",
         flops=sum(counted) if counted else None,
         uncounted=any(node.uncounted for node in nodes),
         nanoseconds=sum(node.nanoseconds for node in nodes),

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterable
 
 from .._graph import Finding, Kind, Status, lineage
 from .._tape import Level, Role, Tape, TapeNode
 from .walk import consumers_of, upstream_of
-from .wording import culprit, finding_at, name_owners, shortened
+from .wording import Culprit, culprit, finding_at, name_owners, shortened
 
 
 class GradientCheck:
@@ -28,7 +27,7 @@ class GradientCheck:
         for index in self._parameters:
             readers = self._consumers[index]
             if not readers:
-                nodes[index].status = Status.NOT_RUN
+                nodes[index].status = Status.NOT_RUN if tape.cut_short_at is None else Status.OK
             elif not nodes[index].tracked or (
                 autograd_was_on
                 and nodes[index].gradient_level is None
@@ -76,16 +75,35 @@ class GradientCheck:
         for index in starved:
             if causes[index] is not None:
                 by_cause[causes[index]].append(index)
-        findings = []
+        blamed = []
         for (index, reaches_loss), parameters in _sorted_causes(by_cause):
-            if not reaches_loss and self._was_for_skipped_layers(index):
+            if reaches_loss:
+                blamed.append((index, self._reason(index), parameters))
+            elif self._was_for_skipped_layers(index):
                 self._idle += parameters
-                continue
-            reason = self._reason(index) if reaches_loss else "nothing uses the result of"
+            else:
+                blamed.append((index, "nothing uses the result of", parameters))
+        return self._report(Status.NO_GRADIENT, "no gradient reaches {}", blamed)
+
+    def _report(
+        self, status: Status, effect: str, blamed: list[tuple[int, str, list[int]]]
+    ) -> list[Finding]:
+        """Give one finding for each line of code, however many layers run it."""
+        by_line: dict[tuple[str, str, str], tuple[list[Culprit], list[int]]] = {}
+        for index, reason, parameters in blamed:
             place = culprit(self._tape, index)
-            message = f"no gradient reaches {self._owners(parameters)}: {reason} {place.text}"
-            findings.append(finding_at(Status.NO_GRADIENT, place, message))
-            self._mark([index, *parameters], Status.NO_GRADIENT)
+            places, starved = by_line.setdefault((reason, place.op, place.source), ([], []))
+            places += [place] * (place not in places)
+            starved += parameters
+            for each in (index, *parameters):
+                self._nodes[each].status = status
+        findings = []
+        for (reason, _, _), (places, starved) in by_line.items():
+            owners = [name or "the whole model" for name in name_owners(self._tape, sorted(starved))]
+            message = f"{effect.format(shortened(owners))}: {reason} {places[0].text}"
+            if places[1:]:
+                message += f", and likewise in {shortened([each.module for each in places[1:]])}"
+            findings.append(finding_at(status, places[0], message))
         return findings
 
     def _was_for_skipped_layers(self, index: int) -> bool:
@@ -163,24 +181,14 @@ class GradientCheck:
         for index in zero:
             if nodes[index].module not in learning and causes[index] is not None:
                 by_cause[causes[index]].append(index)
-        findings = []
+        blamed = []
         for (index, _), parameters in _sorted_causes(by_cause):
             shape = nodes[parameters[0]].shapes[0] or ()
             is_lone_bias = len(parameters) == 1 and len(shape) <= 1
-            if is_lone_bias and (index in self._consumers[parameters[0]] or self._cancels(index)):
-                continue
-            place = culprit(self._tape, index)
-            message = (
-                f"the gradient of {self._owners(parameters)} is exactly zero: "
-                f"it becomes zero on its way back through {place.text}"
-            )
-            findings.append(finding_at(Status.ZERO_GRADIENT, place, message))
-            self._mark([index, *parameters], Status.ZERO_GRADIENT)
-        return findings
-
-    def _cancels(self, index: int) -> bool:
-        """Tell whether an op's result is the same whatever constant is added to its input."""
-        return any(word in self._nodes[index].op for word in ("softmax", "_norm", "entropy"))
+            cancels = index in self._consumers[parameters[0]] or _ignores_shifts(nodes[index])
+            if not (is_lone_bias and cancels):
+                blamed.append((index, "it becomes zero on its way back through", parameters))
+        return self._report(Status.ZERO_GRADIENT, "the gradient of {} is exactly zero", blamed)
 
     def _zero_causes(self) -> list[tuple[int, bool] | None]:
         """For each node, find the nearest op downstream whose own gradient was not zero."""
@@ -221,18 +229,15 @@ class GradientCheck:
         module = name_owners(self._tape, unused)[0]
         return [Finding(Status.NOT_RUN.value, module if module in self._tape.modules else "", "", "", message)]
 
-    def _owners(self, parameters: list[int]) -> str:
-        return shortened([name or "the whole model" for name in name_owners(self._tape, parameters)])
-
-    def _mark(self, indices: Iterable[int], status: Status) -> None:
-        for index in indices:
-            self._nodes[index].status = status
-
 
 def _sorted_causes(
     by_cause: dict[tuple[int, bool] | None, list[int]],
 ) -> list[tuple[tuple[int, bool], list[int]]]:
     return sorted((cause, indices) for cause, indices in by_cause.items() if cause is not None)
+
+
+def _ignores_shifts(node: TapeNode) -> bool:
+    return any(word in node.op for word in ("softmax", "_norm", "cross_entropy"))
 
 
 def _is_under_no_grad(node: TapeNode) -> bool:

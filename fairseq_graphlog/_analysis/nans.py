@@ -6,6 +6,7 @@ from typing import Iterable
 
 from .._graph import Finding, Kind, Status
 from .._tape import Level, Role, Tape
+from .walk import consumers_of
 from .wording import culprit, finding_at
 
 _WORDS = {Level.NAN: "a NaN", Level.INFINITE: "an infinity"}
@@ -18,6 +19,10 @@ def explain_nan(tape: Tape) -> Finding | None:
         default=Level.ZERO,
     )
     losses = [index for index, _ in tape.losses]
+    if tape.failure is not None:  # a check in the model may have met the NaN first
+        origin = _forward_origin(tape, range(len(tape.nodes)), Level.NAN)
+        is_made = origin is not None and tape.nodes[origin].role is not Role.UNINITIALISED
+        return _forward_finding(tape, origin, Level.NAN) if origin is not None and is_made else None
     for level in (Level.NAN, Level.INFINITE):
         origin = _forward_origin(tape, losses, level)
         if origin is not None:
@@ -63,7 +68,7 @@ def _forward_finding(tape: Tape, index: int, level: Level) -> Finding:
         ):
             message = f"{place.text} made a NaN from infinite inputs in the forward pass"
         return finding_at(Status.NAN, place, message)
-    reader = next(i for i, each in enumerate(tape.nodes) if any(s == index for s, _ in each.inputs))
+    reader = next(iter(consumers_of(tape.nodes)[index]), index)
     place = culprit(tape, reader, in_backward=False)
     name = node.parameter or "/".join(node.path) or node.name
     message = f"the {node.op} {name} already held {_WORDS[level]} when {place.text} read it"

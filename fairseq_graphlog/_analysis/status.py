@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from .._graph import Kind, Status, lineage
-from .._tape import Tape
+from .._tape import Role, Tape
 from .walk import parameters_of
 
 
@@ -18,8 +18,19 @@ def spread_status(tape: Tape) -> None:
             for module in lineage(node.module or ""):
                 held[module].add(node.status)
     ran.update(held)
+    if tape.cut_short_at is not None:
+        ran.update(tape.modules)
+    # Of a module that ran inside compiled code, only the use of its weights shows.
+    hidden = {
+        module
+        for index, node in enumerate(nodes)
+        if node.role is Role.OPAQUE
+        for parameter in parameters_of(nodes, index)
+        for module in lineage(nodes[parameter].module or "")
+        if module and module not in tape.modules_run
+    }
     for name, info in tape.modules.items():
-        if name and name not in ran:
+        if name and name not in ran and (info.parameters or hidden.isdisjoint(lineage(name))):
             info.status = Status.NOT_RUN
         elif name in held:
             info.status = _shared(held[name])

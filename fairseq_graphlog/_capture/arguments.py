@@ -45,7 +45,7 @@ def describe_arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     for label, value in zip(labels, [*args, *kwargs.values()]):
         text = _option(value)
         is_default = value is False and defaults.get(label) is False
-        if text is not None and not is_default:
+        if text is not None and not is_default and not label.startswith("_"):
             shown.append(f"{label}={text}" if label else text)
     return ", ".join(shown)
 

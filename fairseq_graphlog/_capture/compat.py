@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager
 
 import torch
 from torch import Tensor
@@ -87,13 +87,11 @@ def remove_mode(mode: object) -> None:
         push_mode(other)
 
 
-@contextlib.contextmanager
-def outside_of(mode: object) -> Iterator[None]:
-    remove_mode(mode)
-    try:
-        yield
-    finally:
-        push_mode(mode)
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Have TorchScript compile calls of this function as that operator."""
+    register = getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None)
+    if register is not None:
+        register(function, operator)
 
 
 def is_compiled_wrapper(module: object) -> bool:

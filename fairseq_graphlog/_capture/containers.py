@@ -33,13 +33,13 @@ _CLOSED = (
 )
 
 
-def find_tensors(root: object) -> list[tuple[Path, Tensor]]:
+def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Tensor]]:
     """Return each tensor under `root` once, with the shortest path to it."""
     if isinstance(root, Tensor):
         return [((), root)]
     found = []
     paths: dict[int, Path] = {}
-    for parent, key, item in _walk(root):
+    for parent, key, item in _walk(root, budget):
         if id(item) not in paths:
             path = () if parent is None else (*paths[id(parent)][: _MAX_PATH_LENGTH - 1], str(key))
             paths[id(item)] = path
@@ -52,7 +52,7 @@ def moved_to(root: Any, device: torch.device) -> Any:
     """Copy the containers that hold tensors, with those on `device`; share all else."""
     items: dict[int, Any] = {}
     holders = collections.defaultdict(list)
-    for parent, _, item in _walk(root, closed=(PackedSequence,)):
+    for parent, _, item in _walk(root, _MAX_ITEMS, closed=(PackedSequence,)):
         items.setdefault(id(item), item)
         if parent is not None:
             holders[id(item)].append(id(parent))
@@ -72,18 +72,17 @@ def moved_to(root: Any, device: torch.device) -> Any:
     return memo.get(id(root), root)
 
 
-def _walk(root: object, closed: tuple[type, ...] = ()) -> Iterator[tuple[Any, Any, Any]]:
+def _walk(root: object, budget: int, closed: tuple[type, ...] = ()) -> Iterator[tuple[Any, Any, Any]]:
     """Yield (container, key, item) for everything but scalars, opening each container once."""
     opened = {id(root): root}  # holds on to the items, so that no id is reused
     queue = collections.deque([root])
-    budget = _MAX_ITEMS
     closed = (Tensor, *_CLOSED, *closed)
     yield None, None, root
     while queue and budget > 0:
         container = queue.popleft()
         if container is None or isinstance(container, closed):
             continue
-        for key, item in itertools.islice(_contents(container), _MAX_ITEMS_PER_CONTAINER):
+        for key, item in itertools.islice(_contents(container), min(budget, _MAX_ITEMS_PER_CONTAINER)):
             budget -= 1
             if type(item) in _SCALARS:
                 continue

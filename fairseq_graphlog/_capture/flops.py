@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Mapping, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .ops import Op
 
@@ -28,18 +28,6 @@ def count(
         return 2 * int(formula(result, *args, **kwargs)), False
     except (TypeError, ValueError, LookupError, RuntimeError):  # nested tensors, a rare form
         return None, True
-
-
-def count_fused(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
-    """Count a torch attention or encoder module that ran as one fused op."""
-    try:
-        if isinstance(module, nn.MultiheadAttention):
-            return 2 * _batch_first_attention(None, *args, **kwargs)
-        source = args[0] if args else kwargs["src"]
-        layers = module.layers if isinstance(module, nn.TransformerEncoder) else [module]
-        return 2 * sum(_encoder_layer(source, layer.linear1.weight) for layer in layers)
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def _formula(*names: str) -> Callable[[_Formula], _Formula]:
@@ -147,24 +135,23 @@ def _time_major_attention(
 
 @_formula("_native_multi_head_attention")
 def _batch_first_attention(
-    out: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
 ) -> int:
     return _projected_attention(query, key, value, key.shape[-2])
 
 
 @_formula("_transformer_encoder_layer_fwd")
 def _fused_encoder_layer(out: Tensor, src: Tensor, *options: Any) -> int:
-    return _encoder_layer(src, options[13])
+    hidden = options[13].shape[0]
+    return sum(
+        _projected_attention(part, part, part, part.shape[-2]) + 2 * part.numel() * hidden
+        for part in (src.unbind() if src.is_nested else [src])
+    )
 
 
 def _projected_attention(query: Tensor, key: Tensor, value: Tensor, keys: int) -> int:
     projections = (2 * query.numel() + key.numel() + value.numel()) * query.shape[-1]
     return projections + 2 * query.numel() * keys
-
-
-def _encoder_layer(source: Tensor, first_weight: Tensor) -> int:
-    feed_forward = 2 * source.numel() * first_weight.shape[0]
-    return _projected_attention(source, source, source, source.shape[-2]) + feed_forward
 
 
 @_formula("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")

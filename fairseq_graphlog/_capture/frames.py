@@ -23,6 +23,10 @@ from . import compat
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+_DISPATCH_FILES = frozenset(
+    os.path.join(_TORCH, *name.split("/")) + ".py"
+    for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
+)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _ENTRY_METHODS = frozenset({"forward", "__call__", "_call_impl", "_wrapped_call_impl"})
@@ -95,7 +99,7 @@ class ModuleCall:
     caller: Place | None
     parent: ModuleCall | None
     first_node: int = 0
-    is_whole: bool = False  # drawn as one node
+    is_whole: bool = False  # it did its children's work without calling them
     exits: list[int] = field(default_factory=list)  # tensors that left torch
     joined_exits: dict[int, int] = field(default_factory=dict)  # the latest, by site
 
@@ -104,7 +108,7 @@ class Place:
     """A live frame, with what it inherits from the frames that called it."""
 
     __slots__ = (
-        "block", "call", "code", "depth", "frame", "in_optimizer", "owner", "parent", "path",
+        "block", "call", "code", "depth", "frame", "in_optimizer", "is_outside", "owner", "parent", "path",
         "unwatched", "user",
     )  # fmt: skip
 
@@ -112,6 +116,7 @@ class Place:
         self.frame = frame
         self.code = code
         self.parent = parent
+        self.is_outside = False  # it called the code that runs the step
         self.depth: int = parent.depth + 1 if parent else 0
         self.path: int = hash((parent.site(), id(code))) if parent else 0
         self.call: Call = parent.call if parent else top.call
@@ -146,7 +151,7 @@ class CallStack:
         self.grad_enabled = True  # as last seen outside any autograd Function
         self._nodes = tape.nodes
         self._top = ModuleCall(None, tape.root, None, None)
-        self._ignored = ignored
+        self._ignored = (*ignored, torch.autograd.profiler.record_function)
         self._opens_compiled = opens_compiled
         self._codes: dict[int, _Code] = {}
         self._places: list[Place] = []
@@ -160,11 +165,14 @@ class CallStack:
             frames.append(current)
             current = current.f_back
         for each in reversed(frames):
-            self._push(each)
+            self._push(each).is_outside = each is not frame
 
     def locate(self, frame: FrameType) -> Place:
         new = []
         current: FrameType | None = frame
+        # The op's own frames say nothing, and would keep its arguments alive.
+        while current is not None and current.f_code.co_filename in _DISPATCH_FILES:
+            current = current.f_back
         while current is not None and id(current) not in self._live:
             new.append(current)
             current = current.f_back

@@ -1,71 +1,54 @@
-"""torch's attention modules take a fused path, with other results, only if no mode is on.
+"""Keeps the fused path of torch's attention modules, whose results differ from the plain one.
 
-So while a real step is recorded, their `forward` asks the watcher to step aside. It is
-wrapped on the class: a hook misses a direct `.forward()` and is not undone by an
-exception, and a wrapper on the instance would be copied along with the module.
+They refuse it whenever `torch.overrides.has_torch_function` sees a mode, so during a real
+step that function overlooks ours. Stepping out of the mode in a module hook would miss a
+direct call of `.forward()`, and an exception would leave the rest of the step unwatched.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Iterable, Iterator
 
 import torch
-from torch import Tensor, nn
 
 from . import compat
 
-_Runner = Callable[[Callable[..., Any], nn.Module, Any, Any], Any]
-_CLASSES: tuple[Any, ...] = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+FUSED_OPS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
+_overrides: Any = torch.overrides
+_original = _overrides.has_torch_function
 _lock = threading.Lock()
-_runners: list[tuple[int, _Runner]] = []
-_originals: dict[Any, Callable[..., Any]] = {}
+_overlooked: list[object] = []
 
 
 @contextlib.contextmanager
-def fused_modules_run_by(runner: _Runner) -> Iterator[None]:
-    """Hand this thread's calls that could be fused to `runner(forward, module, args, kwargs)`."""
-    entry = (threading.get_ident(), runner)
+def fused_paths_kept(mode: object) -> Iterator[None]:
     with _lock:
-        if not _runners:
-            for cls in _CLASSES:
-                _originals[cls] = cls.forward
-                cls.forward = _diverted(cls.forward)
-        _runners.append(entry)
+        _overlooked.append(mode)
+        _overrides.has_torch_function = _has_torch_function
     try:
         yield
     finally:
         with _lock:
-            _runners.remove(entry)
-            while _originals and not _runners:
-                cls, original = _originals.popitem()
-                cls.forward = original
+            _overlooked.remove(mode)
+            if not _overlooked:
+                _overrides.has_torch_function = _original
 
 
-def _diverted(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not compat.is_compiling() and _could_fuse(self, args):
-            for thread, runner in _runners[::-1]:
-                if thread == threading.get_ident():
-                    return runner(original, self, args, kwargs)
-        return original(self, *args, **kwargs)
+def _has_torch_function(args: Iterable[object]) -> bool:
+    if compat.is_compiling():
+        plain = (torch.Tensor, torch.nn.Parameter)
+        return any(isinstance(each, torch.Tensor) and type(each) not in plain for each in args)
+    mode = compat.top_mode()
+    if mode not in _overlooked:
+        return bool(_original(args))
+    compat.remove_mode(mode)
+    try:
+        return _has_torch_function(args)
+    finally:
+        compat.push_mode(mode)
 
-    return forward
 
-
-def _could_fuse(module: nn.Module, args: tuple[Any, ...]) -> bool:
-    """Rule out only what surely takes the plain path, so that it is drawn op by op."""
-    parts = list(module.modules())
-    if all(each.training for each in parts):
-        return False
-    if not any(getattr(each, "batch_first", False) for each in parts):
-        return False
-    if not torch.is_grad_enabled():
-        return True
-    with compat.unobserved():
-        input_needs_gradient = bool(args) and isinstance(args[0], Tensor) and args[0].requires_grad
-        return not (input_needs_gradient or all(p.requires_grad for p in module.parameters()))
+compat.script_as(_has_torch_function, "aten::has_torch_function")

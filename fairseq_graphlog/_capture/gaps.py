@@ -1,7 +1,6 @@
-"""Catches the ops that bypass the function mode: TorchScript, C++, indexing on old torch.
+"""Catches the ops that bypass the function mode, such as those of TorchScript and C++.
 
-A dispatch mode can change which kernels autograd picks, so in a real training step it is
-on only where torch hides indexing, and never during an op that is seen or a backward pass.
+A dispatch mode can change which kernels run, so a real training step does without it.
 """
 
 from __future__ import annotations
@@ -12,34 +11,25 @@ import sys
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
-
-from .ops import Op, tensors_in
 
 _dispatch: Any = _python_dispatch
 
 
 @functools.lru_cache(maxsize=None)
-def indexing_is_hidden() -> bool:
-    seen = []
+def gaps_can_be_watched() -> bool:
+    """Older torch cannot make a tensor of a given class while a dispatch mode is on."""
 
-    class Probe(TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
+    class Subclass(torch.Tensor):
+        pass
 
-    tensor = torch.empty(1, device="cpu")
-    with Probe():
-        tensor[0]
-    return not seen
-
-
-def leaves_no_other_trace(op: Op, args: Sequence[Any]) -> bool:
-    """Tell whether this is indexing that neither autograd nor shared memory would reveal."""
-    if op.name not in ("index", "index_put_", "copy_"):
+    mode = GapMode(lambda func, args, kwargs, frame: func(*args, **kwargs))
+    try:
+        with mode.listening():
+            torch.Tensor([0.0]).as_subclass(Subclass)
+    except RuntimeError:
         return False
-    return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)))
+    return True
 
 
 class GapMode(_python_dispatch.TorchDispatchMode):

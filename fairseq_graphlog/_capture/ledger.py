@@ -36,6 +36,7 @@ class Entry:
 class Ledger:
     def __init__(self, tape: Tape, autograd: AutogradWatch, inventory: Inventory, nans: bool):
         self.tape = tape
+        self.op_count = 0
         self._autograd = autograd
         self._inventory = inventory
         self._nans = nans
@@ -45,6 +46,10 @@ class Ledger:
     def entry(self, tensor: Tensor) -> Entry | None:
         entry = self._entries.get(id(tensor))
         return entry if entry is not None and entry.tensor() is tensor else None  # ids get reused
+
+    def live_entries(self) -> list[Entry]:
+        self._entries = {key: each for key, each in self._entries.items() if each.tensor() is not None}
+        return list(self._entries.values())
 
     def has_changed(self, tensor: Tensor) -> bool:
         entry = self.entry(tensor)
@@ -59,6 +64,7 @@ class Ledger:
         node = TapeNode(op, inputs=list(dict.fromkeys(inputs)), source=place.source())
         node.site = hash((place.site(), op, variant))
         node.block = place.block
+        self.op_count += 1
         node.grad_enabled = torch.is_grad_enabled()
         place.call.children.append(len(self.tape.nodes))
         self.tape.nodes.append(node)
@@ -87,7 +93,8 @@ class Ledger:
             edge = (index, slot)
             entry = self.bind(tensor, edge, versioned)
             memory = entry.memory
-            if written and any(tensor is each for each in written):
+            is_written = written and any(tensor is each for each in written)
+            if is_written:
                 memory.writes.append(Write(edge, Region.of(tensor)))
                 memory.version = entry.version
                 entry.writes_known += 1
@@ -97,7 +104,10 @@ class Ledger:
                 self._autograd.probes.look(tensor, node, "value_level")
             if differentiate and node.grad_enabled and tensor.requires_grad:
                 node.tracked = True
-                self.claim(tensor, edge, made_storage=memory.origin is edge)
+                # Asking a written view for its grad_fn would rebuild that too early,
+                # which reorders the sums of the backward pass.
+                whole = tensor._base if is_written and tensor._base is not None else tensor
+                self.claim(whole, edge, made_storage=memory.origin is edge)
 
     def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> Entry:
         version = compat.version_of(tensor) if versioned else None

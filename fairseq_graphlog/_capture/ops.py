@@ -16,6 +16,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_LONG_LIST = 100
 _TENSOR_PROPERTIES = _names("data T mT H mH real imag")
 # A shortcut only: any other call that yields no tensor is left out as well.
 _QUERIES = _names(
@@ -117,14 +118,15 @@ class Started(NamedTuple):
     written: list[Tensor]
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_in(values: Iterable[Any], depth: int = 3) -> list[Tensor]:
     """Return the tensors among an op's arguments or results."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
+        elif isinstance(value, (list, tuple)) and depth:
+            if len(value) < _LONG_LIST or isinstance(value[0], Tensor):  # else it is plain data
+                found += tensors_in(value[:], depth - 1)
         elif isinstance(value, slice):
             found += tensors_in((value.start, value.stop, value.step))
     return found

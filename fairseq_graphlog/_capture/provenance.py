@@ -13,6 +13,7 @@ from . import compat
 from .autograd import AutogradWatch
 from .containers import Path
 from .frames import ModuleCall, Place, function_name, local_variables
+from .indexing import holder_of_values, indexing_is_hidden, vanished_results
 from .inventory import Inventory
 from .ledger import Entry, Ledger
 from .tensors import is_lazy
@@ -64,11 +65,15 @@ class Provenance:
     def add_inputs(self, inputs: Sequence[tuple[Path, Tensor]], place: Place) -> None:
         """Draw the tensors that are new to the tape as its inputs."""
         for path, tensor in inputs:
-            if self._ledger.entry(tensor) is not None or self._inventory.is_registered(tensor):
+            if self._inventory.is_registered(tensor):
                 continue
-            # Under a named batch, anything else was made by the step itself.
-            is_rebuilt = self.batch_is_named and place.owner.exits
-            if not is_rebuilt and not self._is_derived(tensor):
+            if self._ledger.entry(tensor) is not None:
+                # A batch that is loaded inside the block is an input all the same.
+                is_input = not self.batch_is_named and self._is_made_from_nothing(tensor, place)
+            else:
+                is_rebuilt = self.batch_is_named and place.owner.exits
+                is_input = not is_rebuilt and not self._is_derived(tensor)
+            if is_input:
                 self._add_input(tensor, path)
 
     def exits(self, place: Place) -> list[Edge]:
@@ -88,6 +93,18 @@ class Provenance:
         if grad_fn is not None:  # its history is not this step's
             edge = (len(self._nodes) - 1, 0)
             self._autograd.claim(grad_fn, tensor.output_nr, edge, watch=False)
+
+    def _is_made_from_nothing(self, tensor: Tensor, place: Place) -> bool:
+        pending = [self.settle(tensor, place).edge[0]]
+        visited = set(pending)
+        while pending:
+            node = self._nodes[pending.pop()]
+            if node.kind is not Kind.OP or node.tracked:
+                return False
+            fresh = {source for source, _ in node.inputs} - visited
+            visited |= fresh
+            pending += fresh
+        return True
 
     def _is_derived(self, tensor: Tensor) -> bool:
         """Tell whether recorded ops led to this tensor, by way of some that were not seen."""
@@ -109,12 +126,12 @@ class Provenance:
             if known is not None:  # another output of an op that is already drawn
                 return ledger.bind(tensor, known)
             self._add_unseen(tensor, grad_fn, place)
-        elif (shared := self._shared_values(tensor, place)) is not None:
-            node = ledger.add_op("view", [shared], place)
+        elif shared := self._shared_values(tensor, place):
+            node = ledger.add_op("view", shared, place)
             node.tracked = tensor.requires_grad
             ledger.bind_outputs([tensor], differentiate=False)
-        elif exits := self.exits(place):
-            ledger.add_op("inferred", exits, place).inferred = True
+        elif sources := self.exits(place) or self._picked_from(tensor, place):
+            ledger.add_op("inferred", sources, place).inferred = True
             ledger.bind_outputs([tensor])
         elif not self.batch_is_named and place.owner.module is None:
             self._add_input(tensor, _variable_name(tensor, place))
@@ -123,6 +140,15 @@ class Provenance:
         entry = ledger.entry(tensor)
         assert entry is not None
         return entry
+
+    def _picked_from(self, tensor: Tensor, place: Place) -> list[Edge]:
+        is_batch = not self.batch_is_named and place.owner.module is None
+        if is_batch or not indexing_is_hidden():
+            return []
+        holder = holder_of_values(self._ledger, tensor, place)
+        if holder is not None:
+            return [self.read(holder, place)]
+        return vanished_results(self._ledger, tensor, place.owner.first_node)[-1:]
 
     def _add_held(self, tensor: Tensor) -> None:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -148,21 +174,21 @@ class Provenance:
             for each in self._autograd.sources(grad_fn)
         ]
 
-    def _shared_values(self, tensor: Tensor, place: Place) -> Edge | None:
-        """Return the known tensor of which this one is a view or an alias."""
-        base = tensor._base
-        memory = self._ledger.memory(tensor)
-        if base is not None and self._ledger.entry(base) is not None:
-            return self.read(base, place)
+    def _shared_values(self, tensor: Tensor, place: Place) -> list[Edge]:
+        """Return the sources of a view or an alias of a known tensor."""
+        ledger, base = self._ledger, tensor._base
+        memory = ledger.memory(tensor)
         if memory is None:
             is_known = base is not None and (base.requires_grad or self._inventory.was_held(base))
-            return self.read(base, place) if base is not None and is_known else None
-        whole = tensor if base is None else base
-        entry = self._ledger.bind(whole, memory.origin)
-        entry.writes_known = 0
-        if base is not None:
-            entry.version = memory.version
-        return self.read(whole, place)
+            return [self.read(base, place)] if base is not None and is_known else []
+        entry = None if base is None else ledger.entry(base)
+        if entry is None:
+            entry = ledger.bind(tensor if base is None else base, memory.origin)
+            entry.writes_known = 0
+            entry.version = entry.version if base is None else memory.version
+        if base is not None and compat.version_of(base) not in (entry.version, memory.version):
+            entry = self.settle(base, place)
+        return memory.sources(tensor, entry.edge, entry.writes_known)
 
     def _catch_up(self, tensor: Tensor, entry: Entry, version: int, place: Place) -> Entry:
         """Take in the writes that reached this tensor through another view, or unseen."""
@@ -176,7 +202,11 @@ class Provenance:
             grad_fn = compat.grad_fn_of(whole)
             if grad_fn is not None and self._autograd.claimed(grad_fn, 0) is None:
                 edges += self._differentiated_from(grad_fn, place)
-            node = self._ledger.add_op("unseen write", edges, place)
+            guessed = []
+            if grad_fn is None and indexing_is_hidden():
+                guessed = vanished_results(self._ledger, tensor, entry.edge[0])
+            node = self._ledger.add_op("unseen write", edges + guessed, place)
+            node.inferred = bool(guessed)
             self._ledger.bind_outputs([tensor], [tensor], differentiate=False)
             if grad_fn is not None:
                 self._autograd.claim(grad_fn, 0, (len(self._nodes) - 1, 0))

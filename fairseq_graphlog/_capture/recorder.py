@@ -17,6 +17,7 @@ from .binding import BoundCall
 from .containers import Path, find_tensors
 from .failures import FailureWatch
 from .frames import CallStack, Place, is_opaque, local_variables
+from .fused import FUSED_OPS
 from .inventory import Inventory
 from .ledger import Ledger
 from .ops import Op, Started, tensors_in
@@ -44,8 +45,12 @@ class Recorder:
         self._graded: list[Edge] = []  # differentiated by autograd.grad
         self.stack.start(frame)
         if settings.inputs is not None:
-            self._provenance.batch_is_named = True
             self._provenance.add_inputs(settings.inputs(), self.stack.locate(frame))
+            self._provenance.batch_is_named = True
+
+    @property
+    def op_count(self) -> int:
+        return self._ledger.op_count
 
     def before_op(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], frame: FrameType
@@ -66,9 +71,6 @@ class Recorder:
         if op.is_autograd_grad:
             self._graded += edges[: len(tensors_in(args[:1]))]
         return Started(op, place, tensors, edges, op.writes(args, kwargs))
-
-    def is_watching(self, frame: FrameType) -> bool:
-        return self.stack.locate(frame).is_watched
 
     def before_backward(self, losses: Any, frame: FrameType) -> None:
         place = self.stack.locate(frame)
@@ -109,6 +111,7 @@ class Recorder:
         exits = self._provenance.exits(place) if inferred else []
         node = ledger.add_op(op.name, edges + exits, place, variant)
         node.inferred = bool(exits)
+        place.owner.is_whole |= op.name in FUSED_OPS
         node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
         node.nanoseconds = nanoseconds
         node.arguments = describe_arguments(op, args, kwargs)
@@ -162,11 +165,11 @@ class Recorder:
             is_empty = owner.first_node == len(self.tape.nodes)
             outputs = find_tensors(output)
             tensors = [tensor for _, tensor in outputs]
+            owner.is_whole |= is_opaque(module)
             if is_opaque(module) and not all(map(self._ledger.entry, tensors)):
                 kwargs = local_variables(frame).get("kwargs") or {}
-                edges = self.read_whole(module, args, kwargs, frame) or []
-                self.add_whole(module, edges, tensors, frame)
-            elif is_empty and not owner.is_whole:
+                self._add_whole(module, (args, kwargs), tensors, place)
+            elif is_empty:
                 self._add_identity(tensors, place)
             for tensor in tensors:
                 self._provenance.settle(tensor, place)
@@ -177,27 +180,6 @@ class Recorder:
                 self._results += [(path, self._provenance.read(t, place)) for path, t in outputs]
         if owner.module is module and owner.caller is not None and not module._forward_hooks:
             self.stack.unwind(owner.caller.depth + 1)
-
-    def read_whole(
-        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], frame: FrameType
-    ) -> list[Edge] | None:
-        """Return all that a module which cannot be opened may read."""
-        place = self.stack.locate(frame)
-        if not place.is_watched:
-            return None
-        tensors = [tensor for _, tensor in find_tensors((args, kwargs))]
-        tensors += [*module.parameters(), *module.buffers()]
-        return [self._provenance.read(tensor, place) for tensor in tensors]
-
-    def add_whole(
-        self, module: nn.Module, edges: list[Edge], outputs: Sequence[Tensor], frame: FrameType
-    ) -> TapeNode:
-        place = self.stack.locate(frame)
-        name = getattr(module, "original_name", None) or type(module).__name__
-        node = self._ledger.add_op(name, edges, place)
-        node.role, node.uncounted, place.owner.is_whole = Role.OPAQUE, True, True
-        self._ledger.bind_outputs([each for each in outputs if not self._ledger.entry(each)])
-        return node
 
     def finish(self, error: BaseException | None, traceback: TracebackType | None) -> Tape:
         tape = self.tape
@@ -215,6 +197,18 @@ class Recorder:
         inputs = (node.device for node in tape.nodes if node.kind is Kind.INPUT)
         tape.home_device = self._inventory.home_device or next(inputs, "")
         return tape
+
+    def _add_whole(
+        self, module: nn.Module, arguments: object, outputs: Sequence[Tensor], place: Place
+    ) -> None:
+        """Draw a module that cannot be opened as one node, which may read all that it has."""
+        tensors = [tensor for _, tensor in find_tensors(arguments)]
+        tensors += [*module.parameters(), *module.buffers()]
+        edges = [self._provenance.read(tensor, place) for tensor in tensors]
+        name = getattr(module, "original_name", None) or type(module).__name__
+        node = self._ledger.add_op(name, edges, place)
+        node.role, node.uncounted = Role.OPAQUE, True
+        self._ledger.bind_outputs([each for each in outputs if not self._ledger.entry(each)])
 
     def _add_exit(self, started: Started) -> None:
         op, place, tensors, edges, _ = started

@@ -9,21 +9,22 @@ import sys
 import threading
 import time
 from types import FrameType, FunctionType, TracebackType
-from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .._log import logger
-from .._tape import Tape
-from . import compat, flops, settings
+from .._tape import Role, Tape
+from . import compat, settings
 from .arguments import dropped_arguments
 from .frames import local_variables
-from .fused import fused_modules_run_by
-from .gaps import GapMode, indexing_is_hidden, leaves_no_other_trace
+from .fused import fused_paths_kept
+from .gaps import GapMode, gaps_can_be_watched
 from .hooks import module_hooks
-from .ops import Op, tensors_in
+from .indexing import indexing_is_hidden
+from .ops import Op
 from .recorder import Recorder
 
 _T = TypeVar("_T")
@@ -43,14 +44,14 @@ class Watcher(TorchFunctionMode):
         self._ops: dict[object, Op] = {}
         self._attached = contextlib.ExitStack()
         self._recorder: Recorder | None = None
-        watches_gaps = not options.trains or indexing_is_hidden()
+        watches_gaps = not options.trains and gaps_can_be_watched()
         self._gaps = GapMode(self._run_unseen) if watches_gaps else None
-        self._gaps_wait_for_backward = False
         self._fault: Exception | None = None
         self._listening = False
         self._thread = threading.get_ident()
         self._process = os.getpid()
         self._unseen_in_a_row = 0
+        self._indexing_is_hidden = indexing_is_hidden()
 
     def start(self, frame: FrameType) -> None:
         """Begin to watch; `frame` is the code that runs the step."""
@@ -60,7 +61,7 @@ class Watcher(TorchFunctionMode):
             attached.callback(self._recorder.autograd.remove_hooks)
             attached.enter_context(module_hooks(self._before_module, self._after_module))
             if self._options.trains:
-                attached.enter_context(fused_modules_run_by(self._run_fused))
+                attached.enter_context(fused_paths_kept(self))
             else:
                 attached.enter_context(compat.run_compiled_code_eagerly())
             if self._gaps is not None:
@@ -111,8 +112,6 @@ class Watcher(TorchFunctionMode):
         if gaps is None:
             return self._run(op, func, args, kwargs, frame)
         paused = gaps.pause()
-        if self._gaps_wait_for_backward and self._record(Recorder.is_watching, frame):
-            paused, self._gaps_wait_for_backward = True, False
         try:
             return self._run(op, func, args, kwargs, frame)
         finally:
@@ -169,14 +168,17 @@ class Watcher(TorchFunctionMode):
         options = self._options
         if options.before_backward is not None and op.is_backward:
             options.before_backward()
-        if options.before_write is not None and (targets := op.may_change(args, kwargs)):
-            options.before_write(targets)
+        if options.before_write is not None:
+            # On old torch, `weight.data[0] = x` shows only its `.data`.
+            is_last_chance = self._indexing_is_hidden and op.role is Role.DETACH
+            if targets := args[:1] if is_last_chance else op.may_change(args, kwargs):
+                options.before_write(targets)
 
     def _record(self, method: Callable[..., _T], *args: Any) -> _T | None:
         recorder = self._recorder
         if recorder is None or self._fault is not None:
             return None
-        if len(recorder.tape.nodes) >= settings.MAX_OPS:
+        if recorder.op_count >= settings.MAX_OPS:
             recorder.tape.cut_short_at = settings.MAX_OPS
             recorder.stack.unwind(0)
             return None
@@ -207,8 +209,6 @@ class Watcher(TorchFunctionMode):
         if frame is not None and frame.f_code is _BACKWARD and frame.f_back is not None:
             if self._options.before_backward is not None:
                 self._options.before_backward()
-            if self._gaps is not None and self._gaps.pause():
-                self._gaps_wait_for_backward = True
             losses = local_variables(frame).get("tensors")
             self._record(Recorder.before_backward, losses, frame.f_back)
 
@@ -216,56 +216,16 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
     ) -> Any:
         op = self._op(func) if self._is_listening() else None
-        if op is None:
+        if op is None or op.is_query:
             return func(*args, **kwargs)
-        is_alias = op.name in ("detach", "alias")  # torch's own, as when it saves a tensor
-        self._listening = False
-        try:
-            if is_alias or op.is_query or (self._options.trains and not leaves_no_other_trace(op, args)):
-                result = func(*args, **kwargs)
-                if is_alias and not self._options.trains:
-                    self._record(Recorder.alias, args[0], result)
-                return result
+        if op.name not in ("detach", "alias"):
             self._unseen_in_a_row += 1
             return self._run(op, func, args, kwargs, frame, self._unseen_in_a_row)
-        finally:
-            self._listening = True
-
-    @contextlib.contextmanager
-    def _gaps_paused(self) -> Iterator[None]:
-        gaps = self._gaps if self._gaps is not None and self._gaps.pause() else None
-        try:
-            yield
-        finally:
-            if gaps is not None:
-                gaps.resume()
-
-    def _run_fused(
-        self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
-    ) -> Any:
-        """Run a module outside the mode, which would turn its fused path off."""
-        if compat.top_mode() is not self:
-            return forward(module, *args, **kwargs)
-        if not self._is_listening():  # as in a checkpoint's recomputation
-            with compat.outside_of(self):
-                return forward(module, *args, **kwargs)
-        frame = sys._getframe(1)
-        self._listening = False
-        try:
-            edges = self._record(Recorder.read_whole, module, args, kwargs, frame)
-            begin = time.perf_counter_ns()
-            with compat.outside_of(self), self._gaps_paused():
-                result = forward(module, *args, **kwargs)
-            elapsed = time.perf_counter_ns() - begin
-            if edges is not None:
-                node = self._record(Recorder.add_whole, module, edges, tensors_in([result]), frame)
-                if node is not None:
-                    node.nanoseconds = elapsed
-                    node.flops = flops.count_fused(module, args, kwargs)
-                    node.uncounted = node.flops is None
-            return result
-        finally:
-            self._listening = True
+        # torch makes these for itself, as when it saves a tensor for the backward pass.
+        with compat.unobserved():
+            copy = func(*args, **kwargs)
+        self._record(Recorder.alias, args[0], copy)
+        return copy
 
 
 def _without_variables(fault: Exception) -> Exception:

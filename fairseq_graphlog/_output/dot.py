@@ -5,14 +5,15 @@ from __future__ import annotations
 import html
 import shutil
 import subprocess
+import textwrap
 from typing import Iterator
 
 from .._graph import BoxKind, GraphData, Kind, Status, format_shape
-from .figure import Part, compose
+from .figure import compose
+from .parts import Part
 from .table import printable
 
 FORMATS = ("svg", "png", "pdf", "dot")
-DEFAULT_DEPTH = 2
 
 _FONT = "Helvetica"
 _FILLS: dict[object, str] = {
@@ -28,6 +29,7 @@ _FILLS: dict[object, str] = {
     Status.NAN: "#e8b3f0",
     Status.FAILED: "#ff9c9c",
 }
+_MAX_DETAIL = 60
 _CLUSTER_FILLS = ("#f6f8fb", "#ffffff")
 
 
@@ -35,7 +37,7 @@ class GraphvizError(Exception):
     """The message says why, in one line."""
 
 
-def dot_source(graph: GraphData, depth: int = DEFAULT_DEPTH, module: str | None = None) -> str:
+def dot_source(graph: GraphData, depth: int | None = None, module: str | None = None) -> str:
     figure = compose(graph, depth, module)
     ids: dict[Part, str] = {}
     lines = [
@@ -46,11 +48,12 @@ def dot_source(graph: GraphData, depth: int = DEFAULT_DEPTH, module: str | None 
         *(line for part in figure.parts for line in _draw(part, ids, 0)),
     ]
     labelled = set()
-    for (source, target), shape in figure.edges.items():
+    for (source, target), (shape, leads_back) in figure.arrows.items():
         # A tensor with several readers is labelled once.
-        label = format_shape(shape) if shape and (source, shape) not in labelled else ""
+        label = format_shape(shape) if shape and not leads_back and (source, shape) not in labelled else ""
         labelled.add((source, shape))
-        lines.append(f'{ids[source]} -> {ids[target]} [label=" {label}"];')
+        style = ", style=dashed, constraint=false" if leads_back else ""
+        lines.append(f'{ids[source]} -> {ids[target]} [label=" {label}"{style}];')
     return "\n".join([*lines, "}", ""])
 
 
@@ -74,7 +77,7 @@ def render(source: str, file_format: str) -> bytes:
 def _draw(part: Part, ids: dict[Part, str], level: int) -> Iterator[str]:
     ids[part] = f"n{len(ids)}"
     title = _text(part.label) + (f" <b>× {part.copies}</b>" if part.copies > 1 else "")
-    details = [part.detail] if part.detail else []
+    details = [textwrap.shorten(part.detail, _MAX_DETAIL, placeholder=" …")] if part.detail else []
     if part.is_open:
         is_plain = part.kind in (BoxKind.CONTAINER, BoxKind.LOOP)
         style = "rounded,filled,dashed" if is_plain else "rounded,filled"

@@ -1,92 +1,85 @@
-"""Chooses what a picture shows: the boxes down to a depth, with equal layers stacked."""
+"""What a picture shows: its parts, and the arrows between them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple
 
-from .._graph import BoxKind, GraphData, Kind, Node, Shape, Status, lineage
-
-_UNCOUNTED = (BoxKind.CONTAINER, BoxKind.LOOP)  # opening these costs no depth
+from .._graph import GraphData, Kind, Shape, Status, lineage
+from .parts import Opener, Part, parts_by_scope, usual_depth
 
 
 class UnknownModuleError(Exception):
     """The message says why, in one line."""
 
 
-@dataclass(eq=False)
-class Part:
-    """A node, a closed box, or an open box with its parts."""
-
-    label: str
-    kind: BoxKind | Kind
-    detail: str = ""
-    parts: list[Part] = field(default_factory=list)
-    nodes: list[int] = field(default_factory=list)  # all that it contains
-    is_open: bool = False
-    copies: int = 1
-    status: Status = Status.OK
-
-    def leaves(self) -> Iterator[Part]:
-        if not self.is_open:
-            yield self
-        for part in self.parts if self.is_open else ():
-            yield from part.leaves()
+class Arrow(NamedTuple):
+    shape: Shape
+    leads_back: bool  # to the next pass of a loop
 
 
 @dataclass
 class Figure:
     parts: list[Part]
-    edges: dict[tuple[Part, Part], Shape]
+    arrows: dict[tuple[Part, Part], Arrow]
 
 
-def compose(graph: GraphData, depth: int, module: str | None = None) -> Figure:
-    scopes = _scopes(graph)
-    top = scopes[_scope_of(graph, module) if module else ""]
-    twins: dict[int, int] = {}  # from a node of a stacked layer to the same in the first layer
-    _open(graph, top, depth, twins)
+def compose(graph: GraphData, depth: int | None, module: str | None = None) -> Figure:
+    top = parts_by_scope(graph)[_scope_of(graph, module) if module else ""]
+    opener = Opener(graph)
+    opener.open(top, depth or usual_depth(top))
+    top.label = module or ""
     shown = {index: leaf for leaf in top.leaves() for index in leaf.nodes}
-    parts = [top] if module else top.parts
-    if module:
-        parts += _surroundings(graph, set(top.nodes), shown)
-    edges: dict[tuple[Part, Part], Shape] = {}
-    for index, node in enumerate(graph.nodes):
-        for source, slot in node.inputs:
-            ends = [shown.get(_first_twin(each, twins)) for each in (source, index)]
-            is_hidden = graph.nodes[source].kind in (Kind.PARAMETER, Kind.CONSTANT)
-            if is_hidden or ends[0] is None or ends[1] is None or ends[0] is ends[1]:
+    parts = [top, *_add_surroundings(graph, top, shown)] if module else top.parts
+
+    def stand_in(index: int) -> int:
+        while index in opener.twins:
+            index = opener.twins[index]
+        return index
+
+    arrows: dict[tuple[Part, Part], Arrow] = {}
+    for target in range(len(graph.nodes)):
+        end = shown.get(stand_in(target))
+        for source, shape in _sources(graph, target, opener) if end is not None else ():
+            start = shown.get(stand_in(source))
+            if start is None or end is None or start is end or not (start.nodes or end.nodes):
                 continue
-            joins_stubs = not (ends[0].nodes or ends[1].nodes)
-            if joins_stubs or _links_copies(source, index, twins):
-                continue
-            shapes = graph.nodes[source].shapes
-            shape = shapes[slot] if slot < len(shapes) else None
-            known = edges.get((ends[0], ends[1]))
+            if source < target and stand_in(source) >= stand_in(target) and target in opener.twins:
+                continue  # from one layer of a stack to the next, which "× N" says
+            known = arrows.get((start, end))
             # Of several tensors on one arrow, the activations say more than their mask.
-            is_richer = known is None or (shape is not None and len(shape) > len(known))
-            edges[ends[0], ends[1]] = shape if is_richer else known
-    return Figure(parts, edges)
+            if known is None or len(shape or ()) > len(known.shape or ()):
+                arrows[start, end] = Arrow(shape, source > target)
+    _drop_loose_ends(parts, {part for ends in arrows for part in ends})
+    return Figure(parts, arrows)
 
 
-def _scopes(graph: GraphData) -> dict[str, Part]:
-    scopes = {"": Part("", BoxKind.MODULE)}
-    for index, node in enumerate(graph.nodes):
-        *path, label = node.name.split("/")
-        parent = scopes[""]
-        parent.nodes.append(index)
-        for length in range(1, len(path) + 1):
-            name = "/".join(path[:length])
-            if name not in scopes:
-                box = graph.boxes[name]
-                info = graph.modules.get(box.module) if box.module is not None else None
-                detail = info.type if info and box.kind is BoxKind.MODULE else ""
-                scopes[name] = Part(box.label.replace("loop x", "loop × "), box.kind, detail)
-                parent.parts.append(scopes[name])
-            parent = scopes[name]
-            parent.nodes.append(index)
-        label = label.partition("#")[0] if node.kind is Kind.OP else label
-        parent.parts.append(Part(label, node.kind, node.arguments, nodes=[index]))
-    return scopes
+def _sources(graph: GraphData, index: int, opener: Opener) -> Iterator[tuple[int, Shape]]:
+    """Yield what a node reads, with the shape in which it arrives."""
+    nodes = graph.nodes
+    pending = [(s, (*nodes[s].shapes[slot : slot + 1], None)[0]) for s, slot in nodes[index].inputs]
+    visited = set()
+    while pending:
+        source, shape = pending.pop()
+        twin = opener.twins.get(source, source)
+        if twin in opener.skipped and source not in visited:
+            visited.add(source)
+            pending += [(earlier, shape) for earlier, _ in nodes[source].inputs]
+        elif nodes[source].kind in (Kind.OP, Kind.INPUT) or nodes[source].status is Status.NAN:
+            yield source, shape
+
+
+def _drop_loose_ends(parts: list[Part], connected: set[Part]) -> None:
+    """Leave out the ops and inputs that no arrow touches, such as a batch's `id`."""
+    for part in parts:
+        if part.is_open:
+            _drop_loose_ends(part.parts, connected)
+            part.is_open = bool(part.parts)
+    parts[:] = [
+        part
+        for part in parts
+        if part in connected or part.kind not in (Kind.OP, Kind.INPUT) or part.status.is_fault
+    ]
 
 
 def _scope_of(graph: GraphData, module: str) -> str:
@@ -104,96 +97,21 @@ def _scope_of(graph: GraphData, module: str) -> str:
     raise UnknownModuleError(f"module {module!r} has no box of its own in this graph; {advice}")
 
 
-def _open(graph: GraphData, box: Part, depth: int, twins: dict[int, int]) -> None:
-    box.is_open = True
-    box.parts = _stack(graph, [part for part in box.parts if _is_shown(graph, part)], twins)
-    for part in box.parts:
-        ops = [graph.nodes[index] for index in part.nodes]
-        is_batch = all(node.kind in (Kind.INPUT, Kind.OUTPUT) for node in ops)
-        remaining = depth - (part.kind not in _UNCOUNTED and not is_batch)
-        work = sum(node.kind is Kind.OP for node in ops)
-        is_worth_opening = work > 1 or is_batch or part.kind in _UNCOUNTED
-        if part.parts and remaining > 0 and is_worth_opening:
-            _open(graph, part, remaining, twins)
-            part.is_open = bool(part.parts)
-        part.status = _status(ops)
-
-
-def _is_shown(graph: GraphData, part: Part) -> bool:
-    if part.kind is Kind.PARAMETER:
-        return graph.nodes[part.nodes[0]].status is Status.NOT_RUN
-    return part.kind not in (BoxKind.BOOKKEEPING, Kind.CONSTANT)
-
-
-def _status(nodes: list[Node]) -> Status:
-    statuses = {node.status for node in nodes if node.kind is not Kind.CONSTANT}
-    worst = max(statuses, key=lambda status: status.rank, default=Status.OK)
-    if worst.is_fault or statuses == {Status.NOT_RUN}:
-        return worst
-    return Status.FROZEN if statuses - {Status.NOT_RUN} == {Status.FROZEN} else Status.OK
-
-
-def _stack(graph: GraphData, parts: list[Part], twins: dict[int, int]) -> list[Part]:
-    """Keep the first of each run of numbered layers that are built alike and follow each other."""
-    kept: list[Part] = []
-    first_label = ""
-    for previous, part in zip([None, *parts], parts):
-        if previous is None or not _is_next_copy(graph, previous, part):
-            kept.append(part)
-            first_label = part.label
-            continue
-        first = kept[-1]
-        twins.update(zip(_structure(graph, part), _structure(graph, first)))
-        first.copies += 1
-        first.label = f"{first_label}–{part.label.rpartition('.')[2]}"
-    return kept
-
-
-def _is_next_copy(graph: GraphData, previous: Part, part: Part) -> bool:
-    number = part.label.rpartition(".")[2]
-    if not (part.kind is previous.kind is BoxKind.MODULE and number.isdigit()):
-        return False
-    if part.detail != previous.detail or _form(graph, part) != _form(graph, previous):
-        return False
-    before = set(previous.nodes)
-    sources = {source for index in part.nodes for source, _ in graph.nodes[index].inputs}
-    return not sources.isdisjoint(before) or not sources
-
-
-def _structure(graph: GraphData, part: Part) -> list[int]:
-    return [index for index in part.nodes if graph.nodes[index].kind is not Kind.CONSTANT]
-
-
-def _form(graph: GraphData, part: Part) -> list[Hashable]:
-    nodes = [graph.nodes[index] for index in _structure(graph, part)]
-    return [(node.op, node.shapes[:1], node.status, node.repeats) for node in nodes]
-
-
-def _first_twin(index: int, twins: dict[int, int]) -> int:
-    while index in twins:
-        index = twins[index]
-    return index
-
-
-def _links_copies(source: int, target: int, twins: dict[int, int]) -> bool:
-    """Tell whether an edge leads from one layer of a stack to another, which "× N" says."""
-    return _first_twin(source, twins) >= _first_twin(target, twins) and source < target
-
-
-def _surroundings(graph: GraphData, inside: set[int], shown: dict[int, Part]) -> list[Part]:
+def _add_surroundings(graph: GraphData, top: Part, shown: dict[int, Part]) -> list[Part]:
     """Return stubs for what flows into and out of one module."""
+    inside = set(top.nodes)
     stubs = []
     leaving = Part("output", Kind.OUTPUT)
     for index, node in enumerate(graph.nodes):
         for source, _ in node.inputs:
             origin = graph.nodes[source]
-            is_data = origin.kind in (Kind.OP, Kind.INPUT)
-            if index in shown and index in inside and source not in inside and is_data:
-                if source not in shown:
-                    label = origin.name.rpartition("/")[2]
-                    from_module = origin.kind is Kind.OP and origin.module
-                    shown[source] = Part(f"from {origin.module}" if from_module else label, Kind.INPUT)
-                    stubs.append(shown[source])
-            elif source in inside and index not in inside and is_data:
+            if origin.kind not in (Kind.OP, Kind.INPUT):
+                continue
+            if source in inside and index not in inside:
                 shown[index] = leaving
-    return stubs + [leaving] * (leaving in shown.values())
+            elif index in inside and source not in inside and source not in shown:
+                label = origin.name.partition("/")[2] if origin.kind is Kind.INPUT else "input"
+                detail = "" if origin.kind is Kind.INPUT else f"from {origin.name}"
+                shown[source] = Part(label, Kind.INPUT, detail=detail)
+                stubs.append(shown[source])
+    return [*stubs, leaving] if leaving in shown.values() else stubs

@@ -73,7 +73,7 @@ def _notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
         listed = ", ".join(f"{op} x{count}" for op, count in breakdown.uncounted.most_common())
         notes.append(f"FLOPs not counted for: {listed}.")
     if breakdown.inferred:
-        notes.append(f"Tensors whose origin is inferred from what left torch: {breakdown.inferred}.")
+        notes.append(f"Tensors whose origin is inferred: {breakdown.inferred}.")
     if breakdown.unknown:
         notes.append(f"Tensors of unknown origin, drawn as constants: {breakdown.unknown}.")
     if graph.cut_short_at is not None:

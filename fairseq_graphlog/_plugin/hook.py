@@ -92,7 +92,7 @@ class TrainHook:
 
     @contextlib.contextmanager
     def _nan_detector(
-        self, trainer: Any, detector: Callable[..., Any], *args: Any, **kwargs: Any
+        self, trainer: Any, make_detector: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Iterator[Any]:
         update = trainer.get_num_updates()
         original = trainer.task.train_step
@@ -112,8 +112,13 @@ class TrainHook:
                 return original(*args, **kwargs)
             return _run_recorded(trainer, original, args, kwargs, conclude, finds_nans=True)
 
-        with detector(*args, **kwargs) as entered, _replaced(trainer.task, "train_step", train_step):
-            yield entered
+        with make_detector(*args, **kwargs) as detector, _replaced(trainer.task, "train_step", train_step):
+            # Its backward hooks make torch raise StopIteration at a module that returns a
+            # dict of lists, as fairseq's encoders do. Those on the innermost modules suffice.
+            for module, hook in zip(trainer.get_model().modules(), getattr(detector, "bhooks", ())):
+                if next(module.children(), None) is not None:
+                    hook.remove()
+            yield detector
         if outcomes and not any(outcomes):
             logger.warning(
                 "update %d: the NaN or infinity did not recur when this rank ran the batch "

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 # One thread keeps sums in one order, and makes forking safe.
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
 ENVIRONMENT.pop("PYTHONPATH", None)
+_USER_DIR = Path(__file__).with_name("user_dir.py")
 PLUGIN = ["--user-dir", "fairseq_graphlog"]
 
 
@@ -59,6 +61,9 @@ class Fairseq:
         )
         self._cache = {}
         self.data = root / "data"
+        self.own_model = ["--user-dir", root / "my_models", "--arch", "adapted_tiny"]
+        (root / "my_models").mkdir()
+        shutil.copy(_USER_DIR, root / "my_models/__init__.py")
         self.call("tests.support.zoo_data", self.data).succeeded()
 
     def close(self):
@@ -112,6 +117,10 @@ class Fairseq:
         key = (name, probe, *extra)
         return self._once(key, lambda: self.train(name, *extra, plugin=False, probe=probe))
 
+    def planted(self, fault, *extra, **env):
+        """Train a user's own model, with a fault of tests/support/user_dir.py in it."""
+        return self.train("transformer", *self.own_model, *extra, env={"FAULT": fault, **env})
+
     def _once(self, key, make):
         if key not in self._cache:
             self._cache[key] = make().succeeded()
@@ -131,3 +140,10 @@ def command(program, *args, folder, cwd=CHECKOUT, env=(), bin_folder=None):
         timeout=300,
     )
     return Run(folder, done.returncode, done.stdout)
+
+
+def planted_line(marker):
+    """Return `file:line` of a fault in the user dir that `Fairseq.planted` trains with."""
+    lines = _USER_DIR.read_text().splitlines()
+    (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f"# {marker}")]
+    return f"__init__.py:{number}"

@@ -1,0 +1,99 @@
+"""Faults planted in a real fairseq model, through a user's own --user-dir."""
+
+import pytest
+
+from tests.support.events import run_graphs, summaries
+from tests.support.runs import planted_line
+
+
+@pytest.mark.parametrize(
+    ("fault", "start", "op"),
+    [
+        ("detach", "no gradient reaches adapter.down: ", "`detach` in adapter"),
+        ("no_grad", "no gradient reaches adapter.down: ", "`mul` in adapter"),
+        ("numpy", "no gradient reaches adapter.down: a tensor is rebuilt", "`.data` in adapter"),
+        ("argmax", "no gradient reaches adapter.down: there is no derivative", "`argsort` in adapter"),
+        ("unused", "no gradient reaches adapter: nothing uses", "`linear` in adapter.up"),
+        ("zero", "the gradient of adapter.down is exactly zero", "`relu` in adapter"),
+    ],
+)
+def test_a_lost_gradient_is_reported_once_with_its_line(fairseq, fault, start, op):
+    run = fairseq.planted(fault, "--log-graph").succeeded()
+    (warning,) = run.warnings
+    assert warning.startswith(start)
+    assert warning.endswith(f"{op} at {planted_line(fault)}")
+    status = "zero gradient" if fault == "zero" else "no gradient"
+    assert run.graph.scope("adapter/down") <= run.graph.with_status(status)
+    assert run.graph.text("adapter/down/linear", "_XlaCluster") == status
+    assert not run.graph.scope("encoder") & run.graph.with_status(status)
+
+
+def test_unused_parameters_are_no_warning(fairseq):
+    run = fairseq.planted("spare", "--log-graph").succeeded()
+    assert run.warnings == []
+    assert "spare (weight, bias)" in run.messages("INFO")[0]
+    assert run.graph.scope("spare") == {"spare/weight", "spare/bias"}
+
+
+def test_what_layerdrop_skipped_is_drawn_as_not_run(fairseq):
+    run = fairseq.logged("transformer_layerdrop")
+    graph = run.graph
+    for half in ("encoder", "decoder"):
+        assert graph.children[f"{half}/layers"] == set("0123")
+    skipped = [n for n in range(4) if not graph.ops_of(f"decoder.layers.{n}")]
+    assert skipped
+    assert graph.scope(f"decoder/layers/{skipped[0]}") <= graph.with_status("not run")
+    assert run.warnings == []
+
+
+def test_a_crash_leaves_the_partial_graph_and_the_original_error(fairseq):
+    run = fairseq.planted("shape", "--log-graph")
+    assert run.status == 1
+    assert run.log.strip().splitlines()[-1].startswith("RuntimeError: The size of tensor a (4)")
+    (warning,) = run.warnings
+    assert f"`add` in adapter at {planted_line('shape')} failed" in warning
+    assert "float32 [5] on cpu" in warning
+    assert run.graph.with_status("failed") == {"adapter/add"}
+    assert "input/src_tokens" in run.graph.upstream("adapter/add")
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "when", "extra"),
+    [
+        ("forward nan", "log", "from clean inputs in the forward pass", []),
+        ("forward nan", "log", "from clean inputs in the forward pass", ["--checkpoint-activations"]),
+        ("backward nan", "sqrt", "from clean gradients in the backward pass", []),
+        ("masked row", "softmax", "from infinite inputs in the forward pass", []),
+    ],
+)
+def test_the_op_that_made_a_nan_is_found_at_any_update(fairseq, fault, op, when, extra):
+    run = fairseq.planted(fault, "--log-graph", "--max-update", "9", *extra, FAULT_AT="3")
+    assert run.log.strip().splitlines()[-1].startswith("FloatingPointError")
+    assert run.warnings == [f"update 3: `{op}` in adapter at {planted_line(fault)} made a NaN {when}"]
+    healthy, broken = run_graphs(run.logdir)
+    assert (healthy.with_status("NaN"), broken.with_status("NaN")) == (set(), {f"adapter/{op}"})
+    assert not broken.of_type("isnan")  # NanDetector's own ops
+    assert list(summaries(run.logdir, "graph_run_metadata")) == ["nan_3"]
+
+
+def test_a_nan_in_a_later_micro_batch_of_the_first_update(fairseq):
+    run = fairseq.planted("odd nan", "--log-graph", "--update-freq", "2")
+    (warning,) = run.warnings
+    assert planted_line("odd nan") in warning
+    assert [graph.step for graph in run_graphs(run.logdir)] == [0, 1]
+
+
+def test_a_nan_that_does_not_recur_is_said_not_to(fairseq):
+    run = fairseq.planted("one nan", "--log-graph", FAULT_AT="1")
+    assert "FloatingPointError" in run.log
+    (warning,) = run.warnings
+    assert "did not recur" in warning
+    assert len(run_graphs(run.logdir)) == 1
+
+
+def test_a_criterions_own_weights_are_drawn_but_not_counted_as_the_models(fairseq):
+    run = fairseq.train("lstm", *fairseq.own_model[:2], "--criterion", "tempered", "--log-graph")
+    run.succeeded()
+    assert run.graph.parameters["criterion.temperature"] in run.graph.upstream("output/loss")
+    count = summaries(run.logdir, "text")["graph"].decode().split()[0]
+    assert f"num. shared model params: {count} " in run.log

@@ -1,0 +1,76 @@
+"""Two ranks on a CPU: one graph, no hang, the same weights."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.events import run_graphs
+from tests.support.runs import CHECKOUT, PLUGIN, command, planted_line
+
+ENV = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(CHECKOUT)}
+GLOO = {"distributed_backend": "gloo", "ddp_backend": "legacy_ddp", "distributed_world_size": 2}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(fairseq, launcher, entry, *extra, env=(), **settings):
+    folder = fairseq.new_folder()
+    settings = {**GLOO, **settings}
+    if launcher == "torchrun":
+        program = "fairseq-hydra-train" if entry == "hydra" else "fairseq-train"
+        start = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
+        start += ["--master_port", free_port(), "--monitor_interval", 5, Path(sys.executable).with_name(program)]
+    else:
+        module = "fairseq_cli.hydra_train" if entry == "hydra" else "fairseq_cli.train"
+        start = [CHECKOUT / "tests/support/two_gpus.py", module]
+        settings["distributed_init_method"] = f"tcp://127.0.0.1:{free_port()}"
+    if entry == "hydra":
+        args = fairseq.arguments("hydra_transformer_lm", folder)
+        args = [each for each in args if "no_save" not in each and "world_size" not in each]
+        args += [f"distributed_training.{key}='{value}'" for key, value in settings.items()]
+    else:
+        args = [each for each in fairseq.arguments("transformer", folder) if each != "--no-save"]
+        args += [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+    return command("python", *start, *args, *extra, folder=folder, env={**ENV, **dict(env)})
+
+
+def saved_weights(run):
+    weights = torch.load(run.folder / "ck/checkpoint_last.pt", weights_only=False)["model"]
+    return {name: each.tolist() for name, each in weights.items() if "_float_tensor" not in name}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "entry"),
+    [
+        ("torchrun", "argparse"),
+        pytest.param("torchrun", "hydra", marks=pytest.mark.full),
+        pytest.param("spawn", "argparse", marks=pytest.mark.full),
+        ("spawn", "hydra"),
+    ],
+)
+def test_two_ranks_write_one_graph_and_train_the_same(fairseq, launcher, entry):
+    flag = ["common.log_graph=true"] if entry == "hydra" else [*PLUGIN, "--log-graph"]
+    logged = launch(fairseq, launcher, entry, *flag).succeeded()
+    stock = launch(fairseq, launcher, entry).succeeded()
+    assert "training on 2 devices" in logged.log
+    (graph,) = run_graphs(logged.logdir)
+    assert "decoder.embed_tokens.weight" in graph.parameters
+    assert "decoder" in graph.children[""]
+    assert not any(name.startswith("module.") for name in graph.parameters)
+    assert logged.warnings == []
+    assert saved_weights(logged) == saved_weights(stock)
+
+
+@pytest.mark.full
+def test_a_rank_other_than_the_master_reports_its_nan(fairseq):
+    env = {"FAULT": "forward nan", "FAULT_AT": "1", "FAULT_RANK": "1"}
+    run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, "--log-graph", env=env)
+    assert run.status != 0
+    assert any(planted_line("forward nan") in warning for warning in run.warnings)

@@ -1,0 +1,82 @@
+"""A real TensorBoard on localhost, with its Graphs tab open in Chromium."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import sys
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def find_chromium():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+@contextlib.contextmanager
+def tensorboard(logdir):
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", str(logdir)]
+    command += ["--host", "127.0.0.1", "--port", "0", "--load_fast", "false"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            addresses = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in server.stderr)
+            yield next(filter(None, addresses))[0]
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def dashboard(logdir, width=1500, height=950):
+    from playwright.sync_api import sync_playwright
+
+    with tensorboard(logdir) as address, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET)
+        page = browser.new_page(viewport={"width": width, "height": height})
+        yield Dashboard(page, address)
+        browser.close()
+
+
+class Dashboard:
+    def __init__(self, page, address):
+        self.page, self.address, self.errors = page, address, []
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        for _ in range(100):  # until the event files have been loaded
+            if page.request.get(f"{address}/data/plugin/graphs/info").json():
+                break
+            page.wait_for_timeout(200)
+        page.goto(f"{address}/#graphs")
+        page.wait_for_selector("g.node")
+
+    def node(self, name):
+        return self.page.locator(f'g.node[data-name="{name}"]')
+
+    def names(self):
+        return set(self.page.locator("g.node").evaluate_all("all => all.map(g => g.dataset.name)"))
+
+    def open(self, *scopes):
+        for scope in scopes:
+            self.node(scope).locator("> g.nodeshape").dispatch_event("dblclick")
+            self.page.wait_for_selector(f'g.node[data-name^="{scope}/"]', state="attached")
+
+    def click(self, name):
+        self.node(name).locator("> g.nodeshape").dispatch_event("click")
+
+    def choose(self, menu, item):
+        self.page.locator(f"tf-graph-controls .{menu} paper-dropdown-menu").click()
+        self.page.locator(f"tf-graph-controls .{menu} paper-item", has_text=item).click()
+        self.page.wait_for_timeout(1500)
+
+    def colour_by(self, choice):
+        self.page.locator(f'tf-graph-controls paper-radio-button[name="{choice}"]').click()
+        self.page.wait_for_timeout(500)
+
+    def fill(self, name):
+        target = self.node(name).locator("> g.nodeshape .nodecolortarget").first
+        return target.evaluate("shape => shape.style.fill")
+
+    def fit(self):
+        self.page.wait_for_timeout(800)
+        self.page.get_by_text("Fit to screen").click()
+        self.page.wait_for_timeout(900)
