@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     for command, action in ((show, _show), (export, _export)):
         command.set_defaults(action=action)
         command.add_argument("logdir", type=Path, help="a TensorBoard folder or an event file")
-        command.add_argument("--step", type=int, help="the graph of this step (default: the newest)")
+        command.add_argument(
+            "--step", type=int, help="the graph of this step (default: the newest)"
+        )
         command.add_argument("--tag", help="the graph under this tag")
     show.add_argument("--depth", type=_depth, help="levels of modules to list (default: all)")
     export.add_argument(

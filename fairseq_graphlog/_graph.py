@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Iterator, Optional, Tuple
+from typing import Optional, Tuple
 
 Edge = Tuple[int, int]  # a node's index, and which of its outputs
 Shape = Optional[Tuple[int, ...]]  # None for a tensor that has no single shape
@@ -110,12 +111,10 @@ class GraphData:
     cut_short_at: int | None = None
 
 
-def lineage(module: str) -> Iterator[str]:
-    """Yield a module's name, then its parent's, and so on up to the root's ""."""
-    while module:
-        yield module
-        module = module.rpartition(".")[0]
-    yield ""
+@functools.lru_cache(maxsize=4096)
+def lineage(module: str) -> tuple[str, ...]:
+    """Return a module's name, then its parent's, and so on up to the root's ""."""
+    return (module, *lineage(module.rpartition(".")[0])) if module else ("",)
 
 
 def format_shape(shape: Shape) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from types import FrameType
 from typing import Any
@@ -14,6 +15,8 @@ from ._capture.watcher import Watcher
 from ._graph import Finding, GraphData, Status
 from ._log import logger
 
+_NEVER = 1_000_000_007
+
 
 class Session:
     """One recording: `start`, the step, `stop`."""
@@ -24,11 +27,19 @@ class Session:
 
     def start(self, frame: FrameType) -> None:
         self._watcher.start(frame)
+        # Our many small objects would set off full collections, which walk the whole
+        # process. Young garbage is still collected.
+        self._thresholds = gc.get_threshold()
+        gc.set_threshold(*self._thresholds[:2], _NEVER)
 
     def stop(self, error: BaseException | None = None) -> GraphData:
-        tape = self._watcher.stop(error, error.__traceback__ if error is not None else None)
-        self._unused_is_fatal = tape.unused_breaks_ddp
-        return build_graph(tape)
+        try:
+            tape = self._watcher.stop(error)
+            self._unused_is_fatal = tape.unused_breaks_ddp
+            return build_graph(tape)
+        finally:
+            if gc.get_threshold()[2] == _NEVER and self._thresholds[2] != _NEVER:
+                gc.set_threshold(*gc.get_threshold()[:2], self._thresholds[2])
 
     def report(self, graph: GraphData) -> None:
         if graph.cut_short_at is not None:

@@ -76,7 +76,9 @@ class GraphLogCallback(*(package.Callback for package in _LIGHTNING)):  # type: 
         session.report(graph)
         with _guarded.warning_instead("write the graph"):
             for each in _tensorboard_loggers(trainer):
-                _writing.write_graph(each.experiment, graph, self._step, as_run_graph=True, tag=None)
+                _writing.write_graph(
+                    each.experiment, graph, self._step, as_run_graph=True, tag=None
+                )
                 _logger.info("wrote the model's graph to %s", each.log_dir)
 
 

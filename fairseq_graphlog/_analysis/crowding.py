@@ -30,7 +30,9 @@ def thin_out(nodes: Sequence[Node], top: Box) -> None:
         while len(children) > room and not is_list:
             parts = -(-len(children) // _GROUP_SIZE)
             size = -(-len(children) // parts)
-            children = [_group(nodes, children[i : i + size]) for i in range(0, len(children), size)]
+            children = [
+                _group(nodes, children[i : i + size]) for i in range(0, len(children), size)
+            ]
         box.children = children + parameters
 
 
@@ -64,4 +66,6 @@ def _group(nodes: Sequence[Node], children: list[Child]) -> Box:
     if not lines:
         return Box("ops", BoxKind.GROUP, children)
     first, last = min(lines), max(lines)
-    return Box(f"line {first}" if first == last else f"lines {first}-{last}", BoxKind.GROUP, children)
+    return Box(
+        f"line {first}" if first == last else f"lines {first}-{last}", BoxKind.GROUP, children
+    )

@@ -99,7 +99,9 @@ class GradientCheck:
                 self._nodes[each].status = status
         findings = []
         for (reason, _, _), (places, starved) in by_line.items():
-            owners = [name or "the whole model" for name in name_owners(self._tape, sorted(starved))]
+            owners = [
+                name or "the whole model" for name in name_owners(self._tape, sorted(starved))
+            ]
             message = f"{effect.format(shortened(owners))}: {reason} {places[0].text}"
             if places[1:]:
                 message += f", and likewise in {shortened([each.module for each in places[1:]])}"
@@ -218,7 +220,9 @@ class GradientCheck:
         by_module = collections.defaultdict(list)
         for index in unused:
             by_module[nodes[index].module or ""].append(nodes[index].name)
-        listed = "; ".join(f"{name or 'the model'} ({', '.join(own)})" for name, own in by_module.items())
+        listed = "; ".join(
+            f"{name or 'the model'} ({', '.join(own)})" for name, own in by_module.items()
+        )
         message = f"trainable parameters were not used in this step: {listed}"
         if self._tape.unused_breaks_ddp:
             message += (
@@ -227,7 +231,15 @@ class GradientCheck:
                 " (find_unused_parameters=True)"
             )
         module = name_owners(self._tape, unused)[0]
-        return [Finding(Status.NOT_RUN.value, module if module in self._tape.modules else "", "", "", message)]
+        return [
+            Finding(
+                Status.NOT_RUN.value,
+                module if module in self._tape.modules else "",
+                "",
+                "",
+                message,
+            )
+        ]
 
 
 def _sorted_causes(

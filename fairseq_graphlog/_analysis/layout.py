@@ -102,8 +102,9 @@ class _Layout:
         items = self._items(call)
         is_small = len(items) < _MIN_FUNCTION_SIZE and not call.is_unit
         is_entry = call.module is not None or (call.through_forward and not call.is_unit)
-        crosses_into_model = len({self._is_model(item.child) for item in items}) > 1
-        if is_small or is_entry or crosses_into_model or any(holds_model(i.child) for i in items):
+        if is_small or is_entry or any(holds_model(item.child) for item in items):
+            return items
+        if len({self._is_model(item.child) for item in items}) > 1:  # it crosses into the model
             return items
         return [Routed((), Box(call.name, BoxKind.FUNCTION, [item.child for item in items]))]
 
@@ -145,12 +146,15 @@ class _Layout:
         return isinstance(child, int) and self._nodes[child].is_summary
 
     def _set_bookkeeping_aside(self, items: list[Routed]) -> list[Routed]:
+        if len(items) < 2:
+            return items
         aside = [self._is_bookkeeping(item) for item in items]
         count = sum(len(leaves(item.child)) for item, flag in zip(items, aside) if flag)
         if count < 2 or all(aside):
             return items
         return [
-            Routed((_BOOKKEEPING,), item.child) if flag else item for item, flag in zip(items, aside)
+            Routed((_BOOKKEEPING,), item.child) if flag else item
+            for item, flag in zip(items, aside)
         ]
 
     def _is_bookkeeping(self, item: Routed) -> bool:
@@ -165,5 +169,5 @@ class _Layout:
 def _containers(module: str, route: tuple[str, ...]) -> tuple[Step, ...]:
     """Return the steps through the modules that lie between a caller and `module`."""
     spelled_out = f".{module}".endswith("." + ".".join(route))
-    owners = list(lineage(module))[1 : len(route)][::-1] if spelled_out else [None] * len(route)
+    owners = lineage(module)[1 : len(route)][::-1] if spelled_out else [None] * len(route)
     return tuple(Step(label, BoxKind.CONTAINER, owner) for label, owner in zip(route[:-1], owners))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+import operator
 import re
 from typing import Sequence
 
@@ -18,7 +18,7 @@ _INHERITED = re.compile(
     r"__.*|length|constructor|toString|toLocaleString|valueOf|hasOwnProperty|isPrototypeOf"
     r"|propertyIsEnumerable"
 )
-_NODE_FIELDS = [each.name for each in dataclasses.fields(Node)]
+_drawn_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
 
 
 def name_nodes(nodes: Sequence[TapeNode], top: Box) -> tuple[list[Node], dict[str, BoxInfo]]:
@@ -35,8 +35,7 @@ def name_nodes(nodes: Sequence[TapeNode], top: Box) -> tuple[list[Node], dict[st
     number = {index: position for position, index in enumerate(names)}
     drawn = []
     for index, name in names.items():
-        attributes = vars(nodes[index])
-        node = Node(**{field: attributes[field] for field in _NODE_FIELDS})
+        node = Node(*_drawn_fields(nodes[index]))
         node.name = name
         node.inputs = [(number[source], slot) for source, slot in node.inputs]
         drawn.append(node)
@@ -56,7 +55,7 @@ def _name_children(
     boxes: dict[str, BoxInfo],
 ) -> None:
     taken = set(reserved.values())
-    counts: collections.Counter[str] = collections.Counter()
+    counts: dict[str, int] = {}
 
     def unique(label: str) -> str:
         base = _SPECIAL.sub("_", label).strip() or "_"
@@ -64,8 +63,8 @@ def _name_children(
             base = f"[{base}]"
         name = base
         while name in taken:
-            counts[base] += 1
-            name = f"{base}#{counts[base] + 1}"
+            counts[base] = counts.get(base, 1) + 1
+            name = f"{base}#{counts[base]}"
         taken.add(name)
         return name
 

@@ -48,6 +48,7 @@ def _forward_origin(tape: Tape, seeds: Iterable[int], level: Level) -> int | Non
             origins.append(index)
         pending += sources - spoiled
         spoiled |= sources
+
     # Fresh memory may hold anything and a mask holds -inf, so blame those last.
     def order(index: int) -> tuple[bool, int]:
         return nodes[index].role is Role.UNINITIALISED or "fill" in nodes[index].op, index

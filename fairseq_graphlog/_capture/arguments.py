@@ -111,7 +111,9 @@ def _option(value: Any) -> str | None:
     if isinstance(value, float):
         return f"{value:g}"
     if kind is str:
-        return value if len(value) <= _MAX_TEXT and value.isascii() and value.isprintable() else None
+        return (
+            value if len(value) <= _MAX_TEXT and value.isascii() and value.isprintable() else None
+        )
     if kind is torch.dtype or kind is torch.device:
         return str(value).replace("torch.", "")
     if isinstance(value, (list, tuple)) and 0 < len(value) <= _MAX_SIZES:

@@ -116,7 +116,9 @@ def _net_input(batch: Any) -> Mapping[str, Any] | None:
 
 
 def _signature(model: Any) -> Signature:
-    while compat.is_compiled_wrapper(model) or isinstance(model, nn.parallel.DistributedDataParallel):
+    while compat.is_compiled_wrapper(model) or isinstance(
+        model, nn.parallel.DistributedDataParallel
+    ):
         model = next(model.children())
     schema = getattr(model.forward, "schema", None) if compat.is_scripted(model) else None
     if schema is not None:

@@ -57,7 +57,9 @@ def moved_to(root: Any, device: torch.device) -> Any:
         if parent is not None:
             holders[id(item)].append(id(parent))
     # A PackedSequence knows which of its tensors must stay on the CPU.
-    moved = {key: x.to(device) for key, x in items.items() if isinstance(x, (Tensor, PackedSequence))}
+    moved = {
+        key: x.to(device) for key, x in items.items() if isinstance(x, (Tensor, PackedSequence))
+    }
     changed = set(moved)
     pending = list(moved)
     while pending:
@@ -72,7 +74,9 @@ def moved_to(root: Any, device: torch.device) -> Any:
     return memo.get(id(root), root)
 
 
-def _walk(root: object, budget: int, closed: tuple[type, ...] = ()) -> Iterator[tuple[Any, Any, Any]]:
+def _walk(
+    root: object, budget: int, closed: tuple[type, ...] = ()
+) -> Iterator[tuple[Any, Any, Any]]:
     """Yield (container, key, item) for everything but scalars, opening each container once."""
     opened = {id(root): root}  # holds on to the items, so that no id is reused
     queue = collections.deque([root])
@@ -82,7 +86,9 @@ def _walk(root: object, budget: int, closed: tuple[type, ...] = ()) -> Iterator[
         container = queue.popleft()
         if container is None or isinstance(container, closed):
             continue
-        for key, item in itertools.islice(_contents(container), min(budget, _MAX_ITEMS_PER_CONTAINER)):
+        for key, item in itertools.islice(
+            _contents(container), min(budget, _MAX_ITEMS_PER_CONTAINER)
+        ):
             budget -= 1
             if type(item) in _SCALARS:
                 continue

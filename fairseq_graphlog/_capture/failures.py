@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import TracebackType
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from .._graph import Edge, format_shape
@@ -47,10 +46,8 @@ class FailureWatch:
         ]
         self._last = _Raised(_identify(error), place.call, node, operands)
 
-    def conclude(
-        self, error: Exception, traceback: TracebackType | None, stack: CallStack
-    ) -> Failure:
-        nodes = self._ledger.tape.nodes
+    def conclude(self, error: Exception, stack: CallStack) -> Failure:
+        nodes, traceback = self._ledger.tape.nodes, error.__traceback__
         raised = self._last if self._last and self._last.error in _causes(error) else None
         in_backward = raised is not None and raised.node is None
         if raised is not None and raised.node is not None:

@@ -50,7 +50,9 @@ def _reflected_product(out: Tensor, right: Tensor, left: Tensor) -> int:
 
 @_formula("addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_")
 def _added_product(out: Tensor, input: Tensor, *factors: Tensor, **named: Any) -> int:
-    left = factors[0] if factors else next(named[k] for k in ("mat1", "batch1", "mat") if k in named)
+    left = (
+        factors[0] if factors else next(named[k] for k in ("mat1", "batch1", "mat") if k in named)
+    )
     return out.numel() * left.shape[-1]
 
 
@@ -155,7 +157,9 @@ def _projected_attention(query: Tensor, key: Tensor, value: Tensor, keys: int) -
 
 
 @_formula("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
-def _cell(out: Tensor, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *_: Any, **__: Any) -> int:
+def _cell(
+    out: Tensor, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *_: Any, **__: Any
+) -> int:
     return math.prod(input.shape[:-1]) * (w_ih.numel() + w_hh.numel())
 
 

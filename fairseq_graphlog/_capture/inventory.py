@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import inspect
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 import torch
@@ -12,8 +11,7 @@ from torch import Tensor, nn
 from .._graph import Kind, ModuleInfo, Shape, lineage
 from .._tape import Tape, TapeNode
 from .frames import ModuleCall
-from .tensors import describe, reference, size_of, strong
-
+from .tensors import describe, is_parameter, reference, size_of, strong
 
 _NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, type(None)})
 
@@ -56,7 +54,7 @@ class Inventory:
     def is_registered(self, tensor: Tensor) -> bool:
         """Tell whether this is a parameter or a buffer."""
         held = self._held.get(id(tensor))
-        return isinstance(tensor, nn.Parameter) or (held is not None and held.is_registered)
+        return is_parameter(tensor) or (held is not None and held.is_registered)
 
     def name_held(self, tensor: Tensor, node: TapeNode) -> None:
         """Have the node of a parameter, buffer or attribute named."""
@@ -76,17 +74,18 @@ class Inventory:
         modules = self._modules()
         names = {id(module): name for name, module in modules.items()}
         tape.handed = {names[key]: nodes for key, nodes in handed.items() if key in names}
+        companions = set(map(id, self._companions.values()))
         seen: set[int] = set()
         for name, module in modules.items():
             info = tape.modules[name] = ModuleInfo(type(module).__name__, shapes.get(id(module)))
-            if any(module is each for each in self._companions.values()):
-                info.is_companion = True
+            info.is_companion = id(module) in companions
             for attribute, parameter in module._parameters.items():
                 if parameter is None or id(parameter) in seen:
                     continue
                 seen.add(id(parameter))
-                info.parameters += size_of(parameter)
-                info.trainable += size_of(parameter) * parameter.requires_grad
+                size = size_of(parameter)
+                info.parameters += size
+                info.trainable += size * parameter.requires_grad
                 if id(parameter) in self._drawn:
                     node = self._drawn[id(parameter)][1]
                 else:
@@ -114,7 +113,7 @@ class Inventory:
             tolerant = module.find_unused_parameters or getattr(module, "static_graph", False)
             tape.unused_breaks_ddp |= not tolerant
         name = names.get(id(module))
-        if name is None or any(tape.modules[each].is_companion for each in lineage(name)):
+        if name is None or tape.modules[name.partition(".")[0]].is_companion:
             tape.modules_run.update(lineage(name or ""))
             if call.through_forward and all(module is not c for c in self._companions.values()):
                 call.name = name.rpartition(".")[2] if name else type(module).__name__
@@ -130,7 +129,7 @@ class Inventory:
         call.module, call.route = name, routes[key]
         if entry.is_whole:
             tape.modules_run.update(names[id(each)] for each in module.modules())
-        if call.children:
+        if call.children and name not in tape.modules_run:
             tape.modules_run.update(lineage(name))
 
     def _modules(self) -> dict[str, nn.Module]:
@@ -144,7 +143,9 @@ class Inventory:
 
 
 def _can_run(module: nn.Module) -> bool:
-    return inspect.getattr_static(module, "forward") is not nn.Module.forward
+    return "forward" in vars(module) or any(
+        "forward" in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module
+    )
 
 
 def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Callable, Iterable, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from .autograd import AutogradWatch
 from .frames import Place
 from .inventory import Inventory
 from .memory import Memory, Region, Write
-from .tensors import describe, reference, strong
+from .tensors import describe, strong
 
 
 class Entry:
@@ -48,7 +49,9 @@ class Ledger:
         return entry if entry is not None and entry.tensor() is tensor else None  # ids get reused
 
     def live_entries(self) -> list[Entry]:
-        self._entries = {key: each for key, each in self._entries.items() if each.tensor() is not None}
+        self._entries = {
+            key: each for key, each in self._entries.items() if each.tensor() is not None
+        }
         return list(self._entries.values())
 
     def has_changed(self, tensor: Tensor) -> bool:
@@ -117,7 +120,7 @@ class Ledger:
             memory = Memory(storage, edge, version)
             if storage is not None:
                 self._memories[storage._cdata] = memory
-        hold = strong if self._inventory.is_registered(tensor) else reference
+        hold = strong if self._inventory.is_registered(tensor) else weakref.ref
         entry = self._entries[id(tensor)] = Entry(hold(tensor), edge, memory, version)
         if storage is None and compat.is_transformed(tensor):  # vmap will unwrap it unseen
             self.bind(compat.untransformed(tensor), edge)

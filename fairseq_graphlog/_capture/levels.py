@@ -51,8 +51,7 @@ class Probes:
             return Level.FINITE
         if tensor.numel() == 0:
             return Level.ZERO
-        # On a CPU there is nothing to wait for, and one element nearly always settles it.
-        if not self._exact and tensor.is_cpu and tensor.as_strided((), ()).item() != 0:
+        if not self._exact and tensor.is_cpu and _starts_with_nonzero(tensor):
             return Level.FINITE
         try:
             low, high = torch.aminmax(tensor)
@@ -60,6 +59,20 @@ class Probes:
             low, high = torch.aminmax(tensor.float())
         self._pending.append((target, attribute, low, high))
         return Level.ZERO
+
+
+def _starts_with_nonzero(tensor: Tensor) -> bool:
+    """On a CPU there is nothing to wait for, and the first few values nearly always settle it."""
+    if tensor.as_strided((), ()).item() != 0:
+        return True
+    if not tensor.is_contiguous():
+        return False
+    flat, count = tensor.view(-1), 4096
+    while count < len(flat):
+        if flat[:count].count_nonzero().item():
+            return True
+        count *= 16
+    return False
 
 
 def _level(low: float, high: float) -> Level:

@@ -143,6 +143,7 @@ def _role(name: str) -> Role:
 def _selects_everything(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return all(
-        part is Ellipsis or (isinstance(part, slice) and part.start is part.stop is part.step is None)
+        part is Ellipsis
+        or (isinstance(part, slice) and part.start is part.stop is part.step is None)
         for part in parts
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .._graph import Edge, Kind
@@ -16,7 +16,7 @@ from .frames import ModuleCall, Place, function_name, local_variables
 from .indexing import holder_of_values, indexing_is_hidden, vanished_results
 from .inventory import Inventory
 from .ledger import Entry, Ledger
-from .tensors import is_lazy
+from .tensors import is_lazy, is_parameter
 
 _INDEXING = {"Slice": "getitem", "Select": "getitem", "Index": "getitem", "Alias": "alias"}
 
@@ -119,7 +119,7 @@ class Provenance:
         inner = compat.untransformed(tensor)
         if inner is not tensor:
             return ledger.bind(tensor, self.read(inner, place))
-        if isinstance(tensor, nn.Parameter) or self._inventory.was_held(tensor):
+        if is_parameter(tensor) or self._inventory.was_held(tensor):
             self._add_held(tensor)
         elif (grad_fn := _settled_grad_fn(tensor)) is not None:
             known = self._autograd.claimed(grad_fn, tensor.output_nr)
@@ -151,10 +151,9 @@ class Provenance:
         return vanished_results(self._ledger, tensor, place.owner.first_node)[-1:]
 
     def _add_held(self, tensor: Tensor) -> None:
-        is_parameter = isinstance(tensor, nn.Parameter)
-        node = self._ledger.add_source(tensor, Kind.CONSTANT, "weight" if is_parameter else "")
+        node = self._ledger.add_source(tensor, Kind.CONSTANT, "weight")
         self._inventory.name_held(tensor, node)
-        if is_parameter and not is_lazy(tensor):
+        if is_parameter(tensor) and not is_lazy(tensor):
             node.op = "parameter"
             self._autograd.watch_parameter(tensor, node)
 
@@ -197,7 +196,7 @@ class Provenance:
         expected = (entry.version, memory.version)
         # An optimizer's writes are not recorded, and are no part of the model.
         unseen = None not in expected and version not in expected
-        if unseen and not isinstance(tensor, nn.Parameter):
+        if unseen and not is_parameter(tensor):
             whole = tensor if tensor._base is None else tensor._base
             grad_fn = compat.grad_fn_of(whole)
             if grad_fn is not None and self._autograd.claimed(grad_fn, 0) is None:

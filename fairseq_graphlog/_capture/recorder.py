@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -75,7 +75,9 @@ class Recorder:
     def before_backward(self, losses: Any, frame: FrameType) -> None:
         place = self.stack.locate(frame)
         if self._settings.trains and place.is_watched:
-            self.tape.losses += [self._provenance.settle(t, place).edge for t in tensors_in([losses])]
+            self.tape.losses += [
+                self._provenance.settle(t, place).edge for t in tensors_in([losses])
+            ]
 
     def after_op(
         self,
@@ -181,10 +183,10 @@ class Recorder:
         if owner.module is module and owner.caller is not None and not module._forward_hooks:
             self.stack.unwind(owner.caller.depth + 1)
 
-    def finish(self, error: BaseException | None, traceback: TracebackType | None) -> Tape:
+    def finish(self, error: BaseException | None) -> Tape:
         tape = self.tape
         if isinstance(error, Exception) and tape.cut_short_at is None:
-            tape.failure = self._failures.conclude(error, traceback, self.stack)
+            tape.failure = self._failures.conclude(error, self.stack)
         self.stack.unwind(0)
         self.autograd.probes.settle()
         tape.losses = tape.losses or (self._graded if self._settings.trains else [])

@@ -17,11 +17,15 @@ _LAZY = nn.parameter.UninitializedTensorMixin
 def shape_of(tensor: Tensor) -> Shape:
     if tensor.is_nested or is_lazy(tensor):
         return None
-    return tuple(map(int, tensor.shape))
+    return tuple(map(int, tensor.shape))  # sizes may be symbolic
 
 
 def size_of(tensor: Tensor) -> int:
     return 0 if is_lazy(tensor) else tensor.numel()
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)  # which is slow
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -46,4 +50,4 @@ def strong(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def reference(tensor: Tensor) -> Callable[[], Tensor | None]:
-    return strong(tensor) if isinstance(tensor, nn.Parameter) else weakref.ref(tensor)
+    return strong(tensor) if is_parameter(tensor) else weakref.ref(tensor)

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from types import FrameType, FunctionType, TracebackType
+from types import FrameType, FunctionType
 from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import torch
@@ -71,7 +71,7 @@ class Watcher(TorchFunctionMode):
             self._attached = attached.pop_all()
         self._listening = True
 
-    def stop(self, error: BaseException | None, traceback: TracebackType | None) -> Tape:
+    def stop(self, error: BaseException | None) -> Tape:
         """Remove all that was attached. Raises what went wrong in the recorder, if anything."""
         self._listening = False
         self._attached.close()
@@ -82,7 +82,7 @@ class Watcher(TorchFunctionMode):
             if fault is not None:
                 raise RuntimeError(f"recording failed: {fault!r}") from fault
             with compat.unobserved():
-                return recorder.finish(error, traceback)
+                return recorder.finish(error)
         finally:
             recorder.stack.unwind(0)
             self._gaps = None
@@ -213,7 +213,11 @@ class Watcher(TorchFunctionMode):
             self._record(Recorder.before_backward, losses, frame.f_back)
 
     def _run_unseen(
-        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
+        self,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frame: FrameType,
     ) -> Any:
         op = self._op(func) if self._is_listening() else None
         if op is None or op.is_query:

@@ -50,7 +50,11 @@ def dot_source(graph: GraphData, depth: int | None = None, module: str | None = 
     labelled = set()
     for (source, target), (shape, leads_back) in figure.arrows.items():
         # A tensor with several readers is labelled once.
-        label = format_shape(shape) if shape and not leads_back and (source, shape) not in labelled else ""
+        label = (
+            format_shape(shape)
+            if shape and not leads_back and (source, shape) not in labelled
+            else ""
+        )
         labelled.add((source, shape))
         style = ", style=dashed, constraint=false" if leads_back else ""
         lines.append(f'{ids[source]} -> {ids[target]} [label=" {label}"{style}];')

@@ -168,7 +168,9 @@ class Opener:
         """Describe a part by its class and weights, and by its insides down to `depth`."""
         nodes = [self._nodes[index] for index in part.nodes]
         weights = sorted(str(node.shapes) for node in nodes if node.kind is Kind.PARAMETER)
-        shown = [each for each in part.parts if isinstance(each.kind, BoxKind) or each.kind is Kind.OP]
+        shown = [
+            each for each in part.parts if isinstance(each.kind, BoxKind) or each.kind is Kind.OP
+        ]
         inside = [
             (each.label, self._form(each, depth - 1))
             for each in shown

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.graph_pb2 import GraphDef
-from tensorboardX.record_writer import masked_crc32c
 
 from .._graph import GraphData
 from . import stored
 from .graphdef import embedded_graph_def
+from .records import FOOTER, HEADER, checksum
 from .stored import UnreadableGraphError
 from .writing import TAGGED_GRAPH_PLUGIN
 
-_HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that length
-_FOOTER_SIZE = 4
 _MARK = stored.RECORD_ATTRIBUTE.encode()
 
 
@@ -87,9 +84,9 @@ def _records(file: Path) -> Iterator[bytes]:
     """Yield the whole records, and stop quietly where a killed job left off."""
     size = file.stat().st_size
     with file.open("rb") as stream:
-        while len(header := stream.read(_HEADER.size)) == _HEADER.size:
-            length, checksum = _HEADER.unpack(header)
-            if checksum != masked_crc32c(header[:8]) or stream.tell() + length + _FOOTER_SIZE > size:
+        while len(header := stream.read(HEADER.size)) == HEADER.size:
+            length, expected = HEADER.unpack(header)
+            if expected != checksum(header[:8]) or stream.tell() + length + FOOTER.size > size:
                 return
             yield stream.read(length)
-            stream.read(_FOOTER_SIZE)
+            stream.read(FOOTER.size)

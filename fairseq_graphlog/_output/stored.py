@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 VERSION_ATTRIBUTE = "_graphlog_version"
 RECORD_ATTRIBUTE = "_graphlog_record"
 
-# One list for each field compresses best, and the checksum of an event costs by the byte.
+# One list for each field is quickest to write, and compresses best.
 _NODE_FIELDS = (
     "op", "kind", "name", "inputs", "shapes", "dtypes", "device", "module", "parameter", "source",
     "arguments", "flops", "uncounted", "inferred", "repeats", "nanoseconds", "output_bytes",
@@ -35,7 +35,7 @@ def encode(graph: GraphData) -> bytes:
         "cut_short_at": graph.cut_short_at,
     }
     text = json.dumps(record, separators=(",", ":"), check_circular=False)
-    return base64.b64encode(zlib.compress(text.encode(), 3))
+    return base64.b64encode(zlib.compress(text.encode(), 1))
 
 
 def decode(version: int, data: bytes) -> GraphData:

@@ -11,7 +11,7 @@ from .._graph import GraphData, Shape, Status, format_shape
 _HEADER = ["Module", "Class", "Output shape", "Parameters", "FLOPs", "Time", "Status"]
 _NUMERIC = range(3, 6)
 # An underscore inside a word is no emphasis.
-_MARKUP = re.compile(r"[\\`*\[\]<>&|#!~]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*\[\]<>&|#!~]|_(?:(?<![^\W_]_)|(?![^\W_]))")
 
 
 def text_table(graph: GraphData, depth: int | None = None) -> str:
@@ -27,7 +27,7 @@ def text_table(graph: GraphData, depth: int | None = None) -> str:
 def markdown_table(graph: GraphData) -> str:
     breakdown = add_up(graph)
     alignment = ["--:" if column in _NUMERIC else ":--" for column in range(len(_HEADER))]
-    rows = [[_escaped(cell) for cell in row] for row in _rows(graph, breakdown, None)]
+    rows = [[*map(_escaped, row[:2]), *row[2:]] for row in _rows(graph, breakdown, None)]
     table = "\n".join(f"|{'|'.join(row)}|" for row in (_HEADER, alignment, *rows))
     return "\n\n".join([*map(_escaped, _notes(graph, breakdown)), table])
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -28,6 +30,7 @@ def find_message(data: bytes, field: int) -> bytes | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)
 def _varint(value: int) -> bytes:
     digits = []
     while value > 0x7F:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import sys
 import time
-from typing import Any
+from typing import Any, Iterator
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_STRING
 
 from .._graph import GraphData
 from .graphdef import graph_def, run_metadata
+from .records import record
 from .table import markdown_table
 
 TAGGED_GRAPH_PLUGIN = "graph_run_metadata"
@@ -60,15 +62,38 @@ def _summary(tag: str, plugin: str, content: bytes, payload: bytes) -> Any:
 
 
 def _send(file_writer: Any, events: list[Any]) -> None:
-    # tensorboardX's flush() leaves its queue as it is, so go to the locked writer behind it.
-    direct = getattr(getattr(file_writer, "event_writer", None), "_ev_writer", None)
-    if direct is not None:
-        for event in events:
-            direct.write_event(event)
-        direct.flush()
-        return
-    theirs = sys.modules.get("tensorboard.compat.proto.event_pb2")
-    for event in events:
-        converted = event if theirs is None else theirs.Event.FromString(event.SerializeToString())
-        file_writer.add_event(converted, event.step, event.wall_time)
+    serialised = [event.SerializeToString() for event in events]
+    with _open_file(file_writer) as file:
+        if file is not None:
+            file.write(b"".join(map(record, serialised)))
+            file.flush()
+            return
+    # torch's writer takes tensorboard's class of event, and tensorboardX's its own.
+    is_torchs = type(file_writer).__module__.startswith("torch.")
+    kind = sys.modules["tensorboard.compat.proto.event_pb2"].Event if is_torchs else Event
+    for event in map(kind.FromString, serialised):
+        file_writer.add_event(event, event.step, event.wall_time)
     file_writer.flush()
+
+
+@contextlib.contextmanager
+def _open_file(file_writer: Any) -> Iterator[Any]:
+    """Yield the writer's own file under its own lock, or None if it is built otherwise.
+
+    Through its queue, tensorboardX would not have written the events by the end of flush(),
+    and a full disk would kill the thread that the job's scalars depend on.
+    """
+    event_writer: Any = getattr(file_writer, "event_writer", None)
+    try:
+        if hasattr(event_writer, "_ev_writer"):
+            inner = event_writer._ev_writer
+            lock, file, drain = inner._lock, inner._py_recordio_writer._writer, lambda: None
+        else:
+            inner = event_writer._async_writer
+            lock, file, drain = inner._lock, inner._writer._writer, inner._byte_queue.join
+    except AttributeError:
+        yield None
+        return
+    with lock:
+        drain()
+        yield file

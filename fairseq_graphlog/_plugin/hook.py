@@ -112,7 +112,9 @@ class TrainHook:
                 return original(*args, **kwargs)
             return _run_recorded(trainer, original, args, kwargs, conclude, finds_nans=True)
 
-        with make_detector(*args, **kwargs) as detector, _replaced(trainer.task, "train_step", train_step):
+        with make_detector(*args, **kwargs) as detector, _replaced(
+            trainer.task, "train_step", train_step
+        ):
             # Its backward hooks make torch raise StopIteration at a module that returns a
             # dict of lists, as fairseq's encoders do. Those on the innermost modules suffice.
             for module, hook in zip(trainer.get_model().modules(), getattr(detector, "bhooks", ())):

@@ -32,4 +32,6 @@ def named_inputs(task: Any, sample: Any) -> list[tuple[tuple[str, ...], Tensor]]
     inputs = mixin.graph_inputs(sample)
     if not isinstance(inputs, Mapping):
         raise TypeError(f"graph_inputs must return a dict of tensors, not {type(inputs).__name__}")
-    return [((*path[0].split("/"), *path[1:]), tensor) for path, tensor in find_tensors(dict(inputs))]
+    return [
+        ((*path[0].split("/"), *path[1:]), tensor) for path, tensor in find_tensors(dict(inputs))
+    ]

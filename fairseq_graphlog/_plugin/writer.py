@@ -36,8 +36,7 @@ class RunWriter:
         if as_run_graph:
             _last_steps[self._folder] = step
         logger.info(
-            "wrote the graph of update %d (%d ops) to %s; "
-            "see it with: tensorboard --logdir %s",
+            "wrote the graph of update %d (%d ops) to %s; see it with: tensorboard --logdir %s",
             update,
             sum(node.kind is Kind.OP for node in graph.nodes),
             self._folder,

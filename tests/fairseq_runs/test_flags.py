@@ -27,7 +27,9 @@ def test_the_real_fairseq_train_logs_a_graph_from_the_checkout(fairseq):
     assert line.endswith(f"tensorboard --logdir {run.logdir}")
 
     (_,) = (run.logdir / "train").iterdir()  # one writer, which the scalars share
-    tags = {value.tag for event in read_events(run.logdir / "train") for value in event.summary.value}
+    tags = {
+        value.tag for event in read_events(run.logdir / "train") for value in event.summary.value
+    }
     assert "loss" in tags
 
 
@@ -40,7 +42,9 @@ def test_the_real_fairseq_hydra_train_logs_a_graph(fairseq):
         "criterion: {_name: cross_entropy}\noptimizer: {_name: adam}\nlr_scheduler: {_name: fixed}\n"
     )
     groups = {"common", "distributed_training", "optimization", "dataset", "checkpoint", "hydra"}
-    args = [a for a in fairseq.arguments("hydra_transformer_lm", folder) if a.split(".")[0] in groups]
+    args = [
+        a for a in fairseq.arguments("hydra_transformer_lm", folder) if a.split(".")[0] in groups
+    ]
     run = command(
         "fairseq-hydra-train",
         *["--config-dir", folder, "--config-name", "mt", *args, "common.log_graph=true"],
@@ -50,11 +54,19 @@ def test_the_real_fairseq_hydra_train_logs_a_graph(fairseq):
     assert_translation_graph(run.graph)
 
 
-@pytest.mark.parametrize(("config", "steps"), [("transformer_lm", [0]), ("roberta_later_steps", [0, 10])])
+@pytest.mark.parametrize(
+    ("config", "steps"), [("transformer_lm", [0]), ("roberta_later_steps", [0, 10])]
+)
 def test_the_example_configs_run(fairseq, config, steps):
     assert len(list((CHECKOUT / "configs").iterdir())) == 2
     folder = fairseq.new_folder()
-    args = ["--config-dir", CHECKOUT / "configs", "--config-name", config, f"task.data={fairseq.data}/lm"]
+    args = [
+        "--config-dir",
+        CHECKOUT / "configs",
+        "--config-name",
+        config,
+        f"task.data={fairseq.data}/lm",
+    ]
     args += ["common.cpu=true", "checkpoint.no_save=true", "dataset.disable_validation=true"]
     args += [f"hydra.run.dir={folder}", "dataset.num_workers=0"]
     run = fairseq.call("fairseq_cli.hydra_train", *args, folder=folder).succeeded()
@@ -80,7 +92,9 @@ def test_with_the_flag_off_nothing_is_logged_even_with_the_mixin(fairseq):
 
 def test_a_task_that_lists_the_mixin_names_its_inputs_and_logs_once(fairseq):
     graph = fairseq.planted("", "--task", "named_inputs", "--log-graph").succeeded().graph
-    assert {"input/german", "input/english", "input/prev_output_tokens"} <= graph.upstream("output/loss")
+    assert {"input/german", "input/english", "input/prev_output_tokens"} <= graph.upstream(
+        "output/loss"
+    )
     assert not {"input/src_tokens", "input/id"} & graph.scope("input")
 
 
@@ -88,7 +102,9 @@ def test_without_a_logdir_the_graph_goes_under_the_save_dir(fairseq):
     folder = fairseq.new_folder()
     save_dir = folder / "my runs é"
     args = [*zoo.arguments("transformer", fairseq.data), "--save-dir", "my runs é"]
-    run = fairseq.call("fairseq_graphlog._cli", "train", *args, "--log-graph", cwd=folder).succeeded()
+    run = fairseq.call(
+        "fairseq_graphlog._cli", "train", *args, "--log-graph", cwd=folder
+    ).succeeded()
     assert_translation_graph(only_graph(save_dir / "tensorboard/train"))
     assert f"--logdir {shlex.quote(str(save_dir / 'tensorboard'))}" in run.log
 
@@ -148,9 +164,17 @@ def test_checkpoints_work_without_the_plugin_and_other_commands_with_it(fairseq)
     elsewhere = {"plugin": False, "cwd": first.folder}
     assert "H-0" in fairseq.call("fairseq_cli.generate", *generate, **elsewhere).succeeded().log
     assert "H-0" in fairseq.call("fairseq_cli.generate", *generate, *PLUGIN).succeeded().log
-    validated = fairseq.call("fairseq_cli.validate", *data, "--task", "translation", "--batch-size", "4", *PLUGIN)
+    validated = fairseq.call(
+        "fairseq_cli.validate", *data, "--task", "translation", "--batch-size", "4", *PLUGIN
+    )
     assert "valid_loss" in validated.succeeded().log.replace("valid | loss", "valid_loss")
-    raw = ["--only-source", "--trainpref", fairseq.data / "raw/train.en", "--destdir", first.folder / "bin"]
+    raw = [
+        "--only-source",
+        "--trainpref",
+        fairseq.data / "raw/train.en",
+        "--destdir",
+        first.folder / "bin",
+    ]
     fairseq.call("fairseq_cli.preprocess", *raw, *PLUGIN).succeeded()
     assert (first.folder / "bin/train.bin").exists()
 

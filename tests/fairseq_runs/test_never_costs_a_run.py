@@ -45,7 +45,8 @@ def test_a_fault_in_graph_inputs_is_one_warning(fairseq, unwatched):
 
 def test_a_full_disk_is_one_warning_and_the_scalars_go_on(fairseq, unwatched):
     run = fairseq.planted("full disk", "--log-graph")
-    assert_one_warning_and_no_harm(run, unwatched, "No space left on device")
+    assert_one_warning_and_no_harm(run, unwatched, "File too large")
+    assert any(b"loss" in file.read_bytes()[:2000] for file in (run.logdir / "train").iterdir())
 
 
 def test_a_file_where_the_folder_should_be_is_one_warning(fairseq, unwatched):
@@ -96,7 +97,9 @@ def test_after_running_out_of_memory_the_next_batch_is_drawn(fairseq):
 def test_fp16_overflow_that_the_scaler_absorbs_is_no_warning(fairseq, stack):
     if stack == "oldest":
         pytest.skip("this torch has no half precision on a CPU")
-    run = watched_and_not(fairseq, "overflow", "--fp16", "--fp16-no-flatten-grads", "--fp16-init-scale", "2")
+    run = watched_and_not(
+        fairseq, "overflow", "--fp16", "--fp16-no-flatten-grads", "--fp16-init-scale", "2"
+    )
     assert "gradient overflow detected" in run.log
     assert run.graph.text("encoder/embed_tokens/embedding", "dtype") == "float16"
     assert run.warnings == []

@@ -12,7 +12,11 @@ from tests.support.runs import planted_line
         ("detach", "no gradient reaches adapter.down: ", "`detach` in adapter"),
         ("no_grad", "no gradient reaches adapter.down: ", "`mul` in adapter"),
         ("numpy", "no gradient reaches adapter.down: a tensor is rebuilt", "`.data` in adapter"),
-        ("argmax", "no gradient reaches adapter.down: there is no derivative", "`argsort` in adapter"),
+        (
+            "argmax",
+            "no gradient reaches adapter.down: there is no derivative",
+            "`argsort` in adapter",
+        ),
         ("unused", "no gradient reaches adapter: nothing uses", "`linear` in adapter.up"),
         ("zero", "the gradient of adapter.down is exactly zero", "`relu` in adapter"),
     ],
@@ -61,7 +65,12 @@ def test_a_crash_leaves_the_partial_graph_and_the_original_error(fairseq):
     ("fault", "op", "when", "extra"),
     [
         ("forward nan", "log", "from clean inputs in the forward pass", []),
-        ("forward nan", "log", "from clean inputs in the forward pass", ["--checkpoint-activations"]),
+        (
+            "forward nan",
+            "log",
+            "from clean inputs in the forward pass",
+            ["--checkpoint-activations"],
+        ),
         ("backward nan", "sqrt", "from clean gradients in the backward pass", []),
         ("masked row", "softmax", "from infinite inputs in the forward pass", []),
     ],
@@ -69,7 +78,9 @@ def test_a_crash_leaves_the_partial_graph_and_the_original_error(fairseq):
 def test_the_op_that_made_a_nan_is_found_at_any_update(fairseq, fault, op, when, extra):
     run = fairseq.planted(fault, "--log-graph", "--max-update", "9", *extra, FAULT_AT="3")
     assert run.log.strip().splitlines()[-1].startswith("FloatingPointError")
-    assert run.warnings == [f"update 3: `{op}` in adapter at {planted_line(fault)} made a NaN {when}"]
+    assert run.warnings == [
+        f"update 3: `{op}` in adapter at {planted_line(fault)} made a NaN {when}"
+    ]
     healthy, broken = run_graphs(run.logdir)
     assert (healthy.with_status("NaN"), broken.with_status("NaN")) == (set(), {f"adapter/{op}"})
     assert not broken.of_type("isnan")  # NanDetector's own ops

@@ -59,3 +59,45 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
     assert len(logged.warnings) == len(expected), logged.warnings
     for warning, pattern in zip(logged.warnings, expected):
         assert re.search(pattern, warning)
+
+
+def test_a_transformer_reads_like_its_figure(fairseq):
+    graph = fairseq.logged("transformer").graph
+    assert graph.cyclic_scopes() == set()
+    assert graph.children["encoder/layers/0"] == {
+        *("self_attn", "dropout_module", "add", "self_attn_layer_norm"),
+        *("fc1", "relu", "activation_dropout_module", "fc2"),
+        *("dropout_module#2", "add#2", "final_layer_norm"),
+    }
+    (log_softmax,) = graph.of_type("log_softmax")  # a method of the model, called by the criterion
+    assert log_softmax.startswith("criterion/")
+    assert graph.readers["input/id"] == []
+
+
+def test_checkpointing_adds_no_ops(fairseq):
+    plain, checkpointed = (
+        fairseq.logged(n).graph for n in ("transformer", "transformer_checkpoint_activations")
+    )
+    assert checkpointed.flops == plain.flops
+    assert checkpointed.children["encoder/layers/0"] == plain.children["encoder/layers/0"]
+
+
+@pytest.mark.parametrize(("run", "cells"), [("lstm", 1), ("tacotron2", 3)])
+def test_time_steps_are_drawn_once_with_their_count(fairseq, run, cells):
+    graph = fairseq.logged(run).graph
+    steps = graph.shapes("input/prev_output_tokens")[0][1]
+    assert [graph.number(name, "repeats") for name in graph.of_type("lstm_cell")] == [steps] * cells
+
+
+def test_back_translation_is_one_box_for_each_language(fairseq):
+    graph = fairseq.logged("online_backtranslation").graph
+    assert len(graph.of_type("generation")) == 2
+    assert set(graph.of_type("generation")) <= graph.upstream("output/loss")
+    assert len(graph.sources["output/loss"]) == 4
+
+
+def test_an_encoder_under_no_grad_is_drawn_whole_and_frozen(fairseq):
+    graph = fairseq.logged("wav2vec_ctc_frozen").graph
+    encoder = graph.ops_of("w2v_encoder.w2v_model")
+    assert graph.ops_of("w2v_encoder.w2v_model.encoder.layers.1.fc2") <= encoder
+    assert encoder <= graph.with_status("frozen")

@@ -2,13 +2,16 @@
 
 import collections
 import dataclasses
+import random
+import types
 
 import pytest
 import torch
-from tensorboardX import SummaryWriter
+from tensorboardX import RecordWriter, SummaryWriter
 from torch import nn
 
 from fairseq_graphlog import GraphLogTaskMixin, add_graph, record, trace
+from fairseq_graphlog._output import records
 from tests.support.events import drawn, only_graph, read_events, run_graphs, summaries
 from tests.support.models import net, rows, traced
 
@@ -94,7 +97,9 @@ def test_tensors_are_found_through_slots_cycles_and_shared_references():
     inner.features = rows()
     batch = Batch(inner, inner.features)
     batch.itself = batch
-    graph = traced(net(lambda self, batch: {"out": [self.a(batch.first.features), batch]}, "a"), batch)
+    graph = traced(
+        net(lambda self, batch: {"out": [self.a(batch.first.features), batch]}, "a"), batch
+    )
     assert graph.scope("input") == {"input/batch/again"}
     assert "input/batch/again" in graph.upstream("output/out/0")
 
@@ -142,7 +147,9 @@ def test_the_mixin_drops_metadata_and_keeps_clashing_names_apart():
 
 
 def torch_writer(folder):
-    return pytest.importorskip("torch.utils.tensorboard", exc_type=ImportError).SummaryWriter(folder)
+    return pytest.importorskip("torch.utils.tensorboard", exc_type=ImportError).SummaryWriter(
+        folder
+    )
 
 
 @pytest.mark.parametrize("make_writer", [SummaryWriter, torch_writer])
@@ -157,3 +164,23 @@ def test_graphs_are_on_disk_at_once_and_tags_keep_them_apart(tmp_path, make_writ
     assert b"relu" in tagged["generator"]
     assert b"tanh" in tagged["critic"]
     assert not any(event.HasField("session_log") for event in read_events(tmp_path))
+
+
+def test_records_are_framed_as_tensorboardx_frames_them(tmp_path):
+    rng = random.Random(0)
+    payloads = [bytes(rng.choices(range(256), k=size)) for size in (0, 1, 127, 128, 129, 5000)]
+    writer = RecordWriter(str(tmp_path / "records"))
+    for payload in payloads:
+        writer.write(payload)
+    writer.close()
+    assert (tmp_path / "records").read_bytes() == b"".join(map(records.record, payloads))
+
+
+@pytest.mark.parametrize("make_writer", [SummaryWriter, torch_writer])
+def test_a_writer_that_is_built_otherwise_gets_events_through_its_queue(tmp_path, make_writer):
+    with make_writer(str(tmp_path)) as writer:
+        inner = writer.file_writer.event_writer
+        public = {name: getattr(inner, name) for name in ("add_event", "flush", "close")}
+        writer.file_writer.event_writer = types.SimpleNamespace(**public)
+        add_graph(writer, nn.Linear(4, 4), rows(), step=3)
+    assert only_graph(tmp_path).step == 3

@@ -53,7 +53,9 @@ def test_each_node_of_a_split_model_shows_its_own_device(device, shown):
 
 def test_a_model_too_big_for_memory_is_drawn_on_meta():
     width = 1 << 20
-    model = nn.Sequential(nn.Linear(4, width, device="meta"), nn.Linear(width, width, device="meta"))
+    model = nn.Sequential(
+        nn.Linear(4, width, device="meta"), nn.Linear(width, width, device="meta")
+    )
     graph = trace(model, rows())
     assert drawn(graph).flops == 2 * 3 * (4 * width + width**2)
     assert f"{width**2 + 6 * width:,} parameters" in graph.summary()

@@ -64,7 +64,9 @@ def two_layers():
 
 def with_fault(fault):
     inner = net(lambda self, h: fault(h))
-    return net(lambda self, x: self.head(self.inner(self.body(x))), "head", body=two_layers(), inner=inner)
+    return net(
+        lambda self, x: self.head(self.inner(self.body(x))), "head", body=two_layers(), inner=inner
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,9 @@ def test_a_lost_gradient_is_traced_to_its_cut(fault, op, words, caplog):
     assert dataclasses.astuple(finding)[:4] == ("no gradient", "inner", op, line_of(fault))
     assert finding.message.startswith("no gradient reaches body: ")
     assert words in finding.message
-    assert [(each.levelname, each.message) for each in caplog.records] == [("WARNING", finding.message)]
+    assert [(each.levelname, each.message) for each in caplog.records] == [
+        ("WARNING", finding.message)
+    ]
     assert finding.message in graph.summary()
     assert drawn(graph).with_status("no gradient") == drawn(graph).scope("body") | {f"inner/{op}"}
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -58,7 +58,9 @@ def test_against_torchs_counter(name):
 
 @pytest.mark.skipif(not hasattr(F, "scaled_dot_product_attention"), reason="not in this torch")
 def test_scaled_dot_product_attention():
-    graph = traced(call(F.scaled_dot_product_attention), r(2, 3, 5, 8), r(2, 3, 7, 8), r(2, 3, 7, 4))
+    graph = traced(
+        call(F.scaled_dot_product_attention), r(2, 3, 5, 8), r(2, 3, 7, 8), r(2, 3, 7, 4)
+    )
     assert graph.flops == 2 * 2 * 3 * 5 * 7 * (8 + 4)
 
 

@@ -105,7 +105,10 @@ def test_layers_with_their_own_weights_stay_apart_and_form_no_cycle():
 
 def test_long_straight_line_code_is_grouped():
     namespace = {}
-    exec("def forward(self, x):\n" + "    x = self.a(x.sin().cos())\n" * 400 + "    return x", namespace)
+    exec(
+        "def forward(self, x):\n" + "    x = self.a(x.sin().cos())\n" * 400 + "    return x",
+        namespace,
+    )
     graph = traced(net(namespace["forward"], "a"), rows())
     assert len(graph.of_type("sin")) == 400
     assert max(map(len, graph.children.values())) <= 40
@@ -166,7 +169,9 @@ def test_generation_inside_a_step_is_one_node():
 
 
 def test_modules_named_like_our_scopes_give_way():
-    model = net(lambda self, x: self.output(self.criterion(self.input(x))), "input", "criterion", "output")
+    model = net(
+        lambda self, x: self.output(self.criterion(self.input(x))), "input", "criterion", "output"
+    )
     graph = drawn(step(model, rows()))
     assert graph.children["input"] == {"x"}
     assert graph.children["output"] == {"loss"}

@@ -22,12 +22,17 @@ from tests.support.models import net, rows, step
 
 def attachments(model):
     return (
-        {name: dict(hooks) for name, hooks in vars(torch_module).items() if name.startswith("_global_") and hooks},
+        {
+            name: dict(hooks)
+            for name, hooks in vars(torch_module).items()
+            if name.startswith("_global_") and hooks
+        },
         torch.overrides._get_current_function_mode_stack(),
         _get_current_dispatch_mode(),
         [(type(module), set(vars(module))) for module in model.modules()],
         [(parameter._backward_hooks, vars(parameter).copy()) for parameter in model.parameters()],
         torch.overrides.has_torch_function,
+        gc.get_threshold(),
         [each for each in warnings.filters if "global hooks" in str(each)],
     )
 

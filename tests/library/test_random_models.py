@@ -114,7 +114,9 @@ def test_paths_are_exactly_the_dependencies_that_were_built_in(real_step):
             next(name for name in graph.scope("input") if name.split("/")[1] == f"x{index}")
             for index in range(inputs)
         ]
-        names += [graph.readers[graph.parameters[f"layers.{i}.bias"]][0] for i in range(len(model.layers))]
+        names += [
+            graph.readers[graph.parameters[f"layers.{i}.bias"]][0] for i in range(len(model.layers))
+        ]
         for name, sources in zip(names, model.sources):
             found = (graph.upstream(name) | {name}) & set(names)
             assert found == {names[index] for index in sources}, f"seed {seed}, {name}"

@@ -28,7 +28,12 @@ def outcome(build, watched):
     with record(model) if watched else contextlib.nullcontext() as recording:
         result = model(x)
         result.float().sum().backward()
-    tensors = [result, *(p.grad for p in model.parameters()), *model.buffers(), torch.get_rng_state()]
+    tensors = [
+        result,
+        *(p.grad for p in model.parameters()),
+        *model.buffers(),
+        torch.get_rng_state(),
+    ]
     bits = [t if t is None else t.detach().to_dense().double().numpy().tobytes() for t in tensors]
     return bits, recording
 
@@ -130,7 +135,9 @@ def double_backward(self, x):
 def batched_gradients(self, x):
     h = self.a(x).tanh()
     cotangents = torch.ones(2, 3, 4)
-    rows_ = torch.autograd.grad(h, self.a.bias, cotangents, retain_graph=True, is_grads_batched=True)
+    rows_ = torch.autograd.grad(
+        h, self.a.bias, cotangents, retain_graph=True, is_grads_batched=True
+    )
     return h * rows_[0].sum()
 
 
@@ -172,7 +179,9 @@ class Passive(TorchFunctionMode):
 
 
 def only_if(condition, forward):
-    return pytest.param(forward, marks=pytest.mark.skipif(not condition, reason="not in this torch"))
+    return pytest.param(
+        forward, marks=pytest.mark.skipif(not condition, reason="not in this torch")
+    )
 
 
 def weighted_l1_loss(self, x):
@@ -210,7 +219,9 @@ def checkpointed(reentrant):
         double_backward,
         batched_gradients,
         only_if(hasattr(torch, "func"), lambda self, x: torch.func.vmap(self.a)(x)),
-        only_if(hasattr(torch, "func"), lambda self, x: torch.func.jacrev(self.a)(x[0]) @ self.b(x[0])),
+        only_if(
+            hasattr(torch, "func"), lambda self, x: torch.func.jacrev(self.a)(x[0]) @ self.b(x[0])
+        ),
         lambda self, x: torch.sparse.mm(torch.eye(3).to_sparse(), self.a(x)),
         lambda self, x: F.embedding(torch.tensor([1]), self.a.weight, sparse=True),
         lambda self, x: torch.fft.fft(self.a(x)).abs(),
@@ -260,7 +271,9 @@ def test_a_scripted_function_has_the_same_bits():
 
 
 @needs_compile
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
+)
 @pytest.mark.parametrize("how", ["module", "function", "in place"])
 def test_compiled_code_stays_whole_and_is_drawn_closed(backend, how):
     def build():
@@ -307,13 +320,18 @@ def torch_functions_that_drop_arguments():
     """Find each Python function of torch that does not hand all its arguments to the mode."""
     for namespace in (F, torch.functional, torch.Tensor, nn.init, torch.autograd):
         for func in vars(namespace).values():
-            if not inspect.isfunction(func) or "handle_torch_function" not in func.__code__.co_names:
+            if (
+                not inspect.isfunction(func)
+                or "handle_torch_function" not in func.__code__.co_names
+            ):
                 continue
             tree = ast.parse(textwrap.dedent(inspect.getsource(func.__code__)))
             for call in ast.walk(tree):
                 if isinstance(call, ast.Call) and "handle_torch_function" in ast.dump(call.func):
                     passed = [*call.args[2:], *(keyword.value for keyword in call.keywords)]
-                    used = {n.id for each in passed for n in ast.walk(each) if isinstance(n, ast.Name)}
+                    used = {
+                        n.id for each in passed for n in ast.walk(each) if isinstance(n, ast.Name)
+                    }
                     code = func.__code__
                     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
                     uses_aliases = not used <= set(code.co_varnames[: len(names) + 2])

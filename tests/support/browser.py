@@ -1,10 +1,10 @@
 """A real TensorBoard on localhost, with its Graphs tab open in Chromium."""
 
 import contextlib
+import os
 import re
 import shutil
 import subprocess
-import sys
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -14,9 +14,13 @@ def find_chromium():
     return next(filter(None, map(shutil.which, names)), None)
 
 
+def find_tensorboard():
+    return os.environ.get("GRAPHLOG_TENSORBOARD")  # scripts/test sets it
+
+
 @contextlib.contextmanager
 def tensorboard(logdir):
-    command = [sys.executable, "-m", "tensorboard.main", "--logdir", str(logdir)]
+    command = [find_tensorboard(), "--logdir", str(logdir)]
     command += ["--host", "127.0.0.1", "--port", "0", "--load_fast", "false"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

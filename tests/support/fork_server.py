@@ -3,7 +3,9 @@
 The plugin is never imported here, so each run loads it as a user's would.
 """
 
+import atexit
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -30,24 +32,29 @@ def run(request):
     observed = observer.observe(request["probe_inputs"])
     try:
         module = importlib.import_module(request["module"])
-        (getattr(module, "cli_main", None) or module.main)()
-    except SystemExit:
-        raise
+        return (getattr(module, "cli_main", None) or module.main)() or 0
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code)
+        return bool(stop.code)
     except BaseException:  # noqa: BLE001
         traceback.print_exc()
-        raise SystemExit(1) from None
+        return 1
     finally:
         observed.save(request["report"])
 
 
 def serve():
+    gc.freeze()  # or each fork's collector would touch, and so copy, all of this memory
     for line in sys.stdin:
         child = os.fork()
         if child == 0:
-            return run(json.loads(line))
+            status = run(json.loads(line))
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            os._exit(status)  # a full shutdown takes longer than the run
         _, status = os.waitpid(child, 0)
         print(os.WEXITSTATUS(status) if os.WIFEXITED(status) else -1, flush=True)
-    return None
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import gc
 import json
 import os
 import pickle
+import resource
+import signal
 import sys
 
 import torch
@@ -31,7 +33,9 @@ class Adapter(nn.Module):
         self.calls = 0
 
     def forward(self, x):
-        is_due = self.calls >= FAULT_AT and os.environ.get("RANK") == os.environ.get("FAULT_RANK", os.environ.get("RANK"))
+        is_due = self.calls >= FAULT_AT and os.environ.get("RANK") == os.environ.get(
+            "FAULT_RANK", os.environ.get("RANK")
+        )
         fault = FAULT if is_due else ""
         is_first = self.calls == FAULT_AT
         self.calls += 1
@@ -107,10 +111,17 @@ class InspectedTask(TranslationTask):
         torch_module = sys.modules["torch.nn.modules.module"]
         state = {
             "modes": len(torch.overrides._get_current_function_mode_stack()),
-            "module hooks": len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
+            "module hooks": len(torch_module._global_forward_hooks)
+            + len(torch_module._global_forward_pre_hooks),
             "parameter hooks": sum(p._backward_hooks is not None for p in model.parameters()),
-            "task": [type(self).__name__, "train_step" in vars(self), bool(pickle.dumps(type(self)))],
-            "activations": sum(type(o) is torch.Tensor and o.grad_fn is not None for o in gc.get_objects()),
+            "task": [
+                type(self).__name__,
+                "train_step" in vars(self),
+                bool(pickle.dumps(type(self))),
+            ],
+            "activations": sum(
+                type(o) is torch.Tensor and o.grad_fn is not None for o in gc.get_objects()
+            ),
         }
         print("attached:", json.dumps(state), flush=True)
         return super().train_step(sample, model, *args, **kwargs)
@@ -142,18 +153,9 @@ def _break(path):
 
 
 def _fill_the_disk():
-    """Have the disk refuse any record as large as a graph."""
-    for module_name in ("tensorboardX.record_writer", "tensorboard.summary.writer.record_writer"):
-        with contextlib.suppress(ImportError):
-            writer = __import__(module_name, fromlist=["RecordWriter"]).RecordWriter
-
-            def write(self, data, original=writer.write):
-                if len(data) > 20_000:
-                    with open("/dev/full", "wb", buffering=0) as full:
-                        full.write(data)
-                original(self, data)
-
-            writer.write = write
+    """Have the system refuse to let any file grow as large as a graph."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64_000, 64_000))
 
 
 def _empty_the_first_batch():

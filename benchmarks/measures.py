@@ -1,0 +1,148 @@
+"""Each measure prints one line: ours, theirs, and the ratio."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import multiprocessing
+import os
+import platform
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+import torchview
+from fairseq.trainer import Trainer
+from torch.utils.tensorboard import SummaryWriter
+
+from fairseq_graphlog import add_graph
+from fairseq_graphlog._plugin.install import install
+
+from . import models
+
+
+def median_seconds(rounds: int, *contenders: Callable[[], object]) -> list[float]:
+    """Take turns, after one round of warming up, so that drift hits all alike."""
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for contender, own in zip(contenders, times):
+            begin = time.perf_counter()
+            contender()
+            own.append(time.perf_counter() - begin)
+    return [statistics.median(own[1:]) for own in times]
+
+
+def report(measure: str, ours: float, theirs: float, unit: str, verdict: str) -> None:
+    print(f"{measure}: {ours:,.0f} {unit} against {theirs:,.0f} {unit}, {verdict}", flush=True)
+
+
+def transformer(folder: str) -> None:
+    model, sample = models.fairseq_job("transformer")[2], models.sample(2, 16)
+    wrapped, inputs = models.LogitsOnly(model), tuple(sample["net_input"].values())
+    # torch's tracer switches to eval mode, where this fairseq's fused encoder fails.
+    for layer in model.encoder.layers:
+        layer.can_use_fastpath = False
+    with SummaryWriter(folder) as writer:
+        ours, theirs = median_seconds(
+            5,
+            lambda: add_graph(writer, model, sample),
+            lambda: (writer.add_graph(wrapped, inputs), writer.flush()),
+        )
+    measure = "add_graph, transformer, 2 x 16, against SummaryWriter.add_graph"
+    report(measure, ours * 1e3, theirs * 1e3, "ms", f"{theirs / ours:.1f} times faster")
+
+
+def lstm(folder: str) -> None:
+    model, sample = models.fairseq_job("lstm")[2], models.sample(4, 100)
+    wrapped, inputs = models.LogitsOnly(model), tuple(sample["net_input"].values())
+    with SummaryWriter(folder) as writer:
+        ours, theirs = median_seconds(
+            9,
+            lambda: add_graph(writer, model, sample),
+            lambda: torchview.draw_graph(wrapped, input_data=inputs, depth=99, mode="train"),
+        )
+    measure = "add_graph, LSTM, 4 x 100, against torchview"
+    report(measure, ours * 1e3, theirs * 1e3, "ms", f"{theirs / ours:.2f} times faster")
+
+
+def _trainer_step(folder: str, logged_updates: range) -> Callable[[], object]:
+    install()
+    cfg, task, model = models.fairseq_job("transformer")
+    cfg.common.log_graph_at, cfg.common.tensorboard_logdir = list(logged_updates), folder
+    trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
+    sample = models.sample(16, 32)
+    return lambda: trainer.train_step([sample])
+
+
+def step(folder: str) -> None:
+    train = _trainer_step(folder, range(0, 100, 2))
+    ours, plain = median_seconds(15, train, train)
+    assert os.listdir(os.path.join(folder, "train")), "nothing was recorded"
+    measure = "recorded training step, 16 x 32, against a plain one"
+    report(measure, ours * 1e3, plain * 1e3, "ms", f"{ours / plain:.3f} times")
+
+
+def _peak_megabytes(folder: str, logged_updates: range) -> float:
+    _quieten()
+    train = _trainer_step(folder, logged_updates)
+    for _ in range(2):  # the second step also holds the optimizer's state
+        train()
+    # ru_maxrss would start at the parent's peak.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def memory(folder: str) -> None:
+    # glibc then returns each freed tensor at once, so the peak does not depend on luck.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        ours, plain = (pool.apply(_peak_megabytes, (folder, each)) for each in (range(2), range(0)))
+    measure = "peak memory of that step's process"
+    report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
+
+
+def scaling(folder: str) -> None:
+    with SummaryWriter(folder) as writer:
+        for name, build in (("deep model", models.deep), ("long loop", models.long_loop)):
+            calls = [_drawing(writer, *build(size)) for size in (5000, 500)]
+            large, small = median_seconds(5, *calls)
+            measure = f"ten times the ops, {name}"
+            report(measure, large * 1e3, small * 1e3, "ms", f"{large / small:.1f} times")
+            large, small = map(_traced_kilobytes, calls)
+            report(measure, large, small, "kB", f"{large / small:.1f} times")
+
+
+def _drawing(writer: Any, model: Any, batch: Any) -> Callable[[], object]:
+    return lambda: add_graph(writer, model, batch)
+
+
+def _traced_kilobytes(call: Callable[[], object]) -> float:
+    gc.collect()
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1000
+
+
+def _quieten() -> None:
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (transformer, lstm, step, memory, scaling)}
+    chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
+    if not set(chosen) <= set(measures):
+        sys.exit(f"the measures are: {', '.join(measures)}")
+    _quieten()
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, {os.cpu_count()} cores")
+    for name in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            measures[name](folder)

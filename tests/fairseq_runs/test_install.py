@@ -1,0 +1,66 @@
+"""Installed into a clean environment, the plugin works from any folder."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import CHECKOUT, PLUGIN, command
+
+
+def output_of(*args, cwd=CHECKOUT):
+    done = subprocess.run([*map(str, args)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory, stack):
+    """Return what can be installed, built from a copy of the working tree."""
+    if stack != "current" or not shutil.which("uv"):
+        pytest.skip("packaging is tested through scripts/test, on the current stack")
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("fairseq_graphlog", "hydra_plugins"):
+        shutil.copytree(
+            CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        output_of(*git, *step, cwd=folder)
+    output_of("uv", "build", "--python", sys.executable, cwd=folder)
+    (wheel,), (sdist,) = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{folder.as_uri()}"}
+
+
+@pytest.mark.parametrize(
+    "kind", ["wheel", *(pytest.param(k, marks=pytest.mark.full) for k in ("sdist", "git"))]
+)
+def test_it_installs_and_replaces_nothing(fairseq, sources, kind):
+    folder = fairseq.new_folder()
+    pip = ["--python", folder / "env"]
+    output_of("uv", "venv", "--python", sys.executable, folder / "env")
+    output_of("uv", "pip", "install", *pip, "-r", CHECKOUT / "requirements/current.txt")
+    before = set(output_of("uv", "pip", "freeze", *pip).splitlines())
+    output_of("uv", "pip", "install", *pip, sources[kind])
+    (added,) = set(output_of("uv", "pip", "freeze", *pip).splitlines()) ^ before
+    assert added.startswith("fairseq-graphlog")
+
+    def run(*args):
+        return command(*args, folder=folder, cwd=folder, bin_folder=folder / "env/bin").succeeded()
+
+    trained = run(
+        "fairseq-train", *PLUGIN, "--log-graph", *fairseq.arguments("transformer", folder)
+    )
+    assert "input/src_tokens" in trained.graph.upstream("output/loss")
+    assert "TransformerModel" in run("fairseq-graphlog", "show", "tb").log
+    shutil.rmtree(trained.logdir)
+    hydra = run(
+        "fairseq-hydra-train",
+        *fairseq.arguments("hydra_transformer_lm", folder),
+        "common.log_graph=true",
+    )
+    assert "input/src_tokens" in hydra.graph.upstream("output/loss")
+    shutil.rmtree(folder / "env")
