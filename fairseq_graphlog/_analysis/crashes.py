@@ -31,6 +31,6 @@ def _strays(tape: Tape, operands: set[int]) -> list[str]:
         if node.kind in (Kind.PARAMETER, Kind.CONSTANT) and node.module is not None
         if tape.home_device and node.device != tape.home_device
     ]
-    strays.sort(key=lambda stray: stray[0])
+    strays.sort(key=lambda stray: (stray[0], stray[2].parameter is None))
     names = [f"{name} is on {node.device}" for _, name, node in strays]
     return [f"The rest is on {tape.home_device}, but {shortened(names)}"] if names else []

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from typing import Sequence
 
 from .._graph import BoxKind, Kind, Node
 from .boxes import Box, Child, boxes_under, holds_model, leaves
+from .nesting import dependencies
 
 _LIMIT = 40
 _COMFORTABLE = 32
 _COMFORTABLE_AT_TOP = 16
 _GROUP_SIZE = 20
-_MIN_RUN = 3
+_MIN_RUN = 2
+# In a larger scope, TensorBoard pulls a child with this many edges out to the side.
+_HUB_STAYS_IN_PLACE = 14
+_HUB_EDGES = 5
 
 
 def thin_out(nodes: Sequence[Node], top: Box) -> None:
     """Group neighbours only: children are in the order of their edges, so no cycle arises."""
     for box in boxes_under(top):
-        comfortable = _COMFORTABLE_AT_TOP if box is top else _COMFORTABLE
-        if len(box.children) <= comfortable:
+        if len(box.children) <= _HUB_STAYS_IN_PLACE:
             continue
         parameters = [child for child in box.children if _is_parameter(nodes, child)]
         children = [child for child in box.children if not _is_parameter(nodes, child)]
         if not all(_is_plain(child) for child in children):
+            comfortable = _COMFORTABLE_AT_TOP if box is top else _COMFORTABLE
+            if _has_hub(dependencies(nodes, children)):
+                comfortable = _HUB_STAYS_IN_PLACE
             children = _group_plain_runs(nodes, children, len(children) - comfortable)
         room = _LIMIT - 2 * (box is top)  # for the inputs and the outputs
         is_list = box.kind is BoxKind.CONTAINER and all(map(holds_model, children))
@@ -34,6 +41,11 @@ def thin_out(nodes: Sequence[Node], top: Box) -> None:
                 _group(nodes, children[i : i + size]) for i in range(0, len(children), size)
             ]
         box.children = children + parameters
+
+
+def _has_hub(reads: list[set[int]]) -> bool:
+    readers = collections.Counter(source for sources in reads for source in sources)
+    return max([*map(len, reads), *readers.values()]) >= _HUB_EDGES
 
 
 def _is_parameter(nodes: Sequence[Node], child: Child) -> bool:

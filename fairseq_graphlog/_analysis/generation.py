@@ -8,7 +8,7 @@ from .walk import nodes_under
 
 
 def collapse_generation(tape: Tape) -> None:
-    """Find the innermost functions outside the model that feed it its own output with autograd off."""
+    """Find the innermost functions that feed the model its own output with autograd off."""
     replaced: dict[int, int] = {}
     if tape.losses:  # otherwise the generation is what the user wants to see
         _visit(tape, tape.root, replaced)

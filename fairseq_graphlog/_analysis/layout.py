@@ -12,7 +12,7 @@ from .walk import calls_under, nodes_under, parameters_of, upstream_of
 
 _PREPARE = Step("prepare", BoxKind.GROUP)
 _BOOKKEEPING = Step("bookkeeping", BoxKind.BOOKKEEPING)
-_MIN_FUNCTION_SIZE = 3
+_MIN_BOX_SIZE = 3
 
 
 def lay_out(tape: Tape) -> Box:
@@ -49,19 +49,22 @@ class _Layout:
         for index, node in enumerate(self._nodes):
             if node.kind is Kind.PARAMETER and node.status is Status.NOT_RUN:
                 unused[node.module].append(index)
-        idle = collections.defaultdict(list)
+        idle: dict[str, list[Routed]] = collections.defaultdict(list)
         for name, info in tape.modules.items():
             children = unused[name]
-            if info.status is Status.NOT_RUN and not children and name not in parents:
-                children = [len(self._nodes)]
-                placeholder = TapeNode(info.type, Kind.MODULE, module=name, status=Status.NOT_RUN)
-                self._nodes.append(placeholder)
-            if not children:
+            is_idle_leaf = info.status is Status.NOT_RUN and name not in parents
+            if not children and not is_idle_leaf:
                 continue
             host = next(each for each in lineage(name) if each in boxed)
             labels = tuple(name[len(host) :].strip(".").split("."))
             route = _containers(name, labels)
-            if name == host:
+            if not children:
+                idle[host].append(Routed(route, len(self._nodes)))
+                node = TapeNode(info.type, Kind.MODULE, labels[-1], module=name, status=info.status)
+                self._nodes.append(node)
+            elif name == host and len(children) >= _MIN_BOX_SIZE:
+                idle[host].append(Routed((), Box("not used", BoxKind.GROUP, [*children])))
+            elif name == host:
                 idle[host] += [Routed((), index) for index in children]
             elif name in parents:
                 route += (Step(labels[-1], BoxKind.CONTAINER, name),)
@@ -100,7 +103,7 @@ class _Layout:
     def _function(self, call: Call) -> list[Routed]:
         """Box a helper function, unless it is trivial or would hide modules."""
         items = self._items(call)
-        is_small = len(items) < _MIN_FUNCTION_SIZE and not call.is_unit
+        is_small = len(items) < _MIN_BOX_SIZE and not call.is_unit
         is_entry = call.module is not None or (call.through_forward and not call.is_unit)
         if is_small or is_entry or any(holds_model(item.child) for item in items):
             return items

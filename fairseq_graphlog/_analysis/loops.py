@@ -12,7 +12,7 @@ from .walk import consumers_of, nodes_under, parameters_of
 _Item = Union[Call, int]
 
 _MIN_PASSES = 3
-# Up to this length a loop folds only if that suggests no path that was not there.
+# Up to this length only a recurrence folds, and only if that suggests no path that was not there.
 _SHORT_LOOP = 8
 _NOTHING: frozenset[Hashable] = frozenset()
 
@@ -99,7 +99,8 @@ class _Folder:
                 position += 1
                 continue
             passes = [self._fold(items[start:end]) for start, end in zip(bounds, bounds[1:])]
-            if len(passes) > _SHORT_LOOP or self._adds_no_path(passes):
+            is_long = len(passes) > _SHORT_LOOP
+            if is_long or (not self._are_separate_uses(passes) and self._adds_no_path(passes)):
                 site = hash((tokens[position], "loop"))
                 folded.append(Call("loop", site, self._merge(passes), passes=len(passes)))
             else:
@@ -188,6 +189,22 @@ class _Folder:
                 ops = [index for each in same for index in nodes_under(each)]
                 steps.append(ops + [m for index in ops for m in self._members.get(index, ())])
         return steps
+
+    def _are_separate_uses(self, passes: Sequence[Sequence[_Item]]) -> bool:
+        """Tell whether the passes apply weights, but never to what an earlier pass's made."""
+        first_pass: dict[int, int] = {}  # for each op, the first pass whose weights led to it
+        for number, each in enumerate(passes):
+            for index in (index for item in each for index in nodes_under(item)):
+                members = [index, *self._members.get(index, ())]
+                sources = {self._find(s) for m in members for s, _ in self._nodes[m].inputs}
+                origins = [first_pass[source] for source in sources if source in first_pass]
+                if parameters_of(self._nodes, index) and not self._nodes[index].is_summary:
+                    if min(origins, default=number) < number:
+                        return False
+                    origins.append(number)
+                if origins:
+                    first_pass[index] = min(origins)
+        return bool(first_pass)
 
     def _adds_no_path(self, passes: Sequence[Sequence[_Item]]) -> bool:
         """Tell whether each reader of the loop would keep exactly the sources that it has."""

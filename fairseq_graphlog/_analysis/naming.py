@@ -13,7 +13,7 @@ from .boxes import Box, boxes_under
 
 # These separate scopes, pick outputs or mark control edges, or reach the page escaped.
 _SPECIAL = re.compile(r"""[/:^"'\\\x00-\x1f\x7f\ud800-\udfff]""")
-# The dashboard keeps names in plain JavaScript objects, and folds `x_1 ... x_5` into one.
+# The dashboard keeps names in plain JavaScript objects.
 _INHERITED = re.compile(
     r"__.*|length|constructor|toString|toLocaleString|valueOf|hasOwnProperty|isPrototypeOf"
     r"|propertyIsEnumerable"
@@ -64,7 +64,7 @@ def _name_children(
         name = base
         while name in taken:
             counts[base] = counts.get(base, 1) + 1
-            name = f"{base}#{counts[base]}"
+            name = f"{base}#{counts[base]}"  # `x_1` to `x_5` would be folded into one node
         taken.add(name)
         return name
 

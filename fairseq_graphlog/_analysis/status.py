@@ -11,7 +11,8 @@ from .walk import parameters_of
 
 def spread_status(tape: Tape) -> None:
     nodes = tape.nodes
-    held = collections.defaultdict(set)  # the statuses of the used parameters under each module
+    # The statuses of the used parameters under each module.
+    held: dict[str, set[Status]] = collections.defaultdict(set)
     ran = set(tape.modules_run)
     for node in nodes:
         if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple, Sequence
 
 from .._graph import Finding, Kind, Status, lineage
@@ -31,9 +30,9 @@ def culprit(tape: Tape, index: int, in_backward: bool = True) -> Culprit:
         return Culprit(node.module or "", node.op, node.source)
     if not block.grad_enabled:
         return Culprit(node.module or "", node.op, node.source)
-    modules = [(each.module or "").split(".") for each in tape.nodes if each.block is block]
-    shared: Sequence[str] = os.path.commonprefix(modules)
-    return Culprit(".".join(shared), block.name, block.source)
+    modules = {each.module or "" for each in tape.nodes if each.block is block}
+    around = (m for m in lineage(node.module or "") if all(m in lineage(each) for each in modules))
+    return Culprit(next(around), block.name, block.source)
 
 
 def finding_at(status: Status, place: Culprit, message: str) -> Finding:

@@ -116,10 +116,8 @@ def _option(value: Any) -> str | None:
         )
     if kind is torch.dtype or kind is torch.device:
         return str(value).replace("torch.", "")
-    if isinstance(value, (list, tuple)) and 0 < len(value) <= _MAX_SIZES:
-        if all(type(each) is int for each in value):
-            return str(list(value))
-    return None
+    is_short = isinstance(value, (list, tuple)) and 0 < len(value) <= _MAX_SIZES
+    return str(list(value)) if is_short and all(type(each) is int for each in value) else None
 
 
 def _index(index: Any) -> str:

@@ -18,7 +18,9 @@ def _never(*args: Any) -> bool:
 
 
 unobserved: Callable[[], ContextManager[None]] = _C.DisableTorchFunction
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", None
+) or getattr(torch._utils, "is_compiling", _never)
 is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _never)
 is_transformed: Callable[[Tensor], bool] = getattr(
     getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _never
@@ -68,8 +70,8 @@ def operator_schemas(name: str) -> list[Any]:
     return list(find(f"aten::{name}")) if find and name.isidentifier() else []
 
 
-def top_mode() -> object:
-    return _overrides._get_current_function_mode()
+def active_modes() -> list[object]:
+    return list(_overrides._get_current_function_mode_stack())
 
 
 def push_mode(mode: object) -> None:
@@ -78,7 +80,7 @@ def push_mode(mode: object) -> None:
 
 def remove_mode(mode: object) -> None:
     """Take this mode off the stack wherever it is; its __exit__ would pop the top one."""
-    if not any(each is mode for each in _overrides._get_current_function_mode_stack()):
+    if not any(each is mode for each in active_modes()):
         return
     above = []
     while (top := _overrides._pop_mode()) is not mode:
@@ -105,8 +107,11 @@ def is_scripted(module: object) -> bool:
 
 
 def run_compiled_code_eagerly() -> ContextManager[Any]:
+    dynamo: Any = sys.modules.get("torch._dynamo")
     set_stance = getattr(getattr(torch, "compiler", None), "set_stance", None)
-    if set_stance is None or "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
-    stance: ContextManager[Any] = set_stance("force_eager")
-    return stance
+    eager: ContextManager[Any] = contextlib.nullcontext()
+    if dynamo is not None and set_stance is not None:
+        eager = set_stance("force_eager")
+    elif dynamo is not None and hasattr(dynamo.config, "disable"):
+        eager = dynamo.config.patch(disable=True)
+    return eager

@@ -10,7 +10,6 @@ import logging
 import types
 from typing import Any, Iterable, Iterator, Mapping, Tuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -48,7 +47,7 @@ def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Ten
     return found
 
 
-def moved_to(root: Any, device: torch.device) -> Any:
+def moved_to(root: Any, device: Any) -> Any:
     """Copy the containers that hold tensors, with those on `device`; share all else."""
     items: dict[int, Any] = {}
     holders = collections.defaultdict(list)

@@ -79,7 +79,7 @@ def _einsum(out: Tensor, equation: str, *operands: Any) -> int:
         operands = tuple(operands[0])
     if len(operands) == 1:
         return 0
-    inputs, arrow, kept = equation.replace(" ", "").partition("->")
+    inputs, _arrow, kept = equation.replace(" ", "").partition("->")
     left, right = (  # with more operands, the cost depends on the order of contraction
         _sizes_by_letter(term, tensor) for term, tensor in zip(inputs.split(","), operands)
     )

@@ -29,7 +29,8 @@ _DISPATCH_FILES = frozenset(
 )
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
-_ENTRY_METHODS = frozenset({"forward", "__call__", "_call_impl", "_wrapped_call_impl"})
+_CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
+_ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
 _SET_UP_METHODS = frozenset({"__init__", "_infer_parameters", "_apply"})
 _AUTOGRAD_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 
@@ -99,6 +100,7 @@ class ModuleCall:
     caller: Place | None
     parent: ModuleCall | None
     first_node: int = 0
+    is_starting: bool = False  # it has not yet come to torch's _call_impl
     is_whole: bool = False  # it did its children's work without calling them
     exits: list[int] = field(default_factory=list)  # tensors that left torch
     joined_exits: dict[int, int] = field(default_factory=dict)  # the latest, by site
@@ -108,8 +110,8 @@ class Place:
     """A live frame, with what it inherits from the frames that called it."""
 
     __slots__ = (
-        "block", "call", "code", "depth", "frame", "in_optimizer", "is_outside", "owner", "parent", "path",
-        "unwatched", "user",
+        "block", "call", "code", "depth", "frame", "in_optimizer", "is_outside", "owner", "parent",
+        "path", "unwatched", "user",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: _Code, parent: Place | None, top: ModuleCall):
@@ -216,9 +218,12 @@ class CallStack:
             if code.name in _SET_UP_METHODS:
                 place.unwatched = True
                 return
-            if receiver is not place.owner.module:
+            # One of a module's own methods may call it anew, as in `self(batch)`.
+            is_new_call = code.name == "_call_impl" and not place.owner.is_starting
+            if is_new_call or receiver is not place.owner.module:
                 self._enter_module(place, receiver)
                 return
+            place.owner.is_starting &= code.name in _CALL_WRAPPERS
         elif isinstance(receiver, BackwardCFunction):
             self._enter_function(place, function_name(receiver))
             return
@@ -238,6 +243,7 @@ class CallStack:
         name = place.code.name
         self._open(place, Call(name, through_forward=name in _ENTRY_METHODS))
         place.owner = ModuleCall(module, place.call, place.parent, place.owner, len(self._nodes))
+        place.owner.is_starting = name in _CALL_WRAPPERS
         self.module_calls.append(place.owner)
 
     def _enter_function(self, place: Place, name: str) -> None:

@@ -38,17 +38,14 @@ def fused_paths_kept(mode: object) -> Iterator[None]:
 
 
 def _has_torch_function(args: Iterable[object]) -> bool:
-    if compat.is_compiling():
-        plain = (torch.Tensor, torch.nn.Parameter)
-        return any(isinstance(each, torch.Tensor) and type(each) not in plain for each in args)
-    mode = compat.top_mode()
-    if mode not in _overlooked:
-        return bool(_original(args))
-    compat.remove_mode(mode)
-    try:
-        return _has_torch_function(args)
-    finally:
-        compat.push_mode(mode)
+    if not compat.is_compiling():
+        modes = compat.active_modes()
+        if not modes or any(mode not in _overlooked for mode in modes):
+            return bool(_original(args))
+    return any(
+        type(each) not in (torch.Tensor, torch.nn.Parameter) and hasattr(each, "__torch_function__")
+        for each in args
+    )
 
 
 compat.script_as(_has_torch_function, "aten::has_torch_function")

@@ -59,16 +59,20 @@ def vanished_results(ledger: Ledger, tensor: Tensor, since: int) -> list[Edge]:
 
 def holder_of_values(ledger: Ledger, tensor: Tensor, place: Place) -> Tensor | None:
     """Return the nearest variable that holds the values which this tensor may be picked from."""
-    if tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
+    if tensor.is_meta or not _is_dense(tensor) or not tensor.numel():
         return None
     sample = tensor.flatten()[:: -(-tensor.numel() // _SAMPLE_SIZE)]
     current = place.own_code()
     while current is not None and not current.is_outside:
         for _, other in find_tensors(local_variables(current.frame), _NEARBY_ITEMS):
             is_alike = (other.dtype, other.device) == (tensor.dtype, tensor.device)
-            is_large = other.layout is torch.strided and other.numel() >= tensor.shape[1:].numel()
-            if is_alike and is_large and not other.requires_grad and ledger.entry(other):
-                if all(bool((other == value).any()) for value in sample):
-                    return other
+            is_large = _is_dense(other) and other.numel() >= tensor.shape[1:].numel()
+            could_be = is_alike and is_large and not other.requires_grad and ledger.entry(other)
+            if could_be and all(bool((other == value).any()) for value in sample):
+                return other
         current = current.user
     return None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested

@@ -151,7 +151,7 @@ def _can_run(module: nn.Module) -> bool:
 def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> tuple[str, ...]:
     """Return the attributes from a caller to the module; a shared one goes by the caller's."""
     prefix = f"{outer_name}." if outer_name else ""
-    if not name:
+    if not name or module is outer:
         return ()
     if name.startswith(prefix):
         return tuple(name[len(prefix) :].split("."))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._graph import Edge
+
+_reserve: Callable[[Any], object] = StorageWeakRef
 
 
 class Region(NamedTuple):
@@ -62,7 +64,7 @@ class Memory:
 
     def __init__(self, storage: Any, origin: Edge, version: int | None) -> None:
         # Frees the data as usual, but stops the storage's address from being reused.
-        self._reservation = None if storage is None else StorageWeakRef(storage)
+        self._reservation = None if storage is None else _reserve(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
         self.writes: list[Write] = []

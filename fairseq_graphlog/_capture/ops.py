@@ -86,8 +86,8 @@ class Op:
             values = values[:1]
         elif self._ignores_first or (self.name == "setitem" and _selects_everything(args[1])):
             # An overwritten parameter is still the one that gets the gradient.
-            if not (self._in_place and isinstance(values[0], torch.nn.Parameter)):
-                values = values[1:]
+            keeps_first = self._in_place and isinstance(values[0], torch.nn.Parameter)
+            values = values if keeps_first else values[1:]
         return tensors_in(values)
 
     def writes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

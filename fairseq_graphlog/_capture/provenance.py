@@ -76,8 +76,8 @@ class Provenance:
             if is_input:
                 self._add_input(tensor, path)
 
-    def exits(self, place: Place) -> list[Edge]:
-        """Return the values that left torch earlier in this module call."""
+    def exits(self, tensor: Tensor, place: Place) -> list[Edge]:
+        """Return what left torch earlier in this module call, and could be in this tensor."""
         owner: ModuleCall = place.owner
         # A module that has done nothing yet was handed the tensor by its caller.
         while owner.parent is not None and owner.first_node == len(self._nodes):
@@ -85,7 +85,9 @@ class Provenance:
         found = list(dict.fromkeys([*owner.joined_exits.values(), *owner.exits]))
         owner.joined_exits = {self._nodes[index].site: index for index in found}
         owner.exits = []
-        return [(index, 0) for index in found]
+        # An item() of a float, such as a loss that is logged, does not come back as indices.
+        takes_items = tensor.is_floating_point()
+        return [(i, 0) for i in found if takes_items or self._nodes[i].op not in ("item", "float")]
 
     def _add_input(self, tensor: Tensor, path: Path) -> None:
         self._ledger.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
@@ -130,7 +132,7 @@ class Provenance:
             node = ledger.add_op("view", shared, place)
             node.tracked = tensor.requires_grad
             ledger.bind_outputs([tensor], differentiate=False)
-        elif sources := self.exits(place) or self._picked_from(tensor, place):
+        elif sources := self.exits(tensor, place) or self._picked_from(tensor, place):
             ledger.add_op("inferred", sources, place).inferred = True
             ledger.bind_outputs([tensor])
         elif not self.batch_is_named and place.owner.module is None:

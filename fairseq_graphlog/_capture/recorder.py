@@ -110,7 +110,7 @@ class Recorder:
         if not outputs:
             return self._provenance.unread(tensors, edges)
         inferred = op.is_from_values and not tensors and _are_computed_values(args, place)
-        exits = self._provenance.exits(place) if inferred else []
+        exits = self._provenance.exits(outputs[0], place) if inferred else []
         node = ledger.add_op(op.name, edges + exits, place, variant)
         node.inferred = bool(exits)
         place.owner.is_whole |= op.name in FUSED_OPS

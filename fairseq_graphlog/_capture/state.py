@@ -88,8 +88,8 @@ class ModelState:
                 saved = self._save(tensor)
                 if saved is not None and (gradient := self._save(saved.grad)) is not None:
                     self._gradients.append(gradient)
-            for tensor in buffers.values():
-                if (saved := self._save(tensor)) is not None:
+            for buffer in buffers.values():
+                if (saved := self._save(buffer)) is not None:
                     saved.copy_values()
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._graph import Node, Shape
 
-_LAZY = nn.parameter.UninitializedTensorMixin
+_LAZY = nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 def shape_of(tensor: Tensor) -> Shape:

@@ -15,7 +15,10 @@ from .table import printable
 
 FORMATS = ("svg", "png", "pdf", "dot")
 
-_FONT = "Helvetica"
+_PREAMBLE = """digraph model {
+graph [fontname=Helvetica, fontsize=11, ranksep=0.25, nodesep=0.3, pad=0.15, newrank=true];
+node [fontname=Helvetica, fontsize=11, color="#5b6b7f", shape=box, height=0.3];
+edge [fontname=Helvetica, fontsize=8, color="#5b6b7f", fontcolor="#5b6b7f", arrowsize=0.6];"""
 _FILLS: dict[object, str] = {
     Kind.INPUT: "#fff3c4",
     Kind.OUTPUT: "#fff3c4",
@@ -40,13 +43,7 @@ class GraphvizError(Exception):
 def dot_source(graph: GraphData, depth: int | None = None, module: str | None = None) -> str:
     figure = compose(graph, depth, module)
     ids: dict[Part, str] = {}
-    lines = [
-        "digraph model {",
-        f'graph [fontname="{_FONT}", fontsize=11, ranksep=0.25, nodesep=0.3, pad=0.15, newrank=true];',
-        f'node [fontname="{_FONT}", fontsize=11, shape=box, color="#5b6b7f", height=0.3];',
-        f'edge [fontname="{_FONT}", fontsize=8, color="#5b6b7f", fontcolor="#5b6b7f", arrowsize=0.6];',
-        *(line for part in figure.parts for line in _draw(part, ids, 0)),
-    ]
+    lines = [_PREAMBLE, *(line for part in figure.parts for line in _draw(part, ids, 0))]
     labelled = set()
     for (source, target), (shape, leads_back) in figure.arrows.items():
         # A tensor with several readers is labelled once.

@@ -34,7 +34,7 @@ def run_metadata(graph: GraphData, with_graph: bytes | None = None) -> bytes:
     by_device: dict[str, list[bytes]] = {}
     clock = 1  # a start or a length of zero counts as unknown
     for node in graph.nodes:
-        if node.kind is Kind.OP:
+        if node.kind in (Kind.OP, Kind.INPUT, Kind.OUTPUT):  # the rest is shown as unused
             micros = max(1, round(node.nanoseconds / 1000))
             stats = wire.message(1, _text(node.name)) + wire.number(2, clock)
             stats += wire.number(5, micros) + wire.message(6, wire.number(2, node.output_bytes))

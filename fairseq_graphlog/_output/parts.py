@@ -113,7 +113,7 @@ class Opener:
     def _is_shown(self, part: Part) -> bool:
         node = self._nodes[part.nodes[0]]
         if part.kind is Kind.PARAMETER:
-            return node.status is Status.NOT_RUN or node.status is Status.NAN
+            return node.status in (Status.NOT_RUN, Status.NAN)
         if part.kind is Kind.OP and not node.status.is_fault:
             kinds = [self._nodes[source].kind for source, _ in node.inputs]
             only_rearranges = node.op in _LAYOUT_ONLY and kinds in ([Kind.OP], [Kind.INPUT])

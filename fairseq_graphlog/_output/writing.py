@@ -84,16 +84,18 @@ def _open_file(file_writer: Any) -> Iterator[Any]:
     and a full disk would kill the thread that the job's scalars depend on.
     """
     event_writer: Any = getattr(file_writer, "event_writer", None)
+    queue = None
     try:
         if hasattr(event_writer, "_ev_writer"):
             inner = event_writer._ev_writer
-            lock, file, drain = inner._lock, inner._py_recordio_writer._writer, lambda: None
+            lock, file = inner._lock, inner._py_recordio_writer._writer
         else:
             inner = event_writer._async_writer
-            lock, file, drain = inner._lock, inner._writer._writer, inner._byte_queue.join
+            lock, file, queue = inner._lock, inner._writer._writer, inner._byte_queue
     except AttributeError:
         yield None
         return
     with lock:
-        drain()
+        if queue is not None:  # its thread writes without the lock
+            queue.join()
         yield file

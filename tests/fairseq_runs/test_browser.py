@@ -21,17 +21,15 @@ def _needs_a_browser(stack):
 def test_a_transformer_opens_down_to_attention_and_takes_time_colours(fairseq):
     with browser.dashboard(fairseq.logged("transformer").logdir / "train") as board:
         assert board.names() == {"input", "encoder", "decoder", "criterion", "output"}
-        board.choose("tags", "time_and_memory")
+        board.choose_tag("time_and_memory")
         attention = "encoder/layers/0/self_attn"
         board.open("encoder", "encoder/layers", "encoder/layers/0", attention)
         board.click(f"{attention}/multi_head_attention_forward")
         card = board.page.locator("tf-node-info")
-        card.get_by_text("multihead_attention.py:").wait_for()
-        assert all(
-            word in card.inner_text() for word in ("MultiheadAttention", "num_heads=2", "flops")
-        )
+        for text in ("multihead_attention.py:", "MultiheadAttention", "num_heads=2", "flops"):
+            card.get_by_text(text).first.wait_for()
 
-        for choice in ("compute_time", "memory"):
+        for choice in ("Compute time", "Memory"):
             board.colour_by(choice)
             assert len({board.fill(name) for name in ("encoder", "decoder", "criterion")}) == 3
 
@@ -46,9 +44,9 @@ def test_later_steps_are_selectable_and_faults_have_a_colour(fairseq):
     with browser.dashboard(run.logdir / "train") as board:
         board.open("adapter")
         assert "adapter/detach" in board.names()
-        board.colour_by("xla_cluster")
+        board.colour_by("XLA cluster")
         assert board.fill("adapter/down") != board.fill("adapter/up")
-        board.choose("tags", "update_0")
+        board.choose_tag("update_0")
         board.open("adapter")
         assert "adapter/detach" not in board.names()
         assert board.errors == []

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support import zoo
+from tests.support import docs, zoo
 from tests.support.events import only_graph, read_events, run_graphs, summaries
 from tests.support.runs import CHECKOUT, PLUGIN, command
 
@@ -37,9 +37,11 @@ def test_the_real_fairseq_hydra_train_logs_a_graph(fairseq):
     folder = fairseq.new_folder()
     (folder / "mt.yaml").write_text(
         "# @package _group_\n"
-        f"task: {{_name: translation, data: {fairseq.data}/mt, source_lang: de, target_lang: en}}\n"
+        f"task: {{_name: translation, data: {fairseq.data}/mt, "
+        "source_lang: de, target_lang: en}\n"
         "model: {_name: transformer_tiny}\n"
-        "criterion: {_name: cross_entropy}\noptimizer: {_name: adam}\nlr_scheduler: {_name: fixed}\n"
+        "criterion: {_name: cross_entropy}\n"
+        "optimizer: {_name: adam}\nlr_scheduler: {_name: fixed}\n"
     )
     groups = {"common", "distributed_training", "optimization", "dataset", "checkpoint", "hydra"}
     args = [
@@ -96,6 +98,14 @@ def test_a_task_that_lists_the_mixin_names_its_inputs_and_logs_once(fairseq):
         "output/loss"
     )
     assert not {"input/src_tokens", "input/id"} & graph.scope("input")
+
+
+def test_the_mixin_example_in_the_docs(fairseq):
+    folder = fairseq.new_folder()
+    (folder / "mine").mkdir()
+    (folder / "mine/__init__.py").write_text(*docs.blocks(docs.page("docs/fairseq.md")))
+    flags = ["--user-dir", folder / "mine", "--task", "my_translation", "--log-graph"]
+    assert "input/german" in fairseq.train("lstm", *flags).succeeded().graph.upstream("output/loss")
 
 
 def test_without_a_logdir_the_graph_goes_under_the_save_dir(fairseq):
@@ -167,7 +177,7 @@ def test_checkpoints_work_without_the_plugin_and_other_commands_with_it(fairseq)
     validated = fairseq.call(
         "fairseq_cli.validate", *data, "--task", "translation", "--batch-size", "4", *PLUGIN
     )
-    assert "valid_loss" in validated.succeeded().log.replace("valid | loss", "valid_loss")
+    assert "valid on 'valid' subset | loss" in validated.succeeded().log
     raw = [
         "--only-source",
         "--trainpref",

@@ -64,7 +64,8 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
 def test_a_transformer_reads_like_its_figure(fairseq):
     graph = fairseq.logged("transformer").graph
     assert graph.cyclic_scopes() == set()
-    assert graph.children["encoder/layers/0"] == {
+    # Official fairseq keeps a second set of weights for a fused path that training never takes.
+    assert graph.children["encoder/layers/0"] - {"not used"} == {
         *("self_attn", "dropout_module", "add", "self_attn_layer_norm"),
         *("fc1", "relu", "activation_dropout_module", "fc2"),
         *("dropout_module#2", "add#2", "final_layer_norm"),
@@ -87,6 +88,7 @@ def test_time_steps_are_drawn_once_with_their_count(fairseq, run, cells):
     graph = fairseq.logged(run).graph
     steps = graph.shapes("input/prev_output_tokens")[0][1]
     assert [graph.number(name, "repeats") for name in graph.of_type("lstm_cell")] == [steps] * cells
+    assert len(graph.children["decoder"]) < 15  # or TensorBoard would pull the loop aside
 
 
 def test_back_translation_is_one_box_for_each_language(fairseq):
@@ -94,6 +96,7 @@ def test_back_translation_is_one_box_for_each_language(fairseq):
     assert len(graph.of_type("generation")) == 2
     assert set(graph.of_type("generation")) <= graph.upstream("output/loss")
     assert len(graph.sources["output/loss"]) == 4
+    assert not graph.downstream(*graph.sources["output/loss"]) & graph.scope("prepare")
 
 
 def test_an_encoder_under_no_grad_is_drawn_whole_and_frozen(fairseq):

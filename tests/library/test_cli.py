@@ -84,7 +84,7 @@ def table(text):
 
 def svg_texts(svg):
     return [
-        "".join(each.itertext())
+        "".join(each.itertext()).strip()
         for each in ElementTree.fromstring(svg).iter()
         if each.tag.endswith("text")
     ]
@@ -124,7 +124,8 @@ def test_the_recorders_own_time_is_left_out(monkeypatch):
 
 
 def test_show_needs_neither_torch_nor_fairseq(logdir):
-    script = "import sys; sys.modules.update(torch=None, fairseq=None); import runpy; runpy.run_module('fairseq_graphlog', run_name='__main__')"
+    script = "import runpy, sys; sys.modules.update(torch=None, fairseq=None);"
+    script += "runpy.run_module('fairseq_graphlog', run_name='__main__')"
     done = subprocess.run(
         [sys.executable, "-c", script, "show", logdir], cwd=CHECKOUT, capture_output=True, text=True
     )

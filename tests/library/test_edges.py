@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import record, trace
+from fairseq_graphlog._capture.gaps import gaps_can_be_watched
 from fairseq_graphlog._capture.indexing import indexing_is_hidden
 from tests.support.events import drawn
 from tests.support.models import line_of, needs_torchscript, net, rows, step, traced
@@ -21,7 +22,7 @@ def recorded(model, *args):
 
 
 def skip_if_blind(watch):
-    if watch is traced_without_grad and indexing_is_hidden():
+    if watch is traced_without_grad and not gaps_can_be_watched():
         pytest.skip("with autograd off, old torch shows nothing of TorchScript or C++")
 
 
@@ -245,3 +246,19 @@ def test_a_graph_holds_no_values():
     graph = traced(net(forward), rows(), [987654, 876543])
     assert graph.of_type("tensor")
     assert not any("876543" in graph.text(name, "arguments") for name in graph.nodes)
+
+
+def test_recent_torch_is_not_taken_for_old():
+    is_recent = torch.__version__ >= "2.10"
+    assert not is_recent or (gaps_can_be_watched() and not indexing_is_hidden())
+
+
+def test_a_method_that_calls_its_own_module_stays_one_call():
+    model = net(lambda self, x: self.a(x), "a")
+    type(model).loss = lambda self, x: self(x).sum()
+    x = rows()
+    with record(model) as recording:
+        model.loss(x).backward()
+    graph = drawn(recording.graph)
+    assert graph.children[""] == {"input", "a", "sum", "output"}
+    assert graph.readers["input/x"] == ["a/linear"]

@@ -27,18 +27,33 @@ CASES = {
     "bmm": (call(torch.bmm), [r(2, 3, 5), r(2, 5, 7)], 2 * 3 * 5 * 7, True),
     "addmm": (call(torch.addmm), [r(7), r(3, 5), r(5, 7)], 3 * 5 * 7, True),
     "baddbmm": (call(torch.baddbmm), [r(1, 1, 7), r(2, 3, 5), r(2, 5, 7)], 2 * 3 * 5 * 7, True),
-    "einsum": (call(lambda a, b: torch.einsum("...id,...jd->...ij", a, b)), [r(2, 3, 5), r(2, 7, 5)], 210, True),
+    "einsum": (
+        call(lambda a, b: torch.einsum("...id,...jd->...ij", a, b)),
+        [r(2, 3, 5), r(2, 7, 5)],
+        210,
+        True,
+    ),
     "tensordot": (call(torch.tensordot), [r(3, 4, 5), r(4, 5, 7)], 3 * 4 * 5 * 7, True),
     "conv1d": (nn.Conv1d(4, 6, 3, stride=2), [r(2, 4, 9)], 2 * 6 * 4 * 4 * 3, True),
     "grouped conv2d": (nn.Conv2d(4, 6, 3, groups=2), [r(2, 4, 5, 5)], 2 * 6 * 9 * 2 * 9, True),
     "transposed conv": (nn.ConvTranspose2d(4, 6, 3, 2), [r(2, 4, 5, 5)], 2 * 4 * 25 * 6 * 9, True),
     "conv_tbc": (call(torch.conv_tbc), [r(9, 2, 4), r(3, 4, 6), r(6)], 7 * 2 * 6 * 3 * 4, False),
-    "attention": (nn.MultiheadAttention(8, 2), [r(3, 2, 8), r(5, 2, 8), r(5, 2, 8)], attention(3, 5, 2, 8), True),
+    "attention": (
+        nn.MultiheadAttention(8, 2),
+        [r(3, 2, 8), r(5, 2, 8), r(5, 2, 8)],
+        attention(3, 5, 2, 8),
+        True,
+    ),
     "lstm": (nn.LSTM(3, 5, 2, bidirectional=True), [r(7, 2, 3)], 14 * 2 * 20 * (8 + 15), False),
-    "packed gru": (nn.GRU(3, 5), [nn.utils.rnn.pack_sequence([r(4, 3), r(2, 3)])], 6 * 15 * 8, True),
+    "packed gru": (
+        nn.GRU(3, 5),
+        [nn.utils.rnn.pack_sequence([r(4, 3), r(2, 3)])],
+        6 * 15 * 8,
+        True,
+    ),
     "rnn": (nn.RNN(3, 5, batch_first=True), [r(2, 7, 3)], 14 * 5 * 8, True),
     "lstm cell": (nn.LSTMCell(3, 5), [r(2, 3)], 2 * 20 * 8, True),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)

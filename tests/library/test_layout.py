@@ -70,11 +70,19 @@ def test_loops_fold_inside_each_layer_and_around_the_model():
 
 def test_a_short_loop_stays_open_where_folding_would_suggest_a_false_path():
     def forward(self, x):
-        a, b, c = [self.shared(each) for each in (self.a(x), self.b(x), self.c(x))]
-        return self.head(a), b, c
+        states = [x]
+        for each in (self.a(x), self.b(x), self.c(x)):
+            states.append(self.shared(each + states[-1]))
+        return self.head(states[1]), states
 
     graph = traced(net(forward, "a", "b", "c", "shared", "head"), rows())
     assert [graph.reaches(name, "head") for name in "abc"] == [True, False, False]
+
+
+def test_a_few_calls_on_separate_inputs_each_get_their_box():
+    model = net(lambda self, views: sum(self.shared(view) for view in views), "shared")
+    graph = traced(model, [rows() for _ in range(4)])
+    assert graph.readers["input/views/3"] == ["shared#4/linear"]
 
 
 def test_repeated_ops_on_one_line_are_no_loop():
@@ -137,7 +145,7 @@ def test_what_did_not_run_is_drawn_in_its_place():
     block = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
     stack = nn.ModuleList([nn.Linear(4, 4), block, nn.Linear(4, 4)])
     graph = traced(net(forward, layers=stack, spare=nn.Parameter(torch.ones(1))), rows())
-    idle = {"layers/1/0/weight", "layers/1/0/bias", "layers/1/1/ReLU", "spare"}
+    idle = {"layers/1/0/weight", "layers/1/0/bias", "layers/1/1", "spare"}
     assert graph.with_status("not run") == idle
     assert not any("Const" in graph.nodes[name].op for name in idle)  # those would vanish
 

@@ -73,7 +73,8 @@ def test_a_pyro_guide_is_told_which_parameters_are_on_the_wrong_device(guide, tm
     with SummaryWriter(str(tmp_path)) as writer, pytest.raises(RuntimeError, match="device"):
         add_graph(writer, model, rows())
     (message,) = caplog.messages
-    assert "The rest is on meta, but guide.transform.arn.layers.0.weight is on cpu" in message
+    assert "The rest is on meta, but guide." in message
+    assert ".arn.layers.1.weight is on cpu" in message
     assert only_graph(tmp_path).with_status("failed") == {"cat"}
 
 

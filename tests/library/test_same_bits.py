@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import importlib
 import inspect
 import random
 import textwrap
@@ -253,7 +254,7 @@ def test_an_attention_module_can_be_scripted_during_the_step():
 @needs_compile
 def test_a_compiled_frozen_teacher_has_the_same_bits():
     def build():
-        torch.compiler.reset()
+        importlib.import_module("torch._dynamo").reset()
         layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().requires_grad_(False)
         teacher = torch.compile(layer, backend="eager")
         return net(lambda self, x: self.a(self.teacher(x[None])), "a", teacher=teacher)
@@ -277,7 +278,7 @@ def test_a_scripted_function_has_the_same_bits():
 @pytest.mark.parametrize("how", ["module", "function", "in place"])
 def test_compiled_code_stays_whole_and_is_drawn_closed(backend, how):
     def build():
-        torch.compiler.reset()
+        importlib.import_module("torch._dynamo").reset()
         inner = net(lambda self, x: self.drop(self.c(x)).tanh(), "c", drop=nn.Dropout())
         options = {"backend": backend, "fullgraph": True}
         if how == "module":
@@ -334,7 +335,8 @@ def torch_functions_that_drop_arguments():
                     }
                     code = func.__code__
                     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-                    uses_aliases = not used <= set(code.co_varnames[: len(names) + 2])
+                    starred = bool(code.co_flags & inspect.CO_VARARGS)
+                    uses_aliases = not used <= set(code.co_varnames[: len(names) + starred])
                     if set(names) - used and not uses_aliases:
                         yield func, names, used
 
@@ -360,11 +362,11 @@ def random_program(seed):
         lambda a, b: a.contiguous(),
         lambda a, b: F.dropout(a, 0.5, training=False),
         lambda a, b: a.detach(),
-        lambda a, b: a * 1.1 + b.mean(),
+        lambda a, b: a * 1.1 + (b * 0.3).sum(),
         lambda a, b: a.mul_(1.3),
-        lambda a, b: a.add_(b.sum() * 0.7),
+        lambda a, b: a.add_((b * 0.7).sum()),
         lambda a, b: a.__setitem__(0, 1) or a,
-        lambda a, b: a.__setitem__(slice(1), b.sum()) or a,
+        lambda a, b: a.__setitem__(slice(1), (b * 0.9).sum()) or a,
         lambda a, b: a[a > 0].sum().expand(2, 2).clone(),
         lambda a, b: nn.Identity()(a),
     ]

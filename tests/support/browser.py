@@ -67,13 +67,13 @@ class Dashboard:
     def click(self, name):
         self.node(name).locator("> g.nodeshape").dispatch_event("click")
 
-    def choose(self, menu, item):
-        self.page.locator(f"tf-graph-controls .{menu} paper-dropdown-menu").click()
-        self.page.locator(f"tf-graph-controls .{menu} paper-item", has_text=item).click()
+    def choose_tag(self, tag):
+        self.page.locator("tf-graph-controls .tags-row paper-dropdown-menu").click()
+        self.page.locator("tf-graph-controls .tags-row paper-item", has_text=tag).click()
         self.page.wait_for_timeout(1500)
 
     def colour_by(self, choice):
-        self.page.locator(f'tf-graph-controls paper-radio-button[name="{choice}"]').click()
+        self.page.locator("tf-graph-controls paper-radio-button", has_text=choice).click()
         self.page.wait_for_timeout(500)
 
     def fill(self, name):

@@ -1,0 +1,72 @@
+"""The docs' examples run, and say what really happens."""
+
+import re
+
+import pytest
+import torch
+
+from tests.support import docs
+from tests.support.events import run_graphs, summaries
+from tests.support.runs import CHECKOUT
+
+_INTRODUCTION, *ERRORS = docs.page("docs/errors.md").split("\n## ")
+each_error = pytest.mark.parametrize("section", ERRORS, ids=[each[:30] for each in ERRORS])
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(code, **names):
+    exec(compile(code, "example.py", "exec"), names)
+    return names
+
+
+@each_error
+def test_the_lines_under_a_tracer_error_work(section):
+    names = run("".join(docs.blocks(_INTRODUCTION + section)))
+    names["writer"].close()
+    (graph,) = summaries("runs", "graph_run_metadata").values()
+    assert b"layer/linear" in graph
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+@pytest.mark.filterwarnings("ignore")
+@each_error
+def test_the_tracer_gives_that_error(section):
+    code = re.sub(r"^add_graph.*", "", "".join(docs.blocks(_INTRODUCTION + section)), flags=re.M)
+    names = run(code)
+    names["writer"].close()
+    with pytest.raises(Exception, match=re.escape(section.splitlines()[0])):
+        torch.jit.trace(names["model"], names["args"])
+
+
+def test_the_library_example():
+    run(docs.blocks(docs.page("docs/library.md"))[0])
+    assert len(run_graphs("runs")) == 1
+    assert list(summaries("runs", "graph_run_metadata")) == ["training"]
+
+
+def test_the_lightning_example():
+    pytest.importorskip("lightning")
+    names = run(docs.blocks(docs.page("docs/library.md"))[1])
+    assert any(isinstance(each, names["GraphLogCallback"]) for each in names["trainer"].callbacks)
+
+
+def test_the_findings_page_shows_the_real_messages(capsys):
+    text = docs.page("docs/findings.md")
+    first, *rest = docs.blocks(text)
+    run(f"{first}\n\n{''.join(rest)}")
+    assert capsys.readouterr().out == "".join(docs.blocks(text, "text"))
+
+
+def test_links_lead_somewhere():
+    for file in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]:
+        for target, anchor in re.findall(
+            r"\]\((?!http)([^)#]+)#?([^)]*)\)", file.read_text("utf-8")
+        ):
+            assert (file.parent / target).exists(), f"{file.name}: {target}"
+            if anchor:
+                headings = (file.parent / target).read_text("utf-8").lower().replace(" ", "-")
+                assert f"#-{anchor}\n" in headings, f"{file.name}: {anchor}"
