@@ -82,7 +82,8 @@ class GradientCheck:
             elif self._was_for_skipped_layers(index):
                 self._idle += parameters
             else:
-                blamed.append((index, "nothing uses the result of", parameters))
+                reader = "only Python code" if self._leaves_torch(index) else "nothing"
+                blamed.append((index, f"{reader} uses the result of", parameters))
         return self._report(Status.NO_GRADIENT, "no gradient reaches {}", blamed)
 
     def _report(
@@ -152,10 +153,12 @@ class GradientCheck:
         is_deliberate = node.role in (Role.DETACH, Role.EXIT) or not node.grad_enabled
         return reaches_loss, 3 if is_deliberate else 2, index
 
+    def _leaves_torch(self, index: int) -> bool:
+        return any(self._nodes[each].role is Role.EXIT for each in self._consumers[index])
+
     def _reason(self, index: int) -> str:
         node = self._nodes[index]
-        exits = [each for each in self._consumers[index] if self._nodes[each].role is Role.EXIT]
-        if node.role is Role.EXIT or (node.role is Role.DETACH and exits):
+        if node.role is Role.EXIT or (node.role is Role.DETACH and self._leaves_torch(index)):
             return "a tensor is rebuilt from the Python or numpy values taken at"
         if node.role is Role.DETACH:
             return "the path to the loss is cut by"

@@ -64,10 +64,13 @@ def _forward_finding(tape: Tape, index: int, level: Level) -> Finding:
         message = f"{place.text} made {_WORDS[level]} from clean inputs in the forward pass"
         if node.role is Role.UNINITIALISED:
             message = f"{place.text} left {_WORDS[level]} in memory that was never written"
-        elif level is Level.NAN and any(
-            tape.nodes[source].value_level is Level.INFINITE for source, _ in node.inputs
-        ):
-            message = f"{place.text} made a NaN from infinite inputs in the forward pass"
+        elif level is Level.NAN:
+            infinity = _forward_origin(tape, (source for source, _ in node.inputs), Level.INFINITE)
+            if infinity is not None:
+                origin = culprit(tape, infinity, in_backward=False).text
+                message = (
+                    f"{place.text} made a NaN in the forward pass, from the infinity of {origin}"
+                )
         return finding_at(Status.NAN, place, message)
     reader = next(iter(consumers_of(tape.nodes)[index]), index)
     place = culprit(tape, reader, in_backward=False)
@@ -78,8 +81,7 @@ def _forward_finding(tape: Tape, index: int, level: Level) -> Finding:
 
 def _backward_finding(tape: Tape, level: Level) -> Finding:
     nodes = tape.nodes
-    steps = (step for step in tape.backward_steps if step.produced >= level > step.received)
-    index = next((step.node for step in steps), None)
+    index = _backward_origin(tape, level)
     if index is None:  # it arose inside a checkpoint, whose weights get their gradients unseen
         spoiled = {i for i, node in enumerate(nodes) if (node.gradient_level or 0) >= level}
         readers = (i for i, node in enumerate(nodes) if any(s in spoiled for s, _ in node.inputs))
@@ -91,4 +93,17 @@ def _backward_finding(tape: Tape, level: Level) -> Finding:
     nodes[index].status = Status.NAN
     place = culprit(tape, index)
     message = f"{place.text} made {_WORDS[level]} from clean gradients in the backward pass"
+    if level is Level.NAN and nodes[index].gradient_level is Level.INFINITE:
+        infinity = _forward_origin(tape, (loss for loss, _ in tape.losses), Level.INFINITE)
+        infinity = _backward_origin(tape, Level.INFINITE) if infinity is None else infinity
+        if infinity is not None:
+            origin_text = culprit(tape, infinity).text
+            message = (
+                f"{place.text} made a NaN in the backward pass, from the infinity of {origin_text}"
+            )
     return finding_at(Status.NAN, place, message)
+
+
+def _backward_origin(tape: Tape, level: Level) -> int | None:
+    steps = (step for step in tape.backward_steps if step.produced >= level > step.received)
+    return next((step.node for step in steps), None)

@@ -22,6 +22,7 @@ from . import compat
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _DISPATCH_FILES = frozenset(
     os.path.join(_TORCH, *name.split("/")) + ".py"
@@ -49,13 +50,18 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+def _is_library(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return is_standard or file.startswith(_LIBRARY_FOLDERS)
+
+
 class _Code:
     """What is known of a function's code, worked out once."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
         self.name = code.co_name
-        self.is_library = code.co_filename.startswith(_LIBRARY_FOLDERS)
+        self.is_library = _is_library(code.co_filename)
         self.is_resumable = bool(code.co_flags & _RESUMABLE)
         self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
         first = code.co_varnames[0] if code.co_argcount else None

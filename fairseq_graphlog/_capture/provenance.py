@@ -122,7 +122,7 @@ class Provenance:
         if inner is not tensor:
             return ledger.bind(tensor, self.read(inner, place))
         if is_parameter(tensor) or self._inventory.was_held(tensor):
-            self._add_held(tensor)
+            self._add_held(tensor, place)
         elif (grad_fn := _settled_grad_fn(tensor)) is not None:
             known = self._autograd.claimed(grad_fn, tensor.output_nr)
             if known is not None:  # another output of an op that is already drawn
@@ -152,24 +152,32 @@ class Provenance:
             return [self.read(holder, place)]
         return vanished_results(self._ledger, tensor, place.owner.first_node)[-1:]
 
-    def _add_held(self, tensor: Tensor) -> None:
+    def _add_held(self, tensor: Tensor, place: Place) -> None:
+        memory = None if self._inventory.was_held(tensor) else self._ledger.memory(tensor)
         node = self._ledger.add_source(tensor, Kind.CONSTANT, "weight")
         self._inventory.name_held(tensor, node)
         if is_parameter(tensor) and not is_lazy(tensor):
             node.op = "parameter"
             self._autograd.watch_parameter(tensor, node)
+        if memory is not None and self._nodes[memory.origin[0]].inputs:
+            # nn.Parameter(activation) keeps the activation's values and cuts its gradient.
+            leaf = len(self._nodes) - 1
+            self._ledger.add_op("Parameter", [memory.origin], place).role = Role.DETACH
+            self._ledger.bind_outputs([tensor], differentiate=False)
+            self._ledger.add_op("updated", [(leaf, 0), (leaf + 1, 0)], place)
+            self._ledger.bind_outputs([tensor])
 
     def _add_unseen(self, tensor: Tensor, grad_fn: Any, place: Place) -> None:
         name = function_name(grad_fn)
         is_function = isinstance(grad_fn, BackwardCFunction)
         op = name if is_function else _INDEXING.get(name, "unseen ops")
-        node = self._ledger.add_op(op, self._differentiated_from(grad_fn, place), place)
+        node = self._ledger.add_op(op, self.differentiated_from(grad_fn, place), place)
         node.grad_enabled = True  # it was when the tensor was made
         if name not in _INDEXING:
             node.role, node.uncounted = Role.OPAQUE, True
         self._ledger.bind_outputs([tensor])
 
-    def _differentiated_from(self, grad_fn: Any, place: Place) -> list[Edge]:
+    def differentiated_from(self, grad_fn: Any, place: Place) -> list[Edge]:
         return [
             self.read(each, place) if isinstance(each, Tensor) else each
             for each in self._autograd.sources(grad_fn)
@@ -202,7 +210,7 @@ class Provenance:
             whole = tensor if tensor._base is None else tensor._base
             grad_fn = compat.grad_fn_of(whole)
             if grad_fn is not None and self._autograd.claimed(grad_fn, 0) is None:
-                edges += self._differentiated_from(grad_fn, place)
+                edges += self.differentiated_from(grad_fn, place)
             guessed = []
             if grad_fn is None and indexing_is_hidden():
                 guessed = vanished_results(self._ledger, tensor, entry.edge[0])
@@ -235,7 +243,7 @@ class Provenance:
         entry.version = entry.memory.version = version  # mark_dirty counts as a write
         entry = self._catch_up(tensor, entry, version, place)
         # A kernel that fills an empty tensor hides its inputs, but autograd knows them.
-        hidden = self._not_upstream(self._differentiated_from(grad_fn, place), entry.edge[0])
+        hidden = self._not_upstream(self.differentiated_from(grad_fn, place), entry.edge[0])
         if hidden:
             kernel = self._ledger.add_op(node.block.name, [entry.edge, *hidden], place)
             kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True

@@ -40,6 +40,7 @@ class Recorder:
         self._provenance = Provenance(self._ledger, self.autograd, self._inventory)
         self._failures = FailureWatch(self._ledger, self.autograd)
         self._output_shapes: dict[int, Shape] = {}
+        self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
         self._handed: dict[int, set[int]] = {}
         self._results: list[tuple[Path, Edge]] = []
         self._graded: list[Edge] = []  # differentiated by autograd.grad
@@ -92,7 +93,7 @@ class Recorder:
         op, place, tensors, edges, written = started
         ledger = self._ledger
         if op.role is Role.EXIT:
-            return self._add_exit(started)
+            return self._add_exit(started, result)
         outputs = [result] if isinstance(result, Tensor) else tensors_in([result])
         if op.is_custom:  # its name says nothing of what it writes
             written = [*written, *(t for t in tensors if ledger.has_changed(t))]
@@ -111,7 +112,8 @@ class Recorder:
             return self._provenance.unread(tensors, edges)
         inferred = op.is_from_values and not tensors and _are_computed_values(args, place)
         exits = self._provenance.exits(outputs[0], place) if inferred else []
-        node = ledger.add_op(op.name, edges + exits, place, variant)
+        edges = edges + exits + self._other_sources(args, kwargs, outputs[0], place)
+        node = ledger.add_op(op.name, edges, place, variant)
         node.inferred = bool(exits)
         place.owner.is_whole |= op.name in FUSED_OPS
         node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
@@ -180,7 +182,8 @@ class Recorder:
                 self._output_shapes.setdefault(id(module), shape_of(tensors[0]))
             if module is self._model:
                 self._results += [(path, self._provenance.read(t, place)) for path, t in outputs]
-        if owner.module is module and owner.caller is not None and not module._forward_hooks:
+        is_done = not (module._forward_hooks or module._backward_hooks)  # hooks run ops too
+        if is_done and owner.module is module and owner.caller is not None:
             self.stack.unwind(owner.caller.depth + 1)
 
     def finish(self, error: BaseException | None) -> Tape:
@@ -200,6 +203,18 @@ class Recorder:
         tape.home_device = self._inventory.home_device or next(inputs, "")
         return tape
 
+    def _other_sources(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Tensor, place: Place
+    ) -> list[Edge]:
+        """Return what an op read by way of a Python float, or of a function that it was given."""
+        edges: list[Edge] = []
+        if self._items:
+            given = map(id, (*args, *kwargs.values()))
+            edges += [(self._items[key][1], 0) for key in given if key in self._items]
+        if kwargs and any(map(callable, kwargs.values())) and output.grad_fn is not None:
+            edges += self._provenance.differentiated_from(output.grad_fn, place)
+        return edges
+
     def _add_whole(
         self, module: nn.Module, arguments: object, outputs: Sequence[Tensor], place: Place
     ) -> None:
@@ -212,10 +227,12 @@ class Recorder:
         node.role, node.uncounted = Role.OPAQUE, True
         self._ledger.bind_outputs([each for each in outputs if not self._ledger.entry(each)])
 
-    def _add_exit(self, started: Started) -> None:
+    def _add_exit(self, started: Started, result: object) -> None:
         op, place, tensors, edges, _ = started
         node = self._ledger.add_op(op.name, edges, place)
         node.role, node.device = Role.EXIT, short_name(tensors[0].device)
+        if type(result) is float:
+            self._items[id(result)] = (result, len(self.tape.nodes) - 1)
         # A single integer is a size or an index far more often than it is data.
         if tensors[0].dim() or tensors[0].is_floating_point() or op.name in ("numpy", "tolist"):
             place.owner.exits.append(len(self.tape.nodes) - 1)

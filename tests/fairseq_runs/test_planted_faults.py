@@ -72,15 +72,16 @@ def test_a_crash_leaves_the_partial_graph_and_the_original_error(fairseq):
             ["--checkpoint-activations"],
         ),
         ("backward nan", "sqrt", "from clean gradients in the backward pass", []),
-        ("masked row", "softmax", "from infinite inputs in the forward pass", []),
+        ("masked row", "softmax", "in the forward pass, from the infinity of `masked_fill`", []),
     ],
 )
 def test_the_op_that_made_a_nan_is_found_at_any_update(fairseq, fault, op, when, extra):
     run = fairseq.planted(fault, "--log-graph", "--max-update", "9", *extra, FAULT_AT="3")
     assert run.log.strip().splitlines()[-1].startswith("FloatingPointError")
-    assert run.warnings == [
+    (warning,) = run.warnings
+    assert warning.startswith(
         f"update 3: `{op}` in adapter at {planted_line(fault)} made a NaN {when}"
-    ]
+    )
     healthy, broken = run_graphs(run.logdir)
     assert (healthy.with_status("NaN"), broken.with_status("NaN")) == (set(), {f"adapter/{op}"})
     assert not broken.of_type("isnan")  # NanDetector's own ops

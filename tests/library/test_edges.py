@@ -262,3 +262,21 @@ def test_a_method_that_calls_its_own_module_stays_one_call():
     graph = drawn(recording.graph)
     assert graph.children[""] == {"input", "a", "sum", "output"}
     assert graph.readers["input/x"] == ["a/linear"]
+
+
+def test_weights_inside_a_function_that_an_op_calls_are_joined_to_it():
+    def forward(self, x):
+        loss = nn.TripletMarginWithDistanceLoss(distance_function=lambda p, q: self.b(p - q).sum(1))
+        return loss(self.a(x), x, -x)
+
+    graph = recorded(net(forward, "a", "b"), rows())
+    assert set(graph.parameters.values()) <= graph.upstream("output/loss")
+
+
+def test_the_ops_of_a_modules_hooks_stay_in_its_box():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].register_forward_hook(lambda module, args, output: output * 2)
+    model[1].register_full_backward_hook(lambda *_: None)
+    graph = recorded(model, rows())
+    assert "1#2" not in graph.children[""]
+    assert graph.children["0"] == {"linear", "mul"}

@@ -42,6 +42,11 @@ def through_numpy(h):
     return torch.from_numpy(values)
 
 
+def through_a_float(h):
+    scale = h.sum().item()  # here
+    return rows() * scale
+
+
 def unused(h):
     h.tanh()  # here
     return rows()
@@ -79,7 +84,8 @@ def with_fault(fault):
         (through_python, "tolist", "rebuilt from the Python or numpy values"),
         (through_numpy, "detach", "rebuilt from the Python or numpy values"),
         (unused, "tanh", "nothing uses the result"),
-        (logged_only, "sum", "nothing uses the result"),
+        (logged_only, "sum", "only Python code uses the result"),
+        (through_a_float, "item", "rebuilt from the Python or numpy values"),
         (detach_and_start_anew, "detach", "cut by `detach`"),
     ],
 )
@@ -96,6 +102,19 @@ def test_a_lost_gradient_is_traced_to_its_cut(fault, op, words, caplog):
     assert drawn(graph).with_status("no gradient") == drawn(graph).scope("body") | {f"inner/{op}"}
     with pytest.raises(dataclasses.FrozenInstanceError):
         finding.kind = "other"
+
+
+def test_an_activation_that_is_wrapped_as_a_parameter_is_a_cut():
+    graph = step(with_fault(lambda h: nn.Parameter(h)), rows())
+    assert [(each.kind, each.op) for each in graph.findings] == [("no gradient", "Parameter")]
+    assert drawn(graph).reaches("body", "head")
+
+
+def test_one_line_in_many_layers_is_one_finding():
+    layers = [net(lambda self, h: h + detach(self.a(h)), "a") for _ in range(3)]
+    (finding,) = step(nn.Sequential(nn.Linear(4, 4), *layers), rows()).findings
+    assert finding.message.startswith("no gradient reaches 1, 2, 3: ")
+    assert finding.message.endswith(f"in 1 at {line_of(detach)}, and likewise in 2, 3")
 
 
 def test_gradients_from_before_the_step_hide_nothing():
