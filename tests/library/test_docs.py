@@ -42,6 +42,12 @@ def test_the_tracer_gives_that_error(section):
         torch.jit.trace(names["model"], names["args"])
 
 
+def test_the_readme_example():
+    (example,) = docs.blocks(docs.page("README.md"))
+    run(example)
+    assert len(run_graphs("runs")) == 1
+
+
 def test_the_library_example():
     run(docs.blocks(docs.page("docs/library.md"))[0])
     assert len(run_graphs("runs")) == 1
