@@ -7,7 +7,7 @@ import collections
 from .._graph import Finding, Kind, Status, lineage
 from .._tape import Level, Role, Tape, TapeNode
 from .walk import consumers_of, upstream_of
-from .wording import Culprit, culprit, finding_at, name_owners, shortened
+from .wording import Culprit, culprit, finding_at, list_by_module, name_owners, shortened
 
 
 class GradientCheck:
@@ -220,12 +220,7 @@ class GradientCheck:
         unused = sorted(unused + self._idle)
         if not unused:
             return []
-        by_module = collections.defaultdict(list)
-        for index in unused:
-            by_module[nodes[index].module or ""].append(nodes[index].name)
-        listed = "; ".join(
-            f"{name or 'the model'} ({', '.join(own)})" for name, own in by_module.items()
-        )
+        listed = list_by_module([nodes[index] for index in unused])
         message = f"trainable parameters were not used in this step: {listed}"
         if self._tape.unused_breaks_ddp:
             message += (

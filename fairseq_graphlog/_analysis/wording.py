@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 from typing import NamedTuple, Sequence
 
-from .._graph import Finding, Kind, Status, lineage
+from .._graph import Finding, Kind, Node, Status, lineage
 from .._tape import Role, Tape
 
 _MAX_LISTED = 8
@@ -55,6 +56,20 @@ def name_owners(tape: Tape, parameters: Sequence[int]) -> list[str]:
         whole = [module for module in lineage(node.module or "") if module not in mixed]
         names.append(whole[-1] if whole else node.parameter or "")
     return list(dict.fromkeys(names))
+
+
+def list_by_module(parameters: Sequence[Node]) -> str:
+    """Name every parameter; modules that have the same list share it."""
+    by_module = collections.defaultdict(list)
+    for node in parameters:
+        by_module[node.module or "the model"].append(node.name)
+    by_list = collections.defaultdict(list)
+    for module, names in by_module.items():
+        by_list[", ".join(names)].append(module)
+    return "; ".join(
+        f"{', '.join(modules)} ({'each: ' if modules[1:] else ''}{names})"
+        for names, modules in by_list.items()
+    )
 
 
 def shortened(names: Sequence[str]) -> str:

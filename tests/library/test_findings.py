@@ -205,6 +205,12 @@ def test_unused_parameters_are_listed_by_module_at_info(caplog):
     assert [each.levelname for each in caplog.records] == ["INFO"]
 
 
+def test_modules_with_the_same_unused_parameters_share_one_list():
+    model = net(lambda self, x: self.a(x), "a", "b", "c", d=nn.Linear(4, 4, bias=False))
+    (finding,) = step(model, rows()).findings
+    assert finding.message.endswith("step: b, c (each: weight, bias); d (weight)")
+
+
 def frozen_by_no_grad(self, x):
     with torch.no_grad():
         h = self.a(x)
