@@ -32,6 +32,7 @@ def median_seconds(rounds: int, *contenders: Callable[[], object]) -> list[float
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for contender, own in zip(contenders, times):
+            gc.collect()  # or each would pay for the other's garbage
             begin = time.perf_counter()
             contender()
             own.append(time.perf_counter() - begin)

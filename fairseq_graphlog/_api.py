@@ -11,6 +11,7 @@ from torch import nn
 from ._capture.binding import bind
 from ._capture.settings import Settings
 from ._capture.state import ModelState, generators_kept
+from ._collector import full_collections_postponed
 from ._graph import Finding, GraphData
 from ._log import logger
 from ._output import dot
@@ -113,11 +114,13 @@ class _Recording:
         self._graph = graph
 
 
+@full_collections_postponed()
 def _trace(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, use: Callable[[Graph], None]
 ) -> Graph:
-    call = bind(check_model(model), args, kwargs).on_model_device()
-    state = ModelState(model)
+    modules = list(check_model(model).modules())
+    call = bind(model, args, kwargs).on_model_device(modules)
+    state = ModelState(modules)
     settings = Settings(
         trains=False,
         inputs=call.named_inputs,
@@ -125,7 +128,7 @@ def _trace(
         before_backward=state.before_backward,
     )
     session = Session(model, settings)
-    with generators_kept(model):
+    with generators_kept(modules):
         try:
             session.start(sys._getframe())
             try:

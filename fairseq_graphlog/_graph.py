@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Optional, Tuple
 
 Edge = Tuple[int, int]  # a node's index, and which of its outputs
 Shape = Optional[Tuple[int, ...]]  # None for a tensor that has no single shape
+
+# For the dataclasses that a step makes by the thousand.
+SLOTS = {"slots": True} if sys.version_info >= (3, 10) else {}
 
 
 class Kind(str, Enum):
@@ -63,7 +67,7 @@ class Finding:
     message: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, **SLOTS)
 class Node:
     op: str
     kind: Kind = Kind.OP

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import logging
 from types import FrameType
 from typing import Any
@@ -12,10 +12,9 @@ from torch import nn
 from ._analysis.build import build_graph
 from ._capture.settings import Settings
 from ._capture.watcher import Watcher
+from ._collector import full_collections_postponed
 from ._graph import Finding, GraphData, Status
 from ._log import logger
-
-_NEVER = 1_000_000_007
 
 
 class Session:
@@ -24,22 +23,17 @@ class Session:
     def __init__(self, model: Any, settings: Settings) -> None:
         self._watcher = Watcher(check_model(model), settings)
         self._unused_is_fatal = False
+        self._running = contextlib.ExitStack()
 
     def start(self, frame: FrameType) -> None:
         self._watcher.start(frame)
-        # Our many small objects would set off full collections, which walk the whole
-        # process. Young garbage is still collected.
-        self._thresholds = gc.get_threshold()
-        gc.set_threshold(*self._thresholds[:2], _NEVER)
+        self._running.enter_context(full_collections_postponed())
 
     def stop(self, error: BaseException | None = None) -> GraphData:
-        try:
+        with self._running:
             tape = self._watcher.stop(error)
             self._unused_is_fatal = tape.unused_breaks_ddp
             return build_graph(tape)
-        finally:
-            if gc.get_threshold()[2] == _NEVER and self._thresholds[2] != _NEVER:
-                gc.set_threshold(*gc.get_threshold()[:2], self._thresholds[2])
 
     def report(self, graph: GraphData) -> None:
         if graph.cut_short_at is not None:

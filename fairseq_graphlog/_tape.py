@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
-from ._graph import Edge, ModuleInfo, Node
+from ._graph import SLOTS, Edge, ModuleInfo, Node
 
 
 class Level(IntEnum):
@@ -39,7 +39,7 @@ class Block:
     differentiable: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, **SLOTS)
 class TapeNode(Node):
     """A node with what only the analysis needs. `name` is not yet scoped."""
 
@@ -54,7 +54,7 @@ class TapeNode(Node):
     gradient_level: Level | None = None  # None if no gradient was seen to arrive
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, **SLOTS)
 class Call:
     """One call of a module or a Python function. Children are calls and node indices."""
 

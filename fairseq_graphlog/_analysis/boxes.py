@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Iterator, NamedTuple, Union
 
-from .._graph import BoxKind
+from .._graph import SLOTS, BoxKind
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, **SLOTS)
 class Box:
     label: str
     kind: BoxKind
@@ -38,7 +38,14 @@ class Routed(NamedTuple):
 def leaves(child: Child) -> list[int]:
     if isinstance(child, int):
         return [child]
-    return [each for box in boxes_under(child) for each in box.children if isinstance(each, int)]
+    found, boxes = [], [child]
+    for box in boxes:  # which grows as it is read
+        for each in box.children:
+            if isinstance(each, int):
+                found.append(each)
+            else:
+                boxes.append(each)
+    return found
 
 
 def boxes_under(box: Box) -> Iterator[Box]:

@@ -51,7 +51,7 @@ class _Layout:
                 unused[node.module].append(index)
         idle: dict[str, list[Routed]] = collections.defaultdict(list)
         for name, info in tape.modules.items():
-            children = unused[name]
+            children = unused.get(name, [])
             is_idle_leaf = info.status is Status.NOT_RUN and name not in parents
             if not children and not is_idle_leaf:
                 continue
@@ -171,6 +171,8 @@ class _Layout:
 
 def _containers(module: str, route: tuple[str, ...]) -> tuple[Step, ...]:
     """Return the steps through the modules that lie between a caller and `module`."""
+    if len(route) == 1:
+        return ()
     spelled_out = f".{module}".endswith("." + ".".join(route))
     owners = lineage(module)[1 : len(route)][::-1] if spelled_out else [None] * len(route)
     return tuple(Step(label, BoxKind.CONTAINER, owner) for label, owner in zip(route[:-1], owners))

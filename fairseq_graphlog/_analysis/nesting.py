@@ -7,11 +7,11 @@ import heapq
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from .._graph import BoxKind, Node
+from .._graph import SLOTS, BoxKind, Node
 from .boxes import Box, Child, Routed, Step, holds_model, leaves
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, **SLOTS)
 class _Group:
     step: Step | None
     members: list[int] = field(default_factory=list)

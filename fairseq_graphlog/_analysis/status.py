@@ -16,8 +16,10 @@ def spread_status(tape: Tape) -> None:
     ran = set(tape.modules_run)
     for node in nodes:
         if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:
-            for module in lineage(node.module or ""):
+            module = node.module or ""
+            while node.status not in held[module]:
                 held[module].add(node.status)
+                module = module.rpartition(".")[0]
     ran.update(held)
     if tape.cut_short_at is not None:
         ran.update(tape.modules)
@@ -56,6 +58,6 @@ def spread_status(tape: Tape) -> None:
 
 def _shared(statuses: set[Status]) -> Status:
     """Return the status that all have; frozen weights give way to the rest."""
-    others = statuses - {Status.FROZEN} or {Status.FROZEN}
-    is_ok = Status.OK in others or Status.NAN in others
-    return Status.OK if is_ok else max(others, key=lambda status: status.rank)
+    if Status.OK in statuses or Status.NAN in statuses:
+        return Status.OK
+    return max(statuses, key=lambda status: status.rank)

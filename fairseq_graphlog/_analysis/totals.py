@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import collections
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .._graph import GraphData, Kind, Node, Shape, lineage
+from .._graph import SLOTS, GraphData, Kind, Shape
 
 
-@dataclass
+@dataclass(**SLOTS)
 class Totals:
     parameters: int = 0
     trainable: int = 0
     flops: int = 0
     nanoseconds: int = 0
     last_shape: Shape = None
+    last_position: int = -1  # of the node that has that shape
 
-    def add(self, node: Node) -> None:
-        self.flops += node.flops or 0
-        self.nanoseconds += node.nanoseconds
-        if node.shapes and "/bookkeeping" not in node.name:
-            self.last_shape = node.shapes[0]
+    def add(self, part: Totals) -> None:
+        self.parameters += part.parameters
+        self.trainable += part.trainable
+        self.flops += part.flops
+        self.nanoseconds += part.nanoseconds
+        if part.last_position > self.last_position:
+            self.last_shape, self.last_position = part.last_shape, part.last_position
 
 
 @dataclass
@@ -34,25 +37,24 @@ class Breakdown:
 
 
 def add_up(graph: GraphData) -> Breakdown:
-    modules = {name: Totals() for name in graph.modules}
-    outside, whole = Totals(), Totals()
-    companions = {name for name, info in graph.modules.items() if info.is_companion}
-    owners = {}
-    for name, info in graph.modules.items():
-        owners[name] = [modules[each] for each in lineage(name)]
-        if not companions.isdisjoint(lineage(name)):
-            owners[name][-1] = outside
-        for totals in owners[name]:
-            totals.parameters += info.parameters
-            totals.trainable += info.trainable
-    whole.parameters, whole.trainable = modules[""].parameters, modules[""].trainable
+    modules = {name: Totals(each.parameters, each.trainable) for name, each in graph.modules.items()}
+    outside = Totals()
     uncounted: collections.Counter[str] = collections.Counter()
-    for node in graph.nodes:
+    for position, node in enumerate(graph.nodes):
         if node.kind is Kind.OP:
-            for totals in [whole, *([outside] if node.module is None else owners[node.module])]:
-                totals.add(node)
+            own = outside if node.module is None else modules[node.module]
+            own.flops += node.flops or 0
+            own.nanoseconds += node.nanoseconds
+            if node.shapes and "/bookkeeping" not in node.name:
+                own.last_shape, own.last_position = node.shapes[0], position
             if node.uncounted:
                 uncounted[node.op] += node.repeats
+    for name, info in reversed(graph.modules.items()):  # children before their parents
+        if name:
+            (outside if info.is_companion else modules[name.rpartition(".")[0]]).add(modules[name])
+    whole = replace(modules[""])
+    whole.flops += outside.flops
+    whole.nanoseconds += outside.nanoseconds
     inferred = sum(node.repeats for node in graph.nodes if node.inferred)
     unknown = sum(node.kind is Kind.CONSTANT and bool(node.source) for node in graph.nodes)
     return Breakdown(modules, outside, whole, uncounted, inferred, unknown)

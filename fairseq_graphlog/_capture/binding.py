@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from . import compat
 from .containers import Path, find_tensors, moved_to
+from .tensors import parameter_devices
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANYTHING = Signature(
@@ -38,10 +39,9 @@ class BoundCall:
         named[rest[0] if rest else "args"] = self.args[len(names) :]
         return find_tensors({**named, **self.kwargs})
 
-    def on_model_device(self) -> BoundCall:
+    def on_model_device(self, modules: Sequence[nn.Module]) -> BoundCall:
         """Move the batch if the model is on one device and none of the batch is there."""
-        model = self.model
-        devices = {t.device for t in model.parameters()} or {t.device for t in model.buffers()}
+        devices = parameter_devices(modules) or {each.device for each in self.model.buffers()}
         batch = {tensor.device for _, tensor in find_tensors((self.args, self.kwargs))}
         if len(devices) != 1 or devices & batch or all(each.type == "meta" for each in batch):
             return self

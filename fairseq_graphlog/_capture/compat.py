@@ -25,6 +25,7 @@ is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _never)
 is_transformed: Callable[[Tensor], bool] = getattr(
     getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _never
 )
+has_storage: Callable[[Tensor], bool] = _C._has_storage
 _storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", None) or (
     lambda tensor: tensor._storage()
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable, Mapping, Sequence
 
@@ -23,11 +24,16 @@ def count(
     """Return the op's FLOPs, and whether it is a heavy op that could not be counted."""
     formula = _FORMULAS.get(op.name)
     if formula is None or op.is_custom:
-        return None, op.is_custom or any(word in op.name for word in _HEAVY_WORDS)
+        return None, op.is_custom or _sounds_heavy(op.name)
     try:
         return 2 * int(formula(result, *args, **kwargs)), False
     except (TypeError, ValueError, LookupError, RuntimeError):  # nested tensors, a rare form
         return None, True
+
+
+@functools.lru_cache(maxsize=None)
+def _sounds_heavy(name: str) -> bool:
+    return any(word in name for word in _HEAVY_WORDS)
 
 
 def _formula(*names: str) -> Callable[[_Formula], _Formula]:

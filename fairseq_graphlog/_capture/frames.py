@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
+from .._graph import SLOTS
 from .._tape import Block, Call, Tape
 from . import compat
 
@@ -97,7 +98,7 @@ class _Code:
         return 0 if self.is_library else offset
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, **SLOTS)
 class ModuleCall:
     """One call of a module, as long as the step is being recorded."""
 

@@ -13,7 +13,7 @@ from .._tape import Tape, TapeNode
 from .frames import ModuleCall
 from .tensors import describe, is_parameter, reference, size_of, strong
 
-_NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, type(None)})
+_NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, float, type(None)})
 
 
 class _Held(NamedTuple):
@@ -39,6 +39,8 @@ class Inventory:
                 if tensor is not None:
                     self._held.setdefault(id(tensor), _Held(strong(tensor), name, attribute, True))
                     devices[tensor.device] += 1
+            if _NEVER_TENSORS.issuperset(map(type, vars(module).values())):
+                continue
             for attribute, value in vars(module).items():
                 if type(value) not in _NEVER_TENSORS and isinstance(value, Tensor):
                     # An attribute that the step replaces must be free to go.
@@ -77,6 +79,9 @@ class Inventory:
         companions = set(map(id, self._companions.values()))
         seen: set[int] = set()
         for name, module in modules.items():
+            if name.rpartition(".")[0] not in tape.modules:  # setattr allows dots in a name
+                for ancestor in lineage(name)[:0:-1]:
+                    tape.modules.setdefault(ancestor, ModuleInfo(""))
             info = tape.modules[name] = ModuleInfo(type(module).__name__, shapes.get(id(module)))
             info.is_companion = id(module) in companions
             for attribute, parameter in module._parameters.items():
@@ -129,8 +134,9 @@ class Inventory:
         call.module, call.route = name, routes[key]
         if entry.is_whole:
             tape.modules_run.update(names[id(each)] for each in module.modules())
-        if call.children and name not in tape.modules_run:
-            tape.modules_run.update(lineage(name))
+        while call.children and name not in tape.modules_run:
+            tape.modules_run.add(name)
+            name = name.rpartition(".")[0]
 
     def _modules(self) -> dict[str, nn.Module]:
         memo: set[nn.Module] = set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -59,8 +59,11 @@ class Ledger:
         return entry is not None and entry.version not in (None, compat.version_of(tensor))
 
     def memory(self, tensor: Tensor) -> Memory | None:
-        storage = compat.storage_of(tensor)
-        return None if storage is None else self._memories.get(storage._cdata)
+        return self._memory_of(compat.storage_of(tensor))
+
+    def _memory_of(self, storage: Any) -> Memory | None:
+        memory = None if storage is None else self._memories.get(storage._cdata)
+        return None if memory is None or memory.is_freed else memory
 
     def add_op(self, op: str, inputs: Iterable[Edge], place: Place, variant: int = 0) -> TapeNode:
         """Append an op's node; it is the tape's last until the next is added."""
@@ -115,7 +118,7 @@ class Ledger:
     def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> Entry:
         version = compat.version_of(tensor) if versioned else None
         storage = compat.storage_of(tensor)
-        memory = None if storage is None else self._memories.get(storage._cdata)
+        memory = self._memory_of(storage)
         if memory is None:
             memory = Memory(storage, edge, version)
             if storage is not None:

@@ -38,7 +38,8 @@ class Probes:
                 _raise_to(_level(low, high), target, attribute)
 
     def _start(self, tensor: Tensor, target: object, attribute: str) -> Level:
-        is_batched = compat.storage_of(tensor) is None and not tensor.is_sparse
+        # Autograd would no longer add in place to a gradient whose storage Python has seen.
+        is_batched = not compat.has_storage(tensor) and not tensor.is_sparse
         if type(tensor) not in (Tensor, torch.nn.Parameter) or is_batched:
             return Level.FINITE
         if tensor.requires_grad:

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+import weakref
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._graph import Edge
+from . import compat
 
-_reserve: Callable[[Any], object] = StorageWeakRef
+
+def _storages_keep_their_object() -> bool:
+    tensor = torch.empty(0, device="cpu")
+    return weakref.ref(compat.storage_of(tensor))() is not None
+
+
+_CAN_REFER_WEAKLY = _storages_keep_their_object()
 
 
 class Region(NamedTuple):
@@ -60,14 +69,20 @@ class Write(NamedTuple):
 class Memory:
     """One storage: the value that it began with, and the in-place writes since."""
 
-    __slots__ = ("_reservation", "origin", "version", "writes")
+    __slots__ = ("_storage", "origin", "version", "writes")
 
     def __init__(self, storage: Any, origin: Edge, version: int | None) -> None:
-        # Frees the data as usual, but stops the storage's address from being reused.
-        self._reservation = None if storage is None else _reserve(storage)
+        # StorageWeakRef frees the data as usual, but stops the address from being reused.
+        refer: Any = weakref.ref if _CAN_REFER_WEAKLY else StorageWeakRef
+        self._storage = None if storage is None else refer(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
         self.writes: list[Write] = []
+
+    @property
+    def is_freed(self) -> bool:
+        """Tell whether another storage may have its address by now."""
+        return _CAN_REFER_WEAKLY and self._storage() is None
 
     def sources(self, tensor: Tensor, last: Edge, writes_known: int) -> list[Edge]:
         """Return what the tensor's values now come from, given that they were `last`."""

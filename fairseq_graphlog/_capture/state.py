@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from .._log import logger
 from . import compat
-from .tensors import is_lazy
+from .tensors import is_lazy, parameter_devices
 
 _PLAIN_VALUES = (bool, int, float, str)
+_GENERATOR = torch.Generator
 
 
 @contextlib.contextmanager
-def generators_kept(model: nn.Module) -> Iterator[None]:
+def generators_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
     numpy = sys.modules.get("numpy")
-    devices = {tensor.device for tensor in model.parameters()}
+    devices = parameter_devices(modules)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         devices.add(torch.device("cuda", torch.cuda.current_device()))
     with contextlib.ExitStack() as restore:
@@ -33,14 +34,14 @@ def generators_kept(model: nn.Module) -> Iterator[None]:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
                 restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        for module in model.modules():
-            for value in vars(module).values():
-                if type(value) is torch.Generator:
-                    restore.callback(value.set_state, value.get_state())
+        for value in [v for m in modules for v in vars(m).values() if type(v) is _GENERATOR]:
+            restore.callback(value.set_state, value.get_state())
         yield
 
 
 class _SavedTensor:
+    __slots__ = ("data", "grad", "requires_grad", "tensor", "values", "version")
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.data = tensor.data  # an alias, which outlives `tensor.data = ...`
@@ -75,10 +76,10 @@ class _SavedTensor:
 class ModelState:
     """Buffers are copied at once; a parameter or gradient only just before a write to it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = [
-            (module, dict(vars(module)), dict(module._parameters), dict(module._buffers))
-            for module in model.modules()
+            (module, vars(module).copy(), dict(module._parameters), dict(module._buffers))
+            for module in modules
         ]
         self._saved: dict[int, _SavedTensor] = {}
         self._by_storage: dict[int, list[_SavedTensor]] = {}
@@ -146,9 +147,10 @@ def _storage_key(tensor: Tensor) -> int:
 
 
 def _layout(tensor: Tensor) -> object:
-    if compat.storage_of(tensor) is None or tensor.is_nested:
+    storage = compat.storage_of(tensor)
+    if storage is None or tensor.is_nested:
         return None
-    return _storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride()
+    return storage._cdata, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _same_values(one: Tensor, other: Tensor) -> bool:

@@ -15,13 +15,17 @@ _LAZY = nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 def shape_of(tensor: Tensor) -> Shape:
-    if tensor.is_nested or is_lazy(tensor):
+    if tensor.is_nested or isinstance(tensor, _LAZY):
         return None
     return tuple(map(int, tensor.shape))  # sizes may be symbolic
 
 
 def size_of(tensor: Tensor) -> int:
     return 0 if is_lazy(tensor) else tensor.numel()
+
+
+def parameter_devices(modules: Sequence[nn.Module]) -> set[torch.device]:
+    return {p.device for module in modules for p in module._parameters.values() if p is not None}
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -38,10 +42,21 @@ def short_name(value: torch.dtype | torch.device) -> str:
 
 
 def describe(node: Node, outputs: Sequence[Tensor]) -> None:
-    node.shapes = tuple(map(shape_of, outputs))
-    node.dtypes = tuple([short_name(each.dtype) for each in outputs])
-    if outputs:
+    if len(outputs) == 1:
+        (only,) = outputs
+        node.shapes, node.dtypes, node.device = _shared(shape_of(only), only.dtype, only.device)
+    elif outputs:
+        node.shapes = tuple(map(shape_of, outputs))
+        node.dtypes = tuple([short_name(each.dtype) for each in outputs])
         node.device = short_name(outputs[0].device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(
+    shape: Shape, dtype: torch.dtype, device: torch.device
+) -> tuple[tuple[Shape], tuple[str], str]:
+    """Most nodes look alike, and a large graph is quicker to walk if they share these."""
+    return (shape,), (short_name(dtype),), short_name(device)
 
 
 def strong(tensor: Tensor) -> Callable[[], Tensor]:

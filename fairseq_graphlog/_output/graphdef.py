@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 from tensorboardX.proto.graph_pb2 import GraphDef
@@ -12,6 +13,9 @@ from .._graph import GraphData, Kind, Node, Shape, Status
 from . import stored, wire
 
 _PRODUCER = 22  # the GraphDef version that torch's own writer declares
+_look_of = operator.attrgetter(
+    "device", "shapes", "dtypes", "source", "arguments", "flops", "repeats", "inferred", "status"
+)
 
 
 def graph_def(graph: GraphData) -> bytes:
@@ -29,7 +33,7 @@ def graph_def(graph: GraphData) -> bytes:
     return b"".join([*(wire.message(1, each) for each in drawn), header.SerializeToString()])
 
 
-def run_metadata(graph: GraphData, with_graph: bytes | None = None) -> bytes:
+def run_metadata(graph: GraphData) -> bytes:
     """Lay the ops end to end: TensorBoard times a box from its first start to its last end."""
     by_device: dict[str, list[bytes]] = {}
     clock = 1  # a start or a length of zero counts as unknown
@@ -37,49 +41,64 @@ def run_metadata(graph: GraphData, with_graph: bytes | None = None) -> bytes:
         if node.kind in (Kind.OP, Kind.INPUT, Kind.OUTPUT):  # the rest is shown as unused
             micros = max(1, round(node.nanoseconds / 1000))
             stats = wire.message(1, _text(node.name)) + wire.number(2, clock)
-            stats += wire.number(5, micros) + wire.message(6, wire.number(2, node.output_bytes))
+            stats += wire.number(5, micros) + _memory(node.output_bytes)
             by_device.setdefault(_device(node.device), []).append(wire.message(2, stats))
             clock += micros
     step_stats = b"".join(
         wire.message(1, wire.message(1, _text(device or _device("cpu"))) + b"".join(stats))
         for device, stats in by_device.items()
     )
-    function_graphs = b"" if with_graph is None else wire.message(4, wire.message(2, with_graph))
-    return wire.message(1, step_stats) + function_graphs
+    return wire.message(1, step_stats)
+
+
+def with_graph_def(metadata: bytes, definition: bytes) -> bytes:
+    return metadata + wire.message(4, wire.message(2, definition))
 
 
 def embedded_graph_def(metadata: bytes) -> bytes | None:
-    """Return the graph that `run_metadata` was given."""
+    """Return the graph that `with_graph_def` was given."""
     function_graphs = wire.find_message(metadata, 4)
     return None if function_graphs is None else wire.find_message(function_graphs, 2)
 
 
+@functools.lru_cache(maxsize=1024)
+def _memory(output_bytes: int) -> bytes:
+    return wire.message(6, wire.number(2, output_bytes))
+
+
 def _node_def(graph: GraphData, node: Node, is_read: bool) -> bytes:
-    names = [(graph.nodes[source].name, slot) for source, slot in node.inputs]
-    head = NodeDef(
-        name=node.name,
-        op=_op_type(node, is_read),
-        input=[f"{name}:{slot}" if slot else name for name, slot in names],
-        device=_device(node.device),
-    )
-    info = graph.modules.get(node.module) if node.module is not None else None
-    attributes: dict[str, Any] = {
-        "module": node.module,
-        "class": info and info.type,
-        "parameter": node.parameter,
-        "dtype": ", ".join(dict.fromkeys(node.dtypes)) or None,
-        "source": node.source or None,
-        "arguments": node.arguments or None,
-        "flops": node.flops,
-        "repeats": node.repeats if node.repeats > 1 else None,
-        "inferred": node.inferred or None,
-        "status": node.status.value,
+    """Serialised messages merge when they are joined, so what nodes share is built once."""
+    parts = [wire.message(1, _text(node.name))]
+    for source, slot in node.inputs:
+        name = graph.nodes[source].name
+        parts.append(wire.message(3, _text(f"{name}:{slot}" if slot else name)))
+    if node.module is not None:
+        parts.append(_text_attribute("module", node.module))
+        if info := graph.modules.get(node.module):
+            parts.append(_attribute("class", info.type))
+    if node.parameter is not None:
+        parts.append(_text_attribute("parameter", node.parameter))
+    parts.append(_shared_part(_op_type(node, is_read), _look_of(node)))
+    return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_part(op: str, look: tuple[Any, ...]) -> bytes:
+    device, shapes, dtypes, source, arguments, flops, repeats, inferred, status = look
+    attributes = {
+        "dtype": ", ".join(dict.fromkeys(dtypes)) or None,
+        "source": source or None,
+        "arguments": arguments or None,
+        "flops": flops,
+        "repeats": repeats if repeats > 1 else None,
+        "inferred": inferred or None,
+        "status": status.value,
         # TensorBoard offers to colour by this.
-        "_XlaCluster": None if node.status is Status.OK else node.status.value,
+        "_XlaCluster": None if status is Status.OK else status.value,
     }
-    # Serialised messages merge when they are joined, so equal attributes are built once.
+    head = NodeDef(op=op, device=_device(device)).SerializeToString()
     parts = [_attribute(key, value) for key, value in attributes.items() if value is not None]
-    return b"".join([head.SerializeToString(), _shapes(node.shapes), *parts])
+    return b"".join([head, _shapes(shapes), *parts])
 
 
 def _op_type(node: Node, is_read: bool) -> str:
@@ -91,14 +110,23 @@ def _op_type(node: Node, is_read: bool) -> str:
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _attribute(key: str, value: str | int | bool) -> bytes:
-    holder = NodeDef()
     if isinstance(value, str):
-        holder.attr[key].s = _text(value)
-    elif isinstance(value, bool):
+        return _text_attribute(key, value)
+    holder = NodeDef()
+    if isinstance(value, bool):
         holder.attr[key].b = value
     else:
         holder.attr[key].i = min(value, 2**63 - 1)
     return bytes(holder.SerializeToString())
+
+
+def _text_attribute(key: str, value: str) -> bytes:
+    return wire.message(5, _key(key) + wire.message(2, wire.message(2, _text(value))))
+
+
+@functools.lru_cache(maxsize=None)
+def _key(key: str) -> bytes:
+    return wire.message(1, key.encode())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import base64
 import binascii
+import itertools
 import json
+import operator
 import zlib
 from typing import Any
 
@@ -20,6 +22,7 @@ _NODE_FIELDS = (
     "arguments", "flops", "uncounted", "inferred", "repeats", "nanoseconds", "output_bytes",
     "status",
 )  # fmt: skip
+_fields_of = operator.attrgetter(*_NODE_FIELDS)
 
 
 class UnreadableGraphError(Exception):
@@ -27,8 +30,9 @@ class UnreadableGraphError(Exception):
 
 
 def encode(graph: GraphData) -> bytes:
+    columns = itertools.zip_longest(_NODE_FIELDS, zip(*map(_fields_of, graph.nodes)), fillvalue=())
     record = {
-        "nodes": {name: [getattr(node, name) for node in graph.nodes] for name in _NODE_FIELDS},
+        "nodes": dict(columns),
         "modules": {name: vars(info) for name, info in graph.modules.items()},
         "boxes": {name: vars(info) for name, info in graph.boxes.items()},
         "findings": [vars(finding) for finding in graph.findings],

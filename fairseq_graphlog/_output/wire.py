@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format for RunMetadata, which tensorboardX has no class for."""
+"""Just enough of protobuf's wire format: tensorboardX has no RunMetadata, and NodeDef is slow."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ def number(field: int, value: int) -> bytes:
 
 
 def message(field: int, payload: bytes) -> bytes:
-    return _varint(field << 3 | _DELIMITED) + _varint(len(payload)) + payload
+    return _header(field, len(payload)) + payload
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(field: int, length: int) -> bytes:
+    return _varint(field << 3 | _DELIMITED) + _varint(length)
 
 
 def find_message(data: bytes, field: int) -> bytes | None:

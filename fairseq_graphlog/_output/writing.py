@@ -11,8 +11,9 @@ from typing import Any, Iterator
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_STRING
 
+from .._collector import full_collections_postponed
 from .._graph import GraphData
-from .graphdef import graph_def, run_metadata
+from .graphdef import graph_def, run_metadata, with_graph_def
 from .records import record
 from .table import markdown_table
 
@@ -30,19 +31,20 @@ def check_destination(writer: Any, tag: str | None, step: int) -> None:
         raise TypeError(f"step must be an integer, not {step!r}")
 
 
+@full_collections_postponed()
 def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
     """Return once the events are in the file: the process may be about to die."""
-    definition = graph_def(graph)
+    definition, metadata = graph_def(graph), run_metadata(graph)
     events = []
     if as_run_graph:
         profile = Event()
         profile.tagged_run_metadata.tag = _PROFILE_TAG
-        profile.tagged_run_metadata.run_metadata = run_metadata(graph)
+        profile.tagged_run_metadata.run_metadata = metadata
         events += [Event(graph_def=definition), profile]
     if tag is not None:
-        events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", run_metadata(graph, definition)))
+        events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", with_graph_def(metadata, definition)))
     table = markdown_table(graph).encode("utf-8", "backslashreplace")
     events.append(_summary("graph" if tag is None else f"graph/{tag}", "text", b"", table))
     now = time.time()
