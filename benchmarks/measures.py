@@ -51,7 +51,7 @@ def transformer(folder: str) -> None:
         layer.can_use_fastpath = False
     with SummaryWriter(folder) as writer:
         ours, theirs = median_seconds(
-            5,
+            15,
             lambda: add_graph(writer, model, sample),
             lambda: (writer.add_graph(wrapped, inputs), writer.flush()),
         )
@@ -64,7 +64,7 @@ def lstm(folder: str) -> None:
     wrapped, inputs = models.LogitsOnly(model), tuple(sample["net_input"].values())
     with SummaryWriter(folder) as writer:
         ours, theirs = median_seconds(
-            9,
+            15,
             lambda: add_graph(writer, model, sample),
             lambda: torchview.draw_graph(wrapped, input_data=inputs, depth=99, mode="train"),
         )
@@ -83,7 +83,7 @@ def _trainer_step(folder: str, logged_updates: range) -> Callable[[], object]:
 
 def step(folder: str) -> None:
     train = _trainer_step(folder, range(0, 100, 2))
-    ours, plain = median_seconds(15, train, train)
+    ours, plain = median_seconds(40, train, train)
     assert os.listdir(os.path.join(folder, "train")), "nothing was recorded"
     measure = "recorded training step, 16 x 32, against a plain one"
     report(measure, ours * 1e3, plain * 1e3, "ms", f"{ours / plain:.3f} times")
@@ -112,7 +112,7 @@ def scaling(folder: str) -> None:
     with SummaryWriter(folder) as writer:
         for name, build in (("deep model", models.deep), ("long loop", models.long_loop)):
             calls = [_drawing(writer, *build(size)) for size in (5000, 500)]
-            large, small = median_seconds(5, *calls)
+            large, small = median_seconds(9, *calls)
             measure = f"ten times the ops, {name}"
             report(measure, large * 1e3, small * 1e3, "ms", f"{large / small:.1f} times")
             large, small = map(_traced_kilobytes, calls)

@@ -37,7 +37,9 @@ class Breakdown:
 
 
 def add_up(graph: GraphData) -> Breakdown:
-    modules = {name: Totals(each.parameters, each.trainable) for name, each in graph.modules.items()}
+    modules = {
+        name: Totals(each.parameters, each.trainable) for name, each in graph.modules.items()
+    }
     outside = Totals()
     uncounted: collections.Counter[str] = collections.Counter()
     for position, node in enumerate(graph.nodes):

@@ -15,6 +15,8 @@ from .ops import Op
 
 _MAX_TEXT = 24
 _MAX_SIZES = 8
+_NOT_OPTIONS = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_SIMPLE = _NOT_OPTIONS | {bool, int, float, str, torch.dtype}
 _SCHEMA_TYPES = {
     bool: ("bool", "number", "Scalar"),
     int: ("int", "SymInt", "number", "Scalar", "float", "Tensor"),
@@ -29,8 +31,24 @@ def describe_arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return f"[{_index(args[1])}]"
     if op.is_from_values:
         args, kwargs = (), {key: value for key, value in kwargs.items() if key != "data"}
-    if not kwargs and all(value is None or isinstance(value, Tensor) for value in args):
+    values = (*args, *kwargs.values())
+    kinds = tuple(map(type, values))
+    if _NOT_OPTIONS.issuperset(kinds):
         return ""
+    if not _SIMPLE.issuperset(kinds):
+        return _labelled(op, args, kwargs)
+    # The layers of a model repeat their calls. The kinds tell 1 from True.
+    key = (
+        kinds,
+        *kwargs,
+        *[value for value, kind in zip(values, kinds) if kind not in _NOT_OPTIONS],
+    )
+    if key not in op.descriptions:
+        op.descriptions[key] = _labelled(op, args, kwargs)
+    return op.descriptions[key]
+
+
+def _labelled(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     defaults: Mapping[str, Any] = {}
     names: Sequence[str] = ()
     if isinstance(op.func, FunctionType):

@@ -34,6 +34,15 @@ _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
 _ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
 _SET_UP_METHODS = frozenset({"__init__", "_infer_parameters", "_apply"})
+# The closure in which newer torch runs a module's hooks adds nothing to `_call_impl`'s frame.
+_RUNS_HOOKS = next(
+    (
+        id(c)
+        for c in nn.Module._call_impl.__code__.co_consts
+        if getattr(c, "co_name", "") == "inner"
+    ),
+    None,
+)
 _AUTOGRAD_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 
 
@@ -183,9 +192,12 @@ class CallStack:
         while current is not None and current.f_code.co_filename in _DISPATCH_FILES:
             current = current.f_back
         while current is not None and id(current) not in self._live:
-            new.append(current)
+            if id(current.f_code) != _RUNS_HOOKS:
+                new.append(current)
             current = current.f_back
-        self.unwind(0 if current is None else self._live[id(current)].depth + 1)
+        depth = 0 if current is None else self._live[id(current)].depth + 1
+        if depth < len(self._places):
+            self.unwind(depth)
         for each in reversed(new):
             place = self._push(each)
             if not place.unwatched:

@@ -74,7 +74,7 @@ class Memory:
     def __init__(self, storage: Any, origin: Edge, version: int | None) -> None:
         # StorageWeakRef frees the data as usual, but stops the address from being reused.
         refer: Any = weakref.ref if _CAN_REFER_WEAKLY else StorageWeakRef
-        self._storage = None if storage is None else refer(storage)
+        self._storage: Any = None if storage is None else refer(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
         self.writes: list[Write] = []

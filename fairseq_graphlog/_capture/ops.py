@@ -55,6 +55,7 @@ class Op:
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.func = func
+        self.descriptions: dict[object, str] = {}  # of the arguments that it was given
         name = str(getattr(func, "__name__", type(func).__name__)).split(".")[0]
         self.is_query = name in _QUERIES
         if name in ("__get__", "__set__", "__delete__"):

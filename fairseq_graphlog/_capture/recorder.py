@@ -169,8 +169,9 @@ class Recorder:
             is_empty = owner.first_node == len(self.tape.nodes)
             outputs = find_tensors(output)
             tensors = [tensor for _, tensor in outputs]
-            owner.is_whole |= is_opaque(module)
-            if is_opaque(module) and not all(map(self._ledger.entry, tensors)):
+            is_closed = is_opaque(module)
+            owner.is_whole |= is_closed
+            if is_closed and not all(map(self._ledger.entry, tensors)):
                 kwargs = local_variables(frame).get("kwargs") or {}
                 self._add_whole(module, (args, kwargs), tensors, place)
             elif is_empty:

@@ -44,7 +44,9 @@ def write_graph(
         profile.tagged_run_metadata.run_metadata = metadata
         events += [Event(graph_def=definition), profile]
     if tag is not None:
-        events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", with_graph_def(metadata, definition)))
+        events.append(
+            _summary(tag, TAGGED_GRAPH_PLUGIN, b"1", with_graph_def(metadata, definition))
+        )
     table = markdown_table(graph).encode("utf-8", "backslashreplace")
     events.append(_summary("graph" if tag is None else f"graph/{tag}", "text", b"", table))
     now = time.time()

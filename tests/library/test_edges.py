@@ -154,6 +154,12 @@ def test_values_that_leave_torch_and_return_are_joined_as_inferred(watch, round_
     assert graph.text(inferred, "module") == ""
 
 
+def test_an_option_is_told_from_an_equal_one_of_another_type():
+    graph = traced(net(lambda self, x: x.mul(1).mul(True).mul(1)), rows())
+    shown = [graph.text(name, "arguments") for name in graph.of_type("mul")]
+    assert shown == ["other=1", "other=True", "other=1"]
+
+
 def test_nothing_is_inferred_for_constants_or_across_module_calls():
     table = torch.ones(4)
     logs = net(lambda self, x: (x.tolist(), self.a(x))[1], "a")

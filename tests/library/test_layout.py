@@ -186,6 +186,14 @@ def test_modules_named_like_our_scopes_give_way():
     assert graph.flows("input", "criterion")
 
 
+def test_a_module_s_name_may_hold_a_dot():
+    scales = {"scale_0.5": nn.Linear(4, 4), "scale_0.25": nn.Linear(4, 4)}
+    graph = step(net(lambda self, x: getattr(self, "scale_0.5")(x), **scales), rows())
+    assert drawn(graph).of_type("linear") == ["scale_0/5/linear"]
+    assert graph.findings[0].message.endswith("scale_0.25 (weight, bias)")
+    assert "40 parameters" in graph.summary()
+
+
 def test_a_model_that_does_nothing_still_gets_a_graph():
     assert drawn(trace(nn.Identity(), rows())).upstream("output/result") >= {"input/input"}
     assert "0 parameters" in trace(net(lambda self: None)).summary()

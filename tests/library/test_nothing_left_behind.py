@@ -116,7 +116,9 @@ def test_a_data_loader_may_fork_during_the_step():
 def test_recordings_may_nest():
     inner = []
     model = net(lambda self, x: (inner.append(trace(self.a, x)), self.b(x))[1], "a", "b")
+    before = attachments(model)
     outer = drawn(step(model, rows()))
+    assert attachments(model) == before
     assert drawn(inner[0]).of_type("linear") == ["linear"]
     assert "b/linear" in outer.upstream("output/loss")
 

@@ -48,6 +48,19 @@ def assert_same_bits(build):
     return recording.graph
 
 
+def test_gradients_are_still_summed_in_place():
+    def forward(self, x):
+        h = self.a(x).clone()
+        return (h + h.sin()) * 2
+
+    def sums(watched):
+        with torch.autograd.profiler.profile() as profile:
+            outcome(lambda: net(forward, "a"), watched)
+        return [each.name for each in profile.function_events if each.name.startswith("aten::add")]
+
+    assert sums(watched=True) == sums(watched=False)
+
+
 @pytest.mark.parametrize("entry", ["__call__", "forward"])
 @pytest.mark.parametrize("in_model", [True, False])
 @pytest.mark.parametrize("kind", ["encoder", "layer", "attention"])
