@@ -156,13 +156,17 @@ def test_log_graph_at_under_hydra(fairseq):
     assert "'-1' is not one" in refused.log
 
 
-def test_each_job_of_a_multirun_gets_its_own_graph(fairseq):
+@pytest.mark.parametrize("is_relative", [True, False])
+def test_each_job_of_a_multirun_gets_its_own_graph(fairseq, stack, is_relative):
+    if is_relative and stack == "conda":
+        pytest.skip("stock fairseq's second job dies with torch's writer and a relative folder")
     folder = fairseq.new_folder()
+    logdir = "tb" if is_relative else f"'{folder}/${{model.decoder_layers}}/tb'"
     args = [*zoo.arguments("hydra_transformer_lm", fairseq.data), f"hydra.sweep.dir={folder}"]
-    args += ["common.log_graph=true", "common.tensorboard_logdir=tb", "model.decoder_layers=1,3"]
-    args.remove("model.decoder_layers=2")
+    args += ["common.log_graph=true", f"common.tensorboard_logdir={logdir}"]
+    args[args.index("model.decoder_layers=2")] = "model.decoder_layers=1,3"
     fairseq.call("fairseq_cli.hydra_train", "--multirun", *args).succeeded()
-    graphs = [only_graph(folder / job / "tb/train") for job in "01"]
+    graphs = [only_graph(folder / job / "tb/train") for job in ("01" if is_relative else "13")]
     assert [len(graph.children["decoder/layers"]) for graph in graphs] == [1, 3]
 
 

@@ -277,11 +277,15 @@ def test_a_compiled_frozen_teacher_has_the_same_bits():
 
 @needs_torchscript
 def test_a_scripted_function_has_the_same_bits():
-    @torch.jit.script
     def gelu(x):
         return torch.where(x > 0, x * 0.5 * (1.0 + torch.erf(x / 1.41)), 0.1) % 3 + x
 
-    assert_same_bits(lambda: net(lambda self, x: gelu(self.a(x)), "a"))
+    def build():
+        # TorchScript optimises after a first call, which changes the bits by itself.
+        scripted = torch.jit.CompilationUnit(textwrap.dedent(inspect.getsource(gelu))).gelu
+        return net(lambda self, x: scripted(scripted(scripted(self.a(x)))), "a")
+
+    assert_same_bits(build)
 
 
 @needs_compile
