@@ -64,7 +64,8 @@ def test_the_findings_page_shows_the_real_messages(capsys):
     text = docs.page("docs/findings.md")
     first, *rest = docs.blocks(text)
     run(f"{first}\n\n{''.join(rest)}")
-    assert capsys.readouterr().out == "".join(docs.blocks(text, "text"))
+    printed = capsys.readouterr().out.replace("addmm: ", "")  # newer torch names the kernel
+    assert printed == "".join(docs.blocks(text, "text"))
 
 
 def test_links_lead_somewhere():
