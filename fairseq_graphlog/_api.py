@@ -11,8 +11,8 @@ from torch import nn
 from ._capture.binding import bind
 from ._capture.settings import Settings
 from ._capture.state import ModelState, generators_kept
-from ._collector import full_collections_postponed
 from ._graph import Finding, GraphData
+from ._headroom import headroom
 from ._log import logger
 from ._output import dot
 from ._output.table import text_table
@@ -114,7 +114,7 @@ class _Recording:
         self._graph = graph
 
 
-@full_collections_postponed()
+@headroom()
 def _trace(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, use: Callable[[Graph], None]
 ) -> Graph:

@@ -12,8 +12,8 @@ from torch import nn
 from ._analysis.build import build_graph
 from ._capture.settings import Settings
 from ._capture.watcher import Watcher
-from ._collector import full_collections_postponed
 from ._graph import Finding, GraphData, Status
+from ._headroom import headroom
 from ._log import logger
 
 
@@ -27,7 +27,7 @@ class Session:
 
     def start(self, frame: FrameType) -> None:
         self._watcher.start(frame)
-        self._running.enter_context(full_collections_postponed())
+        self._running.enter_context(headroom())
 
     def stop(self, error: BaseException | None = None) -> GraphData:
         with self._running:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ unobserved: Callable[[], ContextManager[None]] = _C.DisableTorchFunction
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_compiling", None
 ) or getattr(torch._utils, "is_compiling", _never)
+# is_compiling also holds in code that really runs while something is being compiled.
+is_traced_by_dynamo: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", is_compiling
+)
 is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _never)
 is_transformed: Callable[[Tensor], bool] = getattr(
     getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _never
@@ -88,6 +92,16 @@ def remove_mode(mode: object) -> None:
         above.append(top)
     for other in reversed(above):
         push_mode(other)
+
+
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[None]:
+    modes = [_overrides._pop_mode() for _ in active_modes()]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            push_mode(mode)
 
 
 def script_as(function: Callable[..., Any], operator: str) -> None:

@@ -33,6 +33,7 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
 _ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
+_MAX_HELPERS = 16  # a recursive function would otherwise get a box inside a box for each level
 _SET_UP_METHODS = frozenset({"__init__", "_infer_parameters", "_apply"})
 # The closure in which newer torch runs a module's hooks adds nothing to `_call_impl`'s frame.
 _RUNS_HOOKS = next(
@@ -126,8 +127,8 @@ class Place:
     """A live frame, with what it inherits from the frames that called it."""
 
     __slots__ = (
-        "block", "call", "code", "depth", "frame", "in_optimizer", "is_outside", "owner", "parent",
-        "path", "unwatched", "user",
+        "block", "call", "code", "depth", "frame", "helpers", "in_optimizer", "is_outside", "owner",
+        "parent", "path", "unwatched", "user",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: _Code, parent: Place | None, top: ModuleCall):
@@ -139,6 +140,7 @@ class Place:
         self.path: int = hash((parent.site(), id(code))) if parent else 0
         self.call: Call = parent.call if parent else top.call
         self.owner: ModuleCall = parent.owner if parent else top
+        self.helpers: int = parent.helpers if parent else 0  # boxed since the module's call
         self.block: Block | None = parent.block if parent else None
         self.unwatched: bool = parent is not None and parent.unwatched
         # An optimizer's closure is the user's step again.
@@ -255,13 +257,15 @@ class CallStack:
             place.in_optimizer = True
         elif isinstance(receiver, self._ignored):
             place.unwatched = True
-        if code.is_named and code.name not in _ENTRY_METHODS:
+        if code.is_named and code.name not in _ENTRY_METHODS and place.helpers < _MAX_HELPERS:
+            place.helpers += 1
             self._open(place, Call(code.name))
 
     def _enter_module(self, place: Place, module: nn.Module) -> None:
         name = place.code.name
         self._open(place, Call(name, through_forward=name in _ENTRY_METHODS))
         place.owner = ModuleCall(module, place.call, place.parent, place.owner, len(self._nodes))
+        place.helpers = 0
         place.owner.is_starting = name in _CALL_WRAPPERS
         self.module_calls.append(place.owner)
 

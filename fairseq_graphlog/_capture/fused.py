@@ -38,14 +38,14 @@ def fused_paths_kept(mode: object) -> Iterator[None]:
 
 
 def _has_torch_function(args: Iterable[object]) -> bool:
-    if not compat.is_compiling():
-        modes = compat.active_modes()
-        if not modes or any(mode not in _overlooked for mode in modes):
-            return bool(_original(args))
-    return any(
-        type(each) not in (torch.Tensor, torch.nn.Parameter) and hasattr(each, "__torch_function__")
-        for each in args
-    )
+    if compat.is_traced_by_dynamo():  # which cannot take a mode off the stack
+        plain = (torch.Tensor, torch.nn.Parameter)
+        return any(type(each) not in plain and hasattr(each, "__torch_function__") for each in args)
+    modes = compat.active_modes()
+    if any(mode not in _overlooked for mode in modes):
+        return bool(_original(args))
+    with compat.modes_set_aside():
+        return bool(_original(args))
 
 
 compat.script_as(_has_torch_function, "aten::has_torch_function")

@@ -140,7 +140,11 @@ class Inventory:
 
     def _modules(self) -> dict[str, nn.Module]:
         memo: set[nn.Module] = set()
-        modules = dict(self._model.named_modules(memo))
+        modules: dict[str, nn.Module] = {}
+        for name, module in self._model.named_modules(memo):
+            while name in modules:  # setattr allows an empty name, and dots
+                name += "_"
+            modules[name] = module
         for prefix, companion in self._companions.items():
             if next(companion.parameters(), None) is not None:
                 prefix = f"({prefix})" if prefix in modules else prefix

@@ -42,7 +42,7 @@ class Recorder:
         self._output_shapes: dict[int, Shape] = {}
         self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
         self._handed: dict[int, set[int]] = {}
-        self._results: list[tuple[Path, Edge]] = []
+        self._results: list[tuple[int, Path, Edge]] = []  # with the tape's length then
         self._graded: list[Edge] = []  # differentiated by autograd.grad
         self.stack.start(frame)
         if settings.inputs is not None:
@@ -182,7 +182,7 @@ class Recorder:
                 owner.exits = []  # otherwise they may be what it returns
                 self._output_shapes.setdefault(id(module), shape_of(tensors[0]))
             if module is self._model:
-                self._results += [(path, self._provenance.read(t, place)) for path, t in outputs]
+                self._note_results(outputs, place)
         is_done = not (module._forward_hooks or module._backward_hooks)  # hooks run ops too
         if is_done and owner.module is module and owner.caller is not None:
             self.stack.unwind(owner.caller.depth + 1)
@@ -197,12 +197,19 @@ class Recorder:
         if tape.losses:
             self._add_output(("loss",), tape.losses)
         else:
-            for path, edge in self._results:
+            for _, path, edge in self._results:
                 self._add_output(path or ("result",), [edge])
         self._inventory.label(tape, self.stack.module_calls, self._output_shapes, self._handed)
         inputs = (node.device for node in tape.nodes if node.kind is Kind.INPUT)
         tape.home_device = self._inventory.home_device or next(inputs, "")
         return tape
+
+    def _note_results(self, outputs: Sequence[tuple[Path, Tensor]], place: Place) -> None:
+        while self._results and self._results[-1][0] > place.owner.first_node:
+            self._results.pop()  # the model called itself
+        for path, tensor in outputs:
+            edge = self._provenance.read(tensor, place)
+            self._results.append((len(self.tape.nodes), path, edge))
 
     def _other_sources(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Tensor, place: Place

@@ -11,8 +11,8 @@ from typing import Any, Iterator
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_STRING
 
-from .._collector import full_collections_postponed
 from .._graph import GraphData
+from .._headroom import headroom
 from .graphdef import graph_def, run_metadata, with_graph_def
 from .records import record
 from .table import markdown_table
@@ -31,7 +31,7 @@ def check_destination(writer: Any, tag: str | None, step: int) -> None:
         raise TypeError(f"step must be an integer, not {step!r}")
 
 
-@full_collections_postponed()
+@headroom()
 def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.fx
 from torch import nn
 
 from fairseq_graphlog import record, trace
@@ -192,6 +193,32 @@ def test_a_module_s_name_may_hold_a_dot():
     assert drawn(graph).of_type("linear") == ["scale_0/5/linear"]
     assert graph.findings[0].message.endswith("scale_0.25 (weight, bias)")
     assert "40 parameters" in graph.summary()
+
+
+def test_a_module_s_name_may_be_empty():
+    graph = traced(net(lambda self, x: getattr(self, "")(x), ""), rows())
+    assert {"input/x", *graph.of_type("linear")} < graph.upstream("output/result")
+
+
+def test_a_deeply_recursive_function_is_not_as_deep_in_boxes():
+    def descend(x, levels):
+        return descend(x.sin() * 2 + 1, levels - 1) if levels else x
+
+    graph = traced(net(lambda self, x: descend(x, 700)), rows())
+    assert len(graph.of_type("sin")) == 700
+    assert max(name.count("/") for name in graph.nodes) < 25
+
+
+def test_only_the_outermost_call_of_a_recursive_model_gives_outputs():
+    def forward(self, x, levels=3):
+        return self(self.a(x), levels - 1) * 2 if levels else x
+
+    assert traced(net(forward, "a"), rows()).children["output"] == {"result"}
+
+
+def test_a_module_with_a_call_of_its_own_gives_outputs():
+    graph = traced(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4))), rows())
+    assert "0/linear" in graph.upstream("output/result")
 
 
 def test_a_model_that_does_nothing_still_gets_a_graph():

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import pickle
+import sys
 import threading
 import warnings
 import weakref
@@ -33,6 +34,7 @@ def attachments(model):
         [(parameter._backward_hooks, vars(parameter).copy()) for parameter in model.parameters()],
         torch.overrides.has_torch_function,
         gc.get_threshold(),
+        sys.getrecursionlimit(),
         [each for each in warnings.filters if "global hooks" in str(each)],
     )
 

@@ -311,6 +311,43 @@ def test_compiled_code_stays_whole_and_is_drawn_closed(backend, how):
     assert not drawn(graph).with_status("not run")
 
 
+def test_a_recursive_model_may_use_all_of_the_stack():
+    def forward(self, x, levels=None):
+        levels = deepest if levels is None else levels
+        return self(self.a(x).tanh(), levels - 1) if levels else x
+
+    for deepest in range(400, 0, -10):  # noqa: B007 - forward reads it
+        with contextlib.suppress(RecursionError):
+            net(forward, "a")(rows())
+            break
+    deepest -= 2
+    graph = drawn(assert_same_bits(lambda: net(forward, "a")))
+    assert "input/x" in graph.upstream("output/loss")
+
+
+def branch(self, x):
+    return torch.cond(x.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), (self.a(x),))
+
+
+def flex_attention(self, x):
+    attend = importlib.import_module("torch.nn.attention.flex_attention").flex_attention
+    with torch.no_grad():  # it has no backward pass on a CPU
+        heads = x.repeat(1, 4)[None, None]
+        attended = attend(heads, heads, heads)
+    return self.a(attended[..., :4])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="no higher-order ops on a CPU")
+@pytest.mark.parametrize("forward", [branch, flex_attention])
+def test_ops_that_compile_themselves_still_run(forward):
+    def build():
+        importlib.import_module("torch._dynamo").reset()
+        return net(forward, "a")
+
+    graph = drawn(assert_same_bits(build))
+    assert "a/weight" in graph.upstream("output/loss")
+
+
 @needs_compile
 def test_our_hooks_do_not_make_compile_warn():
     model = torch.compile(nn.Linear(4, 4), backend="eager")
