@@ -30,8 +30,12 @@ def test_a_transformer_opens_down_to_attention_and_takes_time_colours(fairseq):
             card.get_by_text(text).first.wait_for()
 
         for choice in ("Compute time", "Memory"):
+            boxes = ("encoder", "decoder", "criterion")
+            before = [board.fill(name) for name in boxes]
             board.colour_by(choice)
-            assert len({board.fill(name) for name in ("encoder", "decoder", "criterion")}) == 3
+            after = [board.fill(name) for name in boxes]
+            assert after != before
+            assert len(set(after)) > 1  # two of the times may happen to be alike
 
         board.page.goto(f"{board.address}/#text")
         board.page.get_by_text("graph", exact=True).first.wait_for()

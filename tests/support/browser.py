@@ -65,7 +65,13 @@ class Dashboard:
             self.page.wait_for_selector(f'g.node[data-name^="{scope}/"]', state="attached")
 
     def click(self, name):
-        self.node(name).locator("> g.nodeshape").dispatch_event("click")
+        # After the view has panned, as it does when a box opens, one click is swallowed.
+        for _ in range(20):
+            self.node(name).locator("> g.nodeshape").dispatch_event("click")
+            self.page.wait_for_timeout(200)
+            if "selected" in self.node(name).get_attribute("class").split():
+                return
+        raise AssertionError(f"{name} cannot be selected")
 
     def choose_tag(self, tag):
         self.page.locator("tf-graph-controls .tags-row paper-dropdown-menu").click()
