@@ -38,14 +38,7 @@ class Routed(NamedTuple):
 def leaves(child: Child) -> list[int]:
     if isinstance(child, int):
         return [child]
-    found, boxes = [], [child]
-    for box in boxes:  # which grows as it is read
-        for each in box.children:
-            if isinstance(each, int):
-                found.append(each)
-            else:
-                boxes.append(each)
-    return found
+    return [each for box in boxes_under(child) for each in box.children if isinstance(each, int)]
 
 
 def boxes_under(box: Box) -> Iterator[Box]:

@@ -58,7 +58,7 @@ def _name_children(
     counts: dict[str, int] = {}
 
     def unique(label: str) -> str:
-        base = label if label.isalnum() else _SPECIAL.sub("_", label).strip() or "_"
+        base = _SPECIAL.sub("_", label).strip() or "_"
         if not prefix and _INHERITED.fullmatch(base):
             base = f"[{base}]"
         name = base

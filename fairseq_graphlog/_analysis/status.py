@@ -16,10 +16,8 @@ def spread_status(tape: Tape) -> None:
     ran = set(tape.modules_run)
     for node in nodes:
         if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:
-            module = node.module or ""
-            while node.status not in held[module]:
+            for module in lineage(node.module or ""):
                 held[module].add(node.status)
-                module = module.rpartition(".")[0]
     ran.update(held)
     if tape.cut_short_at is not None:
         ran.update(tape.modules)

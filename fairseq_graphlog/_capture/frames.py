@@ -197,9 +197,7 @@ class CallStack:
             if id(current.f_code) != _RUNS_HOOKS:
                 new.append(current)
             current = current.f_back
-        depth = 0 if current is None else self._live[id(current)].depth + 1
-        if depth < len(self._places):
-            self.unwind(depth)
+        self.unwind(0 if current is None else self._live[id(current)].depth + 1)
         for each in reversed(new):
             place = self._push(each)
             if not place.unwatched:

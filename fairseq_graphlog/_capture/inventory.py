@@ -134,9 +134,8 @@ class Inventory:
         call.module, call.route = name, routes[key]
         if entry.is_whole:
             tape.modules_run.update(names[id(each)] for each in module.modules())
-        while call.children and name not in tape.modules_run:
-            tape.modules_run.add(name)
-            name = name.rpartition(".")[0]
+        if call.children and name not in tape.modules_run:
+            tape.modules_run.update(lineage(name))
 
     def _modules(self) -> dict[str, nn.Module]:
         memo: set[nn.Module] = set()

@@ -15,7 +15,6 @@ from . import compat
 from .tensors import is_lazy, parameter_devices
 
 _PLAIN_VALUES = (bool, int, float, str)
-_GENERATOR = torch.Generator
 
 
 @contextlib.contextmanager
@@ -34,8 +33,10 @@ def generators_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
                 restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        for value in [v for m in modules for v in vars(m).values() if type(v) is _GENERATOR]:
-            restore.callback(value.set_state, value.get_state())
+        for module in modules:
+            for value in vars(module).values():
+                if type(value) is torch.Generator:
+                    restore.callback(value.set_state, value.get_state())
         yield
 
 

@@ -15,7 +15,7 @@ _LAZY = nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 def shape_of(tensor: Tensor) -> Shape:
-    if tensor.is_nested or isinstance(tensor, _LAZY):
+    if tensor.is_nested or is_lazy(tensor):
         return None
     return tuple(map(int, tensor.shape))  # sizes may be symbolic
 

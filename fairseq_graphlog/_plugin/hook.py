@@ -14,7 +14,6 @@ from fairseq.nan_detector import NanDetector
 from .._capture.settings import Settings
 from .._graph import GraphData, Status
 from .._guarded import start_session, stop_session, warning_instead
-from .._headroom import headroom
 from .._log import logger
 from .._recording import Session
 from .flags import Request
@@ -151,7 +150,6 @@ def _run_recorded(
     )
     session = start_session(trainer.get_model(), settings, sys._getframe())
 
-    @headroom()
     def finish(error: BaseException | None) -> None:
         graph = stop_session(session, error)
         if session is not None and graph is not None:

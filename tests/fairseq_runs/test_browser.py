@@ -29,13 +29,14 @@ def test_a_transformer_opens_down_to_attention_and_takes_time_colours(fairseq):
         for text in ("multihead_attention.py:", "MultiheadAttention", "num_heads=2", "flops"):
             card.get_by_text(text).first.wait_for()
 
-        for choice in ("Compute time", "Memory"):
-            boxes = ("encoder", "decoder", "criterion")
+        boxes = ("encoder", "decoder", "criterion")
+        # Sizes are the same in every run, but two of the times may happen to be alike.
+        for choice, colours in (("Compute time", 2), ("Memory", 3)):
             before = [board.fill(name) for name in boxes]
             board.colour_by(choice)
             after = [board.fill(name) for name in boxes]
             assert after != before
-            assert len(set(after)) > 1  # two of the times may happen to be alike
+            assert len(set(after)) >= colours
 
         board.page.goto(f"{board.address}/#text")
         board.page.get_by_text("graph", exact=True).first.wait_for()

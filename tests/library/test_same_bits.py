@@ -346,6 +346,8 @@ def test_ops_that_compile_themselves_still_run(forward):
 
     graph = drawn(assert_same_bits(build))
     assert "a/weight" in graph.upstream("output/loss")
+    if forward is branch:  # under no_grad, nothing reveals what a compiled function read
+        assert "input/x" in graph.upstream("output/loss")
 
 
 @needs_compile
