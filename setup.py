@@ -12,9 +12,14 @@ setup(
     python_requires=">=3.8",
     # hydra_plugins is a namespace that other packages share, so it has no __init__.py.
     packages=[*find_packages(include=["fairseq_graphlog*"]), "hydra_plugins"],
-    package_data={"fairseq_graphlog": ["py.typed"]},
+    package_data={"fairseq_graphlog": ["py.typed", "_reports/page/*.*"]},
     install_requires=["torch>=1.13", "tensorboardX>=2.5"],
-    extras_require={"fairseq": ["fairseq>=0.12.2", "omegaconf"], "lightning": ["lightning>=2.0"]},
+    extras_require={
+        "fairseq": ["fairseq>=0.12.2", "omegaconf"],
+        "lightning": ["lightning>=2.0"],
+        "transformers": ["transformers[torch]>=4.40"],
+        "wandb": ["wandb>=0.16"],
+    },
     entry_points={"console_scripts": ["fairseq-graphlog = fairseq_graphlog._cli:main"]},
     classifiers=[
         *(f"Programming Language :: Python :: 3.{minor}" for minor in range(8, 14)),

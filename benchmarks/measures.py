@@ -22,7 +22,7 @@ from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
 from fairseq_graphlog import add_graph
-from fairseq_graphlog._plugin.install import install
+from fairseq_graphlog._trainers.fairseq.install import install
 
 from . import models
 

@@ -7,18 +7,29 @@ import sys as _sys
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from ._api import Graph, add_graph, record, trace
-    from ._plugin.mixin import GraphLogTaskMixin
+    from ._api import add_graph, record, trace
+    from ._graph import Graph, load
+    from ._leaks import check_leaks
+    from ._trainers.fairseq.mixin import GraphLogTaskMixin
 
-__all__ = ["Graph", "GraphLogTaskMixin", "add_graph", "record", "trace"]
+__all__ = ["Graph", "GraphLogTaskMixin", "add_graph", "check_leaks", "load", "record", "trace"]
+
+_HOMES = {
+    "Graph": "._graph",
+    "GraphLogTaskMixin": "._trainers.fairseq.mixin",
+    "add_graph": "._api",
+    "check_leaks": "._leaks",
+    "load": "._graph",
+    "record": "._api",
+    "trace": "._api",
+}
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that `show` and `export` start without torch.
+    # Imported on first use, so that `load`, `show` and `export` start without torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "._plugin.mixin" if name == "GraphLogTaskMixin" else "._api"
-    return getattr(_importlib.import_module(home, __name__), name)
+    return getattr(_importlib.import_module(_HOMES[name], __name__), name)
 
 
 def __dir__() -> list[str]:
@@ -26,4 +37,4 @@ def __dir__() -> list[str]:
 
 
 if _sys.modules.get("fairseq") is not None:
-    _importlib.import_module("._plugin.install", __name__).install()
+    _importlib.import_module("._trainers.fairseq.install", __name__).install()

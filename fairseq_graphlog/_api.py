@@ -1,4 +1,4 @@
-"""The library: `trace`, `add_graph`, `record` and the `Graph` that they give."""
+"""The library: `trace`, `add_graph` and `record`."""
 
 from __future__ import annotations
 
@@ -9,47 +9,14 @@ from typing import Any, Callable, Mapping
 from torch import nn
 
 from ._capture.binding import bind
+from ._capture.scopes.models import Models
 from ._capture.settings import Settings
 from ._capture.state import ModelState, generators_kept
-from ._graph import Finding, GraphData
+from ._graph import Graph
 from ._headroom import headroom
 from ._log import logger
-from ._output import dot
-from ._output.table import text_table
-from ._output.writing import check_destination, write_graph
-from ._recording import Session, check_model
-
-
-class Graph:
-    """What a model did in one call or step. `trace`, `add_graph` and `record` make it."""
-
-    def __init__(self, _data: GraphData) -> None:
-        self._data = _data
-
-    @property
-    def findings(self) -> tuple[Finding, ...]:
-        """What is wrong, as records of `kind`, `module`, `op`, `source` and `message`."""
-        return self._data.findings
-
-    def write(self, writer: Any, tag: str | None = None, step: int = 0) -> None:
-        """Write to torch's or tensorboardX's SummaryWriter: as the run's graph, or under `tag`."""
-        check_destination(writer, tag, step)
-        write_graph(writer, self._data, step, as_run_graph=tag is None, tag=tag)
-
-    def summary(self) -> str:
-        """Return a table with one row for each module, then the totals and the findings."""
-        return text_table(self._data)
-
-    def __repr__(self) -> str:
-        kind, nodes = self._data.modules[""].type, len(self._data.nodes)
-        return f"<Graph of {kind}: {nodes} nodes, {len(self.findings)} findings>"
-
-    def _repr_svg_(self) -> str | None:
-        try:
-            return dot.render(dot.dot_source(self._data), "svg").decode()
-        except dot.GraphvizError as error:
-            logger.warning("%s", error)
-            return None
+from ._reports.events.writing import check_destination
+from ._session import Session, check_model, log_findings
 
 
 def trace(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Graph:
@@ -75,12 +42,17 @@ def add_graph(
     return _trace(model, args, kwargs, lambda graph: graph.write(writer, tag, step))
 
 
-def record(model: nn.Module) -> _Recording:
-    """Watch the `with` block, its backward pass included, and change nothing in it."""
-    return _Recording(check_model(model))
+def record(model: nn.Module | Mapping[str, nn.Module]) -> _Recording:
+    """Watch the `with` block, its backward pass included, and change nothing in it.
+
+    Several models, such as a student and its teacher, go in as a mapping from their names.
+    """
+    return _Recording(Models(model) if isinstance(model, Mapping) else check_model(model))
 
 
 class _Recording:
+    """The `with` block of `record`."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._session: Session | None = None
@@ -122,7 +94,7 @@ def _trace(
     call = bind(model, args, kwargs).on_model_device(modules)
     state = ModelState(modules)
     settings = Settings(
-        trains=False,
+        is_real_step=False,
         inputs=call.named_inputs,
         before_write=state.before_write,
         before_backward=state.before_backward,
@@ -151,7 +123,7 @@ def _conclude(
         data = session.stop(error)
         graph = Graph(data)
         if error is None or isinstance(error, Exception):
-            session.report(data)
+            log_findings(data.findings)
             use(graph)
     except Exception as fault:
         if error is None:

@@ -1,125 +1,79 @@
-"""The graph as it is drawn and stored: plain data, no tensors."""
+"""The public `Graph`, and `load`. Nothing here imports torch."""
 
 from __future__ import annotations
 
-import functools
-import sys
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Optional, Tuple
+import os
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Mapping
 
-Edge = Tuple[int, int]  # a node's index, and which of its outputs
-Shape = Optional[Tuple[int, ...]]  # None for a tensor that has no single shape
-
-# For the dataclasses that a step makes by the thousand.
-SLOTS = {"slots": True} if sys.version_info >= (3, 10) else {}
-
-
-class Kind(str, Enum):
-    OP = "op"
-    INPUT = "input"
-    OUTPUT = "output"
-    PARAMETER = "parameter"
-    CONSTANT = "constant"  # a buffer, or any other tensor that no recorded op made
-    MODULE = "module"  # stands for a module that did not run and has no parameters
+from ._data.findings import Finding
+from ._data.graph import GraphData
+from ._log import logger
+from ._reports import files
+from ._reports.events.reading import read_graph
+from ._reports.modules import ModuleRecord, module_records
+from ._reports.picture import dot
+from ._reports.table import text_table
 
 
-class Status(str, Enum):
-    """In rising order of importance: a node that merges several takes the last."""
+class Graph:
+    """What a model did in one call or step. `trace`, `add_graph`, `record` and `load` make it."""
 
-    OK = "ok"
-    FROZEN = "frozen"
-    NOT_RUN = "not run"
-    ZERO_GRADIENT = "zero gradient"
-    NO_GRADIENT = "no gradient"
-    NAN = "NaN"
-    FAILED = "failed"
+    def __init__(self, _data: GraphData) -> None:
+        self._data = _data
+        self._modules: dict[str, ModuleRecord] | None = None
 
     @property
-    def rank(self) -> int:
-        return _STATUS_RANKS[self]
+    def findings(self) -> tuple[Finding, ...]:
+        """What is wrong, as frozen records."""
+        return self._data.findings
 
     @property
-    def is_fault(self) -> bool:
-        return self.rank > Status.NOT_RUN.rank
+    def modules(self) -> Mapping[str, ModuleRecord]:
+        """Each module's numbers, in the order of `named_modules()`. "" is the model."""
+        if self._modules is None:
+            self._modules = module_records(self._data)
+        return MappingProxyType(self._modules)
+
+    def write(self, writer: Any, tag: str | None = None, step: int = 0) -> None:
+        """Write to torch's or tensorboardX's SummaryWriter: as the run's graph, or under `tag`."""
+        from ._reports.events import writing  # tensorboardX imports torch
+
+        writing.check_destination(writer, tag, step)
+        writing.write_graph(writer, self._data, step, as_run_graph=tag is None, tag=tag)
+
+    def summary(self, depth: int | None = None) -> str:
+        """Return a table with one row for each module, then the totals and the findings."""
+        return text_table(self._data, _checked_depth(depth))
+
+    def save(
+        self, path: str | os.PathLike[str], depth: int | None = None, module: str | None = None
+    ) -> None:
+        """Write a picture, a page or the numbers, as the file's extension says."""
+        files.save(self._data, Path(path), _checked_depth(depth), module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph, (self._data,)
+
+    def __repr__(self) -> str:
+        kind, nodes = self._data.modules[""].type, len(self._data.nodes)
+        return f"<Graph of {kind}: {nodes} nodes, {len(self.findings)} findings>"
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return files.content(self._data, "svg").decode()
+        except dot.GraphvizError as error:
+            logger.warning("%s", error)
+            return None
 
 
-_STATUS_RANKS = {status: rank for rank, status in enumerate(Status)}
+def load(path: str | os.PathLike[str], step: int | None = None, tag: str | None = None) -> Graph:
+    """Read the newest graph of a folder or an event file, or that of this step or tag."""
+    return Graph(read_graph(Path(path), step, tag))
 
 
-class BoxKind(str, Enum):
-    MODULE = "module"  # one call of a module
-    CONTAINER = "container"  # a module that is not called itself, such as a ModuleList
-    FUNCTION = "function"
-    LOOP = "loop"
-    GROUP = "group"
-    BOOKKEEPING = "bookkeeping"
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing that is wrong with the model, and where."""
-
-    kind: str
-    module: str
-    op: str
-    source: str
-    message: str
-
-
-@dataclass(eq=False, **SLOTS)
-class Node:
-    op: str
-    kind: Kind = Kind.OP
-    name: str = ""
-    inputs: list[Edge] = field(default_factory=list)
-    shapes: tuple[Shape, ...] = ()
-    dtypes: tuple[str, ...] = ()
-    device: str = ""
-    module: str | None = None  # None outside the model
-    parameter: str | None = None
-    source: str = ""
-    arguments: str = ""
-    flops: int | None = None
-    uncounted: bool = False  # heavy, but its FLOPs are not known
-    inferred: bool = False
-    repeats: int = 1
-    nanoseconds: int = 0
-    output_bytes: int = 0
-    status: Status = Status.OK
-
-
-@dataclass
-class ModuleInfo:
-    type: str
-    output_shape: Shape = None
-    parameters: int = 0  # its own; a tied weight belongs to its first owner
-    trainable: int = 0
-    is_companion: bool = False  # trained with the model but no part of it, as a criterion
-    status: Status = Status.OK
-
-
-@dataclass
-class BoxInfo:
-    kind: BoxKind
-    label: str
-    module: str | None = None
-
-
-@dataclass
-class GraphData:
-    nodes: list[Node]
-    modules: dict[str, ModuleInfo]  # in the order of named_modules()
-    boxes: dict[str, BoxInfo]  # by scope name
-    findings: tuple[Finding, ...] = ()
-    cut_short_at: int | None = None
-
-
-@functools.lru_cache(maxsize=4096)
-def lineage(module: str) -> tuple[str, ...]:
-    """Return a module's name, then its parent's, and so on up to the root's ""."""
-    return (module, *lineage(module.rpartition(".")[0])) if module else ("",)
-
-
-def format_shape(shape: Shape) -> str:
-    return "[?]" if shape is None else f"[{', '.join(map(str, shape))}]"
+def _checked_depth(depth: int | None) -> int | None:
+    if depth is not None and (type(depth) is not int or depth < 1):
+        raise ValueError(f"depth must be None or a whole number from 1 up, not {depth!r}")
+    return depth

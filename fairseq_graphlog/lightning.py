@@ -7,16 +7,17 @@ import importlib.util as _util
 import sys as _sys
 import typing as _typing
 
-from . import _guarded
+from . import _session
 from ._capture import containers as _containers
 from ._capture import settings as _settings
 from ._log import logger as _logger
-from ._output import writing as _writing
+from ._reports.events import writing as _writing
+from ._trainers import guarded as _guarded
 
 if _typing.TYPE_CHECKING:
     from typing import Any
 
-    from ._recording import Session
+    from ._session import Session
 
 __all__ = ["GraphLogCallback"]
 
@@ -73,7 +74,7 @@ class GraphLogCallback(*(package.Callback for package in _LIGHTNING)):  # type: 
         if not any(node.module is not None and node.inputs for node in graph.nodes) and not error:
             self._is_due = True  # the batch was skipped
             return
-        session.report(graph)
+        _session.log_findings(graph.findings)
         with _guarded.warning_instead("write the graph"):
             for each in _tensorboard_loggers(trainer):
                 _writing.write_graph(

@@ -1,1 +1,1 @@
-"""Everything that touches torch: it turns a running step into a tape."""
+"""Everything that touches torch: it turns a running step into a recording."""

@@ -9,9 +9,9 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from . import compat
-from .frames import local_variables
+from .compat import private
 from .ops import Op
+from .scopes.stack import local_variables
 
 _MAX_TEXT = 24
 _MAX_SIZES = 8
@@ -110,7 +110,7 @@ def _builtin_parameters(name: str, types: tuple[type, ...]) -> tuple[str, ...]:
 def _schemas(name: str) -> list[list[tuple[str, str]]]:
     return [
         [(each.name, str(each.type)) for each in schema.arguments if not each.kwarg_only]
-        for schema in compat.operator_schemas(name)
+        for schema in private.operator_schemas(name)
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from . import compat
+from .compat import private
 from .containers import Path, find_tensors, moved_to
 from .tensors import parameter_devices
 
@@ -116,11 +116,11 @@ def _net_input(batch: Any) -> Mapping[str, Any] | None:
 
 
 def _signature(model: Any) -> Signature:
-    while compat.is_compiled_wrapper(model) or isinstance(
+    while private.is_compiled_wrapper(model) or isinstance(
         model, nn.parallel.DistributedDataParallel
     ):
         model = next(model.children())
-    schema = getattr(model.forward, "schema", None) if compat.is_scripted(model) else None
+    schema = getattr(model.forward, "schema", None) if private.is_scripted(model) else None
     if schema is not None:
         return Signature(
             [

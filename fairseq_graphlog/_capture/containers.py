@@ -8,7 +8,7 @@ import enum
 import itertools
 import logging
 import types
-from typing import Any, Iterable, Iterator, Mapping, Tuple
+from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -19,6 +19,7 @@ Path = Tuple[str, ...]
 _MAX_ITEMS = 200_000
 _MAX_ITEMS_PER_CONTAINER = 10_000
 _MAX_PATH_LENGTH = 12
+_MAX_CANDIDATES = 64
 
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _CLOSED = (
@@ -45,6 +46,28 @@ def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Ten
             if isinstance(item, Tensor):
                 found.append((path, item))
     return found
+
+
+def main_output(result: object, tensors: Sequence[Tensor]) -> Tensor:
+    """Choose among a result's tensors: the first that is neither a mask, a length nor a scalar."""
+    if len(tensors) == 1:
+        return tensors[0]
+    known, pending, ordered = set(map(id, tensors)), [result], []
+    while pending and len(ordered) < _MAX_CANDIDATES:
+        item = pending.pop()
+        if isinstance(item, Tensor):
+            ordered += [item] * (id(item) in known)
+        elif type(item) not in _SCALARS and not isinstance(item, _CLOSED) and id(item) not in known:
+            known.add(id(item))
+            pending += [each for _, each in itertools.islice(_contents(item), _MAX_CANDIDATES)][
+                ::-1
+            ]
+
+    def rank(tensor: Tensor) -> tuple[bool, bool, bool, bool]:
+        is_real = tensor.is_floating_point() or tensor.is_complex()
+        return tensor.numel() > 1, is_real, tensor.requires_grad, tensor.dim() > 1
+
+    return max(ordered or tensors, key=rank)
 
 
 def moved_to(root: Any, device: Any) -> Any:

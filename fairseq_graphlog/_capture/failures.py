@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from .._graph import Edge, format_shape
-from .._tape import Call, Failure, TapeNode
+from .._data.graph import Edge, format_shape
+from .._data.recording import Call, Failure, RecordedNode, Recording
 from .arguments import describe_arguments
-from .autograd import AutogradWatch
-from .frames import CallStack
-from .ledger import Ledger
+from .dataflow.autograd import AutogradWatch
+from .dataflow.producers import Producers
 from .ops import Started
+from .scopes.stack import CallStack
 from .tensors import shape_of, short_name
 
 _MAX_MESSAGE = 300
@@ -21,13 +21,16 @@ class _Raised(NamedTuple):
 
     error: tuple[int, str]  # the error itself would keep its frames' tensors alive
     call: Call
-    node: TapeNode | None  # None for the backward pass
+    node: RecordedNode | None  # None for the backward pass
     operands: list[tuple[Edge, str, str]]
 
 
 class FailureWatch:
-    def __init__(self, ledger: Ledger, autograd: AutogradWatch) -> None:
-        self._ledger = ledger
+    """Remembers the last op that raised, in case its error ends the step."""
+
+    def __init__(self, recording: Recording, producers: Producers, autograd: AutogradWatch) -> None:
+        self._nodes = recording.nodes
+        self._producers = producers
         self._autograd = autograd
         self._last: _Raised | None = None
 
@@ -37,7 +40,8 @@ class FailureWatch:
         op, place, tensors, edges, _ = started
         node = None
         if not op.is_backward or self._autograd.last_reached is None:
-            node = TapeNode(op.name, inputs=list(dict.fromkeys(edges)), source=place.source())
+            node = RecordedNode(op.name, inputs=tuple(dict.fromkeys(edges)))
+            node.source, node.location = place.source()
             node.arguments = describe_arguments(op, args, kwargs)
             node.device = short_name(tensors[0].device) if tensors else ""
         operands = [
@@ -47,7 +51,7 @@ class FailureWatch:
         self._last = _Raised(_identify(error), place.call, node, operands)
 
     def conclude(self, error: Exception, stack: CallStack) -> Failure:
-        nodes, traceback = self._ledger.tape.nodes, error.__traceback__
+        nodes, traceback = self._nodes, error.__traceback__
         raised = self._last if self._last and self._last.error in _causes(error) else None
         in_backward = raised is not None and raised.node is None
         if raised is not None and raised.node is not None:
@@ -59,7 +63,7 @@ class FailureWatch:
             place = stack.locate(traceback.tb_frame)
             in_backward = not place.is_watched and self._autograd.last_reached is not None
             if not in_backward:
-                self._ledger.add_op("raise", [], place)
+                self._producers.add_op("raise", [], place)
         index = self._autograd.last_reached if in_backward else len(nodes) - 1
         assert index is not None
         operands = raised.operands if raised else []
@@ -85,7 +89,7 @@ def _causes(error: BaseException) -> list[tuple[int, str]]:
     return causes
 
 
-def _operand(source: TapeNode, text: str, device: str) -> str:
+def _operand(source: RecordedNode, text: str, device: str) -> str:
     return f"{source.name} {text} on {device}".lstrip()
 
 

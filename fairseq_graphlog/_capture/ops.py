@@ -7,9 +7,10 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .._graph import Edge
-from .._tape import Role
-from .frames import Place
+from .._data.graph import Edge
+from .._data.recording import Role
+from .compat import private
+from .scopes.stack import StackFrame
 
 
 def _names(text: str) -> frozenset[str]:
@@ -70,8 +71,8 @@ class Op:
         self.is_one_by_one = name in _ONE_BY_ONE
         self.keeps_memory = name in _KEEPS_MEMORY
         self.role = _role(name)
-        qualified = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", None)
-        self.is_custom = isinstance(qualified, str) and not qualified.startswith("aten::")
+        qualified = private.qualified_name(func)
+        self.is_custom = qualified is not None and not qualified.startswith("aten::")
         self._in_place = (
             (name.endswith("_") and not is_dunder)
             or name in _AUGMENTED
@@ -113,7 +114,7 @@ class Started(NamedTuple):
     """An op that is about to run."""
 
     op: Op
-    place: Place
+    place: StackFrame
     tensors: list[Tensor]  # those that it reads
     edges: list[Edge]  # where each of them comes from
     written: list[Tensor]

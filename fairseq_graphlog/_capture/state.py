@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._log import logger
-from . import compat
+from .compat import private
 from .tensors import is_lazy, parameter_devices
 
 _PLAIN_VALUES = (bool, int, float, str)
@@ -48,7 +48,7 @@ class _SavedTensor:
         self.data = tensor.data  # an alias, which outlives `tensor.data = ...`
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
-        self.version = compat.version_of(tensor)
+        self.version = private.version_of(tensor)
         self.values: Tensor | None = None
 
     def copy_values(self) -> None:
@@ -64,7 +64,11 @@ class _SavedTensor:
                 data.copy_(values)
         if _layout(tensor) != _layout(data):
             tensor.data, changed = data, True
-        if not self.requires_grad and tensor.grad_fn is not None and tensor._base is None:
+        if (
+            not self.requires_grad
+            and tensor.grad_fn is not None
+            and private.base_of(tensor) is None
+        ):
             tensor.detach_()  # a buffer that was updated in place from an activation
         if tensor.is_leaf:
             if tensor.requires_grad != self.requires_grad:
@@ -79,7 +83,12 @@ class ModelState:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = [
-            (module, vars(module).copy(), dict(module._parameters), dict(module._buffers))
+            (
+                module,
+                vars(module).copy(),
+                dict(private.parameters_of(module)),
+                dict(private.buffers_of(module)),
+            )
             for module in modules
         ]
         self._saved: dict[int, _SavedTensor] = {}
@@ -95,7 +104,7 @@ class ModelState:
                     saved.copy_values()
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
-        with compat.unobserved():
+        with private.unobserved():
             for tensor in tensors:
                 for saved in self._by_storage.get(_storage_key(tensor), ()):
                     saved.copy_values()
@@ -110,7 +119,10 @@ class ModelState:
             if "training" in attributes:
                 vars(module)["training"] = attributes["training"]
             was_changed = False
-            stores: Any = ((module._parameters, parameters), (module._buffers, buffers))
+            stores: Any = (
+                (private.parameters_of(module), parameters),
+                (private.buffers_of(module), buffers),
+            )
             for store, before in stores:
                 for name, tensor in before.items():
                     if tensor is None or id(tensor) not in self._saved:
@@ -133,7 +145,7 @@ class ModelState:
 
     @staticmethod
     def _warn_if_lost(module: nn.Module, name: str, saved: _SavedTensor) -> None:
-        was_written = compat.version_of(saved.tensor) != saved.version
+        was_written = private.version_of(saved.tensor) != saved.version
         if was_written and saved.values is None and not saved.data.is_meta:
             logger.warning(
                 "%s.%s was written to by code that cannot be watched, and was not put back",
@@ -143,15 +155,15 @@ class ModelState:
 
 
 def _storage_key(tensor: Tensor) -> int:
-    storage = compat.storage_of(tensor)
-    return id(tensor) if storage is None else int(storage._cdata)
+    storage = private.storage_of(tensor)
+    return id(tensor) if storage is None else int(private.address_of(storage))
 
 
 def _layout(tensor: Tensor) -> object:
-    storage = compat.storage_of(tensor)
+    storage = private.storage_of(tensor)
     if storage is None or tensor.is_nested:
         return None
-    return storage._cdata, tensor.dtype, tensor.shape, tensor.stride()
+    return private.address_of(storage), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _same_values(one: Tensor, other: Tensor) -> bool:

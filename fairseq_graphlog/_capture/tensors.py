@@ -9,7 +9,8 @@ from typing import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._graph import Node, Shape
+from .._data.graph import Node, Shape
+from .compat import private
 
 _LAZY = nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
@@ -25,7 +26,12 @@ def size_of(tensor: Tensor) -> int:
 
 
 def parameter_devices(modules: Sequence[nn.Module]) -> set[torch.device]:
-    return {p.device for module in modules for p in module._parameters.values() if p is not None}
+    return {
+        p.device
+        for module in modules
+        for p in private.parameters_of(module).values()
+        if p is not None
+    }
 
 
 def is_parameter(tensor: Tensor) -> bool:

@@ -7,7 +7,6 @@ import inspect
 import os
 import sys
 import threading
-import time
 from types import FrameType, FunctionType
 from typing import Any, Callable, Mapping, Sequence, TypeVar
 
@@ -15,17 +14,18 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .._data.recording import Recording, Role
 from .._log import logger
-from .._tape import Role, Tape
-from . import compat, settings
+from . import settings
 from .arguments import dropped_arguments
-from .frames import local_variables
-from .fused import fused_paths_kept
-from .gaps import GapMode, gaps_can_be_watched
-from .hooks import module_hooks
-from .indexing import indexing_is_hidden
+from .compat import private
+from .compat.fused import fused_paths_kept
+from .compat.gaps import GapMode, gaps_can_be_watched
+from .compat.hooks import module_hooks
+from .dataflow.indexing import indexing_is_hidden
 from .ops import Op
 from .recorder import Recorder
+from .scopes.stack import local_variables
 
 _T = TypeVar("_T")
 
@@ -44,7 +44,7 @@ class Watcher(TorchFunctionMode):
         self._ops: dict[object, Op] = {}
         self._attached = contextlib.ExitStack()
         self._recorder: Recorder | None = None
-        watches_gaps = not options.trains and gaps_can_be_watched()
+        watches_gaps = not options.is_real_step and gaps_can_be_watched()
         self._gaps = GapMode(self._run_unseen) if watches_gaps else None
         self._fault: Exception | None = None
         self._listening = False
@@ -55,23 +55,23 @@ class Watcher(TorchFunctionMode):
 
     def start(self, frame: FrameType) -> None:
         """Begin to watch; `frame` is the code that runs the step."""
-        with compat.unobserved():
+        with private.unobserved():
             self._recorder = Recorder(self._model, self._options, frame)
         with contextlib.ExitStack() as attached:
-            attached.callback(self._recorder.autograd.remove_hooks)
+            attached.callback(self._recorder.probes.close)
             attached.enter_context(module_hooks(self._before_module, self._after_module))
-            if self._options.trains:
+            if self._options.is_real_step:
                 attached.enter_context(fused_paths_kept(self))
             else:
-                attached.enter_context(compat.run_compiled_code_eagerly())
+                attached.enter_context(private.run_compiled_code_eagerly())
             if self._gaps is not None:
                 attached.enter_context(self._gaps.listening())
-            attached.callback(compat.remove_mode, self)
-            compat.push_mode(self)
+            attached.callback(private.remove_mode, self)
+            private.push_mode(self)
             self._attached = attached.pop_all()
         self._listening = True
 
-    def stop(self, error: BaseException | None) -> Tape:
+    def stop(self, error: BaseException | None) -> Recording:
         """Remove all that was attached. Raises what went wrong in the recorder, if anything."""
         self._listening = False
         self._attached.close()
@@ -81,7 +81,7 @@ class Watcher(TorchFunctionMode):
         try:
             if fault is not None:
                 raise RuntimeError(f"recording failed: {fault!r}") from fault
-            with compat.unobserved():
+            with private.unobserved():
                 return recorder.finish(error)
         finally:
             recorder.stack.unwind(0)
@@ -95,7 +95,7 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if compat.is_compiling():
+        if private.is_compiling():
             return func(*args, **kwargs)
         if type(func) is FunctionType:
             with contextlib.suppress(Exception):
@@ -124,7 +124,7 @@ class Watcher(TorchFunctionMode):
             self._listening
             and threading.get_ident() == self._thread
             and os.getpid() == self._process
-            and not compat.is_jit_tracing()
+            and not private.is_jit_tracing()
         )
 
     def _op(self, func: Callable[..., Any]) -> Op | None:
@@ -152,14 +152,12 @@ class Watcher(TorchFunctionMode):
             started = self._record(Recorder.before_op, op, args, kwargs, frame)
             if started is None:
                 return func(*args, **kwargs)
-            begin = time.perf_counter_ns()
             try:
                 result = func(*args, **kwargs)
             except Exception as error:
                 self._record(Recorder.op_raised, started, args, kwargs, error)
                 raise
-            elapsed = time.perf_counter_ns() - begin
-            self._record(Recorder.after_op, started, args, kwargs, result, elapsed, variant)
+            self._record(Recorder.after_op, started, args, kwargs, result, variant)
             return result
         finally:
             self._listening = True
@@ -179,12 +177,12 @@ class Watcher(TorchFunctionMode):
         if recorder is None or self._fault is not None:
             return None
         if recorder.op_count >= settings.MAX_OPS:
-            recorder.tape.cut_short_at = settings.MAX_OPS
+            recorder.recording.cut_short_at = settings.MAX_OPS
             recorder.stack.unwind(0)
             return None
         was_listening, self._listening = self._listening, False
         try:
-            with compat.unobserved():
+            with private.unobserved():
                 return method(recorder, *args)
         except Exception as fault:  # noqa: BLE001 - raised again by stop()
             self._fault = _without_variables(fault)
@@ -194,11 +192,11 @@ class Watcher(TorchFunctionMode):
             self._listening = was_listening
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not compat.is_compiling() and self._is_listening():
+        if not private.is_compiling() and self._is_listening():
             self._record(Recorder.before_module, module, args, sys._getframe(1))
 
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if not compat.is_compiling() and self._is_listening():
+        if not private.is_compiling() and self._is_listening():
             self._record(Recorder.after_module, module, args, output, sys._getframe(1))
 
     def _look_for_backward(self, frame: FrameType | None) -> None:
@@ -226,7 +224,7 @@ class Watcher(TorchFunctionMode):
             self._unseen_in_a_row += 1
             return self._run(op, func, args, kwargs, frame, self._unseen_in_a_row)
         # torch makes these for itself, as when it saves a tensor for the backward pass.
-        with compat.unobserved():
+        with private.unobserved():
             copy = func(*args, **kwargs)
         self._record(Recorder.alias, args[0], copy)
         return copy

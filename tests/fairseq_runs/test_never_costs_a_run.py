@@ -28,9 +28,9 @@ def assert_one_warning_and_no_harm(run, unwatched, words):
     [
         "_capture.recorder:BoundCall:0",
         "_capture.recorder:describe_arguments:40",
-        "_capture.inventory:size_of:0",
-        "_analysis.build:fold_loops:0",
-        "_output.writing:graph_def:0",
+        "_capture.scopes.inventory:size_of:0",
+        "_view.build:fold_loops:0",
+        "_reports.events.writing:graph_def:0",
     ],
 )
 def test_a_fault_of_ours_is_one_warning(fairseq, unwatched, where):

@@ -11,7 +11,7 @@ from tensorboardX import RecordWriter, SummaryWriter
 from torch import nn
 
 from fairseq_graphlog import GraphLogTaskMixin, add_graph, record, trace
-from fairseq_graphlog._output import records
+from fairseq_graphlog._reports.events import records
 from tests.support.events import drawn, only_graph, read_events, run_graphs, summaries
 from tests.support.models import net, rows, traced
 

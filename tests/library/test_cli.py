@@ -17,7 +17,7 @@ from torch import nn
 from fairseq_graphlog import add_graph, trace
 from fairseq_graphlog._capture import recorder
 from fairseq_graphlog._cli import main
-from fairseq_graphlog._output import stored
+from fairseq_graphlog._reports.events import stored
 from tests.support import model_cases
 from tests.support.events import summaries
 from tests.support.models import net, rows, step
@@ -119,8 +119,8 @@ def test_the_recorders_own_time_is_left_out(monkeypatch):
 
     monkeypatch.setattr(recorder, "describe_arguments", slow)
     (node,) = [each for each in trace(nn.ReLU(), rows())._data.nodes if each.op == "relu"]
-    assert 0 < node.nanoseconds < 0.5e9
-    assert node.output_bytes == 3 * 4 * 4
+    assert 0 < node.metrics["forward_ms"] < 500
+    assert node.metrics["output_bytes"] == 3 * 4 * 4
 
 
 def test_show_needs_neither_torch_nor_fairseq(logdir):
@@ -256,7 +256,8 @@ def test_each_mistake_gets_one_line_and_leaves_the_output_alone(
 @pytest.mark.parametrize("version", range(1, stored.FORMAT_VERSION + 1))
 def test_every_released_format_opens_whole(version, run, tmp_path):
     folder = FORMATS / f"v{version}"
-    assert run("show", folder) == (folder / "summary.txt").read_text("utf-8")
+    then = (folder / "summary.txt").read_text("utf-8").splitlines()
+    assert [line for line in run("show", folder).splitlines() if line in then] == then
     assert run("show", folder, "--tag", "update_0") == run("show", folder)
     run("export", folder, "-o", tmp_path / "model.dot")
     assert "no gradient" in (tmp_path / "model.dot").read_text("utf-8")

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import record, trace
-from fairseq_graphlog._capture.gaps import gaps_can_be_watched
-from fairseq_graphlog._capture.indexing import indexing_is_hidden
+from fairseq_graphlog._capture.compat.gaps import gaps_can_be_watched
+from fairseq_graphlog._capture.dataflow.indexing import indexing_is_hidden
 from tests.support.events import drawn
 from tests.support.models import line_of, needs_torchscript, net, rows, step, traced
 

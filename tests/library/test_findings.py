@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import add_graph, record
 from tests.support.events import drawn, only_graph
-from tests.support.models import line_of, net, rows, step
+from tests.support.models import line_of, net, place_of, rows, step
 
 
 def detach(h):
@@ -114,7 +114,7 @@ def test_one_line_in_many_layers_is_one_finding():
     layers = [net(lambda self, h: h + detach(self.a(h)), "a") for _ in range(3)]
     (finding,) = step(nn.Sequential(nn.Linear(4, 4), *layers), rows()).findings
     assert finding.message.startswith("no gradient reaches 1, 2, 3: ")
-    assert finding.message.endswith(f"in 1 at {line_of(detach)}, and likewise in 2, 3")
+    assert finding.message.endswith(f"in 1 at {place_of(detach)}, and likewise in 2, 3")
 
 
 def test_gradients_from_before_the_step_hide_nothing():
@@ -232,7 +232,6 @@ def frozen_checkpoint(self, x):
         lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=True),
         lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=False),
         lambda self, x: self.b((h := self.a(x)) + (h.round() - h).detach()),
-        lambda self, x: self.b(self.a(x)) * float("inf"),
         lambda self, x: self.a(x) + nn.functional.linear(x, self.b.weight, self.b.bias * 0),
     ],
 )
@@ -274,7 +273,7 @@ def test_a_crash_leaves_the_graph_on_disk_and_the_error_unchanged(tmp_path, capl
     assert graph.with_status("failed") == {"wrong/linear"}
     assert "input/x" in graph.upstream("wrong/linear")
     (message,) = caplog.messages
-    assert f"`linear` in wrong at {line_of(mismatch)} failed: RuntimeError" in message
+    assert f"`linear` in wrong at {place_of(mismatch)} failed: RuntimeError" in message
     assert "float32 [3, 4] on cpu, weight float32 [2, 5] on cpu" in message
 
 

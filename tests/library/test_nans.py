@@ -7,14 +7,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._recording import Session
+from fairseq_graphlog._session import Session
 from tests.support.models import net, rows
 
 
 def search(fault, x=None, spoil=lambda model: None):
     model = net(lambda self, x: self.b(x) + fault(self.a(x)), "a", "b")
     spoil(model)
-    session = Session(model, Settings(finds_nans=True))
+    session = Session(model, Settings())
     x = rows() if x is None else x
     session.start(sys._getframe())
     try:

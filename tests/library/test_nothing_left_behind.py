@@ -130,7 +130,7 @@ def test_the_library_raises_a_fault_of_its_own_after_the_step(watch, monkeypatch
     finished = []
     model = net(lambda self, x: (self.a(x), finished.append(True))[0], "a")
     before = attachments(model)
-    monkeypatch.setattr(recorder.flops, "count", lambda *_: 1 / 0)
+    monkeypatch.setattr(recorder, "describe_arguments", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="recording failed: ZeroDivisionError"):
         watch(model, rows())
     assert finished == [True]

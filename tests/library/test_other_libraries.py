@@ -9,7 +9,7 @@ from torch import distributions, nn
 
 from fairseq_graphlog import add_graph, trace
 from tests.support.events import drawn, only_graph, run_graphs
-from tests.support.models import line_of, net, rows
+from tests.support.models import line_of, net, place_of, rows
 
 
 def assert_whole(graph, model):
@@ -150,7 +150,7 @@ def test_the_callback_gives_the_findings(lightning, tmp_path, caplog):
     with pytest.raises(RuntimeError, match="invalid for input"):
         fit(lightning, lightning_module(lightning, "shape"), tmp_path / "crash")
     cut, crash = warnings_of(caplog)
-    assert cut.endswith(f"`detach` at {line_of(training_step, '# cut')}")
+    assert cut.endswith(f"`detach` at {place_of(training_step, '# cut')}")
     assert line_of(training_step, "# crash") in crash
     assert only_graph(tmp_path / "crash").with_status("failed") == {"view"}
     assert torch.overrides._get_current_function_mode() is None

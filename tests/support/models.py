@@ -42,3 +42,8 @@ def line_of(function, marker="# here"):
     lines, first = inspect.getsourcelines(function)
     (offset,) = [number for number, line in enumerate(lines) if marker in line]
     return f"{os.path.basename(inspect.getsourcefile(function))}:{first + offset}"
+
+
+def place_of(function, marker="# here"):
+    """Return that line as messages give it, with the file's path inside its package."""
+    return "/".join([*function.__module__.split(".")[:-1], line_of(function, marker)])

@@ -146,4 +146,4 @@ def planted_line(marker):
     """Return `file:line` of a fault in the user dir that `Fairseq.planted` trains with."""
     lines = _USER_DIR.read_text().splitlines()
     (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f"# {marker}")]
-    return f"__init__.py:{number}"
+    return f"my_models/__init__.py:{number}"

@@ -1,1 +1,0 @@
-"""Pure functions that turn a tape into a graph, and add a graph up."""

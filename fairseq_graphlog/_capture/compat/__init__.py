@@ -1,0 +1,1 @@
+"""Every private call into torch, and every change to the process."""

@@ -1,0 +1,51 @@
+"""Keeps the fused path of torch's attention modules, whose results differ from the plain one.
+
+They refuse it whenever `torch.overrides.has_torch_function` sees a mode, so during a real
+step that function overlooks ours. Stepping out of the mode in a module hook would miss a
+direct call of `.forward()`, and an exception would leave the rest of the step unwatched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any, Iterable, Iterator
+
+import torch
+
+from . import private
+
+FUSED_OPS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+
+_overrides: Any = torch.overrides
+_original = _overrides.has_torch_function
+_lock = threading.Lock()
+_overlooked: list[object] = []
+
+
+@contextlib.contextmanager
+def fused_paths_kept(mode: object) -> Iterator[None]:
+    with _lock:
+        _overlooked.append(mode)
+        _overrides.has_torch_function = _has_torch_function
+    try:
+        yield
+    finally:
+        with _lock:
+            _overlooked.remove(mode)
+            if not _overlooked:
+                _overrides.has_torch_function = _original
+
+
+def _has_torch_function(args: Iterable[object]) -> bool:
+    if private.is_traced_by_dynamo():  # which cannot take a mode off the stack
+        plain = (torch.Tensor, torch.nn.Parameter)
+        return any(type(each) not in plain and hasattr(each, "__torch_function__") for each in args)
+    modes = private.active_modes()
+    if any(mode not in _overlooked for mode in modes):
+        return bool(_original(args))
+    with private.modes_set_aside():
+        return bool(_original(args))
+
+
+private.script_as(_has_torch_function, "aten::has_torch_function")

@@ -1,0 +1,231 @@
+"""The small private and version-dependent parts of torch, under names of our own."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+import weakref
+from typing import Any, Callable, ContextManager, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_C: Any = torch._C
+_overrides: Any = torch.overrides
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
+class _Undispatched:
+    """The guard of older torch, as a context manager."""
+
+    def __enter__(self) -> None:
+        self._guard = _C._DisableTorchDispatch()
+
+    def __exit__(self, *_: object) -> None:
+        del self._guard
+
+
+unobserved: Callable[[], ContextManager[None]] = _C.DisableTorchFunction
+# Our own ops must not reach a dispatch mode, such as a FLOP counter. Older torch has only a guard.
+undispatched: Callable[[], ContextManager[None]] = (
+    _C._DisableTorchDispatch if hasattr(_C._DisableTorchDispatch, "__enter__") else _Undispatched
+)
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", None
+) or getattr(torch._utils, "is_compiling", _never)
+# is_compiling also holds in code that really runs while something is being compiled.
+is_traced_by_dynamo: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", is_compiling
+)
+is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _never)
+is_transformed: Callable[[Tensor], bool] = getattr(
+    getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _never
+)
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+_storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", None) or (
+    lambda tensor: tensor._storage()
+)
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+address_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # of a storage
+sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
+# A module's own, by attribute name. The public iterators are several times slower.
+parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+# The closure in which newer torch runs a module's hooks.
+HOOK_RUNNER = next(
+    (c for c in nn.Module._call_impl.__code__.co_consts if getattr(c, "co_name", "") == "inner"),
+    None,
+)
+_EMPTY = torch.empty(0, device="cpu")
+_STORAGES_KEEP_THEIR_OBJECT = weakref.ref(_storage_of(_EMPTY))() is not None
+# StorageWeakRef frees the data as usual, but stops the address from being reused.
+weak_storage: Callable[[Any], Any] = weakref.ref if _STORAGES_KEEP_THEIR_OBJECT else StorageWeakRef
+
+
+def is_freed(weak: Any) -> bool:
+    """Tell whether another storage may have this one's address by now."""
+    return _STORAGES_KEEP_THEIR_OBJECT and weak() is None
+
+
+def first_byte(tensor: Tensor) -> int:
+    """Return where a tensor's values begin, or a number of its own if that is not known."""
+    return tensor.data_ptr() if type(tensor) is Tensor and has_storage(tensor) else id(tensor)
+
+
+def is_allocated(tensor: Tensor) -> bool:
+    """Sharding frees a weight's storage under its tensors, and reading those would crash."""
+    try:
+        return (
+            tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+            or not tensor.numel()
+        )
+    except RuntimeError:
+        return False
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a distributed tensor; any other tensor is its own."""
+    if type(tensor) is Tensor:
+        return tensor
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local
+
+
+def has_hooks_after_forward(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks)
+
+
+class ParameterHook:
+    """A hook on a parameter's gradient, whose removal leaves no empty dict behind."""
+
+    def __init__(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+        self._parameter = parameter
+        self._had_none = parameter._backward_hooks is None
+        self._handle = parameter.register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def remove(self) -> None:
+        self._handle.remove()
+        if self._had_none and not self._parameter._backward_hooks:
+            self._parameter._backward_hooks = None
+
+
+def is_grad_scaler(candidate: object) -> bool:
+    kind = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+    return isinstance(candidate, kind)
+
+
+def is_capturing_cuda_graph() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def spin_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
+def qualified_name(func: object) -> str | None:
+    """Return `namespace::name` if this is one of the dispatcher's operators."""
+    name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", None)
+    return name if isinstance(name, str) else None
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """Return the tensor inside the wrappers of vmap and its kin."""
+    while is_transformed(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """Return the tensor's untyped storage, or None if it has none (sparse, lazy)."""
+    try:
+        return _storage_of(tensor)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def version_of(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # inference tensors count no versions
+        return 0
+
+
+def grad_fn_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made under no_grad, and written to since
+        return None
+
+
+def in_autograd_function() -> bool:
+    """Tell the `forward` of a custom Function from no_grad: it also stops forward-mode AD."""
+    forward_mode = getattr(_C, "_is_fwd_grad_enabled", None)
+    return bool(forward_mode and not forward_mode() and not torch.is_inference_mode_enabled())
+
+
+def operator_schemas(name: str) -> list[Any]:
+    find = getattr(_C, "_jit_get_schemas_for_operator", None)
+    return list(find(f"aten::{name}")) if find and name.isidentifier() else []
+
+
+def active_modes() -> list[object]:
+    return list(_overrides._get_current_function_mode_stack())
+
+
+def push_mode(mode: object) -> None:
+    _overrides._push_mode(mode)
+
+
+def remove_mode(mode: object) -> None:
+    """Take this mode off the stack wherever it is; its __exit__ would pop the top one."""
+    if not any(each is mode for each in active_modes()):
+        return
+    above = []
+    while (top := _overrides._pop_mode()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        push_mode(other)
+
+
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[None]:
+    modes = [_overrides._pop_mode() for _ in active_modes()]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            push_mode(mode)
+
+
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Have TorchScript compile calls of this function as that operator."""
+    register = getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None)
+    if register is not None:
+        register(function, operator)
+
+
+def is_compiled_wrapper(module: object) -> bool:
+    # Importing dynamo takes seconds; if nobody has, nothing is compiled.
+    wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    return isinstance(module, wrapper)
+
+
+def is_scripted(module: object) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
+def run_compiled_code_eagerly() -> ContextManager[Any]:
+    dynamo: Any = sys.modules.get("torch._dynamo")
+    set_stance = getattr(getattr(torch, "compiler", None), "set_stance", None)
+    eager: ContextManager[Any] = contextlib.nullcontext()
+    if dynamo is not None and set_stance is not None:
+        eager = set_stance("force_eager")
+    elif dynamo is not None and hasattr(dynamo.config, "disable"):
+        eager = dynamo.config.patch(disable=True)
+    return eager

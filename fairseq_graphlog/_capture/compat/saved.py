@@ -1,0 +1,75 @@
+"""Looks at what autograd saved, without unpacking anything that a hook has packed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+
+CHECKPOINT = inspect.unwrap(checkpoint.checkpoint).__code__
+
+_autograd: Any = torch._C._autograd
+_RAW = "_raw_saved_"
+_SHOWS_PACKED_DATA = hasattr(_autograd.SavedTensor, "data")
+_PACKED = object()
+
+
+def saved_by(function: Any) -> list[Any]:
+    """Return a function's saved tensors. One that a hook packed is whatever the hook made of it."""
+    found = []
+    for name in _raw_names(type(function)):
+        try:
+            raw = getattr(function, name)
+            if raw is None:
+                continue
+            if _SHOWS_PACKED_DATA:
+                found += [each.data for each in raw] if isinstance(raw, tuple) else [raw.data]
+            elif _hooks_are_packing():
+                found.append(_PACKED)
+            else:
+                is_custom = isinstance(function, BackwardCFunction)
+                value = getattr(function, "saved_tensors" if is_custom else name[len("_raw") :])
+                found += value if isinstance(value, tuple) else [value]
+        except RuntimeError:  # a backward pass has freed them
+            continue
+    return [each for each in found if each is not None]
+
+
+def saved_indices(function: Any) -> list[Tensor]:
+    """Return the index tensors of `x[i]`, which older torch hides from the mode."""
+    indices = []
+
+    def pack(index: Tensor) -> Tensor:
+        indices.append(index)
+        return index
+
+    # Unpacking could make a checkpoint recompute. Packing refuses what is already packed.
+    with contextlib.suppress(RuntimeError):
+        for saved in function._raw_saved_indices:
+            with contextlib.suppress(RuntimeError):
+                saved.register_hooks(pack, lambda index: index)
+    return indices
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith(_RAW))
+
+
+def _hooks_are_packing() -> bool:
+    """Older torch tells this only by refusing to disable hooks while some are on."""
+    if not _autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        _autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return True
+    finally:
+        _autograd._saved_tensors_hooks_enable()
+    return False

@@ -1,0 +1,1 @@
+"""Where did this tensor come from? The edges between ops."""

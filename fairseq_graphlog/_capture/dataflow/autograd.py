@@ -1,0 +1,85 @@
+"""Links autograd's graph to the recording, and watches the gradients that pass through it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Iterator, Sequence
+
+from torch import Tensor
+
+from ..._data.graph import Edge
+from ..compat import private, saved
+from ..probes.probe import Probes
+
+
+class AutogradWatch:
+    """Hooks sit on autograd's nodes: `Tensor.register_hook` on a view can crash torch."""
+
+    def __init__(self, probes: Probes) -> None:
+        self.last_reached: int | None = None  # the node that the backward pass came to last
+        self._probes = probes
+        self._hooks = probes.context.hooks
+        self._watches = probes.context.settings.is_real_step
+        # The marks live in the nodes' metadata, since holding a node would keep its
+        # saved tensors alive.
+        self._key, self._offered = object(), object()
+
+    def claim(self, grad_fn: Any, output_nr: int, edge: Edge, watch: bool = True) -> None:
+        """Note that this output of an autograd function is that output of a recorded node."""
+        marks = grad_fn.metadata.get(self._key)
+        if marks is None:
+            if watch and self._watches:
+                hook = functools.partial(self._on_gradients, edge[0])
+                self._hooks.append(grad_fn.register_prehook(hook))
+                for function in self._unclaimed(grad_fn):
+                    if self._offered not in function.metadata:
+                        function.metadata[self._offered] = True
+                        self._probes.on_autograd_function(edge[0], function)
+            marks = grad_fn.metadata[self._key] = {}
+        marks.setdefault(output_nr, edge)
+
+    def claimed(self, grad_fn: Any, output_nr: int) -> Edge | None:
+        marks: dict[int, Edge] | None = grad_fn.metadata.get(self._key)
+        return marks.get(output_nr, next(iter(marks.values()))) if marks else None
+
+    def sources(self, grad_fn: Any) -> list[Edge | Tensor]:
+        """Follow ops that were not seen back to recorded nodes and to leaf tensors."""
+        found: list[Edge | Tensor] = []
+        for unseen in self._unclaimed(grad_fn):
+            if type(unseen).__name__ in ("IndexBackward0", "IndexPutBackward0"):
+                found += saved.saved_indices(unseen)
+            for previous, output_nr in unseen.next_functions:
+                if previous is None:
+                    continue
+                if hasattr(previous, "variable"):
+                    found.append(previous.variable)
+                elif (edge := self.claimed(previous, output_nr)) is not None:
+                    found.append(edge)
+        return found
+
+    def watch_parameter(self, parameter: Tensor, index: int) -> None:
+        if self._watches and parameter.requires_grad and parameter.is_leaf:
+            hook = functools.partial(self._on_weight_gradient, index, parameter)
+            self._hooks.append(private.ParameterHook(parameter, hook))
+
+    def _unclaimed(self, grad_fn: Any) -> Iterator[Any]:
+        visited = {grad_fn}
+        pending = [grad_fn]
+        while pending:
+            current = pending.pop()
+            yield current
+            for previous, _ in current.next_functions:
+                if previous is None or previous in visited or hasattr(previous, "variable"):
+                    continue
+                visited.add(previous)
+                if self._key not in previous.metadata:
+                    pending.append(previous)
+
+    def _on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        self.last_reached = index
+        self._probes.on_gradients(index, gradients)
+
+    def _on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            with private.unobserved():
+                self._probes.on_weight_gradient(index, weight, gradient)

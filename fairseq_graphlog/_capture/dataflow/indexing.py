@@ -1,0 +1,78 @@
+"""Infers the source of `x[i]` and `y[i] = x` where torch hides them and autograd is off.
+
+Older torch shows no indexing to a function mode, and fails under a dispatch mode as soon
+as the model calls `torch.Tensor(...)`. Every node that rests on this is marked as inferred.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..._data.graph import Edge, Kind
+from ..containers import find_tensors
+from ..scopes.stack import StackFrame, local_variables
+from ..tensors import short_name
+from .producers import Producers
+
+_RECENT_NODES = 64
+_SAMPLE_SIZE = 16
+_NEARBY_ITEMS = 500
+
+
+@functools.lru_cache(maxsize=None)
+def indexing_is_hidden() -> bool:
+    """The first call must come before a recording starts."""
+    seen = []
+
+    class Probe(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    tensor = torch.empty(1, device="cpu")
+    with Probe():
+        tensor[0]
+    return not seen
+
+
+def vanished_results(producers: Producers, tensor: Tensor, since: int) -> list[Edge]:
+    """Return recent results of this dtype that were freed though no op was seen to read them."""
+    nodes = producers.recording.nodes
+    recent = range(max(since, len(nodes) - _RECENT_NODES), len(nodes))
+    read = {source for index in recent for source, _ in nodes[index].inputs}
+    alive = {entry.edge[0] for entry in producers.live_entries()}
+    return [
+        (index, 0)
+        for index in recent
+        if index not in read and index not in alive
+        if nodes[index].kind is Kind.OP and not nodes[index].tracked
+        if nodes[index].dtypes == (short_name(tensor.dtype),) and nodes[index].shapes != ((),)
+    ]
+
+
+def holder_of_values(producers: Producers, tensor: Tensor, place: StackFrame) -> Tensor | None:
+    """Return the nearest variable that holds the values which this tensor may be picked from."""
+    if tensor.is_meta or not _is_dense(tensor) or not tensor.numel():
+        return None
+    sample = tensor.flatten()[:: -(-tensor.numel() // _SAMPLE_SIZE)]
+    current = place.own_code()
+    while current is not None and not current.is_outside:
+        for _, other in find_tensors(local_variables(current.frame), _NEARBY_ITEMS):
+            is_alike = (other.dtype, other.device) == (tensor.dtype, tensor.device)
+            is_large = _is_dense(other) and other.numel() >= tensor.shape[1:].numel()
+            could_be = is_alike and is_large and not other.requires_grad and producers.entry(other)
+            if could_be and all(bool((other == value).any()) for value in sample):
+                return other
+        current = current.user
+    return None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested

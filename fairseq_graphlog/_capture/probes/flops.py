@@ -1,0 +1,31 @@
+"""The FLOPs of each op's forward pass."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+from torch import Tensor
+
+from ..._data.metrics import FLOPS
+from ..._data.recording import RecordedNode
+from ..ops import Started
+from . import formulas
+from .probe import Probe
+
+
+class Flops(Probe):
+    """Counts the heavy ops, and marks those that have no formula."""
+
+    metrics = (FLOPS,)
+
+    def on_op(
+        self,
+        node: RecordedNode,
+        started: Started,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        flops, node.uncounted = formulas.count(started.op, args, kwargs, outputs[0])
+        if flops is not None:
+            node.metrics[FLOPS.name] = flops

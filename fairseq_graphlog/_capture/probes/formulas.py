@@ -1,0 +1,176 @@
+"""One formula for each heavy op. Each gives multiply-adds; one counts 2 FLOPs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Callable, Mapping, Sequence
+
+from torch import Tensor
+
+from ..ops import Op
+
+_Formula = Callable[..., int]  # called with the op's first result, then its arguments
+_FORMULAS: dict[str, _Formula] = {}
+_HEAVY_WORDS = (
+    "linalg", "fft", "stft", "attention", "conv", "matmul", "_mm", "solve", "cholesky", "svd",
+    "cdist", "pdist", "inverse", "matrix_", "kron", "linear", "grid_sample",
+)  # fmt: skip
+
+
+def count(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor
+) -> tuple[int | None, bool]:
+    """Return the op's FLOPs, and whether it is a heavy op that could not be counted."""
+    formula = _FORMULAS.get(op.name)
+    if formula is None or op.is_custom:
+        return None, op.is_custom or _sounds_heavy(op.name)
+    try:
+        return 2 * int(formula(result, *args, **kwargs)), False
+    except (TypeError, ValueError, LookupError, RuntimeError):  # nested tensors, a rare form
+        return None, True
+
+
+@functools.lru_cache(maxsize=None)
+def _sounds_heavy(name: str) -> bool:
+    return any(word in name for word in _HEAVY_WORDS)
+
+
+def _formula(*names: str) -> Callable[[_Formula], _Formula]:
+    def register(formula: _Formula) -> _Formula:
+        _FORMULAS.update(dict.fromkeys(names, formula))
+        return formula
+
+    return register
+
+
+@_formula("linear", "matmul", "linalg_matmul", "mm", "bmm", "mv", "dot", "vdot", "inner")
+def _product(out: Tensor, input: Tensor, *_: Any, **__: Any) -> int:
+    return out.numel() * input.shape[-1]
+
+
+@_formula("rmatmul")
+def _reflected_product(out: Tensor, right: Tensor, left: Tensor) -> int:
+    return out.numel() * left.shape[-1]
+
+
+@_formula("addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_")
+def _added_product(out: Tensor, input: Tensor, *factors: Tensor, **named: Any) -> int:
+    left = (
+        factors[0] if factors else next(named[k] for k in ("mat1", "batch1", "mat") if k in named)
+    )
+    return out.numel() * left.shape[-1]
+
+
+@_formula("addbmm", "addbmm_")
+def _summed_products(out: Tensor, input: Tensor, batch1: Tensor, *_: Any, **__: Any) -> int:
+    return out.numel() * batch1.shape[0] * batch1.shape[-1]
+
+
+@_formula("bilinear")
+def _bilinear(out: Tensor, input1: Tensor, input2: Tensor, *_: Any, **__: Any) -> int:
+    return out.numel() * (input1.shape[-1] + 1) * input2.shape[-1]
+
+
+@_formula("tensordot")
+def _tensordot(result: Tensor, a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
+    return math.isqrt(a.numel() * b.numel() * result.numel())
+
+
+@_formula("einsum")
+def _einsum(out: Tensor, equation: str, *operands: Any) -> int:
+    if not isinstance(equation, str):
+        raise TypeError("the sublist form")
+    if len(operands) == 1 and not isinstance(operands[0], Tensor):
+        operands = tuple(operands[0])
+    if len(operands) == 1:
+        return 0
+    inputs, _arrow, kept = equation.replace(" ", "").partition("->")
+    left, right = (  # with more operands, the cost depends on the order of contraction
+        _sizes_by_letter(term, tensor) for term, tensor in zip(inputs.split(","), operands)
+    )
+    summed = [letter for letter in left if letter in right and letter not in kept]
+    return out.numel() * math.prod(left[letter] for letter in summed) if summed else 0
+
+
+def _sizes_by_letter(term: str, tensor: Tensor) -> dict[str, int]:
+    head, _, tail = term.partition("...")
+    return dict([*zip(head, tensor.shape), *zip(reversed(tail), reversed(tensor.shape))])
+
+
+@_formula("conv1d", "conv2d", "conv3d")
+def _convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return out.numel() * math.prod(weight.shape[1:])
+
+
+@_formula("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _transposed_convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return input.numel() * math.prod(weight.shape[1:])
+
+
+@_formula("convolution", "_convolution")
+def _any_convolution(out: Tensor, input: Tensor, weight: Tensor, *options: Any) -> int:
+    transposed = options[4]
+    return (_transposed_convolution if transposed else _convolution)(out, input, weight)
+
+
+@_formula("conv_tbc")
+def _time_major_convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return out.numel() * weight.shape[0] * weight.shape[1]
+
+
+@_formula(
+    "scaled_dot_product_attention",
+    "_scaled_dot_product_attention",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+)
+def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:
+    return math.prod(out.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+@_formula("multi_head_attention_forward")
+def _time_major_attention(
+    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any, **named: Any
+) -> int:
+    bias_k, _, add_zero_attn = options[4:7]
+    static_k = named.get("static_k")
+    keys = key.shape[0] + (bias_k is not None) if static_k is None else static_k.shape[1]
+    return _projected_attention(query, key, value, keys + bool(add_zero_attn))
+
+
+@_formula("_native_multi_head_attention")
+def _batch_first_attention(
+    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+) -> int:
+    return _projected_attention(query, key, value, key.shape[-2])
+
+
+@_formula("_transformer_encoder_layer_fwd")
+def _fused_encoder_layer(out: Tensor, src: Tensor, *options: Any) -> int:
+    hidden = options[13].shape[0]
+    return sum(
+        _projected_attention(part, part, part, part.shape[-2]) + 2 * part.numel() * hidden
+        for part in (src.unbind() if src.is_nested else [src])
+    )
+
+
+def _projected_attention(query: Tensor, key: Tensor, value: Tensor, keys: int) -> int:
+    projections = (2 * query.numel() + key.numel() + value.numel()) * query.shape[-1]
+    return projections + 2 * query.numel() * keys
+
+
+@_formula("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
+def _cell(
+    out: Tensor, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *_: Any, **__: Any
+) -> int:
+    return math.prod(input.shape[:-1]) * (w_ih.numel() + w_hh.numel())
+
+
+@_formula("lstm", "gru", "rnn_tanh", "rnn_relu")
+def _recurrent(out: Tensor, input: Tensor, *rest: Any) -> int:
+    is_packed = input.dim() == 2
+    matrices = [weight for weight in rest[2 if is_packed else 1] if weight.dim() == 2]
+    return math.prod(input.shape[:-1]) * sum(weight.numel() for weight in matrices)

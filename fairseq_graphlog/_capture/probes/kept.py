@@ -1,0 +1,65 @@
+"""The bytes that each op keeps for the backward pass."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping
+
+from torch import Tensor, nn
+
+from ..._data.metrics import KEPT_BYTES
+from ..._data.recording import RecordedNode
+from ..compat import private, saved
+from ..ops import Started, tensors_in
+from ..scopes.stack import StackFrame, local_variables
+from ..tensors import short_name
+from .probe import Context, Probe
+
+
+class KeptBytes(Probe):
+    """Counts each storage once, under the first op that saves it, and leaves weights out."""
+
+    metrics = (KEPT_BYTES,)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._counted: dict[int, Any] = {}  # a weak reference to each storage, by its address
+        self._is_packed = False  # the last op's saved tensors went into some hook's keeping
+        self._saw_autograd = False
+
+    def is_wanted(self) -> bool:
+        return self.context.settings.is_real_step
+
+    def on_autograd_function(self, index: int, function: Any) -> None:
+        self._saw_autograd = True
+        contents = saved.saved_by(function)
+        tensors = tensors_in(contents)
+        self._is_packed |= len(tensors) < len(contents)
+        self._count(self.context.recording.nodes[index], tensors)
+
+    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
+        # A checkpoint that is not reentrant keeps its arguments where autograd does not show them.
+        frame: StackFrame | None = started.place if self._is_packed else None
+        self._is_packed, outermost = False, None
+        while frame is not None:
+            outermost = frame if frame.code.code is saved.CHECKPOINT else outermost
+            frame = frame.parent
+        if outermost is not None:
+            self._count(node, tensors_in(local_variables(outermost.frame).get("args", ()), 0))
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        if not self._saw_autograd:
+            self.metrics = ()  # type: ignore[assignment]
+
+    def _count(self, node: RecordedNode, tensors: Iterable[Tensor]) -> None:
+        for whole in tensors:
+            tensor = private.local_part(whole)
+            storage = private.storage_of(tensor)
+            if storage is None or short_name(tensor.device) != node.device:  # it was offloaded
+                continue
+            key = private.address_of(storage)
+            if key in self._counted and not private.is_freed(self._counted[key]):
+                continue
+            self._counted[key] = private.weak_storage(storage)
+            if not self.context.is_weight(whole):
+                earlier = node.metrics.get(KEPT_BYTES.name, 0)
+                node.metrics[KEPT_BYTES.name] = earlier + storage.nbytes()

@@ -1,0 +1,141 @@
+"""The interface of a measurement, and the set of them that one recording runs."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+from torch import Tensor, nn
+
+from ..._data.graph import Edge
+from ..._data.metrics import Metric
+from ..._data.recording import RecordedNode, Recording
+from ..._log import logger
+
+if TYPE_CHECKING:
+    from ..ops import Started
+    from ..settings import Settings
+
+
+class Context(NamedTuple):
+    """What a probe may know of the recording in progress."""
+
+    recording: Recording
+    settings: Settings
+    model: nn.Module
+    edge_of: Callable[[Tensor], Edge | None]  # the output that last held this tensor
+    is_weight: Callable[[Tensor], bool]  # it is a parameter, or a view of one
+    hooks: list[Any]  # handles, which are removed when the step ends
+
+
+class Probe:
+    """Measures one thing as a step passes. It must change nothing, and keep no tensor alive."""
+
+    metrics: tuple[Metric, ...] = ()
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def is_wanted(self) -> bool:
+        return True
+
+    def before_op(self, started: Started) -> None:
+        """Called just before an op runs."""
+
+    def after_op(self) -> None:
+        """Called as soon as it has returned."""
+
+    def on_op(
+        self,
+        node: RecordedNode,
+        started: Started,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        """Called once that op has its node, if it gets one."""
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        """Called for each output of each node, the inputs and weights too."""
+
+    def on_autograd_function(self, index: int, function: Any) -> None:
+        """Called for each of autograd's functions that differentiate this node."""
+
+    def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        """Called in the backward pass with the gradients of this node's outputs."""
+
+    def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
+        """Called in the backward pass, before the gradient is added to `weight.grad`."""
+
+    def on_module_call(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Called before a module runs."""
+
+    def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
+        """Called after a module's first call that returns a tensor."""
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        """Put what is left into the recording. Nodes and modules have their names by now."""
+
+
+_EVENTS = [name for name in vars(Probe) if name.startswith(("before_", "after_", "on_", "finish"))]
+
+
+class Probes(Probe):
+    """Passes each event on to the probes that listen for it. A fault costs only that probe."""
+
+    def __init__(self, context: Context, kinds: Iterable[Callable[[Context], Probe]]) -> None:
+        super().__init__(context)
+        self._running = [probe for kind in kinds if (probe := kind(context)).is_wanted()]
+        self._failed: list[Probe] = []
+        self._listeners: dict[str, list[Callable[..., None]]] = {each: [] for each in _EVENTS}
+        self._subscribe()
+        for event, listeners in self._listeners.items():
+            setattr(self, event, self._broadcast(listeners))
+
+    def listens_for(self, event: str) -> bool:
+        return bool(self._listeners[event])
+
+    def conclude(self, modules: Mapping[str, nn.Module]) -> None:
+        self.finish(modules)
+        recording = self.context.recording
+        recording.metrics = {each.name: each for probe in self._running for each in probe.metrics}
+        for probe in self._failed:
+            recording.notes.append(f"The probe {type(probe).__name__} failed, and is left out.")
+            for holder in (*recording.nodes, *recording.modules.values()):
+                for metric in probe.metrics:
+                    holder.metrics.pop(metric.name, None)  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        """Remove all hooks."""
+        while self.context.hooks:
+            self.context.hooks.pop().remove()
+
+    def _subscribe(self) -> None:
+        for event, listeners in self._listeners.items():
+            listeners[:] = [
+                getattr(probe, event)
+                for probe in self._running
+                if getattr(type(probe), event) is not getattr(Probe, event)
+            ]
+
+    def _broadcast(self, listeners: list[Callable[..., None]]) -> Callable[..., None]:
+        def send(*args: Any) -> None:
+            for listener in tuple(listeners):
+                try:
+                    listener(*args)
+                except Exception as fault:  # noqa: BLE001 - this may be a backward pass
+                    self._drop(listener.__self__, fault)  # type: ignore[attr-defined]
+
+        return send
+
+    def _drop(self, probe: Probe, fault: Exception) -> None:
+        logger.warning(
+            "the probe %s failed (%r); training is not affected", type(probe).__name__, fault
+        )
+        logger.debug("the fault's traceback", exc_info=True)
+        with contextlib.suppress(ValueError):
+            self._running.remove(probe)
+        self._failed.append(probe)
+        self._subscribe()

@@ -1,0 +1,192 @@
+"""The size of each output, weight and gradient, and whether it is zero, infinite or NaN."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..._data import metrics
+from ..._data.graph import Edge, Kind, lineage
+from ..._data.recording import BackwardOp, Condition, RecordedNode, Role
+from ..compat import private
+from ..ops import Started
+from ..scopes.stack import local_variables
+from .probe import Context, Probe
+from .summaries import Summariser, Summary, is_immediate
+
+_MIN_ELEMENTS = 16  # a statistic of fewer would give their values away
+_OF_OUTPUTS = (metrics.OUTPUT_RMS, metrics.OUTPUT_MAX, metrics.OUTPUT_ZEROS)
+
+
+class Statistics(Probe):
+    """Looks at each tensor as it appears, before a later op can write to it."""
+
+    metrics = (*_OF_OUTPUTS, metrics.WEIGHT_RMS, metrics.GRADIENT_RMS)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._summariser = Summariser()
+        self._values: dict[Edge, Summary] = {}
+        self._results: dict[int, Summary | None] = {}  # of each module, by its id
+        self._received: list[tuple[int, Summary]] = []
+        self._produced: list[tuple[int, Summary]] = []
+        self._gradients: dict[int, Summary] = {}  # of each weight, by its node
+        self._scale: Summary | None = None  # of torch's GradScaler
+
+    def is_wanted(self) -> bool:
+        return self.context.settings.is_real_step
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        nodes = self.context.recording.nodes
+        node = nodes[edge[0]]
+        if is_view and node.inputs and not node.writes and self._is_clean(node.inputs[0]):
+            node.values = Condition.FINITE
+        elif summary := self._summariser.look(tensor, peak=node.kind is Kind.OP):
+            self._values[edge] = summary
+
+    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
+        place = started.place
+        may_scale = place.code.name in ("scale", "apply_scale") and len(started.tensors) == 2
+        if may_scale and private.is_grad_scaler(local_variables(place.frame).get("self")):
+            self._scale = self._summariser.look(started.tensors[1])
+
+    def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
+        edge = self.context.edge_of(main_output)
+        summary = self._values.get(edge) if edge else None
+        if summary is None or summary.nonzero is None:
+            summary = self._summariser.look(main_output, peak=True, zeros=True)
+            if summary is not None and edge in self._values:  # its parent may return it too
+                self._values[edge] = summary
+        self._results[id(module)] = summary
+
+    def on_autograd_function(self, index: int, function: Any) -> None:
+        hook = functools.partial(self._after_function, index)
+        self.context.hooks.append(function.register_hook(hook))
+
+    def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        node = self.context.recording.nodes[index]
+        for gradient in gradients:
+            if gradient is not None and node.gradient is not Condition.FINITE:
+                summary = None if _starts_with_nonzero(gradient) else self._look(gradient)
+                node.gradient = Condition.FINITE if summary is None else Condition.ZERO
+                self._received += [(index, summary)] if summary else []
+
+    def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
+        if index in self._gradients and weight.grad is not None:  # a second backward pass
+            gradient = weight.grad + gradient
+        self.context.recording.nodes[index].gradient = Condition.FINITE
+        if summary := self._look(gradient):
+            self._gradients[index] = summary
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        recording, settings = self.context.recording, self.context.settings
+        self._look_at_unused_weights(modules)
+        self._summariser.settle()
+        nodes = recording.nodes
+        scale = self._scale.norm if self._scale else settings.loss_scale
+        recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
+        for (index, slot), summary in self._values.items():
+            node = nodes[index]
+            node.values = max(node.values or Condition.ZERO, summary.condition)
+            if slot == 0 and node.kind is Kind.OP and node.role is not Role.UNINITIALISED:
+                node.metrics.update(_of_output(summary))
+        for node in nodes:
+            if node.role is Role.IDENTITY:
+                node.values = nodes[node.inputs[0][0]].values
+        for index, summary in self._received:
+            nodes[index].gradient = max(nodes[index].gradient or Condition.ZERO, summary.condition)
+        for index, summary in self._gradients.items():
+            nodes[index].gradient = summary.condition
+        recording.backward_ops = [
+            BackwardOp(index, summary.condition, summary.rms / (scale or 1))
+            for index, summary in self._produced
+        ]
+        for name, module in modules.items():
+            if result := self._results.get(id(module)):
+                recording.modules[name].metrics.update(_of_output(result))
+        weights = {i: each for (i, _), each in self._values.items() if nodes[i].parameter}
+        self._pool(metrics.WEIGHT_RMS.name, weights, 1)
+        self._pool(metrics.GRADIENT_RMS.name, self._gradients, scale or 1)
+
+    def _look(self, tensor: Tensor) -> Summary | None:
+        with private.unobserved():
+            return self._summariser.look(tensor)
+
+    def _is_clean(self, edge: Edge) -> bool:
+        """Tell whether this is known to be finite by now, so that its views need no look."""
+        summary = self._values.get(edge)
+        if summary is None:
+            return self.context.recording.nodes[edge[0]].values is Condition.FINITE
+        return summary.condition is Condition.FINITE
+
+    def _after_function(
+        self, index: int, produced: Sequence[Tensor | None], received: Sequence[Tensor | None]
+    ) -> None:
+        with contextlib.suppress(Exception), private.unobserved():  # this is the backward pass
+            passed_on = {private.first_byte(each) for each in received if each is not None}
+            for gradient in produced:
+                if gradient is None or private.first_byte(gradient) in passed_on:
+                    continue
+                if summary := self._summariser.look(gradient):
+                    self._produced.append((index, summary))
+
+    def _look_at_unused_weights(self, modules: Mapping[str, nn.Module]) -> None:
+        for index, node in enumerate(self.context.recording.nodes):
+            if node.parameter and (index, 0) not in self._values and node.module in modules:
+                weight = private.parameters_of(modules[node.module]).get(node.name)
+                if weight is not None and (summary := self._summariser.look(weight)):
+                    self._values[index, 0] = summary
+
+    def _pool(self, metric: str, parts: Mapping[int, Summary], scale: float) -> None:
+        """Give each parameter its root mean square, and each module that of all its parameters."""
+        recording = self.context.recording
+        holders: dict[str, set[str]] = collections.defaultdict(set)
+        for name, info in recording.modules.items():
+            for weight in info.tied_to:
+                holders[weight].update(lineage(name))
+        pools = collections.defaultdict(list)
+        for index, summary in parts.items():
+            node = recording.nodes[index]
+            if node.parameter is None:  # it is no part of the model
+                continue
+            if summary.count >= _MIN_ELEMENTS and _is_known(summary):
+                node.metrics[metric] = summary.rms / scale
+            owners = lineage(node.module or "")
+            if len(owners) > 1 and recording.modules[owners[-2]].is_companion:
+                owners = owners[:-1]
+            for module in holders[node.parameter].union(owners):
+                pools[module].append(summary)
+        for module, pool in pools.items():
+            count = sum(each.count for each in pool)
+            if count >= _MIN_ELEMENTS and all(map(_is_known, pool)):
+                norm = math.hypot(*(each.norm for each in pool))
+                recording.modules[module].metrics[metric] = norm / math.sqrt(count) / scale
+
+
+def _of_output(summary: Summary) -> dict[str, float]:
+    if summary.count < _MIN_ELEMENTS:
+        return {}
+    rms = summary.rms if _is_known(summary) else None
+    zeros = None if summary.nonzero is None else 1 - summary.nonzero / summary.count
+    values = zip(_OF_OUTPUTS, (rms, summary.peak, zeros))
+    return {metric.name: value for metric, value in values if value is not None}
+
+
+def _is_known(summary: Summary) -> bool:
+    """On an accelerator, the squares of finite values may be too large for float32."""
+    return math.isfinite(summary.norm) or summary.condition > Condition.FINITE
+
+
+def _starts_with_nonzero(tensor: Tensor) -> bool:
+    """On a CPU there is nothing to wait for, and the first value nearly always settles it."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    if not (is_plain and is_immediate(tensor) and private.has_storage(tensor) and tensor.numel()):
+        return False
+    with private.unobserved(), private.undispatched():
+        return not private.is_transformed(tensor) and tensor.data.as_strided((), ()).item() != 0

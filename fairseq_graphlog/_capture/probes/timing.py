@@ -1,0 +1,146 @@
+"""Forward and backward time, on the device that did the work."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..._data.metrics import BACKWARD_MS, FORWARD_MS
+from ..._data.recording import RecordedNode
+from ..compat import private
+from ..ops import Started
+from ..settings import Timing
+from .probe import Context, Probe
+
+# The GPU spins this long before the first event, so that the op is launched when the clock starts.
+_SPIN_CYCLES = 400_000
+_NOTES = {
+    Timing.OFF: "No times: those of a process's first step are mostly its warming up.",
+    Timing.MAYBE_COLD: "The times may be cold: in a process's first step, what runs first is slow.",
+}
+
+
+class _HostClock:
+    """For a device that is done when the call returns."""
+
+    def start(self) -> Any:
+        return time.perf_counter_ns()
+
+    stop = start
+
+    def milliseconds(self, begin: Any, end: Any) -> float:
+        return float(end - begin) / 1e6
+
+
+class _CudaClock:
+    """Puts events into the stream, and waits for them only once the step is over."""
+
+    def __init__(self, device: str) -> None:
+        self._device = torch.device(device)
+
+    def start(self) -> Any:
+        if private.is_capturing_cuda_graph():
+            raise _UntimedError("a CUDA graph was being captured")
+        with torch.cuda.device(self._device):
+            private.spin_gpu(_SPIN_CYCLES)
+        return self.stop()
+
+    def stop(self) -> Any:
+        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def milliseconds(self, begin: Any, end: Any) -> float:
+        end.synchronize()
+        return float(begin.elapsed_time(end))
+
+
+class _UntimedError(Exception):
+    """The message says why there are no times."""
+
+
+@functools.lru_cache(maxsize=None)
+def _clock(device: str) -> _HostClock | _CudaClock:
+    kind = device.partition(":")[0]
+    if kind not in ("cpu", "meta", "cuda"):
+        raise _UntimedError(f"there is no clock for {kind}")
+    return _CudaClock(device) if kind == "cuda" else _HostClock()
+
+
+class Times(Probe):
+    """A fault in any clock costs all the times, since shares of a part would mislead."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._spans: list[tuple[RecordedNode, str, Any, Any, Any]] = []
+        self._begun: dict[object, tuple[Any, Any]] = {}  # the op, or one of autograd's functions
+        self._last_op: tuple[Any, Any, Any] | None = None
+        self._problem = ""
+
+    def is_wanted(self) -> bool:
+        timing = self.context.settings.timing
+        if timing is Timing.OFF:
+            self.context.recording.notes.append(_NOTES[timing])
+        return timing is not Timing.OFF
+
+    def before_op(self, started: Started) -> None:
+        device = "cpu"
+        for tensor in started.tensors:
+            if not tensor.is_cpu:
+                device = str(tensor.device)
+                break
+        self._start(None, device)
+
+    def after_op(self) -> None:
+        self._last_op = self._stop(None)
+
+    def on_op(self, node: RecordedNode, *_: Any) -> None:
+        if self._last_op is not None:
+            self._spans.append((node, FORWARD_MS.name, *self._last_op))
+
+    def on_autograd_function(self, index: int, function: Any) -> None:
+        node, key = self.context.recording.nodes[index], object()
+
+        def before(gradients: Sequence[Tensor | None]) -> None:
+            self._start(key, node.device)
+
+        def after(produced: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
+            if (span := self._stop(key)) is not None:
+                self._spans.append((node, BACKWARD_MS.name, *span))
+
+        self.context.hooks.extend(
+            (function.register_prehook(before), function.register_hook(after))
+        )
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        recording = self.context.recording
+        if self._problem:
+            recording.notes.append(f"No times: {self._problem}.")
+            return
+        names = set()
+        for node, name, clock, begin, end in self._spans:
+            node.metrics[name] = node.metrics.get(name, 0) + clock.milliseconds(begin, end)
+            names.add(name)
+        self.metrics = (FORWARD_MS, BACKWARD_MS) if BACKWARD_MS.name in names else (FORWARD_MS,)
+        if self.context.settings.timing in _NOTES:
+            recording.notes.append(_NOTES[self.context.settings.timing])
+
+    def _start(self, key: object, device: str) -> None:
+        if not self._problem:
+            try:
+                clock = _clock(device)
+                self._begun[key] = clock, clock.start()
+            except Exception as fault:  # noqa: BLE001 - this may be a backward pass
+                self._problem = str(fault).partition("\n")[0] or type(fault).__name__
+
+    def _stop(self, key: object) -> tuple[Any, Any, Any] | None:
+        begun = self._begun.pop(key, None)
+        try:
+            return None if begun is None else (*begun, begun[0].stop())
+        except Exception as fault:  # noqa: BLE001 - this may be a backward pass
+            self._problem = str(fault).partition("\n")[0] or type(fault).__name__
+            return None

@@ -1,0 +1,1 @@
+"""Whose code is this? The module, function and line of each op."""

@@ -1,0 +1,25 @@
+"""Several models that are recorded as one."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from torch import nn
+
+from ..compat import private
+
+
+class Models(nn.Module):
+    """Holds models under their names. It is never called, and they do not know of it."""
+
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        if not models:
+            raise ValueError("the mapping of models is empty")
+        for name, model in models.items():
+            if not isinstance(name, str) or not name:
+                raise TypeError(f"a model's name must be a string that is not empty, not {name!r}")
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"{name!r} must be a torch.nn.Module, not {type(model).__name__}")
+        # add_module would refuse a name such as "train".
+        private.children_of(self).update(models)

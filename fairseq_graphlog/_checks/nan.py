@@ -1,0 +1,151 @@
+"""`NaN`: the op that made the first NaN, or failing that an infinity, that did harm."""
+
+from __future__ import annotations
+
+from typing import Iterable, Iterator, NamedTuple
+
+from .._data.findings import Diagnosis
+from .._data.graph import Kind
+from .._data.recording import Condition, Recording, Role
+from .divergence import divergence, magnitudes
+from .wording import Culprit, culprit, diagnosis
+
+_WORDS = {Condition.NAN: "a NaN", Condition.INFINITE: "an infinity"}
+# They write a constant, such as a mask's -inf.
+_FILLS = frozenset(
+    {"masked_fill", "masked_fill_", "fill", "fill_", "index_fill", "index_fill_", "fill_diagonal_"}
+    | {"full", "full_like", "new_full"}
+)
+
+
+class _Origin(NamedTuple):
+    """Where the trouble starts."""
+
+    node: int
+    place: Culprit
+    message: str
+    may_be_overflow: bool = True
+
+
+def check(recording: Recording) -> Iterator[Diagnosis]:
+    origin = _origin(recording)
+    if origin is None or (origin.may_be_overflow and recording.overflow_is_absorbed):
+        return
+    nodes = recording.nodes
+    message = origin.message + magnitudes(recording, origin.node)
+    if (growth := divergence(recording, origin.node)) and origin.may_be_overflow:
+        message = f"the run diverged: {growth}. Then {message}. Try a lower learning rate"
+    victims = [
+        index
+        for index, node in enumerate(nodes)
+        if node.kind is Kind.PARAMETER and (node.gradient or 0) >= Condition.INFINITE
+    ]
+    yield diagnosis(recording, "NaN", origin.place, message, causes=[origin.node], victims=victims)
+
+
+def _origin(recording: Recording) -> _Origin | None:
+    """Follow what reached the loss or a gradient; a NaN that was masked away does no harm."""
+    nodes = recording.nodes
+    if recording.failure is not None:  # a check in the model may have met the NaN first
+        index = _first_spoiled(recording, range(len(nodes)), Condition.NAN)
+        if index is None or nodes[index].role is Role.UNINITIALISED:
+            return None
+        return _in_forward(recording, index, Condition.NAN)
+    worst = max((node.gradient or 0 for node in nodes if node.kind is Kind.PARAMETER), default=0)
+    results = [index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT]
+    ends = [source for index in results for source, _ in nodes[index].inputs]
+    # Logits and scores hold -inf by design, so only a loss must be finite.
+    for condition in (Condition.NAN, Condition.INFINITE)[: 1 + bool(recording.losses)]:
+        index = _first_spoiled(recording, ends, condition)
+        if index is not None:
+            return _in_forward(recording, index, condition)
+        if worst >= condition and recording.losses:
+            return _in_backward(recording, condition)
+    return None
+
+
+def _first_spoiled(recording: Recording, seeds: Iterable[int], condition: Condition) -> int | None:
+    """Follow spoiled values upstream, to a node whose own inputs were not."""
+    nodes = recording.nodes
+
+    def is_spoiled(index: int) -> bool:
+        return (nodes[index].values or Condition.ZERO) >= condition
+
+    spoiled = set(filter(is_spoiled, seeds))
+    pending = list(spoiled)
+    origins = []
+    while pending:
+        index = pending.pop()
+        sources = {source for source, _ in nodes[index].inputs if is_spoiled(source)}
+        if not sources:
+            origins.append(index)
+        pending += sources - spoiled
+        spoiled |= sources
+
+    # Fresh memory may hold anything and a mask holds -inf, so blame those last.
+    def order(index: int) -> tuple[bool, int]:
+        return nodes[index].role is Role.UNINITIALISED or nodes[index].op in _FILLS, index
+
+    return min(origins, key=order, default=None)
+
+
+def _in_forward(recording: Recording, index: int, condition: Condition) -> _Origin:
+    node, what = recording.nodes[index], _WORDS[condition]
+    if node.kind is not Kind.OP:
+        reader = next(iter(recording.consumers[index]), index)
+        place = culprit(recording, reader, in_backward=False)
+        name = node.parameter or "/".join(node.path) or node.name
+        message = f"the {node.op} {name} already held {what} when {place.text} read it"
+        return _Origin(index, place, message, may_be_overflow=False)
+    place = culprit(recording, index, in_backward=False)
+    if node.role is Role.UNINITIALISED:
+        message = f"{place.text} left {what} in memory that was never written"
+        return _Origin(index, place, message, may_be_overflow=False)
+    operands = (source for source, _ in node.inputs)
+    infinity = _first_spoiled(recording, operands, Condition.INFINITE)
+    if condition is Condition.NAN and infinity is not None:
+        maker = culprit(recording, infinity, in_backward=False).text
+        message = f"{place.text} made a NaN in the forward pass, from the infinity of {maker}"
+        is_mask = recording.nodes[infinity].op in _FILLS
+        return _Origin(index, place, message + magnitudes(recording, infinity), not is_mask)
+    message = f"{place.text} made {what} from clean inputs in the forward pass"
+    # An op of many steps, such as attention, can overflow inside and hand out only the NaN.
+    is_large = condition is Condition.INFINITE or bool(divergence(recording, index))
+    return _Origin(
+        index, place, message, is_large or ("float16" in node.dtypes and len(node.inputs) > 2)
+    )
+
+
+def _in_backward(recording: Recording, condition: Condition) -> _Origin:
+    nodes = recording.nodes
+    index = _first_in_backward(recording, condition)
+    if index is None:  # it arose inside a checkpoint, whose weights get their gradients unseen
+        spoiled = {i for i, node in enumerate(nodes) if (node.gradient or 0) >= condition}
+        readers = (i for i, node in enumerate(nodes) if any(s in spoiled for s, _ in node.inputs))
+        index = max(readers, default=recording.losses[0][0])
+    operands = [source for source, _ in nodes[index].inputs]
+    masked = _first_spoiled(recording, [index, *operands], Condition.NAN)
+    if masked is not None and condition is Condition.NAN:  # on its way to the loss, but not back
+        return _in_forward(recording, masked, condition)
+    place = culprit(recording, index)
+    message = f"{place.text} made {_WORDS[condition]} from clean gradients in the backward pass"
+    if condition is Condition.NAN and _follows_an_infinity(recording, index):
+        losses = (loss for loss, _ in recording.losses)
+        infinity = _first_spoiled(recording, losses, Condition.INFINITE)
+        if infinity is None:
+            infinity = _first_in_backward(recording, Condition.INFINITE)
+        if infinity is not None:
+            maker = culprit(recording, infinity).text
+            message = f"{place.text} made a NaN in the backward pass, from the infinity of {maker}"
+    return _Origin(index, place, message)
+
+
+def _first_in_backward(recording: Recording, condition: Condition) -> int | None:
+    return next((op.node for op in recording.backward_ops if op.produced >= condition), None)
+
+
+def _follows_an_infinity(recording: Recording, index: int) -> bool:
+    readers = set(recording.consumers[index])
+    return any(
+        op.node in readers and op.produced is Condition.INFINITE for op in recording.backward_ops
+    )

@@ -1,0 +1,39 @@
+"""`no gradient`: parameters that were used, but that the backward pass never reached."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from .._data.findings import Diagnosis
+from .._data.recording import Recording, Role
+from .._data.usage import is_under_no_grad, passes_gradient
+from .cuts import Cut, starved_by_cut, was_for_skipped_layers
+from .wording import Blame, by_line
+
+
+def check(recording: Recording) -> Iterator[Diagnosis]:
+    blamed = [
+        Blame(cut.node, _reason(recording, cut), parameters)
+        for cut, parameters in starved_by_cut(recording).items()
+        if not was_for_skipped_layers(recording, cut)
+    ]
+    return by_line(recording, "no gradient", "no gradient reaches {}", blamed)
+
+
+def _reason(recording: Recording, cut: Cut) -> str:
+    node = recording.nodes[cut.node]
+    readers = (recording.nodes[each] for each in recording.consumers[cut.node])
+    leaves_torch = any(reader.role is Role.EXIT for reader in readers)
+    if not cut.reaches_loss:
+        return f"{'only Python code' if leaves_torch else 'nothing'} uses the result of"
+    if node.role is Role.EXIT or (node.role is Role.DETACH and leaves_torch):
+        return "a tensor is rebuilt from the Python or numpy values taken at"
+    if node.role is Role.DETACH:
+        return "the path to the loss is cut by"
+    if is_under_no_grad(node):
+        return "the path to the loss is cut by no_grad, starting with"
+    if node.block is not None and not node.block.differentiable:
+        return "no input requires a gradient, so autograd skips"
+    if passes_gradient(node):
+        return "the path to the loss is cut inside"
+    return "there is no derivative of"

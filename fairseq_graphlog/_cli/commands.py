@@ -1,0 +1,59 @@
+"""Hands a command's arguments to its file, and turns bad input into one line."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from typing import NamedTuple, Sequence
+
+from .._data.errors import InputError
+from .._reports.table import printable
+from .options import PROGRAM
+
+
+class _Command(NamedTuple):
+    """Its file has `run(arguments) -> int`, and is imported only when it is wanted."""
+
+    help: str
+    error_status: int = 1
+
+
+_COMMANDS = {
+    "show": _Command("print a logged graph as a table, JSON or CSV"),
+    "export": _Command("save a logged graph as a picture, a page or data"),
+    "diff": _Command("say what changed between two logged graphs", error_status=2),
+    "draw": _Command("make the graph of a fairseq checkpoint"),
+    "check": _Command("try a fairseq training command, with every check", error_status=2),
+    "train": _Command("run fairseq-train with the plugin loaded"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = _parser().parse_args(arguments[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status: int = importlib.import_module(f".{name}", __package__).run(arguments[1:])
+    except BrokenPipeError:  # as under `| head`; Python would complain again on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (InputError, OSError) as error:
+        if name == "train" and not isinstance(error, InputError):
+            raise  # a training job's own error needs its traceback
+        is_about_a_file = isinstance(error, OSError) and error.filename
+        reason = f"{error.strerror}: {error.filename}" if is_about_a_file else str(error)  # type: ignore[union-attr]
+        print(f"{PROGRAM}: {printable(reason)}", file=sys.stderr)
+        return _COMMANDS[name].error_status
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=PROGRAM, description="Log and view a model's graph.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.help)
+    return parser

@@ -1,0 +1,43 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+from .._data.errors import InputError
+
+PROGRAM = "fairseq-graphlog"
+
+
+class Parser(argparse.ArgumentParser):
+    """One command's parser. A mistake gets one line, without the usage."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(prog=f"{PROGRAM} {command}", description=description)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+    def add_graph_choice(self) -> None:
+        self.add_argument("logdir", type=Path, help="a TensorBoard folder or an event file")
+        self.add_argument("--step", type=int, help="the graph of this step (default: the newest)")
+        self.add_argument("--tag", help="the graph under this tag")
+
+
+def depth(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def import_fairseq(command: str, module: str = "fairseq") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, ValueError) as error:  # official fairseq on Python 3.11 or later
+        raise InputError(
+            f"{command} needs fairseq, which could not be imported: {error}"
+        ) from error

@@ -1,0 +1,159 @@
+"""What the recorder saw, in the order it happened: plain data, no tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+
+from .graph import SLOTS, Edge, ModuleInfo, Node
+from .metrics import Metric
+from .observations import Observations
+from .sealing import seal
+
+
+class Condition(IntEnum):
+    """The most remarkable value in a tensor."""
+
+    ZERO = 0
+    FINITE = 1
+    INFINITE = 2
+    NAN = 3
+
+
+class Role(Enum):
+    """What an op does with its values, where that is more than to compute."""
+
+    PLAIN = "plain"
+    DETACH = "detach"
+    EXIT = "exit"  # hands its values to Python or numpy
+    IDENTITY = "identity"  # stands for a module that handed its input back
+    UNINITIALISED = "uninitialised"
+    OPAQUE = "opaque"  # stands for ops that could not be seen
+
+
+@dataclass(eq=False)
+class Block:
+    """One call of a custom autograd Function, such as a reentrant checkpoint.
+
+    Its ops run with autograd off, yet gradients pass through it as a whole.
+    """
+
+    name: str
+    source: str
+    location: str
+    grad_enabled: bool
+    differentiable: bool = False
+
+
+@dataclass(eq=False, **SLOTS)
+class RecordedNode(Node):
+    """A node with what only the checks and the view need. `name` is not yet scoped."""
+
+    path: tuple[str, ...] = ()  # of an input or an output, inside the batch or the result
+    location: str = ""  # `source`, with the file's path inside its package
+    site: int = 0  # equal for ops made by the same code through the same calls
+    role: Role = Role.PLAIN
+    is_summary: bool = False  # stands for many recorded ops
+    writes: bool = False  # in place
+    tracked: bool = False  # autograd follows its result
+    grad_enabled: bool = True
+    block: Block | None = None
+    values: Condition | None = None
+    gradient: Condition | None = None  # None if no gradient was seen to arrive
+
+
+@dataclass(eq=False, **SLOTS)
+class Call:
+    """One call of a module or a Python function. Children are calls and node indices."""
+
+    name: str
+    site: int = 0
+    children: list[Call | int] = field(default_factory=list)
+    module: str | None = None  # set if this call entered one of the model's modules
+    route: tuple[str, ...] = ()  # the attributes that lead there from the caller
+    through_forward: bool = False
+    is_unit: bool = False  # a module outside the model, or an autograd Function
+    passes: int = 0  # above zero if this is a folded loop
+
+
+@dataclass
+class Failure:
+    """The exception that ended the step."""
+
+    node: int
+    error: str
+    in_backward: bool
+    operands: list[str]
+    operand_devices: set[str]
+
+
+@dataclass(**SLOTS)
+class BackwardOp:
+    """One of autograd's functions that ran for a node, and the gradients that it gave."""
+
+    node: int
+    produced: Condition = Condition.ZERO
+    rms: float = 0.0  # of the largest of them
+
+
+@dataclass
+class Recording:
+    """One step, op by op. Capture fills and seals it; after that it cannot be changed."""
+
+    nodes: list[RecordedNode] = field(default_factory=list)
+    root: Call = field(default_factory=lambda: Call(""))
+    modules: dict[str, ModuleInfo] = field(default_factory=dict)
+    modules_run: set[str] = field(default_factory=set)
+    handed: dict[str, set[int]] = field(default_factory=dict)  # to each module with layers
+    losses: list[Edge] = field(default_factory=list)
+    backward_ops: list[BackwardOp] = field(default_factory=list)  # in the order they ran
+    failure: Failure | None = None
+    home_device: str = ""  # where most of the model was before the call
+    unused_breaks_ddp: bool = False
+    overflow_is_absorbed: bool = False  # a loss scaler would skip the update and go on
+    cut_short_at: int | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    observations: Observations = field(default_factory=Observations)
+
+    @property
+    def is_whole_step(self) -> bool:
+        """Tell whether a backward pass ran to its end, so that no gradient is still to come."""
+        return bool(self.losses) and self.failure is None and self.cut_short_at is None
+
+    @functools.cached_property
+    def consumers(self) -> tuple[tuple[int, ...], ...]:
+        """For each node, the nodes that read it."""
+        readers: list[list[int]] = [[] for _ in self.nodes]
+        for index, node in enumerate(self.nodes):
+            for source, _ in node.inputs:
+                readers[source].append(index)
+        return tuple(map(tuple, readers))
+
+    def sealed(self) -> Recording:
+        seal(self)
+        return self
+
+    def draft(self) -> Recording:
+        """Return a copy whose nodes, calls and modules may be changed."""
+        nodes = [RecordedNode(*_node_fields(node)) for node in self.nodes]
+        for node in nodes:
+            node.metrics = node.metrics.copy()
+        modules = {name: ModuleInfo(**vars(info)) for name, info in self.modules.items()}
+        for info in modules.values():
+            info.inputs, info.metrics = info.inputs.copy(), info.metrics.copy()
+        shared = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return Recording(**{**shared, "nodes": nodes, "modules": modules, "root": _copy(self.root)})
+
+
+_node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(RecordedNode)))
+_call_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Call)))
+
+
+def _copy(call: Call) -> Call:
+    twin = Call(*_call_fields(call))
+    twin.children = [each if isinstance(each, int) else _copy(each) for each in call.children]
+    return twin

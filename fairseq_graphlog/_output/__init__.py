@@ -1,1 +1,0 @@
-"""Event files (both ways), the table and the picture."""

@@ -1,0 +1,1 @@
+"""What a drawn graph is turned into. No report changes it."""

@@ -1,0 +1,82 @@
+"""A graph as JSON and as CSV. docs/data.md has the schema."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+from typing import Any, Sequence
+
+from .._data.graph import GraphData, Node, format_shape, lineage
+from .modules import ModuleRecord, field_names
+
+# A spreadsheet takes a cell that begins with one of these for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def json_text(graph: GraphData, records: Sequence[ModuleRecord], with_nodes: bool = False) -> str:
+    document: dict[str, Any] = {
+        "modules": [_finite(vars(record)) for record in records],
+        "findings": [vars(finding) for finding in graph.findings],
+        "notes": graph.notes,
+    }
+    if with_nodes:
+        top = records[0].name
+        kept = {i for i, node in enumerate(graph.nodes) if top in lineage(node.module or "")}
+        nodes = [(index, graph.nodes[index]) for index in sorted(kept)]
+        document["nodes"] = [_node(node) for _, node in nodes]
+        document["edges"] = [
+            {"source": graph.nodes[source].name, "output": slot, "target": node.name}
+            for _, node in nodes
+            for source, slot in node.inputs
+            if source in kept
+        ]
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def csv_text(graph: GraphData, records: Sequence[ModuleRecord]) -> str:
+    text = io.StringIO()
+    names = field_names(graph)
+    rows = ([_cell(name, getattr(record, name)) for name in names] for record in records)
+    csv.writer(text).writerows([names, *rows])
+    return text.getvalue()
+
+
+def _node(node: Node) -> dict[str, Any]:
+    return {
+        "name": node.name,
+        "op": node.op,
+        "kind": node.kind.value,
+        "module": node.module,
+        "parameter": node.parameter,
+        "shapes": node.shapes,
+        "dtypes": node.dtypes,
+        "device": node.device,
+        "source": node.source,
+        "arguments": node.arguments,
+        "repeats": node.repeats,
+        "inferred": node.inferred,
+        "status": node.status.value,
+        "causes": node.causes,
+        "metrics": _finite(node.metrics),
+    }
+
+
+def _finite(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN and no infinity, and most of its readers refuse them."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in fields.items()
+    }
+
+
+def _cell(name: str, value: Any) -> Any:
+    if name == "output_shape" and value is not None:
+        return format_shape(value)
+    text = " ".join(value) if isinstance(value, tuple) else value
+    return (
+        f"'{text}"
+        if isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA_STARTS)
+        else text
+    )

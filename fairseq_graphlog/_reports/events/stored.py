@@ -1,0 +1,163 @@
+"""The record from which a graph is read back. docs/format.md describes it.
+
+Format 1's fields are spelled out here, since its first reader refuses any other. All that came
+later lies under the key `extras`, which that reader ignores.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import dataclasses
+import json
+import operator
+import zlib
+from typing import Any
+
+from ..._data.errors import InputError
+from ..._data.findings import Finding
+from ..._data.graph import BoxInfo, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
+from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
+from .first_release import fill_in
+
+FORMAT_VERSION = 1
+VERSION_ATTRIBUTE = "_graphlog_version"
+RECORD_ATTRIBUTE = "_graphlog_record"
+
+_NODE_FIELDS = (
+    "op", "kind", "name", "inputs", "shapes", "dtypes", "device", "module", "parameter", "source",
+    "arguments", "uncounted", "inferred", "repeats", "status",
+)  # fmt: skip
+_MODULE_FIELDS = ("type", "output_shape", "parameters", "trainable", "is_companion", "status")
+_BOX_FIELDS = ("kind", "label", "module")
+_FINDING_FIELDS = ("kind", "module", "op", "source", "message")
+# The metrics that format 1 has a column for: its name, its units in one, and its value for "none".
+_COLUMNS = {
+    FLOPS.name: ("flops", 1, None),
+    FORWARD_MS.name: ("nanoseconds", 1_000_000, 0),
+    OUTPUT_BYTES.name: ("output_bytes", 1, 0),
+}
+_EXTRA_MODULE_FIELDS = ("wrapped_name", "tied_to", "inputs", "metrics")
+_EXTRA_FINDING_FIELDS = ("level", "affected")
+_METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
+
+
+class UnreadableGraphError(InputError):
+    """No graph can be read from what was named."""
+
+
+def encode(graph: GraphData) -> bytes:
+    nodes = graph.nodes
+    # One list for each field is quickest to write, and compresses best.
+    columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
+    for metric, (name, factor, absent) in _COLUMNS.items():
+        values = [node.metrics.get(metric) for node in nodes]
+        columns[name] = [absent if each is None else round(each * factor) for each in values]
+    record = {
+        "nodes": columns,
+        "modules": {name: _pick(info, _MODULE_FIELDS) for name, info in graph.modules.items()},
+        "boxes": {name: _pick(info, _BOX_FIELDS) for name, info in graph.boxes.items()},
+        "findings": [_pick(finding, _FINDING_FIELDS) for finding in graph.findings],
+        "cut_short_at": graph.cut_short_at,
+        "extras": _extras(graph),
+    }
+    text = json.dumps(record, separators=(",", ":"), check_circular=False)
+    return base64.b64encode(zlib.compress(text.encode(), 1))
+
+
+def decode(version: int, data: bytes) -> GraphData:
+    if version > FORMAT_VERSION:
+        raise UnreadableGraphError(
+            f"the graph has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}: upgrade fairseq_graphlog"
+        )
+    try:
+        record = json.loads(zlib.decompress(base64.b64decode(data)))
+        graph = _graph(record)
+        if "extras" in record:
+            _add_extras(graph, record["extras"])
+        else:
+            fill_in(graph)
+    except (binascii.Error, zlib.error, ValueError, LookupError, TypeError) as error:
+        raise UnreadableGraphError(f"the graph's record is damaged ({error})") from error
+    return graph
+
+
+def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+    fields = vars(source)
+    return {name: fields[name] for name in names}
+
+
+def _extras(graph: GraphData) -> dict[str, Any]:
+    infos = graph.modules.values()
+    return {
+        "title": graph.title,
+        "notes": graph.notes,
+        "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
+        "values": {
+            name: [node.metrics.get(name) for node in graph.nodes]
+            for name in graph.metrics
+            if name not in _COLUMNS
+        },
+        "causes": [[index, node.causes] for index, node in enumerate(graph.nodes) if node.causes],
+        "modules": {name: [vars(info)[name] for info in infos] for name in _EXTRA_MODULE_FIELDS},
+        "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
+    }
+
+
+def _graph(record: dict[str, Any]) -> GraphData:
+    columns = record["nodes"]
+    nodes = [_node(row) for row in zip(*(columns[name] for name in _NODE_FIELDS))]
+    for metric, (name, factor, absent) in _COLUMNS.items():
+        for node, value in zip(nodes, columns[name]):
+            if value != absent:
+                node.metrics[metric] = value if factor == 1 else value / factor
+    return GraphData(
+        nodes,
+        {name: _module(fields) for name, fields in record["modules"].items()},
+        {name: _box(fields) for name, fields in record["boxes"].items()},
+        tuple(Finding(*(each[name] for name in _FINDING_FIELDS)) for each in record["findings"]),
+        record["cut_short_at"],
+    )
+
+
+def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
+    graph.title, graph.notes = extras["title"], tuple(extras["notes"])
+    for fields in extras["metrics"]:
+        name, title, unit, merge, per_module = (fields[each] for each in _METRIC_FIELDS)
+        graph.metrics[name] = Metric(name, title, Unit(unit), Merge(merge), per_module)
+    for name, values in extras["values"].items():
+        for node, value in zip(graph.nodes, values):
+            if value is not None:
+                node.metrics[name] = value
+    for index, numbers in extras["causes"]:
+        graph.nodes[index].causes = tuple(numbers)
+    for name in _EXTRA_MODULE_FIELDS:
+        for info, value in zip(graph.modules.values(), extras["modules"][name]):
+            setattr(info, name, tuple(value) if isinstance(value, list) else value)
+    graph.findings = tuple(
+        dataclasses.replace(finding, level=more["level"], affected=tuple(more["affected"]))
+        for finding, more in zip(graph.findings, extras["findings"])
+    )
+
+
+def _node(row: tuple[Any, ...]) -> Node:
+    node = Node(**dict(zip(_NODE_FIELDS, row)))
+    node.kind, node.status = Kind(node.kind), Status(node.status)
+    node.inputs = [(source, slot) for source, slot in node.inputs]
+    node.shapes, node.dtypes = tuple(map(_shape, node.shapes)), tuple(node.dtypes)
+    return node
+
+
+def _module(fields: dict[str, Any]) -> ModuleInfo:
+    info = ModuleInfo(**{name: fields[name] for name in _MODULE_FIELDS})
+    info.output_shape, info.status = _shape(info.output_shape), Status(info.status)
+    return info
+
+
+def _box(fields: dict[str, Any]) -> BoxInfo:
+    return BoxInfo(BoxKind(fields["kind"]), fields["label"], fields["module"])
+
+
+def _shape(sizes: Any) -> Shape:
+    return None if sizes is None else tuple(sizes)

@@ -1,0 +1,107 @@
+"""Each module's numbers as a frozen record."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, Iterable
+
+from .._data.errors import InputError
+from .._data.graph import GraphData, Shape, lineage
+from .._view.totals import add_up
+
+
+@dataclass(frozen=True)
+class ModuleRecord:
+    """A module with all that lies under it. What was not measured is None."""
+
+    name: str
+    type: str
+    status: str
+    output_shape: Shape
+    parameters: int
+    trainable: int
+    tied_to: tuple[str, ...]
+    flops: int | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    kept_bytes: int | None = None
+    output_rms: float | None = None
+    output_max: float | None = None
+    output_zeros: float | None = None
+    weight_rms: float | None = None
+    gradient_rms: float | None = None
+
+
+def module_records(graph: GraphData) -> dict[str, ModuleRecord]:
+    kind = _record_type(graph)
+    shown = [name for name, metric in graph.metrics.items() if metric.per_module]
+    records = {}
+    for name, totals in add_up(graph).modules.items():
+        info = graph.modules[name]
+        numbers = {metric: totals.metrics.get(metric) for metric in shown}
+        counts = totals.shape, totals.parameters, totals.trainable, totals.tied_to
+        records[name] = kind(name, info.type, info.status.value, *counts, **numbers)
+    return records
+
+
+def field_names(graph: GraphData) -> list[str]:
+    return [each.name for each in dataclasses.fields(_record_type(graph))]
+
+
+def check_fields(graph: GraphData, names: Iterable[str]) -> None:
+    known = field_names(graph)
+    for name in names:
+        if name not in known:
+            raise InputError(f"unknown field {name!r}; use one of {', '.join(known)}")
+
+
+def chosen_records(
+    graph: GraphData, depth: int | None = None, sort: str | None = None, module: str | None = None
+) -> list[ModuleRecord]:
+    """Return the records down to `depth` under `module`. Numbers sort with the largest first."""
+    top = find_module(graph, module or "")
+    records = [
+        record
+        for name, record in module_records(graph).items()
+        if top in lineage(name) and (depth is None or lineage(name).index(top) <= depth)
+    ]
+    if sort is None:
+        return records
+    check_fields(graph, [sort])
+    known = [record for record in records if getattr(record, sort) is not None]
+    is_text = any(isinstance(getattr(record, sort), str) for record in known)
+    known.sort(key=lambda record: _sort_key(getattr(record, sort)), reverse=not is_text)
+    return known + [record for record in records if getattr(record, sort) is None]
+
+
+def find_module(graph: GraphData, name: str) -> str:
+    """Return a module's name in this graph, given that or its spelling with wrappers."""
+    if name in graph.modules:
+        return name
+    for plain, info in graph.modules.items():
+        if info.wrapped_name == name:
+            return plain
+    parent = next(each for each in lineage(name) if each in graph.modules)
+    known = [each for each in graph.modules if each and each.rpartition(".")[0] == parent]
+    hint = f"; {parent or 'the model'} has {', '.join(known[:12])}" if known else ""
+    raise InputError(f"unknown module {name!r}{hint}")
+
+
+def _sort_key(value: Any) -> Any:
+    return float("inf") if value != value else value  # a NaN is the most remarkable
+
+
+def _record_type(graph: GraphData) -> Any:
+    names = (name for name, metric in graph.metrics.items() if metric.per_module)
+    return _with_fields(tuple(n for n in names if n not in ModuleRecord.__dataclass_fields__))
+
+
+@functools.lru_cache(maxsize=None)
+def _with_fields(names: tuple[str, ...]) -> Any:
+    """A graph may carry metrics that are not listed above."""
+    if not names:
+        return ModuleRecord
+    fields: Any = [(name, "float | None", None) for name in names]
+    return dataclasses.make_dataclass("ModuleRecord", fields, bases=(ModuleRecord,), frozen=True)

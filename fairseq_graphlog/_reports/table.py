@@ -1,0 +1,128 @@
+"""The summary: one row for each module, then the notes and the findings."""
+
+from __future__ import annotations
+
+import unicodedata
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+from .._data.graph import GraphData, Status, format_shape
+from .._data.metrics import FLOPS, FORWARD_MS, format_value
+from .._view.totals import Breakdown, Totals, add_up
+from .modules import check_fields, chosen_records
+from .notes import notes
+
+TIME_SHARE = "time"  # of the forward pass
+USUAL_COLUMNS = ("name", "type", "output_shape", "parameters", FLOPS.name, TIME_SHARE, "status")
+
+
+class Row(NamedTuple):
+    """A module, or a sum of several."""
+
+    name: str
+    totals: Totals
+    type: str = ""
+    status: Status = Status.OK
+
+
+class Column(NamedTuple):
+    """How one field is shown."""
+
+    title: str
+    cell: Callable[[Row], str]
+    is_numeric: bool = False
+
+
+def text_table(
+    graph: GraphData,
+    depth: int | None = None,
+    sort: str | None = None,
+    extra_columns: Sequence[str] = (),
+) -> str:
+    breakdown = add_up(graph)
+    check_fields(graph, [*extra_columns, *[sort] * (sort is not None)])  # type: ignore[list-item]
+    names = dict.fromkeys([*USUAL_COLUMNS[:-1], *extra_columns, sort or "name", "status"])
+    known = columns(graph, breakdown)
+    shown = [known.get(name, Column(name, lambda row: "")) for name in names]
+    cells = [[column.title for column in shown]]
+    for row in rows(graph, breakdown, depth, sort):
+        cells.append([printable(column.cell(row)) for column in shown])
+    widths = [max(map(_width, column)) for column in zip(*cells)]
+    lines = ["  ".join(map(_padded, row, widths, shown)).rstrip() for row in cells]
+    rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
+    findings = (f"Finding ({each.kind}): {each.message}" for each in graph.findings)
+    below = map(printable, [*notes(graph, breakdown), *findings])
+    return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], "", *below])
+
+
+def rows(
+    graph: GraphData, breakdown: Breakdown, depth: int | None = None, sort: str | None = None
+) -> list[Row]:
+    if sort is None:
+        names = [n for n in graph.modules if depth is None or not n or n.count(".") < depth]
+    else:
+        names = [record.name for record in chosen_records(graph, depth, sort)]
+    found = []
+    for name in names:
+        info = graph.modules[name]
+        found.append(Row(name or "(model)", breakdown.modules[name], info.type, info.status))
+    if breakdown.outside.last_position >= 0:
+        found.append(Row("(outside the model)", Totals(metrics=breakdown.outside.metrics)))
+    return [*found, Row("Total", breakdown.whole)]
+
+
+def columns(graph: GraphData, breakdown: Breakdown) -> Mapping[str, Column]:
+    """Return each column that this graph can fill, by the name of its field."""
+    whole_time = breakdown.whole.metrics.get(FORWARD_MS.name)
+
+    def share(row: Row) -> str:
+        time = row.totals.metrics.get(FORWARD_MS.name)
+        return "" if time is None else f"{time / (whole_time or 1):.1%}"
+
+    def number(name: str) -> Column:
+        def cell(row: Row) -> str:
+            value = row.totals.metrics.get(name)
+            return "" if value is None else format_value(value, graph.metrics[name].unit)
+
+        return Column(graph.metrics[name].title, cell, is_numeric=True)
+
+    def status(row: Row) -> str:
+        info = graph.modules.get(row.name)
+        ties = info.tied_to if info is not None else ()
+        words = [row.status.value] * (row.status is not Status.OK)
+        words += [f"tied to {ties[0]}" + (f" +{len(ties) - 1}" if ties[1:] else "")] if ties else []
+        return ", ".join(words)
+
+    return {
+        **{name: number(name) for name in graph.metrics},
+        "name": Column("Module", lambda row: row.name),
+        "type": Column("Class", lambda row: row.type),
+        "output_shape": Column("Output shape", _shape),
+        "parameters": Column("Parameters", lambda row: f"{row.totals.parameters:,}", True),
+        "trainable": Column("Trainable", lambda row: f"{row.totals.trainable:,}", True),
+        "tied_to": Column("Tied to", lambda row: ", ".join(row.totals.tied_to)),
+        TIME_SHARE: Column("Time", share, True),
+        "status": Column("Status", status),
+    }
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks and control codes, which would break a row or drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _shape(row: Row) -> str:
+    return "" if row.totals.shape is None else format_shape(row.totals.shape)
+
+
+def _padded(cell: str, width: int, column: Column) -> str:
+    gap = " " * (width - _width(cell))
+    return gap + cell if column.is_numeric else cell + gap
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

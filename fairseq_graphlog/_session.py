@@ -1,0 +1,59 @@
+"""Takes one step through all the stages: capture, checks and view."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from types import FrameType
+from typing import Any, Iterable
+
+from torch import nn
+
+from ._capture.settings import Settings
+from ._capture.watcher import Watcher
+from ._checks import diagnose
+from ._data.findings import WARNING, Finding
+from ._data.graph import GraphData
+from ._data.recording import Recording
+from ._headroom import headroom
+from ._log import logger
+from ._view.build import build_graph
+
+
+class Session:
+    """One recording: `start`, the step, then `stop` or `stop_recording`."""
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self._watcher = Watcher(check_model(model), settings)
+        self._running = contextlib.ExitStack()
+
+    def start(self, frame: FrameType) -> None:
+        self._watcher.start(frame)
+        self._running.enter_context(headroom())
+
+    def stop_recording(self, error: BaseException | None = None) -> Recording:
+        with self._running:
+            return self._watcher.stop(error)
+
+    def stop(self, error: BaseException | None = None) -> GraphData:
+        with headroom():
+            recording = self.stop_recording(error)
+            graph = build_graph(recording, diagnose(recording))
+        if graph.cut_short_at is not None:
+            logger.warning(
+                "the graph is cut short: recording stopped at the limit of %s ops",
+                f"{graph.cut_short_at:,}",
+            )
+        return graph
+
+
+def log_findings(findings: Iterable[Finding], prefix: str = "") -> None:
+    for finding in findings:
+        level = logging.WARNING if finding.level == WARNING else logging.INFO
+        logger.log(level, "%s%s", prefix, finding.message)
+
+
+def check_model(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return model

@@ -1,0 +1,1 @@
+"""One step logger, and a thin adapter to it for each trainer."""

@@ -1,0 +1,88 @@
+"""Gives each node and module its colour, from the findings and from how weights were used."""
+
+from __future__ import annotations
+
+import collections
+from typing import Sequence
+
+from .._data.findings import WARNING, Diagnosis
+from .._data.graph import Kind, Status, lineage
+from .._data.recording import Recording, Role
+from .._data.usage import parameter_usage
+from .._data.walk import parameters_of
+
+# The kinds of warning that have a colour of their own: that of their causes, and of their victims.
+_COLOURS = {
+    "no gradient": (Status.NO_GRADIENT, Status.NO_GRADIENT),
+    "zero gradient": (Status.ZERO_GRADIENT, Status.ZERO_GRADIENT),
+    "NaN": (Status.NAN, None),  # one NaN spoils nearly every gradient
+    "failed": (Status.FAILED, None),
+}
+
+
+def colour(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis]) -> None:
+    nodes = draft.nodes
+    for index, status in parameter_usage(recording).items():
+        nodes[index].status = status
+    for number, (finding, causes, victims) in enumerate(diagnoses):
+        for index in causes:
+            nodes[index].causes += (number,)
+        colours = _COLOURS.get(finding.kind, ()) if finding.level == WARNING else ()
+        for indices, shade in zip((causes, victims), colours):
+            for index in indices:
+                if shade is not None and shade.rank > nodes[index].status.rank:
+                    nodes[index].status = shade
+    _spread(draft)
+
+
+def _spread(recording: Recording) -> None:
+    """Pass each parameter's status on to its modules, and theirs to their ops."""
+    nodes = recording.nodes
+    # The statuses of the used parameters under each module.
+    held: dict[str, set[Status]] = collections.defaultdict(set)
+    ran = set(recording.modules_run)
+    for node in nodes:
+        if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:
+            for module in lineage(node.module or ""):
+                held[module].add(node.status)
+    ran.update(held)
+    if recording.cut_short_at is not None:
+        ran.update(recording.modules)
+    # Of a module that ran inside compiled code, only the use of its weights shows.
+    hidden = {
+        module
+        for index, node in enumerate(nodes)
+        if node.role is Role.OPAQUE
+        for parameter in parameters_of(nodes, index)
+        for module in lineage(nodes[parameter].module or "")
+        if module and module not in recording.modules_run
+    }
+    for name, info in recording.modules.items():
+        if name and name not in ran and (info.parameters or hidden.isdisjoint(lineage(name))):
+            info.status = Status.NOT_RUN
+        elif name in held:
+            info.status = _shared(held[name])
+        elif name:
+            parent = recording.modules.get(name.rpartition(".")[0])
+            info.status = parent.status if parent is not None else Status.OK
+    for index, node in enumerate(nodes):
+        if node.kind is not Kind.OP or node.status is not Status.OK:
+            continue
+        weights = {nodes[each].status for each in parameters_of(nodes, index)}
+        if weights:
+            node.status = _shared(weights)
+        elif node.module is not None:
+            node.status = recording.modules[node.module].status
+        if node.status in (Status.NOT_RUN, Status.NAN):
+            node.status = Status.OK
+    # Show where the causes lie, after their statuses have stopped spreading.
+    for node in nodes:
+        if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
+            recording.modules[node.module].status = node.status
+
+
+def _shared(statuses: set[Status]) -> Status:
+    """Return the status that all have; frozen weights give way to the rest."""
+    if Status.OK in statuses or Status.NAN in statuses:
+        return Status.OK
+    return max(statuses, key=lambda status: status.rank)

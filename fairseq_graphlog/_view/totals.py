@@ -1,0 +1,81 @@
+"""Adds a graph up, module by module."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+
+from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, lineage
+from .._data.metrics import Merge
+
+
+@dataclass(**SLOTS)
+class Totals:
+    """The numbers of one module, with all that lies under it."""
+
+    parameters: int = 0
+    trainable: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    tied_to: tuple[str, ...] = ()
+    shape: Shape = None
+    last_position: int = -1  # of the node that has that shape
+
+    def add(self, part: Totals) -> None:
+        self.parameters += part.parameters
+        self.trainable += part.trainable
+        for name, value in part.metrics.items():
+            self.metrics[name] += value
+        if part.last_position > self.last_position:
+            self.shape, self.last_position = part.shape, part.last_position
+
+
+@dataclass
+class Breakdown:
+    """A graph's totals."""
+
+    modules: dict[str, Totals]
+    outside: Totals  # the criterion, and whatever else ran around the model
+    whole: Totals  # its parameters are the model's alone
+
+
+def add_up(graph: GraphData) -> Breakdown:
+    zeros = {name: 0 for name, metric in graph.metrics.items() if metric.merge is Merge.SUM}
+    modules = {
+        name: Totals(info.parameters, info.trainable, dict(zeros))
+        for name, info in graph.modules.items()
+    }
+    outside = Totals(metrics=dict(zeros))
+    aside = tuple(f"{name}/" for name, b in graph.boxes.items() if b.kind is BoxKind.BOOKKEEPING)
+    for position, node in enumerate(graph.nodes):
+        if node.kind is Kind.OP:
+            own = outside if node.module is None else modules[node.module]
+            for name, value in node.metrics.items():
+                if name in zeros:
+                    own.metrics[name] += value
+            if node.shapes and not node.name.startswith(aside):
+                own.shape, own.last_position = node.shapes[0], position
+    for name, info in reversed(graph.modules.items()):  # children before their parents
+        if name:
+            (outside if info.is_companion else modules[name.rpartition(".")[0]]).add(modules[name])
+    model = modules[""]
+    summed = {name: model.metrics[name] + outside.metrics[name] for name in zeros}
+    tied_to = _ties(graph)
+    for name, info in graph.modules.items():
+        totals = modules[name]
+        totals.metrics.update(info.metrics)
+        totals.tied_to = tuple(tied_to.get(name, ()))
+        if info.output_shape is not None:  # else it was never called, as a list of layers is not
+            totals.shape = info.output_shape
+    return Breakdown(modules, outside, Totals(model.parameters, model.trainable, summed))
+
+
+def _ties(graph: GraphData) -> dict[str, dict[str, None]]:
+    """Return the weights that each module shares with an owner outside it."""
+    ties: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for name, info in graph.modules.items():
+        for weight in info.tied_to:
+            owners = lineage(weight.rpartition(".")[0])
+            for module in lineage(name):
+                if module not in owners or module == name != owners[0]:
+                    ties[module][weight] = None
+    return ties
