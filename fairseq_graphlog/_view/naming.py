@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import re
 from typing import Sequence
@@ -11,8 +12,8 @@ from .._data.graph import BoxInfo, BoxKind, Kind, Node, Status
 from .._data.recording import RecordedNode
 from .boxes import Box, boxes_under
 
-# These separate scopes, pick outputs or mark control edges, or reach the page escaped.
-_SPECIAL = re.compile(r"""[/:^"'\\\x00-\x1f\x7f\ud800-\udfff]""")
+# The dashboard puts names into CSS selectors, and of all punctuation it escapes only this.
+_SAFE_PUNCTUATION = frozenset("_-.,()[]")
 # The dashboard keeps names in plain JavaScript objects.
 _INHERITED = re.compile(
     r"__.*|length|constructor|toString|toLocaleString|valueOf|hasOwnProperty|isPrototypeOf"
@@ -44,6 +45,17 @@ def name_nodes(
     return drawn, boxes, number
 
 
+@functools.lru_cache(maxsize=4096)
+def safe_name(label: str) -> str:
+    return "".join(each if _is_safe(each) else "_" for each in label.strip()) or "_"
+
+
+def _is_safe(character: str) -> bool:
+    if character.isascii():
+        return character.isalnum() or character in _SAFE_PUNCTUATION
+    return character.isprintable()
+
+
 def _is_reserved(box: Box) -> bool:
     return box.label in ("input", "output", "criterion")
 
@@ -60,13 +72,13 @@ def _name_children(
     counts: dict[str, int] = {}
 
     def unique(label: str) -> str:
-        base = _SPECIAL.sub("_", label).strip() or "_"
+        base = safe_name(label)
         if not prefix and _INHERITED.fullmatch(base):
             base = f"[{base}]"
         name = base
         while name in taken:
             counts[base] = counts.get(base, 1) + 1
-            name = f"{base}#{counts[base]}"  # `x_1` to `x_5` would be folded into one node
+            name = f"{base}({counts[base]})"  # `x_1` to `x_5` would be folded into one node
         taken.add(name)
         return name
 

@@ -49,7 +49,7 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
     assert graph.scope("input") & feeds_loss
 
     assert {scope for scope, children in graph.children.items() if len(children) > 40} == set()
-    assert [scope for scope in graph.cyclic_scopes() if "loop x" not in scope] == []
+    assert [scope for scope in graph.cyclic_scopes() if "loop_x" not in scope] == []
 
     (table,) = [t for tag, t in summaries(logged.logdir, "text").items() if tag == "graph"]
     fairseq_count = re.search(r"num\. shared model params: ([\d,]+)", logged.log)[1]
@@ -65,10 +65,10 @@ def test_a_transformer_reads_like_its_figure(fairseq):
     graph = fairseq.logged("transformer").graph
     assert graph.cyclic_scopes() == set()
     # Official fairseq keeps a second set of weights for a fused path that training never takes.
-    assert graph.children["encoder/layers/0"] - {"not used"} == {
+    assert graph.children["encoder/layers/0"] - {"not_used"} == {
         *("self_attn", "dropout_module", "add", "self_attn_layer_norm"),
         *("fc1", "relu", "activation_dropout_module", "fc2"),
-        *("dropout_module#2", "add#2", "final_layer_norm"),
+        *("dropout_module(2)", "add(2)", "final_layer_norm"),
     }
     (log_softmax,) = graph.of_type("log_softmax")  # a method of the model, called by the criterion
     assert log_softmax.startswith("criterion/")

@@ -284,5 +284,5 @@ def test_the_ops_of_a_modules_hooks_stay_in_its_box():
     model[0].register_forward_hook(lambda module, args, output: output * 2)
     model[1].register_full_backward_hook(lambda *_: None)
     graph = recorded(model, rows())
-    assert "1#2" not in graph.children[""]
+    assert "1(2)" not in graph.children[""]
     assert graph.children["0"] == {"linear", "mul"}

@@ -83,7 +83,7 @@ def test_a_short_loop_stays_open_where_folding_would_suggest_a_false_path():
 def test_a_few_calls_on_separate_inputs_each_get_their_box():
     model = net(lambda self, views: sum(self.shared(view) for view in views), "shared")
     graph = traced(model, [rows() for _ in range(4)])
-    assert graph.readers["input/views/3"] == ["shared#4/linear"]
+    assert graph.readers["input/views/3"] == ["shared(4)/linear"]
 
 
 def test_repeated_ops_on_one_line_are_no_loop():
@@ -108,7 +108,7 @@ def test_layers_with_their_own_weights_stay_apart_and_form_no_cycle():
     assert graph.cyclic_scopes() == set()
 
     graph = traced(net(interleaved, layers=layers(4), norms=layers(4), drop=nn.Dropout()), rows())
-    assert {"layers.0", "norms.3", "drop", "drop#4"} <= graph.children[""]
+    assert {"layers.0", "norms.3", "drop", "drop(4)"} <= graph.children[""]
     assert graph.cyclic_scopes() == set()
 
 
