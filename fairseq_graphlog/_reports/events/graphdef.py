@@ -56,12 +56,6 @@ def with_graph_def(metadata: bytes, definition: bytes) -> bytes:
     return metadata + wire.message(4, wire.message(2, definition))
 
 
-def embedded_graph_def(metadata: bytes) -> bytes | None:
-    """Return the graph that `with_graph_def` was given."""
-    function_graphs = wire.find_message(metadata, 4)
-    return None if function_graphs is None else wire.find_message(function_graphs, 2)
-
-
 @functools.lru_cache(maxsize=1024)
 def _memory(output_bytes: int) -> bytes:
     return wire.message(6, wire.number(2, output_bytes))

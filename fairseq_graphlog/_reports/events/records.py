@@ -11,7 +11,6 @@ import struct
 from typing import Any
 
 import numpy as np
-from tensorboardX.crc32c import CRC_TABLE
 
 HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that length
 FOOTER = struct.Struct("<I")
@@ -19,12 +18,27 @@ FOOTER = struct.Struct("<I")
 _ALL_BITS = 0xFFFFFFFF
 _MASK_DELTA = 0xA282EAD8
 _STRETCH = 128
-_TABLE = np.array(CRC_TABLE, dtype=np.uint32)
+_POLYNOMIAL = 0x82F63B78
+
+
+def _crc_table() -> Any:
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = table >> 1 ^ (table & 1) * np.uint32(_POLYNOMIAL)
+    return table
+
+
+_TABLE = _crc_table()
+_TABLE_AS_LIST: list[int] = _TABLE.tolist()
 
 
 def record(data: bytes) -> bytes:
-    header = HEADER.pack(len(data), checksum(struct.pack("<Q", len(data))))
-    return header + data + FOOTER.pack(checksum(data))
+    return header(len(data)) + data + FOOTER.pack(checksum(data))
+
+
+@functools.lru_cache(maxsize=4096)
+def header(length: int) -> bytes:
+    return HEADER.pack(length, checksum(struct.pack("<Q", length)))
 
 
 def checksum(data: bytes) -> int:
@@ -39,7 +53,7 @@ def checksum(data: bytes) -> int:
             carried = first[crc & 255] ^ second[crc >> 8 & 255] ^ third[crc >> 16 & 255]
             crc = own ^ carried ^ fourth[crc >> 24]
     for byte in data[whole:]:
-        crc = CRC_TABLE[(crc ^ byte) & 255] ^ crc >> 8
+        crc = _TABLE_AS_LIST[(crc ^ byte) & 255] ^ crc >> 8
     crc ^= _ALL_BITS
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _ALL_BITS
 

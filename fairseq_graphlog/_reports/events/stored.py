@@ -23,6 +23,7 @@ from .first_release import fill_in
 FORMAT_VERSION = 1
 VERSION_ATTRIBUTE = "_graphlog_version"
 RECORD_ATTRIBUTE = "_graphlog_record"
+TAGGED_GRAPH_PLUGIN = "graph_run_metadata"
 
 _NODE_FIELDS = (
     "op", "kind", "name", "inputs", "shapes", "dtypes", "device", "module", "parameter", "source",

@@ -15,9 +15,9 @@ from ..._data.graph import GraphData
 from ..._headroom import headroom
 from .graphdef import graph_def, run_metadata, with_graph_def
 from .records import record
+from .stored import TAGGED_GRAPH_PLUGIN
 from .text import markdown_table
 
-TAGGED_GRAPH_PLUGIN = "graph_run_metadata"
 _PROFILE_TAG = "time_and_memory"
 
 
