@@ -8,9 +8,10 @@ from .._data.errors import InputError
 from .._data.graph import GraphData
 from .data import csv_text, json_text
 from .modules import chosen_records, find_module
+from .page.document import page_text
 from .picture import dot
 
-FORMATS = (*dot.FORMATS, "json", "csv")
+FORMATS = (*dot.FORMATS, "html", "json", "csv")
 
 
 def format_of(path: Path) -> str:
@@ -32,6 +33,8 @@ def content(
     module = find_module(graph, module or "")
     if file_format in dot.FORMATS:
         return dot.render(dot.dot_source(graph, depth, module), file_format)
+    if file_format == "html":
+        return page_text(graph, depth, module).encode()
     records = chosen_records(graph, depth, module=module)
     text = json_text(graph, records, True) if file_format == "json" else csv_text(graph, records)
     return text.encode("utf-8", "backslashreplace")
