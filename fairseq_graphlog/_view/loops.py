@@ -9,6 +9,7 @@ from .._data.graph import Kind
 from .._data.metrics import merge_into
 from .._data.recording import Call, Recording
 from .._data.walk import nodes_under, parameters_of
+from .way_back import draw_ways_back
 
 _Item = Union[Call, int]
 
@@ -21,7 +22,7 @@ _NOTHING: frozenset[Hashable] = frozenset()
 def fold_loops(recording: Recording) -> None:
     folder = _Folder(recording)
     folder.visit(recording.root)
-    folder.redirect_edges()
+    draw_ways_back(recording, folder.redirect_edges())
 
 
 class _Folder:
@@ -40,25 +41,29 @@ class _Folder:
                 self.visit(child)
         call.children = self._fold(call.children)
 
-    def redirect_edges(self) -> None:
+    def redirect_edges(self) -> dict[int, list[int]]:
+        """Point each edge at the first pass. Return the outputs that each op hands to itself."""
+        carried: dict[int, list[int]] = {}
         if not self._merged_into:
-            return
+            return carried
         nodes = self._nodes
+        kept_as = {other: index for index, members in self._members.items() for other in members}
         for index, node in enumerate(nodes):
-            if index in self._merged_into:
+            if index in kept_as:
                 continue
-            edges = {(self._find(source), slot): None for source, slot in node.inputs}
-            sources = {index, *(source for source, _ in edges)}
+            edges = {(kept_as.get(source, source), slot): None for source, slot in node.inputs}
+            sources = {source for source, _ in edges}
             for member in self._members.get(index, ()):
                 for source, slot in nodes[member].inputs:
-                    if (source := self._find(source)) not in sources:
+                    source = kept_as.get(source, source)
+                    if source not in sources or source == index:
                         sources.add(source)
                         edges[source, slot] = None
-            node.inputs = [
-                (source, slot if slot < len(nodes[source].shapes) else 0)
-                for source, slot in edges
-                if source != index
-            ]
+            fitted = [(s, slot if slot < len(nodes[s].shapes) else 0) for s, slot in edges]
+            node.inputs = [edge for edge in fitted if edge[0] != index]
+            if index in sources:
+                carried[index] = sorted({slot for source, slot in fitted if source == index})
+        return carried
 
     def _find(self, index: int) -> int:
         while index in self._merged_into:
