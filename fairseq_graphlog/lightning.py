@@ -2,87 +2,61 @@
 
 from __future__ import annotations
 
-import importlib as _importlib
-import importlib.util as _util
 import sys as _sys
 import typing as _typing
 
-from . import _session
-from ._capture import containers as _containers
-from ._capture import settings as _settings
-from ._log import logger as _logger
-from ._reports.events import writing as _writing
-from ._trainers import guarded as _guarded
+from ._trainers import lightning as _adapter
+from ._trainers import steps as _steps
 
 if _typing.TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Iterable
 
-    from ._session import Session
+    from ._trainers.step_logger import StepLogger
 
 __all__ = ["GraphLogCallback"]
 
 
-def _packages() -> list[Any]:
-    """Lightning comes under two names, and a trainer takes only callbacks of its own."""
-    names = ("lightning.pytorch", "pytorch_lightning")
-    installed = [name for name in names if _util.find_spec(name.partition(".")[0])]
-    if not installed:
-        raise ImportError("GraphLogCallback needs Lightning: pip install lightning")
-    return [_importlib.import_module(name) for name in installed]
+class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  # type: ignore[misc]
+    """Logs training steps to the trainer's `TensorBoardLogger` and `WandbLogger`, on rank 0.
 
+    `at` names them by `trainer.global_step`. Without it they are the first and the tenth.
+    """
 
-_LIGHTNING = _packages()
+    def __init__(self, at: int | str | Iterable[int] | None = None) -> None:
+        self._at = _steps.parse_steps(at, "at")
+        self._steps: StepLogger | None = None
+        self._global_step: int | None = None
 
-
-class GraphLogCallback(*(package.Callback for package in _LIGHTNING)):  # type: ignore[misc]
-    """Logs the first training step to the trainer's `TensorBoardLogger`, on rank 0."""
-
-    def __init__(self) -> None:
-        self._is_due = True
-        self._session: Session | None = None
-        self._step = 0
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_steps": None}  # it holds the trainer's writers
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._is_due = True
+        self._steps, self._global_step = _adapter.step_logger(trainer, self._at), None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        self._finish(trainer, None)
-        if not self._is_due or not trainer.is_global_zero or batch is None:
+        steps = self._steps
+        if steps is None:
             return
-        self._is_due = False
-        if not _tensorboard_loggers(trainer):
-            _logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
-            return
-        self._step = trainer.global_step
-        settings = _settings.Settings(inputs=lambda: _containers.find_tensors({"batch": batch}))
-        self._session = _guarded.start_session(pl_module, settings, _sys._getframe(1))
+        steps.stop(None)
+        if trainer.global_step != self._global_step:  # or else gradients are accumulating
+            self._global_step = trainer.global_step
+            steps.schedule.begin_step(trainer.global_step)
+        if batch is not None and (look := steps.schedule.due()):
+            frame = _sys._getframe(1)
+            steps.start(pl_module, lambda: _adapter.settings(trainer, batch), look, frame)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._finish(trainer, None)
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._steps is not None:
+            self._steps.stop(None)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(trainer, None)  # a module may end the epoch instead of running the batch
+    # A module may end the epoch instead of running the batch.
+    on_train_epoch_end = on_train_batch_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(trainer, exception)
+        if self._steps is not None:
+            self._steps.stop(exception)
+            self._steps.explain(exception)
 
-    def _finish(self, trainer: Any, error: BaseException | None) -> None:
-        session, self._session = self._session, None
-        graph = _guarded.stop_session(session, error)
-        if session is None or graph is None:
-            return
-        if not any(node.module is not None and node.inputs for node in graph.nodes) and not error:
-            self._is_due = True  # the batch was skipped
-            return
-        _session.log_findings(graph.findings)
-        with _guarded.warning_instead("write the graph"):
-            for each in _tensorboard_loggers(trainer):
-                _writing.write_graph(
-                    each.experiment, graph, self._step, as_run_graph=True, tag=None
-                )
-                _logger.info("wrote the model's graph to %s", each.log_dir)
-
-
-def _tensorboard_loggers(trainer: Any) -> list[Any]:
-    kinds = tuple(package.loggers.TensorBoardLogger for package in _LIGHTNING)
-    return [each for each in trainer.loggers if isinstance(each, kinds)]
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.on_train_batch_end()
+        self._steps = None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any, NamedTuple
 
 from fairseq.dataclass.configs import CommonConfig, FairseqConfig
 from hydra.core.config_store import ConfigStore
-from omegaconf import ListConfig, OmegaConf
+from omegaconf import OmegaConf
+
+from ..steps import parse_steps
 
 
 @dataclasses.dataclass
@@ -16,7 +17,7 @@ class _Flags:
     log_graph: bool = dataclasses.field(
         default=False,
         init=False,
-        metadata={"help": "log the model's graph to TensorBoard from the first training step"},
+        metadata={"help": "log the model's graph to TensorBoard from the first and tenth step"},
     )
     # Not a list: fairseq would pass the text to eval().
     log_graph_at: Any = dataclasses.field(
@@ -30,7 +31,7 @@ class _Flags:
 
 
 class Request(NamedTuple):
-    updates: frozenset[int]  # empty for the first step that this process trains
+    updates: frozenset[int]  # empty for this process's first step and a warm one
 
 
 def add_flags() -> None:
@@ -53,18 +54,5 @@ def read_request(cfg: Any) -> Request | None:
     """Return what the flags ask for, or None if they are off. Raises ValueError for a bad one."""
     common = getattr(cfg, "common", None)
     at = getattr(common, "log_graph_at", None)
-    updates = frozenset() if at is None else _parse_updates(at)
+    updates = parse_steps(at, "--log-graph-at (common.log_graph_at)")
     return Request(updates) if updates or getattr(common, "log_graph", False) else None
-
-
-def _parse_updates(value: Any) -> frozenset[int]:
-    is_list = isinstance(value, (list, tuple, ListConfig))
-    text = ",".join(map(str, value)) if is_list else str(value)
-    words = [word for word in re.split(r"[\s,]+", text.strip().strip("[]()")) if word]
-    bad = [word for word in words if not re.fullmatch(r"\+?[0-9]+(_[0-9]+)*", word)]
-    if bad or not (words or is_list):
-        raise ValueError(
-            "--log-graph-at (common.log_graph_at) takes numbers of updates from 0 up, "
-            f"as in 0,10000; {(bad[0] if bad else text)!r} is not one"
-        )
-    return frozenset(map(int, words))

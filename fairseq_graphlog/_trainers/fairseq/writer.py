@@ -1,60 +1,53 @@
-"""Writes a job's graphs into run `train`, through fairseq's own writer where there is one."""
+"""Where a fairseq job's graphs go: through fairseq's own writers, where it has them."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
 import os
-import shlex
-import time
 from typing import Any, Iterator
 
 from fairseq.logging import progress_bar
 
-from ..._data.graph import GraphData, Kind
-from ..._log import logger
-from ..._reports.events.writing import write_graph
+from ..destinations import Destination, TensorBoardRun, WandbRun, new_writer
 
 _RUN = "train"
-# TensorBoard replaces a run's graph only with one at a higher step.
-_last_steps: dict[str, int] = {}
 
 
-class RunWriter:
-    def __init__(self, cfg: Any) -> None:
-        given = cfg.common.tensorboard_logdir
-        logdir = given or os.path.join(cfg.checkpoint.save_dir, "tensorboard")
-        # Hydra changes the working folder.
-        self.logdir: str = logdir if "://" in logdir else os.path.abspath(logdir)
-        self._folder = os.path.join(self.logdir, _RUN)
-        self._shares_writer = bool(given)
+def logdir_of(cfg: Any) -> str:
+    logdir = cfg.common.tensorboard_logdir or os.path.join(cfg.checkpoint.save_dir, "tensorboard")
+    # Hydra changes the working folder.
+    return str(logdir if "://" in logdir else os.path.abspath(logdir))
 
-    def write(self, graph: GraphData, update: int, tag: str | None, as_run_graph: bool) -> None:
-        step = max(update, _last_steps.get(self._folder, -1) + 1)
-        with self._writer() as writer:
-            write_graph(writer, graph, step, as_run_graph=as_run_graph, tag=tag)
-        if as_run_graph:
-            _last_steps[self._folder] = step
-        logger.info(
-            "wrote the graph of update %d (%d ops) to %s; see it with: tensorboard --logdir %s",
-            update,
-            sum(node.kind is Kind.OP for node in graph.nodes),
-            self._folder,
-            shlex.quote(self.logdir),
-        )
+
+def training_destinations(cfg: Any) -> list[Destination]:
+    logdir = logdir_of(cfg)
+    folder = os.path.join(logdir, _RUN)
+    writer = _SharedWriter(logdir, folder).opened if cfg.common.tensorboard_logdir else None
+    destinations: list[Destination] = [TensorBoardRun(folder, logdir, writer)]
+    if cfg.common.wandb_project and progress_bar.wandb is not None:  # fairseq warns if it is None
+        destinations.append(WandbRun(lambda: progress_bar.wandb.run))
+    return destinations
+
+
+class _SharedWriter:
+    """The writer of the job's scalars, so that the graph is in the same file."""
+
+    def __init__(self, logdir: str, folder: str) -> None:
+        self._logdir, self._folder = logdir, folder
+        self._is_this_jobs = True
 
     @contextlib.contextmanager
-    def _writer(self) -> Iterator[Any]:
+    def opened(self) -> Iterator[Any]:
         cache = progress_bar._tensorboard_writers
         if _RUN in cache and not self._writes_here(cache[_RUN]):
-            self._shares_writer = False  # under --multirun it is still the first job's
-        if not self._shares_writer:
-            suffix = f".graph{time.time_ns()}"  # tensorboardX names its files by the second
-            with progress_bar.SummaryWriter(self._folder, filename_suffix=suffix) as writer:
+            self._is_this_jobs = False  # under --multirun it is still the first job's
+        if not self._is_this_jobs:
+            with new_writer(self._folder) as writer:
                 yield writer
             return
         try:
-            yield progress_bar.TensorboardProgressBarWrapper(None, self.logdir)._writer(_RUN)
+            yield progress_bar.TensorboardProgressBarWrapper(None, self._logdir)._writer(_RUN)
         except Exception:
             # Its thread may be dead, or its file may end in half a record: have fairseq
             # open a new one for the scalars.

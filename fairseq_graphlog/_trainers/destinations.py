@@ -1,0 +1,83 @@
+"""Where a trainer's graphs go: a TensorBoard run, or a run of Weights & Biases."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from typing import Any, Callable, ContextManager, Protocol
+
+from tensorboardX import SummaryWriter
+
+from .._data.graph import GraphData, Kind
+from .._log import logger
+from .._reports import files
+from .._reports.events.writing import write_graph
+from .schedule import Look
+
+_FINDING_COLUMNS = ("level", "kind", "module", "op", "source", "message")
+
+
+class Destination(Protocol):
+    """Takes graphs. `place` ends the sentence "could not write the graph"."""
+
+    place: str
+
+    def write(self, graph: GraphData, look: Look) -> None: ...
+
+
+class TensorBoardRun:
+    """A folder of event files, written through the trainer's own writer if one is given."""
+
+    def __init__(
+        self, folder: str, logdir: str, writer: Callable[[], ContextManager[Any]] | None = None
+    ) -> None:
+        self.place = f"under {logdir}"
+        self._folder, self._logdir = folder, logdir
+        self._writer = writer or (lambda: new_writer(folder))
+        self._last_step = -1
+
+    def write(self, graph: GraphData, look: Look) -> None:
+        # TensorBoard replaces a run's graph only with one at a higher step.
+        step = max(look.update, self._last_step + 1)
+        with self._writer() as writer:
+            write_graph(writer, graph, step, as_run_graph=look.is_default, tag=look.tag)
+        if look.is_default:
+            self._last_step = step
+        logger.info(
+            "wrote the graph of %s (%d ops) to %s%s; see it with: tensorboard --logdir %s",
+            look.title,
+            sum(node.kind is Kind.OP for node in graph.nodes),
+            self._folder,
+            f" under the tag {look.tag}" if look.tag else "",
+            shlex.quote(self._logdir),
+        )
+
+
+def new_writer(folder: str) -> Any:
+    suffix = f".graph{time.time_ns()}"  # tensorboardX names its files by the second
+    return SummaryWriter(folder, filename_suffix=suffix)
+
+
+class WandbRun:
+    """The trainer's own run of Weights & Biases, which gets the page and the findings."""
+
+    place = "to Weights & Biases"
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self._run = run
+
+    def write(self, graph: GraphData, look: Look) -> None:
+        import wandb
+
+        run = self._run()
+        if run is None:
+            raise RuntimeError("the trainer has started no run")
+        key = "graph" if look.tag is None else f"graph/{look.tag}"
+        rows = [[getattr(each, name) for name in _FINDING_COLUMNS] for each in graph.findings]
+        items = {
+            f"{key}/page": wandb.Html(files.content(graph, "html").decode(), inject=False),
+            f"{key}/findings": wandb.Table(columns=list(_FINDING_COLUMNS), data=rows),
+        }
+        # A commit would move the run's step on, and the trainer's next scalars might be dropped.
+        run.log(items, commit=False)
+        logger.info("sent the graph of %s to Weights & Biases, as %s/page", look.title, key)

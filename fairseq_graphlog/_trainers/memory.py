@@ -1,0 +1,42 @@
+"""Says what filled the memory, for when a later step runs out of it."""
+
+from __future__ import annotations
+
+from .._data.graph import GraphData, lineage
+from .._data.metrics import Unit, format_value
+from .._reports.modules import module_records
+
+_NAMED = 3
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # A GPU's wording, which fairseq looks for too, and a CPU's.
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+
+
+def kept_most(graph: GraphData) -> str:
+    """Name the modules that kept most for the backward pass, or return "" if that is unknown."""
+    kept = {name: each.kept_bytes or 0 for name, each in module_records(graph).items()}
+    total = kept[""]
+    if not total:
+        return ""
+    children: dict[str, list[str]] = {name: [] for name in kept}
+    for name in filter(None, kept):
+        children[next(each for each in lineage(name)[1:] if each in kept)].append(name)
+
+    def parts(name: str) -> list[str]:
+        """Open a module that keeps a large share, unless its own ops keep most of that."""
+        inside = sum(kept[child] for child in children[name])
+        if name and (kept[name] * 4 <= total or inside * 2 <= kept[name]):
+            return [name]
+        return [part for child in children[name] for part in parts(child)]
+
+    largest = sorted(parts(""), key=kept.__getitem__, reverse=True)[:_NAMED]
+    listed = ", ".join(f"{name} ({_size(kept[name])})" for name in largest if kept[name])
+    summary = f"{graph.title} kept {_size(total)} for its backward pass"
+    return f"{summary}, most of all in {listed}" if listed else summary
+
+
+def _size(count: int) -> str:
+    return format_value(count, Unit.BYTES)
