@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Iterator, NamedTuple, Union
+from typing import Iterator, NamedTuple, Sequence, Union
 
-from .._data.graph import SLOTS, BoxKind
+from .._data.graph import SLOTS, BoxKind, Kind, Node
 
 
 @dataclass(eq=False, **SLOTS)
@@ -51,3 +51,12 @@ def boxes_under(box: Box) -> Iterator[Box]:
 
 def holds_model(child: Child) -> bool:
     return isinstance(child, Box) and child.holds_model
+
+
+def held_tensor_of(nodes: Sequence[Node], op: Node) -> int | None:
+    """Return the buffer or attribute that is this op's only input, such as a cached mask."""
+    if len(op.inputs) != 1:
+        return None
+    index = op.inputs[0][0]
+    is_held = nodes[index].kind is Kind.CONSTANT and not nodes[index].source
+    return index if is_held else None

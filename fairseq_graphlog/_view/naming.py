@@ -6,11 +6,15 @@ import dataclasses
 import functools
 import operator
 import re
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from .._data.graph import BoxInfo, BoxKind, Kind, Node, Status
 from .._data.recording import RecordedNode
-from .boxes import Box, boxes_under
+from .boxes import Box, boxes_under, held_tensor_of
+
+# Nodes that only TensorBoard's copy of the graph has.
+FINDINGS_SCOPE = "findings"
+RECORD_NODE = "_graphlog"
 
 # The dashboard puts names into CSS selectors, and of all punctuation it escapes only this.
 _SAFE_PUNCTUATION = frozenset("_-.,()[]")
@@ -20,6 +24,26 @@ _INHERITED = re.compile(
     r"|propertyIsEnumerable"
 )
 _drawn_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
+
+
+class Names:
+    """Hands out the names of one scope."""
+
+    def __init__(self, reserved: Iterable[str] = (), is_top: bool = False) -> None:
+        self._taken = {*reserved, FINDINGS_SCOPE, RECORD_NODE} if is_top else {*reserved}
+        self._counts: dict[str, int] = {}
+        self._is_top = is_top
+
+    def take(self, label: str) -> str:
+        base = _safe(label)
+        if self._is_top and _INHERITED.fullmatch(base):
+            base = f"[{base}]"
+        name = base
+        while name in self._taken:
+            count = self._counts[base] = self._counts.get(base, 1) + 1
+            name = f"{base}({count})"  # `x_1` to `x_5` would be folded into one node
+        self._taken.add(name)
+        return name
 
 
 def name_nodes(
@@ -46,7 +70,7 @@ def name_nodes(
 
 
 @functools.lru_cache(maxsize=4096)
-def safe_name(label: str) -> str:
+def _safe(label: str) -> str:
     return "".join(each if _is_safe(each) else "_" for each in label.strip()) or "_"
 
 
@@ -68,30 +92,25 @@ def _name_children(
     names: dict[int, str],
     boxes: dict[str, BoxInfo],
 ) -> None:
-    taken = set(reserved.values())
-    counts: dict[str, int] = {}
-
-    def unique(label: str) -> str:
-        base = safe_name(label)
-        if not prefix and _INHERITED.fullmatch(base):
-            base = f"[{base}]"
-        name = base
-        while name in taken:
-            counts[base] = counts.get(base, 1) + 1
-            name = f"{base}({counts[base]})"  # `x_1` to `x_5` would be folded into one node
-        taken.add(name)
-        return name
-
+    unique = Names(reserved.values(), is_top=not prefix).take
     # Modules choose first, so that an op never takes a module's name.
     modules = [child for child in box.children if isinstance(child, Box) and child.holds_model]
     chosen = {**{each: unique(each.label) for each in modules}, **reserved}
     for child in box.children:
         if isinstance(child, int):
-            names[child] = prefix + unique(nodes[child].name or nodes[child].op)
+            names[child] = prefix + unique(_label(nodes, nodes[child]))
         elif child.children:
             scope = prefix + (chosen.get(child) or unique(child.label))
             boxes[scope] = BoxInfo(child.kind, child.label, child.module)
             _name_children(nodes, child, f"{scope}/", {}, names, boxes)
+
+
+def _label(nodes: Sequence[Node], node: Node) -> str:
+    """An op on a held tensor alone would look like an orphan: that tensor is only a small note."""
+    if node.name:
+        return node.name
+    held = held_tensor_of(nodes, node)
+    return node.op if held is None else f"{nodes[held].name}.{node.op}"
 
 
 def _batch_box(nodes: Sequence[RecordedNode], kind: Kind) -> Box:

@@ -19,9 +19,9 @@ def find_tensorboard():
 
 
 @contextlib.contextmanager
-def tensorboard(logdir):
+def tensorboard(logdir, loader="python"):
     command = [find_tensorboard(), "--logdir", str(logdir)]
-    command += ["--host", "127.0.0.1", "--port", "0", "--load_fast", "false"]
+    command += ["--host", "127.0.0.1", "--port", "0", "--load_fast", str(loader == "rust").lower()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             addresses = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in server.stderr)
@@ -31,10 +31,10 @@ def tensorboard(logdir):
 
 
 @contextlib.contextmanager
-def dashboard(logdir, width=1500, height=950):
+def dashboard(logdir, width=1500, height=950, loader="python"):
     from playwright.sync_api import sync_playwright
 
-    with tensorboard(logdir) as address, sync_playwright() as playwright:
+    with tensorboard(logdir, loader) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET)
         page = browser.new_page(viewport={"width": width, "height": height})
         yield Dashboard(page, address)
@@ -45,6 +45,7 @@ class Dashboard:
     def __init__(self, page, address):
         self.page, self.address, self.errors = page, address, []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("console", self._note)
         page.route(lambda url: not url.startswith(address), lambda route: route.abort())
         for _ in range(100):  # until the event files have been loaded
             if page.request.get(f"{address}/data/plugin/graphs/info").json():
@@ -52,6 +53,10 @@ class Dashboard:
             page.wait_for_timeout(200)
         page.goto(f"{address}/#graphs")
         page.wait_for_selector("g.node")
+
+    def _note(self, message):
+        if message.type == "error":
+            self.errors.append(f"{message.text} ({message.location.get('url')})")
 
     def node(self, name):
         return self.page.locator(f'g.node[data-name="{name}"]')
@@ -76,6 +81,11 @@ class Dashboard:
     def choose_tag(self, tag):
         self.page.locator("tf-graph-controls .tags-row paper-dropdown-menu").click()
         self.page.locator("tf-graph-controls .tags-row paper-item", has_text=tag).click()
+        self.page.wait_for_timeout(1500)
+
+    def choose_run(self, run):
+        self.page.locator("tf-graph-controls .runs-row paper-dropdown-menu").click()
+        self.page.locator("tf-graph-controls .runs-row").get_by_text(run, exact=True).last.click()
         self.page.wait_for_timeout(1500)
 
     def colour_by(self, choice):

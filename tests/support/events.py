@@ -53,13 +53,17 @@ def within(module, ancestor):
 
 
 class Drawn:
-    """A GraphDef, checked for unique names and dangling edges."""
+    """A GraphDef, checked for unique names and dangling edges. `nodes` are the model's alone."""
 
     def __init__(self, event):
         self.step = event.step
         definition = GraphDef.FromString(event.graph_def)
         self.nodes = {node.name: node for node in definition.node}
         assert len(self.nodes) == len(definition.node), "names are not unique"
+        self.record = self.nodes.pop(definition.node[-1].name)
+        assert "_graphlog_record" in self.record.attr
+        self.warnings = {name: self.nodes.pop(name) for name in sorted(self.scope("findings"))}
+        assert all(set(node.input) <= set(self.nodes) for node in self.warnings.values())
         self.sources = {
             name: [edge.partition(":")[0] for edge in node.input]
             for name, node in self.nodes.items()

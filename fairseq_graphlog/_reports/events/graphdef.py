@@ -1,145 +1,158 @@
-"""A graph as TensorBoard's GraphDef, and its times and sizes as RunMetadata."""
+"""A graph as TensorBoard's GraphDef: the nodes with their cards, the warnings, and the record."""
 
 from __future__ import annotations
 
 import functools
 import operator
+import re
 from typing import Any
 
-from tensorboardX.proto.graph_pb2 import GraphDef
-from tensorboardX.proto.node_def_pb2 import NodeDef
-
-from ..._data.graph import GraphData, Kind, Node, Shape, Status
-from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES
+from ..._data.graph import GraphData, Kind, Shape, format_shape
+from ..._data.metrics import Unit, format_value
+from ..._view.naming import RECORD_NODE
 from . import stored, wire
+from .marks import Alert, alerts, clusters
 
 _PRODUCER = 22  # the GraphDef version that torch's own writer declares
+# Drawn as a note beside its readers. With no reader, it is not drawn at all.
+_NOTE = "Const"
+_TAKEN_FOR_A_NOTE = re.compile("Const|Summary$")
+_COLOUR = "_XlaCluster"  # the one attribute that TensorBoard offers to colour by
+_MAX_INT = 2**63 - 1
+_MAX_TEXT_BYTES = 1000  # the server drops a longer attribute
 _look_of = operator.attrgetter(
-    "device", "shapes", "dtypes", "source", "arguments", "repeats", "inferred", "status"
-)
+    "op", "kind", "device", "shapes", "dtypes", "source", "arguments", "repeats", "inferred",
+    "status",
+)  # fmt: skip
 
 
 def graph_def(graph: GraphData) -> bytes:
+    warnings = alerts(graph)
+    drawn = _nodes(graph, clusters(graph, warnings)) or [_head("nothing_ran", "note")]
+    drawn += [_alert(graph, each) for each in warnings]
+    version = _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
+    record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph))
+    drawn.append(_head(RECORD_NODE, _NOTE) + version + _entry(stored.RECORD_ATTRIBUTE, record))
+    versions = wire.message(wire.GRAPH_VERSIONS, wire.number(wire.VERSIONS_PRODUCER, _PRODUCER))
+    return b"".join([*(wire.message(wire.GRAPH_NODE, each) for each in drawn), versions])
+
+
+@functools.lru_cache(maxsize=None)
+def device_name(device: str) -> str:
+    kind, _, index = device.partition(":")
+    return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
+
+
+def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
+    """Serialised messages merge when they are joined, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
-    drawn = [_node_def(graph, node, index in read) for index, node in enumerate(nodes)]
-    if not drawn:
-        drawn = [NodeDef(name="nothing ran", op="note").SerializeToString()]
-    drawn[-1] += _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
-    record = NodeDef()
-    record.attr[stored.RECORD_ATTRIBUTE].s = stored.encode(graph)
-    drawn[-1] += record.SerializeToString()
-    header = GraphDef()
-    header.versions.producer = _PRODUCER
-    return b"".join([*(wire.message(1, each) for each in drawn), header.SerializeToString()])
-
-
-def run_metadata(graph: GraphData) -> bytes:
-    """Lay the ops end to end: TensorBoard times a box from its first start to its last end."""
-    by_device: dict[str, list[bytes]] = {}
-    clock = 1  # a start or a length of zero counts as unknown
-    for node in graph.nodes:
-        if node.kind in (Kind.OP, Kind.INPUT, Kind.OUTPUT):  # the rest is shown as unused
-            micros = max(1, round(node.metrics.get(FORWARD_MS.name, 0) * 1000))
-            stats = wire.message(1, _text(node.name)) + wire.number(2, clock)
-            stats += wire.number(5, micros) + _memory(int(node.metrics.get(OUTPUT_BYTES.name, 0)))
-            by_device.setdefault(_device(node.device), []).append(wire.message(2, stats))
-            clock += micros
-    step_stats = b"".join(
-        wire.message(1, wire.message(1, _text(device or _device("cpu"))) + b"".join(stats))
-        for device, stats in by_device.items()
-    )
-    return wire.message(1, step_stats)
-
-
-def with_graph_def(metadata: bytes, definition: bytes) -> bytes:
-    return metadata + wire.message(4, wire.message(2, definition))
-
-
-@functools.lru_cache(maxsize=1024)
-def _memory(output_bytes: int) -> bytes:
-    return wire.message(6, wire.number(2, output_bytes))
-
-
-def _node_def(graph: GraphData, node: Node, is_read: bool) -> bytes:
-    """Serialised messages merge when they are joined, so what nodes share is built once."""
-    parts = [wire.message(1, _text(node.name))]
-    for source, slot in node.inputs:
-        name = graph.nodes[source].name
-        parts.append(wire.message(3, _text(f"{name}:{slot}" if slot else name)))
-    if node.module is not None:
-        parts.append(_text_attribute("module", node.module))
-        if info := graph.modules.get(node.module):
-            parts.append(_attribute("class", info.type))
-    if node.parameter is not None:
-        parts.append(_text_attribute("parameter", node.parameter))
-    if FLOPS.name in node.metrics:
-        parts.append(_attribute(FLOPS.name, node.metrics[FLOPS.name]))
-    parts.append(_shared_part(_op_type(node, is_read), _look_of(node)))
-    return b"".join(parts)
-
-
-@functools.lru_cache(maxsize=1024)
-def _shared_part(op: str, look: tuple[Any, ...]) -> bytes:
-    device, shapes, dtypes, source, arguments, repeats, inferred, status = look
-    attributes = {
-        "dtype": ", ".join(dict.fromkeys(dtypes)) or None,
-        "source": source or None,
-        "arguments": arguments or None,
-        "repeats": repeats if repeats > 1 else None,
-        "inferred": inferred or None,
-        "status": status.value,
-        # TensorBoard offers to colour by this.
-        "_XlaCluster": None if status is Status.OK else status.value,
+    units = {name: metric.unit for name, metric in graph.metrics.items()}
+    owners: dict[str | None, bytes] = {
+        name: _entry("module", wire.text(wire.ATTRIBUTE_STRING, name))
+        + _attribute("class", info.type)
+        for name, info in graph.modules.items()
     }
-    head = NodeDef(op=op, device=_device(device)).SerializeToString()
-    parts = [_attribute(key, value) for key, value in attributes.items() if value is not None]
-    return b"".join([head, _shapes(shapes), *parts])
+    drawn = []
+    for index, node in enumerate(nodes):
+        parts = [
+            wire.text(wire.NODE_NAME, node.name),
+            owners.get(node.module, b""),
+            _shared_part(_look_of(node), index in read, cluster_of[index]),
+        ]
+        for source, slot in node.inputs:
+            name = nodes[source].name
+            parts.append(wire.text(wire.NODE_INPUT, f"{name}:{slot}" if slot else name))
+        if node.parameter is not None:
+            parts.append(_entry("parameter", wire.text(wire.ATTRIBUTE_STRING, node.parameter)))
+        for name, value in node.metrics.items():
+            if name in units:
+                parts.append(_metric(name, value, units[name]))
+        drawn.append(b"".join(parts))
+    return drawn
 
 
-def _op_type(node: Node, is_read: bool) -> str:
-    # A type with "Const" in it is drawn as a note beside its readers, or else not at all.
-    if node.kind in (Kind.PARAMETER, Kind.CONSTANT) and is_read:
-        return "Const"
-    return "tensor" if node.kind is Kind.CONSTANT else node.op.replace("Const", "const")
+def _alert(graph: GraphData, alert: Alert) -> bytes:
+    finding = alert.finding
+    parts = [_head(alert.name, finding.level)]
+    parts += [wire.text(wire.NODE_INPUT, graph.nodes[index].name) for index in alert.joined]
+    for number, text in enumerate(_pieces(finding.message), 1):
+        parts.append(_attribute("message" if number == 1 else f"message({number})", text))
+    parts.append(_attribute("source", finding.source) if finding.source else b"")
+    return b"".join([*parts, _attribute(_COLOUR, alert.cluster)])
+
+
+def _pieces(text: str) -> list[str]:
+    rest, pieces = text.encode("utf-8", "backslashreplace"), []
+    while rest:
+        pieces.append(rest[:_MAX_TEXT_BYTES].decode(errors="ignore"))  # whole characters only
+        rest = rest[len(pieces[-1].encode()) :]
+    return pieces
+
+
+def _head(name: str, op: str) -> bytes:
+    return wire.text(wire.NODE_NAME, name) + wire.text(wire.NODE_OP, op)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_part(look: tuple[Any, ...], is_read: bool, cluster: str) -> bytes:
+    op, kind, device, shapes, dtypes, source, arguments, repeats, inferred, status = look
+    attributes = {
+        # TensorBoard shows `_output_shapes` only on edges, and a weight has no edge.
+        "shape": ", ".join(map(format_shape, shapes[:4])) + ", ..." * (len(shapes) > 4),
+        "dtype": ", ".join(dict.fromkeys(dtypes)),
+        "source": source,
+        "arguments": arguments,
+        "repeats": repeats if repeats > 1 else None,
+        "inferred": inferred,
+        "status": status.value,
+        _COLOUR: cluster,
+    }
+    parts = [wire.text(wire.NODE_OP, _op_type(op, kind, is_read)), _shapes(shapes)]
+    parts.append(wire.text(wire.NODE_DEVICE, device_name(device)) if device else b"")
+    return b"".join(parts + [_attribute(key, value) for key, value in attributes.items() if value])
+
+
+def _op_type(op: str, kind: Kind, is_read: bool) -> str:
+    if kind in (Kind.PARAMETER, Kind.CONSTANT) and is_read:
+        return _NOTE
+    if kind is Kind.CONSTANT:
+        return "tensor"
+    return _TAKEN_FOR_A_NOTE.sub(lambda match: match[0].lower(), op)
+
+
+@functools.lru_cache(maxsize=4096)
+def _metric(name: str, value: float, unit: Unit) -> bytes:
+    if unit is Unit.COUNT and 0 <= value < float("inf"):
+        return _attribute(name, int(value))
+    return _attribute(name, format_value(value, unit))
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _attribute(key: str, value: str | int | bool) -> bytes:
     if isinstance(value, str):
-        return _text_attribute(key, value)
-    holder = NodeDef()
-    if isinstance(value, bool):
-        holder.attr[key].b = value
-    else:
-        holder.attr[key].i = min(value, 2**63 - 1)
-    return bytes(holder.SerializeToString())
+        return _entry(key, wire.text(wire.ATTRIBUTE_STRING, value))
+    field = wire.ATTRIBUTE_BOOL if isinstance(value, bool) else wire.ATTRIBUTE_INT
+    return _entry(key, wire.number(field, min(value, _MAX_INT)))
 
 
-def _text_attribute(key: str, value: str) -> bytes:
-    return wire.message(5, _key(key) + wire.message(2, wire.message(2, _text(value))))
+def _entry(key: str, value: bytes) -> bytes:
+    return wire.message(wire.NODE_ATTRIBUTE, _key(key) + wire.message(wire.ENTRY_VALUE, value))
 
 
-@functools.lru_cache(maxsize=None)
+@functools.lru_cache(maxsize=256)
 def _key(key: str) -> bytes:
-    return wire.message(1, key.encode())
+    return wire.text(wire.ENTRY_KEY, key)
 
 
 @functools.lru_cache(maxsize=1024)
 def _shapes(shapes: tuple[Shape, ...]) -> bytes:
-    holder = NodeDef()
-    for shape in shapes:
-        proto = holder.attr["_output_shapes"].list.shape.add(unknown_rank=shape is None)
-        for size in shape or ():
-            proto.dim.add(size=size)
-    return bytes(holder.SerializeToString())
+    listed = b"".join(wire.message(wire.LIST_SHAPE, _shape(each)) for each in shapes)
+    return _entry("_output_shapes", wire.message(wire.ATTRIBUTE_LIST, listed)) if shapes else b""
 
 
-@functools.lru_cache(maxsize=None)
-def _device(device: str) -> str:
-    kind, _, index = device.partition(":")
-    return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
-
-
-def _text(text: str) -> bytes:
-    return text.encode("utf-8", "backslashreplace")
+def _shape(shape: Shape) -> bytes:
+    if shape is None:
+        return wire.number(wire.SHAPE_UNKNOWN_RANK, 1)
+    sizes = (wire.number(wire.DIMENSION_SIZE, size) for size in shape)
+    return b"".join(wire.message(wire.SHAPE_DIMENSION, each) for each in sizes)

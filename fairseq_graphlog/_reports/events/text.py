@@ -1,31 +1,110 @@
-"""The summary as Markdown, for TensorBoard's Text tab."""
+"""The summary as Markdown, for TensorBoard's Text tab, whose box shows only its first lines."""
 
 from __future__ import annotations
 
+import functools
 import re
+from typing import Iterable
 
-from ..._data.graph import GraphData
-from ..._view.totals import add_up
+from ..._data.findings import WARNING
+from ..._data.graph import GraphData, Status, format_shape
+from ..._data.metrics import FLOPS, FORWARD_MS, KEPT_BYTES, Unit, format_value
+from ..._view.totals import Breakdown, Totals, add_up
 from ..notes import notes
-from ..table import USUAL_COLUMNS, columns, printable, rows
+from ..table import printable, rows
 
 # An underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|#!~]|_(?:(?<![^\W_]_)|(?![^\W_]))")
+_WEIGHTY = (FLOPS, FORWARD_MS, KEPT_BYTES)
+_HEAVIEST = 5
+_BRIEF = 160  # characters of a finding that is no warning
+_PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
-def markdown_table(graph: GraphData) -> str:
+def markdown(graph: GraphData, step: int) -> str:
     breakdown = add_up(graph)
-    known = columns(graph, breakdown)
-    shown = [known[name] for name in USUAL_COLUMNS if name in known]
-    lines = [
-        [each.title for each in shown],
-        ["--:" if each.is_numeric else ":--" for each in shown],
+    totals, *caveats = notes(graph, breakdown)
+    warnings = [each for each in graph.findings if each.level == WARNING]
+    others = [
+        f"Note ({each.kind}): {each.message}" for each in graph.findings if each.level != WARNING
     ]
-    lines += [[_escaped(each.cell(row)) for each in shown] for row in rows(graph, breakdown)]
-    table = "\n".join(f"|{'|'.join(line)}|" for line in lines)
-    findings = [f"Finding ({each.kind}): {each.message}" for each in graph.findings]
-    return "\n\n".join([*map(_escaped, notes(graph, breakdown) + findings), table])
+    count = {0: "no warnings", 1: "1 warning"}.get(len(warnings), f"{len(warnings)} warnings")
+    title = f"{graph.modules[''].type} at {graph.title or f'step {step}'}"
+    blocks = [
+        f"**{_escaped(title)}: {count}**",
+        *(f"**Warning ({_escaped(each.kind)}):** {_escaped(each.message)}" for each in warnings),
+        *(_escaped(each if len(each) <= _BRIEF else f"{each[:_BRIEF]}...") for each in others),
+        _escaped(totals),
+        _heaviest(graph, breakdown),
+        *(_escaped(each) for each in others if len(each) > _BRIEF),
+        *map(_escaped, caveats),
+        _every_module(graph, breakdown),
+    ]
+    return "\n\n".join(filter(None, blocks))
 
 
+def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
+    """Rank modules by their largest share of any total, without what their children hold."""
+    shown = [each.name for each in _WEIGHTY if breakdown.whole.metrics.get(each.name)]
+    whole = _amounts(breakdown.whole, shown)
+    own = {name: _amounts(totals, shown) for name, totals in breakdown.modules.items()}
+    for name, info in graph.modules.items():  # parents come first, so a child is still whole
+        if name and not info.is_companion:
+            parent = name.rpartition(".")[0]
+            own[parent] = [a - b for a, b in zip(own[parent], own[name])]
+    share = {name: max(a / (b or 1) for a, b in zip(own[name], whole)) for name in own if name}
+    names = sorted(filter(share.get, share), key=share.__getitem__, reverse=True)[:_HEAVIEST]
+    lines = ([_escaped(name), *_numbers(graph, breakdown.modules[name], shown)] for name in names)
+    return _table(["Heaviest modules"], graph, shown, lines) if names else ""
+
+
+def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
+    shown = [each.name for each in _WEIGHTY if each.name in graph.metrics]
+    lines = (
+        [
+            _escaped(row.name),
+            _escaped(row.type + ("" if row.status is Status.OK else f" ({row.status.value})")),
+            "" if row.totals.shape is None else _shape(row.totals.shape),
+            *_numbers(graph, row.totals, shown),
+        ]
+        for row in rows(graph, breakdown)
+    )
+    return _table(["Module", "Class", "Output shape"], graph, shown, lines)
+
+
+def _table(words: list[str], graph: GraphData, shown: list[str], lines: Iterable[list[str]]) -> str:
+    numeric = ["Parameters", *(_escaped(graph.metrics[name].title) for name in shown)]
+    head = [[*words, *numeric], [":--"] * len(words) + ["--:"] * len(numeric)]
+    return "\n".join([f"|{'|'.join(line)}|" for line in (*head, *lines)])
+
+
+def _amounts(totals: Totals, shown: list[str]) -> list[float]:
+    return [totals.parameters, *[totals.metrics.get(name, 0) for name in shown]]
+
+
+def _numbers(graph: GraphData, totals: Totals, shown: list[str]) -> list[str]:
+    cells = [_short(totals.metrics.get(name), graph.metrics[name].unit) for name in shown]
+    return [_short(totals.parameters, Unit.COUNT), *cells]
+
+
+@functools.lru_cache(maxsize=4096)
+def _short(value: float | None, unit: Unit) -> str:
+    if value is None:
+        return ""
+    if unit is not Unit.COUNT:
+        return format_value(value, unit).replace(" ", "\N{NO-BREAK SPACE}")
+    for prefix in _PREFIXES:
+        if value < 999.5 or prefix == _PREFIXES[-1]:
+            break
+        value /= 1000
+    return f"{value:.3g}{prefix}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(shape: tuple[int, ...]) -> str:
+    return _escaped(format_shape(shape)).replace(" ", "\N{NO-BREAK SPACE}")
+
+
+@functools.lru_cache(maxsize=4096)
 def _escaped(text: str) -> str:
     return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", printable(text))

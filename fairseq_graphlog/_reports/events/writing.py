@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import numbers
-import sys
 import time
 from typing import Any, Iterator
 
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.types_pb2 import DT_STRING
-
 from ..._data.graph import GraphData
 from ..._headroom import headroom
-from .graphdef import graph_def, run_metadata, with_graph_def
+from . import wire
+from .graphdef import graph_def
+from .profile import run_metadata, with_graph_def
 from .records import record
 from .stored import TAGGED_GRAPH_PLUGIN
-from .text import markdown_table
+from .text import markdown
 
 _PROFILE_TAG = "time_and_memory"
+_TEXT_TAG = "graph"
+_DT_STRING = 7
 
 
 def check_destination(writer: Any, tag: str | None, step: int) -> None:
@@ -29,6 +30,8 @@ def check_destination(writer: Any, tag: str | None, step: int) -> None:
         raise TypeError(f"tag must be None or a string that is not empty, not {tag!r}")
     if not isinstance(step, numbers.Integral):
         raise TypeError(f"step must be an integer, not {step!r}")
+    if not -(2**63) <= int(step) < 2**63:
+        raise ValueError(f"step must fit into 64 bits, and {step} does not")
 
 
 @headroom()
@@ -39,43 +42,41 @@ def write_graph(
     definition, metadata = graph_def(graph), run_metadata(graph)
     events = []
     if as_run_graph:
-        profile = Event()
-        profile.tagged_run_metadata.tag = _PROFILE_TAG
-        profile.tagged_run_metadata.run_metadata = metadata
-        events += [Event(graph_def=definition), profile]
+        profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)
+        profile += wire.message(wire.TAGGED_RUN_METADATA, metadata)
+        events.append(wire.message(wire.EVENT_GRAPH_DEF, definition))
+        events.append(wire.message(wire.EVENT_RUN_METADATA, profile))
+    text = markdown(graph, step).encode("utf-8", "backslashreplace")
+    if as_run_graph or tag is None:  # its card comes first, and shows the newest step first
+        events.append(_summary(_TEXT_TAG, "text", b"", text))
     if tag is not None:
-        events.append(
-            _summary(tag, TAGGED_GRAPH_PLUGIN, b"1", with_graph_def(metadata, definition))
-        )
-    table = markdown_table(graph).encode("utf-8", "backslashreplace")
-    events.append(_summary("graph" if tag is None else f"graph/{tag}", "text", b"", table))
-    now = time.time()
-    for event in events:
-        event.wall_time, event.step = now, int(step)
-    _send(writer._get_file_writer(), events)
+        tagged = with_graph_def(metadata, definition)
+        events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", tagged))
+        events.append(_summary(f"{_TEXT_TAG}/{tag}", "text", b"", text))
+    when = wire.double(wire.EVENT_WALL_TIME, time.time()) + wire.number(wire.EVENT_STEP, int(step))
+    _send(writer._get_file_writer(), [when + event for event in events])
 
 
-def _summary(tag: str, plugin: str, content: bytes, payload: bytes) -> Any:
-    event = Event()
-    value = event.summary.value.add(tag=tag)
-    value.metadata.plugin_data.plugin_name = plugin
-    value.metadata.plugin_data.content = content
-    value.tensor.dtype = DT_STRING
-    value.tensor.string_val.append(payload)
-    return event
+def _summary(tag: str, plugin: str, content: bytes, payload: bytes) -> bytes:
+    owner = wire.text(wire.PLUGIN_NAME, plugin) + wire.message(wire.PLUGIN_CONTENT, content)
+    tensor = wire.number(wire.TENSOR_DTYPE, _DT_STRING) + wire.message(wire.TENSOR_STRING, payload)
+    value = wire.text(wire.VALUE_TAG, tag)
+    value += wire.message(wire.VALUE_METADATA, wire.message(wire.METADATA_PLUGIN, owner))
+    value += wire.message(wire.VALUE_TENSOR, tensor)
+    return wire.message(wire.EVENT_SUMMARY, wire.message(wire.SUMMARY_VALUE, value))
 
 
-def _send(file_writer: Any, events: list[Any]) -> None:
-    serialised = [event.SerializeToString() for event in events]
+def _send(file_writer: Any, events: list[bytes]) -> None:
     with _open_file(file_writer) as file:
         if file is not None:
-            file.write(b"".join(map(record, serialised)))
+            file.write(b"".join(map(record, events)))
             file.flush()
             return
     # torch's writer takes tensorboard's class of event, and tensorboardX's its own.
     is_torchs = type(file_writer).__module__.startswith("torch.")
-    kind = sys.modules["tensorboard.compat.proto.event_pb2"].Event if is_torchs else Event
-    for event in map(kind.FromString, serialised):
+    package = "tensorboard.compat" if is_torchs else "tensorboardX"
+    kind = importlib.import_module(f"{package}.proto.event_pb2").Event
+    for event in map(kind.FromString, events):
         file_writer.add_event(event, event.step, event.wall_time)
     file_writer.flush()
 
