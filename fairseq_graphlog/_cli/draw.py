@@ -1,0 +1,98 @@
+"""Print the table of a fairseq checkpoint, and write its graph."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import io
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Iterator
+
+from .._data.errors import InputError
+from .._data.graph import GraphData
+from .._reports import files
+from .._reports.table import text_table
+from .options import Parser, depth, import_fairseq
+
+
+def run(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    _check_paths(options)  # before the wait for fairseq and a large file
+    with _quiet():
+        import_fairseq("draw")
+        from .._trainers.fairseq.checkpoint.drawing import draw
+
+        graph, updates = draw(
+            options.checkpoint, options.data, options.user_dir, options.model_overrides
+        )
+    try:
+        print(text_table(graph, options.depth), flush=True)
+    finally:  # also under `| head`
+        if options.logdir is not None:
+            _log(graph, options.logdir, updates)
+        if options.output is not None:
+            files.save(graph, options.output, options.depth, options.module)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("draw", __doc__)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--data", metavar="DIR", help="take a real batch (default: make one up)")
+    parser.add_argument("--user-dir", metavar="DIR", help="the code of your own model or task")
+    parser.add_argument(
+        "--model-overrides", metavar="DICT", type=_overrides, default={}, help="as in fairseq"
+    )
+    parser.add_argument("--logdir", metavar="DIR", help="write an event file for TensorBoard")
+    extensions = " ".join(f".{each}" for each in files.FORMATS)
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help=f"one of {extensions}")
+    parser.add_argument("--depth", type=depth, help="levels of modules to list and to draw")
+    parser.add_argument("--module", help="only this module in FILE, such as encoder.layers.0")
+    return parser
+
+
+def _overrides(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        value = ast.literal_eval(text)
+        if isinstance(value, dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a dict, as in \"{{'dropout': 0}}\", not {text!r}")
+
+
+def _check_paths(options: argparse.Namespace) -> None:
+    checkpoint, output = options.checkpoint, options.output
+    if checkpoint.is_dir():
+        raise InputError(f"{checkpoint} is a folder; name a checkpoint in it")
+    checkpoint.open("rb").close()
+    for folder in options.data.split(os.pathsep) if options.data is not None else ():
+        if not os.path.isdir(folder):
+            raise InputError(f"--data: there is no folder {folder!r}")
+    if output is not None:
+        files.format_of(output)
+        if output.exists() and output.samefile(checkpoint):
+            raise InputError(f"{output} is the checkpoint itself; name another file")
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep what fairseq and torch say while they load out of the table and the errors."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(record=True), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _log(graph: GraphData, logdir: str, updates: int) -> None:
+    from tensorboardX import SummaryWriter
+
+    from .._reports.events.writing import write_graph
+
+    with SummaryWriter(logdir) as writer:
+        write_graph(writer, graph, updates, as_run_graph=True, tag=None)

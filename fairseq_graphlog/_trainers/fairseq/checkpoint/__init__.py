@@ -1,0 +1,1 @@
+"""The graph of a checkpoint, with no training job."""

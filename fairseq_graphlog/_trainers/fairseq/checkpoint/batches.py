@@ -1,0 +1,111 @@
+"""A small batch for a checkpoint's task: a real one, or one that is made up."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from fairseq import models, utils
+from fairseq.models.masked_lm import MaskedLMModel
+from fairseq.tasks.audio_pretraining import AudioPretrainingTask
+from fairseq.tasks.hubert_pretraining import HubertPretrainingTask
+from fairseq.tasks.sentence_prediction import SentencePredictionTask
+from fairseq.tasks.sentence_ranking import SentenceRankingTask
+from fairseq.tasks.speech_to_text import SpeechToTextTask
+from torch import Tensor
+
+# Sizes that are easy to tell apart in a shape.
+_ROWS, _SOURCE_TOKENS, _TARGET_TOKENS, _FRAMES, _SECONDS = 3, 13, 11, 100, 2
+
+
+def real_batch(cfg: Any, task: Any, model: Any) -> tuple[str, Any]:
+    """Return a split's name and its first batch. The training split is the slowest to load."""
+    data = cfg.dataset
+    errors = []
+    for split in dict.fromkeys([*data.valid_subset.split(","), data.gen_subset, data.train_subset]):
+        try:
+            task.load_dataset(split, combine=False, epoch=1)
+        except (FileNotFoundError, AssertionError) as error:  # some tasks assert that it exists
+            errors.append(error)
+            continue
+        batches = task.get_batch_iterator(
+            dataset=task.dataset(split),
+            max_sentences=_ROWS,
+            max_positions=utils.resolve_max_positions(task.max_positions(), model.max_positions()),
+            ignore_invalid_inputs=True,
+        )
+        if batch := next(filter(None, batches.next_epoch_itr(shuffle=False)), None):
+            return split, batch
+        errors.append(FileNotFoundError(f"no example of split {split} fits the model"))
+    raise FileNotFoundError(str(errors[0]))
+
+
+def made_up_batch(task: Any, model: Any) -> Any:
+    """Return random values in the form of the task's batches, or None if that is not known."""
+    if isinstance(model, models.FairseqMultiModel):
+        return {pair: _text(task, each) for pair, each in model.models.items()}
+    if isinstance(task, (AudioPretrainingTask, HubertPretrainingTask)):
+        return _waveforms(task, model)
+    if type(task).load_dataset is SpeechToTextTask.load_dataset:
+        features = torch.randn(_ROWS, _FRAMES, task.data_cfg.input_feat_per_channel)
+        return _with_target(_source(features), task.target_dictionary, is_fed_back=True)
+    return _text(task, model)
+
+
+def _text(task: Any, model: Any) -> Any:
+    coders = [getattr(model, name, None) for name in ("encoder", "decoder")]
+    found = (getattr(each, "dictionary", None) for each in coders)
+    dictionaries = [each for each in found if each and len(each) > each.nspecial]
+    if not dictionaries or isinstance(task, SpeechToTextTask):
+        return None
+    tokens = _tokens(dictionaries[0], _SOURCE_TOKENS)
+    if isinstance(model, models.FairseqEncoderDecoderModel):
+        return _with_target(_source(tokens), dictionaries[-1], is_fed_back=True)
+    labels = torch.zeros(_ROWS, 1, dtype=torch.long)
+    if isinstance(task, SentencePredictionTask):
+        return _batch(_source(tokens), target=labels)
+    if isinstance(task, SentenceRankingTask):
+        choices = range(1, task.args.num_classes + 1)
+        pairs = {f"net_input{number}": _source(tokens.clone()) for number in choices}
+        return _batch({}, target=labels, **pairs)
+    target = tokens.roll(-1, 1)
+    if not isinstance(model, models.FairseqLanguageModel):  # only masked tokens are predicted
+        target[:, torch.arange(_SOURCE_TOKENS) % 6 != 2] = dictionaries[0].pad()
+    if isinstance(model, MaskedLMModel):
+        inputs = {**_source(tokens), "segment_labels": torch.zeros_like(tokens)}
+        return _batch(inputs, lm_target=target, sentence_target=labels)
+    return _batch(_source(tokens), target=target)
+
+
+def _waveforms(task: Any, model: Any) -> Any:
+    source = torch.randn(_ROWS, _SECONDS * task.cfg.sample_rate)
+    inputs = {"source": source, "padding_mask": torch.zeros_like(source, dtype=torch.bool)}
+    if isinstance(task, HubertPretrainingTask) and not task.fine_tuning:
+        length = int(_SECONDS * task.cfg.label_rate)
+        return _batch(inputs, target_list=[_tokens(each, length) for each in task.dictionaries])
+    if task.target_dictionary is None:
+        return _batch({"source": source})
+    is_fed_back = isinstance(model, models.FairseqEncoderDecoderModel)
+    return _with_target(inputs, task.target_dictionary, is_fed_back)
+
+
+def _with_target(inputs: dict[str, Tensor], dictionary: Any, is_fed_back: bool) -> dict[str, Any]:
+    target = _tokens(dictionary, _TARGET_TOKENS)
+    if is_fed_back:
+        inputs["prev_output_tokens"] = target.roll(1, 1)
+    return _batch(inputs, target=target)
+
+
+def _source(values: Tensor) -> dict[str, Tensor]:
+    return {"src_tokens": values, "src_lengths": torch.full((_ROWS,), values.shape[1])}
+
+
+def _tokens(dictionary: Any, length: int) -> Tensor:
+    tokens = torch.randint(dictionary.nspecial, len(dictionary), (_ROWS, length))
+    tokens[:, -1] = dictionary.eos()
+    return tokens
+
+
+def _batch(inputs: dict[str, Tensor], **targets: Any) -> dict[str, Any]:
+    counts = {"nsentences": _ROWS, "ntokens": _ROWS * _TARGET_TOKENS}
+    return {"id": torch.arange(_ROWS), "net_input": inputs, **counts, **targets}
