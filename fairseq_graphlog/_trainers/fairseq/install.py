@@ -12,6 +12,7 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.trainer import Trainer
 
 from ..._log import logger
+from . import inference
 from .flags import add_flags, read_request
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def install() -> None:
     _wrap(utils, "import_user_module", _import_user_module)
     _wrap(distributed_utils, "call_main", _call_main)
     _wrap(Trainer, "train_step", _train_step)
+    inference.install()
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

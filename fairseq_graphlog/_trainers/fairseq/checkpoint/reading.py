@@ -55,7 +55,7 @@ def read_checkpoint(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(_refusal(path, refused and refused[1], error)) from error
         except KeyError as error:
             raise InputError(
-                f"{path} is no checkpoint of fairseq, or else needs a --user-dir that registers {error}"
+                f"{path} is no checkpoint of fairseq, or needs a --user-dir that has {error}"
             ) from error
         except ModuleNotFoundError as error:
             raise InputError(
