@@ -1,0 +1,64 @@
+"""What the caller says of a batch: which input is causal, and how inputs are padded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from .._data.errors import InputError
+from .._data.graph import format_shape
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Inputs go by their full names, as in `batch/tokens`."""
+
+    causal: str | None = None
+    fills: Mapping[str, float] = field(default_factory=dict)
+    pads_left: frozenset[str] = frozenset()  # for a batch that has no padding to go by
+
+
+def read_claims(inputs: Mapping[str, Tensor], causal: Any, padding: Any) -> Claims:
+    """Check the arguments of `check_leaks` against the batch."""
+    if padding is not None and not isinstance(padding, Mapping):
+        raise TypeError(
+            'padding must map the names of inputs to fill values, as in {"tokens": 0}, '
+            f"not be of type {type(padding).__name__}"
+        )
+    fills = {}
+    for given, fill in (padding or {}).items():
+        name = _sequence_named(inputs, given, "padding")
+        fills[name] = _checked_fill(fill, given, inputs[name])
+    return Claims(None if causal is None else _sequence_named(inputs, causal, "causal"), fills)
+
+
+def _sequence_named(inputs: Mapping[str, Tensor], given: Any, option: str) -> str:
+    known = ", ".join(inputs) or "none"
+    if not isinstance(given, str):
+        raise TypeError(f"{option} takes the name of an input, not {given!r}; the inputs: {known}")
+    ending = "/" + given.replace(".", "/")
+    names = [given] if given in inputs else [x for x in inputs if f"/{x}".endswith(ending)]
+    if len(names) != 1:
+        problem = "fits several inputs" if names else "is no tensor of the batch"
+        raise InputError(f"{option} names {given!r}, which {problem}; the inputs: {known}")
+    shape = tuple(inputs[names[0]].shape)
+    if len(shape) < 2 or 0 in shape:
+        raise InputError(
+            f"{option} names {given!r}, which needs the shape [batch, time, ...] "
+            f"and has {format_shape(shape)}"
+        )
+    return names[0]
+
+
+def _checked_fill(fill: Any, name: str, tensor: Tensor) -> float:
+    try:
+        value: float = torch.as_tensor(fill, dtype=torch.float64).item()
+        fits = tensor.is_floating_point() or torch.tensor(value).to(tensor.dtype).item() == value
+    except (TypeError, ValueError, RuntimeError):
+        fits = False
+    if not fits:
+        raise InputError(f"padding gives {name!r} the fill {fill!r}, which is no {tensor.dtype}")
+    return value if tensor.is_floating_point() else int(value)

@@ -1,0 +1,128 @@
+"""`padding leak`: add padding. The real positions may not feel it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from .inputs import are_lengths, beside, end_runs, filled, is_mask, real_spans, shortened
+from .passes import Inputs
+from .regions import Region, axes_that_follow
+from .study import CannotCheck, Study, Trial
+
+_ADDED = 4  # a multiple of the usual strides
+
+
+def trials(study: Study) -> Iterator[Trial]:
+    groups: dict[tuple[int, bool], dict[str, float]] = {}
+    for name, fill in study.claims.fills.items():
+        length = study.inputs[name].shape[1]
+        groups.setdefault((length, _pads_left(study, name)), {})[name] = fill
+    for (length, left), fills in groups.items():
+        try:
+            trial = _trial(study, fills, left)
+        except CannotCheck as reason:
+            trial = None
+            if length > _ADDED + 1:  # the batch may be as long as the model allows
+                shorter = shortened(study.inputs, next(iter(fills)), length - _ADDED)
+                with contextlib.suppress(Exception):
+                    trial = _trial(Study(study.runner, shorter, study.claims), fills, left)
+            if trial is None:
+                raise reason from None
+        yield trial
+
+
+def _trial(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
+    name = next(iter(fills))
+    length = study.inputs[name].shape[1]
+    spans = real_spans(study.inputs, name, study.claims.fills)
+    problems = []
+    for inputs, spoilt in _padded_batches(study, fills, left):
+        try:
+            after = study.run(inputs)
+        except CannotCheck as problem:
+            problems.append(str(problem))
+            continue
+        # The example with the least padding feels more of it the most.
+        row = max((i for i in range(study.size) if i != spoilt), key=lambda i: len(spans[i]))
+        region = Region(
+            study.base.shapes,
+            study.size,
+            study.batch_axes,
+            range(row, row + 1),
+            axes_that_follow(study.base, after),
+            functools.partial(_positions, spans[row], length, left),
+            covers_all=True,
+        )
+        trial = study.judge(inputs, after, region)
+        # A statistic of the whole batch may count padding, unless it is all that there is.
+        own = {key: size for key, size in trial.moved.items() if study.batch_axes.get(key)}
+        if spoilt is not None:
+            axes = study.batch_axes
+            shapes = study.base.shapes
+            own = {
+                k: v for k, v in own.items() if not any(shapes[k][a] % study.size for a in axes[k])
+            }
+        return trial._replace(moved=own or (trial.moved if spoilt is None else {}), has_effect=True)
+    raise CannotCheck(problems[0])
+
+
+def _padded_batches(
+    study: Study, fills: Mapping[str, float], left: bool
+) -> Iterator[tuple[Inputs, int | None]]:
+    """Yield what was asked for, then mends for a model that refuses it, with the row they spoil."""
+    name = next(iter(fills))
+    inputs = dict(study.inputs)
+    inputs.update({key: _lengthened(inputs[key], fill, left) for key, fill in fills.items()})
+    yield dict(inputs), None
+    others = {key: x for key, x in beside(study.inputs, name).items() if key not in fills}
+    is_padding = filled(study.inputs[name], fills[name])
+    for key, tensor in others.items():
+        inputs[key] = _lengthened(tensor, _fill_of(tensor, is_padding), left)
+    if others:
+        yield dict(inputs), None
+    # A model that makes its mask from the lengths needs an example without padding.
+    lengths = {key: x for key, x in inputs.items() if are_lengths(x, study.inputs[name])}
+    if lengths and study.size > 1:
+        row = int(next(iter(lengths.values())).argmax())
+        for key, tensor in lengths.items():
+            inputs[key] = tensor.clone()
+            inputs[key][row] += _ADDED
+        yield inputs, row
+
+
+def _fill_of(tensor: Tensor, is_padding: Tensor) -> float:
+    """Guess what an input that goes with the padded one holds where that is padding."""
+    if is_padding.any():
+        return tensor[is_padding.to(tensor.device)].flatten()[0].item()
+    if is_mask(tensor) and not tensor.any():
+        return -1e4 if tensor.is_floating_point() else 1
+    return 0
+
+
+def _lengthened(tensor: Tensor, fill: float, left: bool) -> Tensor:
+    more = tensor.new_full((len(tensor), _ADDED, *tensor.shape[2:]), fill)
+    return torch.cat([more, tensor] if left else [tensor, more], 1)
+
+
+def _pads_left(study: Study, name: str) -> bool:
+    """Go by the padding that the batch has. One fill in each row is a start or an end token."""
+    fills = study.claims.fills
+    leader = next(key for key in beside(study.inputs, name) if key in fills)
+    for key in (name, leader):
+        leading, trailing = end_runs(filled(study.inputs[key], fills[key]))
+        if trailing.max() > min(1, int(trailing.min())):
+            return False
+    return bool(leading.max() > min(1, int(leading.min()))) or name in study.claims.pads_left
+
+
+def _positions(span: range, length: int, left: bool, first: int, now: int) -> list[range]:
+    start, stop = -(-span.start * first // length), span.stop * first // length
+    if not left:
+        return [range(start, stop)]
+    # Some models move the padding to the right first.
+    return [range(start + now - first, stop + now - first), range(stop - start)]

@@ -1,0 +1,212 @@
+"""`check_leaks` names each leak where it begins, and is silent on healthy models."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fairseq_graphlog import check_leaks
+from fairseq_graphlog._leaks import origin, regions
+from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
+
+OWN_GENERATOR = random.Random(0)
+
+
+def check(case):
+    return check_leaks(case.model, case.batch, **case.options)
+
+
+def warnings(graph):
+    return [each for each in graph.findings if each.level == "warning"]
+
+
+def unchecked(graph):
+    return [line for line in graph.summary().splitlines() if line.startswith("Not checked")]
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_a_leak_is_named_where_it_begins(name):
+    case = LEAKS[name](True)
+    (found,) = warnings(check(case))
+    assert (found.kind, found.module, found.op) == (case.kind, case.module, case.op or found.op)
+    assert case.module in found.message
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_its_healthy_twin_is_checked_and_passes(name):
+    case = LEAKS[name](False)
+    graph = check(case)
+    assert warnings(graph) == []
+    assert f"Checked: {case.kind}" in graph.summary()
+
+
+@pytest.mark.parametrize("name", FINE)
+def test_a_look_alike_passes(name):
+    case = FINE[name]()
+    graph = check(case)
+    assert warnings(graph) == []
+    assert len(unchecked(graph)) == 2 - len(case.options)
+
+
+def test_the_blamed_node_is_in_the_graph_of_the_batch_as_given():
+    graph = check(LEAKS["batch_first_forgotten_in_a_batch_of_one"](True))
+    (blamed,) = [node for node in graph._data.nodes if node.causes]
+    assert blamed.module == "block.self_attn"
+    assert graph.modules["head"].output_shape == (1, 7, 16)
+
+
+def test_small_samples_and_chunks_find_the_same(monkeypatch):
+    monkeypatch.setattr(regions, "_CHUNK", 50)
+    monkeypatch.setattr(origin, "_MOST_SAMPLED", 20)
+    (found,) = warnings(check(LEAKS["no_causal_mask"](True)))
+    assert found.module == "second.self_attn"
+
+
+def test_everything_is_put_back():
+    def forward(self, text):
+        self.calls += 1
+        self.head.bias.data.add_(1)
+        x = self.embed(text.clamp_(max=30)) + random.random()
+        return self.head(F.dropout(x, 0.1)).flip(0, 1) * self.calls
+
+    model = net(forward, frozen=nn.Dropout().eval())
+    model.register_buffer("calls", torch.zeros(()))
+    text = ragged()
+    before = copy.deepcopy((model.state_dict(), text, torch.get_rng_state()))
+    python_state = random.getstate()
+    assert "batch leak" in [each.kind for each in check_leaks(model, text, **BOTH).findings]
+    after = (model.state_dict(), text, torch.get_rng_state())
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert random.getstate() == python_state
+    assert [each.training for each in model.modules()] == [True, True, True, False]
+    assert torch.is_grad_enabled()
+
+
+def only_seven(self, text):
+    assert text.shape[1] == 7, "seven, please"
+    return self.embed(text)
+
+
+@pytest.mark.parametrize(
+    ("forward", "kind", "reason"),
+    [
+        (only_seven, "padding", "the model raised AssertionError (seven, please)"),
+        (
+            lambda self, text: self.embed(text)[:, 0].sum(),
+            "batch",
+            "no result was found to keep an axis",
+        ),
+        (
+            lambda self, text: self.embed(text)[:, 0],
+            "future",
+            "no result was found to keep an axis",
+        ),
+        (lambda self, text: self.embed(text) * 0, "future", "the result did not respond"),
+        (lambda self, text: self.embed(text) * torch.nan, "padding", "the result is not finite"),
+        (lambda self, text: None, "batch", "the model returned no tensor"),
+        (
+            lambda self, text: (
+                F.dropout(self.embed(text.T), 0.5).transpose(0, 1).mT.contiguous()
+                * torch.rand(16, text.shape[1])
+            ),
+            "padding",
+            "even in eval mode the model's result varies with the random numbers",
+        ),
+        (
+            lambda self, text: self.embed(text) + 9 * OWN_GENERATOR.random(),
+            "batch",
+            "even in eval mode the model's result varies from call to call",
+        ),
+    ],
+)
+def test_what_could_not_be_checked_is_said(forward, kind, reason, caplog):
+    graph = check_leaks(net(forward), tokens(), **BOTH)
+    assert warnings(graph) == []
+    assert f"Not checked: {kind} leak ({reason}" in graph.summary()
+    assert f"Not checked: {kind} leak ({reason}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (
+            {"causal": "txt"},
+            ValueError,
+            "'txt', which is no tensor of the batch; the inputs: text,",
+        ),
+        ({"causal": True}, TypeError, "causal takes the name of an input, not True"),
+        ({"causal": "lengths"}, ValueError, r"needs the shape \[batch, time, ...\] and has \[3\]"),
+        ({"causal": "ids"}, ValueError, "fits several inputs"),
+        ({"padding": 1}, TypeError, "padding must map the names of inputs to fill values"),
+        ({"padding": {"mask": 0}}, ValueError, "padding names 'mask', which is no tensor"),
+        ({"padding": {"text": None}}, ValueError, "the fill None, which is no torch.int64"),
+        ({"padding": {"text": 0.5}}, ValueError, "the fill 0.5, which is no torch.int64"),
+    ],
+)
+def test_bad_options_are_refused(options, error, message):
+    model = net(lambda self, text, lengths, more: self.embed(text))
+    more = {"a": {"ids": tokens()}, "b": {"ids": tokens()}}
+    with pytest.raises(error, match=message):
+        check_leaks(model, (tokens(), torch.tensor([7, 7, 7]), more), **options)
+
+
+def test_an_input_inside_a_dict_goes_by_its_key():
+    model = net(lambda self, batch: self.embed(batch["text"]).flip(1))
+    assert [x.kind for x in check_leaks(model, {"text": tokens()}, **CAUSAL).findings] == [
+        "future leak"
+    ]
+
+
+def test_one_tensor_may_be_both_tokens_and_labels():
+    model = net(lambda self, text, labels: F.cross_entropy(self.embed(text).mT, labels))
+    text = tokens() % 16
+    padding = {"text": PAD, "labels": -100}
+    graph = check_leaks(model, {"text": text, "labels": text}, padding=padding)
+    assert warnings(graph) == []
+    assert "Checked: padding leak" in graph.summary()
+
+
+def test_the_models_own_error_is_raised():
+    model = net(only_seven)
+    with pytest.raises(AssertionError, match="seven, please"):
+        check_leaks(model, tokens(length=5))
+    assert model.training
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "kind", "causal"),
+    [
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", "input_ids"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "decoder_input_ids"),
+        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM", None),
+    ],
+)
+def test_pretrained_models_pass_until_their_mask_is_taken(name, kind, causal):
+    transformers = pytest.importorskip("transformers")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = getattr(transformers, kind).from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"the weights cannot be had: {error}")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = ["The graph shows where a leak begins, and why.", "Padding must not matter.", "Fine."]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    batch.pop("token_type_ids", None)
+    padding = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0}
+    if causal == "decoder_input_ids":
+        batch[causal] = F.pad(batch["input_ids"][:, :6], (1, 0))
+
+    graph = check_leaks(model, batch, causal=causal, padding=padding)
+    assert warnings(graph) == []
+    assert len(unchecked(graph)) == (causal is None)
+
+    if causal != "input_ids":  # the encoder looks both ways
+        del batch["attention_mask"], padding["attention_mask"]
+        graph = check_leaks(model, batch, causal="input_ids", padding=padding)
+        found = {each.kind: each.module for each in warnings(graph)}
+        assert found.keys() == {"future leak", "padding leak"}
+        assert all(".0." in module for module in found.values()), found
