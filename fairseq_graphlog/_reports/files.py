@@ -32,7 +32,7 @@ def content(
 ) -> bytes:
     module = find_module(graph, module or "")
     if file_format in dot.FORMATS:
-        return dot.render(dot.dot_source(graph, depth, module), file_format)
+        return dot.picture(graph, file_format, depth, module)
     if file_format == "html":
         return page_text(graph, depth, module).encode()
     records = chosen_records(graph, depth, module=module)

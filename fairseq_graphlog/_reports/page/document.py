@@ -1,13 +1,61 @@
-"""Puts the page together."""
+"""Puts the page together: its frame, style and script, and the graph as JSON."""
 
 from __future__ import annotations
 
-import html
+import base64
+import hashlib
+import json
+import pkgutil
+import string
 
+from ..._data.findings import WARNING
 from ..._data.graph import GraphData
-from ..table import text_table
+from ..._view.totals import add_up
+from ..notes import notes
+from ..picture import looks
+from ..table import printable
+from .rows import Rows
+from .views import Views, plain
 
 
 def page_text(graph: GraphData, depth: int | None, module: str) -> str:
-    table = html.escape(text_table(graph, depth))
-    return f'<!doctype html><meta charset="utf-8"><title>Model graph</title><pre>{table}</pre>\n'
+    breakdown = add_up(graph)
+    rows = Rows(graph, breakdown, module)
+    findings = [
+        {
+            "number": number,
+            "isWarning": finding.level == WARNING,
+            **{key: printable(getattr(finding, key)) for key in ("kind", "module", "message")},
+            "op": printable(finding.op),
+            "source": printable(finding.source),
+            "affected": [printable(name) for name in finding.affected],
+        }
+        for number, finding in enumerate(graph.findings)
+    ]
+    data = {
+        "name": printable(module or graph.modules[""].type),
+        "top": printable(module),
+        "title": printable(graph.title),
+        "notes": [printable(note) for note in notes(graph, breakdown)],
+        "findings": sorted(findings, key=lambda finding: not finding["isWarning"]),
+        "metrics": [
+            {**vars(metric), "whole": plain(breakdown.whole.metrics.get(name))}
+            for name, metric in graph.metrics.items()
+        ],
+        "colours": {"cause": looks.CAUSE, **{s.value: c for s, c in looks.STATUS_FILLS.items()}},
+        "rows": rows.each(),
+        "foldedRows": rows.folded(),
+        "byDepth": rows.by_depth(),
+        **Views(graph, depth, module).data(),
+    }
+    script = "\n".join(map(_file, ("common.js", "drawing.js", "numbers.js", "page.js")))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Users' text reaches the page only here. With no `<` in it, it can't end its element.
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    parts = {"style": _file("page.css"), "script": script, "digest": digest, "data": text}
+    return string.Template(_file("page.html")).substitute(parts)
+
+
+def _file(name: str) -> str:
+    """A checkout on Windows may have other line ends, which would change the script's digest."""
+    return (pkgutil.get_data(__package__, name) or b"").decode().replace("\r\n", "\n")

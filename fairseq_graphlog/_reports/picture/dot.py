@@ -1,106 +1,138 @@
-"""Draws a figure with Graphviz."""
+"""Writes a figure in Graphviz's language."""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import html
-import shutil
-import subprocess
 import textwrap
-from typing import Iterator
+from typing import Callable, Iterator
 
-from ..._data.errors import InputError
-from ..._data.graph import BoxKind, GraphData, Kind, Status, format_shape
+from ..._data.findings import WARNING
+from ..._data.graph import BoxKind, GraphData, Kind, Status
 from ..table import printable
-from .figure import compose
+from . import graphviz, looks
+from .arrows import rows
+from .figure import Composer, Figure
+from .graphviz import GraphvizError
 from .parts import Part
+
+__all__ = ["FORMATS", "GraphvizError", "picture", "statements"]
 
 FORMATS = ("svg", "png", "pdf", "dot")
 
 _PREAMBLE = """digraph model {
-graph [fontname=Helvetica, fontsize=11, ranksep=0.25, nodesep=0.3, pad=0.15, newrank=true];
-node [fontname=Helvetica, fontsize=11, color="#5b6b7f", shape=box, height=0.3];
-edge [fontname=Helvetica, fontsize=8, color="#5b6b7f", fontcolor="#5b6b7f", arrowsize=0.6];"""
-_FILLS: dict[object, str] = {
-    Kind.INPUT: "#fff3c4",
-    Kind.OUTPUT: "#fff3c4",
-    BoxKind.MODULE: "#dbe9fb",
-    BoxKind.GROUP: "#e3f2e1",
-    BoxKind.FUNCTION: "#e3f2e1",
-    Status.FROZEN: "#d5f3f5",
-    Status.NOT_RUN: "#f0f0f0",
-    Status.ZERO_GRADIENT: "#ffe0a3",
-    Status.NO_GRADIENT: "#ffbf80",
-    Status.NAN: "#e8b3f0",
-    Status.FAILED: "#ff9c9c",
-}
-_MAX_DETAIL = 60
-_CLUSTER_FILLS = ("#f6f8fb", "#ffffff")
+graph [fontname=Arial, fontsize=9, ranksep=0.12, nodesep=0.22, pad=0.15, newrank=true];
+node [fontname=Arial, fontsize=11, color="#5b6b7f", shape=box, penwidth=0.8,
+  width=0.3, height=0.2, margin="0.1,0.04"];
+edge [fontname=Arial, fontsize=8, color="#5b6b7f", fontcolor="#5b6b7f", arrowsize=0.55];"""
+_FRAME_FILLS = ("#f6f8fb", "#ffffff")
+_MOST_WARNINGS = 3
 
 
-class GraphvizError(InputError):
-    """Graphviz is missing, or could not draw this."""
-
-
-def dot_source(graph: GraphData, depth: int | None = None, module: str | None = None) -> str:
-    figure = compose(graph, depth, module)
-    ids: dict[Part, str] = {}
-    lines = [_PREAMBLE, *(line for part in figure.parts for line in _draw(part, ids, 0))]
-    labelled = set()
-    for (source, target), (shape, leads_back) in figure.arrows.items():
-        # A tensor with several readers is labelled once.
-        label = (
-            format_shape(shape)
-            if shape and not leads_back and (source, shape) not in labelled
-            else ""
-        )
-        labelled.add((source, shape))
-        style = ", style=dashed, constraint=false" if leads_back else ""
-        lines.append(f'{ids[source]} -> {ids[target]} [label=" {label}"{style}];')
-    return "\n".join([*lines, "}", ""])
-
-
-def render(source: str, file_format: str) -> bytes:
+def picture(graph: GraphData, file_format: str, depth: int | None, module: str) -> bytes:
+    composer = Composer(graph)
+    top = composer.tree.box_of(module)
+    figure = composer.figure(top, depth)
+    body = statements(
+        figure, lambda part: _node(graph, part, depth is None), lambda shape: f'" {shape}"'
+    )
+    source = "\n".join([_PREAMBLE, *body, _caption(graph, top, figure), "}", ""])
     if file_format == "dot":
         return source.encode()
-    program = shutil.which("dot")
-    if program is None:
-        raise GraphvizError(
-            "Graphviz is not installed (no `dot` on the PATH): install it, or export to .dot"
-        )
-    resolution = ["-Gdpi=144"] if file_format == "png" else []
-    command = [program, f"-T{file_format}", *resolution]
-    done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
-    if done.returncode:
-        reason = " ".join(done.stderr.decode(errors="replace").split())
-        raise GraphvizError(f"Graphviz failed: {reason or f'exit status {done.returncode}'}")
-    return done.stdout
+    graphviz.check_size(figure)
+    return graphviz.run(source, f"-T{file_format}", *["-Gdpi=144"] * (file_format == "png"))
 
 
-def _draw(part: Part, ids: dict[Part, str], level: int) -> Iterator[str]:
-    ids[part] = f"n{len(ids)}"
-    title = _text(part.label) + (f" <b>× {part.copies}</b>" if part.copies > 1 else "")
-    details = [textwrap.shorten(part.detail, _MAX_DETAIL, placeholder=" …")] if part.detail else []
+def statements(
+    figure: Figure, attributes: Callable[[Part], str], label: Callable[[str], str]
+) -> Iterator[str]:
+    """Yield the nodes, frames and edges. A part's id is its place in `figure.walk()`."""
+    ids = {part: f"n{number}" for number, part in enumerate(figure.walk())}
+
+    def draw(part: Part, level: int) -> Iterator[str]:
+        if part.is_open:
+            dashed = ",dashed" * (part.kind in (BoxKind.CONTAINER, BoxKind.LOOP))
+            yield f'subgraph cluster_{ids[part]} {{ label=""; style="rounded,filled{dashed}";'
+            yield f'color="#9aa8b8"; fillcolor="{_FRAME_FILLS[level % 2]}";'
+        # A frame's title is a node too: arrows go around those, but through a cluster's label.
+        yield f"{ids[part]} [{attributes(part)}];"
+        if part.is_open:
+            for child in part.parts:
+                yield from draw(child, level + 1)
+            yield "}"
+
+    for part in figure.parts:
+        yield from draw(part, 0)
+    for start, end, style in _title_guides(figure):
+        yield f"{ids[start]} -> {ids[end]} [style=invis, {style}];"
+    labels = looks.shape_labels(figure)
+    for number, (ends, arrow) in enumerate(figure.arrows.items()):
+        said = [f"id=e{number}", *([f"label={label(labels[ends])}"] if ends in labels else [])]
+        said += ["style=dashed, constraint=false"] * arrow.leads_back
+        said += ["style=dotted, weight=0"] * (arrow.is_mask and not arrow.leads_back)
+        yield f"{ids[ends[0]]} -> {ids[ends[1]]} [{', '.join(said)}];"
+
+
+def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
+    """Yield the unseen edges that hold each title at its frame's top left, below what enters."""
+    row = collections.defaultdict(lambda: len(figure.arrows), rows(figure.arrows))
+    for frame in (part for part in figure.walk() if part.is_open):
+        top_row = min(row[part] for part in frame.walk())
+        heads = {part for part in frame.walk() if row[part] == top_row}
+        for child in frame.parts:
+            if not heads.isdisjoint(child.walk()):
+                yield frame, child, f"minlen={int(child.is_open)}"
+        for (start, end), arrow in figure.arrows.items():
+            if end in heads and end not in frame.parts and not arrow.leads_back:
+                yield start, frame, "weight=0"
+    for stub in figure.parts if figure.parts and figure.parts[0].is_open else ():
+        if stub.kind is Kind.INPUT and not stub.nodes:
+            yield stub, figure.parts[0], "weight=0"
+
+
+def _node(graph: GraphData, part: Part, is_brief: bool) -> str:
+    title = " ".join(
+        [_text(looks.title(part)), *[f"<b>{looks.count(part)}</b>"] * bool(part.copies)]
+    )
+    details = looks.details(graph, part)
+    if is_brief and part.kind is Kind.OP and not part.causes:
+        title = _text(part.label.rstrip("_"))
+        details = looks.details(graph, dataclasses.replace(part, detail=""))
+    elif is_brief and part.label.isdecimal() and part.detail and not part.is_open:
+        title = _text(looks.clipped(f"{part.label}: {part.detail}"))
+        details = looks.details(graph, dataclasses.replace(part, detail=""))
+    is_cause = bool(part.causes) and not part.is_open
+    ink = "#ffffff" if is_cause else "#44546a"
+    small = [f'<font point-size="8" color="{ink}">{_text(line)}</font>' for line in details]
     if part.is_open:
-        is_plain = part.kind in (BoxKind.CONTAINER, BoxKind.LOOP)
-        style = "rounded,filled,dashed" if is_plain else "rounded,filled"
-        caption = " ".join([title, *map(_small, details)])
-        yield f"subgraph cluster_{ids[part]} {{"
-        yield f'label=<{caption}>; labeljust=l; style="{style}"; color="#9aa8b8";'
-        yield f'fillcolor="{_CLUSTER_FILLS[level % 2]}";'
-        for child in part.parts:
-            yield from _draw(child, ids, level + 1)
-        yield "}"
-        return
-    if part.status is not Status.OK:
-        details.append(part.status.value)
-    fill = _FILLS.get(part.status) or _FILLS.get(part.kind, "#ffffff")
-    style = "rounded,filled,dashed" if part.status is Status.NOT_RUN else "rounded,filled"
-    label = "<br/>".join([title, *map(_small, details)])
-    yield f'{ids[part]} [label=<{label}>, style="{style}", fillcolor="{fill}"];'
+        lines = "".join(f'{line}<br align="left"/>' for line in [title, *small])
+        return f"shape=plain, label=<{lines}>"
+    style = "filled" if part.kind is Kind.PARAMETER else "rounded,filled"
+    style += ",dashed" * (part.status is Status.NOT_RUN)
+    said = (
+        f'label=<{"<br/>".join([title, *small])}>, style="{style}", fillcolor="{looks.fill(part)}"'
+    )
+    return said + f', fontcolor="{ink}", color="{looks.CAUSE}", penwidth=3' * is_cause
 
 
-def _small(text: str) -> str:
-    return f'<font point-size="8" color="#44546a">{_text(text)}</font>'
+def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
+    warnings = [
+        finding.message
+        for number, finding in enumerate(graph.findings)
+        if finding.level == WARNING and (number in top.causes or not top.name)
+    ]
+    if len(warnings) > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:] = [f"and {len(warnings) - _MOST_WARNINGS} more warnings"]
+    cut = f"The graph is cut short after {graph.cut_short_at or 0:,} ops."
+    said = [(looks.CAUSE, each) for each in warnings]
+    said += [("#44546a", figure.note), ("#44546a", cut * (graph.cut_short_at is not None))]
+    lines = [
+        f'<font color="{ink}">{_text(line)}</font><br align="left"/>'
+        for ink, text in said
+        for line in textwrap.wrap(printable(text), 90, max_lines=4)
+    ]
+    return f"label=<{''.join(lines)}>; labeljust=l;" if lines else ""
 
 
 def _text(text: str) -> str:

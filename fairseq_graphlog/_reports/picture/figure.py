@@ -1,69 +1,142 @@
-"""What a picture shows: its parts, and the arrows between them."""
+"""What a drawing shows: its parts, and the arrows between them."""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import re
 from dataclasses import dataclass
-from typing import Iterator, NamedTuple
 
-from ..._data.errors import InputError
-from ..._data.graph import GraphData, Kind, Shape, Status, lineage
-from .parts import Opener, Part, parts_by_scope, usual_depth
+from ..._data.graph import BoxKind, GraphData, Kind
+from . import arrows as arrows_of
+from .arrows import Arrows, Flow
+from .opening import Opener, Overview
+from .parts import Part, Tree
 
-
-class Arrow(NamedTuple):
-    shape: Shape
-    leads_back: bool  # to the next pass of a loop
+_COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
+_CROWDED = 90
+_DEEPEST = 4
+_MOST_PORTS = 8  # inputs or outputs of one part, before they fold whatever their names
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 @dataclass
 class Figure:
+    """One drawing, before its layout."""
+
     parts: list[Part]
-    arrows: dict[tuple[Part, Part], Arrow]
+    arrows: Arrows
+    note: str = ""
+
+    def walk(self) -> list[Part]:
+        return [each for part in self.parts for each in part.walk()]
+
+    def leaves(self) -> list[Part]:
+        return [part for part in self.walk() if not part.is_open]
 
 
-def compose(graph: GraphData, depth: int | None, module: str | None = None) -> Figure:
-    top = parts_by_scope(graph)[_scope_of(graph, module) if module else ""]
-    opener = Opener(graph)
-    opener.open(top, depth or usual_depth(top))
-    top.label = module or ""
-    shown = {index: leaf for leaf in top.leaves() for index in leaf.nodes}
-    parts = [top, *_add_surroundings(graph, top, shown)] if module else top.parts
+class Composer:
+    """Makes the figures of one graph."""
 
-    def stand_in(index: int) -> int:
-        while index in opener.twins:
-            index = opener.twins[index]
-        return index
+    def __init__(self, graph: GraphData) -> None:
+        self.tree = Tree(graph)
+        self._flow = Flow(self.tree)
+        self._nodes = graph.nodes
 
-    arrows: dict[tuple[Part, Part], Arrow] = {}
-    for target in range(len(graph.nodes)):
-        end = shown.get(stand_in(target))
-        for source, shape in _sources(graph, target, opener) if end is not None else ():
-            start = shown.get(stand_in(source))
-            if start is None or end is None or start is end or not (start.nodes or end.nodes):
-                continue
-            if source < target and stand_in(source) >= stand_in(target) and target in opener.twins:
-                continue  # from one layer of a stack to the next, which "× N" says
-            known = arrows.get((start, end))
-            # Of several tensors on one arrow, the activations say more than their mask.
-            if known is None or len(shape or ()) > len(known.shape or ()):
-                arrows[start, end] = Arrow(shape, source > target)
-    _drop_loose_ends(parts, {part for ends in arrows for part in ends})
-    return Figure(parts, arrows)
+    def figure(self, top: Part, depth: int | None, whole_top: bool = False) -> Figure:
+        """Open `top` down to a depth, or else as far as stays easy to read."""
+        if depth is not None:
+            return self.compose(Opener(self.tree, top, depth, whole_top))
+        best = self.compose(Overview(self.tree, top, 0, whole_top))
+        for levels in range(1, _DEEPEST):
+            figure = self.compose(Overview(self.tree, top, levels, whole_top))
+            if len(figure.leaves()) > (_CROWDED if levels == 1 else _COMFORTABLE):
+                break
+            best = figure
+        return best
+
+    def compose(self, opener: Opener) -> Figure:
+        top = opener.top
+        figure = Figure(top.parts, {})
+        shown = {index: leaf for leaf in figure.leaves() for index in leaf.nodes}
+        if top.name:
+            top.label = top.module or top.label
+            figure.parts = [*(top.parts if opener.whole_top else [top]), *self._stubs(top, shown)]
+        figure.arrows = self._flow.arrows(shown, opener.twins)
+        arrows_of.dissolve(figure.arrows, [part for part in figure.leaves() if part.is_minor])
+        _fold_ports(figure)
+        if dropped := arrows_of.thin_out(figure.arrows):
+            figure.note = f"{dropped:,} arrows that skip far ahead are left out."
+        _drop_loose_ends(figure.parts, {part for ends in figure.arrows for part in ends})
+        return figure
+
+    def _stubs(self, top: Part, shown: dict[int, Part]) -> list[Part]:
+        """Return stubs for what flows into and out of one box."""
+        inside = set(top.nodes)
+        arguments = collections.defaultdict(list)
+        if top.module is not None:
+            for name, index in self.tree.graph.modules[top.module].inputs.items():
+                arguments[index].append(name)
+        stubs, leaving = [], Part("output", Kind.OUTPUT)
+        for index in top.nodes:
+            for source, _ in self._nodes[index].inputs:
+                is_value = self._nodes[source].kind in (Kind.OP, Kind.INPUT)
+                if is_value and source not in inside and source not in shown:
+                    shown[source] = self._stub(source, arguments)
+                    stubs.append(shown[source])
+        for index in top.nodes:
+            for reader in self.tree.readers.get(index, ()):
+                if reader not in inside:
+                    shown.setdefault(reader, leaving)
+        return [*stubs, leaving]
+
+    def _stub(self, source: int, arguments: dict[int, list[str]]) -> Part:
+        node = self._nodes[source]
+        origin = node.name.partition("/")[2] if node.kind is Kind.INPUT else node.module or node.op
+        while source not in arguments and node.op == "identity" and node.inputs:
+            source = node.inputs[0][0]  # the same tensor, from before an idle module
+            node = self._nodes[source]
+        label = ", ".join(arguments.get(source, ()))
+        detail = f"from {origin}" if label and label != origin else ""
+        return Part(label or origin, Kind.INPUT, detail=detail)
 
 
-def _sources(graph: GraphData, index: int, opener: Opener) -> Iterator[tuple[int, Shape]]:
-    """Yield what a node reads, with the shape in which it arrives."""
-    nodes = graph.nodes
-    pending = [(s, (*nodes[s].shapes[slot : slot + 1], None)[0]) for s, slot in nodes[index].inputs]
-    visited = set()
-    while pending:
-        source, shape = pending.pop()
-        twin = opener.twins.get(source, source)
-        if twin in opener.skipped and source not in visited:
-            visited.add(source)
-            pending += [(earlier, shape) for earlier, _ in nodes[source].inputs]
-        elif nodes[source].kind in (Kind.OP, Kind.INPUT) or nodes[source].status is Status.NAN:
-            yield source, shape
+def _fold_ports(figure: Figure) -> None:
+    """Draw the inputs or outputs once that differ only in a number, as those of a cache do."""
+    neighbours = collections.defaultdict(set)
+    for start, end in figure.arrows:
+        neighbours[start].add(end)
+        neighbours[end].add(start)
+    by_name, by_place = collections.defaultdict(list), collections.defaultdict(list)
+    for part in figure.parts:
+        if part.kind in (Kind.INPUT, Kind.OUTPUT) and not part.causes and part in neighbours:
+            by_name[part.kind, tuple(_NUMBER.split(part.label)[::2])].append(part)
+    groups = []
+    for group in by_name.values():
+        places = [frozenset(neighbours[part]) for part in group]
+        if len(group) > _MOST_PORTS or len(set(places)) < len(places):
+            groups.append(group)
+        else:
+            for part, place in zip(group, places):
+                by_place[part.kind, place].append(part)
+    groups += [group for group in by_place.values() if len(group) > _MOST_PORTS]
+    folded: dict[Part, Part] = {}
+    for group in groups:
+        label = ranged([part.label for part in group])
+        stack = dataclasses.replace(group[0], label=label, detail="", copies=group)
+        folded.update(dict.fromkeys(group, stack))
+    figure.parts = list({folded.get(part, part): None for part in figure.parts})
+    arrows, figure.arrows = figure.arrows, {}
+    for (start, end), arrow in arrows.items():
+        arrows_of.add(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
+
+
+def ranged(names: list[str]) -> str:
+    """Spell `cache/0/keys` to `cache/39/keys` as `cache/0–39/keys`."""
+    first, last = _NUMBER.split(names[0]), _NUMBER.split(names[-1])
+    if first[::2] != last[::2]:
+        return f"{names[0]} … {names[-1]}"
+    return "".join(a if a == b else f"{a}–{b}" for a, b in zip(first, last))
 
 
 def _drop_loose_ends(parts: list[Part], connected: set[Part]) -> None:
@@ -72,38 +145,12 @@ def _drop_loose_ends(parts: list[Part], connected: set[Part]) -> None:
         if part.is_open:
             _drop_loose_ends(part.parts, connected)
             part.is_open = bool(part.parts)
-    parts[:] = [
-        part
-        for part in parts
-        if part in connected or part.kind not in (Kind.OP, Kind.INPUT) or part.status.is_fault
-    ]
 
+    def is_loose(part: Part) -> bool:
+        if part.is_open or part.causes:
+            return False
+        return (
+            not part.nodes or part.is_minor or part.kind in (Kind.OP, Kind.INPUT, BoxKind.FUNCTION)
+        )
 
-def _scope_of(graph: GraphData, module: str) -> str:
-    for name, box in graph.boxes.items():
-        if box.module == module:
-            return name
-    boxed = {"", *(box.module for box in graph.boxes.values())}
-    parent = next(each for each in lineage(module) if each in boxed)
-    advice = f"try --module {parent}" if parent else "leave out --module"
-    raise InputError(f"module {module!r} has no box of its own in this graph; {advice}")
-
-
-def _add_surroundings(graph: GraphData, top: Part, shown: dict[int, Part]) -> list[Part]:
-    """Return stubs for what flows into and out of one module."""
-    inside = set(top.nodes)
-    stubs = []
-    leaving = Part("output", Kind.OUTPUT)
-    for index, node in enumerate(graph.nodes):
-        for source, _ in node.inputs:
-            origin = graph.nodes[source]
-            if origin.kind not in (Kind.OP, Kind.INPUT):
-                continue
-            if source in inside and index not in inside:
-                shown[index] = leaving
-            elif index in inside and source not in inside and source not in shown:
-                label = origin.name.partition("/")[2] if origin.kind is Kind.INPUT else "input"
-                detail = "" if origin.kind is Kind.INPUT else f"from {origin.name}"
-                shown[source] = Part(label, Kind.INPUT, detail=detail)
-                stubs.append(shown[source])
-    return [*stubs, leaving] if leaving in shown.values() else stubs
+    parts[:] = [part for part in parts if part in connected or not is_loose(part)]

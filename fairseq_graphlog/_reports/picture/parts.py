@@ -1,180 +1,173 @@
-"""The boxes of a picture: opened down to a depth, with equal layers stacked."""
+"""A graph as a tree of the parts that a drawing may show."""
 
 from __future__ import annotations
 
+import collections
+import math
 from dataclasses import dataclass, field
-from typing import Hashable, Iterator
+from typing import Iterable, Iterator
 
-from ..._data.graph import BoxKind, GraphData, Kind, Status
+from ..._data.errors import InputError
+from ..._data.findings import WARNING
+from ..._data.graph import BoxKind, GraphData, Kind, Node, Status, lineage
+from ..._data.metrics import FLOPS
+from ..._view.totals import add_up
 
 _LAYOUT_ONLY = frozenset(
     {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "transpose", "permute"}
     | {"t", "T", "mT", "contiguous", "squeeze", "unsqueeze", "expand", "expand_as", "clone"}
     | {"to", "type", "type_as", "float", "half", "int", "long", "bool", "identity", "getitem"}
 )
-# A picture is of modules first, so boxes of plain ops open one level later.
-_DEPTH_COST: dict[object, int] = {
-    BoxKind.CONTAINER: 0,
-    BoxKind.LOOP: 0,
-    BoxKind.GROUP: 2,
-    BoxKind.FUNCTION: 2,
-}
-_USUAL_DEPTHS = (2, 3, 4)
+_PACKING = frozenset({"cat", "concat", "stack", "chunk", "split"})
 
 
 @dataclass(eq=False)
 class Part:
-    """A node, a closed box, or an open box with its parts."""
+    """An op, some weights, an input or output, or a box with its parts."""
 
     label: str
     kind: BoxKind | Kind
-    name: str = ""
+    name: str = ""  # of its node or its scope
     detail: str = ""
-    parts: list[Part] = field(default_factory=list)
+    module: str | None = None  # the one that it stands for
     nodes: list[int] = field(default_factory=list)  # all that it contains
-    is_open: bool = False
-    copies: int = 1
+    parts: list[Part] = field(default_factory=list)
     status: Status = Status.OK
+    causes: tuple[int, ...] = ()  # the warnings that blame it or something in it
+    parameters: int = 0
+    flops: int = 0
+    tied_to: tuple[str, ...] = ()
+    # Only a figure's own copies of the parts have these.
+    is_open: bool = False
+    is_minor: bool = False  # left out unless it joins two paths
+    copies: list[Part] = field(default_factory=list)  # all that it stands for, if several
+    side_by_side: bool = False  # its copies don't feed each other
 
-    def leaves(self) -> Iterator[Part]:
-        if self.is_open:
-            for part in self.parts:
-                yield from part.leaves()
-        else:
-            yield self
+    @property
+    def is_numbered(self) -> bool:
+        return self.module is not None and self.label.rpartition(".")[2].isdecimal()
+
+    def walk(self) -> Iterator[Part]:
+        """Yield this part, and all that show inside it."""
+        yield self
+        for part in self.parts if self.is_open else ():
+            yield from part.walk()
 
 
-def parts_by_scope(graph: GraphData) -> dict[str, Part]:
-    scopes = {"": Part("", BoxKind.MODULE)}
-    for index, node in enumerate(graph.nodes):
+class Tree:
+    """All the parts of a graph. Figures share it, and don't change it."""
+
+    def __init__(self, graph: GraphData) -> None:
+        self.graph = graph
+        self.totals = add_up(graph).modules
+        self.scopes = {"": Part("", BoxKind.MODULE, module="")}
+        self.skipped: set[int] = set()  # ops that arrows pass through
+        self.readers: dict[int, list[int]] = collections.defaultdict(list)
+        for index, node in enumerate(graph.nodes):
+            for source, _ in node.inputs:
+                self.readers[source].append(index)
+            self._place(index, node)
+        for box in reversed(self.scopes.values()):  # children before their parents
+            self._describe(box)
+            box.parts = self._visible(box)
+
+    def box_of(self, module: str) -> Part:
+        boxes = {box.module: box for box in reversed(self.scopes.values())}
+        if module in boxes:
+            return boxes[module]
+        parent = next(each for each in lineage(module) if each in boxes)
+        advice = f"try --module {parent}" if parent else "leave out --module"
+        raise InputError(f"module {module!r} has no box of its own in this graph; {advice}")
+
+    def is_worth_opening(self, box: Part) -> bool:
+        """A module of one op says all there is while it is closed."""
+        work = [part for part in box.parts if part.kind is not Kind.PARAMETER or part.module]
+        return len(work) > 1 or any(part.parts for part in work)
+
+    def _ops(self, part: Part) -> list[int]:
+        return [index for index in part.nodes if self.graph.nodes[index].kind is Kind.OP]
+
+    def _place(self, index: int, node: Node) -> None:
         *path, label = node.name.split("/")
-        parent = scopes[""]
-        parent.nodes.append(index)
         if node.kind in (Kind.INPUT, Kind.OUTPUT):  # each is drawn where it is used
             path, label = [], "/".join([*path[1:], label])
-        for length in range(1, len(path) + 1):
-            name = "/".join(path[:length])
-            if name not in scopes:
-                scopes[name] = _box(graph, name)
-                parent.parts.append(scopes[name])
-            parent = scopes[name]
+        parent = self.scopes[""]
+        parent.nodes.append(index)
+        for step in path:
+            name = f"{parent.name}/{step}" if parent.name else step
+            if name not in self.scopes:
+                box = self.graph.boxes[name]
+                title = box.label.replace(" x", " × ") if box.kind is BoxKind.LOOP else box.label
+                self.scopes[name] = Part(title, box.kind, name, module=box.module)
+                parent.parts.append(self.scopes[name])
+            parent = self.scopes[name]
             parent.nodes.append(index)
         label = node.op if node.kind is Kind.OP else label
-        parent.parts.append(Part(label, node.kind, node.name, node.arguments, nodes=[index]))
-    return scopes
+        module = node.module if node.kind is Kind.MODULE else None
+        parent.parts.append(Part(label, node.kind, node.name, node.arguments, module, [index]))
 
-
-def _box(graph: GraphData, name: str) -> Part:
-    box = graph.boxes[name]
-    info = graph.modules.get(box.module) if box.module is not None else None
-    label = box.label.replace(" x", " × ") if box.kind is BoxKind.LOOP else box.label
-    return Part(label, box.kind, name, info.type if info and box.kind is BoxKind.MODULE else "")
-
-
-def usual_depth(box: Part) -> int:
-    """Return the first depth at which the model's numbered layers come into view."""
-
-    def shows_layers(part: Part, depth: int) -> bool:
-        return depth > 0 and any(
-            _is_numbered(each) or shows_layers(each, depth - _DEPTH_COST.get(each.kind, 1))
-            for each in part.parts
-        )
-
-    return next((depth for depth in _USUAL_DEPTHS if shows_layers(box, depth)), _USUAL_DEPTHS[0])
-
-
-def _is_numbered(part: Part) -> bool:
-    return part.kind is BoxKind.MODULE and part.label.rpartition(".")[2].isdigit()
-
-
-class Opener:
-    def __init__(self, graph: GraphData) -> None:
-        self.twins: dict[int, int] = {}  # from a node of a stacked layer to the first layer's
-        self.skipped: set[int] = set()  # ops that only rearrange; arrows pass through them
-        self._nodes = graph.nodes
-        self._read = {source for node in graph.nodes for source, _ in node.inputs}
-
-    def open(self, box: Part, depth: int) -> None:
-        box.is_open = True
-        box.parts = self._stack([part for part in box.parts if self._is_shown(part)], depth)
-        for position, part in enumerate(box.parts):
-            part.status = self._status(part)
-            remaining = depth - _DEPTH_COST.get(part.kind, 1)
-            if part.parts and remaining > 0 and self._is_worth_opening(part):
-                self.open(part, remaining)
-            if part.is_open and part.kind is BoxKind.CONTAINER and len(part.parts) == 1:
-                part.parts[0].label = f"{part.label}.{part.parts[0].label}"
-                box.parts[position] = part.parts[0]
-
-    def _is_worth_opening(self, part: Part) -> bool:
-        work = sum(self._nodes[index].kind is Kind.OP for index in part.nodes)
-        return work > 1 or part.kind in (BoxKind.CONTAINER, BoxKind.LOOP)
-
-    def _is_shown(self, part: Part) -> bool:
-        node = self._nodes[part.nodes[0]]
-        if part.kind is Kind.PARAMETER:
-            return node.status in (Status.NOT_RUN, Status.NAN)
-        if part.kind is Kind.OP and not node.status.is_fault:
-            kinds = [self._nodes[source].kind for source, _ in node.inputs]
-            only_rearranges = node.op in _LAYOUT_ONLY and kinds in ([Kind.OP], [Kind.INPUT])
-            is_spare = part.nodes[0] not in self._read and Kind.PARAMETER not in kinds
-            if not kinds or only_rearranges or is_spare:
-                self.skipped.add(part.nodes[0])
-                return False
-        return part.kind not in (BoxKind.BOOKKEEPING, Kind.CONSTANT)
-
-    def _status(self, part: Part) -> Status:
-        nodes = [self._nodes[index] for index in part.nodes]
-        statuses = {node.status for node in nodes if node.kind is not Kind.CONSTANT}
-        worst = max(statuses, key=lambda status: status.rank, default=Status.OK)
-        if worst.is_fault or statuses == {Status.NOT_RUN}:
-            return worst
-        return Status.FROZEN if statuses - {Status.NOT_RUN} == {Status.FROZEN} else Status.OK
-
-    def _stack(self, parts: list[Part], depth: int) -> list[Part]:
-        """Keep the first of each run of numbered layers that are alike and feed each other."""
-        kept: list[Part] = []
-        first_label = ""
-        for previous, part in zip([None, *parts], parts):
-            if previous is None or not self._is_next_copy(previous, part, max(depth - 1, 1)):
-                kept.append(part)
-                first_label = part.label
+    def _visible(self, box: Part) -> list[Part]:
+        parts, weights = [], []
+        for part in box.parts:
+            if part.kind is Kind.PARAMETER:
+                weights += part.nodes
                 continue
-            first = kept[-1]
-            by_name = {self._nodes[index].name[len(first.name) :]: index for index in first.nodes}
-            for index in part.nodes:
-                self.twins[index] = self._twin(self._nodes[index].name[len(part.name) :], by_name)
-            first.copies += 1
-            first.label = f"{first_label}–{part.label.rpartition('.')[2]}"
-        return kept
+            if isinstance(part.kind, Kind):
+                self._describe(part)
+            if part.causes or not self._is_noise(part):
+                parts.append(part)
+            elif part.kind is not Kind.CONSTANT:
+                self.skipped.update(self._ops(part))
+        return [*map(self._describe, self._weights(box, weights)), *parts]
 
-    def _twin(self, name: str, by_name: dict[str, int]) -> int:
-        """Return the op of that name, or else one in the nearest box that both layers have."""
-        while name not in by_name:
-            name = name.rpartition("/")[0]
-            for other, index in by_name.items():
-                if other.startswith(f"{name}/") and self._nodes[index].kind is not Kind.CONSTANT:
-                    return index
-        return by_name[name]
+    def _is_noise(self, part: Part) -> bool:
+        nodes = self.graph.nodes
+        if part.kind is not Kind.OP:
+            return part.kind in (BoxKind.BOOKKEEPING, Kind.CONSTANT)
+        (index,) = part.nodes
+        op, kinds = nodes[index].op, [nodes[source].kind for source, _ in nodes[index].inputs]
+        if set(kinds) == {Kind.PARAMETER}:  # as when attention packs three biases into one
+            return op in _PACKING or op in _LAYOUT_ONLY
+        only_rearranges = op in _LAYOUT_ONLY and kinds in ([Kind.OP], [Kind.INPUT])
+        is_spare = index not in self.readers and Kind.PARAMETER not in kinds
+        return not kinds or only_rearranges or is_spare
 
-    def _is_next_copy(self, previous: Part, part: Part, depth: int) -> bool:
-        if not (_is_numbered(part) and _is_numbered(previous)):
-            return False
-        sources = {source for index in part.nodes for source, _ in self._nodes[index].inputs}
-        follows = not sources or not sources.isdisjoint(previous.nodes)
-        return follows and self._form(part, depth) == self._form(previous, depth)
+    def _weights(self, box: Part, weights: list[int]) -> Iterator[Part]:
+        """Gather weights by the module that lent them, or else by the op that reads them."""
+        groups: dict[tuple[str | None, int], list[int]] = collections.defaultdict(list)
+        nodes = self.graph.nodes
+        for index in sorted(weights, key=lambda index: nodes[index].parameter or ""):
+            owner = nodes[index].module
+            is_lent = owner in self.totals and self.totals[owner].last_position < 0
+            if is_lent and owner != box.module:
+                groups[owner, -1].append(index)
+            else:
+                groups[None, min(self.readers.get(index, [-1]))].append(index)
+        for (lender, _), group in groups.items():
+            names = [lender] if lender else [nodes[i].name.rpartition("/")[2] for i in group]
+            label = ", ".join(name.rpartition(".")[2] if lender else name for name in names)
+            part = Part(label, Kind.PARAMETER, nodes[group[0]].name, module=lender, nodes=group)
+            part.parameters = sum(math.prod(nodes[i].shapes[0] or [0]) for i in group)
+            yield part
 
-    def _form(self, part: Part, depth: int) -> Hashable:
-        """Describe a part by its class and weights, and by its insides down to `depth`."""
-        nodes = [self._nodes[index] for index in part.nodes]
-        weights = sorted(str(node.shapes) for node in nodes if node.kind is Kind.PARAMETER)
-        shown = [
-            each for each in part.parts if isinstance(each.kind, BoxKind) or each.kind is Kind.OP
-        ]
-        inside = [
-            (each.label, self._form(each, depth - 1))
-            for each in shown
-            if depth > 0 and each.kind is not BoxKind.BOOKKEEPING
-        ]
-        look = nodes[0].shapes[:1] if part.kind is Kind.OP else part.detail
-        return look, self._status(part), tuple(weights), tuple(inside)
+    def _describe(self, part: Part) -> Part:
+        nodes = [self.graph.nodes[index] for index in part.nodes]
+        blamed = {number for node in nodes for number in node.causes}
+        part.causes = tuple(n for n in sorted(blamed) if self.graph.findings[n].level == WARNING)
+        part.status = shared_status(node.status for node in nodes if node.kind is not Kind.CONSTANT)
+        part.flops = int(sum(node.metrics.get(FLOPS.name, 0) for node in nodes))
+        if part.module is not None:
+            totals = self.totals[part.module]
+            part.parameters, part.tied_to = totals.parameters, totals.tied_to
+            if part.kind is not BoxKind.CONTAINER:
+                part.detail = self.graph.modules[part.module].type
+        return part
+
+
+def shared_status(statuses: Iterable[Status]) -> Status:
+    """Return the worst fault, or else what all have in common."""
+    found = set(statuses)
+    worst = max(found, key=lambda status: status.rank, default=Status.OK)
+    if worst.is_fault or found == {Status.NOT_RUN}:
+        return worst
+    return Status.FROZEN if found - {Status.NOT_RUN} == {Status.FROZEN} else Status.OK

@@ -1,0 +1,112 @@
+// The chart and the table. `reveal` shows a module in the graph.
+
+const CURVES = [
+  ["output_rms", "Output RMS", "#1d5fd1"],
+  ["gradient_rms", "Gradient RMS", "#c2560f"],
+];
+
+function drawChart(reveal) {
+  const all = rowsOf(data.rows);
+  const steps = data.byDepth.map((number) => all[number]);
+  const measured = CURVES.filter(([name]) => steps.some((step) => step.numbers[name] != null));
+  const hint = measured.length
+    ? "The layers in the order in which they ran, on a log scale. A line that keeps falling or rising shows values that vanish or explode."
+    : "This graph has no sizes of outputs or gradients. They are measured in a recorded training step.";
+  const width = byId("chart").clientWidth;
+  const plots = measured.map((curve) => plot(steps, curve, width, reveal));
+  byId("chart").replaceChildren(...plots, html("p", { class: "hint" }, hint));
+}
+
+function plot(steps, [name, heading, colour], width, reveal) {
+  const [left, right, top, bottom, height] = [62, width - 24, 46, 170, 206];
+  const points = steps.map((step, place) => ({ step, place, value: step.numbers[name] }))
+    .filter(({ value }) => value !== null);
+  const isOnScale = ({ value }) => value > 0 && value < Infinity;
+  const powers = points.filter(isOnScale).map(({ value }) => Math.log10(value));
+  // At least three decades, so that a healthy model's ripples don't look like a slope.
+  const middle = powers.length ? (Math.min(...powers) + Math.max(...powers)) / 2 : 0;
+  const low = Math.floor(Math.min(middle - 1, ...powers));
+  const high = Math.ceil(Math.max(middle + 1, low + 3, ...powers));
+  const x = (place) => left + ((right - left) * (place + 0.5)) / steps.length;
+  const level = (power) => bottom - ((bottom - top) * (power - low)) / (high - low);
+  const y = (point) => (isOnScale(point) ? level(Math.log10(point.value)) : point.value === 0 ? bottom + 12 : top - 12);
+  const tick = (at, text) => [
+    svg("line", { class: "rule", x1: left, x2: right, y1: at, y2: at }),
+    svg("text", { x: left - 6, y: at + 3, "text-anchor": "end" }, text),
+  ];
+  const ticks = [];
+  for (let power = low; power <= high; power += Math.ceil((high - low) / 6)) {
+    ticks.push(...tick(level(power), written(+`1e${power}`, "magnitude")));
+  }
+  if (points.some(({ value }) => value === 0)) ticks.push(...tick(bottom + 12, "0"));
+  if (points.some(({ value }) => !Number.isFinite(value))) ticks.push(...tick(top - 12, "NaN, inf"));
+  const slots = Math.min(Math.max(Math.floor((right - left) / 170), 1), steps.length);
+  const names = Array.from({ length: slots }, (_, slot) => {
+    const place = Math.floor(((slot + 0.5) * steps.length) / slots);
+    const { label } = steps[place];
+    return svg("text", { x: x(place), y: height - 8, "text-anchor": "middle" }, label.length > 26 ? `…${label.slice(-25)}` : label);
+  });
+  // The line breaks where a layer has no number on the scale.
+  const line = points.filter(isOnScale)
+    .map((point, i, all) => `${all[i - 1]?.place === point.place - 1 ? "L" : "M"}${x(point.place)} ${y(point)}`).join("");
+  const dots = points.map((point) => svg("circle",
+    { cx: x(point.place), cy: y(point), r: 3.5, fill: isOnScale(point) ? colour : data.colours.cause, click: () => reveal(point.step.module) },
+    svg("title", {}, `${point.step.label}: ${written(point.value, "magnitude")}`)));
+  return svg("svg", { width, height, role: "img", "aria-label": `${heading} by depth; the table has the numbers` },
+    svg("text", { class: "heading", x: 12, y: 22 }, heading), ticks, names,
+    svg("path", { class: "curve", d: line, stroke: colour }), dots);
+}
+
+function tableColumns(reveal) {
+  const text = (title, value) => ({ title, value, cell: value });
+  const number = (title, unit, value) => ({ title, value, isNumber: true, cell: (row) => written(value(row), unit) });
+  const link = (row) => [
+    html("button", { click: () => reveal(row.module) }, row.label || "(model)"),
+    row.count > 1 ? html("b", {}, ` × ${row.count}`) : "",
+  ];
+  const status = (row) => [row.status, row.ties && `tied to ${row.ties}`].filter(Boolean).join(", ");
+  const isFilled = ({ per_module }, i) => per_module && data.rows.some((row) => row.at(-1)[i] !== null);
+  return [
+    { ...text("Module", (row) => row.label), cell: link },
+    text("Class", (row) => row.type),
+    { ...text("Status", status), fill: (row) => data.colours[row.status] },
+    text("Output shape", (row) => row.shape),
+    number("Parameters", "count", (row) => row.parameters),
+    ...data.metrics.filter(isFilled).map(({ name, title, unit }) => number(title, unit, (row) => row.numbers[name])),
+  ];
+}
+
+// A click on a heading sorts by it, a second turns the order round, and a third undoes it.
+function setUpTable(reveal) {
+  const columns = tableColumns(reveal);
+  const body = html("tbody");
+  let sorted = null;
+  let sign = 1;
+  const compare = (first, second) => {
+    const [a, b] = [first, second].map(sorted.value).map((value) => (Number.isNaN(value) ? Infinity : value));
+    const [aIsEmpty, bIsEmpty] = [a, b].map((value) => value === null || value === "");
+    if (aIsEmpty || bIsEmpty) return aIsEmpty - bIsEmpty;
+    return sign * (sorted.isNumber ? (a < b) - (a > b) : a.localeCompare(b, "en", { numeric: true }));
+  };
+  const cell = (column, row) => html("td",
+    { class: column.isNumber && "number", style: column.fill?.(row) && `background: ${column.fill(row)}` }, column.cell(row));
+  const draw = () => {
+    const rows = rowsOf(byId("fold").checked ? data.foldedRows : data.rows);
+    if (sorted) rows.sort(compare);
+    body.replaceChildren();
+    for (const row of rows) body.append(html("tr", {}, columns.map((column) => cell(column, row))));
+    columns.forEach((column, i) => {
+      const order = (sign > 0) === Boolean(column.isNumber) ? "descending" : "ascending";
+      headings[i].setAttribute("aria-sort", column === sorted ? order : "none");
+    });
+  };
+  const sortBy = (column) => {
+    [sorted, sign] = column !== sorted ? [column, 1] : sign > 0 ? [column, -1] : [null, 1];
+    draw();
+  };
+  const headings = columns.map((column) => html("th", { scope: "col", class: column.isNumber && "number" },
+    html("button", { click: () => sortBy(column) }, column.title)));
+  byId("table").append(html("thead", {}, html("tr", {}, headings)), body);
+  byId("fold").addEventListener("change", draw);
+  draw();
+}

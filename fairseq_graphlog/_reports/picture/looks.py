@@ -1,0 +1,97 @@
+"""The words and colours of a part, the same in the picture and on the page."""
+
+from __future__ import annotations
+
+from ..._data.graph import BoxKind, GraphData, Kind, Status, format_shape
+from ..table import printable
+from .figure import Figure
+from .parts import Part
+
+CAUSE = "#c81e1e"  # the only strong colour, with white text
+STATUS_FILLS = {
+    Status.FROZEN: "#d5f3f5",
+    Status.NOT_RUN: "#f0f0f0",
+    Status.ZERO_GRADIENT: "#ffe9b8",
+    Status.NO_GRADIENT: "#ffd2a6",
+    Status.NAN: "#efcdf5",
+    Status.FAILED: "#ffc4c4",
+}
+_KIND_FILLS: dict[object, str] = {
+    Kind.INPUT: "#e3f2e1",
+    Kind.OUTPUT: "#e3f2e1",
+    Kind.PARAMETER: "#eef3fb",
+    BoxKind.MODULE: "#dbe9fb",
+    BoxKind.CONTAINER: "#dbe9fb",
+    BoxKind.LOOP: "#dbe9fb",
+}
+_SHORT_LINE = 32
+_LONGEST_LINE = 60
+
+
+def fill(part: Part) -> str:
+    if part.causes:
+        return CAUSE
+    return STATUS_FILLS.get(part.status) or _KIND_FILLS.get(part.kind, "#ffffff")
+
+
+def title(part: Part) -> str:
+    return clipped(part.label)
+
+
+def count(part: Part) -> str:
+    return f"× {len(part.copies)}" if part.copies else ""
+
+
+def details(graph: GraphData, part: Part) -> list[str]:
+    """Return the small lines under a part's title."""
+    lines = [part.detail, _numbers(part)]
+    if part.detail and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
+        lines = [" · ".join(lines)]
+    lines.append("side by side" * part.side_by_side)
+    if part.tied_to and not part.is_open:
+        more = f" +{len(part.tied_to) - 1}" if part.tied_to[1:] else ""
+        lines.append(f"tied to {part.tied_to[0]}{more}")
+    if part.causes and not part.is_open:
+        kinds = ", ".join({graph.findings[number].kind: None for number in part.causes})
+        is_node = len(part.nodes) == 1
+        lines.append(f"cause: {kinds}" if is_node else f"cause inside: {kinds}")
+        lines.append(graph.nodes[part.nodes[0]].source if is_node else "")
+    elif part.status is not Status.OK and not part.is_open:
+        lines.append(part.status.value)
+    return [clipped(line) for line in lines if line]
+
+
+def shape_labels(figure: Figure) -> dict[tuple[Part, Part], str]:
+    """Give a shape where it first appears, and not again while it stays the same."""
+    known = {
+        (end, arrow.shape) for (_, end), arrow in figure.arrows.items() if not arrow.leads_back
+    }
+    labels = {}
+    for (start, end), arrow in figure.arrows.items():
+        if arrow.shape and not arrow.leads_back and (start, arrow.shape) not in known:
+            known.add((start, arrow.shape))
+            labels[start, end] = format_shape(arrow.shape)
+    return labels
+
+
+def clipped(text: str) -> str:
+    text, half = printable(text), _LONGEST_LINE // 2
+    return text if len(text) <= _LONGEST_LINE else f"{text[:half]}…{text[1 - half :]}"
+
+
+def short_count(number: float) -> str:
+    for prefix in ("", "K", "M", "G", "T"):
+        if number < 999.5:
+            return f"{number:.3g}{prefix}"
+        number /= 1000
+    return f"{number:.3g}P"
+
+
+def _numbers(part: Part) -> str:
+    copies = {(each.parameters, each.flops) for each in part.copies}
+    numbers, scope = (part.parameters, part.flops), " each" * bool(copies)
+    if len(copies) > 1:
+        numbers = sum(c.parameters for c in part.copies), sum(c.flops for c in part.copies)
+        scope = " in all"
+    said = [f"{short_count(n)} {unit}" for n, unit in zip(numbers, ("params", "FLOPs")) if n]
+    return " · ".join(said) + scope if said else ""
