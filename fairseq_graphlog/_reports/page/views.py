@@ -49,24 +49,18 @@ class Views:
             self._views.append(self._view(box, parent, figure))
 
     def data(self) -> dict[str, Any]:
+        trouble = "Graphviz could not lay this box out in time."
         try:
-            layouts, trouble = layout.lay_out(self._sizes), ""
+            layouts = layout.lay_out(self._sizes)
         except graphviz.MissingError:
-            layouts, trouble = (
-                {},
-                (
-                    "There is no drawing, because Graphviz was not installed (no `dot` on the PATH) "
-                    "where this page was written. The parts are listed instead."
-                ),
-            )
+            layouts, trouble = {}, "Graphviz was not installed where this page was written."
         return {
             "views": self._views,
             "looks": list(self._looks.numbers),
             "cards": list(self._cards.numbers),
             "arrows": list(self._arrows.numbers),
             "layouts": [layouts.get(source) for source in self._sizes],
-            "trouble": trouble
-            or "Graphviz could not lay this box out in time, so its parts are listed.",
+            "trouble": f"There is no drawing: {trouble} The parts are listed instead.",
         }
 
     def _view(self, box: Part, parent: int, figure: Figure) -> dict[str, Any]:

@@ -48,9 +48,7 @@ def details(graph: GraphData, part: Part) -> list[str]:
     if part.detail and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
         lines = [" · ".join(lines)]
     lines.append("side by side" * part.side_by_side)
-    if part.tied_to and not part.is_open:
-        more = f" +{len(part.tied_to) - 1}" if part.tied_to[1:] else ""
-        lines.append(f"tied to {part.tied_to[0]}{more}")
+    lines.append(_ties(part))
     if part.causes and not part.is_open:
         kinds = ", ".join({graph.findings[number].kind: None for number in part.causes})
         is_node = len(part.nodes) == 1
@@ -85,6 +83,15 @@ def short_count(number: float) -> str:
             return f"{number:.3g}{prefix}"
         number /= 1000
     return f"{number:.3g}P"
+
+
+def _ties(part: Part) -> str:
+    tied = [each for each in part.copies or [part] if each.tied_to]
+    weights = list({weight: None for each in tied for weight in each.tied_to})
+    if not weights or (part.is_open and not part.copies):  # its parts say it
+        return ""
+    which = f"{tied[0].label} is " if len(tied) == 1 < len(part.copies) else ""
+    return f"{which}tied to {weights[0]}" + (f" +{len(weights) - 1}" if weights[1:] else "")
 
 
 def _numbers(part: Part) -> str:

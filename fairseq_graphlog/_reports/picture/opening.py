@@ -96,7 +96,7 @@ class OneLevel(Opener):
 
 
 class Overview(Opener):
-    """Opens the way to each warning's cause and to each repeated layer, then `depth` more levels."""
+    """Opens the way to each warning's cause and each repeated layer, then `depth` levels."""
 
     def __init__(self, tree: Tree, top: Part, depth: int, whole_top: bool = False) -> None:
         self._seen: set[Hashable] = set()

@@ -119,7 +119,7 @@ class Stacker:
             look = part.label.rpartition(".")[0], part.detail
         else:
             look = part.label, part.detail if part.module else ""
-        return look, part.status, bool(part.causes), part.tied_to, tuple(weights), tuple(inside)
+        return look, part.status, bool(part.causes), tuple(weights), tuple(inside)
 
 
 def numbering(names: list[str]) -> str:
