@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 from types import FrameType, FunctionType
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from .compat import private
 from .ops import Op
-from .scopes.stack import local_variables
+from .scopes.code import local_variables
 
 _MAX_TEXT = 24
 _MAX_SIZES = 8
 _NOT_OPTIONS = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_SIMPLE = _NOT_OPTIONS | {bool, int, float, str, torch.dtype}
 _SCHEMA_TYPES = {
     bool: ("bool", "number", "Scalar"),
     int: ("int", "SymInt", "number", "Scalar", "float", "Tensor"),
@@ -25,46 +24,80 @@ _SCHEMA_TYPES = {
 }
 
 
-def describe_arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """Return the scalars and short options of a call, as in `p=0.1, dim=-1`."""
+class _Hidden:
+    """Stands for a number that may come from the batch."""
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+_HIDDEN = _Hidden()
+
+
+def describe_arguments(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], may_show: Callable[[Any], bool]
+) -> str:
+    """Return the scalars and short options of a call, as in `p=0.1, dim=-1, size=[?, 4]`."""
     if op.name in ("getitem", "setitem"):
-        return f"[{_index(args[1])}]"
+        return f"[{_index(args[1], may_show)}]"
     if op.is_from_values:
         args, kwargs = (), {key: value for key, value in kwargs.items() if key != "data"}
     values = (*args, *kwargs.values())
     kinds = tuple(map(type, values))
     if _NOT_OPTIONS.issuperset(kinds):
         return ""
-    if not _SIMPLE.issuperset(kinds):
-        return _labelled(op, args, kwargs)
+    defaults = _python_parameters(op.func)[1] if type(op.func) is FunctionType else {}
+    shown = [_censored(value, may_show) for value in args]
+    shown += [
+        _censored(value, _always if value is defaults.get(name) else may_show)
+        for name, value in kwargs.items()
+    ]
     # The layers of a model repeat their calls. The kinds tell 1 from True.
-    key = (
-        kinds,
-        *kwargs,
-        *[value for value, kind in zip(values, kinds) if kind not in _NOT_OPTIONS],
-    )
+    key = (kinds, *kwargs, *shown)
     if key not in op.descriptions:
-        op.descriptions[key] = _labelled(op, args, kwargs)
+        op.descriptions[key] = _labelled(op, kinds[: len(args)], shown, list(kwargs))
     return op.descriptions[key]
 
 
-def _labelled(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+def _always(value: Any) -> bool:
+    return True
+
+
+def _censored(value: Any, may_show: Callable[[Any], bool]) -> Any:
+    """Return what may be shown of an argument, in a form that can be hashed."""
+    kind = type(value)
+    if kind in _NOT_OPTIONS:
+        return None
+    if kind is bool or kind is torch.dtype or kind is torch.device:
+        return value
+    if kind is int or isinstance(value, float):
+        return value if may_show(value) else _HIDDEN
+    if kind is str:
+        is_plain = len(value) <= _MAX_TEXT and value.isascii() and value.isprintable()
+        return value if is_plain and may_show(value) else None
+    is_short = isinstance(value, (list, tuple)) and 0 < len(value) <= _MAX_SIZES
+    if is_short and all(type(each) is int for each in value):
+        return tuple([each if may_show(each) else _HIDDEN for each in value])
+    return None
+
+
+def _labelled(op: Op, kinds: tuple[type, ...], values: list[Any], keywords: list[str]) -> str:
     defaults: Mapping[str, Any] = {}
     names: Sequence[str] = ()
     if isinstance(op.func, FunctionType):
         names, defaults = _python_parameters(op.func)
+    count = len(kinds)
     if not names:
-        names = _builtin_parameters(op.name, tuple(map(type, args)))
-    if not names and len(args) > 2 and all(type(value) is int for value in args[1:]):
-        args = (args[0], args[1:])  # x.view(2, 3) is x.view([2, 3])
+        names = _builtin_parameters(op.name, kinds)
+    if not names and count > 2 and set(kinds[1:]) == {int}:  # x.view(2, 3) is x.view([2, 3])
+        values, count = [None, tuple(values[1:count]), *values[count:]], 2
         names = _builtin_parameters(op.name, (Tensor, tuple))
-    labels = [*names[: len(args)], *[""] * (len(args) - len(names)), *kwargs]
+    labels = [*names[:count], *[""] * (count - len(names)), *keywords]
     shown = []
-    for label, value in zip(labels, [*args, *kwargs.values()]):
-        text = _option(value)
+    for label, value in zip(labels, values):
         is_default = value is False and defaults.get(label) is False
-        if text is not None and not is_default and not label.startswith("_"):
-            shown.append(f"{label}={text}" if label else text)
+        if value is not None and not is_default and not label.startswith("_"):
+            shown.append(f"{label}={_option(value)}" if label else _option(value))
     return ", ".join(shown)
 
 
@@ -122,29 +155,22 @@ def _accepts(declared: str, given: type) -> bool:
     return any(word in declared for word in _SCHEMA_TYPES.get(given, ("",)))
 
 
-def _option(value: Any) -> str | None:
-    kind = type(value)
-    if kind is bool or kind is int:
-        return str(value)
+def _option(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:g}"
-    if kind is str:
-        return (
-            value if len(value) <= _MAX_TEXT and value.isascii() and value.isprintable() else None
-        )
-    if kind is torch.dtype or kind is torch.device:
-        return str(value).replace("torch.", "")
-    is_short = isinstance(value, (list, tuple)) and 0 < len(value) <= _MAX_SIZES
-    return str(list(value)) if is_short and all(type(each) is int for each in value) else None
+    if isinstance(value, tuple):
+        return str(list(value))
+    return value if isinstance(value, str) else str(value).replace("torch.", "")
 
 
-def _index(index: Any) -> str:
+def _index(index: Any, may_show: Callable[[Any], bool]) -> str:
     if type(index) is tuple:
-        return ", ".join(map(_index, index[:_MAX_SIZES]))
+        return ", ".join(_index(each, may_show) for each in index[:_MAX_SIZES])
     if isinstance(index, slice):
         bounds = [index.start, index.stop] + ([] if index.step is None else [index.step])
-        return ":".join("" if bound is None else _index(bound) for bound in bounds)
+        return ":".join("" if bound is None else _index(bound, may_show) for bound in bounds)
+    if type(index) is int:
+        return str(index) if may_show(index) else "?"
     if index is Ellipsis:
         return "..."
-    # A list of indices may be the batch's own values.
-    return str(index) if index is None or type(index) is int else type(index).__name__
+    return "None" if index is None else type(index).__name__

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .compat import private
+from .compat import private, wrappers
 from .containers import Path, find_tensors, moved_to
 from .tensors import parameter_devices
 
@@ -116,10 +116,7 @@ def _net_input(batch: Any) -> Mapping[str, Any] | None:
 
 
 def _signature(model: Any) -> Signature:
-    while private.is_compiled_wrapper(model) or isinstance(
-        model, nn.parallel.DistributedDataParallel
-    ):
-        model = next(model.children())
+    model = wrappers.unwrapped(model)
     schema = getattr(model.forward, "schema", None) if private.is_scripted(model) else None
     if schema is not None:
         return Signature(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import NamedTuple
 
 from .._data.graph import Edge, format_shape
 from .._data.recording import Call, Failure, RecordedNode, Recording
-from .arguments import describe_arguments
 from .dataflow.autograd import AutogradWatch
 from .dataflow.producers import Producers
 from .ops import Started
@@ -34,15 +33,13 @@ class FailureWatch:
         self._autograd = autograd
         self._last: _Raised | None = None
 
-    def note(
-        self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
-    ) -> None:
-        op, place, tensors, edges, _ = started
+    def note(self, started: Started, arguments: str, error: Exception) -> None:
+        op, place, tensors, edges, *_ = started
         node = None
         if not op.is_backward or self._autograd.last_reached is None:
             node = RecordedNode(op.name, inputs=tuple(dict.fromkeys(edges)))
             node.source, node.location = place.source()
-            node.arguments = describe_arguments(op, args, kwargs)
+            node.arguments = arguments
             node.device = short_name(tensors[0].device) if tensors else ""
         operands = [
             (edge, f"{short_name(t.dtype)} {format_shape(shape_of(t))}", short_name(t.device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
@@ -13,55 +14,69 @@ from .compat import private
 from .scopes.stack import StackFrame
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 _LONG_LIST = 100
-_TENSOR_PROPERTIES = _names("data T mT H mH real imag")
+_TENSOR_PROPERTIES = names("data T mT H mH real imag")
 # A shortcut only: any other call that yields no tensor is left out as well.
-_QUERIES = _names(
+_QUERIES = names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr get_device "
     "is_contiguous is_floating_point is_complex storage untyped_storage register_hook retain_grad "
     "requires_grad_ __len__ __hash__ __repr__ __format__ __dir__ __reduce_ex__ __bool__ __index__ "
     "_set_grad_enabled _has_compatible_shallow_copy_type _record_function_enter "
     "_record_function_enter_new _record_function_exit"
 )
-_EXITS = _names("numpy tolist item __array__ __float__ __int__ __complex__ __dlpack__")
-_FROM_VALUES = _names("tensor as_tensor asarray new_tensor new scalar_tensor")
-_UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided new resize_")
-_OVERWRITES = _names(
+_EXITS = names("numpy tolist item __array__ __float__ __int__ __complex__ __dlpack__")
+_FROM_VALUES = names("tensor as_tensor asarray new_tensor new scalar_tensor")
+_UNINITIALISED = names("empty empty_like empty_strided new_empty new_empty_strided new resize_")
+_OVERWRITES = names(
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ geometric_ cauchy_ "
     "log_normal_ set_data"
 )
-_IGNORES_FIRST = _OVERWRITES | _names(
+_IGNORES_FIRST = _OVERWRITES | names(
     "new new_tensor new_zeros new_ones new_full new_empty new_empty_strided "
     "zeros_like ones_like full_like empty_like rand_like randn_like randint_like"
 )
-_READS_ONLY_FIRST = _names("to type_as view_as expand_as reshape_as resize_as_ resize_as")
-_ONE_BY_ONE = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
-_KEEPS_MEMORY = _names(
+_READS_ONLY_FIRST = names("to type_as view_as expand_as reshape_as resize_as_ resize_as")
+_ONE_BY_ONE = names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+_KEEPS_MEMORY = names(
     "detach_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ rename_ "
     "share_memory_ set_data"
 )
 _AUGMENTED = frozenset(
     f"__i{name}__"
-    for name in _names("add sub mul div truediv floordiv mod pow and or xor lshift rshift")
+    for name in names("add sub mul div truediv floordiv mod pow and or xor lshift rshift")
 )
-_UPDATES_STATISTICS = _names("batch_norm instance_norm native_batch_norm")
+# The collectives of torch.distributed, which fill their first argument.
+_GATHERS = names(
+    "all_gather all_gather_into_tensor all_gather_single all_gather_coalesced reduce_scatter "
+    "reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single scatter recv irecv"
+)
+_REDUCES_IN_PLACE = names("all_reduce all_reduce_coalesced broadcast reduce")
+_COLLECTIVE_NAMESPACES = (
+    "c10d::",
+    "c10d_functional::",
+    "_c10d_functional::",
+    "_c10d_functional_autograd::",
+)
+_UPDATES_STATISTICS = names("batch_norm instance_norm native_batch_norm")
 
 
 class Op:
     """The facts about one torch function."""
 
-    def __init__(self, func: Callable[..., Any]) -> None:
+    def __init__(self, func: Callable[..., Any], name: str = "") -> None:
         self.func = func
         self.descriptions: dict[object, str] = {}  # of the arguments that it was given
-        name = str(getattr(func, "__name__", type(func).__name__)).split(".")[0]
+        name = name or str(getattr(func, "__name__", type(func).__name__)).split(".")[0]
         self.is_query = name in _QUERIES
+        self.gets_gradient = False
         if name in ("__get__", "__set__", "__delete__"):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "")
             self.is_query = attribute not in _TENSOR_PROPERTIES
+            self.gets_gradient = (name, attribute) == ("__get__", "grad")
             name = attribute if name == "__get__" else f"set_{attribute}"
         is_dunder = name.startswith("__") and name.endswith("__")
         self.name = name[2:-2] if is_dunder else name
@@ -73,18 +88,25 @@ class Op:
         self.role = _role(name)
         qualified = private.qualified_name(func)
         self.is_custom = qualified is not None and not qualified.startswith("aten::")
+        self.qualified_name = (qualified or "").partition(".")[0]
+        self.is_compiled = False
+        self.runs_branches = name in ("cond", "while_loop") and private.is_higher_order(func)
+        is_c10d = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+        self.is_collective = is_c10d or self.qualified_name.startswith(_COLLECTIVE_NAMESPACES)
+        self._gathers_to_one = is_c10d and name in ("gather", "gather_single")
         self._in_place = (
-            (name.endswith("_") and not is_dunder)
+            (is_c10d and (name in _GATHERS or name in _REDUCES_IN_PLACE))
+            or (name.endswith("_") and not is_dunder)
             or name in _AUGMENTED
             or name in ("__setitem__", "set_data", "set_real", "set_imag")
         )
-        self._ignores_first = name in _IGNORES_FIRST
+        self._ignores_first = name in _IGNORES_FIRST or (is_c10d and name in _GATHERS)
         self._reads_only_first = name in _READS_ONLY_FIRST
 
     def reads(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return the tensors whose values count, not those that lend a shape or dtype."""
         values = [*args, *(v for k, v in kwargs.items() if k != "out")] if kwargs else args
-        if self._reads_only_first:
+        if self._reads_only_first or self._gathers_to_one:
             values = values[:1]
         elif self._ignores_first or (self.name == "setitem" and _selects_everything(args[1])):
             # An overwritten parameter is still the one that gets the gradient.
@@ -95,6 +117,8 @@ class Op:
     def writes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         if self._in_place or (kwargs and kwargs.get("inplace") is True):
             return tensors_in(args[:1] or list(kwargs.values())[:1])
+        if self._gathers_to_one:
+            return tensors_in(kwargs.values())
         if kwargs and "out" in kwargs:
             return tensors_in([kwargs["out"]])
         return []
@@ -110,6 +134,13 @@ class Op:
         return [] if self.keeps_memory else self.writes(args, kwargs)
 
 
+def compiled_op(func: Callable[..., Any], name: str, is_torchs: bool) -> Op:
+    """Describe a call of compiled code. Only a function of torch's own means what its name says."""
+    op = Op(func, name if is_torchs else "compiled")
+    op.name, op.role, op.is_compiled, op.is_custom = name, Role.OPAQUE, True, not is_torchs
+    return op
+
+
 class Started(NamedTuple):
     """An op that is about to run."""
 
@@ -118,9 +149,10 @@ class Started(NamedTuple):
     tensors: list[Tensor]  # those that it reads
     edges: list[Edge]  # where each of them comes from
     written: list[Tensor]
+    is_on_gradients: bool = False  # as clipping is; such an op is not drawn
 
 
-def tensors_in(values: Iterable[Any], depth: int = 3) -> list[Tensor]:
+def tensors_in(values: Iterable[Any], depth: int = 3, longest: int = sys.maxsize) -> list[Tensor]:
     """Return the tensors among an op's arguments or results."""
     found = []
     for value in values:
@@ -128,7 +160,7 @@ def tensors_in(values: Iterable[Any], depth: int = 3) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, (list, tuple)) and depth:
             if len(value) < _LONG_LIST or isinstance(value[0], Tensor):  # else it is plain data
-                found += tensors_in(value[:], depth - 1)
+                found += tensors_in(value[:longest], depth - 1, longest)
         elif isinstance(value, slice):
             found += tensors_in((value.start, value.stop, value.step))
     return found

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import itertools
 import random
 import sys
 from typing import Any, Iterator, Sequence
@@ -11,10 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from .._log import logger
-from .compat import private
+from .compat import private, shards, wrappers
 from .tensors import is_lazy, parameter_devices
 
-_PLAIN_VALUES = (bool, int, float, str)
+_PLAIN_VALUES = (bool, int, float, str, type(None))
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
+_TORCHS_STORES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
+_MAX_ITEMS = 1000
 
 
 @contextlib.contextmanager
@@ -32,15 +37,40 @@ def generators_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
         for device in devices:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
-                restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+                # Before torch 2.4, MPS's calls take no device.
+                where = (device,) if inspect.signature(backend.get_rng_state).parameters else ()
+                restore.callback(backend.set_rng_state, backend.get_rng_state(*where), *where)
         for module in modules:
-            for value in vars(module).values():
+            for value in _own_objects(module):
                 if type(value) is torch.Generator:
                     restore.callback(value.set_state, value.get_state())
+                elif isinstance(value, random.Random) and type(value) is not random.SystemRandom:
+                    restore.callback(value.setstate, value.getstate())
+                elif numpy is not None and isinstance(value, numpy.random.RandomState):
+                    restore.callback(value.set_state, value.get_state(legacy=False))
+                elif numpy is not None and isinstance(value, numpy.random.Generator):
+                    restore.callback(
+                        setattr, value.bit_generator, "state", value.bit_generator.state
+                    )
         yield
 
 
+def _own_objects(module: nn.Module) -> Iterator[Any]:
+    """Yield what a module keeps beside torch's own attributes, also in a list or a dict."""
+    attributes = vars(module)
+    for name in attributes.keys() - _TORCHS_ATTRIBUTES:
+        value = attributes[name]
+        if type(value) in (list, tuple, dict):
+            yield from itertools.islice(
+                value.values() if type(value) is dict else value, _MAX_ITEMS
+            )
+        elif type(value) not in _PLAIN_VALUES:
+            yield value
+
+
 class _SavedTensor:
+    """A tensor as it was. Its values are copied only when asked."""
+
     __slots__ = ("data", "grad", "requires_grad", "tensor", "values", "version")
 
     def __init__(self, tensor: Tensor) -> None:
@@ -61,7 +91,7 @@ class _SavedTensor:
         changed = values is not None and not _same_values(values, data)
         if values is not None and changed:
             with torch.inference_mode(data.is_inference()):
-                data.copy_(values)
+                _without_repeats(data, data).copy_(_without_repeats(values, data))
         if _layout(tensor) != _layout(data):
             tensor.data, changed = data, True
         if (
@@ -78,28 +108,53 @@ class _SavedTensor:
         return changed
 
 
+class _SavedModule:
+    """What a module held, by reference."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.kind = type(module)
+        self.attributes = vars(module).copy()
+        self.parameters = dict(private.parameters_of(module).items())
+        self.buffers = dict(private.buffers_of(module).items())
+        self._filled = {
+            name: dict(store)
+            for name in _TORCHS_STORES
+            if (store := self.attributes.get(name)) and isinstance(store, dict)
+        }
+
+    def restore_structure(self) -> None:
+        """Pruning and its kin move a weight, and add hooks, buffers or a class that compute it."""
+        self.module.__class__ = self.kind
+        vars(self.module).clear()
+        vars(self.module).update(self.attributes)
+        for name in _TORCHS_STORES:
+            if isinstance(store := self.attributes.get(name), dict):
+                store.clear()
+                store.update(self._filled.get(name, {}))
+
+
 class ModelState:
     """Buffers are copied at once; a parameter or gradient only just before a write to it."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = [
-            (
-                module,
-                vars(module).copy(),
-                dict(private.parameters_of(module)),
-                dict(private.buffers_of(module)),
-            )
-            for module in modules
-        ]
+        layers = [wrappers.layers_of(module) for module in modules]
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(shards.sharding_kept(layers))
+        # Sharding swaps these weights and their storage itself, and must find them as it left them.
+        slots = [slot for slot in shards.find_slots(layers) if slot.is_sharded]
+        managed = {id(each) for slot in slots for each in (slot.shard, *slot.stand_ins())}
+        self._modules = [_SavedModule(each[0]) for each in layers if len(each) == 1]
         self._saved: dict[int, _SavedTensor] = {}
         self._by_storage: dict[int, list[_SavedTensor]] = {}
         self._gradients: list[_SavedTensor] = []
-        for _, _, parameters, buffers in self._modules:
-            for tensor in parameters.values():
-                saved = self._save(tensor)
-                if saved is not None and (gradient := self._save(saved.grad)) is not None:
-                    self._gradients.append(gradient)
-            for buffer in buffers.values():
+        for module in self._modules:
+            for tensor in (*module.parameters.values(), *_own_objects(module.module)):
+                if isinstance(tensor, Tensor) and id(tensor) not in managed:
+                    saved = self._save(tensor)
+                    if saved is not None and (gradient := self._save(saved.grad)) is not None:
+                        self._gradients.append(gradient)
+            for buffer in module.buffers.values():
                 if (saved := self._save(buffer)) is not None:
                     saved.copy_values()
 
@@ -114,27 +169,31 @@ class ModelState:
             saved.copy_values()
 
     def restore(self) -> None:
+        self._undo.close()
         changed = {key for key, saved in self._saved.items() if saved.restore()}
-        for module, attributes, parameters, buffers in self._modules:
-            if "training" in attributes:
-                vars(module)["training"] = attributes["training"]
-            was_changed = False
-            stores: Any = (
-                (private.parameters_of(module), parameters),
-                (private.buffers_of(module), buffers),
-            )
-            for store, before in stores:
-                for name, tensor in before.items():
-                    if tensor is None or id(tensor) not in self._saved:
-                        continue  # what a first call creates stays
-                    if name not in store or store[name] is not tensor:
-                        store[name], was_changed = tensor, True
-                    was_changed |= id(tensor) in changed
-                    self._warn_if_lost(module, name, self._saved[id(tensor)])
-            if was_changed:
-                # A flag such as `initialised` must agree with the tensors that it describes.
-                plain = {k: v for k, v in attributes.items() if type(v) in _PLAIN_VALUES}
-                vars(module).update(plain)
+        for each in self._modules:
+            self._restore_module(each, changed)
+
+    def _restore_module(self, saved: _SavedModule, changed: set[int]) -> None:
+        module, attributes = saved.module, saved.attributes
+        if "training" in attributes:
+            vars(module)["training"] = attributes["training"]
+        now = private.parameters_of(module)
+        if any(name not in now and id(t) in self._saved for name, t in saved.parameters.items()):
+            saved.restore_structure()
+        was_changed = False
+        stores = (now, private.buffers_of(module), vars(module))
+        for store, before in zip(stores, (saved.parameters, saved.buffers, attributes)):
+            for name, tensor in before.items():
+                if id(tensor) not in self._saved:
+                    continue  # what a first call creates stays
+                if name not in store or store[name] is not tensor:
+                    store[name], was_changed = tensor, True
+                was_changed |= id(tensor) in changed
+                self._warn_if_lost(module, name, self._saved[id(tensor)])
+        if was_changed:
+            # A flag such as `initialised` must agree with the tensors that it describes.
+            vars(module).update({k: v for k, v in attributes.items() if type(v) in _PLAIN_VALUES})
 
     def _save(self, tensor: Tensor | None) -> _SavedTensor | None:
         if tensor is None or is_lazy(tensor) or id(tensor) in self._saved:
@@ -166,8 +225,19 @@ def _layout(tensor: Tensor) -> object:
     return private.address_of(storage), tensor.dtype, tensor.shape, tensor.stride()
 
 
+def _without_repeats(tensor: Tensor, like: Tensor) -> Tensor:
+    """An expanded tensor refuses to be written, since its elements share their memory."""
+    strides = like.stride() if like.layout is torch.strided and not like.is_nested else ()
+    for dim, stride in enumerate(strides):
+        if not stride and tensor.shape[dim]:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
 def _same_values(one: Tensor, other: Tensor) -> bool:
     try:
-        return torch.equal(one, other)
+        return torch.equal(one, other) or bool(
+            ((one == other) | (one.isnan() & other.isnan())).all()
+        )
     except RuntimeError:  # sparse tensors
         return False

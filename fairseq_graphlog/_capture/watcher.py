@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
 import threading
 from types import FrameType, FunctionType
-from typing import Any, Callable, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import nn
@@ -18,20 +19,30 @@ from .._data.recording import Recording, Role
 from .._log import logger
 from . import settings
 from .arguments import dropped_arguments
-from .compat import private
+from .compat import compiled, private
 from .compat.fused import fused_paths_kept
 from .compat.gaps import GapMode, gaps_can_be_watched
-from .compat.hooks import module_hooks
+from .compat.hooks import compile_warning_silenced, module_hooks
+from .compat.swapping import forgetting_before_a_swap
 from .dataflow.indexing import indexing_is_hidden
 from .ops import Op
-from .recorder import Recorder
-from .scopes.stack import local_variables
+from .recorder import ClosedCall, Recorder
+from .scopes.code import local_variables
 
 _T = TypeVar("_T")
 
 # Where torch.autograd.backward bypasses the mode, only its look at the loss gives it away.
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 _BACKWARD_IS_HIDDEN = "handle_torch_function" not in _BACKWARD.co_names
+
+
+class _Aside(NamedTuple):
+    """What to put back when the compiled code that is running has ended."""
+
+    frame: FrameType
+    call: ClosedCall | None
+    modes_above: int | None  # None if our mode was off the stack anyway
+    gaps_were_on: bool
 
 
 class Watcher(TorchFunctionMode):
@@ -43,6 +54,8 @@ class Watcher(TorchFunctionMode):
         self._options = options
         self._ops: dict[object, Op] = {}
         self._attached = contextlib.ExitStack()
+        self._hooks = contextlib.ExitStack()  # the part of it that compiled code must not see
+        self._aside: _Aside | None = None
         self._recorder: Recorder | None = None
         watches_gaps = not options.is_real_step and gaps_can_be_watched()
         self._gaps = GapMode(self._run_unseen) if watches_gaps else None
@@ -59,10 +72,12 @@ class Watcher(TorchFunctionMode):
             self._recorder = Recorder(self._model, self._options, frame)
         with contextlib.ExitStack() as attached:
             attached.callback(self._recorder.probes.close)
-            attached.enter_context(module_hooks(self._before_module, self._after_module))
-            if self._options.is_real_step:
-                attached.enter_context(fused_paths_kept(self))
-            else:
+            attached.enter_context(compile_warning_silenced())
+            attached.enter_context(forgetting_before_a_swap(self._forget))
+            attached.enter_context(compiled.listening(self))
+            attached.callback(self._hooks.close)
+            self._attach_hooks()
+            if not self._options.is_real_step:
                 attached.enter_context(private.run_compiled_code_eagerly())
             if self._gaps is not None:
                 attached.enter_context(self._gaps.listening())
@@ -70,6 +85,36 @@ class Watcher(TorchFunctionMode):
             private.push_mode(self)
             self._attached = attached.pop_all()
         self._listening = True
+
+    def _attach_hooks(self) -> None:
+        self._hooks.enter_context(module_hooks(self._before_module, self._after_module))
+        if self._options.is_real_step:
+            self._hooks.enter_context(fused_paths_kept(self))
+
+    def compiled_code_starts(self, frame: FrameType) -> None:
+        """Take away all that dynamo could notice."""
+        # A checkpoint calls compiled code again in the backward pass, on a GPU from another thread.
+        is_ours = threading.get_ident() == self._thread or private.is_in_backward()
+        if self._aside is not None or not is_ours or os.getpid() != self._process:
+            return
+        call = self._record(Recorder.before_compiled, frame) if self._is_listening() else None
+        gaps_were_on = self._gaps is not None and self._gaps.pause()
+        self._aside = _Aside(frame, call, private.remove_mode(self), gaps_were_on)
+        self._hooks.close()
+
+    def compiled_code_ends(self, frame: FrameType) -> None:
+        aside = self._aside
+        if aside is None or aside.frame is not frame:
+            return
+        self._aside = None
+        self._attach_hooks()
+        if aside.modes_above is not None:
+            private.push_mode(self, under=aside.modes_above)
+        if aside.gaps_were_on and self._gaps is not None:
+            self._gaps.resume()
+        if aside.call is not None:
+            conclude = functools.partial(self._record, Recorder.after_compiled, aside.call)
+            compiled.on_return(frame, conclude)
 
     def stop(self, error: BaseException | None) -> Recording:
         """Remove all that was attached. Raises what went wrong in the recorder, if anything."""
@@ -106,8 +151,13 @@ class Watcher(TorchFunctionMode):
         if op is None or op.is_query:
             if _BACKWARD_IS_HIDDEN:
                 self._look_for_backward(sys._getframe(1))
-            return func(*args, **kwargs)
+            answer = func(*args, **kwargs)
+            if op is not None and op.gets_gradient:
+                self._record(Recorder.gradient_taken, args[0], answer)
+            return answer
         self._unseen_in_a_row = 0
+        if op.runs_branches and not self._options.is_real_step:
+            args = [self._in_view(each) if callable(each) else each for each in args]
         gaps, frame = self._gaps, sys._getframe(1)
         if gaps is None:
             return self._run(op, func, args, kwargs, frame)
@@ -117,6 +167,20 @@ class Watcher(TorchFunctionMode):
         finally:
             if paused:
                 gaps.resume()
+
+    def _in_view(self, branch: Callable[..., _T]) -> Callable[..., _T]:
+        """Uncompiled, the branches of torch.cond read weights that the op itself is not given."""
+
+        def watched(*args: Any) -> _T:
+            private.push_mode(self)
+            self._listening = True
+            try:
+                return branch(*args)
+            finally:
+                self._listening = False
+                private.remove_mode(self)
+
+        return watched
 
     def _is_listening(self) -> bool:
         # Backward threads and forked data loaders inherit the mode.
@@ -191,8 +255,13 @@ class Watcher(TorchFunctionMode):
         finally:
             self._listening = was_listening
 
+    def _forget(self, tensor: torch.Tensor) -> None:
+        if self._recorder is not None:
+            self._recorder.forget(tensor)
+
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not private.is_compiling() and self._is_listening():
+            compiled.look_for_dynamo()
             self._record(Recorder.before_module, module, args, sys._getframe(1))
 
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:

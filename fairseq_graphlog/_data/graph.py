@@ -97,6 +97,8 @@ class ModuleInfo:
     is_companion: bool = False  # trained with the model but no part of it, as a criterion
     status: Status = Status.OK
     wrapped_name: str = ""  # as named_modules() spells it, if that holds wrappers
+    is_sharded: bool = False  # the statistics of its weights are of one rank's part
+    unmeasured: tuple[str, ...] = ()  # metrics whose sum would mislead, as inside compiled code
     tied_to: tuple[str, ...] = ()  # its weights that have another first owner
     inputs: dict[str, int] = field(default_factory=dict)  # its first call's nodes, by argument
     metrics: dict[str, float] = field(default_factory=dict)  # those that are not sums

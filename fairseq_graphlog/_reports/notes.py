@@ -31,6 +31,8 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
         lines.append(f"Tensors whose origin is inferred: {inferred}.")
     if unknown := sum(node.kind is Kind.CONSTANT and bool(node.source) for node in nodes):
         lines.append(f"Tensors of unknown origin, drawn as constants: {unknown}.")
+    if any(info.is_sharded for info in graph.modules.values()):
+        lines.append("The statistics of sharded weights and gradients are of this rank's part.")
     if graph.cut_short_at is not None:
         lines.append(f"The graph is cut short: recording stopped after {graph.cut_short_at:,} ops.")
     return [*lines, *graph.notes]

@@ -63,6 +63,8 @@ def add_up(graph: GraphData) -> Breakdown:
     for name, info in graph.modules.items():
         totals = modules[name]
         totals.metrics.update(info.metrics)
+        for metric in info.unmeasured:
+            totals.metrics.pop(metric, None)
         totals.tied_to = tuple(tied_to.get(name, ()))
         if info.output_shape is not None:  # else it was never called, as a list of layers is not
             totals.shape = info.output_shape

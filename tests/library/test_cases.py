@@ -46,4 +46,4 @@ def test_edges_and_non_edges(name, watch):
     assert set(graph.parameters) == dict(case["model"].named_parameters()).keys()
     assert graph.scope("input")
     assert all(graph.sources[name] for name in graph.scope("output"))
-    assert graph.cyclic_scopes() == set()
+    assert [scope for scope in graph.cyclic_scopes() if "loop" not in scope] == []

@@ -15,15 +15,20 @@ _COMPILE_WARNING = re.compile(r"Using `torch\.compile\(module\)` when there are 
 
 @contextlib.contextmanager
 def module_hooks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
-    # catch_warnings would also undo the filters that the step itself adds.
-    filters: Any = warnings.filters
-    silence = ("ignore", _COMPILE_WARNING, UserWarning, None, 0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_module.register_module_forward_pre_hook(before))
         stack.enter_context(torch_module.register_module_forward_hook(after))
-        filters.insert(0, silence)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(ValueError):
-                filters.remove(silence)
+        yield
+
+
+@contextlib.contextmanager
+def compile_warning_silenced() -> Iterator[None]:
+    # catch_warnings would also undo the filters that the step itself adds.
+    filters: Any = warnings.filters
+    silence = ("ignore", _COMPILE_WARNING, UserWarning, None, 0)
+    filters.insert(0, silence)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(silence)

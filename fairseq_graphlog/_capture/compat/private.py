@@ -90,11 +90,26 @@ def is_allocated(tensor: Tensor) -> bool:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """Return this rank's part of a distributed tensor; any other tensor is its own."""
+    """Return this rank's part of a distributed tensor. Any other tensor is its own."""
     if type(tensor) is Tensor:
         return tensor
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
     return local
+
+
+def inner_tensor(tensor: Tensor) -> Tensor:
+    """Return the plain tensor inside a distributed one, or inside vmap's and its kin's."""
+    if type(tensor) is not Tensor:
+        tensor = local_part(tensor)
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            tensor = tensor.elem  # type: ignore[attr-defined]
+    return untransformed(tensor)
+
+
+def is_partial(tensor: Tensor) -> bool:
+    """Tell whether this rank holds only one term of each of the tensor's values."""
+    placements = getattr(tensor, "placements", ()) if type(tensor) is not Tensor else ()
+    return any(each.is_partial() for each in placements)
 
 
 def has_hooks_after_forward(module: nn.Module) -> bool:
@@ -126,6 +141,10 @@ def is_capturing_cuda_graph() -> bool:
 
 def spin_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
+def is_higher_order(func: object) -> bool:
+    return isinstance(func, getattr(torch._ops, "HigherOrderOperator", ()))
 
 
 def qualified_name(func: object) -> str | None:
@@ -169,6 +188,10 @@ def in_autograd_function() -> bool:
     return bool(forward_mode and not forward_mode() and not torch.is_inference_mode_enabled())
 
 
+def is_in_backward() -> bool:
+    return bool(getattr(_C, "_current_graph_task_id", lambda: -1)() != -1)
+
+
 def operator_schemas(name: str) -> list[Any]:
     find = getattr(_C, "_jit_get_schemas_for_operator", None)
     return list(find(f"aten::{name}")) if find and name.isidentifier() else []
@@ -178,19 +201,23 @@ def active_modes() -> list[object]:
     return list(_overrides._get_current_function_mode_stack())
 
 
-def push_mode(mode: object) -> None:
-    _overrides._push_mode(mode)
+def push_mode(mode: object, under: int = 0) -> None:
+    """Put a mode on the stack, under this many others."""
+    above = [_overrides._pop_mode() for _ in range(min(under, len(active_modes())))]
+    for each in (mode, *reversed(above)):
+        _overrides._push_mode(each)
 
 
-def remove_mode(mode: object) -> None:
-    """Take this mode off the stack wherever it is; its __exit__ would pop the top one."""
+def remove_mode(mode: object) -> int | None:
+    """Take this mode off the stack wherever it is, and return how many lay above it."""
     if not any(each is mode for each in active_modes()):
-        return
+        return None
     above = []
     while (top := _overrides._pop_mode()) is not mode:
         above.append(top)
     for other in reversed(above):
-        push_mode(other)
+        _overrides._push_mode(other)
+    return len(above)
 
 
 @contextlib.contextmanager
@@ -200,7 +227,7 @@ def modes_set_aside() -> Iterator[None]:
         yield
     finally:
         for mode in reversed(modes):
-            push_mode(mode)
+            _overrides._push_mode(mode)
 
 
 def script_as(function: Callable[..., Any], operator: str) -> None:
@@ -208,12 +235,6 @@ def script_as(function: Callable[..., Any], operator: str) -> None:
     register = getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None)
     if register is not None:
         register(function, operator)
-
-
-def is_compiled_wrapper(module: object) -> bool:
-    # Importing dynamo takes seconds; if nobody has, nothing is compiled.
-    wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
-    return isinstance(module, wrapper)
 
 
 def is_scripted(module: object) -> bool:

@@ -57,10 +57,18 @@ class AutogradWatch:
                     found.append(edge)
         return found
 
-    def watch_parameter(self, parameter: Tensor, index: int) -> None:
-        if self._watches and parameter.requires_grad and parameter.is_leaf:
-            hook = functools.partial(self._on_weight_gradient, index, parameter)
-            self._hooks.append(private.ParameterHook(parameter, hook))
+    def watch_parameter(self, weight: Tensor, index: int) -> bool:
+        """Watch a parameter or a view that stands for one, and tell whether a gradient can come."""
+        if not (self._watches and weight.requires_grad):
+            return False
+        if weight.is_leaf:
+            hook = functools.partial(self._on_weight_gradient, index, weight)
+            self._hooks.append(private.ParameterHook(weight, hook))
+        elif (grad_fn := private.grad_fn_of(weight)) is not None:
+            self.claim(grad_fn, weight.output_nr, (index, 0), watch=False)
+            pick = functools.partial(self._on_view_gradients, index, weight.output_nr)
+            self._hooks.append(grad_fn.register_prehook(pick))
+        return True
 
     def _unclaimed(self, grad_fn: Any) -> Iterator[Any]:
         visited = {grad_fn}
@@ -78,6 +86,9 @@ class AutogradWatch:
     def _on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
         self.last_reached = index
         self._probes.on_gradients(index, gradients)
+
+    def _on_view_gradients(self, index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
+        self._probes.on_gradients(index, gradients[slot : slot + 1])
 
     def _on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None:

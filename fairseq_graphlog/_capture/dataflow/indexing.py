@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..._data.graph import Edge, Kind
 from ..containers import find_tensors
-from ..scopes.stack import StackFrame, local_variables
+from ..scopes.code import local_variables
+from ..scopes.stack import StackFrame
 from ..tensors import short_name
 from .producers import Producers
 

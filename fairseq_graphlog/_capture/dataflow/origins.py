@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ..._data.graph import Edge, Kind
-from ..._data.recording import Role
-from ..compat import private
-from ..containers import Path
+from ..._data.recording import Condition, Role
+from ..compat import private, wrappers
+from ..compat.shards import Slot
+from ..containers import Path, find_tensors
+from ..scopes.code import local_variables
 from ..scopes.inventory import Inventory
-from ..scopes.stack import ModuleCall, StackFrame, function_name, local_variables
-from ..tensors import is_lazy, is_parameter
+from ..scopes.stack import ModuleCall, StackFrame, function_name
+from ..tensors import is_lazy, is_parameter, short_name
 from .autograd import AutogradWatch
+from .gradients import GradientTensors
 from .indexing import holder_of_values, indexing_is_hidden, vanished_results
 from .producers import Entry, Producers
 
+_NEARBY_ITEMS = 500
 _INDEXING = {"Slice": "getitem", "Select": "getitem", "Index": "getitem", "Alias": "alias"}
 
 
 class Origins:
     """Works out where a tensor came from, and adds nodes for what was not seen."""
 
-    def __init__(self, producers: Producers, autograd: AutogradWatch, inventory: Inventory) -> None:
+    def __init__(
+        self,
+        producers: Producers,
+        autograd: AutogradWatch,
+        inventory: Inventory,
+        top: Callable[[], StackFrame],
+    ) -> None:
         self.batch_is_named = False
+        self.model_was_called = False
+        self.gradients = GradientTensors()
+        self._top = top
         self._producers = producers
         self._nodes = producers.recording.nodes
         self._autograd = autograd
@@ -59,6 +72,9 @@ class Origins:
         node = self._nodes[entry.edge[0]]
         if node.block is not None and node.block is not place.block and tensor.requires_grad:
             entry = self._adopt_function(tensor, entry, place)
+        elif not node.tracked and node.op == "parameter" and tensor.requires_grad:
+            node.tracked = True  # it was frozen for the first part of the step
+            self._autograd.watch_parameter(tensor, entry.edge[0])
         version = private.version_of(tensor)
         if version != entry.version or entry.writes_known < len(entry.memory.writes):
             entry = self._catch_up(tensor, entry, version, place)
@@ -120,15 +136,23 @@ class Origins:
 
     def _explain(self, tensor: Tensor, place: StackFrame) -> Entry:
         producers = self._producers
-        inner = private.untransformed(tensor)
-        if inner is not tensor:
-            return producers.bind(tensor, self.read(inner, place))
+        if self._inventory.slots and (slot := self._inventory.slot_of(tensor)) is not None:
+            return self._bind_stand_in(tensor, slot, place)
+        inner = tensor if is_parameter(tensor) else private.inner_tensor(tensor)
+        if inner is not tensor and (
+            producers.memory(inner) or not tensor.requires_grad or private.is_transformed(tensor)
+        ):
+            return self._alias(tensor, self.read(inner, place))
         if is_parameter(tensor) or self._inventory.was_held(tensor):
             self._add_held(tensor, place)
+        elif tensor in self.gradients:
+            producers.add_source(tensor, Kind.CONSTANT, "gradient")
         elif (grad_fn := _settled_grad_fn(tensor)) is not None:
             known = self._autograd.claimed(grad_fn, tensor.output_nr)
             if known is not None:  # another output of an op that is already drawn
                 return producers.bind(tensor, known)
+            if wrappers.only_passes_on(grad_fn) and (shared := self._shared_values(tensor, place)):
+                return self._alias(tensor, shared[-1])
             self._add_unseen(tensor, grad_fn, place)
         elif shared := self._shared_values(tensor, place):
             node = producers.add_op("view", shared, place)
@@ -139,12 +163,40 @@ class Origins:
             producers.bind_outputs([tensor])
         elif not self.batch_is_named and place.owner.module is None:
             self._add_input(tensor, _variable_name(tensor, place))
+        elif path := self._path_from_block(tensor):
+            self._add_input(tensor, path)
         else:
             node = producers.add_source(tensor, Kind.CONSTANT, "tensor")
             node.source, node.location = place.source()
         entry = producers.entry(tensor)
         assert entry is not None
         return entry
+
+    def slot_edge(self, slot: Slot) -> Edge:
+        if slot not in self._inventory.slot_nodes:
+            self._inventory.add_slot(slot, self._producers.recording)
+        return self._inventory.slot_nodes[slot], 0
+
+    def _bind_stand_in(self, tensor: Tensor, slot: Slot, place: StackFrame) -> Entry:
+        """Sharding gives a module a new tensor for each call, and all are the one weight."""
+        edge = self.slot_edge(slot)
+        node = self._nodes[edge[0]]
+        node.dtypes, node.device = (short_name(tensor.dtype),), short_name(tensor.device)
+        if node.tracked and not self._autograd.watch_parameter(tensor, edge[0]) and place.block:
+            node.gradient = Condition.FINITE  # a checkpoint will differentiate another, unseen
+        return self._producers.bind(tensor, edge, versioned=False)
+
+    def _alias(self, tensor: Tensor, edge: Edge) -> Entry:
+        if not private.is_transformed(tensor) and (grad_fn := _settled_grad_fn(tensor)) is not None:
+            self._autograd.claim(grad_fn, tensor.output_nr, edge, watch=False)
+        return self._producers.bind(tensor, edge)
+
+    def _path_from_block(self, tensor: Tensor) -> Path:
+        """Find the input of code that drives the model's parts itself, as a beam search does."""
+        if self.batch_is_named or self.model_was_called:
+            return ()
+        found = find_tensors(local_variables(self._top().frame), _NEARBY_ITEMS)
+        return next((path for path, each in found if each is tensor), ())
 
     def _picked_from(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         is_batch = not self.batch_is_named and place.owner.module is None

@@ -53,6 +53,9 @@ class Producers:
         entry = self._entries.get(id(tensor))
         return entry if entry is not None and entry.tensor() is tensor else None  # ids get reused
 
+    def forget(self, tensor: Tensor) -> None:
+        self._entries.pop(id(tensor), None)
+
     def edge_of(self, tensor: Tensor) -> Edge | None:
         entry = self.entry(tensor)
         return None if entry is None else entry.detour or entry.edge
@@ -109,8 +112,9 @@ class Producers:
         *,
         differentiate: bool = True,
         versioned: bool = True,
+        is_ready: bool = True,
     ) -> None:
-        """Make these tensors the outputs of the last node."""
+        """Make these tensors the outputs of the last node. A collective's may not be ready."""
         index = len(self.recording.nodes) - 1
         node = self.recording.nodes[index]
         describe(node, outputs)
@@ -124,7 +128,8 @@ class Producers:
                 memory.version = entry.version
                 entry.writes_known += 1
                 node.writes = True
-            self._probes.on_tensor(edge, tensor, memory.origin is not edge)
+            if is_ready:
+                self._probes.on_tensor(edge, tensor, memory.origin is not edge)
             if differentiate and node.grad_enabled and tensor.requires_grad:
                 node.tracked = True
                 # Asking a written view for its grad_fn would rebuild that too early,
@@ -144,8 +149,9 @@ class Producers:
                 self._memories[private.address_of(storage)] = memory
         hold = strong if self._inventory.is_registered(tensor) else weakref.ref
         entry = self._entries[id(tensor)] = Entry(hold(tensor), edge, memory, version)
-        if storage is None and private.is_transformed(tensor):  # vmap will unwrap it unseen
-            self.bind(private.untransformed(tensor), edge)
+        is_wrapper = storage is None or type(tensor) is not Tensor
+        if is_wrapper and (inner := private.inner_tensor(tensor)) is not tensor:
+            self.bind(inner, edge)  # it will be unwrapped unseen
         return entry
 
     def claim(self, tensor: Tensor, edge: Edge, made_storage: bool = False) -> None:

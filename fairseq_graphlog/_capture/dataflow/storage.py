@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import bisect
+from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor
 
 from ..._data.graph import Edge
 from ..compat import private
+
+_FEW_WRITES = 16
 
 
 class Region(NamedTuple):
@@ -57,16 +60,52 @@ class Write(NamedTuple):
     region: Region | None
 
 
+class _WriteIndex:
+    """Finds the writes that may reach a region, so that filling N rows does not cost N squared."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Region | None, int] = {}  # it hides the earlier writes to that region
+        # By the period in which regions are narrowest and their width there: where each begins.
+        self._starts: dict[tuple[int, int], list[tuple[int, Region]]] = {}
+        self._count = 0
+
+    def near(self, region: Region, writes: Sequence[Write]) -> list[int]:
+        for number in range(self._count, len(writes)):
+            self._add(writes[number].region, number)
+        self._count = len(writes)
+        found = [self._latest[None]] if None in self._latest else []
+        for (period, width), starts in self._starts.items():
+            first, last = region.span(period)
+            if not period or last < period:
+                low = bisect.bisect_left(starts, (first - width,))
+                starts = starts[low : bisect.bisect_left(starts, (last + 1,))]
+            found += [self._latest[each] for _, each in starts]
+        return sorted(found)
+
+    def _add(self, region: Region | None, number: int) -> None:
+        if region is not None and region not in self._latest:
+            shares = {0: 1.0}
+            for stride, _ in region.steps:
+                first, last = region.span(stride)
+                if last < stride:
+                    shares[stride] = (last - first + 1) / stride
+            period = min(shares, key=shares.__getitem__)
+            first, last = region.span(period)
+            bisect.insort(self._starts.setdefault((period, last - first), []), (first, region))
+        self._latest[region] = number
+
+
 class Storage:
     """One storage: the value that it began with, and the in-place writes since."""
 
-    __slots__ = ("_storage", "origin", "version", "writes")
+    __slots__ = ("_index", "_storage", "origin", "version", "writes")
 
     def __init__(self, storage: Any, origin: Edge, version: int | None) -> None:
         self._storage: Any = None if storage is None else private.weak_storage(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
         self.writes: list[Write] = []
+        self._index: _WriteIndex | None = None
 
     @property
     def is_freed(self) -> bool:
@@ -77,7 +116,13 @@ class Storage:
         """Return what the tensor's values now come from, given that they were `last`."""
         region = Region.of(tensor)
         edges = [last]
-        for edge, written in self.writes[writes_known:]:
+        if region is None or len(self.writes) - writes_known <= _FEW_WRITES:
+            news = self.writes[writes_known:]
+        else:
+            self._index = self._index or _WriteIndex()
+            near = self._index.near(region, self.writes)
+            news = [self.writes[number] for number in near if number >= writes_known]
+        for edge, written in news:
             if region is None or written is None:
                 edges.append(edge)
             elif written.covers(region):

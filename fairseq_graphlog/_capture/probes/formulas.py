@@ -2,38 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from ..ops import Op
+from ..compat import private
+from ..ops import Op, names
 
 _Formula = Callable[..., int]  # called with the op's first result, then its arguments
 _FORMULAS: dict[str, _Formula] = {}
-_HEAVY_WORDS = (
-    "linalg", "fft", "stft", "attention", "conv", "matmul", "_mm", "solve", "cholesky", "svd",
-    "cdist", "pdist", "inverse", "matrix_", "kron", "linear", "grid_sample",
-)  # fmt: skip
+# Ops whose cost grows faster than their tensors, but that have no formula here.
+_HEAVY_FAMILIES = ("linalg_", "_linalg_", "fft_", "_fft_")
+_HEAVY = names(
+    "stft istft cdist pdist _cdist_forward cholesky cholesky_solve cholesky_inverse svd qr lu "
+    "lu_solve inverse pinverse det logdet slogdet triangular_solve matrix_power matrix_exp kron "
+    "chain_matmul grid_sample grid_sampler grid_sampler_2d grid_sampler_3d ctc_loss _trilinear "
+    "_sparse_mm _sparse_addmm sparse_sampled_addmm hspmm smm spmm sspaddmm cov corrcoef "
+    "miopen_rnn cudnn_convolution mkldnn_convolution mkldnn_linear _slow_conv2d_forward "
+    "_flash_attention_forward _efficient_attention_forward _weight_int8pack_mm _weight_int4pack_mm "
+    "_weight_int4pack_mm_for_cpu linear_cross_entropy quantized_lstm quantized_gru"
+)
+_LIGHT = frozenset({"linalg_norm", "linalg_vector_norm", "fft_fftshift", "fft_ifftshift"})
 
 
 def count(
     op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor
 ) -> tuple[int | None, bool]:
     """Return the op's FLOPs, and whether it is a heavy op that could not be counted."""
-    formula = _FORMULAS.get(op.name)
-    if formula is None or op.is_custom:
-        return None, op.is_custom or _sounds_heavy(op.name)
+    formula = _FORMULAS.get(op.qualified_name if op.is_custom else op.name)
+    if formula is None:
+        return None, _is_heavy(op)
     try:
-        return 2 * int(formula(result, *args, **kwargs)), False
+        return 2 * int(formula(result, *args, **kwargs)) * _mapped_copies(result), False
     except (TypeError, ValueError, LookupError, RuntimeError):  # nested tensors, a rare form
         return None, True
 
 
-@functools.lru_cache(maxsize=None)
-def _sounds_heavy(name: str) -> bool:
-    return any(word in name for word in _HEAVY_WORDS)
+def _is_heavy(op: Op) -> bool:
+    if op.is_custom or op.is_compiled:
+        return not op.is_collective
+    return op.name in _HEAVY or (op.name.startswith(_HEAVY_FAMILIES) and op.name not in _LIGHT)
+
+
+def _mapped_copies(result: Tensor) -> int:
+    """Under vmap, an op sees one example's shapes and works on all."""
+    whole = private.untransformed(result)
+    return 1 if whole is result else whole.numel() // (result.numel() or 1)
 
 
 def _formula(*names: str) -> Callable[[_Formula], _Formula]:
@@ -44,9 +59,47 @@ def _formula(*names: str) -> Callable[[_Formula], _Formula]:
     return register
 
 
-@_formula("linear", "matmul", "linalg_matmul", "mm", "bmm", "mv", "dot", "vdot", "inner")
+@_formula(
+    "linear",
+    "matmul",
+    "linalg_matmul",
+    "mm",
+    "bmm",
+    "mv",
+    "dot",
+    "vdot",
+    "inner",
+    "_int_mm",
+    "_scaled_mm",
+    "scaled_mm",
+)
 def _product(out: Tensor, input: Tensor, *_: Any, **__: Any) -> int:
     return out.numel() * input.shape[-1]
+
+
+@_formula("grouped_mm", "_grouped_mm", "_scaled_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_product(out: Tensor, left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
+    # Between two matrices it is the summed dimension that is split into groups.
+    groups = len(out) if left.dim() == right.dim() == 2 else 1
+    return out.numel() * left.shape[-1] // groups
+
+
+@_formula(
+    *(
+        f"quantized::linear{fused}{kind}"
+        for fused in ("", "_relu")
+        for kind in ("", "_dynamic", "_dynamic_fp16")
+    )
+)
+def _quantized_linear(out: Tensor, input: Tensor, *_: Any, **__: Any) -> int:
+    return out.numel() * input.shape[-1]
+
+
+@_formula(
+    *(f"quantized::conv{dims}d{kind}" for dims in "123" for kind in ("", "_relu", "_dynamic"))
+)
+def _quantized_convolution(out: Tensor, input: Tensor, packed: Any, *_: Any, **__: Any) -> int:
+    return _convolution(out, input, packed.weight())
 
 
 @_formula("rmatmul")
@@ -126,6 +179,7 @@ def _time_major_convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any,
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
+    "flex_attention",
 )
 def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:
     return math.prod(out.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
@@ -167,6 +221,16 @@ def _cell(
     out: Tensor, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *_: Any, **__: Any
 ) -> int:
     return math.prod(input.shape[:-1]) * (w_ih.numel() + w_hh.numel())
+
+
+@_formula("mkldnn_rnn_layer")
+def _recurrent_layer(out: Tensor, input: Tensor, w_ih: Tensor, w_hh: Tensor, *_: Any) -> int:
+    return _cell(out, input, None, w_ih, w_hh)
+
+
+@_formula("_cudnn_rnn")
+def _cudnn_recurrent(out: Tensor, input: Tensor, weights: Sequence[Tensor], *_: Any) -> int:
+    return math.prod(input.shape[:-1]) * sum(each.numel() for each in weights if each.dim() == 2)
 
 
 @_formula("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -10,7 +10,8 @@ from ..._data.metrics import KEPT_BYTES
 from ..._data.recording import RecordedNode
 from ..compat import private, saved
 from ..ops import Started, tensors_in
-from ..scopes.stack import StackFrame, local_variables
+from ..scopes.code import local_variables
+from ..scopes.stack import StackFrame
 from ..tensors import short_name
 from .probe import Context, Probe
 

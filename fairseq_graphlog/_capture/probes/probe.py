@@ -13,6 +13,7 @@ from ..._data.recording import RecordedNode, Recording
 from ..._log import logger
 
 if TYPE_CHECKING:
+    from ..compat.shards import Slot
     from ..ops import Started
     from ..settings import Settings
 
@@ -25,6 +26,8 @@ class Context(NamedTuple):
     model: nn.Module
     edge_of: Callable[[Tensor], Edge | None]  # the output that last held this tensor
     is_weight: Callable[[Tensor], bool]  # it is a parameter, or a view of one
+    slots: Sequence[Slot]  # the weights that are sharded or packed
+    slot_nodes: Mapping[Slot, int]
     hooks: list[Any]  # handles, which are removed when the step ends
 
 
@@ -67,6 +70,9 @@ class Probe:
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
         """Called in the backward pass, before the gradient is added to `weight.grad`."""
 
+    def after_backward(self) -> None:
+        """Called when a backward pass has returned."""
+
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
@@ -93,9 +99,6 @@ class Probes(Probe):
         self._subscribe()
         for event, listeners in self._listeners.items():
             setattr(self, event, self._broadcast(listeners))
-
-    def listens_for(self, event: str) -> bool:
-        return bool(self._listeners[event])
 
     def conclude(self, modules: Mapping[str, nn.Module]) -> None:
         self.finish(modules)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import math
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,9 @@ from ..._data import metrics
 from ..._data.graph import Edge, Kind, lineage
 from ..._data.recording import BackwardOp, Condition, RecordedNode, Role
 from ..compat import private
+from ..compat.shards import Slot
 from ..ops import Started
-from ..scopes.stack import local_variables
+from ..scopes.code import local_variables
 from .probe import Context, Probe
 from .summaries import Summariser, Summary, is_immediate
 
@@ -38,6 +39,9 @@ class Statistics(Probe):
         self._produced: list[tuple[int, Summary]] = []
         self._gradients: dict[int, Summary] = {}  # of each weight, by its node
         self._scale: Summary | None = None  # of torch's GradScaler
+        self._sharded = [slot for slot in context.slots if slot.is_sharded and self.is_wanted()]
+        self._weight_parts = self._look_at_parts(lambda shard: shard)
+        self._gradient_parts: dict[Slot, Summary] = {}
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
@@ -73,7 +77,8 @@ class Statistics(Probe):
         node = self.context.recording.nodes[index]
         for gradient in gradients:
             if gradient is not None and node.gradient is not Condition.FINITE:
-                summary = None if _starts_with_nonzero(gradient) else self._look(gradient)
+                is_settled = node.kind is Kind.OP and _starts_with_nonzero(gradient)
+                summary = None if is_settled else self._look(gradient)
                 node.gradient = Condition.FINITE if summary is None else Condition.ZERO
                 self._received += [(index, summary)] if summary else []
 
@@ -84,6 +89,9 @@ class Statistics(Probe):
         if summary := self._look(gradient):
             self._gradients[index] = summary
 
+    def after_backward(self) -> None:
+        self._gradient_parts.update(self._look_at_parts(lambda shard: shard.grad))
+
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, settings = self.context.recording, self.context.settings
         self._look_at_unused_weights(modules)
@@ -91,10 +99,13 @@ class Statistics(Probe):
         nodes = recording.nodes
         scale = self._scale.norm if self._scale else settings.loss_scale
         recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
-        for (index, slot), summary in self._values.items():
+        for slot, summary in self._weight_parts.items():
+            if slot in self.context.slot_nodes:
+                nodes[self.context.slot_nodes[slot]].values = summary.condition
+        for (index, port), summary in self._values.items():
             node = nodes[index]
             node.values = max(node.values or Condition.ZERO, summary.condition)
-            if slot == 0 and node.kind is Kind.OP and node.role is not Role.UNINITIALISED:
+            if port == 0 and node.kind is Kind.OP and node.role is not Role.UNINITIALISED:
                 node.metrics.update(_of_output(summary))
         for node in nodes:
             if node.role is Role.IDENTITY:
@@ -111,8 +122,23 @@ class Statistics(Probe):
             if result := self._results.get(id(module)):
                 recording.modules[name].metrics.update(_of_output(result))
         weights = {i: each for (i, _), each in self._values.items() if nodes[i].parameter}
+        self._take_parts(weights, self._weight_parts)
+        self._take_parts(self._gradients, self._gradient_parts)
         self._pool(metrics.WEIGHT_RMS.name, weights, 1)
         self._pool(metrics.GRADIENT_RMS.name, self._gradients, scale or 1)
+
+    def _look_at_parts(self, pick: Callable[[Tensor], Tensor | None]) -> dict[Slot, Summary]:
+        wholes = ((slot, pick(slot.shard)) for slot in self._sharded)
+        parts = ((s, self._look(s.select(whole))) for s, whole in wholes if whole is not None)
+        return {slot: summary for slot, summary in parts if summary and summary.count}
+
+    def _take_parts(self, summaries: dict[int, Summary], parts: Mapping[Slot, Summary]) -> None:
+        """Put this rank's part of each sharded weight in the place of what was gathered."""
+        for slot in self._sharded:
+            index = self.context.slot_nodes.get(slot, -1)
+            summaries.pop(index, None)
+            if slot in parts and index >= 0:
+                summaries[index] = parts[slot]
 
     def _look(self, tensor: Tensor) -> Summary | None:
         with private.unobserved():

@@ -46,7 +46,7 @@ class Summariser:
 
     def look(self, tensor: Tensor, peak: bool = False, zeros: bool = False) -> Summary | None:
         """Return None for a tensor that has no real values to look at."""
-        if not (tensor.is_floating_point() or tensor.is_complex()):
+        if not (tensor.is_floating_point() or tensor.is_complex()) or private.is_partial(tensor):
             return None
         with private.undispatched():
             values = _plain_values(tensor)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import collections
-from typing import Callable, Mapping, NamedTuple, Sequence
+import math
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..._data.graph import Kind, ModuleInfo, Shape, lineage
+from ..._data.graph import Kind, ModuleInfo, lineage
 from ..._data.recording import RecordedNode, Recording
-from ..compat import private
-from ..tensors import describe, is_parameter, reference, size_of, strong
-from .stack import ModuleCall
+from ..compat import private, shards, wrappers
+from ..compat.shards import Slot
+from ..tensors import describe, is_parameter, reference, short_name, size_of, strong
 
 _NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, float, type(None)})
 
@@ -26,31 +27,59 @@ class _Held(NamedTuple):
     is_registered: bool
 
 
+class Named(NamedTuple):
+    """A module as it was written."""
+
+    layers: list[nn.Module]  # its wrappers from the outside in, then itself
+    wrapped_name: str
+
+
 class Inventory:
     """Names are given out at the end, so that what the call itself creates has one too."""
 
     def __init__(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
         self._model = model
+        self.companions = {name: wrappers.unwrapped(each) for name, each in companions.items()}
         self._companions = companions
         self._held: dict[int, _Held] = {}
         self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
+        self._attributes: dict[int, dict[str, Any]] = {}
+        named = self.named_modules()
+        self.slots = shards.find_slots([each.layers for each in named.values()])
+        self.slot_nodes: dict[Slot, int] = {}
+        self._stand_ins: dict[int, Slot] = {}
+        self._slots_of: dict[int, dict[str, Slot]] = collections.defaultdict(dict)
+        for slot in self.slots:
+            for module, attribute in slot.owners:
+                self._slots_of[id(module)][attribute] = slot
         devices: collections.Counter[torch.device] = collections.Counter()
-        for name, module in self._modules().items():
-            for attribute, tensor in (
-                *private.parameters_of(module).items(),
-                *private.buffers_of(module).items(),
-            ):
-                if tensor is not None:
-                    self._held.setdefault(id(tensor), _Held(strong(tensor), name, attribute, True))
-                    devices[tensor.device] += 1
-            if _NEVER_TENSORS.issuperset(map(type, vars(module).values())):
+        for name, (layers, _) in named.items():
+            module = layers[-1]
+            attributes = self._attributes[id(module)] = vars(module).copy()
+            for store in (private.parameters_of(module), private.buffers_of(module)):
+                for attribute, tensor in store.items():
+                    if tensor is not None:
+                        held = _Held(strong(tensor), name, attribute, True)
+                        self._held.setdefault(id(tensor), held)
+                        devices[tensor.device] += 1
+            if _NEVER_TENSORS.issuperset(map(type, attributes.values())):
                 continue
             for attribute, value in vars(module).items():
                 if type(value) not in _NEVER_TENSORS and isinstance(value, Tensor):
                     # An attribute that the step replaces must be free to go.
-                    held = _Held(reference(value), name, attribute, False)
-                    self._held.setdefault(id(value), held)
+                    self._held.setdefault(
+                        id(value), _Held(reference(value), name, attribute, False)
+                    )
+                    del attributes[attribute]
+                elif type(value) in (list, tuple) and not _NEVER_TENSORS.issuperset(
+                    map(type, value)
+                ):
+                    del attributes[attribute]
         self.home_device = str(max(devices, key=devices.__getitem__, default=""))
+
+    def attributes_of(self, module: nn.Module | None) -> Mapping[str, Any]:
+        """Return a module's plain attributes as they were before the step could set any."""
+        return self._attributes.get(id(module), {})
 
     def was_held(self, tensor: Tensor) -> bool:
         """Tell whether the model had this tensor before the step began."""
@@ -62,6 +91,23 @@ class Inventory:
         held = self._held.get(id(tensor))
         return is_parameter(tensor) or (held is not None and held.is_registered)
 
+    def forget(self, tensor: Tensor) -> None:
+        if not self.is_registered(tensor):
+            self._held.pop(id(tensor), None)
+
+    def slot_of(self, tensor: Tensor) -> Slot | None:
+        """Return the sharded weight that a module now uses this tensor for."""
+        for is_stale in (True, False):
+            slot = self._stand_ins.get(id(tensor))
+            if slot is not None and any(each is tensor for each in slot.stand_ins()):
+                return slot
+            if is_stale:
+                self._stand_ins = {id(t): each for each in self.slots for t in each.stand_ins()}
+        return None
+
+    def packed_slots(self, module: nn.Module | None) -> list[Slot]:
+        return [each for each in self._slots_of.get(id(module), {}).values() if not each.is_sharded]
+
     def name_held(self, tensor: Tensor, node: RecordedNode) -> None:
         """Have the node of a parameter, buffer or attribute named."""
         if self.is_registered(tensor):
@@ -69,114 +115,93 @@ class Inventory:
         if self.was_held(tensor):
             _, node.module, node.name, _ = self._held[id(tensor)]
 
-    def label(
-        self,
-        recording: Recording,
-        calls: Sequence[ModuleCall],
-        shapes: Mapping[int, Shape],
-    ) -> dict[str, nn.Module]:
-        """Name the calls and parameters, add the unused ones, and return the modules."""
-        modules = self._modules()
-        names = {id(module): name for name, module in modules.items()}
-        companions = set(map(id, self._companions.values()))
-        owned: dict[int, str] = {}  # the full name of each parameter
-        for name, module in modules.items():
+    def label(self, recording: Recording, named: Mapping[str, Named]) -> None:
+        """Describe the modules, name the parameters, and add those that went unused."""
+        companions = set(map(id, self.companions.values()))
+        names = {id(layers[-1]): name for name, (layers, _) in named.items()}
+        owned: dict[int, str] = {}  # the full name of each weight
+        for name, (layers, wrapped_name) in named.items():
+            module = layers[-1]
             if name.rpartition(".")[0] not in recording.modules:  # setattr allows dots in a name
                 for ancestor in lineage(name)[:0:-1]:
                     recording.modules.setdefault(ancestor, ModuleInfo(""))
-            info = recording.modules[name] = ModuleInfo(
-                type(module).__name__, shapes.get(id(module))
-            )
+            info = recording.modules[name] = ModuleInfo(wrappers.class_name(type(module)))
             info.is_companion = id(module) in companions
-            for attribute, parameter in private.parameters_of(module).items():
-                if parameter is None or id(parameter) in owned:
-                    info.tied_to += () if parameter is None else (owned[id(parameter)],)
+            info.wrapped_name = wrapped_name if wrapped_name != name else ""
+            for attribute, weight in self._weights(module):
+                if id(weight) in owned:
+                    info.tied_to += (owned[id(weight)],)
                     continue
-                size = size_of(parameter)
-                info.parameters += size
-                info.trainable += size * parameter.requires_grad
-                if id(parameter) in self._drawn:
-                    node = self._drawn[id(parameter)][1]
-                else:
-                    node = RecordedNode("parameter", tracked=parameter.requires_grad)
-                    describe(node, [parameter])
-                    recording.nodes.append(node)
+                node = self._node_of(weight, recording)
                 node.kind, node.module, node.name = Kind.PARAMETER, name, attribute
-                node.parameter = owned[id(parameter)] = f"{name}.{attribute}" if name else attribute
+                node.parameter = owned[id(weight)] = f"{name}.{attribute}" if name else attribute
+                if isinstance(weight, Slot):
+                    size, is_trainable = math.prod(weight.shape), weight.is_trainable
+                    info.is_sharded |= weight.is_sharded
+                else:
+                    size, is_trainable = size_of(weight), weight.requires_grad or node.tracked
+                info.parameters += size
+                info.trainable += size * is_trainable
             for child in private.children_of(module).values():  # it may have an earlier parent
-                if child is not None and names.get(id(child), name).rpartition(".")[0] != name:
-                    info.tied_to += tuple(
-                        owned[id(p)] for p in child.parameters() if id(p) in owned
-                    )
-            if not (
-                private.parameters_of(module) or private.children_of(module) or _can_run(module)
-            ):
-                recording.modules_run.add(name)
-        routes: dict[tuple[int, int], tuple[str, ...]] = {}
-        for each in calls:
-            self._label_call(each, names, routes, recording)
-        return modules
+                home = name if child is None else names.get(id(wrappers.unwrapped(child)), name)
+                if name not in lineage(home):
+                    weights = (w for each in child.modules() for _, w in self._weights(each))
+                    info.tied_to += tuple(owned[id(w)] for w in weights if id(w) in owned)
 
-    def _label_call(
-        self,
-        entry: ModuleCall,
-        names: Mapping[int, str],
-        routes: dict[tuple[int, int], tuple[str, ...]],
-        recording: Recording,
-    ) -> None:
-        module, call = entry.module, entry.call
-        assert module is not None
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            tolerant = module.find_unused_parameters or getattr(module, "static_graph", False)
-            recording.unused_breaks_ddp |= not tolerant
-        name = names.get(id(module))
-        if name is None or recording.modules[name.partition(".")[0]].is_companion:
-            recording.modules_run.update(lineage(name or ""))
-            if call.through_forward and all(module is not c for c in self._companions.values()):
-                call.name = name.rpartition(".")[2] if name else type(module).__name__
-                call.is_unit = True
-            return
-        caller = entry.parent
-        while caller is not None and id(caller.module) not in names:
-            caller = caller.parent
-        outer = self._model if caller is None or caller.module is None else caller.module
-        key = (id(outer), id(module))
-        if key not in routes:
-            routes[key] = _route(outer, names[id(outer)], module, name)
-        call.module, call.route = name, routes[key]
-        if entry.is_whole:
-            recording.modules_run.update(names[id(each)] for each in module.modules())
-        if call.children and name not in recording.modules_run:
-            recording.modules_run.update(lineage(name))
+    def named_modules(self) -> dict[str, Named]:
+        """Return what `named_modules()` would for the plain model, then the companions."""
+        named: dict[str, Named] = {}
+        seen: set[int] = set()
+        roots = [("", self._model), *self._companions.items()]
+        for prefix, root in roots:
+            if prefix and next(root.parameters(), None) is None:
+                continue
+            prefix = f"({prefix})" if prefix and prefix in named else prefix
+            pending = [(prefix, prefix, root)]
+            while pending:
+                name, wrapped_name, outer = pending.pop()
+                layers = wrappers.layers_of(outer)
+                if id(layers[-1]) in seen or (shards.is_packing(outer) and name):
+                    continue
+                seen.add(id(layers[-1]))
+                for wrapper in layers[:-1]:
+                    wrapped_name = _joined(wrapped_name, wrappers.inner_attribute(wrapper))
+                while name in named:  # setattr allows an empty name, and dots
+                    name += "_"
+                named[name] = Named(layers, wrapped_name)
+                pending += [
+                    (_joined(name, attribute), _joined(wrapped_name, attribute), child)
+                    for attribute, child in reversed(private.children_of(layers[-1]).items())
+                    if child is not None
+                ]
+        return named
 
-    def _modules(self) -> dict[str, nn.Module]:
-        memo: set[nn.Module] = set()
-        modules: dict[str, nn.Module] = {}
-        for name, module in self._model.named_modules(memo):
-            while name in modules:  # setattr allows an empty name, and dots
-                name += "_"
-            modules[name] = module
-        for prefix, companion in self._companions.items():
-            if next(companion.parameters(), None) is not None:
-                prefix = f"({prefix})" if prefix in modules else prefix
-                modules.update(companion.named_modules(memo, prefix))
-        return modules
+    def _weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor | Slot]]:
+        slots = self._slots_of.get(id(module), {})
+        for attribute, parameter in private.parameters_of(module).items():
+            if parameter is not None and attribute not in slots and not shards.is_flat(parameter):
+                yield attribute, parameter
+        yield from slots.items()
 
+    def _node_of(self, weight: Tensor | Slot, recording: Recording) -> RecordedNode:
+        if isinstance(weight, Slot):
+            if weight not in self.slot_nodes:
+                self.add_slot(weight, recording)
+            return recording.nodes[self.slot_nodes[weight]]
+        if id(weight) in self._drawn:
+            return self._drawn[id(weight)][1]
+        node = RecordedNode("parameter", tracked=weight.requires_grad)
+        describe(node, [weight])
+        recording.nodes.append(node)
+        return node
 
-def _can_run(module: nn.Module) -> bool:
-    return "forward" in vars(module) or any(
-        "forward" in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module
-    )
+    def add_slot(self, slot: Slot, recording: Recording) -> None:
+        node = RecordedNode("parameter", Kind.CONSTANT, "weight", tracked=slot.is_trainable)
+        node.shapes, node.dtypes = (slot.shape,), (short_name(slot.shard.dtype),)
+        node.device = short_name(slot.shard.device) if slot.is_sharded else "cpu"
+        self.slot_nodes[slot] = len(recording.nodes)
+        recording.nodes.append(node)
 
 
-def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> tuple[str, ...]:
-    """Return the attributes from a caller to the module; a shared one goes by the caller's."""
-    prefix = f"{outer_name}." if outer_name else ""
-    if not name or module is outer:
-        return ()
-    if name.startswith(prefix):
-        return tuple(name[len(prefix) :].split("."))
-    for alias, candidate in outer.named_modules():
-        if candidate is module and alias:
-            return tuple(alias.split("."))
-    return (name,)
+def _joined(prefix: str, attribute: str) -> str:
+    return f"{prefix}.{attribute}" if prefix else attribute

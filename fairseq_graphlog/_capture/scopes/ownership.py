@@ -1,14 +1,108 @@
-"""Decides which module each op belongs to, once the step is over."""
+"""Decides, once the step is over, which module each call and each op belongs to."""
 
 from __future__ import annotations
 
+from typing import Collection, Mapping, Sequence
+
+from torch import nn
+
+from ..._data.graph import lineage
 from ..._data.recording import Call, Recording
 from ..._data.walk import calls_under, nodes_under, parameters_of
+from ..compat import private, wrappers
+from .stack import ModuleCall
 
 
-def assign_modules(recording: Recording) -> None:
-    """Give each op its innermost module, and drop the calls in which nothing ran."""
+def assign_modules(
+    recording: Recording,
+    calls: Sequence[ModuleCall],
+    modules: Mapping[str, nn.Module],
+    companions: Collection[nn.Module],
+) -> None:
+    """Name the calls, give each op its innermost module, and drop the calls that did nothing."""
+    namer = _CallNamer(recording, modules, companions)
+    for each in calls:
+        namer.name(each)
+    for name, module in modules.items():
+        is_bare = not (recording.modules[name].parameters or private.children_of(module))
+        if is_bare and not private.parameters_of(module) and not _can_run(type(module), module):
+            recording.modules_run.add(name)
     _assign(recording, recording.root, None)
+
+
+class _CallNamer:
+    """Tells each call which of the model's modules it entered, and by which attributes."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        modules: Mapping[str, nn.Module],
+        companions: Collection[nn.Module],
+    ) -> None:
+        self._recording = recording
+        self._model = modules[""]
+        self._names = {id(module): name for name, module in modules.items()}
+        self._companions = set(map(id, companions))
+        self._routes: dict[tuple[int, int], tuple[str, ...]] = {}
+
+    def name(self, entry: ModuleCall) -> None:
+        recording, names = self._recording, self._names
+        module, call = entry.module, entry.call
+        assert module is not None
+        if entry.entered_by is not None and entry.entered_by is not module:
+            recording.unused_breaks_ddp |= _needs_every_gradient(entry.entered_by)
+        name = names.get(id(module))
+        if name is None or recording.modules[name.partition(".")[0]].is_companion:
+            recording.modules_run.update(lineage(name or ""))
+            if call.through_forward and id(module) not in self._companions:
+                call.name = name.rpartition(".")[2] if name else wrappers.class_name(type(module))
+                call.is_unit = True
+            return
+        caller = entry.parent
+        while caller is not None and id(caller.module) not in names:
+            caller = caller.parent
+        outer = self._model if caller is None or caller.module is None else caller.module
+        key = (id(outer), id(module))
+        if key not in self._routes:
+            self._routes[key] = _route(outer, names[id(outer)], module, name)
+        call.module, call.route = name, self._routes[key]
+        if entry.is_whole:
+            recording.modules_run.update(names[id(m)] for m in module.modules() if id(m) in names)
+        if call.children and name not in recording.modules_run:
+            recording.modules_run.update(lineage(name))
+
+
+def _needs_every_gradient(wrapper: nn.Module) -> bool:
+    return any(
+        not (each.find_unused_parameters or getattr(each, "static_graph", False))
+        for each in wrappers.layers_of(wrapper)
+        if isinstance(each, nn.parallel.DistributedDataParallel)
+    )
+
+
+def _can_run(kind: type, module: nn.Module) -> bool:
+    return "forward" in vars(module) or any(
+        "forward" in vars(cls) for cls in kind.__mro__ if cls is not nn.Module
+    )
+
+
+def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> tuple[str, ...]:
+    """Return the attributes from a caller to the module; a shared one goes by the caller's."""
+    prefix = f"{outer_name}." if outer_name else ""
+    if not name or module is outer:
+        return ()
+    if name.startswith(prefix):
+        return tuple(name[len(prefix) :].split("."))
+    pending: list[tuple[tuple[str, ...], nn.Module]] = [((), outer)]
+    seen = {id(outer)}
+    for route, parent in pending:
+        for attribute, child in private.children_of(parent).items():
+            if child is not None and id(child := wrappers.unwrapped(child)) not in seen:
+                if child is module:
+                    return (*route, *attribute.split("."))
+                seen.add(id(child))
+                pending.append(((*route, *attribute.split(".")), child))
+    return (name,)
 
 
 def _assign(recording: Recording, call: Call, module: str | None) -> None:

@@ -6,13 +6,9 @@ by hooks is unbalanced by any caught exception.
 
 from __future__ import annotations
 
-import functools
 import inspect
-import os
-import sys
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
-from typing import Any, Hashable
+from types import FrameType
 
 import torch
 from torch import nn
@@ -20,96 +16,14 @@ from torch.autograd.function import BackwardCFunction
 
 from ..._data.graph import SLOTS
 from ..._data.recording import Block, Call, Recording
-from ..compat import private
+from ..compat import private, wrappers
+from .code import DISPATCH_FILES, Code, local_variables
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARY_FOLDERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
-_DISPATCH_FILES = frozenset(
-    os.path.join(_TORCH, *name.split("/")) + ".py"
-    for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
-)
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
 _ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
 _MAX_HELPERS = 16  # a recursive function would otherwise get a box inside a box for each level
 _SET_UP_METHODS = frozenset({"__init__", "_infer_parameters", "_apply"})
 _AUTOGRAD_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
-
-
-def local_variables(frame: FrameType) -> dict[str, Any]:
-    """Copy a frame's variables without keeping them alive or disturbing its `locals()`."""
-    code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
-        return dict(frame.f_locals)
-    if not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
-        return {}
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    if sys.gettrace() is None:  # a debugger would write the emptied snapshot back
-        snapshot.clear()
-    return variables
-
-
-def _is_library(file: str) -> bool:
-    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    return is_standard or file.startswith(_LIBRARY_FOLDERS)
-
-
-@functools.lru_cache(maxsize=1024)
-def _path_in_package(file: str) -> str:
-    folder, path = os.path.split(file)
-    while folder and os.path.isfile(os.path.join(folder, "__init__.py")):
-        folder, package = os.path.split(folder)
-        if not package:
-            break
-        path = f"{package}/{path}"
-    return path
-
-
-class _Code:
-    """What is known of a function's code, worked out once."""
-
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
-        self.name = code.co_name
-        self.is_library = _is_library(code.co_filename)
-        self.is_resumable = bool(code.co_flags & _RESUMABLE)
-        self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
-        first = code.co_varnames[0] if code.co_argcount else None
-        may_have_receiver = first == "self" or self.name == "forward"
-        self.receiver = first if may_have_receiver and not self.is_resumable else None
-        self.may_run_compiled = code.co_filename == _DYNAMO and "callback" in code.co_freevars
-        self._spots: dict[int, tuple[Hashable, str, str]] = {}
-        self._positions: list[Any] | None = None
-
-    def spot(self, frame: FrameType) -> tuple[Hashable, str, str]:
-        """Return the expression that the frame is evaluating, its source and its location."""
-        offset = frame.f_lasti
-        spot = self._spots.get(offset)
-        if spot is None:
-            location = f"{_path_in_package(self.code.co_filename)}:{frame.f_lineno}"
-            source = location.rpartition("/")[2]
-            spot = self._spots[offset] = (self._expression(offset), source, location)
-        return spot
-
-    def literals(self) -> set[int]:
-        """Return the ids of the constants that are written out in the code."""
-        constants = self.code.co_consts
-        nested = (item for each in constants if isinstance(each, tuple) for item in each)
-        return {*map(id, constants), *map(id, nested)}
-
-    def _expression(self, offset: int) -> Hashable:
-        # From 3.11 on, a call's offset shifts once the interpreter has specialised it.
-        if sys.version_info >= (3, 11) and not self.is_library:
-            if self._positions is None:
-                self._positions = list(self.code.co_positions())
-            position: tuple[Any, ...] = self._positions[offset // 2]
-            if position[-1] is not None:
-                return position
-        return 0 if self.is_library else offset
 
 
 @dataclass(eq=False, **SLOTS)
@@ -121,6 +35,7 @@ class ModuleCall:
     caller: StackFrame | None
     parent: ModuleCall | None
     first_node: int = 0
+    entered_by: nn.Module | None = None  # the outermost of its wrappers, or the module itself
     is_starting: bool = False  # it has not yet come to torch's _call_impl
     is_whole: bool = False  # it did its children's work without calling them
     exits: list[int] = field(default_factory=list)  # tensors that left torch
@@ -131,11 +46,11 @@ class StackFrame:
     """A live frame, with what it inherits from the frames that called it."""
 
     __slots__ = (
-        "block", "call", "code", "depth", "frame", "helpers", "in_optimizer", "is_outside", "owner",
-        "parent", "path", "unwatched", "user",
+        "block", "call", "code", "depth", "frame", "helpers", "in_machinery", "in_optimizer",
+        "is_outside", "owner", "parent", "path", "unwatched", "user",
     )  # fmt: skip
 
-    def __init__(self, frame: FrameType, code: _Code, parent: StackFrame | None, top: ModuleCall):
+    def __init__(self, frame: FrameType, code: Code, parent: StackFrame | None, top: ModuleCall):
         self.frame = frame
         self.code = code
         self.parent = parent
@@ -149,6 +64,10 @@ class StackFrame:
         self.unwatched: bool = parent is not None and parent.unwatched
         # An optimizer's closure is the user's step again.
         self.in_optimizer: bool = parent is not None and parent.in_optimizer and code.is_library
+        # Sharding and its kin, down to the next module or to the user's code.
+        self.in_machinery: bool = code.is_machinery or (
+            parent is not None and parent.in_machinery and code.is_library
+        )
         # The nearest caller outside torch. Not `self`: a cycle would keep the frame alive.
         self.user: StackFrame | None = parent.own_code() if parent else None
 
@@ -180,7 +99,7 @@ class CallStack:
         self._top = ModuleCall(None, recording.root, None, None)
         self._ignored = (*ignored, torch.autograd.profiler.record_function)
         self._opens_compiled = opens_compiled
-        self._codes: dict[int, _Code] = {}
+        self._codes: dict[int, Code] = {}
         self._places: list[StackFrame] = []
         self._live: dict[int, StackFrame] = {}
         self._top_depth = 0
@@ -205,7 +124,7 @@ class CallStack:
         new = []
         current: FrameType | None = frame
         # The op's own frames say nothing, and would keep its arguments alive.
-        while current is not None and current.f_code.co_filename in _DISPATCH_FILES:
+        while current is not None and current.f_code.co_filename in DISPATCH_FILES:
             current = current.f_back
         while current is not None and id(current) not in self._live:
             if current.f_code is not private.HOOK_RUNNER:  # it adds nothing to its caller
@@ -232,7 +151,7 @@ class CallStack:
     def _push(self, frame: FrameType) -> StackFrame:
         code = self._codes.get(id(frame.f_code))
         if code is None:
-            code = self._codes[id(frame.f_code)] = _Code(frame.f_code)
+            code = self._codes[id(frame.f_code)] = Code(frame.f_code)
         place = StackFrame(frame, code, self._places[-1] if self._places else None, self._top)
         self._places.append(place)
         if not code.is_resumable:  # a generator may be resumed from elsewhere
@@ -251,12 +170,21 @@ class CallStack:
             if code.name in _SET_UP_METHODS:
                 place.unwatched = True
                 return
+            module = wrappers.unwrapped(receiver)
+            if module is not receiver:  # a wrapper's call is that of the module inside it
+                if module is not place.owner.module or not place.owner.is_starting:
+                    self._enter_module(place, module, receiver)
+                    place.owner.is_starting = True
+                return
+            place.in_machinery = code.is_machinery
             # One of a module's own methods may call it anew, as in `self(batch)`.
             is_new_call = code.name == "_call_impl" and not place.owner.is_starting
             if is_new_call or receiver is not place.owner.module:
-                self._enter_module(place, receiver)
+                self._enter_module(place, receiver, receiver)
                 return
             place.owner.is_starting &= code.name in _CALL_WRAPPERS
+        elif place.in_machinery:
+            return
         elif isinstance(receiver, BackwardCFunction):
             self._enter_function(place, function_name(receiver))
             return
@@ -273,10 +201,11 @@ class CallStack:
             place.helpers += 1
             self._open(place, Call(code.name))
 
-    def _enter_module(self, place: StackFrame, module: nn.Module) -> None:
+    def _enter_module(self, place: StackFrame, module: nn.Module, outermost: nn.Module) -> None:
         name = place.code.name
         self._open(place, Call(name, through_forward=name in _ENTRY_METHODS))
         place.owner = ModuleCall(module, place.call, place.parent, place.owner, len(self._nodes))
+        place.owner.entered_by = outermost
         place.helpers = 0
         place.owner.is_starting = name in _CALL_WRAPPERS
         self.module_calls.append(place.owner)
@@ -296,7 +225,3 @@ def function_name(grad_fn: object) -> str:
     """Name the op that an autograd node differentiates: `SliceBackward0` is `Slice`."""
     name = type(grad_fn).__name__
     return name.rpartition("Backward")[0] or name
-
-
-def is_opaque(module: object) -> bool:
-    return private.is_scripted(module) or private.is_compiled_wrapper(module)

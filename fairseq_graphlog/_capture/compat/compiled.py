@@ -1,0 +1,133 @@
+"""Tells a recording when compiled code starts and ends, so that it can step aside meanwhile.
+
+Dynamo guards on the stack of modes and on the global module hooks. With ours in place it would
+compile again, and perhaps other code. Each compiled callable switches dynamo on and off through one
+function of `eval_frame`, so that is where we listen: a wrapper on a module would be copied with it,
+and would miss compiled functions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any, Callable, Iterator, Protocol
+
+from torch import nn
+
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_OPERATORS = ("torch._higher_order_ops.", "torch.nn.attention.")
+_CALL_IN_PLACE = getattr(getattr(nn.Module, "_wrapped_call_impl", None), "__code__", None)
+
+
+class Listener(Protocol):
+    """What a recording does around compiled code. `frame` is that of dynamo's wrapper."""
+
+    def compiled_code_starts(self, frame: FrameType) -> None: ...
+
+    def compiled_code_ends(self, frame: FrameType) -> None: ...
+
+
+_lock = threading.Lock()
+_listeners: list[Listener] = []
+_undo = contextlib.ExitStack()
+_is_patched = False
+_running: set[int] = set()  # the ids of the wrappers' frames
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    with _lock:
+        _listeners.append(listener)
+    look_for_dynamo()
+    try:
+        yield
+    finally:
+        with _lock:
+            _listeners.remove(listener)
+            if not _listeners:
+                _undo.close()
+
+
+def look_for_dynamo() -> None:
+    """Importing dynamo takes seconds, so wait until somebody else has."""
+    global _is_patched
+    if _is_patched or not _listeners or not hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
+        return
+    with _lock:
+        if not _is_patched:
+            _is_patched = True
+            _undo.enter_context(_patched(sys.modules[_EVAL_FRAME]))
+
+
+@contextlib.contextmanager
+def _patched(eval_frame: Any) -> Iterator[None]:
+    global _is_patched
+    name = next(n for n in ("_maybe_set_eval_frame", "set_eval_frame") if hasattr(eval_frame, n))
+    original = getattr(eval_frame, name)
+
+    def switch(callback: Any) -> Any:
+        prior = original(None)  # or dynamo would compile the listeners
+        frame = sys._getframe(1)
+        try:
+            if id(frame) in _running:
+                _running.remove(id(frame))
+                for listener in _listeners[:]:
+                    listener.compiled_code_ends(frame)
+            elif callback is not None and is_wrapper(frame.f_code):
+                _running.add(id(frame))
+                for listener in _listeners[::-1]:
+                    listener.compiled_code_starts(frame)
+        finally:
+            original(callback)
+        return prior
+
+    eval_frame.skip_code(switch.__code__)
+    setattr(eval_frame, name, switch)
+    try:
+        yield
+    finally:
+        setattr(eval_frame, name, original)
+        _running.clear()
+        _is_patched = False
+
+
+def is_wrapper(code: CodeType) -> bool:
+    """Tell whether this is the code in which dynamo wraps a callable."""
+    file = getattr(sys.modules.get(_EVAL_FRAME), "__file__", None)
+    return code.co_filename == file and "callback" in code.co_freevars
+
+
+def describe(frame: FrameType, function: Any) -> tuple[Any, str, bool]:
+    """Return a wrapper's function, its name, and whether it is one of torch's own."""
+    if not str(getattr(function, "__module__", "")).startswith("torch."):
+        return function, str(getattr(function, "__name__", type(function).__name__)), False
+    # torch.cond and flex_attention compile a private helper; the user called the outermost.
+    name, caller = function.__name__, frame.f_back
+    while caller is not None and str(caller.f_globals.get("__name__")).startswith(_OPERATORS):
+        name, caller = caller.f_code.co_name, caller.f_back
+    return function, name, True
+
+
+def is_call_in_place(frame: FrameType) -> bool:
+    """Tell whether this frame calls a module after `Module.compile()`, which runs no hook first."""
+    return frame.f_code is _CALL_IN_PLACE
+
+
+def on_return(frame: FrameType, use: Callable[[Any], object]) -> None:
+    """Hand over the result of a frame that is about to return, unless a profiler is in the way."""
+    if sys.getprofile() is not None:
+        return  # autograd's edges will have to do
+
+    def catch(current: FrameType, event: str, value: Any) -> None:
+        if current is frame and event == "return":
+            sys.setprofile(None)
+            use(value)
+
+    sys.setprofile(catch)
+
+
+def is_ahead_of_time(grad_fn: object) -> bool:
+    """Tell whether this is a compiled backward pass, which lists every weight that was read."""
+    return type(grad_fn).__name__ == "CompiledFunctionBackward"

@@ -1,0 +1,90 @@
+"""Modules that only distribute, shard, compile or checkpoint another, and the code that does so."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from torch import nn
+
+from . import private
+
+# The attribute under which each keeps the module, by its package and class.
+_INNER = {
+    ("torch", "OptimizedModule"): "_orig_mod",
+    ("torch", "DistributedDataParallel"): "module",
+    ("torch", "DataParallel"): "module",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("torch", "CheckpointWrapper"): "_checkpoint_wrapped_module",
+    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("torch", "FlattenParamsWrapper"): "_fpw_module",
+    ("fairscale", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("fairscale", "FlattenParamsWrapper"): "_fpw_module",
+    ("fairscale", "ShardedDataParallel"): "module",
+    ("fairseq", "LegacyDistributedDataParallel"): "module",
+    ("fairseq", "ModuleProxyWrapper"): "module",
+}
+# `fully_shard` and `replicate` put one of these before a module's own class.
+_MIXINS = {("torch", "FSDPModule"), ("torch", "ReplicateModule"), ("torch", "DDP")}
+_MACHINERY = tuple(
+    f"/{path}".replace("/", os.sep)
+    for path in (
+        "torch/distributed/fsdp/", "torch/distributed/_composable/", "torch/distributed/tensor/",
+        "torch/distributed/_tensor/", "torch/nn/parallel/distributed.py",
+        "fairscale/nn/data_parallel/", "fairscale/nn/misc/", "fairscale/nn/checkpoint/",
+        "fairscale/internal/", "fairscale/utils/",
+    )
+)  # fmt: skip
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Return this module and, if it is a wrapper, all inside it down to the plain one."""
+    layers = [module]
+    while (name := _inner_name(type(layers[-1]))) in private.children_of(layers[-1]):
+        layers.append(private.children_of(layers[-1])[name])
+    return layers
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return module if not _inner_name(type(module)) else layers_of(module)[-1]
+
+
+def inner_attribute(wrapper: nn.Module) -> str:
+    return _inner_name(type(wrapper))
+
+
+@functools.lru_cache(maxsize=1024)
+def class_name(kind: type) -> str:
+    """Return the name of the class that the user chose."""
+    return kind.__bases__[1].__name__ if is_mixed_in(kind) else kind.__name__
+
+
+@functools.lru_cache(maxsize=1024)
+def is_mixed_in(kind: type) -> bool:
+    return len(kind.__bases__) == 2 and _key(kind.__bases__[0]) in _MIXINS
+
+
+def is_machinery(file: str) -> bool:
+    """Tell whether this file's code gathers, scatters or replays tensors on a model's behalf."""
+    return any(path in file for path in _MACHINERY)
+
+
+def only_passes_on(grad_fn: object) -> bool:
+    """Tell whether this is a Function with which sharding hooks into the backward pass."""
+    forward = getattr(getattr(grad_fn, "_forward_cls", None), "forward", None)
+    return is_machinery(getattr(getattr(forward, "__code__", None), "co_filename", ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _inner_name(kind: type) -> str:
+    # A user's subclass with a forward of its own does more than wrap.
+    for cls in kind.__mro__:
+        if _key(cls) in _INNER:
+            return _INNER[_key(cls)]
+        if "forward" in vars(cls) and _key(cls)[0] not in ("torch", "fairscale"):
+            break
+    return ""
+
+
+def _key(cls: type) -> tuple[str, str]:
+    return str(cls.__module__).partition(".")[0], cls.__name__

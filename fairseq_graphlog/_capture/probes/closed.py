@@ -1,0 +1,45 @@
+"""Keeps numbers that belong to a closed part as a whole from being read as those of its modules."""
+
+from __future__ import annotations
+
+import collections
+
+from ..._data.graph import Kind, lineage
+from ..._data.metrics import BACKWARD_MS, KEPT_BYTES, Merge
+from ..._data.recording import Block, RecordedNode, Recording, Role
+
+_OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
+
+
+def settle_closed_parts(recording: Recording) -> None:
+    blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
+    closed, seen = set(), set()
+    for node in recording.nodes:
+        if node.kind is Kind.OP:
+            seen.add(node.module or "")
+            if node.block is not None:
+                blocks[node.block].append(node)
+            if node.role is Role.OPAQUE and node.module is not None:
+                closed.add(node.module)
+    for nodes in blocks.values():
+        _lift(recording, nodes)
+    if closed:
+        sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
+        seen = {module for each in seen for module in lineage(each)}
+        for name in recording.modules_run - seen:
+            if not closed.isdisjoint(lineage(name)):
+                recording.modules[name].unmeasured = sums
+
+
+def _lift(recording: Recording, nodes: list[RecordedNode]) -> None:
+    """A reentrant checkpoint has one backward pass, which autograd books on its last op."""
+    lineages = [lineage(node.module or "") for node in nodes]
+    shared = set(lineages[0]).intersection(*lineages)
+    around = max(shared, key=len)
+    holder = next((node for node in reversed(nodes) if (node.module or "") == around), None)
+    for module in {each for names in lineages for each in names} - shared:
+        recording.modules[module].unmeasured = _OF_THE_BACKWARD_PASS
+    for node in nodes:
+        for name in _OF_THE_BACKWARD_PASS:
+            if holder is not None and node is not holder and name in node.metrics:
+                holder.metrics[name] = holder.metrics.get(name, 0) + node.metrics.pop(name)

@@ -1,0 +1,114 @@
+"""What is known of a function's code, and of a frame that runs it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, Hashable, Iterable
+
+import torch
+
+from ..compat import compiled, wrappers
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY_FOLDERS = (_TORCH, str(Path(__file__).parents[2]) + os.sep)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+DISPATCH_FILES = frozenset(
+    os.path.join(_TORCH, *name.split("/")) + ".py"
+    for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
+)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+_SHOWN_KINDS = (int, float, str)
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """Copy a frame's variables without keeping them alive or disturbing its `locals()`."""
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if sys.gettrace() is None:  # a debugger would write the emptied snapshot back
+        snapshot.clear()
+    return variables
+
+
+def _is_library(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return is_standard or file.startswith(_LIBRARY_FOLDERS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _path_in_package(file: str) -> str:
+    folder, path = os.path.split(file)
+    while folder and os.path.isfile(os.path.join(folder, "__init__.py")):
+        folder, package = os.path.split(folder)
+        if not package:
+            break
+        path = f"{package}/{path}"
+    return path
+
+
+class Code:
+    """What is known of a function's code, worked out once."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.name = code.co_name
+        self.is_machinery = wrappers.is_machinery(code.co_filename)
+        self.is_library = self.is_machinery or _is_library(code.co_filename)
+        self.is_resumable = bool(code.co_flags & _RESUMABLE)
+        self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
+        first = code.co_varnames[0] if code.co_argcount else None
+        may_have_receiver = first == "self" or self.name == "forward"
+        self.receiver = first if may_have_receiver and not self.is_resumable else None
+        self.may_run_compiled = compiled.is_wrapper(code)
+        self._spots: dict[int, tuple[Hashable, str, str]] = {}
+        self._positions: list[Any] | None = None
+
+    def spot(self, frame: FrameType) -> tuple[Hashable, str, str]:
+        """Return the expression that the frame is evaluating, its source and its location."""
+        offset = frame.f_lasti
+        spot = self._spots.get(offset)
+        if spot is None:
+            location = f"{_path_in_package(self.code.co_filename)}:{frame.f_lineno}"
+            source = location.rpartition("/")[2]
+            spot = self._spots[offset] = (self._expression(offset), source, location)
+        return spot
+
+    @functools.cached_property
+    def constants(self) -> frozenset[object]:
+        return typed(self.code.co_consts)
+
+    def literals(self) -> set[int]:
+        """Return the ids of the constants that are written out in the code."""
+        constants = self.code.co_consts
+        nested = (item for each in constants if isinstance(each, tuple) for item in each)
+        return {*map(id, constants), *map(id, nested)}
+
+    def _expression(self, offset: int) -> Hashable:
+        # From 3.11 on, a call's offset shifts once the interpreter has specialised it.
+        if sys.version_info >= (3, 11) and not self.is_library:
+            if self._positions is None:
+                self._positions = list(self.code.co_positions())
+            position: tuple[Any, ...] = self._positions[offset // 2]
+            if position[-1] is not None:
+                return position
+        return 0 if self.is_library else offset
+
+
+def typed(values: Iterable[Any]) -> frozenset[object]:
+    """Return the numbers and strings among these values, also in sequences, each with its type."""
+    found = set()
+    for value in values:
+        for each in value if type(value) in (tuple, list, torch.Size) else (value,):
+            if isinstance(each, _SHOWN_KINDS):
+                found.add((type(each), each))
+    return frozenset(found)
