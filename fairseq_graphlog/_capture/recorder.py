@@ -260,10 +260,11 @@ class Recorder:
         recording = self.recording
         if isinstance(error, Exception) and recording.cut_short_at is None:
             recording.failure = self._failures.conclude(error, self.stack)
-        if self._settings.outputs is not None and error is None:
+        is_complete = error is None and recording.cut_short_at is None
+        if is_complete and self._settings.outputs is not None:
             self._results = []
             self._note_results(self._settings.outputs(), self.stack.top)
-        elif not (self._results or recording.losses or self._origins.batch_is_named or error):
+        elif is_complete and not (self._results or recording.losses or self._origins.batch_is_named):
             self._note_results(self._unread_variables(), self.stack.top)
         self.stack.unwind(0)
         recording.losses = recording.losses or (self._graded if self._settings.is_real_step else [])
@@ -284,6 +285,12 @@ class Recorder:
         self.probes.conclude(modules)
         settle_closed_parts(recording)
         return recording.sealed()
+
+    def close(self) -> None:
+        """Let go of the model at once: the parts form cycles, which await the collector."""
+        self.stack.unwind(0)
+        vars(self.probes).clear()
+        vars(self).clear()
 
     def _unread_variables(self) -> list[tuple[Path, Tensor]]:
         """Return what the block computed and kept, if it never called the model as a whole."""

@@ -129,8 +129,8 @@ class Watcher(TorchFunctionMode):
             with private.unobserved():
                 return recorder.finish(error)
         finally:
-            recorder.stack.unwind(0)
-            self._gaps = None
+            recorder.close()
+            self._gaps = self._aside = None
 
     def __torch_function__(
         self,
