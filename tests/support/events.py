@@ -1,13 +1,19 @@
 """Reads event files as TensorBoard would, without the package's own reader."""
 
+import base64
 import collections
+import json
 import struct
 import tempfile
+import zlib
 from pathlib import Path
 
 from tensorboardX import SummaryWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.graph_pb2 import GraphDef
+from tensorboardX.record_writer import masked_crc32c
+
+from fairseq_graphlog._reports.events import stored
 
 
 def read_events(folder):
@@ -48,6 +54,21 @@ def drawn(graph):
         return only_graph(folder)
 
 
+def framed(event):
+    data = event.SerializeToString()
+    parts = struct.pack("<Q", len(data)), data
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+def holding(packed, version=1):
+    """Return the bytes of an event file whose graph has this compressed record."""
+    definition = GraphDef()
+    attributes = definition.node.add(name="x").attr
+    attributes["_graphlog_version"].i = version
+    attributes["_graphlog_record"].s = base64.b64encode(packed)
+    return framed(Event(graph_def=definition.SerializeToString()))
+
+
 def within(module, ancestor):
     return module == ancestor or module.startswith(f"{ancestor}.")
 
@@ -61,7 +82,7 @@ class Drawn:
         self.nodes = {node.name: node for node in definition.node}
         assert len(self.nodes) == len(definition.node), "names are not unique"
         self.record = self.nodes.pop(definition.node[-1].name)
-        assert "_graphlog_record" in self.record.attr
+        stored.decode(1, self.record.attr["_graphlog_record"].s)  # no true graph counts as damaged
         self.warnings = {name: self.nodes.pop(name) for name in sorted(self.scope("findings"))}
         assert all(set(node.input) <= set(self.nodes) for node in self.warnings.values())
         self.sources = {
@@ -78,6 +99,10 @@ class Drawn:
             for length in range(len(parts)) if not self.text(name, "parameter") else ():
                 self.children["/".join(parts[:length])].add(parts[length])
         assert not set(self.children) & set(self.nodes), "a node is named like a scope"
+
+    @property
+    def stored(self):
+        return json.loads(zlib.decompress(base64.b64decode(self.record.attr["_graphlog_record"].s)))
 
     def text(self, name, attribute):
         attributes = self.nodes[name].attr

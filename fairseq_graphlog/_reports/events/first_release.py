@@ -1,48 +1,110 @@
-"""Works out, from its nodes, what a record of release 0.1 does not say."""
+"""Works out, from its nodes and messages, what a record of release 0.1 does not say."""
 
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from ..._data.findings import INFO, WARNING, Finding
-from ..._data.graph import GraphData, Status, lineage
+from ..._data.graph import BoxKind, GraphData, Kind, Status, lineage
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES
-from ..._data.walk import upstream_of
+
+METRICS = (FLOPS, FORWARD_MS, OUTPUT_BYTES)
+# "a, b (each: weight, bias); c (weight)"
+_UNUSED = re.compile(r"(?:step: |; )([^();]*) \((?:each: )?([^()]*)\)")
 
 
 def fill_in(graph: GraphData) -> None:
-    graph.metrics = {each.name: each for each in (FLOPS, FORWARD_MS, OUTPUT_BYTES)}
     graph.notes = ("The times may be cold: release 0.1 also timed a process's first step.",)
     if any(node.device not in ("cpu", "meta", "") for node in graph.nodes):
         graph.notes = ("No times: release 0.1 timed only the launch of an accelerator's kernels.",)
         del graph.metrics[FORWARD_MS.name]
         for node in graph.nodes:
             node.metrics.pop(FORWARD_MS.name, None)
-    graph.findings = tuple(_completed(graph, *each) for each in enumerate(graph.findings))
-    _find_ties(graph)
+    causes = [_causes(graph, finding) for finding in graph.findings]
+    for number, indices in enumerate(causes):
+        for index in indices:
+            graph.nodes[index].causes += (number,)
+    graph.findings = tuple(_completed(graph, *each) for each in zip(graph.findings, causes))
+    _find_tied_weights(graph)
+    _find_shared_modules(graph)
 
 
-def _completed(graph: GraphData, number: int, finding: Finding) -> Finding:
+def _causes(graph: GraphData, finding: Finding) -> list[int]:
+    """A cause has the status of its finding, but so may its victims."""
     nodes = graph.nodes
     marked = [index for index, node in enumerate(nodes) if node.status.value == finding.kind]
-    ops = [i for i in marked if (nodes[i].op, nodes[i].source) == (finding.op, finding.source)]
-    ops.sort(key=lambda index: (nodes[index].module or "") != finding.module)
-    for index in ops:
-        nodes[index].causes += (number,)
-    suffering = upstream_of(nodes, ops) if ops else marked
-    names = (nodes[i].parameter for i in marked if i in suffering)
-    affected = [n for n in names if n and graph.modules[n.rpartition(".")[0]].trainable]
-    is_info = finding.kind == Status.NOT_RUN.value and not finding.message.endswith("=True)")
-    level = INFO if is_info else WARNING
+    if finding.kind in (Status.NAN.value, Status.FAILED.value):
+        return marked
+    others = finding.message.partition(", and likewise in ")[2]
+    modules = {finding.module, *filter(None, others.split(", "))}
+    named = [
+        index
+        for index in marked
+        if (nodes[index].op, nodes[index].source) == (finding.op, finding.source)
+        if (nodes[index].module or "") in modules or others.endswith(" more")
+    ]
+    ops = (i for i in marked if nodes[i].kind is Kind.OP)
+    # The finding may name a checkpoint or a custom Function, and mean the op that ends it.
+    return named or [i for i in ops if finding.module in lineage(nodes[i].module or "")][-1:]
+
+
+def _completed(graph: GraphData, finding: Finding, causes: list[int]) -> Finding:
+    if finding.kind == Status.NOT_RUN.value:
+        breaks_ddp = finding.message.endswith("(find_unused_parameters=True)")
+        level, affected = WARNING if breaks_ddp else INFO, _unused(graph, finding.message)
+    else:
+        level, affected = WARNING, _victims(graph, finding.kind, causes)
     return dataclasses.replace(finding, level=level, affected=tuple(affected))
 
 
-def _find_ties(graph: GraphData) -> None:
+def _unused(graph: GraphData, message: str) -> list[str]:
+    known = {node.parameter for node in graph.nodes}
+    listed = (
+        name if module == "the model" else f"{module}.{name}"
+        for modules, names in _UNUSED.findall(message)
+        for module in modules.split(", ")
+        for name in names.split(", ")
+    )
+    return [name for name in listed if name in known]
+
+
+def _victims(graph: GraphData, kind: str, causes: list[int]) -> list[str]:
+    """Return the parameters of this status that come before these causes, and no other's."""
+    nodes, reached, pending = graph.nodes, set(causes), list(causes)
+    while pending:
+        for source, _ in nodes[pending.pop()].inputs:
+            if source not in reached and not nodes[source].causes:
+                reached.add(source)
+                pending.append(source)
+    suffering = (nodes[index] for index in sorted(reached))
+    return [node.parameter for node in suffering if node.parameter and node.status.value == kind]
+
+
+def _find_tied_weights(graph: GraphData) -> None:
     """A module that reads a weight whose owner is neither above nor below it shares that weight."""
     for node in graph.nodes:
         for source, _ in node.inputs if node.module else ():
             weight, reader = graph.nodes[source], node.module or ""
             owner = weight.module or ""
             if weight.parameter and owner not in lineage(reader) and reader not in lineage(owner):
-                info = graph.modules[reader]
-                info.tied_to = tuple(dict.fromkeys((*info.tied_to, weight.parameter)))
+                _tie(graph, reader, [weight.parameter])
+
+
+def _find_shared_modules(graph: GraphData) -> None:
+    """A module that is drawn inside another's box, under a name of that one's, belongs to both."""
+    shared = {}
+    for name, box in graph.boxes.items():
+        outer = graph.boxes.get(name.rpartition("/")[0])
+        if box.kind is not BoxKind.MODULE or not (box.module and outer and outer.module):
+            continue
+        if outer.module not in lineage(box.module) and box.label != box.module:
+            shared[outer.module, box.module] = None
+    for holder, module in shared:
+        under = (node for node in graph.nodes if module in lineage(node.module or ""))
+        _tie(graph, holder, [node.parameter for node in under if node.parameter])
+
+
+def _tie(graph: GraphData, module: str, weights: list[str]) -> None:
+    info = graph.modules[module]
+    info.tied_to = tuple(dict.fromkeys((*info.tied_to, *weights)))

@@ -14,7 +14,7 @@ from ..._data.graph import GraphData
 from ..._log import logger
 from ..table import printable
 from . import stored, wire
-from .scanning import has_records, scan
+from .scanning import NAME_PART, has_records, scan
 from .stored import UnreadableGraphError
 
 _MOST_LISTED = 5
@@ -119,7 +119,7 @@ def _folders(path: Path) -> Iterator[tuple[Path, list[Path]]]:
 
 def _event_files(folder: Path, names: list[str]) -> list[Path]:
     """Their names hold the time when they were begun, so the oldest comes first."""
-    files = (folder / name for name in sorted(names) if "tfevents" in name)
+    files = (folder / name for name in sorted(names) if NAME_PART in name)
     return [file for file in files if file.is_file()]
 
 

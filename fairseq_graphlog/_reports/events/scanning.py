@@ -10,6 +10,7 @@ from typing import BinaryIO, Iterator, NamedTuple
 
 from .records import FOOTER, HEADER, checksum, header
 
+NAME_PART = "tfevents"  # TensorBoard reads the files that have this in their name
 MAX_EVENT_BYTES = 2**30
 
 _OUR_MARK = b"_graphlog_"
@@ -48,9 +49,10 @@ def scan(file: Path) -> Iterator[Piece]:
 
 
 def has_records(file: Path) -> bool:
-    """Tell whether a record begins anywhere near the file's start."""
+    """Tell whether this is an event file, however damaged. Under another name, by its start."""
     with file.open("rb") as stream:
-        return _next_header(stream, 0, _CHUNK) < _CHUNK
+        end = os.fstat(stream.fileno()).st_size if NAME_PART in file.name else _CHUNK
+        return _next_header(stream, 0, end) < end or _OUR_MARK in _read(stream, 0, _CHUNK)
 
 
 def _skip_unmarked(stream: BinaryIO, position: int) -> int:

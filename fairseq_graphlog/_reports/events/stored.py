@@ -7,7 +7,6 @@ later lies under the key `extras`, which that reader ignores.
 from __future__ import annotations
 
 import base64
-import binascii
 import dataclasses
 import json
 import operator
@@ -18,12 +17,20 @@ from ..._data.errors import InputError
 from ..._data.findings import Finding
 from ..._data.graph import BoxInfo, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
-from .first_release import fill_in
+from . import first_release
+from .validity import check_graph
 
 FORMAT_VERSION = 1
 VERSION_ATTRIBUTE = "_graphlog_version"
 RECORD_ATTRIBUTE = "_graphlog_record"
 TAGGED_GRAPH_PLUGIN = "graph_run_metadata"
+MAX_RECORD_BYTES = 512 * 2**20  # as JSON; room for the most ops that are ever recorded
+
+_SIP = 2**14  # unpacks to 17 MB at most
+# What a record of the wrong form leads to.
+_DAMAGE = (
+    zlib.error, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError,
+)  # fmt: skip
 
 _NODE_FIELDS = (
     "op", "kind", "name", "inputs", "shapes", "dtypes", "device", "module", "parameter", "source",
@@ -51,8 +58,9 @@ def encode(graph: GraphData) -> bytes:
     nodes = graph.nodes
     # One list for each field is quickest to write, and compresses best.
     columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
+    blank = [None] * len(nodes)
     for metric, (name, factor, absent) in _COLUMNS.items():
-        values = [node.metrics.get(metric) for node in nodes]
+        values = [node.metrics.get(metric) for node in nodes] if metric in graph.metrics else blank
         columns[name] = [absent if each is None else round(each * factor) for each in values]
     record = {
         "nodes": columns,
@@ -73,15 +81,36 @@ def decode(version: int, data: bytes) -> GraphData:
             f"{FORMAT_VERSION}: upgrade fairseq_graphlog"
         )
     try:
-        record = json.loads(zlib.decompress(base64.b64decode(data)))
+        record = json.loads(_unpacked(data))
         graph = _graph(record)
         if "extras" in record:
             _add_extras(graph, record["extras"])
+            check_graph(graph)
         else:
-            fill_in(graph)
-    except (binascii.Error, zlib.error, ValueError, LookupError, TypeError) as error:
-        raise UnreadableGraphError(f"the graph's record is damaged ({error})") from error
+            graph.metrics = {each.name: each for each in first_release.METRICS}
+            check_graph(graph)
+            first_release.fill_in(graph)
+    except UnreadableGraphError:
+        raise
+    except MemoryError:
+        raise UnreadableGraphError("the graph's record does not fit into memory") from None
+    except _DAMAGE as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise UnreadableGraphError(f"the graph's record is damaged ({reason:.120})") from error
     return graph
+
+
+def _unpacked(data: bytes) -> bytes:
+    """Measure it first, and keep none of it: a few megabytes can unpack to gigabytes."""
+    packed = base64.b64decode(data)
+    unpacker, size = zlib.decompressobj(), 0
+    for start in range(0, len(packed), _SIP):
+        size += len(unpacker.decompress(packed[start : start + _SIP]))
+        if size > MAX_RECORD_BYTES:
+            raise UnreadableGraphError(
+                f"the graph's record is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
+            )
+    return zlib.decompress(packed, bufsize=size + 1)
 
 
 def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
@@ -108,6 +137,8 @@ def _extras(graph: GraphData) -> dict[str, Any]:
 
 def _graph(record: dict[str, Any]) -> GraphData:
     columns = record["nodes"]
+    if len(set(map(len, columns.values()))) != 1:
+        raise ValueError("its columns differ in length")
     nodes = [_node(row) for row in zip(*(columns[name] for name in _NODE_FIELDS))]
     for metric, (name, factor, absent) in _COLUMNS.items():
         for node, value in zip(nodes, columns[name]):
@@ -135,7 +166,11 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
         graph.nodes[index].causes = tuple(numbers)
     for name in _EXTRA_MODULE_FIELDS:
         for info, value in zip(graph.modules.values(), extras["modules"][name]):
-            setattr(info, name, tuple(value) if isinstance(value, list) else value)
+            setattr(info, name, tuple(value) if name == "tied_to" else value)
+    for info in graph.modules.values():
+        info.metrics = {name: each for name, each in info.metrics.items() if name in graph.metrics}
+    if len(extras["findings"]) != len(graph.findings):
+        raise ValueError("its findings differ in number")
     graph.findings = tuple(
         dataclasses.replace(finding, level=more["level"], affected=tuple(more["affected"]))
         for finding, more in zip(graph.findings, extras["findings"])

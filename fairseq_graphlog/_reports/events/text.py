@@ -23,7 +23,6 @@ _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 def markdown(graph: GraphData, step: int) -> str:
     breakdown = add_up(graph)
-    totals, *caveats = notes(graph, breakdown)
     warnings = [each for each in graph.findings if each.level == WARNING]
     others = [
         f"Note ({each.kind}): {each.message}" for each in graph.findings if each.level != WARNING
@@ -34,10 +33,9 @@ def markdown(graph: GraphData, step: int) -> str:
         f"**{_escaped(title)}: {count}**",
         *(f"**Warning ({_escaped(each.kind)}):** {_escaped(each.message)}" for each in warnings),
         *(_escaped(each if len(each) <= _BRIEF else f"{each[:_BRIEF]}...") for each in others),
-        _escaped(totals),
         _heaviest(graph, breakdown),
+        *map(_escaped, notes(graph, breakdown)),
         *(_escaped(each) for each in others if len(each) > _BRIEF),
-        *map(_escaped, caveats),
         _every_module(graph, breakdown),
     ]
     return "\n\n".join(filter(None, blocks))
@@ -54,8 +52,9 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
             own[parent] = [a - b for a, b in zip(own[parent], own[name])]
     share = {name: max(a / (b or 1) for a, b in zip(own[name], whole)) for name in own if name}
     names = sorted(filter(share.get, share), key=share.__getitem__, reverse=True)[:_HEAVIEST]
-    lines = ([_escaped(name), *_numbers(graph, breakdown.modules[name], shown)] for name in names)
-    return _table(["Heaviest modules"], graph, shown, lines) if names else ""
+    lines = [[_escaped(name), *_numbers(graph, breakdown.modules[name], shown)] for name in names]
+    total = ["**Total**", *_numbers(graph, breakdown.whole, shown)]
+    return _table(["Heaviest modules"], graph, shown, [total, *lines])
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
