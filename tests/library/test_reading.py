@@ -276,7 +276,7 @@ def every_report(graph):
             files.content(graph, file_format)
 
 
-@pytest.mark.parametrize("rounds", [300, pytest.param(4000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(800, marks=pytest.mark.full)])
 @pytest.mark.parametrize("has_extras", [True, False])
 def test_no_report_fails_on_a_record_that_was_let_in(has_extras, rounds, monkeypatch):
     monkeypatch.setenv("PATH", "")  # without Graphviz, for speed

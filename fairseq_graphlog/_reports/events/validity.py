@@ -51,7 +51,7 @@ def _check_nodes(graph: GraphData) -> None:
     _require(_are_counts(_chain(node.causes for node in nodes), len(graph.findings)), "causes")
     _require({node.module for node in nodes} <= {None, *graph.modules}, "nodes' modules")
     weights = (node for node in nodes if node.kind is Kind.PARAMETER)
-    _require(all(None not in (node.parameter, node.module) for node in weights), "parameters")
+    _require(all(n.parameter and n.module is not None and n.shapes for n in weights), "parameters")
 
 
 def _check_modules(graph: GraphData) -> None:
