@@ -87,6 +87,19 @@ def test_cards_have_the_shape_and_every_metric_and_the_record_has_no_card():
     assert all(not key.startswith("_graphlog") for n in graph.nodes.values() for key in n.attr)
 
 
+def test_cards_spell_wrappers_out_and_say_which_statistics_are_of_a_shard():
+    graph = step(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), rows())
+    for name in "01":
+        graph._data.modules[name].wrapped_name = f"module.{name}"
+    graph._data.modules["1"].is_sharded = True
+    graph = drawn(graph)
+    keys = ("module", "parameter", "statistics")
+    assert [[graph.text(f"{name}/bias", key) for key in keys] for name in "01"] == [
+        ["module.0", "module.0.bias", ""],
+        ["module.1", "1.bias", "of the part that this rank holds"],
+    ]
+
+
 def test_an_op_is_never_mistaken_for_one_that_tensorboard_hides():
     graph = trace(nn.Tanh(), rows())
     next(node for node in graph._data.nodes if node.op == "tanh").op = "ConstSummary"

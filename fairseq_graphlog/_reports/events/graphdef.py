@@ -7,7 +7,7 @@ import operator
 import re
 from typing import Any
 
-from ..._data.graph import GraphData, Kind, Shape, format_shape
+from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
 from ..._data.metrics import Unit, format_value
 from ..._view.naming import RECORD_NODE
 from . import stored, wire
@@ -49,8 +49,7 @@ def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
     read = {source for node in nodes for source, _ in node.inputs}
     units = {name: metric.unit for name, metric in graph.metrics.items()}
     owners: dict[str | None, bytes] = {
-        name: _entry("module", wire.text(wire.ATTRIBUTE_STRING, name))
-        + _attribute("class", info.type)
+        name: _text_attribute("module", info.wrapped_name or name) + _attribute("class", info.type)
         for name, info in graph.modules.items()
     }
     drawn = []
@@ -64,12 +63,22 @@ def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
             name = nodes[source].name
             parts.append(wire.text(wire.NODE_INPUT, f"{name}:{slot}" if slot else name))
         if node.parameter is not None:
-            parts.append(_entry("parameter", wire.text(wire.ATTRIBUTE_STRING, node.parameter)))
+            parts.append(_parameter(node.parameter, graph.modules[node.module or ""], node.module))
         for name, value in node.metrics.items():
             if name in units:
                 parts.append(_metric(name, value, units[name]))
         drawn.append(b"".join(parts))
     return drawn
+
+
+def _parameter(name: str, owner: ModuleInfo, module: str | None) -> bytes:
+    if owner.is_sharded:  # named_parameters() may have only a flat shard in its place
+        return _text_attribute("parameter", name) + _attribute(
+            "statistics", "of the part that this rank holds"
+        )
+    if owner.wrapped_name:
+        name = f"{owner.wrapped_name}.{name[len(module or '') :].lstrip('.')}"
+    return _text_attribute("parameter", name)
 
 
 def _alert(graph: GraphData, alert: Alert) -> bytes:
@@ -125,24 +134,32 @@ def _op_type(op: str, kind: Kind, is_read: bool) -> str:
 def _metric(name: str, value: float, unit: Unit) -> bytes:
     if unit is Unit.COUNT and 0 <= value < float("inf"):
         return _attribute(name, int(value))
-    return _attribute(name, format_value(value, unit))
+    return _text_attribute(name, format_value(value, unit))
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _attribute(key: str, value: str | int | bool) -> bytes:
     if isinstance(value, str):
-        return _entry(key, wire.text(wire.ATTRIBUTE_STRING, value))
+        return _text_attribute(key, value)
     field = wire.ATTRIBUTE_BOOL if isinstance(value, bool) else wire.ATTRIBUTE_INT
     return _entry(key, wire.number(field, min(value, _MAX_INT)))
 
 
+def _text_attribute(key: str, value: str) -> bytes:
+    payload = value.encode("utf-8", "backslashreplace")
+    return _text_opening(key, len(payload)) + payload
+
+
+@functools.lru_cache(maxsize=4096)
+def _text_opening(key: str, length: int) -> bytes:
+    """Return all that comes before a text of this length."""
+    whole = _entry(key, wire.message(wire.ATTRIBUTE_STRING, bytes(length)))
+    return whole[: len(whole) - length]
+
+
 def _entry(key: str, value: bytes) -> bytes:
-    return wire.message(wire.NODE_ATTRIBUTE, _key(key) + wire.message(wire.ENTRY_VALUE, value))
-
-
-@functools.lru_cache(maxsize=256)
-def _key(key: str) -> bytes:
-    return wire.text(wire.ENTRY_KEY, key)
+    pair = wire.text(wire.ENTRY_KEY, key) + wire.message(wire.ENTRY_VALUE, value)
+    return wire.message(wire.NODE_ATTRIBUTE, pair)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -45,7 +45,7 @@ _COLUMNS = {
     FORWARD_MS.name: ("nanoseconds", 1_000_000, 0),
     OUTPUT_BYTES.name: ("output_bytes", 1, 0),
 }
-_EXTRA_MODULE_FIELDS = ("wrapped_name", "tied_to", "inputs", "metrics")
+_EXTRA_MODULE_FIELDS = ("wrapped_name", "is_sharded", "unmeasured", "tied_to", "inputs", "metrics")
 _EXTRA_FINDING_FIELDS = ("level", "affected")
 _METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
 
@@ -165,8 +165,8 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     for index, numbers in extras["causes"]:
         graph.nodes[index].causes = tuple(numbers)
     for name in _EXTRA_MODULE_FIELDS:
-        for info, value in zip(graph.modules.values(), extras["modules"][name]):
-            setattr(info, name, tuple(value) if name == "tied_to" else value)
+        for info, value in zip(graph.modules.values(), extras["modules"].get(name, ())):
+            setattr(info, name, tuple(value) if type(getattr(info, name)) is tuple else value)
     for info in graph.modules.values():
         info.metrics = {name: each for name, each in info.metrics.items() if name in graph.metrics}
     if len(extras["findings"]) != len(graph.findings):

@@ -60,7 +60,8 @@ def _check_modules(graph: GraphData) -> None:
     for name, info in graph.modules.items():
         _require(name.rpartition(".")[0] in seen, "order of modules")
         seen.add(name)
-        _require(_are([info.type, info.wrapped_name, *info.tied_to], str), "modules' names")
+        names = [info.type, info.wrapped_name, *info.tied_to, *info.unmeasured]
+        _require(_are(names, str), "modules' names")
         _require(_are_counts([info.parameters, info.trainable]), "counts of parameters")
         _require(_are_shapes([info.output_shape]), "modules' shapes")
         _require(_are_counts(info.inputs.values(), len(graph.nodes)), "modules' inputs")
