@@ -6,7 +6,20 @@ from typing import Callable, Iterable
 
 from .._data.findings import Diagnosis
 from .._data.recording import Recording
-from . import failed, nan, no_gradient, not_run, zero_gradient
+from . import (
+    broadcast,
+    discarded,
+    failed,
+    graph_kept,
+    nan,
+    no_gradient,
+    not_optimized,
+    not_run,
+    scale,
+    softmax_twice,
+    wrong_mode,
+    zero_gradient,
+)
 
 Check = Callable[[Recording], Iterable[Diagnosis]]
 
@@ -15,6 +28,13 @@ CHECKS: tuple[Check, ...] = (
     nan.check,
     no_gradient.check,
     zero_gradient.check,
+    not_optimized.check,
+    softmax_twice.check,
+    broadcast.check,
+    discarded.check,
+    wrong_mode.check,
+    graph_kept.check,
+    scale.check,
     not_run.check,
     failed.check,
 )

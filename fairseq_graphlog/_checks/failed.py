@@ -9,6 +9,8 @@ from .._data.graph import Kind
 from .._data.recording import Recording
 from .wording import culprit, diagnosis, shortened
 
+_MAX_OPERANDS = 8
+
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
     failure = recording.failure
@@ -22,7 +24,7 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
         subject = f"{'the backward pass of ' if failure.in_backward else ''}{place.text} failed"
     parts = [f"{subject}: {failure.error.rstrip('.')}"]
     if failure.operands:
-        parts.append(f"Its inputs: {shortened(failure.operands)}")
+        parts.append(f"Its inputs: {shortened(failure.operands, _MAX_OPERANDS)}")
     if failure.operand_devices - {recording.home_device}:
         parts += _strays(recording, {source for source, _ in node.inputs})
     yield diagnosis(recording, "failed", place, ". ".join(parts), causes=[failure.node])

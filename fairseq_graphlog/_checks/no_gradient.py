@@ -10,30 +10,34 @@ from .._data.usage import is_under_no_grad, passes_gradient
 from .cuts import Cut, starved_by_cut, was_for_skipped_layers
 from .wording import Blame, by_line
 
+_UNCUT = "Remove the cut, or freeze these weights"
+
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
     blamed = [
-        Blame(cut.node, _reason(recording, cut), parameters)
+        Blame(cut.node, parameters, *_reason_and_mend(recording, cut))
         for cut, parameters in starved_by_cut(recording).items()
         if not was_for_skipped_layers(recording, cut)
     ]
     return by_line(recording, "no gradient", "no gradient reaches {}", blamed)
 
 
-def _reason(recording: Recording, cut: Cut) -> str:
+def _reason_and_mend(recording: Recording, cut: Cut) -> tuple[str, str]:
     node = recording.nodes[cut.node]
     readers = (recording.nodes[each] for each in recording.consumers[cut.node])
     leaves_torch = any(reader.role is Role.EXIT for reader in readers)
     if not cut.reaches_loss:
-        return f"{'only Python code' if leaves_torch else 'nothing'} uses the result of"
+        user = "only Python code" if leaves_torch else "nothing"
+        return f"{user} uses the result of", "Let it count in the loss, or freeze these weights"
     if node.role is Role.EXIT or (node.role is Role.DETACH and leaves_torch):
-        return "a tensor is rebuilt from the Python or numpy values taken at"
+        return "a tensor is rebuilt from the Python or numpy values taken at", "Stay in torch"
     if node.role is Role.DETACH:
-        return "the path to the loss is cut by"
+        return "the path to the loss is cut by", _UNCUT
     if is_under_no_grad(node):
-        return "the path to the loss is cut by no_grad, starting with"
+        return "the path to the loss is cut by no_grad, starting with", _UNCUT
     if node.block is not None and not node.block.differentiable:
-        return "no input requires a gradient, so autograd skips"
+        mend = "Hand it one that does, or checkpoint with `use_reentrant=False`"
+        return "no input requires a gradient, so autograd skips", mend
     if passes_gradient(node):
-        return "the path to the loss is cut inside"
-    return "there is no derivative of"
+        return "the path to the loss is cut inside", _UNCUT
+    return "there is no derivative of", "Use a soft form of it, or a straight-through estimate"

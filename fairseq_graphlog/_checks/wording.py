@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from .._data.findings import WARNING, Diagnosis, Finding
-from .._data.graph import Kind, Node, lineage
-from .._data.recording import Recording, Role
+from .._data.graph import Kind, lineage
+from .._data.recording import RecordedNode, Recording, Role
 
-_MAX_LISTED = 8
+_MAX_LISTED = 3
 
 
 class Culprit(NamedTuple):
@@ -31,20 +32,42 @@ class Blame(NamedTuple):
     """An op, what it does wrong, and the parameters that suffer."""
 
     node: int
-    reason: str
     victims: Sequence[int]
+    reason: str
+    mend: str
+    level: str = WARNING
+
+
+class Remark(NamedTuple):
+    """What a check has to say of one op."""
+
+    place: Culprit
+    message: str
+    causes: tuple[int, ...]
+    level: str = WARNING
 
 
 def culprit(recording: Recording, index: int, in_backward: bool = True) -> Culprit:
     """Name an op. A custom Function or checkpoint has one backward pass, so it is named whole."""
     node = recording.nodes[index]
     block = node.block
-    is_own_cause = not in_backward or node.role in (Role.DETACH, Role.EXIT)
-    if block is None or is_own_cause or not block.grad_enabled:
+    if block is None or not in_backward or not _is_named_whole(node):
         return Culprit(node.module or "", node.op, node.source, node.location)
-    modules = {each.module or "" for each in recording.nodes if each.block is block}
+    modules = set()
+    for span in (range(index, -1, -1), range(index, len(recording.nodes))):
+        ops = (recording.nodes[i] for i in span if recording.nodes[i].kind is Kind.OP)
+        modules |= {
+            op.module or "" for op in itertools.takewhile(lambda op: op.block is block, ops)
+        }
     around = (m for m in lineage(node.module or "") if all(m in lineage(each) for each in modules))
     return Culprit(next(around), block.name, block.source, block.location)
+
+
+def _is_named_whole(node: RecordedNode) -> bool:
+    return bool(node.block and node.block.grad_enabled) and node.role not in (
+        Role.DETACH,
+        Role.EXIT,
+    )
 
 
 def diagnosis(
@@ -55,32 +78,59 @@ def diagnosis(
     *,
     causes: Iterable[int] = (),
     victims: Sequence[int] = (),
+    affected: Sequence[str] = (),
     level: str = WARNING,
 ) -> Diagnosis:
-    affected = tuple(filter(None, (recording.nodes[index].parameter for index in victims)))
-    finding = Finding(kind, place.module, place.op, place.source, message, level, affected)
+    names = tuple(affected or filter(None, (recording.nodes[i].parameter for i in victims)))
+    finding = Finding(kind, place.module, place.op, place.source, message, level, names)
     return Diagnosis(finding, tuple(causes), tuple(victims))
 
 
 def by_line(
-    recording: Recording, kind: str, effect: str, blamed: Iterable[Blame], level: str = WARNING
+    recording: Recording, kind: str, effect: str, blamed: Iterable[Blame]
 ) -> Iterator[Diagnosis]:
-    """Give one finding for each line of code, however many layers run it."""
-    groups: dict[tuple[str, str, str], list[tuple[Culprit, Blame]]] = {}
+    """Give one finding for each line of code that starves weights, however many layers run it."""
+    groups = collections.defaultdict(list)
+    places: dict[object, Culprit] = {}  # a block is looked through only once
     for blame in blamed:
-        place = culprit(recording, blame.node)
-        groups.setdefault((blame.reason, place.op, place.location), []).append((place, blame))
-    for (reason, _, _), group in groups.items():
+        node = recording.nodes[blame.node]
+        key = node.block if node.block and _is_named_whole(node) else blame.node
+        place = places[key] = places.get(key) or culprit(recording, blame.node)
+        groups[blame.reason, blame.mend, blame.level, place.op, place.location].append(
+            (place, blame)
+        )
+    for (reason, mend, level, _, _), group in groups.items():
         first, *others = dict.fromkeys(place for place, _ in group)
         victims = sorted(index for _, blame in group for index in blame.victims)
         owners = [name or "the whole model" for name in name_owners(recording, victims)]
         message = f"{effect.format(shortened(owners))}: {reason} {first.text}"
         if others:
-            message += f", and likewise in {shortened([each.module for each in others])}"
+            message += f", and likewise in {shortened([each.module for each in others], 2)}"
         causes = [blame.node for _, blame in group]
         yield diagnosis(
-            recording, kind, first, message, causes=causes, victims=victims, level=level
+            recording,
+            kind,
+            first,
+            f"{message}. {mend}",
+            causes=causes,
+            victims=victims,
+            level=level,
         )
+
+
+def once_per_line(
+    recording: Recording, kind: str, remarks: Iterable[Remark]
+) -> Iterator[Diagnosis]:
+    """Word only the first remark on each line of code, and blame the ops of all."""
+    groups = collections.defaultdict(list)
+    for remark in remarks:
+        groups[remark.place.op, remark.place.location, remark.level].append(remark)
+    for group in groups.values():
+        place, message, _, level = group[0]
+        if others := len({each.place.module for each in group}) - 1:
+            message += f" (likewise in {others} more module{'s' * (others > 1)})"
+        causes = dict.fromkeys(index for each in group for index in each.causes)
+        yield diagnosis(recording, kind, place, message, causes=causes, level=level)
 
 
 def name_owners(recording: Recording, parameters: Sequence[int]) -> list[str]:
@@ -101,20 +151,6 @@ def name_owners(recording: Recording, parameters: Sequence[int]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def list_by_module(parameters: Sequence[Node]) -> str:
-    """Name every parameter; modules that have the same list share it."""
-    by_module = collections.defaultdict(list)
-    for node in parameters:
-        by_module[node.module or "the model"].append(node.name)
-    by_list = collections.defaultdict(list)
-    for module, names in by_module.items():
-        by_list[", ".join(names)].append(module)
-    return "; ".join(
-        f"{', '.join(modules)} ({'each: ' if modules[1:] else ''}{names})"
-        for names, modules in by_list.items()
-    )
-
-
-def shortened(names: Sequence[str]) -> str:
-    rest = len(names) - _MAX_LISTED
-    return ", ".join(names[:_MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+def shortened(names: Sequence[str], limit: int = _MAX_LISTED) -> str:
+    rest = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,10 +1,57 @@
-"""What probes saw that is not a number, for the checks that ask."""
+"""What probes saw that is not a number, for the checks that ask. Integers are nodes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Unheld(NamedTuple):
+    """A weight that no optimizer holds."""
+
+    node: int
+    name: str  # the attributes that lead to it from the model, if any do
+    is_derived: bool = False  # a tensor that was computed from a parameter, as by a cast
+
+
+class Dropped(NamedTuple):
+    """A result that the code which asked for it cannot have used."""
+
+    node: int
+    call: frozenset[int]  # the ops of the dropped call that led to it
+    source: str
+    location: str
+    variable: str = ""  # it was given this name, which is never read
+
+
+class Kept(NamedTuple):
+    """A tensor that a module still holds after the step, with its history."""
+
+    node: int
+    module: str
+    attribute: str
+    is_buffer: bool
 
 
 @dataclass
 class Observations:
-    """Each field is filled by one probe."""
+    """Each group of fields is filled by one probe."""
+
+    # probes/optimizers.py
+    updated: set[int] = field(default_factory=set)  # weights that are known to take a step
+    unheld: list[Unheld] = field(default_factory=list)
+    may_miss_optimizers: bool = False
+
+    # probes/modes.py
+    is_real_step: bool = False  # not a call that was made only to draw the model
+    models: tuple[str, ...] = ("",)  # the modules that are whole models
+    in_eval: set[str] = field(default_factory=set)  # filled only if something is `switched_off`
+    switched_off: dict[str, str] = field(default_factory=dict)  # "dropout" or "batch norm"
+    switched_on: set[str] = field(default_factory=set)  # the same layers, in training mode
+    dropouts_in_eval: list[int] = field(default_factory=list)
+
+    # probes/dropped.py
+    dropped: list[Dropped] = field(default_factory=list)
+
+    # probes/history.py
+    kept: list[Kept] = field(default_factory=list)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from .dropped import DroppedResults
 from .flops import Flops
+from .history import KeptHistory
 from .inputs import ModuleInputs
 from .kept import KeptBytes
+from .modes import Modes
+from .optimizers import Optimizers
 from .probe import Probe
 from .sizes import OutputSizes
 from .statistics import Statistics
@@ -18,4 +22,8 @@ PROBES: tuple[type[Probe], ...] = (
     KeptBytes,
     Statistics,
     ModuleInputs,
+    Optimizers,
+    Modes,
+    DroppedResults,
+    KeptHistory,
 )

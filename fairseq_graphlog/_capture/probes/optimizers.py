@@ -1,0 +1,148 @@
+"""Which of the weights that the step read are in no optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from typing import Any, Callable, Iterable, Iterator, Mapping
+
+from torch import Tensor, nn
+
+from ..._data.graph import Edge, Kind
+from ..._data.observations import Unheld
+from ..compat import private
+from ..compat.optimizers import before_each_step, live_optimizers
+from ..ops import Started
+from ..tensors import is_lazy, is_parameter, reference
+from .probe import Context, Probe
+
+_MAX_DEPTH = 3  # of the plain containers that are searched for a weight
+_MAX_ITEMS = 1000
+_MAX_HISTORY = 16  # autograd's functions between a parameter and a tensor that was meant to be one
+
+
+class Optimizers(Probe):
+    """Says nothing unless a trainer names its optimizers, or one steps during the recording."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._weights: dict[int, Callable[[], Tensor | None]] = {}  # by node
+        self._stepped: dict[int, Any] = {}
+        self._trains_copies = False
+        self._written: set[int] = set()  # the storages of weights that were updated by hand
+        self._thread = threading.get_ident()
+        if self.is_wanted() and context.settings.optimizers is None:
+            context.hooks.append(before_each_step(self._before_step))
+
+    def is_wanted(self) -> bool:
+        return self.context.settings.is_real_step
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        node = self.context.recording.nodes[edge[0]]
+        if node.tracked and node.kind is Kind.CONSTANT:  # as parameters are, until they get names
+            self._weights[edge[0]] = reference(tensor)
+
+    def before_op(self, started: Started) -> None:
+        if started.written and self.context.recording.losses:
+            self._written.update(map(_storage, started.written))
+            if started.op.keeps_memory:  # `weight.data = new`
+                self._written.update(map(_storage, started.tensors))
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        recording, named = self.context.recording, self.context.settings.optimizers
+        optimizers = list(named() or ()) if named else list(self._stepped.values())
+        seen = recording.observations
+        if not optimizers or not recording.is_whole_step:
+            return
+        weights = {i: weight for i, held in self._weights.items() if (weight := held()) is not None}
+        weights = {} if self._trains_copies else self._without(weights, optimizers)
+        seen.updated = self._weights.keys() - weights.keys()
+        if weights:
+            weights = self._without(weights, live_optimizers())
+        if not weights:
+            return
+        seen.may_miss_optimizers = named is None and gc.get_freeze_count() > 1000
+        hidden = dict(_unregistered(modules))
+        for index, weight in weights.items():
+            name = recording.nodes[index].parameter or hidden.get(id(weight), "")
+            if name or is_parameter(weight):
+                seen.unheld.append(Unheld(index, name, not weight.is_leaf))
+
+    def _before_step(self, optimizer: Any) -> None:
+        """Look for master copies and flat parameters: they have gradients, yet were never read."""
+        if threading.get_ident() != self._thread or id(optimizer) in self._stepped:
+            return
+        self._stepped[id(optimizer)] = optimizer
+        read = {id(held()) for held in self._weights.values()}
+        was_unsure, self._trains_copies = self._trains_copies, True
+        with contextlib.suppress(Exception), private.unobserved(), private.undispatched():
+            unread = [each for each in _held_by([optimizer]) if id(each) not in read]
+            own = set(map(id, self.context.model.parameters())) if unread else set()
+            gradients = (each.grad for each in unread if id(each) not in own)
+            self._trains_copies = was_unsure or any(g is not None and g.any() for g in gradients)
+
+    def _without(self, weights: dict[int, Tensor], optimizers: Iterable[Any]) -> dict[int, Tensor]:
+        """Leave out the weights that these optimizers, or the user's own code, will update."""
+        held = {id(each): each for each in _held_by(optimizers)}
+        weights = {index: each for index, each in weights.items() if id(each) not in held}
+        storages = self._written.union(map(_storage, held.values())) if weights else set()
+        return {
+            index: weight
+            for index, weight in weights.items()
+            if (leaves := _leaves(weight))
+            if not any(id(each) in held or _storage(each) in storages for each in leaves)
+        }
+
+
+def _held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:
+    for optimizer in optimizers:
+        for group in getattr(optimizer, "param_groups", ()):
+            yield from group["params"]
+
+
+def _storage(tensor: Tensor) -> int:
+    storage = None if is_lazy(tensor) else private.storage_of(private.local_part(tensor))
+    return id(tensor) if storage is None else private.address_of(storage)
+
+
+def _leaves(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors that get this one's gradient, or none if it has a long history."""
+    if tensor.is_leaf:
+        return [tensor]
+    base = private.base_of(tensor)
+    if base is not None and base.requires_grad:
+        return _leaves(base)
+    functions = [private.grad_fn_of(tensor)]
+    for function in functions:
+        functions += [each for each, _ in getattr(function, "next_functions", ()) if each]
+        if len(functions) > _MAX_HISTORY:
+            return []
+    return [each.variable for each in functions if hasattr(each, "variable")]
+
+
+def _unregistered(modules: Mapping[str, nn.Module]) -> Iterator[tuple[int, str]]:
+    """Yield the id and the name of each tensor that a module holds without torch's knowing."""
+    registries = set(vars(nn.Module()))
+    for name, module in modules.items():
+        prefix = f"{name}." if name else ""
+        for attribute, value in (*vars(module).items(), *private.buffers_of(module).items()):
+            if attribute not in registries:
+                yield from _named_tensors(prefix + attribute, value, _MAX_DEPTH)
+
+
+def _named_tensors(name: str, value: object, depth: int) -> Iterator[tuple[int, str]]:
+    kind = type(value)
+    parts: Iterable[tuple[str, object]] = ()
+    if issubclass(kind, Tensor):
+        yield id(value), name
+    elif isinstance(value, nn.Module):
+        parts, depth = ((f".{key}", each) for key, each in value.named_parameters()), 1
+    elif isinstance(value, dict):
+        parts = ((f"[{key!r}]", each) for key, each in value.items())
+    elif isinstance(value, (list, tuple, set)):
+        parts = ((f"[{key}]", each) for key, each in enumerate(value))
+    elif not issubclass(kind, type) and type(getattr(value, "__dict__", None)) is dict:
+        parts = ((f".{key}", each) for key, each in vars(value).items())
+    for _, (suffix, part) in zip(range(_MAX_ITEMS if depth else 0), parts):
+        yield from _named_tensors(name + suffix, part, depth - 1)
