@@ -17,6 +17,7 @@ _LOSSES = ops.names(
 )
 _PAIRWISE = _LOSSES | ops.SUMS | ops.SCALINGS | ops.names("pow where minimum maximum xlogy")
 _TOTALS = _LOSSES | ops.names("mean sum nanmean nansum norm linalg_norm linalg_vector_norm std var")
+_SHAPING = ops.TRANSPOSES | ops.names("view reshape unsqueeze getitem expand sum mean norm")
 # Losses that rank, and kernels, are made of these.
 _COMPARING = ops.names("relu softplus sigmoid log_sigmoid logsigmoid exp clamp clamp_min clip tanh")
 _ELEMENTWISE = (
@@ -86,35 +87,26 @@ def _remarks(recording: Recording, slips: list[_Slip]) -> Iterator[Remark]:
 
 def _made_of_weights(nodes: Sequence[RecordedNode]) -> set[int]:
     """Return what comes of the model's own tensors alone: its size is the batch's by chance."""
-    found, data = set(), set()
+    found: set[int] = set()
+    data: set[int] = set()
     for index, node in enumerate(nodes):
         sources = [source for source, _ in node.inputs]
+        is_buffer = node.kind is Kind.CONSTANT and node.module is not None
         if node.kind is Kind.INPUT or not data.isdisjoint(sources):
             data.add(index)
-        elif (
-            ops.is_weight(node)
-            or not found.isdisjoint(sources)
-            or (node.kind is Kind.CONSTANT and node.module is not None)
-        ):
+        elif ops.is_weight(node) or is_buffer or not found.isdisjoint(sources):
             found.add(index)
     return found
 
 
 def _turned(nodes: Sequence[RecordedNode]) -> set[int]:
     """Return the nodes that the code itself made a column or a row."""
-    found = set()
+    found: set[int] = set()
     for index, node in enumerate(nodes):
         if node.inputs and 1 in (shape := _shape(nodes, (index, 0))):
-            before = _shape(nodes, node.inputs[0])
-            if node.op in ops.MOVES and before != shape:
-                is_turned = node.op in ops.TRANSPOSES or len(shape) >= len(before)
-                is_turned |= node.inputs[0][0] in found
-            else:
-                is_turned = any(
-                    i in found and _shape(nodes, (i, n)) == shape for i, n in node.inputs
-                )
-                is_turned |= node.op in _TOTALS and len(shape) == len(before) and before != shape
-            if is_turned:
+            keeps_axes = len(shape) >= len(_shape(nodes, node.inputs[0]))
+            inherits = any(e[0] in found and _shape(nodes, e) == shape for e in node.inputs)
+            if inherits or (keeps_axes and node.op in _SHAPING):
                 found.add(index)
     return found
 

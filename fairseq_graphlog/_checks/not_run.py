@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from .._data.findings import INFO, WARNING, Diagnosis
-from .._data.graph import Status
+from .._data.graph import Kind, Status
 from .._data.recording import Recording
 from .._data.usage import parameter_usage
 from .cuts import starved_by_cut, was_for_skipped_layers

@@ -14,7 +14,7 @@ from . import ops
 from .wording import culprit, diagnosis, name_owners, shortened
 
 # Pretrained T5 reaches an RMS of some hundreds, with weights below 30.
-_LARGE, _HUGE, _HUGE_WEIGHT = 1e4, 1e5, 1e3
+_LOUD, _LARGE, _HUGE = 1e3, 1e4, 1e5
 # A weight's gradient, as a share of those of the layers after it.
 _FAINT, _VANISHED = 1e-6, 1e-7
 _SMALL_WEIGHT = 1e-3  # as a layer scale starts out
@@ -34,59 +34,61 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
         yield from _vanishing(recording)
 
 
+class _Growth:
+    """The size of each result that the weights have had a part in, and where it came from."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.sizes: dict[int, float] = {}
+        self.parents: dict[int, int] = {}  # the largest operand
+        self.weights: dict[int, list[int]] = {}
+        self.masked: set[int] = set()  # they count with the size that they had before the mask
+        nodes, roots = recording.nodes, ops.unmoved(recording.nodes)
+        for index in sorted(ops.useful(recording)):
+            if not ops.is_weight(nodes[roots[index]]):
+                sources = (roots[source] for source, _ in nodes[index].inputs)
+                self._add(index, nodes[index], [i for i in sources if ops.is_weight(nodes[i])])
+
+    def _add(self, index: int, node: RecordedNode, weights: list[int]) -> None:
+        sources = [source for source, _ in node.inputs if source in self.sizes]
+        parent = max(sources, key=self.sizes.__getitem__, default=None)
+        before = 0.0 if parent is None else self.sizes[parent]
+        size = node.metrics.get(OUTPUT_RMS.name, before)  # views and small tensors have none
+        if not (weights or sources):
+            return
+        can_amplify = node.op in _AMPLIFIERS or (bool(weights) and node.op not in ops.SUMS)
+        is_sudden = size > _DRIFT * before and not can_amplify
+        is_quiet = size <= _LOUD and OUTPUT_RMS.name in node.metrics
+        holds_mask = not (is_quiet or self.masked.isdisjoint(sources))
+        if holds_mask or not size < math.inf or (is_sudden and size > _LOUD):
+            self.masked.add(index)
+        self.sizes[index] = before if index in self.masked else size
+        self.weights[index] = weights
+        if parent is not None:
+            self.parents[index] = parent
+
+
 def _explosion(recording: Recording) -> Iterator[Diagnosis]:
     nodes = recording.nodes
-    if not any(_HUGE_WEIGHT <= node.metrics.get(OUTPUT_RMS.name, 0) < math.inf for node in nodes):
+    if not any(_LOUD <= node.metrics.get(OUTPUT_RMS.name, 0) < math.inf for node in nodes):
         return
-    useful, roots = ops.useful(recording), ops.unmoved(nodes)
-    sizes: dict[int, float] = {}  # of what the weights have had a part in, but no mask
-    parents: dict[int, int] = {}  # the largest operand of each
-    masked: set[int] = set()
-    worst, worst_level = None, INFO
-    for index in sorted(useful):
-        node = nodes[index]
-        sources = [source for source, _ in node.inputs]
-        weights = _weights(nodes, roots, node)
-        parent = max((i for i in sources if i in sizes), key=sizes.__getitem__, default=None)
-        before = 0.0 if parent is None else sizes[parent]
-        size = node.metrics.get(OUTPUT_RMS.name, before if node.op in ops.MOVES else 0.0)
-        if roots[index] in weights or not (weights or parent is not None) or not size < math.inf:
-            continue
-        is_explained = (bool(weights) and node.op not in ops.SUMS) or node.op in _AMPLIFIERS
-        if (size > _HUGE_WEIGHT and not is_explained and size > _DRIFT * before) or (
-            not masked.isdisjoint(sources) and not 0 < size <= _HUGE_WEIGHT
-        ):
-            masked.add(index)
-        if index in masked:
-            sizes[index] = before
-            continue
-        sizes[index] = size
-        if parent is not None:
-            parents[index] = parent
-        # Squares and scores may be large for a moment. What a layer reads or gives may not.
-        leaves = node.module is None and parent is not None and nodes[parent].module is not None
-        if not (weights or leaves or node.kind is Kind.OUTPUT):
-            continue
-        peak = index if weights and size >= before else parent
-        if peak is None or peak in masked:
-            continue
-        is_huge = sizes[peak] >= _HUGE or (
-            size >= _HUGE_WEIGHT and _has_huge_matrix(weights, nodes)
-        )
-        level = WARNING if is_huge else INFO
-        if (is_huge or sizes[peak] >= _LARGE) and (
-            worst is None or (is_huge, sizes[peak]) > (worst_level == WARNING, sizes[worst])
-        ):
-            worst, worst_level = peak, level
-    if worst is not None:
-        chain = [worst]
-        while chain[-1] in parents:
-            chain.append(parents[chain[-1]])
-        yield _exploded(recording, [(i, sizes[i]) for i in chain[::-1] if sizes[i]], worst_level)
-
-
-def _weights(nodes: Sequence[RecordedNode], roots: Sequence[int], node: RecordedNode) -> list[int]:
-    return [roots[source] for source, _ in node.inputs if ops.is_weight(nodes[roots[source]])]
+    growth = _Growth(recording)
+    sizes, peaks = growth.sizes, []
+    # Squares and scores may be large for a moment. What a layer reads or gives may not.
+    for index, weights in growth.weights.items():
+        parent = growth.parents.get(index, index)
+        if weights:
+            has_huge_weights = sizes[index] >= _LOUD and _has_huge_matrix(weights, nodes)
+            peak = max(parent, index, key=sizes.__getitem__)
+            peaks.append((has_huge_weights or sizes[peak] >= _HUGE, sizes[peak], -peak))
+        elif nodes[index].module is None and nodes[parent].module is not None:
+            peaks.append((sizes[parent] >= _HUGE and nodes[parent].shapes != ((),), 0, -parent))
+    is_huge, size, peak = max(peaks, default=(False, 0, 0))
+    if is_huge or size >= _LARGE:
+        chain = [-peak]
+        while chain[-1] in growth.parents:
+            chain.append(growth.parents[chain[-1]])
+        chain = [index for index in reversed(chain) if sizes[index]]
+        yield _exploded(recording, growth, chain, WARNING if is_huge else INFO)
 
 
 def _is_matrix(node: RecordedNode) -> bool:
@@ -95,7 +97,7 @@ def _is_matrix(node: RecordedNode) -> bool:
 
 def _has_huge_matrix(weights: Sequence[int], nodes: Sequence[RecordedNode]) -> bool:
     sizes = (nodes[i].metrics.get(WEIGHT_RMS.name, 0) for i in weights if _is_matrix(nodes[i]))
-    return any(size >= _HUGE_WEIGHT for size in sizes)
+    return any(size >= _LOUD for size in sizes)
 
 
 def _start(sizes: Sequence[float]) -> int:
@@ -106,16 +108,16 @@ def _start(sizes: Sequence[float]) -> int:
     return next((at for at, size in enumerate(sizes) if size > _DRIFT * sizes[0]), len(steps))
 
 
-def _exploded(recording: Recording, chain: list[tuple[int, float]], level: str) -> Diagnosis:
+def _exploded(recording: Recording, growth: _Growth, chain: list[int], level: str) -> Diagnosis:
     nodes = recording.nodes
-    sizes = [1.0, *(size for _, size in chain)]  # the inputs are not measured
+    sizes = [1.0, *(growth.sizes[index] for index in chain)]  # the inputs are not measured
     at = _start(sizes)
-    index = chain[at - 1][0]
+    index = chain[at - 1]
     place = culprit(recording, index, in_backward=False)
     message = f"values explode to an RMS of {sizes[-1]:.2g}, starting with {place.text}, which "
     message += f"takes them from {sizes[at - 1]:.2g} to" if at > 1 else "gives"
     message += f" {sizes[at]:.2g}"
-    weights = _weights(nodes, ops.unmoved(nodes), nodes[index])
+    weights = growth.weights[index]
     if weight_rms := max((nodes[i].metrics.get(WEIGHT_RMS.name, 0) for i in weights), default=0):
         message += f" with weights of RMS {weight_rms:.2g}"
     message += f". Check the initialisation, and normalise {'there' if at > 1 else 'the input'}"

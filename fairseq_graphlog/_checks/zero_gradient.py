@@ -52,7 +52,7 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
             blamed.append(Blame(cause, parameters, _REASON, mend, INFO))
         elif not _is_bias_that_cancels(recording, cause, parameters):
             mend = (
-                "Look there for a dead activation, a mask, or two factors that both start at zero"
+                "Look there for a dead activation, a mask, or two factors that are both zero"
             )
             blamed.append(Blame(cause, parameters, _REASON, mend))
     return by_line(recording, "zero gradient", "the gradient of {} is exactly zero", blamed)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import zoo
 from tests.support.events import summaries
+from tests.support.runs import PLUGIN
 
 SAMPLE = {
     "transformer",
@@ -59,6 +60,20 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
     assert len(logged.warnings) == len(expected), logged.warnings
     for warning, pattern in zip(logged.warnings, expected):
         assert re.search(pattern, warning)
+
+
+@pytest.mark.full
+def test_no_false_warning_in_twelve_updates(fairseq, name):
+    updates = ",".join(map(str, range(12)))
+    flags = [*PLUGIN, "--max-update", "12", "--log-graph-at", updates]
+    if zoo.is_hydra(name):
+        flags = ["optimization.max_update=12", f"common.log_graph_at=[{updates}]"]
+    run = fairseq.train(name, *flags, without=["optimization.max_update=2"]).succeeded()
+    tags = summaries(run.logdir, "graph_run_metadata")
+    assert {f"update_{update}" for update in range(12)} <= set(tags)
+    true = TRUE_WARNINGS.get(name, [])
+    assert [each for each in run.warnings if not any(re.search(p, each) for p in true)] == []
+    assert max(map(len, run.warnings + run.messages("INFO"))) < 400
 
 
 def test_a_transformer_reads_like_its_figure(fairseq):

@@ -1,0 +1,175 @@
+"""A result that the model throws away, while its input goes on, is named with its line."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fairseq_graphlog._checks import discarded
+from fairseq_graphlog._data.observations import Dropped
+from tests.support.models import line_of, net
+from tests.support.recordings import Sketch
+from tests.support.silent_bugs import Step, between, lin, rows, training
+
+
+@pytest.mark.parametrize(("goes_on", "count"), [(True, 1), (False, 0)])
+def test_it_counts_only_if_the_input_goes_on(goes_on, count):
+    sketch = Sketch()
+    x = sketch.input()
+    dropped = sketch.op("relu", x)
+    sketch.loss(sketch.op("sum", x if goes_on else sketch.input("other")))
+    sketch.recording.observations.dropped.append(Dropped(dropped, {dropped}, "a.py:1", "a.py:1"))
+    assert [each.causes for each in discarded.check(sketch.done())] == [(dropped,)] * count
+
+
+def masked_fill(self, h):
+    h.masked_fill(torch.arange(16) > 11, -1e4)  # here
+    return h.softmax(-1)
+
+
+def dropout(self, h):
+    functional.dropout(functional.gelu(h), 0.5, self.training)  # here
+    return h
+
+
+def relu(self, h):
+    self.act(h)  # here
+    return h
+
+
+def add(self, h):
+    h + rows()  # here
+    return h
+
+
+def transpose(self, h):
+    h.transpose(0, 1)  # here
+    return h
+
+
+def clamp(self, h):
+    self.head.weight.data.clamp(-1, 1)  # here
+    return h
+
+
+def tanh(self, h):
+    squashed = h.tanh()  # noqa: F841  # here
+    return h
+
+
+def sigmoid(self, h):
+    out = h.sigmoid()  # here
+    out = h * 2
+    return out  # noqa: RET504
+
+
+def _halved(h):
+    half = h.mul(0.5)
+    return half  # noqa: RET504
+
+
+def mul(self, h):
+    for _ in range(3):
+        _halved(h)  # here
+    return h
+
+
+@pytest.mark.parametrize(
+    "slip", [masked_fill, dropout, relu, add, transpose, clamp, tanh, sigmoid, mul]
+)
+def test_a_result_that_is_thrown_away(slip):
+    finding = training(between(slip, act=nn.ReLU())).only("discarded")
+    assert (finding.op, finding.source) == (slip.__name__, line_of(slip))
+
+
+def test_it_is_found_without_a_backward_pass_and_once_for_all_layers():
+    model = nn.Sequential(*(between(masked_fill) for _ in range(3)))
+    finding = Step(model, torch.no_grad()(lambda: model(rows()))).only("discarded")
+    assert finding.message.endswith("(likewise in 2 more modules)")
+
+
+def test_a_layer_whose_weights_starve_is_reported_once():
+    def slip(self, h):
+        self.norm(h)
+        return h
+
+    training(between(slip, norm=nn.LayerNorm(16))).only("no gradient")
+
+
+def in_place(self, h):
+    h.masked_fill_(h > 1, 0)
+    h[0].mul_(2)
+    functional.relu(h, inplace=True)
+    return h.clone()
+
+
+def asserted(self, h):
+    assert h.isfinite().all()
+    if h.abs().max() > 99:
+        raise ValueError
+    return h
+
+
+def stored(self, h):
+    self.last = h.detach().softmax(-1)
+    self.seen = [h.detach().relu()]
+    return h
+
+
+def returned_too(self, h):
+    h, _weights = (lambda h: (h, h.softmax(-1)))(h)
+    return h
+
+
+def for_another_branch(self, h):
+    normed = h.tanh()
+    if not self.training:
+        return normed
+    return h
+
+
+def only_its_shape(self, h):
+    flat = h.flatten()
+    return h * len(flat)
+
+
+def on_purpose(self, h):
+    _ = h.relu()
+    torch.rand(3)
+    nn.Identity()(h)
+    return h
+
+
+def for_its_side_effect(self, h):
+    def remember(h):
+        self.mean = h.detach().mean(0)
+
+    remember(h)
+    return h
+
+
+@pytest.mark.parametrize(
+    "healthy",
+    [
+        in_place,
+        asserted,
+        stored,
+        returned_too,
+        for_another_branch,
+        only_its_shape,
+        on_purpose,
+        for_its_side_effect,
+    ],
+)
+def test_results_that_have_their_use(healthy):
+    assert training(between(healthy)).findings() == ()
+
+
+def test_a_call_that_is_made_for_its_hooks():
+    def forward(self, x):
+        self.backbone(x)
+        return self.head(caught.pop())
+
+    caught, backbone = [], nn.Sequential(lin(), nn.ReLU(), nn.Softmax(-1))
+    backbone[1].register_forward_hook(lambda module, args, out: caught.append(out))
+    assert training(net(forward, backbone=backbone, head=lin())).findings() == ()

@@ -1,0 +1,160 @@
+"""The checks of gradients that are missing or zero, of unused weights, and of a crash."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fairseq_graphlog._checks import failed, no_gradient, not_run, zero_gradient
+from fairseq_graphlog._data.recording import Condition, Failure, Role
+from tests.support.models import net
+from tests.support.recordings import Sketch
+from tests.support.silent_bugs import between, each_of, lin, training
+
+ZERO, FINITE = Condition.ZERO, Condition.FINITE
+
+
+def layer(sketch, name, source, gradient=FINITE):
+    weight = sketch.weight(f"{name}.weight", gradient)
+    with sketch.module(name):
+        return sketch.op("linear", source, weight, gradient=gradient)
+
+
+def test_a_cut_is_blamed_once_with_all_that_it_starves():
+    sketch = Sketch()
+    hidden = layer(sketch, "b", layer(sketch, "a", sketch.input(), None), None)
+    cut = sketch.op("detach", hidden, line=7, role=Role.DETACH, tracked=False, gradient=None)
+    sketch.loss(layer(sketch, "c", cut))
+    ((finding, causes, _),) = no_gradient.check(sketch.done())
+    assert (causes, finding.affected) == ((cut,), ("a.weight", "b.weight"))
+    assert finding.source == "model.py:7"
+    assert "cut by `detach` at package/model.py:7. Remove the cut" in finding.message
+
+
+def test_a_message_stays_short_however_many_layers_suffer():
+    sketch = Sketch()
+    x = sketch.input()
+    for number in range(500):
+        layer(sketch, f"heads.{number}", x, None)
+    sketch.loss(layer(sketch, "heads.last", x))
+    ((finding, causes, _),) = no_gradient.check(sketch.done())
+    assert len(causes) == len(finding.affected) == 500
+    assert len(finding.message) < 250
+
+
+@pytest.mark.parametrize(("gradient", "level"), [(FINITE, "info"), (ZERO, "warning")])
+def test_a_zero_is_info_if_it_is_learning(gradient, level):
+    sketch = Sketch()
+    hidden = layer(sketch, "down", sketch.input(), ZERO)
+    weight = sketch.weight("up.weight", gradient, values=ZERO)
+    bias = sketch.weight("up.bias", values=ZERO, shape=(4,))
+    up = sketch.op("linear", hidden, weight, bias)
+    sketch.loss(up)
+    ((finding, causes, _),) = zero_gradient.check(sketch.done())
+    assert (finding.level, causes, finding.affected) == (level, (up,), ("down.weight",))
+
+
+def test_unused_weights_are_counted_and_their_layers_said_to_have_run():
+    sketch = Sketch()
+    last = sketch.input()
+    for number in range(3):
+        sketch.weight(f"encoder.{number}.fused", None)
+        last = layer(sketch, f"encoder.{number}", last)
+    sketch.loss(last)
+    ((finding, _, _),) = not_run.check(sketch.done())
+    assert finding.message == (
+        "3 of the 6 trainable parameters were not used in this step, though their layers did run: "
+        "encoder.0.fused, encoder.1.fused and 1 more"
+    )
+    assert (finding.level, len(finding.affected)) == ("info", 3)
+
+
+def test_unused_weights_are_a_warning_where_they_break_ddp():
+    sketch = Sketch()
+    sketch.weight("spare.weight", None)
+    sketch.loss(layer(sketch, "a", sketch.input()))
+    ((finding, _, _),) = not_run.check(sketch.done(unused_breaks_ddp=True))
+    assert (finding.level, finding.module) == ("warning", "spare")
+    assert "step: spare (weight). Under DistributedDataParallel" in finding.message
+
+
+def test_a_crash_names_its_op_and_the_weight_on_another_device():
+    sketch = Sketch()
+    op = sketch.op("linear", sketch.input(), sketch.weight("a.weight", device="meta"), line=3)
+    failure = Failure(op, "RuntimeError: no.", False, ["float32 [4] on meta"], {"cpu", "meta"})
+    ((finding, causes, _),) = failed.check(sketch.done(failure=failure))
+    assert causes == (op,)
+    assert finding.message == (
+        "`linear` at package/model.py:3 failed: RuntimeError: no. Its inputs: float32 [4] on meta. "
+        "The rest is on cpu, but a.weight is on meta"
+    )
+
+
+def zeroed(module):
+    for each in module.parameters():
+        nn.init.zeros_(each)
+    return module
+
+
+def adapter(down, up):
+    return net(lambda self, h: h + self.up(self.down(h)), down=down, up=up)
+
+
+def gated(gate):
+    weight = nn.Parameter(torch.zeros(16))
+    return net(lambda self, h: h + gate(self.weight) * self.a(h), a=lin(), weight=weight)
+
+
+def around(block, reentrant=False):
+    def call(self, h):
+        return checkpoint(self.block, h, use_reentrant=True) if reentrant else self.block(h)
+
+    return training(between(call, block=block))
+
+
+@each_of(
+    "make",
+    {
+        "LoRA": lambda: around(adapter(lin(), zeroed(lin()))),
+        "LoRA, reversed": lambda: around(adapter(zeroed(lin()), lin(bias=False))),
+        "checkpointed": lambda: around(adapter(lin(), zeroed(lin())), reentrant=True),
+        "last norm": lambda: around(adapter(lin(), zeroed(nn.BatchNorm1d(16)))),
+        "gate": lambda: around(gated(torch.tanh)),
+        "modulated": lambda: around(
+            net(lambda self, h: h + self.gate(h) * self.a(h), a=lin(), gate=zeroed(lin()))
+        ),
+    },
+)
+def test_a_layer_that_starts_at_zero_is_info_and_does_learn(make):
+    step = make()
+    step.only("zero gradient", "info")
+    assert step.findings() == ()
+
+
+@each_of(
+    "make",
+    {
+        "both zero": lambda: adapter(zeroed(lin()), zeroed(lin())),
+        "frozen zero": lambda: adapter(lin(), zeroed(lin()).requires_grad_(False)),
+        "zero under relu": lambda: adapter(zeroed(lin()), nn.Sequential(nn.ReLU(), lin())),
+        "squared gate": lambda: gated(torch.square),
+    },
+)
+def test_a_layer_that_can_never_learn_stays_a_warning(make):
+    step = around(make())
+    for _ in range(2):
+        assert {(each.kind, each.level) for each in step.findings()} == {
+            ("zero gradient", "warning")
+        }
+
+
+@each_of(
+    "branch",
+    {
+        "stochastic depth": lambda self, h: h + self.a(h) * h.new_empty(24, 1).bernoulli_(1e-9),
+        "idle expert": lambda self, h: h + self.a(h[h.argmax(1) > 99]).sum(0),
+        "unchosen expert": lambda self, h: h + self.a(h) * (h.argmax(1, keepdim=True) > 99),
+    },
+)
+def test_a_branch_that_this_batch_skipped_is_info(branch):
+    training(between(branch, a=lin())).only("zero gradient", "info")
