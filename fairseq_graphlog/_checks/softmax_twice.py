@@ -40,11 +40,8 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
                 pairs.append((index, makers[first]))
             elif _keeps_probabilities(node, nodes[makers[first]], makers):
                 makers[index] = makers[first]
-        if (
-            node.op in _SOFTMAXES
-            or node.op in _SIGMOIDS
-            or (node.op == "exp" and nodes[first].op in _LOGARITHMS)
-        ):
+        undoes_log = node.op == "exp" and nodes[first].op in _LOGARITHMS
+        if node.op in _SOFTMAXES or node.op in _SIGMOIDS or undoes_log:
             makers[index] = index
     return once_per_line(recording, "softmax twice", _remarks(recording, pairs) if pairs else ())
 

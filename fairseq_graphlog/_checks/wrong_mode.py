@@ -49,8 +49,9 @@ def _trained_in_eval(recording: Recording) -> Iterator[Diagnosis]:
             # Gradients have other uses, and a part of a model may be in eval mode on purpose.
             is_sure = tops is not parts and bool(seen.updated)
             level = WARNING if is_sure else INFO
+            place, causes = Culprit(tops[0]), victims[:1]
             yield diagnosis(
-                recording, _KIND, Culprit(tops[0]), message, victims=victims, level=level
+                recording, _KIND, place, message, causes=causes, victims=victims, level=level
             )
 
 

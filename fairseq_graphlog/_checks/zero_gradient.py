@@ -51,9 +51,7 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
             mend = "That is down to chance or routing, and may differ in the next batch"
             blamed.append(Blame(cause, parameters, _REASON, mend, INFO))
         elif not _is_bias_that_cancels(recording, cause, parameters):
-            mend = (
-                "Look there for a dead activation, a mask, or two factors that are both zero"
-            )
+            mend = "Look there for a dead activation, a mask, or two factors that are both zero"
             blamed.append(Blame(cause, parameters, _REASON, mend))
     return by_line(recording, "zero gradient", "the gradient of {} is exactly zero", blamed)
 

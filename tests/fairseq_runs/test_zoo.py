@@ -54,7 +54,7 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
 
     (table,) = [t for tag, t in summaries(logged.logdir, "text").items() if tag == "graph"]
     fairseq_count = re.search(r"num\. shared model params: ([\d,]+)", logged.log)[1]
-    assert table.decode().startswith(f"{fairseq_count} parameters")
+    assert f"\n{fairseq_count} parameters" in table.decode()
 
     expected = TRUE_WARNINGS.get(name, [])
     assert len(logged.warnings) == len(expected), logged.warnings
@@ -117,5 +117,7 @@ def test_back_translation_is_one_box_for_each_language(fairseq):
 def test_an_encoder_under_no_grad_is_drawn_whole_and_frozen(fairseq):
     graph = fairseq.logged("wav2vec_ctc_frozen").graph
     encoder = graph.ops_of("w2v_encoder.w2v_model")
-    assert graph.ops_of("w2v_encoder.w2v_model.encoder.layers.1.fc2") <= encoder
-    assert encoder <= graph.with_status("frozen")
+    last_layer = graph.ops_of("w2v_encoder.w2v_model.encoder.layers.1.fc2")
+    assert last_layer & set(graph.of_type("linear")) & graph.upstream("output/loss")
+    assert last_layer < encoder <= graph.with_status("frozen")
+    assert graph.ops_of("w2v_encoder.proj") & graph.with_status("ok")

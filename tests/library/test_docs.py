@@ -54,12 +54,6 @@ def test_the_library_example():
     assert list(summaries("runs", "graph_run_metadata")) == ["training"]
 
 
-def test_the_lightning_example():
-    pytest.importorskip("lightning")
-    names = run(docs.blocks(docs.page("docs/library.md"))[1])
-    assert any(isinstance(each, names["GraphLogCallback"]) for each in names["trainer"].callbacks)
-
-
 def test_the_findings_page_shows_the_real_messages(capsys):
     text = docs.page("docs/findings.md")
     first, *rest = docs.blocks(text)

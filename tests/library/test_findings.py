@@ -114,7 +114,7 @@ def test_one_line_in_many_layers_is_one_finding():
     layers = [net(lambda self, h: h + detach(self.a(h)), "a") for _ in range(3)]
     (finding,) = step(nn.Sequential(nn.Linear(4, 4), *layers), rows()).findings
     assert finding.message.startswith("no gradient reaches 1, 2, 3: ")
-    assert finding.message.endswith(f"in 1 at {place_of(detach)}, and likewise in 2, 3")
+    assert f"in 1 at {place_of(detach)}, and likewise in 2, 3. " in finding.message
 
 
 def test_gradients_from_before_the_step_hide_nothing():
@@ -205,10 +205,12 @@ def test_unused_parameters_are_listed_by_module_at_info(caplog):
     assert [each.levelname for each in caplog.records] == ["INFO"]
 
 
-def test_modules_with_the_same_unused_parameters_share_one_list():
-    model = net(lambda self, x: self.a(x), "a", "b", "c", d=nn.Linear(4, 4, bias=False))
+def test_many_unused_modules_are_named_in_full_only_in_affected():
+    model = net(lambda self, x: self.a(x), "a", *"bcdef")
     (finding,) = step(model, rows()).findings
-    assert finding.message.endswith("step: b, c (each: weight, bias); d (weight)")
+    assert finding.message.startswith("10 of the 12 trainable parameters were not used")
+    assert finding.message.endswith("c (weight, bias), d (weight, bias) and 2 more")
+    assert finding.affected[-2:] == ("f.weight", "f.bias")
 
 
 def frozen_by_no_grad(self, x):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,12 +14,21 @@ from ..._data.observations import Unheld
 from ..compat import private
 from ..compat.optimizers import before_each_step, live_optimizers
 from ..ops import Started
-from ..tensors import is_lazy, is_parameter, reference
+from ..tensors import is_lazy, is_parameter
 from .probe import Context, Probe
 
 _MAX_DEPTH = 3  # of the plain containers that are searched for a weight
 _MAX_ITEMS = 1000
+_FROZEN_AT_START = 1000  # some Pythons freeze a few hundred objects of their own
 _MAX_HISTORY = 16  # autograd's functions between a parameter and a tensor that was meant to be one
+
+
+class _Weight(NamedTuple):
+    """A tensor that needs a gradient, and that the step did not make."""
+
+    identity: int
+    leaves: list[Tensor]  # where its gradient ends up
+    is_parameter: bool
 
 
 class Optimizers(Probe):
@@ -27,10 +36,10 @@ class Optimizers(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._weights: dict[int, Callable[[], Tensor | None]] = {}  # by node
+        self._weights: dict[int, _Weight] = {}  # by node
         self._stepped: dict[int, Any] = {}
         self._trains_copies = False
-        self._written: set[int] = set()  # the storages of weights that were updated by hand
+        self._written: set[int] = set()  # the storages that were updated by hand
         self._thread = threading.get_ident()
         if self.is_wanted() and context.settings.optimizers is None:
             context.hooks.append(before_each_step(self._before_step))
@@ -41,7 +50,7 @@ class Optimizers(Probe):
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
         if node.tracked and node.kind is Kind.CONSTANT:  # as parameters are, until they get names
-            self._weights[edge[0]] = reference(tensor)
+            self._weights[edge[0]] = _Weight(id(tensor), _leaves(tensor), is_parameter(tensor))
 
     def before_op(self, started: Started) -> None:
         if started.written and self.context.recording.losses:
@@ -51,47 +60,44 @@ class Optimizers(Probe):
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, named = self.context.recording, self.context.settings.optimizers
-        optimizers = list(named() or ()) if named else list(self._stepped.values())
-        seen = recording.observations
+        optimizers = list(named() if named else self._stepped.values())
         if not optimizers or not recording.is_whole_step:
             return
-        weights = {i: weight for i, held in self._weights.items() if (weight := held()) is not None}
-        weights = {} if self._trains_copies else self._without(weights, optimizers)
-        seen.updated = self._weights.keys() - weights.keys()
-        if weights:
-            weights = self._without(weights, live_optimizers())
-        if not weights:
-            return
-        seen.may_miss_optimizers = named is None and gc.get_freeze_count() > 1000
-        hidden = dict(_unregistered(modules))
-        for index, weight in weights.items():
-            name = recording.nodes[index].parameter or hidden.get(id(weight), "")
-            if name or is_parameter(weight):
-                seen.unheld.append(Unheld(index, name, not weight.is_leaf))
+        seen = recording.observations
+        unheld = {} if self._trains_copies else self._without(self._weights, optimizers)
+        seen.updated = self._weights.keys() - unheld.keys()
+        if unheld and (unheld := self._without(unheld, live_optimizers())):
+            seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START
+            hidden = dict(_unregistered(modules))
+            for index, weight in unheld.items():
+                name = recording.nodes[index].parameter or hidden.get(weight.identity, "")
+                if name or weight.is_parameter:
+                    is_derived = id(weight.leaves[0]) != weight.identity
+                    seen.unheld.append(Unheld(index, name, is_derived))
 
     def _before_step(self, optimizer: Any) -> None:
         """Look for master copies and flat parameters: they have gradients, yet were never read."""
         if threading.get_ident() != self._thread or id(optimizer) in self._stepped:
             return
         self._stepped[id(optimizer)] = optimizer
-        read = {id(held()) for held in self._weights.values()}
+        # This runs inside the user's step. A fault leaves the probe unsure, and so silent.
         was_unsure, self._trains_copies = self._trains_copies, True
         with contextlib.suppress(Exception), private.unobserved(), private.undispatched():
+            read = {id(leaf) for weight in self._weights.values() for leaf in weight.leaves}
             unread = [each for each in _held_by([optimizer]) if id(each) not in read]
             own = set(map(id, self.context.model.parameters())) if unread else set()
             gradients = (each.grad for each in unread if id(each) not in own)
             self._trains_copies = was_unsure or any(g is not None and g.any() for g in gradients)
 
-    def _without(self, weights: dict[int, Tensor], optimizers: Iterable[Any]) -> dict[int, Tensor]:
+    def _without(self, weights: dict[int, _Weight], optimizers: list[Any]) -> dict[int, _Weight]:
         """Leave out the weights that these optimizers, or the user's own code, will update."""
         held = {id(each): each for each in _held_by(optimizers)}
-        weights = {index: each for index, each in weights.items() if id(each) not in held}
+        weights = {index: each for index, each in weights.items() if each.identity not in held}
         storages = self._written.union(map(_storage, held.values())) if weights else set()
         return {
             index: weight
             for index, weight in weights.items()
-            if (leaves := _leaves(weight))
-            if not any(id(each) in held or _storage(each) in storages for each in leaves)
+            if weight.leaves and storages.isdisjoint(map(_storage, weight.leaves))
         }
 
 
