@@ -7,7 +7,7 @@ from typing import AbstractSet, Iterator, NamedTuple, Sequence
 
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Edge, Kind, format_shape
-from .._data.recording import RecordedNode, Recording
+from .._data.recording import RecordedNode, Recording, Role
 from . import ops
 from .wording import Remark, culprit, once_per_line
 
@@ -106,7 +106,8 @@ def _turned(nodes: Sequence[RecordedNode]) -> set[int]:
         if node.inputs and 1 in (shape := _shape(nodes, (index, 0))):
             keeps_axes = len(shape) >= len(_shape(nodes, node.inputs[0]))
             inherits = any(e[0] in found and _shape(nodes, e) == shape for e in node.inputs)
-            if inherits or (keeps_axes and node.op in _SHAPING):
+            may_shape = node.op in _SHAPING or node.role is Role.OPAQUE  # torch 1.13 hides `[None]`
+            if inherits or (keeps_axes and may_shape):
                 found.add(index)
     return found
 

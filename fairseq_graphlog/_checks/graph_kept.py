@@ -20,16 +20,12 @@ def _remarks(recording: Recording) -> Iterator[Remark]:
     nodes = recording.nodes
     before = {(n.module, n.name): i for i, n in enumerate(nodes) if n.kind is Kind.CONSTANT}
     for kept in recording.observations.kept:
-        node, old = nodes[kept.node], before.get((kept.module, kept.attribute))
-        if node.kind is not Kind.OP:
-            if not node.tracked:  # else its history is older than the step
-                yield _remark(kept, Culprit(kept.module), WARNING)  # written through a view
-        elif kept.is_buffer:
-            yield _remark(kept, culprit(recording, kept.node, in_backward=False), WARNING)
-        elif old is not None and _grows_from(recording, old, kept.node):
+        old = before.get((kept.module, kept.attribute))
+        if kept.is_buffer:
+            yield _remark(recording, kept, WARNING)
+        elif old is not None and kept.node and _grows_from(recording, old, kept.node):
             # An attribute that came without a history may be detached between the steps.
-            level = WARNING if nodes[old].tracked else INFO
-            yield _remark(kept, culprit(recording, kept.node, in_backward=False), level)
+            yield _remark(recording, kept, WARNING if nodes[old].tracked else INFO)
 
 
 def _grows_from(recording: Recording, old: int, new: int) -> bool:
@@ -45,11 +41,13 @@ def _grows_from(recording: Recording, old: int, new: int) -> bool:
     return new in reached
 
 
-def _remark(kept: Kept, place: Culprit, level: str) -> Remark:
+def _remark(recording: Recording, kept: Kept, level: str) -> Remark:
+    causes = () if kept.node is None else (kept.node,)
+    place = culprit(recording, causes[0], in_backward=False) if causes else Culprit(kept.module)
     name = f"{kept.module}.{kept.attribute}".lstrip(".")
     through = f", by way of {place.text}" if place.op else ""
     message = (
         f"the {'buffer' if kept.is_buffer else 'attribute'} {name} holds on to the step's"
         f" autograd graph{through}. Detach what you store in it"
     )
-    return Remark(place, message, (kept.node,), level)
+    return Remark(place, message, causes, level)

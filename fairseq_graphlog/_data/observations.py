@@ -27,7 +27,7 @@ class Dropped(NamedTuple):
 class Kept(NamedTuple):
     """A tensor that a module still holds after the step, with its history."""
 
-    node: int
+    node: int | None  # the op that wrote it, if that is known
     module: str
     attribute: str
     is_buffer: bool

@@ -39,7 +39,10 @@ def test_only_the_first_operand_wants_logits(position, count):
     {
         "cross entropy": (nn.Softmax(-1), cross_entropy),
         "module": (nn.Softmax(-1), lambda p: nn.CrossEntropyLoss()(input=p, target=labels())),
-        "reshaped": (nn.Softmax(-1), lambda p: cross_entropy(p[None].double().flatten(0, 1))),
+        "reshaped": (
+            nn.Softmax(-1),
+            lambda p: cross_entropy(p.unsqueeze(0).double().flatten(0, 1)),
+        ),
         "dropout": (nn.Softmax(-1), lambda p: cross_entropy(functional.dropout(p))),
         "temperature": (nn.Softmax(-1), lambda p: cross_entropy(p / 2 + 1e-8)),
         "ensemble": (nn.Softmax(-1), lambda p: cross_entropy(torch.stack([p, p / 2]).mean(0))),

@@ -9,29 +9,35 @@ from torch import Tensor, nn
 from ..._data.graph import Kind
 from ..._data.observations import Kept
 from ..compat import private
-from .probe import Probe
+from .probe import Context, Probe
 
 
 class KeptHistory(Probe):
     """Looks at the buffers, and at the plain attributes that the step found in place and read."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        buffers = context.model.buffers() if self.is_wanted() else ()
+        self._had_history = {id(each) for each in buffers if each.requires_grad}
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
-        held = [
-            (name, attribute, buffer, True)
-            for name, module in modules.items()
-            for attribute, buffer in private.buffers_of(module).items()
-        ]
-        held += [
-            (node.module, node.name, vars(modules[node.module]).get(node.name), False)
-            for node in recording.nodes
-            if node.kind is Kind.CONSTANT and node.module is not None and node.module in modules
-        ]
-        for name, attribute, tensor, is_buffer in held:
-            if isinstance(tensor, Tensor) and tensor.requires_grad and not tensor.is_leaf:
-                edge = self.context.edge_of(tensor)
-                if edge is not None:
-                    recording.observations.kept.append(Kept(edge[0], name, attribute, is_buffer))
+        for name, module in modules.items():
+            for attribute, buffer in private.buffers_of(module).items():
+                self._note(name, attribute, buffer, is_buffer=True)
+        for node in recording.nodes:
+            if node.kind is Kind.CONSTANT and node.module is not None and node.module in modules:
+                value = vars(modules[node.module]).get(node.name)
+                self._note(node.module, node.name, value, is_buffer=False)
+
+    def _note(self, module: str, attribute: str, value: object, is_buffer: bool) -> None:
+        if not isinstance(value, Tensor) or not value.requires_grad or value.is_leaf:
+            return
+        recording, edge = self.context.recording, self.context.edge_of(value)
+        writer = edge[0] if edge and recording.nodes[edge[0]].kind is Kind.OP else None
+        # A write through a view leaves no op of the buffer's own, only a history that is new.
+        if writer is not None or (is_buffer and id(value) not in self._had_history):
+            recording.observations.kept.append(Kept(writer, module, attribute, is_buffer))
