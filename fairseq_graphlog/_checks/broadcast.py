@@ -75,7 +75,7 @@ def _remarks(recording: Recording, slips: list[_Slip]) -> Iterator[Remark]:
     summed, compared = _fates(recording, slips)
     for slip in slips:
         if slip.node in summed:
-            is_unsure = slip.node in compared and any(i in turned for i, _ in slip.operands)
+            is_unsure = _may_be_meant(nodes, slip, turned, slip.node in compared)
             place = culprit(recording, slip.node, in_backward=False)
             left, right = (format_shape(_shape(nodes, edge)) for edge in slip.operands)
             message = (
@@ -83,6 +83,16 @@ def _remarks(recording: Recording, slips: list[_Slip]) -> Iterator[Remark]:
                 " loss pairs each example with every other. Give both the same shape"
             )
             yield Remark(place, message, (slip.node,), INFO if is_unsure else WARNING)
+
+
+def _may_be_meant(
+    nodes: Sequence[RecordedNode], slip: _Slip, turned: set[int], is_compared: bool
+) -> bool:
+    """With an axis added on one side, it may be a ranking, or the other side came with its own."""
+    operands = [source for source, _ in slip.operands]
+    is_same_rank = len({len(_shape(nodes, edge)) for edge in slip.operands}) == 1
+    came_so = is_same_rank and any(nodes[each].kind is Kind.INPUT for each in operands)
+    return not turned.isdisjoint(operands) and (is_compared or came_so)
 
 
 def _made_of_weights(nodes: Sequence[RecordedNode]) -> set[int]:

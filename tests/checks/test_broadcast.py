@@ -69,7 +69,7 @@ def test_a_ranking_loss_with_one_added_axis_is_only_info():
         "one tensor": lambda out, y: (out - out.T).square().mean(),
         "one tensor, squeezed": lambda out, y: (out - out.squeeze()).abs().mean(),
         "ranking": lambda out, y: ((out - out.T) * (y[:, None] - y).sign()).exp().mean(),
-        "both sides": lambda out, y: (out[:, 0, None] - y[None]).square().mean(),
+        "both sides": lambda out, y: (out[:, 0, None] - y.exp()[None]).square().mean(),
         "both, unsqueezed": lambda out, y: (out.flatten().unsqueeze(1) * y.view(1, -1)).sum(),
         "nearest": lambda out, y: (out - y).abs().min(1).values.mean(),
         "distances": lambda out, y: (out**2 + y**2 - 2 * out @ y[None]).mean(),

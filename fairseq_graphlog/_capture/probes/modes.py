@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ..._data.recording import RecordedNode
 from ..ops import Started, tensors_in
+from ..scopes.code import local_variables
 from ..scopes.models import Models
-from ..scopes.stack import ModuleCall, local_variables
+from ..scopes.stack import ModuleCall
 from .probe import Context, Probe
 
 _DROPOUT, _BATCH_NORM = "dropout", "batch norm"
