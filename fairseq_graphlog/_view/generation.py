@@ -1,8 +1,8 @@
-"""Collapses generation inside a step, such as a beam search, into one node."""
+"""Generation, such as a beam search: one node inside a training step, few outputs outside one."""
 
 from __future__ import annotations
 
-from .._data.graph import Edge, Status
+from .._data.graph import Edge, Kind, Status
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording
 from .._data.walk import nodes_under
@@ -17,6 +17,22 @@ def collapse_generation(recording: Recording) -> None:
         for node in recording.nodes:
             edges = [(replaced[s], 0) if s in replaced else (s, slot) for s, slot in node.inputs]
             node.inputs = tuple(dict.fromkeys(edges))
+
+
+def merge_results(recording: Recording, has_search: bool) -> None:
+    """Draw all `hypotheses/tokens` as one. Those of a search may have numbers in between."""
+    first: dict[tuple[str, ...], tuple[RecordedNode, dict[Edge, None]]] = {}
+    for node in recording.nodes:
+        if node.kind is Kind.OUTPUT and (has_search or len(node.path) > 1):
+            if has_search and not node.path[-1].isdigit():
+                node.path = tuple(part for part in node.path if not part.isdigit())
+            kept, edges = first.setdefault(node.path, (node, {}))
+            edges.update(dict.fromkeys(node.inputs))
+            if kept is not node:
+                kept.repeats += 1
+                node.kind, node.inputs = Kind.OP, ()  # an op in no call is not drawn
+    for kept, edges in first.values():
+        kept.inputs = tuple(edges)
 
 
 def _visit(recording: Recording, call: Call, replaced: dict[int, int]) -> None:

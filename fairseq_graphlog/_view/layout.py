@@ -20,6 +20,8 @@ def lay_out(recording: Recording) -> Box:
 
 
 class _Layout:
+    """Turns the tree of calls into the tree of boxes."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._nodes = recording.nodes
@@ -86,7 +88,7 @@ class _Layout:
             elif child.module and child.route:
                 items.append(self._module(child, child.module))
             else:
-                items += self._function(child)
+                items += self._function(child, is_method=call.module is not None)
         return items
 
     def _module(self, call: Call, name: str) -> Routed:
@@ -97,21 +99,27 @@ class _Layout:
 
     def _loop(self, call: Call) -> Box:
         items = self._items(call)
-        box = Box(f"loop x{call.passes}", BoxKind.LOOP)
+        box = Box(f"{call.name} x{call.passes}", BoxKind.LOOP)
         box.holds_model = any(holds_model(item.child) for item in items)
         box.children = self._arrange(items)
         return box
 
-    def _function(self, call: Call) -> list[Routed]:
+    def _function(self, call: Call, is_method: bool) -> list[Routed]:
         """Box a helper function, unless it is trivial or would hide modules."""
         items = self._items(call)
         is_small = len(items) < _MIN_BOX_SIZE and not call.is_unit
+        is_small = is_small and not (is_method and self._writes_weights_in(call))
         is_entry = call.module is not None or (call.through_forward and not call.is_unit)
         if is_small or is_entry or any(holds_model(item.child) for item in items):
             return items
         if len({self._is_model(item.child) for item in items}) > 1:  # it crosses into the model
             return items
         return [Routed((), Box(call.name, BoxKind.FUNCTION, [item.child for item in items]))]
+
+    def _writes_weights_in(self, call: Call) -> bool:
+        """Tell a step such as masking, which a bare `setitem` would not explain."""
+        nodes = self._nodes
+        return any(nodes[i].writes and parameters_of(nodes, i) for i in nodes_under(call))
 
     def _is_model(self, child: Child) -> bool:
         return holds_model(child) or any(self._nodes[i].module is not None for i in leaves(child))
@@ -128,7 +136,7 @@ class _Layout:
         return nest(self._nodes, self._set_bookkeeping_aside(items))
 
     def _arrange_top(self, items: list[Routed]) -> list[Child]:
-        """Put the ops around the model in `prepare` if they feed it, else in `criterion`."""
+        """Put the ops around the model in `prepare` if they feed it, else in a last box."""
         is_model = [bool(item.route) or self._is_model(item.child) for item in items]
         feeds_model = list(is_model)
         reads = dependencies(self._nodes, [item.child for item in items])
@@ -136,16 +144,32 @@ class _Layout:
             if feeds_model[position]:
                 for earlier in reads[position]:
                     feeds_model[earlier] = True
-        criterion = [item for item, feeds in zip(items, feeds_model) if not feeds]
+        rest = [item for item, feeds in zip(items, feeds_model) if not feeds]
         body = [
             item if inside or self._is_summary(item.child) else Routed((_PREPARE,), item.child)
             for item, inside, feeds in zip(items, is_model, feeds_model)
             if feeds
         ]
         children = self._arrange(body)
-        if criterion:
-            children.append(Box("criterion", BoxKind.GROUP, self._arrange(criterion)))
+        if rest:
+            label, kind = "finish", BoxKind.GROUP
+            if self._has_loss(rest):
+                label = "criterion"
+            elif all(map(self._is_bookkeeping, rest)):
+                label, kind, _ = _BOOKKEEPING
+            children.append(Box(label, kind, self._arrange(rest)))
         return children
+
+    def _has_loss(self, rest: list[Routed]) -> bool:
+        """Tell whether a loss was differentiated or named, or else whether it could have been."""
+        recording = self._recording
+        if recording.losses or any(
+            node.kind is Kind.OUTPUT and node.path == ("loss",) for node in self._nodes
+        ):
+            return True
+        ended_early = recording.failure is not None or recording.cut_short_at is not None
+        ops = (self._nodes[index] for item in rest for index in leaves(item.child))
+        return any(op.tracked and (ended_early or op.shapes == ((),)) for op in ops)
 
     def _is_summary(self, child: Child) -> bool:
         return isinstance(child, int) and self._nodes[child].is_summary

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import collections
-from typing import Hashable, Sequence, Union
+from typing import Sequence
 
 from .._data.graph import Kind
 from .._data.metrics import merge_into
 from .._data.recording import Call, Recording
 from .._data.walk import nodes_under, parameters_of
+from .generation import merge_results
+from .passes import MIN_PASSES, NO_WEIGHTS, Item, Passes, Token, matched
 from .way_back import draw_ways_back
 
-_Item = Union[Call, int]
-
-_MIN_PASSES = 3
 # Up to this length only a recurrence folds, and only if that suggests no path that was not there.
+# A search, which feeds the model its own output with autograd off, folds from two passes up.
 _SHORT_LOOP = 8
-_NOTHING: frozenset[Hashable] = frozenset()
 
 
 def fold_loops(recording: Recording) -> None:
     folder = _Folder(recording)
     folder.visit(recording.root)
     draw_ways_back(recording, folder.redirect_edges())
+    merge_results(recording, folder.has_search)
 
 
 class _Folder:
@@ -32,14 +32,18 @@ class _Folder:
         self._recording = recording
         self._nodes = recording.nodes
         self._merged_into: dict[int, int] = {}
-        self._weights: dict[_Item, frozenset[Hashable]] = {}
-        self._members: dict[int, list[int]] = {}  # the ops that a folded node stands for
+        self._tokens: dict[Item, Token] = {}
+        # The later ops that a folded node stands for.
+        self._members: dict[int, list[int]] = collections.defaultdict(list)
+        self._is_inference = not any(node.tracked and node.kind is Kind.OP for node in self._nodes)
+        self.has_search = False
 
-    def visit(self, call: Call) -> None:
+    def visit(self, call: Call, in_forward: bool = False) -> None:
+        in_forward |= call.module is not None and call.through_forward
         for child in call.children:
             if isinstance(child, Call):
-                self.visit(child)
-        call.children = self._fold(call.children)
+                self.visit(child, in_forward)
+        call.children = self._fold(call.children, None if in_forward else call.name.strip("_"))
 
     def redirect_edges(self) -> dict[int, list[int]]:
         """Point each edge at the first pass. Return the outputs that each op hands to itself."""
@@ -70,94 +74,58 @@ class _Folder:
             index = self._merged_into[index]
         return index
 
-    def _weights_of(self, item: _Item) -> frozenset[Hashable]:
-        """Return the outermost modules, and the parameters, that an item uses."""
-        weights = self._weights.get(item)
-        if weights is None:
+    def _token(self, item: Item) -> Token:
+        token = self._tokens.get(item)
+        if token is None:
             if isinstance(item, int):
-                weights = frozenset(parameters_of(self._nodes, item)) or _NOTHING
+                weights = frozenset(parameters_of(self._nodes, item)) or NO_WEIGHTS
+                token = self._nodes[item].site, weights
             elif item.module is not None:
-                weights = frozenset([item.module])
+                token = item.site, frozenset([item.module])
             else:
-                weights = _NOTHING.union(*map(self._weights_of, item.children))
-            self._weights[item] = weights
-        return weights
+                inside = (self._token(each)[1] for each in item.children)
+                token = item.site, NO_WEIGHTS.union(*inside)
+            self._tokens[item] = token
+        return token
 
-    def _token(self, item: _Item) -> Hashable:
-        site = self._nodes[item].site if isinstance(item, int) else item.site
-        return site, self._weights_of(item)
-
-    def _fold(self, items: list[_Item]) -> list[_Item]:
-        if len(items) < _MIN_PASSES:
+    def _fold(self, items: list[Item], driver: str | None = None) -> list[Item]:
+        """`driver` is the name of the function that these ran in, if that is outside `forward`."""
+        may_search = driver is not None and self._is_inference
+        if len(items) < (2 if may_search else MIN_PASSES):
             return items
-        tokens = [self._token(item) for item in items]
-        recurs_at: list[int | None] = [None] * len(items)
-        next_seen: dict[Hashable, int] = {}
-        for position in reversed(range(len(items))):
-            recurs_at[position] = next_seen.get(tokens[position])
-            next_seen[tokens[position]] = position
-        if len(next_seen) == len(items):
+        nodes = self._nodes
+        sites = {nodes[item].site if isinstance(item, int) else item.site for item in items}
+        if len(sites) == len(items):
             return items
-        folded: list[_Item] = []
+        tokens = [*map(self._token, items)]
+        finder = Passes(tokens)
+        folded: list[Item] = []
         position = 0
         while position < len(items):
-            bounds = self._find_passes(items, tokens, recurs_at, position)
-            if len(bounds) <= _MIN_PASSES:
+            bounds = finder.starting_at(position, may_be_two=may_search)
+            if not bounds:
                 folded.append(items[position])
                 position += 1
                 continue
             passes = [self._fold(items[start:end]) for start, end in zip(bounds, bounds[1:])]
-            is_long = len(passes) > _SHORT_LOOP
-            if is_long or (not self._are_separate_uses(passes) and self._adds_no_path(passes)):
+            runs_model = bool(finder.weights(position, bounds[-1]))
+            is_search = may_search and runs_model
+            if len(passes) > _SHORT_LOOP or (
+                not self._are_separate_uses(passes) and (is_search or self._adds_no_path(passes))
+            ):
+                name = f"{driver} loop" if driver and runs_model else "loop"
                 site = hash((tokens[position], "loop"))
-                folded.append(Call("loop", site, self._merge(passes), passes=len(passes)))
+                folded.append(Call(name, site, self._merge(passes), passes=len(passes)))
+                self.has_search |= is_search
             else:
                 folded += [item for each in passes for item in each]
             position = bounds[-1]
         return folded
 
-    def _find_passes(
-        self, items: list[_Item], tokens: list[Hashable], recurs_at: list[int | None], first: int
-    ) -> list[int]:
-        """Return where each pass of a loop that begins at `first` starts, and where it ends."""
-        bounds = [first]
-        second = recurs_at[first]
-        if second is None or recurs_at[second] is None:
-            return bounds
-        common = widest = _NOTHING
-        while (end := recurs_at[bounds[-1]]) is not None:
-            weights = _NOTHING.union(*map(self._weights_of, items[bounds[-1] : end]))
-            if len(bounds) == 1:
-                common = widest = weights
-            elif weights != widest:
-                # A pass may skip or add a step, but other weights make another layer.
-                if not (common & weights and (weights <= widest or weights >= widest)):
-                    break
-                common, widest = common & weights, widest | weights
-            bounds.append(end)
-        # Nothing marks the end of the last pass: it goes on while its ops are the loop's.
-        while len(bounds) >= _MIN_PASSES:
-            known = set(tokens[first : bounds[-1]])
-            end = bounds[-1] + 1
-            while end < len(items) and tokens[end] in known and tokens[end] != tokens[first]:
-                end += 1
-            if common <= _NOTHING.union(*map(self._weights_of, items[bounds[-1] : end])):
-                return [*bounds, end]
-            bounds.pop()
-        return [first]
+    def _match(self, passes: Sequence[Sequence[Item]]) -> list[list[Item]]:
+        return matched([[(self._token(item), item) for item in each] for each in passes])
 
-    def _match(self, passes: Sequence[Sequence[_Item]]) -> list[list[_Item]]:
-        """Group the items that are the same step of different passes."""
-        steps: dict[Hashable, list[_Item]] = {}
-        for each in passes:
-            seen: collections.Counter[Hashable] = collections.Counter()
-            for item in each:
-                token = self._token(item)
-                steps.setdefault((token, seen[token]), []).append(item)
-                seen[token] += 1
-        return list(steps.values())
-
-    def _merge(self, passes: Sequence[Sequence[_Item]]) -> list[_Item]:
+    def _merge(self, passes: Sequence[Sequence[Item]]) -> list[Item]:
         merged = []
         for first, *others in self._match(passes):
             if isinstance(first, Call):
@@ -174,18 +142,19 @@ class _Folder:
     def _absorb(self, index: int, other_index: int) -> None:
         node, other = self._nodes[index], self._nodes[other_index]
         self._merged_into[other_index] = index
-        members = self._members.setdefault(index, [])
-        members += [other_index, *self._members.pop(other_index, ())]
+        members = self._members[index]
+        members.append(other_index)
+        members += self._members.pop(other_index, ())
         node.repeats += other.repeats
         merge_into(node.metrics, other.metrics, self._recording.metrics)
         node.uncounted |= other.uncounted
         node.inferred |= other.inferred
         if other.causes:
             node.causes = tuple(dict.fromkeys(node.causes + other.causes))
-        if other.status.rank > node.status.rank:
+        if other.status is not node.status and other.status.rank > node.status.rank:
             node.status = other.status
 
-    def _steps(self, passes: Sequence[Sequence[_Item]]) -> list[list[int]]:
+    def _steps(self, passes: Sequence[Sequence[Item]]) -> list[list[int]]:
         """Return the ops that each node of the folded loop would stand for."""
         steps = []
         for same in self._match(passes):
@@ -197,7 +166,7 @@ class _Folder:
                 steps.append(ops + [m for index in ops for m in self._members.get(index, ())])
         return steps
 
-    def _are_separate_uses(self, passes: Sequence[Sequence[_Item]]) -> bool:
+    def _are_separate_uses(self, passes: Sequence[Sequence[Item]]) -> bool:
         """Tell whether the passes apply weights, but never to what an earlier pass's made."""
         first_pass: dict[int, int] = {}  # for each op, the first pass whose weights led to it
         for number, each in enumerate(passes):
@@ -213,7 +182,7 @@ class _Folder:
                     first_pass[index] = min(origins)
         return bool(first_pass)
 
-    def _adds_no_path(self, passes: Sequence[Sequence[_Item]]) -> bool:
+    def _adds_no_path(self, passes: Sequence[Sequence[Item]]) -> bool:
         """Tell whether each reader of the loop would keep exactly the sources that it has."""
         nodes = self._nodes
         consumers = self._recording.consumers

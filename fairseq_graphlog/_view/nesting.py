@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import heapq
+import itertools
 from dataclasses import dataclass, field
 from typing import Sequence
 
@@ -13,9 +14,13 @@ from .boxes import Box, Child, Routed, Waypoint, holds_model, leaves
 
 @dataclass(eq=False, **SLOTS)
 class _Group:
+    """The children that will share a box, or one child on its own."""
+
     waypoint: Waypoint | None
     members: list[int] = field(default_factory=list)
     feeds: set[_Group] = field(default_factory=set)
+    bit: int = 0  # its own, if later children may join it
+    upstream: int = 0  # the bits of the groups that lead to it
 
 
 def dependencies(nodes: Sequence[Node], children: Sequence[Child]) -> list[set[int]]:
@@ -52,36 +57,39 @@ def nest(nodes: Sequence[Node], items: list[Routed]) -> list[Child]:
 
 
 def _gather(items: list[Routed], reads: list[set[int]]) -> list[_Group]:
+    """Let each child join the latest box of its route, unless a path would leave and re-enter."""
     groups: list[_Group] = []
     group_of: list[_Group] = []
     latest: dict[str, _Group] = {}
+    wanted = {route[0].label for route, _ in items if route}
+    bits = (1 << number for number in itertools.count())
     for position, (route, child) in enumerate(items):
         sources = {group_of[each] for each in reads[position]}
         group = latest.get(route[0].label) if route else None
-        if group is None or _leads_to(group, sources - {group}):
+        if group is None or any(each.upstream & group.bit for each in sources):
             group = _Group(route[0] if route else None)
             groups.append(group)
             if route:
-                latest[route[0].label] = group
-            elif isinstance(child, Box) and child.kind is BoxKind.MODULE:
-                latest[child.label] = group  # a head that is called later may join its owner
+                latest[route[0].label], group.bit = group, next(bits)
+            elif isinstance(child, Box) and child.kind is BoxKind.MODULE and child.label in wanted:
+                # A head that is called later may join its owner.
+                latest[child.label], group.bit = group, next(bits)
         group.members.append(position)
         group_of.append(group)
-        for source in sources - {group}:
-            source.feeds.add(group)
+        for source in sources:
+            if source is not group:
+                source.feeds.add(group)
+                _pass_down(group, source.upstream | source.bit)
     return groups
 
 
-def _leads_to(start: _Group, targets: set[_Group]) -> bool:
-    visited = {start}
-    pending = [start] if targets else []
+def _pass_down(start: _Group, upstream: int) -> None:
+    pending = [start]
     while pending:
-        fresh = pending.pop().feeds - visited
-        if not fresh.isdisjoint(targets):
-            return True
-        visited |= fresh
-        pending += fresh
-    return False
+        group = pending.pop()
+        if upstream & ~group.upstream:
+            group.upstream |= upstream
+            pending += group.feeds
 
 
 def _keep_whole(items: list[Routed], waypoint: Waypoint) -> list[Routed]:
