@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib as _importlib
-import sys as _sys
 import typing as _typing
+
+from ._trainers.fairseq import arrival as _arrival
 
 if _typing.TYPE_CHECKING:
     from ._api import add_graph, record, trace
@@ -36,5 +37,4 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-if _sys.modules.get("fairseq") is not None:
-    _importlib.import_module("._trainers.fairseq.install", __name__).install()
+_arrival.install_with_fairseq()

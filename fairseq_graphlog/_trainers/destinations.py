@@ -11,6 +11,7 @@ from tensorboardX import SummaryWriter
 from .._data.graph import GraphData, Kind
 from .._log import logger
 from .._reports import files
+from .._reports.events.reading import last_graph_step
 from .._reports.events.writing import write_graph
 from .schedule import Look
 
@@ -34,10 +35,14 @@ class TensorBoardRun:
         self.place = f"under {logdir}"
         self._folder, self._logdir = folder, logdir
         self._writer = writer or (lambda: new_writer(folder))
-        self._last_step = -1
+        self._last_step: int | None = None
 
     def write(self, graph: GraphData, look: Look) -> None:
-        # TensorBoard replaces a run's graph only with one at a higher step.
+        # TensorBoard replaces a run's graph only with one at a higher step, also
+        # where an earlier job wrote it.
+        if self._last_step is None:
+            earlier = last_graph_step(self._folder)
+            self._last_step = -1 if earlier is None else earlier
         step = max(look.update, self._last_step + 1)
         with self._writer() as writer:
             write_graph(writer, graph, step, as_run_graph=look.is_default, tag=look.tag)

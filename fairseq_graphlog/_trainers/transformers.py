@@ -1,0 +1,95 @@
+"""What transformers' `Trainer` knows of a step, and where it logs.
+
+Its callbacks see neither the batch nor an exception, so `training_step` is shadowed instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from typing import Any, Callable
+
+try:
+    from transformers import Trainer, TrainerCallback
+    from transformers.integrations import TensorBoardCallback, WandbCallback
+except ImportError as error:
+    raise ImportError(
+        f"GraphLogCallback needs transformers: pip install 'transformers[torch]' ({error})"
+    ) from error
+
+from .._capture.containers import find_tensors
+from .._capture.settings import Settings
+from .destinations import Destination, TensorBoardRun, WandbRun
+from .guarded import replaced, warning_instead
+from .optimizers import trusted_optimizers
+from .step_logger import StepLogger
+
+__all__ = ["TrainHook", "TrainerCallback", "hook_for_caller"]
+
+
+def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
+    """Return a hook for the trainer that is calling back, which does not say who it is."""
+    with warning_instead("record the graph"):
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+                return TrainHook(trainer, StepLogger(_destinations(trainer), at))
+        raise TypeError("the callback was not called by a transformers.Trainer")
+    return None
+
+
+class TrainHook:
+    """Stands in for `training_step` from the beginning of a step to its end."""
+
+    def __init__(self, trainer: Any, steps: StepLogger) -> None:
+        self._trainer, self._steps = trainer, steps
+        self._shadow = contextlib.ExitStack()
+
+    def begin_step(self, update: int) -> None:
+        self.end_step()
+        self._steps.schedule.begin_step(update)
+        shadow = functools.partial(self._training_step, self._trainer.training_step)
+        self._shadow.enter_context(replaced(self._trainer, "training_step", shadow))
+
+    def end_step(self) -> None:
+        self._shadow.close()
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        step = functools.partial(original, *args, **kwargs)
+        try:
+            look = self._steps.schedule.due()
+            if look is None:
+                return step()
+            settings = functools.partial(self._settings, step)
+            return self._steps.run(self._trainer.model, settings, look, step)
+        except BaseException as error:
+            self.end_step()  # no callback will come
+            self._steps.explain(error)
+            raise
+
+    def _settings(self, step: functools.partial[Any]) -> Settings:
+        trainer = self._trainer
+        batch = step.args[1] if step.args[1:] else step.keywords["inputs"]
+        inputs = find_tensors(dict(batch))  # now, since the loss may take the labels out
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        optimizers = () if is_sharded else [trainer.optimizer]
+        return Settings(
+            inputs=lambda: inputs, optimizers=trusted_optimizers(optimizers, trainer.model)
+        )
+
+
+def _destinations(trainer: Any) -> list[Destination]:
+    callbacks = trainer.callback_handler.callbacks
+    writers = [each.tb_writer for each in callbacks if isinstance(each, TensorBoardCallback)]
+    writer = next(filter(None, writers), None)
+    if writer is None:
+        folder = os.path.abspath(os.path.join(trainer.args.output_dir, "tensorboard"))
+        destinations: list[Destination] = [TensorBoardRun(folder, folder)]
+    else:
+        folder = str(writer._get_file_writer().get_logdir())
+        destinations = [TensorBoardRun(folder, folder, lambda: contextlib.nullcontext(writer))]
+    if any(isinstance(each, WandbCallback) for each in callbacks):
+        destinations.append(WandbRun(lambda: sys.modules["wandb"].run))
+    return destinations
