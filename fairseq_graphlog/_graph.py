@@ -11,6 +11,8 @@ from ._data.findings import Finding
 from ._data.graph import GraphData
 from ._log import logger
 from ._reports import files
+from ._reports.diff import Change, changes, moved_numbers
+from ._reports.events import writing
 from ._reports.events.reading import read_graph
 from ._reports.modules import ModuleRecord, module_records
 from ._reports.picture import dot
@@ -38,8 +40,6 @@ class Graph:
 
     def write(self, writer: Any, tag: str | None = None, step: int = 0) -> None:
         """Write to torch's or tensorboardX's SummaryWriter: as the run's graph, or under `tag`."""
-        from ._reports.events import writing  # tensorboardX imports torch
-
         writing.check_destination(writer, tag, step)
         writing.write_graph(writer, self._data, step, as_run_graph=tag is None, tag=tag)
 
@@ -52,6 +52,16 @@ class Graph:
     ) -> None:
         """Write a picture, a page or the numbers, as the file's extension says."""
         files.save(self._data, Path(path), _checked_depth(depth), module)
+
+    def diff(self, other: Graph, *, numbers: bool = False) -> tuple[Change, ...]:
+        """Return what changed from this graph to the other, as frozen records; () if nothing.
+
+        `numbers` adds the modules whose outputs, weights or gradients moved most.
+        """
+        if not isinstance(other, Graph):
+            raise TypeError(f"other must be a Graph, as load returns, not {type(other).__name__}")
+        moved = moved_numbers(self._data, other._data) if numbers else []
+        return (*changes(self._data, other._data), *moved)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self._data,)
@@ -70,6 +80,8 @@ class Graph:
 
 def load(path: str | os.PathLike[str], step: int | None = None, tag: str | None = None) -> Graph:
     """Read the newest graph of a folder or an event file, or that of this step or tag."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be a folder or an event file, not {type(path).__name__}")
     return Graph(read_graph(Path(path), step, tag))
 
 

@@ -21,6 +21,7 @@ except ImportError as error:
     ) from error
 
 from .._capture.containers import find_tensors
+from .._capture.scopes.stack import local_variables
 from .._capture.settings import Settings
 from .destinations import Destination, TensorBoardRun, WandbRun
 from .guarded import replaced, warning_instead
@@ -34,7 +35,7 @@ def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
     """Return a hook for the trainer that is calling back, which does not say who it is."""
     with warning_instead("record the graph"):
         for frame, _ in traceback.walk_stack(sys._getframe()):
-            if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            if isinstance(trainer := local_variables(frame).get("self"), Trainer):
                 return TrainHook(trainer, StepLogger(_destinations(trainer), at))
         raise TypeError("the callback was not called by a transformers.Trainer")
     return None

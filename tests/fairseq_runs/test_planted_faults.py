@@ -1,5 +1,7 @@
 """Faults planted in a real fairseq model, through a user's own --user-dir."""
 
+import re
+
 import pytest
 
 from tests.support.events import run_graphs, summaries
@@ -107,5 +109,5 @@ def test_a_criterions_own_weights_are_drawn_but_not_counted_as_the_models(fairse
     run = fairseq.train("lstm", *fairseq.own_model[:2], "--criterion", "tempered", "--log-graph")
     run.succeeded()
     assert run.graph.parameters["criterion.temperature"] in run.graph.upstream("output/loss")
-    count = summaries(run.logdir, "text")["graph"].decode().split()[0]
+    count = re.search(r"([\d,]+) parameters", summaries(run.logdir, "text")["graph"].decode())[1]
     assert f"num. shared model params: {count} " in run.log

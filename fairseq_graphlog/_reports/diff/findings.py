@@ -1,0 +1,37 @@
+"""Findings that came or went."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ..._data.findings import Finding
+from ..._data.graph import Status
+from .changes import Change, is_number
+from .pair import Pair, Side
+
+_FIRST_KINDS = frozenset(each.value for each in Status)  # release 0.1 looked for no others
+
+
+def compare(pair: Pair) -> Iterator[Change]:
+    for side, other, verb in (
+        (pair.after, pair.before, "new finding"),
+        (pair.before, pair.after, "finding gone"),
+    ):
+        known = set(map(_key, other.graph.findings))
+        for finding in side.graph.findings:
+            if _key(finding) not in known and _could_be_found(pair, other, finding):
+                yield Change(finding.module, f"{verb} ({finding.kind}): {finding.message}")
+
+
+def _key(finding: Finding) -> tuple[str, ...]:
+    """Lines move, wording changes, and LayerDrop decides which layer is named first."""
+    place = (part for part in finding.module.split(".") if not is_number(part))
+    return finding.kind, finding.op, *place
+
+
+def _could_be_found(pair: Pair, other: Side, finding: Finding) -> bool:
+    if finding.kind == Status.NOT_RUN.value and pair.skipped_layers:
+        return False
+    if other.is_old and finding.kind not in _FIRST_KINDS:
+        return False
+    return finding.module not in other.skipped_layers
