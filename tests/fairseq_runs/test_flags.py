@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support import docs, zoo
+from tests.support import docs, offline, zoo
 from tests.support.events import only_graph, read_events, run_graphs, summaries
 from tests.support.runs import CHECKOUT, PLUGIN, command
 
@@ -146,6 +146,41 @@ def test_a_bad_log_graph_at_is_refused_before_training(fairseq, text):
     assert "takes numbers of updates from 0 up" in run.log
     assert "Traceback" not in run.log
     assert "weights" not in run.facts
+
+
+def test_a_comma_between_thousands_is_refused(fairseq):
+    run = fairseq.train("transformer", *PLUGIN, "--log-graph-at", "10,000")
+    assert run.status != 0
+    assert "in '10,000' a comma or a space would start a new number" in run.log
+    assert "weights" not in run.facts
+
+
+def test_a_launcher_may_import_the_plugin_before_fairseq(fairseq):
+    folder = fairseq.new_folder()
+    code = (
+        "import sys\n"
+        "import fairseq_graphlog; assert 'fairseq' not in sys.modules\n"
+        "from fairseq_cli.train import cli_main\n"
+        "assert 'graphlog' not in repr((sys.meta_path, sys.modules['fairseq'].__loader__))\n"
+        "cli_main()"
+    )
+    args = [*fairseq.arguments("transformer", folder), "--log-graph"]
+    assert_translation_graph(command("python", "-c", code, *args, folder=folder).succeeded().graph)
+
+
+def test_wandb_gets_the_page_and_the_findings_and_keeps_the_scalars(fairseq):
+    pytest.importorskip("wandb")
+    folder = fairseq.new_folder()
+    args = [*fairseq.own_model, "--log-graph", "--wandb-project", "test"]
+    env = {"FAULT": "detach", **offline.environment(folder)}
+    args = [*fairseq.arguments("transformer", folder), *args]
+    env["PYTHONPATH"] = str(CHECKOUT)
+    run = command("fairseq-train", *args, env=env, folder=folder).succeeded()
+    (warning,) = run.warnings
+    (page,), (findings,) = offline.pages(folder), offline.tables(folder)
+    assert "AdaptedModel" in page
+    assert [row["message"] for row in findings] == [warning]
+    assert {"graph/page", "graph/findings", "train_inner/loss"} <= offline.logged_keys(folder)
 
 
 def test_log_graph_at_under_hydra(fairseq):

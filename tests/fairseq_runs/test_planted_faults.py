@@ -27,7 +27,7 @@ def test_a_lost_gradient_is_reported_once_with_its_line(fairseq, fault, start, o
     run = fairseq.planted(fault, "--log-graph").succeeded()
     (warning,) = run.warnings
     assert warning.startswith(start)
-    assert warning.endswith(f"{op} at {planted_line(fault)}")
+    assert f"{op} at {planted_line(fault)}. " in warning
     status = "zero gradient" if fault == "zero" else "no gradient"
     assert run.graph.scope("adapter/down") <= run.graph.with_status(status)
     assert run.graph.text("adapter/down/linear", "_XlaCluster") == status

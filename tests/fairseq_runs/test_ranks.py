@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.events import run_graphs
+from tests.support.events import run_graphs, summaries
 from tests.support.runs import CHECKOUT, PLUGIN, command, planted_line
 
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(CHECKOUT)}
@@ -80,3 +80,20 @@ def test_a_rank_other_than_the_master_reports_its_nan(fairseq):
     run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, "--log-graph", env=env)
     assert run.status != 0
     assert any(planted_line("forward nan") in warning for warning in run.warnings)
+
+
+@pytest.mark.full
+def test_ranks_whose_gradients_differ_are_not_said_to_have_a_nan(fairseq):
+    env = {"FAULT": "unequal ranks", "FAULT_AT": "1", "FAULT_RANK": "1"}
+    run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, "--log-graph", env=env)
+    assert "gradients are inconsistent between workers" in run.log
+    assert run.warnings == []
+
+
+@pytest.mark.full
+def test_the_next_update_stands_in_for_one_that_ran_out_of_memory(fairseq):
+    env = {"FAULT": "oom", "FAULT_AT": "1", "FAULT_RANK": "0"}
+    flags = ["--log-graph-at", "1", "--max-update", "4"]
+    run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, *flags, env=env).succeeded()
+    assert sorted(summaries(run.logdir, "graph_run_metadata")) == ["out_of_memory_1", "update_2"]
+    assert "output/loss" in run.graph.downstream("input/src_tokens")

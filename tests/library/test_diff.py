@@ -129,7 +129,10 @@ def lines(before, after, **options):
 CHANGES = [
     ({"layers": 5}, "layers.3: added: Layer with 1,920 parameters; likewise in layers.4"),
     ({"layers": 2}, "layers.2: removed: Layer with 1,920 parameters"),
-    ({"activation": functional.gelu}, "layers.0: `gelu` in place of `relu`; likewise in layers.1-2"),
+    (
+        {"activation": functional.gelu},
+        "layers.0: `gelu` in place of `relu`; likewise in layers.1-2",
+    ),
     (
         {"dropout": 0.3},
         "layers.0.dropout: `dropout` has p 0.1 -> 0.3; likewise in layers.1-2.dropout",
@@ -187,8 +190,8 @@ def called(model, *more):
 
 def test_a_module_that_is_shared_and_one_that_no_longer_runs():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
-    apart, shared = (nn.Sequential(first, nn.Tanh(), each) for each in (second, first))
-    assert lines(called(apart), called(shared))[-1] == "2: is now tied to 0"
+    apart, shared = (nn.Sequential(first, nn.Sequential(each)) for each in (second, first))
+    assert lines(called(apart), called(shared)) == ["1.0: is now tied to 0"]
     assert "cell: no longer runs" in lines(graph_of(), graph_of(recurrent=False))
 
 

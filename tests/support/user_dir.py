@@ -68,6 +68,8 @@ class Adapter(nn.Module):
             h = h * 60000 * 60000
         elif fault == "oom" and is_first:
             raise RuntimeError("CUDA out of memory")
+        elif fault == "unequal ranks":
+            _make_this_ranks_norm_differ()
         elif fault == "interrupt":
             raise KeyboardInterrupt
         result = self.up(h)  # unused
@@ -158,6 +160,13 @@ def _fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (64_000, 64_000))
 
 
+def _make_this_ranks_norm_differ():
+    from fairseq.trainer import Trainer
+
+    original = Trainer.clip_grad_norm
+    Trainer.clip_grad_norm = lambda self, limit: original(self, limit) + 1
+
+
 def _empty_the_first_batch():
     from fairseq.trainer import Trainer
 
@@ -173,6 +182,8 @@ def _empty_the_first_batch():
 
 if "BREAK" in os.environ:
     _break(os.environ["BREAK"])
+if "CPU_AMP" in os.environ:  # torch switches CUDA's scaler off where there is no GPU
+    torch.cuda.amp.GradScaler = lambda **options: torch.amp.GradScaler("cpu", **options)
 if FAULT == "full disk":
     _fill_the_disk()
 if FAULT == "empty batch":
