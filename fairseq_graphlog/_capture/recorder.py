@@ -264,7 +264,9 @@ class Recorder:
         if is_complete and self._settings.outputs is not None:
             self._results = []
             self._note_results(self._settings.outputs(), self.stack.top)
-        elif is_complete and not (self._results or recording.losses or self._origins.batch_is_named):
+        elif is_complete and not (
+            self._results or recording.losses or self._origins.batch_is_named
+        ):
             self._note_results(self._unread_variables(), self.stack.top)
         self.stack.unwind(0)
         recording.losses = recording.losses or (self._graded if self._settings.is_real_step else [])
@@ -381,7 +383,7 @@ class Recorder:
             if not ((is_listed and tensor.requires_grad) or shards.is_flat(tensor)):
                 started.edges.append(self._origins.read(tensor, started.place))
         count = self.op_count
-        self.after_op(started, started.tensors, {}, outputs)
+        self.after_op(started, () if started.op.is_custom else args, {}, outputs)
         node = self.recording.nodes[-1]
         if is_listed and node.block is None and self.op_count > count:
             node.block = Block(node.op, node.source, node.location, True, differentiable=True)

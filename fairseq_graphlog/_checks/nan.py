@@ -7,7 +7,8 @@ from typing import Iterable, Iterator, NamedTuple
 from .._data.findings import Diagnosis
 from .._data.graph import Kind
 from .._data.recording import Condition, Recording, Role
-from .divergence import divergence, magnitudes
+from .._data.walk import parameters_of
+from .divergence import divergence, input_size
 from .wording import Culprit, culprit, diagnosis
 
 _WORDS = {Condition.NAN: "a NaN", Condition.INFINITE: "an infinity"}
@@ -24,17 +25,26 @@ class _Origin(NamedTuple):
     node: int
     place: Culprit
     message: str
+    condition: Condition
     may_be_overflow: bool = True
+    in_backward: bool = False
 
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
     origin = _origin(recording)
-    if origin is None or (origin.may_be_overflow and recording.overflow_is_absorbed):
+    if origin is None:
         return
-    nodes = recording.nodes
-    message = origin.message + magnitudes(recording, origin.node)
-    if (growth := divergence(recording, origin.node)) and origin.may_be_overflow:
-        message = f"the run diverged: {growth}. Then {message}. Try a lower learning rate"
+    nodes, message = recording.nodes, origin.message
+    growth = divergence(recording, origin.node, origin.in_backward)
+    if recording.overflow_is_absorbed and (origin.may_be_overflow or growth):
+        return
+    if growth and nodes[origin.node].kind is Kind.OP:
+        what = _WORDS[origin.condition]
+        message = (
+            f"the run diverged: {growth}, until {origin.place.text} makes {what} in the "
+            f"{'backward' if origin.in_backward else 'forward'} pass. Try a lower learning rate, "
+            "a warm-up or gradient clipping"
+        )
     victims = [
         index
         for index, node in enumerate(nodes)
@@ -96,24 +106,29 @@ def _in_forward(recording: Recording, index: int, condition: Condition) -> _Orig
         place = culprit(recording, reader, in_backward=False)
         name = node.parameter or "/".join(node.path) or node.name
         message = f"the {node.op} {name} already held {what} when {place.text} read it"
-        return _Origin(index, place, message, may_be_overflow=False)
+        return _Origin(index, place, message, condition, may_be_overflow=False)
     place = culprit(recording, index, in_backward=False)
     if node.role is Role.UNINITIALISED:
         message = f"{place.text} left {what} in memory that was never written"
-        return _Origin(index, place, message, may_be_overflow=False)
+        return _Origin(index, place, message, condition, may_be_overflow=False)
     operands = (source for source, _ in node.inputs)
     infinity = _first_spoiled(recording, operands, Condition.INFINITE)
     if condition is Condition.NAN and infinity is not None:
         maker = culprit(recording, infinity, in_backward=False).text
         message = f"{place.text} made a NaN in the forward pass, from the infinity of {maker}"
         is_mask = recording.nodes[infinity].op in _FILLS
-        return _Origin(index, place, message + magnitudes(recording, infinity), not is_mask)
+        return _Origin(index, place, message + _sizes(recording, infinity), condition, not is_mask)
     message = f"{place.text} made {what} from clean inputs in the forward pass"
-    # An op of many steps, such as attention, can overflow inside and hand out only the NaN.
-    is_large = condition is Condition.INFINITE or bool(divergence(recording, index))
-    return _Origin(
-        index, place, message, is_large or ("float16" in node.dtypes and len(node.inputs) > 2)
-    )
+    # An op with weights, such as attention, can overflow inside and hand out only the NaN.
+    is_half = "float16" in node.dtypes and bool(parameters_of(recording.nodes, index))
+    may_be_overflow = condition is Condition.INFINITE or is_half
+    return _Origin(index, place, message + _sizes(recording, index), condition, may_be_overflow)
+
+
+def _sizes(recording: Recording, index: int) -> str:
+    node, size = recording.nodes[index], input_size(recording, index)
+    limit = "; float16 ends at 65504" if "float16" in node.dtypes else ""
+    return "" if size is None else f" (its inputs reach {size:.3g}{limit})"
 
 
 def _in_backward(recording: Recording, condition: Condition) -> _Origin:
@@ -137,7 +152,10 @@ def _in_backward(recording: Recording, condition: Condition) -> _Origin:
         if infinity is not None:
             maker = culprit(recording, infinity).text
             message = f"{place.text} made a NaN in the backward pass, from the infinity of {maker}"
-    return _Origin(index, place, message)
+            return _Origin(
+                index, place, message + _sizes(recording, infinity), condition, True, True
+            )
+    return _Origin(index, place, message + _sizes(recording, index), condition, in_backward=True)
 
 
 def _first_in_backward(recording: Recording, condition: Condition) -> int | None:

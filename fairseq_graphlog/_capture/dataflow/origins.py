@@ -299,7 +299,7 @@ class Origins:
         entry = self._catch_up(tensor, entry, version, place)
         # A kernel that fills an empty tensor hides its inputs, but autograd knows them.
         hidden = self._not_upstream(self.differentiated_from(grad_fn, place), entry.edge[0])
-        if hidden:
+        if hidden and not wrappers.only_passes_on(grad_fn):
             kernel = self._producers.add_op(node.block.name, [entry.edge, *hidden], place)
             kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
             kernel.source, kernel.location = node.block.source, node.block.location

@@ -42,6 +42,7 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
 
 def _is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    is_standard |= os.path.basename(file) == "typing_extensions.py"  # its `deprecated`
     return is_standard or file.startswith(_LIBRARY_FOLDERS)
 
 
@@ -64,6 +65,7 @@ class Code:
         self.name = code.co_name
         self.is_machinery = wrappers.is_machinery(code.co_filename)
         self.is_library = self.is_machinery or _is_library(code.co_filename)
+        self.is_decorator = not code.co_argcount and bool(code.co_flags & inspect.CO_VARARGS)
         self.is_resumable = bool(code.co_flags & _RESUMABLE)
         self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
         first = code.co_varnames[0] if code.co_argcount else None

@@ -66,7 +66,7 @@ class StackFrame:
         self.in_optimizer: bool = parent is not None and parent.in_optimizer and code.is_library
         # Sharding and its kin, down to the next module or to the user's code.
         self.in_machinery: bool = code.is_machinery or (
-            parent is not None and parent.in_machinery and code.is_library
+            parent is not None and parent.in_machinery and (code.is_library or code.is_decorator)
         )
         # The nearest caller outside torch. Not `self`: a cycle would keep the frame alive.
         self.user: StackFrame | None = parent.own_code() if parent else None
@@ -183,8 +183,6 @@ class CallStack:
                 self._enter_module(place, receiver, receiver)
                 return
             place.owner.is_starting &= code.name in _CALL_WRAPPERS
-        elif place.in_machinery:
-            return
         elif isinstance(receiver, BackwardCFunction):
             self._enter_function(place, function_name(receiver))
             return
@@ -211,9 +209,11 @@ class CallStack:
         self.module_calls.append(place.owner)
 
     def _enter_function(self, place: StackFrame, name: str) -> None:
-        self._open(place, Call(name, is_unit=True))
+        if not place.in_machinery:
+            self._open(place, Call(name, is_unit=True))
         if place.block is None:
             place.block = Block(name, *(place.parent or place).source(), self.grad_enabled)
+            place.block.differentiable = place.in_machinery and self.grad_enabled
 
     def _open(self, place: StackFrame, call: Call) -> None:
         call.site = place.path

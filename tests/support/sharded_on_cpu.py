@@ -1,0 +1,54 @@
+"""Lets fairscale's FSDP train without a GPU: all of it runs, but for CUDA's streams.
+
+As a script, it is fairseq-train with that in place.
+"""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+
+
+class _Stream:
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+def _reduce_scatter(output, inputs, group=None):
+    """gloo's own refuses the stacked input that fairscale gives it."""
+    whole = torch.stack(list(inputs))
+    dist.all_reduce(whole, group=group)
+    output.copy_(whole[dist.get_rank(group)])
+
+
+def pretend():
+    from fairscale.nn.data_parallel import fully_sharded_data_parallel as fsdp
+
+    stream, set_up = _Stream(), fsdp.FullyShardedDataParallel._setup_streams
+
+    def setup_streams(self):
+        if self._is_root and not self._streams:
+            self._streams.update(fp32_to_fp16=stream, all_gather=stream, post_backward=stream)
+            self._reducer = fsdp.ReduceScatterBucketer(self.bucket_cap_mb)
+            for module in self.modules():
+                if isinstance(module, fsdp.FullyShardedDataParallel):
+                    module._streams, module._reducer = self._streams, self._reducer
+        set_up(self)
+
+    fsdp.FullyShardedDataParallel._setup_streams = setup_streams
+    fsdp._get_default_cuda_device = lambda module: torch.device("cpu")
+    torch.cuda.current_stream = lambda *_: stream
+    torch.cuda.stream = lambda _: contextlib.nullcontext()
+    torch.cuda.synchronize = torch.Tensor.record_stream = lambda *_: None
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    dist.reduce_scatter = dist._reduce_scatter_base = _reduce_scatter
+
+
+if __name__ == "__main__":
+    from fairseq_cli.train import cli_main
+
+    pretend()
+    cli_main()
