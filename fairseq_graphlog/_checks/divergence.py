@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from .._data.graph import Kind
 from .._data.metrics import OUTPUT_MAX, OUTPUT_RMS, WEIGHT_RMS
@@ -22,54 +23,58 @@ def input_size(recording: Recording, index: int) -> float | None:
     return max((size for size in sizes if size is not None and math.isfinite(size)), default=None)
 
 
-def divergence(recording: Recording, index: int, in_backward: bool) -> str:
-    """Say where values grew out of range before this op ran, or nothing if they did not."""
-    last = len(recording.nodes) if in_backward else index
-    clauses = [
-        _weights(recording),
-        _outputs(recording, last),
-        _gradients(recording) if in_backward else "",
-    ]
-    return ", and ".join(filter(None, clauses))
+class Growth(NamedTuple):
+    """Values that are out of range, and the node at which they first are."""
+
+    node: int
+    text: str
 
 
-def _weights(recording: Recording) -> str:
+def divergence(recording: Recording, before: int | None = None) -> Growth | None:
+    """Say where values grew out of range: before this op ran, or in the whole step."""
+    parts = [_weights(recording), _outputs(recording, before)]
+    found = list(filter(None, parts if before is not None else [*parts, _gradients(recording)]))
+    return Growth(found[-1].node, ", and ".join(each.text for each in found)) if found else None
+
+
+def _weights(recording: Recording) -> Growth | None:
     matrices = [
-        (node.metrics[WEIGHT_RMS.name], node.parameter)
+        (node.metrics[WEIGHT_RMS.name], readers[0], node.parameter)
         for node, readers in zip(recording.nodes, recording.consumers)
         if node.kind is Kind.PARAMETER and readers and len(node.shapes[0] or ()) > 1
         if math.isfinite(node.metrics.get(WEIGHT_RMS.name, math.nan))
     ]
-    if 2 * sum(size > _HUGE_WEIGHTS for size, _ in matrices) <= len(matrices):
-        return ""
-    size, name = max(matrices)
-    return f"the weights have grown to an RMS of up to {size:.3g} ({name})"
+    if 2 * sum(size > _HUGE_WEIGHTS for size, _, _ in matrices) <= len(matrices):
+        return None
+    size, reader, name = max(matrices)
+    return Growth(reader, f"the weights have grown to an RMS of up to {size:.3g} ({name})")
 
 
-def _outputs(recording: Recording, last: int) -> str:
+def _outputs(recording: Recording, last: int | None) -> Growth | None:
     """Look only at ops with weights, since a mask is large by design."""
     sizes = [
-        (size, node.module)
+        (size, index)
         for index, node in enumerate(recording.nodes[:last])
         if _HUGE_OUTPUT < (size := node.metrics.get(OUTPUT_RMS.name, 0)) < math.inf
         if parameters_of(recording.nodes, index)
     ]
-    return _growth("outputs", sizes)
+    return _growth(recording, "outputs", sizes)
 
 
-def _gradients(recording: Recording) -> str:
+def _gradients(recording: Recording) -> Growth | None:
     sizes = []
     for op in recording.backward_ops:
         if op.produced > Condition.FINITE:
             break
         if _HUGE_GRADIENT < op.rms < math.inf:
-            sizes.append((op.rms, recording.nodes[op.node].module))
-    return _growth("gradients", sizes)
+            sizes.append((op.rms, op.node))
+    return _growth(recording, "gradients", sizes)
 
 
-def _growth(what: str, sizes: list[tuple[float, str | None]]) -> str:
+def _growth(recording: Recording, what: str, sizes: list[tuple[float, int]]) -> Growth | None:
     if not sizes:
-        return ""
-    first, peak = sizes[0], max(sizes, key=lambda each: each[0])
-    start, end = (f"{size:.1e} in {module or 'the step'}" for size, module in (first, peak))
-    return f"{what} reach {start}" if first is peak else f"{what} grow from {start} to {end}"
+        return None
+    first, peak = sizes[0], max(sizes)
+    start, end = (f"{n:.1e} in {recording.nodes[i].module or 'the step'}" for n, i in (first, peak))
+    text = f"{what} reach {start}" if first == peak else f"{what} grow from {start} to {end}"
+    return Growth(first[1], text)

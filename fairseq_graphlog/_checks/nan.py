@@ -12,6 +12,7 @@ from .divergence import divergence, input_size
 from .wording import Culprit, culprit, diagnosis
 
 _WORDS = {Condition.NAN: "a NaN", Condition.INFINITE: "an infinity"}
+_ADVICE = "Try a lower learning rate, a warm-up or gradient clipping"
 # They write a constant, such as a mask's -inf.
 _FILLS = frozenset(
     {"masked_fill", "masked_fill_", "fill", "fill_", "index_fill", "index_fill_", "fill_diagonal_"}
@@ -33,17 +34,21 @@ class _Origin(NamedTuple):
 def check(recording: Recording) -> Iterator[Diagnosis]:
     origin = _origin(recording)
     if origin is None:
+        # Gradients can all be finite, and their norm not.
+        if recording.overflow_is_fatal and (growth := divergence(recording)):
+            place = culprit(recording, growth.node)
+            message = f"the run diverged: {growth.text}. {_ADVICE}"
+            yield diagnosis(recording, "NaN", place, message, causes=[growth.node])
         return
     nodes, message = recording.nodes, origin.message
-    growth = divergence(recording, origin.node, origin.in_backward)
+    growth = divergence(recording, None if origin.in_backward else origin.node)
     if recording.overflow_is_absorbed and (origin.may_be_overflow or growth):
         return
     if growth and nodes[origin.node].kind is Kind.OP:
-        what = _WORDS[origin.condition]
         message = (
-            f"the run diverged: {growth}, until {origin.place.text} makes {what} in the "
-            f"{'backward' if origin.in_backward else 'forward'} pass. Try a lower learning rate, "
-            "a warm-up or gradient clipping"
+            f"the run diverged: {growth.text}, until {origin.place.text} makes "
+            f"{_WORDS[origin.condition]} in the {'backward' if origin.in_backward else 'forward'} "
+            f"pass. {_ADVICE}"
         )
     victims = [
         index

@@ -41,14 +41,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (InputError, OSError) as error:
+    except (InputError, OSError, RecursionError, MemoryError) as error:
         if name == "train" and not isinstance(error, InputError):
             raise  # a training job's own error needs its traceback
-        is_about_a_file = isinstance(error, OSError) and error.filename
-        reason = f"{error.strerror}: {error.filename}" if is_about_a_file else str(error)  # type: ignore[union-attr]
-        print(f"{PROGRAM}: {printable(reason)}", file=sys.stderr)
+        print(f"{PROGRAM}: {printable(_reason(error))}", file=sys.stderr)
         return _COMMANDS[name].error_status
     return status
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.strerror}: {error.filename}"
+    if isinstance(error, RecursionError):
+        return "the graph is nested too deeply"
+    return "the graph does not fit into memory" if isinstance(error, MemoryError) else str(error)
 
 
 def _parser() -> argparse.ArgumentParser:

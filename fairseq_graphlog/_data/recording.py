@@ -114,6 +114,7 @@ class Recording:
     home_device: str = ""  # where most of the model was before the call
     unused_breaks_ddp: bool = False
     overflow_is_absorbed: bool = False  # a loss scaler would skip the update and go on
+    overflow_is_fatal: bool = False  # the trainer has met a NaN in this batch, and will stop
     cut_short_at: int | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

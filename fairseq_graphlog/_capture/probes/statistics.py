@@ -98,6 +98,7 @@ class Statistics(Probe):
         self._summariser.settle()
         nodes = recording.nodes
         scale = self._scale.norm if self._scale else settings.loss_scale
+        recording.overflow_is_fatal = settings.overflow_is_fatal
         recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
         for slot, summary in self._weight_parts.items():
             if slot in self.context.slot_nodes:
