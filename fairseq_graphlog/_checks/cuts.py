@@ -6,7 +6,7 @@ import collections
 from typing import NamedTuple
 
 from .._data.graph import Kind, Status
-from .._data.recording import Recording, Role
+from .._data.recording import RecordedNode, Recording, Role
 from .._data.usage import no_grad_stops, parameter_usage, passes_gradient
 from .._data.walk import upstream_of
 
@@ -33,6 +33,11 @@ def starved_by_cut(recording: Recording) -> dict[Cut, list[int]]:
     return dict(sorted(by_cut.items()))
 
 
+def is_closed(node: RecordedNode) -> bool:
+    """Tell whether this stands for code that is only assumed to read all its module's weights."""
+    return node.role is Role.OPAQUE and node.block is None
+
+
 def was_for_skipped_layers(recording: Recording, cut: Cut) -> bool:
     """Tell whether a result went to a module that skipped all its layers, as LayerDrop may."""
     return not cut.reaches_loss and any(cut.node in nodes for nodes in recording.handed.values())
@@ -55,7 +60,7 @@ def _cuts(recording: Recording) -> list[Cut | None]:
             elif (cut := cuts[reader]) is not None:
                 found.append(cut)
             elif reader in useful:
-                hides_cut = nodes[reader].block is not None
+                hides_cut = nodes[reader].block is not None or is_closed(nodes[reader])
                 found.append(Cut(reader if hides_cut else _NOWHERE, True))
         if not found and node.kind is Kind.PARAMETER:
             found = [Cut(stops.get(each, each), False) for each in consumers[index]]

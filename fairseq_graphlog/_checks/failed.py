@@ -9,7 +9,7 @@ from .._data.graph import Kind
 from .._data.recording import Recording
 from .wording import culprit, diagnosis, shortened
 
-_MAX_OPERANDS = 8
+_ROOM_FOR_OPERANDS = 8, 400  # how many, and in how many characters
 
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
@@ -24,8 +24,9 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
         subject = f"{'the backward pass of ' if failure.in_backward else ''}{place.text} failed"
     parts = [f"{subject}: {failure.error.rstrip('.')}"]
     if failure.operands:
-        parts.append(f"Its inputs: {shortened(failure.operands, _MAX_OPERANDS)}")
-    if failure.operand_devices - {recording.home_device}:
+        parts.append(f"Its inputs: {shortened(failure.operands, *_ROOM_FOR_OPERANDS)}")
+    devices = failure.operand_devices or {recording.nodes[i].device for i, _ in node.inputs}
+    if devices - {recording.home_device}:
         parts += _strays(recording, {source for source, _ in node.inputs})
     yield diagnosis(recording, "failed", place, ". ".join(parts), causes=[failure.node])
 

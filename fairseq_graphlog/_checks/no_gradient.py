@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from .._data.findings import Diagnosis
+from .._data.findings import INFO, Diagnosis
 from .._data.recording import Recording, Role
 from .._data.usage import is_under_no_grad, passes_gradient
-from .cuts import Cut, starved_by_cut, was_for_skipped_layers
+from .cuts import Cut, is_closed, starved_by_cut, was_for_skipped_layers
 from .wording import Blame, by_line
 
 _UNCUT = "Remove the cut, or freeze these weights"
@@ -15,11 +15,19 @@ _UNCUT = "Remove the cut, or freeze these weights"
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
     blamed = [
-        Blame(cut.node, parameters, *_reason_and_mend(recording, cut))
+        _blame(recording, cut, parameters)
         for cut, parameters in starved_by_cut(recording).items()
         if not was_for_skipped_layers(recording, cut)
     ]
     return by_line(recording, "no gradient", "no gradient reaches {}", blamed)
+
+
+def _blame(recording: Recording, cut: Cut, parameters: list[int]) -> Blame:
+    node = recording.nodes[cut.node]
+    if cut.reaches_loss and is_closed(node) and passes_gradient(node):
+        mend = "That code is closed to a recorded step; `trace` shows the inside"
+        return Blame(cut.node, parameters, "it is unused, or cut off inside", mend, INFO)
+    return Blame(cut.node, parameters, *_reason_and_mend(recording, cut))
 
 
 def _reason_and_mend(recording: Recording, cut: Cut) -> tuple[str, str]:

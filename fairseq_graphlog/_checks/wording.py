@@ -11,6 +11,7 @@ from .._data.graph import Kind, lineage
 from .._data.recording import RecordedNode, Recording, Role
 
 _MAX_LISTED = 3
+_MAX_WIDTH = 70  # characters of a list of names
 
 
 class Culprit(NamedTuple):
@@ -105,7 +106,9 @@ def by_line(
         owners = [name or "the whole model" for name in name_owners(recording, victims)]
         message = f"{effect.format(shortened(owners))}: {reason} {first.text}"
         if others:
-            message += f", and likewise in {shortened([each.module for each in others], 2)}"
+            listed = ", ".join(each.module for each in others)
+            is_short = len(listed) <= _MAX_WIDTH // 2
+            message += f", and likewise in {listed if is_short else _more_modules(len(others))}"
         causes = [blame.node for _, blame in group]
         yield diagnosis(
             recording,
@@ -128,9 +131,13 @@ def once_per_line(
     for group in groups.values():
         place, message, _, level = group[0]
         if others := len({each.place.module for each in group}) - 1:
-            message += f" (likewise in {others} more module{'s' * (others > 1)})"
+            message += f" (likewise in {_more_modules(others)})"
         causes = dict.fromkeys(index for each in group for index in each.causes)
         yield diagnosis(recording, kind, place, message, causes=causes, level=level)
+
+
+def _more_modules(count: int) -> str:
+    return f"{count:,} more module{'s' * (count > 1)}"
 
 
 def name_owners(recording: Recording, parameters: Sequence[int]) -> list[str]:
@@ -151,6 +158,9 @@ def name_owners(recording: Recording, parameters: Sequence[int]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def shortened(names: Sequence[str], limit: int = _MAX_LISTED) -> str:
-    rest = len(names) - limit
-    return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+def shortened(names: Sequence[str], limit: int = _MAX_LISTED, width: int = _MAX_WIDTH) -> str:
+    """List the first name, and as many more as fit."""
+    lengths = itertools.accumulate(len(name) + 2 for name in names[:limit])
+    shown = max(sum(length <= width for length in lengths), 1)
+    rest = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {rest:,} more" if rest > 0 else "")

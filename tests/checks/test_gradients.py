@@ -31,6 +31,14 @@ def test_a_cut_is_blamed_once_with_all_that_it_starves():
     assert "cut by `detach` at package/model.py:7. Remove the cut" in finding.message
 
 
+def test_a_weight_that_closed_code_may_not_have_used_is_info():
+    sketch = Sketch()
+    weights = sketch.weight("a.weight", None), sketch.weight("b.weight")
+    sketch.loss(sketch.op("Net", sketch.input(), *weights, role=Role.OPAQUE))
+    ((finding, _, _),) = no_gradient.check(sketch.done())
+    assert (finding.level, finding.affected) == ("info", ("a.weight",))
+
+
 def test_a_message_stays_short_however_many_layers_suffer():
     sketch = Sketch()
     x = sketch.input()

@@ -6,8 +6,6 @@ from torch.nn import functional
 
 from fairseq_graphlog import record
 
-transformers = pytest.importorskip("transformers")
-
 _SMALL = {"vocab_size": 60, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _DECODER = {**_SMALL, "intermediate_size": 32, "num_key_value_heads": 2, "pad_token_id": 0}
 _BART = {"vocab_size": 60, "d_model": 32, "encoder_layers": 2, "decoder_layers": 2}
@@ -28,14 +26,14 @@ MORE = {
         ("AutoModelForCausalLM", _DECODER),
     ),
     "bart": ("AutoModelForSeq2SeqLM", _BART),
-    "switch_transformers": ("AutoModelForSeq2SeqLM", _T5),
+    "switch_transformers": ("AutoModelForSeq2SeqLM", {**_T5, "num_decoder_layers": 2}),
 }
 SENTENCES = ["The cat sat on the mat, and looked at the door.", "It rained all day.", "Yes."]
 
 
 def findings_of_training(model, loss, steps=2):
     """Return the findings of each step."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-3)
     found = []
     for _ in range(steps):
         with record(model) as recording:
@@ -50,6 +48,7 @@ def findings_of_training(model, loss, steps=2):
 
 
 def tiny(name):
+    transformers = pytest.importorskip("transformers")
     head, options = {**TINY, **MORE}[name]
     config = transformers.AutoConfig.for_model(name, **options)
     return getattr(transformers, head).from_config(config)
@@ -62,7 +61,7 @@ def on_tokens(model):
 
 
 def on_text(model, name):
-    tokenizer = downloaded(transformers.AutoTokenizer.from_pretrained, name)
+    tokenizer = pretrained("AutoTokenizer", name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
     tokens, mask = batch["input_ids"], batch["attention_mask"]
@@ -78,8 +77,12 @@ def on_images(model, size):
 def downloaded(load, name, **options):
     try:
         return load(name, **options)
-    except Exception as error:  # noqa: BLE001 - each HTTP client has errors of its own
+    except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error!r:.200}")
+
+
+def pretrained(kind, name):
+    return downloaded(getattr(pytest.importorskip("transformers"), kind).from_pretrained, name)
 
 
 def with_lora(model, layer):
@@ -134,7 +137,7 @@ def test_new_vision_models_with_stochastic_depth(name):
     ],
 )
 def test_a_pretrained_transformer(head, name):
-    model = downloaded(getattr(transformers, head).from_pretrained, name)
+    model = pretrained(head, name)
     assert findings_of_training(model, on_text(model, name), steps=1) == [()]
 
 
@@ -142,7 +145,7 @@ def test_a_pretrained_transformer(head, name):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_on_a_pretrained_transformer():
     name = "distilbert/distilgpt2"
-    model = with_lora(downloaded(transformers.AutoModelForCausalLM.from_pretrained, name), "c_attn")
+    model = with_lora(pretrained("AutoModelForCausalLM", name), "c_attn")
     assert_starts_at_zero(findings_of_training(model, on_text(model, name)))
 
 

@@ -64,8 +64,9 @@ class Optimizers(Probe):
         if not optimizers or not recording.is_whole_step:
             return
         seen = recording.observations
-        unheld = {} if self._trains_copies else self._without(self._weights, optimizers)
-        seen.updated = self._weights.keys() - unheld.keys()
+        shards = {index for slot, index in self.context.slot_nodes.items() if slot.is_sharded}
+        unheld = {} if self._trains_copies or shards else self._without(self._weights, optimizers)
+        seen.updated = shards | (self._weights.keys() - unheld.keys())
         if unheld and (unheld := self._without(unheld, live_optimizers())):
             seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START
             hidden = dict(_unregistered(modules))
