@@ -90,9 +90,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _log(graph: GraphData, logdir: str, updates: int) -> None:
-    from tensorboardX import SummaryWriter
+    from .._trainers.destinations import TensorBoardRun
+    from .._trainers.schedule import Look
 
-    from .._reports.events.writing import write_graph
-
-    with SummaryWriter(logdir) as writer:
-        write_graph(writer, graph, updates, as_run_graph=True, tag=None)
+    TensorBoardRun(logdir, logdir).write(graph, Look(updates, graph.title))

@@ -1,0 +1,171 @@
+"""`fairseq-graphlog draw` on real checkpoints, with torch's safe loading left on."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fairseq_graphlog import load
+from tests.support import zoo
+from tests.support.checkpoints import data_of, published, trained
+from tests.support.events import only_graph
+from tests.support.runs import CHECKOUT, ENVIRONMENT
+
+UNSAFE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+SAMPLE = {"transformer_layerdrop", "roberta_sentence_prediction", "s2ut_transformer_multitask"}
+PUBLISHED = {"transformer", "transformer_lm", "roberta_masked_lm", "wav2vec2", "s2t_transformer"}
+MORE_PUBLISHED = {
+    "bart_denoising", "fconv_lm", "hubert_ctc", "multilingual_translation", "nat_cmlm",
+    "roberta_sentence_prediction", "roberta_sentence_ranking", "wav2vec", "xlm",
+}  # fmt: skip
+
+
+def each_run(names, quick):
+    marked = [pytest.param(n, marks=[] if n in quick else pytest.mark.full) for n in sorted(names)]
+    return pytest.mark.parametrize("name", marked)
+
+
+def needs(name, stack):
+    if not zoo.trains_on(name, stack):
+        pytest.skip(f"stock fairseq does not train it on the {stack} stack")
+
+
+def draw(fairseq, *args, **env):
+    folder = fairseq.new_folder()
+    args = ("draw", *args, "--logdir", folder / "tb")
+    return fairseq.call("fairseq_graphlog._cli", *args, folder=folder, env={UNSAFE: "", **env})
+
+
+def assert_whole(run, training):
+    """The loss reads an input and every layer, whatever LayerDrop would skip."""
+    count = re.search(r"num\. shared model params: ([\d,]+)", training.log)[1]
+    assert f"\n{count} parameters" in run.succeeded().log
+    graph = only_graph(run.logdir)
+    feeds_loss = graph.upstream("output/loss")
+    assert graph.scope("input") & feeds_loss
+    layers = {name for name in graph.parameters if re.search(r"layers\.\d+\.fc2\.weight", name)}
+    assert {graph.parameters[name] for name in layers} <= feeds_loss
+    assert load(run.logdir).findings == ()
+    return graph
+
+
+def only_line(run):
+    assert run.status == 1
+    (line,) = run.log.splitlines()
+    return line
+
+
+@each_run(zoo.NAMES, SAMPLE)
+def test_a_checkpoint_with_its_data(fairseq, stack, name):
+    needs(name, stack)
+    training, checkpoint = trained(fairseq, name)
+    run = draw(fairseq, checkpoint, "--data", data_of(fairseq, name))
+    graph = assert_whole(run, training)
+    assert "on a batch of split valid" in run.log
+    heads = {node for each, node in graph.parameters.items() if "classification_heads" in each}
+    assert heads <= graph.upstream("output/loss")
+
+
+@each_run(PUBLISHED | MORE_PUBLISHED, PUBLISHED)
+def test_a_published_checkpoint_gets_a_made_up_batch(fairseq, stack, name):
+    needs(name, stack)
+    checkpoint = published(fairseq, name)
+    before = {path: path.read_bytes() for path in checkpoint.parent.rglob("*.*")}
+    run = draw(fairseq, checkpoint)
+    assert_whole(run, trained(fairseq, name)[0])
+    assert "on a made-up batch" in run.log
+    assert {path: path.read_bytes() for path in checkpoint.parent.rglob("*.*")} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("lstm", "2019"), ("wav2vec_ctc_frozen", "2020"), ("hubert", "labels elsewhere")],
+)
+def test_the_forms_in_which_checkpoints_were_published(fairseq, stack, name, form):
+    needs(name, stack)
+    assert_whole(draw(fairseq, published(fairseq, name, form)), trained(fairseq, name)[0])
+
+
+def test_a_process_of_its_own_prints_only_the_table_and_saves_a_file(fairseq, tmp_path):
+    environment = {name: value for name, value in ENVIRONMENT.items() if name != UNSAFE}
+    command = [
+        "draw",
+        trained(fairseq, "transformer")[1],
+        "--depth",
+        "1",
+        "-o",
+        tmp_path / "g.json",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "fairseq_graphlog", *command],
+        cwd=CHECKOUT,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("Module")
+    modules = json.loads((tmp_path / "g.json").read_text())["modules"]
+    assert [each["name"] for each in modules] == ["", "encoder", "decoder"]
+
+
+def test_a_nan_in_the_weights_is_named(fairseq):
+    run = draw(fairseq, published(fairseq, "lstm", "NaN")).succeeded()
+    assert [(each.kind, each.module) for each in load(run.logdir).findings] == [
+        ("NaN", "decoder.fc_out")
+    ]
+
+
+def test_a_model_of_your_own_needs_its_user_dir(fairseq):
+    training = fairseq.train("transformer", *fairseq.own_model, without=["--no-save"]).succeeded()
+    checkpoint, user_dir = training.folder / "ck/checkpoint_last.pt", fairseq.own_model[:2]
+    line = only_line(draw(fairseq, checkpoint))
+    assert re.search(r"'adapted_tiny' .* --user-dir DIR \(it was trained with .*my_models", line)
+    graph = assert_whole(draw(fairseq, checkpoint, *user_dir), training)
+    assert graph.flows("encoder", "adapter")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch loads any class")
+def test_a_foreign_class_is_named_and_both_ways_to_allow_it_work(fairseq, tmp_path):
+    checkpoint = published(fairseq, "lstm", "foreign class")
+    line = only_line(draw(fairseq, checkpoint))
+    assert f"{UNSAFE}=1" in line
+    draw(fairseq, checkpoint, **{UNSAFE: "1"}).succeeded()
+    advice = re.search(r"torch\.serialization\.\w+\(\[fractions\.Fraction\]\)", line)[0]
+    (tmp_path / "__init__.py").write_text(f"import fractions, torch\n{advice}\n")
+    draw(fairseq, checkpoint, "--user-dir", tmp_path).succeeded()
+
+
+def test_bad_input_gets_one_line(fairseq, tmp_path):
+    checkpoint = published(fairseq, "lstm")
+    alone, cut, text = (tmp_path / name for name in ("alone.pt", "cut.pt", "notes.pt"))
+    alone.write_bytes(checkpoint.read_bytes())
+    cut.write_bytes(checkpoint.read_bytes()[:5000])
+    text.write_text("not a checkpoint")
+    (tmp_path / "link.json").symlink_to(alone)
+    for args, expected in [
+        ([tmp_path / "missing.pt"], "No such file"),
+        ([tmp_path], "is a folder"),
+        ([cut], "is damaged"),
+        ([text], "is damaged"),
+        ([published(fairseq, "lstm", "weights only")], "is no checkpoint of fairseq"),
+        ([alone], r"dict\.de\.txt.* put its dictionaries beside it, or pass .*--data"),
+        ([alone, "-o", tmp_path / "link.json"], "is the checkpoint itself"),
+        ([checkpoint, "--data", tmp_path / "nowhere"], "there is no folder"),
+        ([checkpoint, "--data", checkpoint.parent], "could not load a batch.* leave out --data"),
+        ([checkpoint, "--user-dir", tmp_path / "nowhere"], "could not import --user-dir"),
+        ([checkpoint, "--model-overrides", "{'decoder_embed_dim': 8}"], "size mismatch"),
+    ]:
+        assert re.search(expected, only_line(draw(fairseq, *args))), args
+
+
+def test_a_task_whose_batch_cannot_be_made_up_asks_for_data(fairseq):
+    checkpoint = published(fairseq, "tts_transformer")
+    (checkpoint.parent / "config.yaml").write_text(
+        (fairseq.data / "speech/config.yaml").read_text()
+    )
+    line = only_line(draw(fairseq, checkpoint))
+    assert re.search("cannot make up a batch .* text_to_speech, pass its data as --data DIR", line)
