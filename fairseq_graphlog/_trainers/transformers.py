@@ -21,7 +21,7 @@ except ImportError as error:
     ) from error
 
 from .._capture.containers import find_tensors
-from .._capture.scopes.stack import local_variables
+from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
 from .destinations import Destination, TensorBoardRun, WandbRun
 from .guarded import replaced, warning_instead

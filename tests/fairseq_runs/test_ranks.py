@@ -1,23 +1,17 @@
 """Two ranks on a CPU: one graph, no hang, the same weights."""
 
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.callbacks import free_port
 from tests.support.events import run_graphs, summaries
 from tests.support.runs import CHECKOUT, PLUGIN, command, planted_line
 
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(CHECKOUT)}
 GLOO = {"distributed_backend": "gloo", "ddp_backend": "legacy_ddp", "distributed_world_size": 2}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def launch(fairseq, launcher, entry, *extra, env=(), **settings):

@@ -4,19 +4,16 @@ import pytest
 import torch
 
 from fairseq_graphlog import load
-from tests.support.events import run_graphs, summaries
+from tests.support.callbacks import tags
+from tests.support.events import run_graphs
 from tests.support.runs import planted_line
-
-
-def tags(run):
-    return sorted(summaries(run.logdir, "graph_run_metadata"))
 
 
 def test_the_first_step_has_no_times_and_the_tenth_has(fairseq):
     run = fairseq.planted("detach", "--log-graph", "--max-update", "12").succeeded()
     assert run.weights == fairseq.planted("detach", "--max-update", "12").weights
     assert [graph.step for graph in run_graphs(run.logdir)] == [0]
-    assert tags(run) == ["update_9"]
+    assert tags(run.logdir) == ["update_9"]
     first, tenth = load(run.logdir, step=0), load(run.logdir, tag="update_9")
     assert first.modules[""].forward_ms is None
     assert "No times" in first.summary()
@@ -34,7 +31,7 @@ def test_a_finding_that_is_new_in_the_tenth_step_names_its_update(fairseq):
 
 def test_log_graph_at_logs_exactly_what_it_names(fairseq):
     run = fairseq.planted("", "--log-graph-at", "0,3", "--max-update", "11").succeeded()
-    assert tags(run) == ["update_0", "update_3"]
+    assert tags(run.logdir) == ["update_0", "update_3"]
     assert load(run.logdir, tag="update_0").modules[""].forward_ms is None
     assert load(run.logdir, tag="update_3").modules[""].forward_ms > 0
 
@@ -48,7 +45,7 @@ def test_a_nan_in_a_recorded_step_is_logged_once(fairseq, flag, expected):
     assert run.log.strip().splitlines()[-1].startswith("FloatingPointError")
     (warning,) = run.warnings
     assert warning.startswith(f"update 0: `log` in adapter at {planted_line('forward nan')}")
-    assert tags(run) == expected
+    assert tags(run.logdir) == expected
     assert len(run_graphs(run.logdir)) == len(expected)
 
 

@@ -1,7 +1,10 @@
 """Reads what the real client of Weights & Biases leaves behind in its offline mode."""
 
+import contextlib
 import json
 import re
+
+import pytest
 
 
 def environment(folder):
@@ -9,6 +12,20 @@ def environment(folder):
     names = ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR", "ARTIFACT_DIR")
     places = {f"WANDB_{name}": str(folder) for name in names}
     return {**places, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+@contextlib.contextmanager
+def client(folder):
+    """Let this process start a run, and finish it afterwards."""
+    wandb = pytest.importorskip("wandb")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment(folder).items():
+            patch.setenv(name, value)
+        try:
+            yield
+        finally:
+            wandb.finish()
+            wandb.teardown()
 
 
 def _files(folder, pattern):

@@ -30,14 +30,23 @@ def changed_settings(pair: Pair, before: Step, after: Step) -> Iterator[str]:
         was, now = old.get(label), new.get(label)
         if was == now or label in _OF_THE_MACHINE or (has_one_mask and label in _OF_THE_MASK):
             continue
-        if was is None or now is None:  # a number may have been left out, but nothing else
-            is_change = bool(label) and not re.search(r"^[-\d\[?]|^inf|^nan", was or now or "")
+        if was is None or now is None:
+            shown_by = pair.after if was is None else pair.before
+            is_change = bool(label) and _is_never_hidden(pair, shown_by, was or now or "")
         else:
             is_change = "?" not in was + now and _is_setting(pair, label, before, after, was, now)
         if is_change:
             found.append(f"{label} {was or 'default'} -> {now or 'default'}".lstrip())
     if found:
         yield f"`{after.name}` has {', '.join(found)}"
+
+
+def _is_never_hidden(pair: Pair, shown_by: Side, value: str) -> bool:
+    """Tell whether the other graph would have shown this too, had the op been given it."""
+    if shown_by.is_old and not (pair.before.is_old and pair.after.is_old):
+        return value == "True"
+    # A number may have been a tensor there, or a list too long to show.
+    return value.isidentifier() and value not in ("False", "inf", "nan")
 
 
 def changed_splits(before: Sequence[Step], after: Sequence[Step]) -> Iterator[str]:

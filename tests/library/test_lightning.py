@@ -1,0 +1,188 @@
+"""The callback for Lightning, under both of its names."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from fairseq_graphlog import add_graph, load
+from tests.support import offline
+from tests.support.callbacks import tags, two_ranks, warnings_of
+from tests.support.events import only_graph, run_graphs
+from tests.support.models import line_of, place_of, rows
+from tests.support.runs import CHECKOUT
+
+
+def training_step(self, batch, index):
+    h = self(batch)
+    if self.fault == "detach":
+        h = h.detach()  # cut
+    if self.fault == "shape":
+        h = h.view(7)  # crash
+    if self.fault == "memory" and self.global_step == 2:
+        raise RuntimeError("CUDA out of memory")
+    if self.fault == "nan":
+        h = (h - 1000).log()  # nan
+    loss = nn.functional.mse_loss(self.head(h), batch["label"])
+    self.log("loss", loss)
+    return loss
+
+
+@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+def lightning(request):
+    return pytest.importorskip(request.param)
+
+
+def lightning_module(lightning, fault=None):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head, self.fault = nn.Linear(4, 4), nn.Linear(4, 4), fault
+
+        def forward(self, batch):
+            return nn.functional.dropout(self.body(batch["camera"]["pixels"]))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam((self.body if fault == "forgotten" else self).parameters())
+
+    Module.training_step = training_step
+    torch.manual_seed(0)
+    return Module()
+
+
+def fit(lightning, module, folder, watched=True, at=None, **options):
+    callback = importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at)
+    logger = lightning.loggers.TensorBoardLogger(folder) if folder else False
+    data = [{"camera": {"pixels": torch.randn(4)}, "label": torch.randn(4)} for _ in range(6)]
+    trainer = lightning.Trainer(
+        callbacks=[callback] if watched else [],
+        accelerator="cpu",
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        **{"logger": logger, "max_epochs": 2, **options},
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=3))
+    return [each.tolist() for each in module.parameters()]
+
+
+def test_the_callback_logs_the_first_step_and_changes_no_bit(lightning, tmp_path, caplog):
+    module = lightning_module(lightning)
+    weights = fit(lightning, module, tmp_path / "on")
+    assert weights == fit(lightning, lightning_module(lightning), tmp_path / "off", watched=False)
+    graph = only_graph(tmp_path / "on")
+    assert {graph.parameters[name] for name, _ in module.named_parameters()} <= graph.upstream(
+        "output/loss"
+    )
+    assert {"input/batch/camera/pixels", "input/batch/label"} <= graph.upstream("output/loss")
+    assert not graph.of_type("addcdiv_")  # the optimizer is no part of the model
+    assert warnings_of(caplog) == []
+
+
+def test_the_callback_gives_the_findings(lightning, tmp_path, caplog):
+    fit(lightning, lightning_module(lightning, "detach"), tmp_path / "cut")
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        fit(lightning, lightning_module(lightning, "shape"), tmp_path / "crash")
+    cut, crash = warnings_of(caplog)
+    assert f"`detach` at {place_of(training_step, '# cut')}" in cut
+    assert line_of(training_step, "# crash") in crash
+    assert only_graph(tmp_path / "crash").with_status("failed") == {"view"}
+    assert torch.overrides._get_current_function_mode() is None
+
+
+def test_the_callback_warns_without_a_tensorboard_logger(lightning, tmp_path, caplog):
+    fit(lightning, lightning_module(lightning), None)
+    assert warnings_of(caplog) == ["no graph is logged: the trainer has no TensorBoardLogger"]
+    assert run_graphs(tmp_path) == []
+
+
+def test_add_graph_uses_the_example_input_array(lightning, tmp_path):
+    module = lightning_module(lightning)
+    module.example_input_array = {"camera": {"pixels": rows()}}
+    add_graph(lightning.loggers.TensorBoardLogger(tmp_path).experiment, module)
+    assert only_graph(tmp_path).readers["input/batch/camera/pixels"] == ["body/linear"]
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_the_tenth_step_is_logged_with_times(lightning, tmp_path, caplog, accumulated):
+    options = {"max_epochs": 11, "accumulate_grad_batches": accumulated}
+    weights = fit(lightning, lightning_module(lightning, "detach"), tmp_path, **options)
+    assert weights == fit(lightning, lightning_module(lightning, "detach"), None, False, **options)
+    assert tags(tmp_path) == ["update_9"]
+    assert load(tmp_path, step=0).modules["head"].forward_ms is None
+    assert load(tmp_path, tag="update_9").modules["head"].backward_ms > 0
+    assert len(warnings_of(caplog)) == 1
+
+
+def test_at_names_the_steps(lightning, tmp_path):
+    fit(lightning, lightning_module(lightning), tmp_path, at=[1, 3], max_epochs=6)
+    assert tags(tmp_path) == ["update_1", "update_3"]
+    assert [graph.step for graph in run_graphs(tmp_path)] == [1, 3]
+
+
+@pytest.mark.parametrize("at", [-1, [0, 1.5], "10,000", True, "ten"])
+def test_a_bad_at_is_refused_at_once(lightning, at):
+    with pytest.raises(ValueError, match="at takes numbers of updates from 0 up"):
+        importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at)
+
+
+def test_a_nan_and_a_weight_that_no_optimizer_has_are_found(lightning, tmp_path, caplog):
+    fit(lightning, lightning_module(lightning, "nan"), tmp_path / "nan")
+    fit(lightning, lightning_module(lightning, "forgotten"), tmp_path / "forgotten")
+    nan, _ = warnings_of(caplog)
+    assert place_of(training_step, "# nan") in nan
+    (finding,) = load(tmp_path / "forgotten").findings
+    assert (finding.kind, finding.module) == ("not optimized", "head")
+
+
+def test_running_out_of_memory_later_says_what_was_kept(lightning, tmp_path, caplog):
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fit(lightning, lightning_module(lightning, "memory"), tmp_path)
+    (warning,) = warnings_of(caplog)
+    assert warning.startswith("update 2 ran out of memory; update 0 kept ")
+
+
+def test_a_fault_of_ours_is_one_warning(lightning, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("fairseq_graphlog._session.build_graph", None)
+    weights = fit(lightning, lightning_module(lightning), tmp_path, max_epochs=6)
+    assert weights == fit(lightning, lightning_module(lightning), None, False, max_epochs=6)
+    (warning,) = warnings_of(caplog)
+    assert "training is not affected" in warning
+
+
+def test_wandb_gets_the_page_and_the_findings(lightning, tmp_path, caplog):
+    with offline.client(tmp_path):
+        logger = lightning.loggers.WandbLogger(save_dir=tmp_path, offline=True)
+        module = lightning_module(lightning, "detach")
+        weights = fit(lightning, module, None, logger=logger, log_every_n_steps=1)
+    (warning,) = warnings_of(caplog)
+    assert weights == fit(lightning, lightning_module(lightning, "detach"), None, watched=False)
+    (page,), (findings,) = offline.pages(tmp_path), offline.tables(tmp_path)
+    assert "<svg" in page
+    assert [row["message"] for row in findings] == [warning]
+    assert {"graph/page", "trainer/global_step"} <= offline.logged_keys(tmp_path)
+
+
+def test_a_projects_own_lightning_py_is_not_imported(tmp_path):
+    pytest.importorskip("pytorch_lightning")
+    (tmp_path / "lightning.py").write_text("raise SystemExit('it was imported')")
+    code = (
+        f"import sys; sys.path.append({str(CHECKOUT)!r})\n"
+        "import pytorch_lightning, fairseq_graphlog.lightning as ours\n"
+        "assert issubclass(ours.GraphLogCallback, pytorch_lightning.Callback)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def train_on_this_rank(folder, watched):
+    lightning = importlib.import_module("lightning.pytorch")
+    module = lightning_module(lightning)
+    return fit(lightning, module, folder, watched, devices=2, strategy="ddp", max_epochs=11)
+
+
+@pytest.mark.full
+def test_of_two_ranks_only_the_first_logs(tmp_path):
+    pytest.importorskip("lightning.pytorch")
+    two_ranks(train_on_this_rank, tmp_path)
