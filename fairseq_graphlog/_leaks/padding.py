@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Iterator, Mapping
+import math
+from dataclasses import replace
+from typing import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from .inputs import are_lengths, beside, end_runs, filled, is_mask, real_spans, shortened
-from .passes import Inputs
+from .passes import Inputs, Pass
 from .regions import Region, axes_that_follow
 from .study import CannotCheck, Study, Trial
 
@@ -22,52 +24,68 @@ def trials(study: Study) -> Iterator[Trial]:
     for name, fill in study.claims.fills.items():
         length = study.inputs[name].shape[1]
         groups.setdefault((length, _pads_left(study, name)), {})[name] = fill
-    for (length, left), fills in groups.items():
+    problems = []
+    for (_, left), fills in groups.items():
         try:
-            trial = _trial(study, fills, left)
-        except CannotCheck as reason:
-            trial = None
-            if length > _ADDED + 1:  # the batch may be as long as the model allows
-                shorter = shortened(study.inputs, next(iter(fills)), length - _ADDED)
-                with contextlib.suppress(Exception):
-                    trial = _trial(Study(study.runner, shorter, study.claims), fills, left)
-            if trial is None:
-                raise reason from None
-        yield trial
+            yield _trial_that_fits(study, fills, left)
+        except CannotCheck as problem:  # another input may still show a leak
+            problems.append(str(problem))
+    if problems:
+        raise CannotCheck(problems[0])
+
+
+def _trial_that_fits(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
+    """The batch may be as long as the model allows already."""
+    name = next(iter(fills))
+    length = study.inputs[name].shape[1]
+    try:
+        return _trial(study, fills, left)
+    except CannotCheck:
+        if length > _ADDED + 1:
+            shorter = shortened(study.inputs, name, length - _ADDED)
+            with contextlib.suppress(Exception):
+                return _trial(Study(study.runner, shorter, study.claims), fills, left)
+        raise
 
 
 def _trial(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
     name = next(iter(fills))
     length = study.inputs[name].shape[1]
+    inputs, spoilt, after = _first_accepted(study, fills, left)
+    # The example with the least padding feels more of it the most.
     spans = real_spans(study.inputs, name, study.claims.fills)
+    row = max((i for i in range(study.size) if i != spoilt), key=lambda i: len(spans[i]))
+    shapes, axes = study.base.shapes, study.batch_axes
+    region = Region(
+        shapes,
+        study.size,
+        axes,
+        range(row, row + 1),
+        axes_that_follow(study.base, after),
+        functools.partial(_positions, spans[row], length, left, math.floor),
+        covers_all=True,
+    )
+    trial = study.judge(inputs, after, region)
+    # A statistic of the whole batch may count padding, unless it is all that there is.
+    moved = {key: size for key, size in trial.moved.items() if axes.get(key)}
+    if spoilt is None:
+        moved = moved or trial.moved
+    else:  # only where the spoilt example can be told from the others
+        moved = {k: v for k, v in moved.items() if all(shapes[k][a] == study.size for a in axes[k])}
+    # A subsampled frame that is partly padding proves no leak, but may be where one begins.
+    wider = functools.partial(_positions, spans[row], length, left, math.ceil)
+    return trial._replace(moved=moved, has_effect=True, region=replace(region, positions=wider))
+
+
+def _first_accepted(
+    study: Study, fills: Mapping[str, float], left: bool
+) -> tuple[Inputs, int | None, Pass]:
     problems = []
     for inputs, spoilt in _padded_batches(study, fills, left):
         try:
-            after = study.run(inputs)
+            return inputs, spoilt, study.run(inputs)
         except CannotCheck as problem:
             problems.append(str(problem))
-            continue
-        # The example with the least padding feels more of it the most.
-        row = max((i for i in range(study.size) if i != spoilt), key=lambda i: len(spans[i]))
-        region = Region(
-            study.base.shapes,
-            study.size,
-            study.batch_axes,
-            range(row, row + 1),
-            axes_that_follow(study.base, after),
-            functools.partial(_positions, spans[row], length, left),
-            covers_all=True,
-        )
-        trial = study.judge(inputs, after, region)
-        # A statistic of the whole batch may count padding, unless it is all that there is.
-        own = {key: size for key, size in trial.moved.items() if study.batch_axes.get(key)}
-        if spoilt is not None:
-            axes = study.batch_axes
-            shapes = study.base.shapes
-            own = {
-                k: v for k, v in own.items() if not any(shapes[k][a] % study.size for a in axes[k])
-            }
-        return trial._replace(moved=own or (trial.moved if spoilt is None else {}), has_effect=True)
     raise CannotCheck(problems[0])
 
 
@@ -120,8 +138,10 @@ def _pads_left(study: Study, name: str) -> bool:
     return bool(leading.max() > min(1, int(leading.min()))) or name in study.claims.pads_left
 
 
-def _positions(span: range, length: int, left: bool, first: int, now: int) -> list[range]:
-    start, stop = -(-span.start * first // length), span.stop * first // length
+def _positions(
+    span: range, length: int, left: bool, rounded: Callable[[float], int], first: int, now: int
+) -> list[range]:
+    start, stop = math.ceil(span.start * first / length), rounded(span.stop * first / length)
     if not left:
         return [range(start, stop)]
     # Some models move the padding to the right first.

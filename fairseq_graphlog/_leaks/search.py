@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from .._checks.wording import Culprit, culprit, diagnosis
-from .._data.findings import WARNING, Diagnosis
+from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.recording import Recording
 from . import batch, future, padding
 from .claims import Claims
 from .origin import first_op
-from .passes import Runner
+from .passes import Inputs, Runner
 from .study import CannotCheck, Study, Trial
 
 BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
@@ -53,12 +53,13 @@ class Leak(NamedTuple):
     fault: str  # what and where
     results: dict[str, tuple[int, ...]]  # the shapes of all that were compared
     leaking: list[str]
+    inputs: Inputs  # the changed batch that showed it
 
     def diagnosis(self, recording: Recording, excuse: str | None = None) -> Diagnosis:
         """An excuse takes the place of the mend, and makes the finding mere information."""
         message = f"{self.fault}. {excuse or _KINDS[self.kind].mend}"
         causes = () if self.node is None else (self.node,)
-        level = "info" if excuse else WARNING
+        level = INFO if excuse else WARNING
         return diagnosis(recording, self.kind, self.place, message, causes=causes, level=level)
 
 
@@ -83,17 +84,19 @@ class Report(NamedTuple):
     coverage: list[Coverage]
 
 
-def find_leaks(runner: Runner, claims: Claims) -> Report:
+def find_leaks(
+    runner: Runner, claims: Claims, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
+) -> Report:
     """Raises what the model raises on the batch as it was given."""
-    study = Study(runner, runner.inputs, claims)
+    study = Study(runner, inputs or runner.inputs, claims)
     report = Report(study.base.recording, [], [])
     subjects = {
         BATCH: "the batch",
         FUTURE: claims.causal and f"`{claims.causal}`",
         PADDING: " or ".join(f"`{name}`" for name in claims.fills),
     }
-    for kind, subject in subjects.items():
-        if not subject:
+    for kind in kinds:
+        if not (subject := subjects[kind]):
             wanted = "causal" if kind == FUTURE else "padded"
             report.coverage.append(Coverage(kind, f"no input is known to be {wanted}"))
             continue
@@ -106,19 +109,26 @@ def find_leaks(runner: Runner, claims: Claims) -> Report:
         report.coverage.append(Coverage(kind, detail, is_checked=True))
         if trial.leaking:
             report.leaks.append(_leak(study, kind, subject, trial))
+    if any(node.op == "batch_norm" for node in report.recording.nodes):
+        why = "in training it mixes examples and positions, by design"
+        report.coverage.append(Coverage("what batch norm lets through", why))
     return report
 
 
 def _telling_trial(study: Study, kind: str) -> Trial:
-    """Return the first trial that leaks, or else one that could have."""
+    """Return a trial that leaks, into the main result if any does, or else one that could have."""
     if not study.base.results:
         raise CannotCheck("the model returned no tensor with values")
     compared, has_effect = [], False
-    for trial in _KINDS[kind].trials(study):
-        if trial.leaking:
-            return trial
-        compared += [trial] * bool(trial.moved)
-        has_effect |= trial.has_effect
+    try:
+        for trial in _KINDS[kind].trials(study):
+            if trial.leaking and trial.leaking[0] == next(iter(trial.moved)):
+                return trial
+            compared += [trial] * bool(trial.moved)
+            has_effect |= trial.has_effect
+    except CannotCheck:
+        if not any(trial.leaking for trial in compared):
+            raise
     if not compared:
         axis = "time" if kind == FUTURE else "examples"
         raise CannotCheck(f"no result was found to keep an axis of {axis}")
@@ -126,7 +136,7 @@ def _telling_trial(study: Study, kind: str) -> Trial:
         raise CannotCheck("the result did not respond to the change at all")
     if not next(iter(study.base.results.values())).isfinite().any():
         raise CannotCheck("the result is not finite")
-    return max(compared, key=lambda trial: trial.tolerance)
+    return max(compared, key=lambda trial: (bool(trial.leaking), trial.tolerance))
 
 
 def _leak(study: Study, kind: str, subject: str, trial: Trial) -> Leak:
@@ -140,12 +150,12 @@ def _leak(study: Study, kind: str, subject: str, trial: Trial) -> Leak:
         subject = " or ".join(f"`{name}`" for name in longer)
     size = trial.moved[trial.leaking[0]]
     amount = f"by {_percent(size)}" if math.isfinite(size) else "to or from NaN or infinity"
-    which = f"`{trial.leaking[0]}`" if len(base.results) > 1 else "it"
+    which = f"its part `{trial.leaking[0]}`" if len(base.results) > 1 else "it"
     fault = (
         f"{_KINDS[kind].fault.format(subject)} ({which} moved {amount}), first through {place.text}"
     )
     results = {name: base.shapes[name] for name in base.results if name in trial.moved}
-    return Leak(kind, place, node, fault, results, trial.leaking)
+    return Leak(kind, place, node, fault, results, trial.leaking, trial.inputs)
 
 
 def _percent(share: float) -> str:

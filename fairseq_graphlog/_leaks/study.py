@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from .._log import logger
 from .claims import Claims
 from .inputs import is_mask, with_examples
 from .passes import Inputs, Pass, Runner
@@ -82,8 +81,7 @@ class Study:
             return self.runner.run(inputs, other_noise=other_noise)
         except Exception as error:  # noqa: BLE001 - the model may refuse a batch of our making
             reason = f"the model raised {one_line(error)} on a changed batch"
-        logger.debug("%s", reason)
-        raise CannotCheck(reason)
+        raise CannotCheck(reason)  # outside the handler, whose traceback holds the pass's tensors
 
     def judge(self, inputs: Inputs, after: Pass, region: Region) -> Trial:
         ran_alike = list(after.shapes.items()) == list(self.base.shapes.items())

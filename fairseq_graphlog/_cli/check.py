@@ -1,0 +1,59 @@
+"""Try a fairseq training command for two updates on one device, with every check.
+
+usage: fairseq-graphlog check [fairseq-train | fairseq-hydra-train] ARGUMENTS
+
+It saves no checkpoint and writes no log. The exit status is 0 if the run is healthy,
+1 on a warning, and 2 if it could not run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+import traceback
+from typing import TYPE_CHECKING, Iterator
+
+from .._data.errors import InputError
+from .._data.findings import WARNING
+from .._reports.table import printable
+from .options import import_fairseq
+
+if TYPE_CHECKING:
+    from .._trainers.fairseq.dry_run import Verdict
+
+
+def run(arguments: list[str]) -> int:
+    if not arguments:
+        raise InputError("check needs the arguments of fairseq-train or fairseq-hydra-train")
+    if arguments in (["-h"], ["--help"]):
+        print(__doc__)
+        return 0
+    # The standard output is the report's, whatever fairseq and the model print.
+    with contextlib.redirect_stdout(sys.stderr):
+        import_fairseq("check", "fairseq_cli.train")
+        launch = importlib.import_module(".._trainers.fairseq.launch", __package__)
+        verdict: Verdict = launch.check_command(arguments)
+    if verdict.error is not None and not isinstance(verdict.error, InputError):
+        error = verdict.error
+        traceback.print_exception(type(error), error, error.__traceback__)
+    lines = list(_report(verdict))
+    if lines:
+        print("\n".join(map(printable, lines)), flush=True)
+    if verdict.error is not None:
+        cause = "" if isinstance(verdict.error, InputError) else f"{type(verdict.error).__name__}: "
+        first_line = str(verdict.error).strip().partition("\n")[0]
+        raise InputError(f"the check could not run: {cause}{first_line}")
+    return int(any(each.level == WARNING for each in verdict.findings))
+
+
+def _report(verdict: Verdict) -> Iterator[str]:
+    findings = sorted(verdict.findings, key=lambda each: each.level != WARNING)
+    for finding in findings:
+        yield f"{finding.level}: {finding.kind}: {finding.message}"
+    yield from [""] * bool(findings)
+    yield from sorted(verdict.coverage, key=lambda line: line.startswith("Not"))
+    if verdict.error is None:
+        count = sum(each.level == WARNING for each in findings)
+        yield ""
+        yield f"{count or 'No'} warning{'s' * (count != 1)}."

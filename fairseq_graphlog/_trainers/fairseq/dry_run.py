@@ -1,0 +1,130 @@
+"""The steps and passes of `fairseq-graphlog check`, on a trainer that fairseq has built."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging.handlers
+import sys
+from dataclasses import dataclass, field
+from typing import Any, Iterable, Iterator
+
+from ..._data.errors import InputError
+from ..._data.findings import WARNING, Finding
+from ..._data.graph import GraphData, Status
+from ..._log import logger
+from ..guarded import replaced
+from ..schedule import Look
+from ..step_logger import StepLogger
+from .hook import TrainHook
+from .leaks import ModelCall
+
+_UPDATES = 2  # a layer that starts at zero lets gradients through only in the second
+_MOST_STEPS = 16  # a loss scaler skips updates until it has found its scale
+
+
+@dataclass
+class Verdict:
+    """What the check found, and how far it looked."""
+
+    findings: list[Finding] = field(default_factory=list)
+    coverage: list[str] = field(default_factory=list)
+    has_trained: bool = False
+    error: BaseException | None = None
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        """Leave out what an earlier step has shown."""
+        known = {_identity(each) for each in self.findings}
+        self.findings += [each for each in findings if _identity(each) not in known]
+
+    def skipped(self, what: str, why: str) -> None:
+        self.coverage.append(f"Not checked: {what} ({why}).")
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    return finding.kind, finding.level, finding.op, finding.source or finding.module
+
+
+class _Collector:
+    """The step logger's destination. It keeps the findings, and writes nothing."""
+
+    place = "into the report"
+
+    def __init__(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        self.updates: set[int] = set()
+
+    def write(self, graph: GraphData, look: Look) -> None:
+        self.updates.add(look.update)
+        causes = [each for each in graph.findings if _is_fatal(each)]
+        self._verdict.add(causes if look.is_post_mortem else graph.findings)
+        if graph.cut_short_at is not None:
+            self._verdict.skipped("gradients", f"recording stopped at {graph.cut_short_at:,} ops")
+
+
+def dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
+    """Raises what keeps the run from training, but for a NaN, which is a finding."""
+    first = trainer.get_num_updates()
+    collector = _Collector(verdict)
+    call = ModelCall(trainer)
+    try:
+        with _findings_unlogged(verdict), call.awaited():
+            _train(trainer, epoch_itr, collector)
+    except FloatingPointError as error:
+        if not any(map(_is_fatal, verdict.findings)):
+            verdict.add([Finding(Status.NAN.value, "", "", "", f"training stopped: {error}")])
+        verdict.has_trained = True
+        verdict.skipped("leaks, and all that follows the NaN", "training stopped there")
+        return
+    if trainer.get_num_updates() == first:
+        raise InputError("every batch was empty, overflowed or ran out of memory")
+    if not collector.updates:
+        raise InputError("no step could be recorded")
+    verdict.has_trained = True
+    updates = " and ".join(map(str, sorted(collector.updates)))
+    verdict.coverage.append(
+        f"Checked: gradients, optimizer, loss, modes and scale (update {updates}, {trainer.device})."
+    )
+    trainer.zero_grad()
+    findings, coverage = call.leaks()
+    verdict.add(findings)
+    verdict.coverage += coverage
+    verdict.skipped("validation, saving, and what sets in later", "the check stops before them")
+
+
+def _train(trainer: Any, epoch_itr: Any, collector: _Collector) -> None:
+    updates = range(trainer.get_num_updates(), trainer.get_num_updates() + _UPDATES)
+    hook = TrainHook(StepLogger([collector], frozenset(updates)), is_master=True)
+    # On an error the trainer saves crash.pt, whatever --no-save says.
+    with replaced(trainer, "save_checkpoint", lambda *args, **kwargs: None):
+        for sample in itertools.islice(_batches(trainer, epoch_itr), _MOST_STEPS):
+            with hook.around_step(trainer):
+                trainer.train_step([sample], raise_oom=True)
+            if trainer.get_num_updates() not in updates:
+                break
+
+
+def _batches(trainer: Any, epoch_itr: Any) -> Iterator[Any]:
+    for _ in range(_MOST_STEPS):
+        is_shuffled = epoch_itr.next_epoch_idx > trainer.cfg.dataset.curriculum
+        batches = epoch_itr.next_epoch_itr(shuffle=is_shuffled)
+        trainer.begin_epoch(epoch_itr.epoch)
+        yield from batches
+
+
+def _is_fatal(finding: Finding) -> bool:
+    return finding.level == WARNING and finding.kind in (Status.NAN.value, Status.FAILED.value)
+
+
+@contextlib.contextmanager
+def _findings_unlogged(verdict: Verdict) -> Iterator[None]:
+    """The report has the findings. Our other messages follow once the steps are over."""
+    held = logging.handlers.BufferingHandler(sys.maxsize)
+    try:
+        with replaced(logger, "propagate", False), replaced(logger, "handlers", [held]):
+            yield
+    finally:
+        messages = tuple(each.message for each in verdict.findings)
+        for record in held.buffer:
+            if not record.getMessage().endswith(messages):
+                logger.handle(record)

@@ -1,0 +1,184 @@
+"""Looks for leaks in the call that the criterion made, with what the task knows of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Iterator, Mapping
+
+import torch
+from fairseq.models import BaseFairseqModel
+from torch import Tensor, nn
+
+from ..._capture.binding import BoundCall
+from ..._data.findings import Finding
+from ..._headroom import headroom
+from ..._leaks.claims import Claims
+from ..._leaks.inputs import are_lengths
+from ..._leaks.passes import Inputs, Runner
+from ..._leaks.search import FUTURE, PADDING, Leak, find_leaks
+from ..._leaks.study import one_line
+from ..guarded import replaced
+
+# The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.
+_DECODER_INPUT = "prev_output_tokens"
+_SOURCES = ("src_tokens", "source")
+_MASK = "padding_mask"
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv_tbc")
+_EDGE_ROUNDS = 3
+
+
+class ModelCall:
+    """Catches the arguments of the first call that trains the model, or one of its members."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._sample: Any = None
+        self._call: BoundCall | None = None
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        trainer = self._trainer
+        prepare = functools.partial(self._prepare, trainer._prepare_sample)
+        with contextlib.ExitStack() as changes:
+            changes.enter_context(replaced(trainer, "_prepare_sample", prepare))
+            for module in trainer.get_model().modules():
+                if isinstance(module, BaseFairseqModel):
+                    changes.enter_context(replaced(module, "forward", self._noting(module)))
+            yield
+
+    def leaks(self) -> tuple[list[Finding], list[str]]:
+        """Return the findings, and the lines on what was checked."""
+        if self._call is None:
+            return [], ["Not checked: leaks (the criterion never calls the model as a whole)."]
+        runner = Runner(self._trainer.get_model(), self._call)
+        claims = _claims(self._trainer, self._sample, runner.inputs)
+        try:
+            with headroom():
+                report = find_leaks(runner, claims)
+                leaks = [_past_the_edge(each, runner, claims) for each in report.leaks]
+        except Exception as error:  # noqa: BLE001 - it trains, so the other checks stand
+            return [], [f"Not checked: leaks (in eval mode the model raised {one_line(error)})."]
+        causal = runner.inputs.get(claims.causal or "")
+        diagnoses = (x.diagnosis(report.recording, _excuse(x, causal)) for x in leaks)
+        return [each.finding for each in diagnoses], [each.text for each in report.coverage]
+
+    def _prepare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = original(*args, **kwargs)
+        if self._call is None:
+            self._sample = prepared[0]
+        return prepared
+
+    def _noting(self, module: nn.Module) -> Any:
+        original = module.forward
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if self._call is None and torch.is_grad_enabled():  # not a teacher, nor generation
+                self._call = BoundCall(module, args, kwargs)
+            return original(*args, **kwargs)
+
+        return forward
+
+
+def _claims(trainer: Any, sample: Any, inputs: Inputs) -> Claims:
+    sequences = {name: x for name, x in inputs.items() if x.dim() > 1 and x.numel()}
+    batches = list(_batches_in(sample))
+    given = [each for batch in batches for each in batch["net_input"].items()]
+
+    def named(*keys: str) -> list[str]:
+        """A model may have names of its own for what the task handed it."""
+        tensors = [tensor for key, tensor in given if key in keys]
+        return [n for n, x in sequences.items() if n in keys or any(x is y for y in tensors)]
+
+    # A decoder that is not autoregressive gets a noised input in place of the dataset's.
+    teacher_forced = [x for key, x in given if key == _DECODER_INPUT]
+    targets = [batch.get("target") for batch in batches]
+    causal = [
+        name
+        for name in named(_DECODER_INPUT) or named(*_SOURCES)
+        if any(_starts_with(sequences[name], each) for each in teacher_forced)
+        or any(_is_shifted(sequences[name], each) for each in targets)
+    ]
+    fills: dict[str, float] = {}
+    for name in named(*_SOURCES, _DECODER_INPUT):
+        tensor, is_source = sequences[name], name in named(*_SOURCES)
+        if not tensor.is_floating_point():
+            if (pad := _pad_index(trainer.task, is_source)) is not None:
+                fills[name] = pad
+        elif _MASK in sequences and sequences[_MASK].shape[:2] == tensor.shape[:2]:
+            fills.update({name: 0.0, _MASK: True})
+        elif any(are_lengths(each, tensor) for each in inputs.values()):
+            fills[name] = 0.0
+    sides = {"left_pad_source": _SOURCES, "left_pad_target": (_DECODER_INPUT,)}
+    left = [key for option, keys in sides.items() if _is_on(trainer, option) for key in keys]
+    return Claims(next(iter(causal), None), fills, frozenset(named(*left)))
+
+
+def _batches_in(sample: Any) -> Iterator[Mapping[str, Any]]:
+    """A multilingual task's sample has a batch for each language."""
+    if isinstance(sample, Mapping):
+        if isinstance(sample.get("net_input"), Mapping):
+            yield sample
+        for each in sample.values():
+            yield from _batches_in(each)
+
+
+def _starts_with(tensor: Tensor, batch: Any) -> bool:
+    """A criterion may repeat the batch."""
+    is_alike = isinstance(batch, Tensor) and batch.dtype == tensor.dtype
+    return is_alike and torch.equal(tensor[: len(batch)], batch)
+
+
+def _is_shifted(tensor: Tensor, target: Any) -> bool:
+    """Tell whether most targets are the next input. The ends of padded examples are not."""
+    if not isinstance(target, Tensor) or target.shape != tensor.shape or tensor.shape[1] < 2:
+        return False
+    moves = tensor[:, 1:] != tensor[:, :-1]
+    follows = (tensor[:, 1:] == target[:, :-1]) & moves
+    return 2 * int(follows.sum()) > int(moves.sum())
+
+
+def _pad_index(task: Any, is_source: bool) -> int | None:
+    names = ("source_dictionary", "target_dictionary")
+    for name in (*(names if is_source else names[::-1]), "dictionary"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            return int(getattr(task, name).pad())
+    return None
+
+
+def _is_on(trainer: Any, option: str) -> bool:
+    return str(getattr(trainer.cfg.task, option, False)).lower() == "true"
+
+
+def _is_at_the_edge(leak: Leak) -> bool:
+    return (
+        leak.kind == PADDING
+        and leak.place.op in _CONVOLUTIONS
+        and leak.place.location.startswith("fairseq/")
+    )
+
+
+def _past_the_edge(leak: Leak, runner: Runner, claims: Claims) -> Leak:
+    """A convolution feels only the first of the padding, so with more of it other leaks show."""
+    further = [leak]
+    for _ in range(_EDGE_ROUNDS):
+        if further and _is_at_the_edge(further[0]):
+            further = find_leaks(runner, claims, further[0].inputs, [PADDING]).leaks
+    return further[0] if further and not _is_at_the_edge(further[0]) else leak
+
+
+def _excuse(leak: Leak, causal: Tensor | None) -> str | None:
+    """The user did not say that the model has no such leak, so one that may be meant is info."""
+    main = next(iter(leak.results))
+    if main not in leak.leaking:
+        return "The model's main result is sound, so this may be meant"
+    if _is_at_the_edge(leak):
+        return (
+            "fairseq's convolutions read the padding next to an example's end, and are trained so"
+        )
+    if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
+        sound = [x for x, shape in leak.results.items() if shape == causal.shape]
+        if sound := [name for name in sound if name not in leak.leaking]:
+            return f"The part `{sound[0]}` is causal, so this may be a postnet, which is meant"
+    return None

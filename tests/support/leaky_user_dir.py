@@ -1,0 +1,69 @@
+"""A user's own --user-dir, whose transformer leaks where the environment asks it to."""
+
+import os
+
+import torch
+from fairseq.models import register_model, register_model_architecture
+from fairseq.models.speech_to_text import s2t_transformer
+from fairseq.models.transformer import TransformerModel, base_architecture
+from torch import nn
+
+FAULT = os.environ.get("FAULT", "")
+
+
+class Mixer(nn.Module):
+    """Gets a layer's output, as [time, batch, channel]."""
+
+    def forward(self, x):
+        if FAULT == "examples mixed":
+            return x - x.mean(1, keepdim=True)
+        if FAULT == "view for a transpose":
+            return x.transpose(0, 1).contiguous().view(x.shape)
+        if FAULT == "mean over time":
+            return x - x.mean(0, keepdim=True)
+        if FAULT == "nan":
+            return x * torch.log(x - 1000)
+        if FAULT == "crash":
+            raise ValueError("the mixer gave up")
+        return x
+
+
+def tamper(layer, **changes):
+    """Change some of the keyword arguments that a layer gets."""
+    original = layer.forward
+
+    def forward(*args, **kwargs):
+        return original(*args, **{**kwargs, **{k: f(kwargs[k]) for k, f in changes.items()}})
+
+    layer.forward = forward
+
+
+@register_model("leaky")
+class Leaky(TransformerModel):
+    @classmethod
+    def build_model(cls, args, task):
+        model = super().build_model(args, task)
+        first, second = model.decoder.layers
+        first.final_layer_norm = nn.Sequential(first.final_layer_norm, Mixer())
+        if FAULT == "no causal mask":
+            tamper(second, self_attn_mask=lambda mask: None)
+        elif FAULT == "mask off by one":
+            tamper(second, self_attn_mask=lambda mask: mask.triu(2))
+        elif FAULT == "padding ignored":
+            tamper(model.encoder.layers[1].self_attn, key_padding_mask=lambda mask: None)
+        elif FAULT == "decoder attends to padding":
+            tamper(second.encoder_attn, key_padding_mask=lambda mask: None)
+        return model
+
+
+@register_model("leaky_speech")
+class LeakySpeech(s2t_transformer.S2TTransformerModel):
+    @classmethod
+    def build_model(cls, args, task):
+        model = super().build_model(args, task)
+        tamper(model.encoder.transformer_layers[1].self_attn, key_padding_mask=lambda mask: None)
+        return model
+
+
+register_model_architecture("leaky", "leaky_tiny")(base_architecture)
+register_model_architecture("leaky_speech", "leaky_s2t")(s2t_transformer.base_architecture)
