@@ -6,7 +6,7 @@ from typing import Iterator
 
 from .inputs import altered, is_mask, with_examples
 from .passes import Inputs, Pass
-from .regions import Region, difference
+from .regions import Region, chunks, difference
 from .study import CannotCheck, Study, Trial
 
 
@@ -54,8 +54,12 @@ def _merged(study: Study) -> list[str]:
 
 def _moved_both_times(name: str, *passes: Pass) -> dict[str, float]:
     """An element that follows both changes mixes examples, wherever it lies."""
-    base, one, other = (each.results[name] for each in passes)
-    if not base.shape == one.shape == other.shape:
+    results = [each.results[name] for each in passes]
+    if len({each.shape for each in results}) > 1:
         return {}
-    nearer = one.where((one - base).abs() < (other - base).abs(), other)
-    return {name: difference(base, nearer)}
+    largest = 0.0
+    for parts in zip(*map(chunks, results)):
+        base, one, other = (each.nan_to_num() for each in parts)
+        nearer = one.where((one - base).abs() < (other - base).abs(), other)
+        largest = max(largest, difference(base, nearer))
+    return {name: largest}

@@ -16,8 +16,6 @@ from .passes import Inputs, Pass
 from .regions import Region, axes_that_follow
 from .study import CannotCheck, Study, Trial
 
-_ADDED = 4  # a multiple of the usual strides
-
 
 def trials(study: Study) -> Iterator[Trial]:
     groups: dict[tuple[int, bool], dict[str, float]] = {}
@@ -41,8 +39,8 @@ def _trial_that_fits(study: Study, fills: Mapping[str, float], left: bool) -> Tr
     try:
         return _trial(study, fills, left)
     except CannotCheck:
-        if length > _ADDED + 1:
-            shorter = shortened(study.inputs, name, length - _ADDED)
+        if length > _added(length) + 1:
+            shorter = shortened(study.inputs, name, length - _added(length))
             with contextlib.suppress(Exception):
                 return _trial(Study(study.runner, shorter, study.claims), fills, left)
         raise
@@ -109,7 +107,7 @@ def _padded_batches(
         row = int(next(iter(lengths.values())).argmax())
         for key, tensor in lengths.items():
             inputs[key] = tensor.clone()
-            inputs[key][row] += _ADDED
+            inputs[key][row] += _added(study.inputs[name].shape[1])
         yield inputs, row
 
 
@@ -122,8 +120,13 @@ def _fill_of(tensor: Tensor, is_padding: Tensor) -> float:
     return 0
 
 
+def _added(length: int) -> int:
+    """A multiple of the usual strides, and enough to make a new frame of a waveform."""
+    return 4 * max(1, length // 32)
+
+
 def _lengthened(tensor: Tensor, fill: float, left: bool) -> Tensor:
-    more = tensor.new_full((len(tensor), _ADDED, *tensor.shape[2:]), fill)
+    more = tensor.new_full((len(tensor), _added(tensor.shape[1]), *tensor.shape[2:]), fill)
     return torch.cat([more, tensor] if left else [tensor, more], 1)
 
 

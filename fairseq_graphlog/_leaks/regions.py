@@ -96,7 +96,7 @@ def difference(one: Tensor, other: Tensor) -> float:
     if one.shape != other.shape:
         return math.inf
     gap = scale = 0.0
-    for a, b in zip(_chunks(one), _chunks(other)):
+    for a, b in zip(chunks(one), chunks(other)):
         moved = (a != b) & ~(a.isnan() & b.isnan())
         sizes = a.abs().maximum(b.abs())
         gaps = (a - b).abs().masked_fill(~moved, 0).nan_to_num(math.inf, math.inf)
@@ -106,10 +106,10 @@ def difference(one: Tensor, other: Tensor) -> float:
     return gap and (gap / scale if scale else math.inf)
 
 
-def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
     """Yield small parts in full precision, since logits may fill much of the device."""
     if tensor.numel() > _CHUNK:
         for half in tensor.chunk(2, tensor.shape.index(max(tensor.shape))):
-            yield from _chunks(half)
+            yield from chunks(half)
     elif tensor.numel():
         yield tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import pytest
 import torch
@@ -24,7 +25,9 @@ def warnings(graph):
 
 
 def unchecked(graph):
-    return [line for line in graph.summary().splitlines() if line.startswith("Not checked")]
+    return [
+        line for line in graph.summary().splitlines() if re.match(r"Not checked: \w+ leak", line)
+    ]
 
 
 @pytest.mark.parametrize("name", LEAKS)
@@ -49,6 +52,11 @@ def test_a_look_alike_passes(name):
     graph = check(case)
     assert warnings(graph) == []
     assert len(unchecked(graph)) == 2 - len(case.options)
+
+
+def test_batch_norm_is_said_to_be_left_out():
+    summary = check(FINE["batch_norm_and_dropout"]()).summary()
+    assert "Not checked: what batch norm lets through" in summary
 
 
 def test_the_blamed_node_is_in_the_graph_of_the_batch_as_given():

@@ -272,6 +272,24 @@ def leak_under_dropout_that_stays_on(broken):
     return Case(net(forward), tokens(), BOTH, "future leak", "", "softmax")
 
 
+def leak_norm_over_a_padded_waveform(broken):
+    def forward(self, sound):
+        frames = self.conv(sound[:, None])
+        return self.norm(frames) if broken else frames
+
+    model = net(forward, conv=nn.Conv1d(1, 4, 40, 40), norm=nn.GroupNorm(4, 4))
+    return Case(model, torch.randn(2, 800), {"padding": {"sound": 0}}, "padding leak", "norm")
+
+
+def fine_flat_scores_with_infinities_that_follow_the_input():
+    def forward(self, text):
+        return (
+            self.embed(text).masked_fill(F.one_hot(text % 16, 16).bool(), -torch.inf).flatten(0, 1)
+        )
+
+    return Case(net(forward), tokens(), BOTH)
+
+
 def fine_batch_norm_and_dropout():
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 16))
     return Case(model, torch.randn(24, 16), {})

@@ -82,9 +82,8 @@ def dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
         raise InputError("no step could be recorded")
     verdict.has_trained = True
     updates = " and ".join(map(str, sorted(collector.updates)))
-    verdict.coverage.append(
-        f"Checked: gradients, optimizer, loss, modes and scale (update {updates}, {trainer.device})."
-    )
+    what = "gradients, optimizer, loss, modes and scale"
+    verdict.coverage.append(f"Checked: {what} (update {updates}, {trainer.device}).")
     trainer.zero_grad()
     findings, coverage = call.leaks()
     verdict.add(findings)
