@@ -6,7 +6,6 @@ import math
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +15,9 @@ from torch.nn import functional
 
 from fairseq_graphlog import load, record
 from fairseq_graphlog._cli import main
+from tests.support import docs
+from tests.support.runs import CHECKOUT
 
-CHECKOUT = Path(__file__).resolve().parents[2]
 PAD = 0
 
 
@@ -301,3 +301,9 @@ def test_it_reads_format_1_and_imports_no_torch(runs):
         "assert main(['diff', *sys.argv[1:]]) == 1\nassert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, old, runs[0]], cwd=CHECKOUT, check=True)
+
+
+def test_the_example_in_the_docs(capsys):
+    page = docs.page("docs/diff.md")
+    exec(*docs.blocks(page), {})
+    assert [capsys.readouterr().out] == docs.blocks(page, "text")
