@@ -22,6 +22,7 @@ from .schedule import Look, Schedule
 _T = TypeVar("_T")
 _NAN = Status.NAN.value
 _CAUSES = (_NAN, Status.FAILED.value)
+_MAX_SKIPPED = 10  # a model whose ops can't be seen must not be watched for ever
 
 
 class StepLogger:
@@ -41,7 +42,9 @@ class StepLogger:
         self._has_reported = False
         self._kept_most = ""
         self._has_drawn_out_of_memory = False
-        self.last_nan: Look | None = None
+        self._skipped = 0
+        self.last_look: Look | None = None  # that gave a graph
+        self.last_nan: Look | None = None  # whose graph was reported with a NaN
 
     def run(
         self,
@@ -92,22 +95,23 @@ class StepLogger:
             self._kept_most = ""
 
     def _conclude(self, graph: GraphData, look: Look, error: BaseException | None) -> None:
+        self.last_look = look
+        model_ran = any(node.module is not None and node.inputs for node in graph.nodes)
         if look.is_post_mortem:
             if any(each.kind in _CAUSES for each in graph.findings):
                 self._report(graph, look)
-            return
-        if error is None and not any(n.module is not None and n.inputs for n in graph.nodes):
-            return  # the batch was skipped
-        if error is not None and is_out_of_memory(error):
+        elif error is None and not model_ran and self._skipped < _MAX_SKIPPED:
+            self._skipped += 1  # the step passed over its batch, and the look stays due
+        elif error is not None and is_out_of_memory(error):
             # The trainer may go on, and the next batch may get a whole graph.
-            if self._has_drawn_out_of_memory:
-                return
-            self._has_drawn_out_of_memory = True
-            look = look._replace(tag=f"out_of_memory_{look.update}", is_default=False)
+            if not self._has_drawn_out_of_memory:
+                self._has_drawn_out_of_memory = True
+                tag = f"out_of_memory_{look.update}"
+                self._report(graph, look._replace(tag=tag, is_default=False))
         else:
             self.schedule.done()
-            self._kept_most = kept_most(graph) if error is None else self._kept_most
-        self._report(graph, look)
+            self._report(graph, look)
+            self._kept_most = kept_most(graph)
 
     def _report(self, graph: GraphData, look: Look) -> None:
         is_named = self._has_reported  # the first graph's findings need no telling apart

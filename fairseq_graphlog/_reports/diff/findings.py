@@ -17,10 +17,18 @@ def compare(pair: Pair) -> Iterator[Change]:
         (pair.after, pair.before, "new finding"),
         (pair.before, pair.after, "finding gone"),
     ):
-        known = set(map(_key, other.graph.findings))
         for finding in side.graph.findings:
-            if _key(finding) not in known and _could_be_found(pair, other, finding):
+            if _could_have(pair, other, finding) and not _has(other, finding):
                 yield Change(finding.module, f"{verb} ({finding.kind}): {finding.message}")
+
+
+def _has(side: Side, finding: Finding) -> bool:
+    if finding.kind != Status.NOT_RUN.value:
+        return _key(finding) in map(_key, side.graph.findings)
+    # It lists unused weights, and which module it names means little.
+    used = {node.parameter for node in side.nodes if node.status is not Status.NOT_RUN}
+    kinds = {each.kind for each in side.graph.findings}
+    return finding.kind in kinds and used.isdisjoint(finding.affected)
 
 
 def _key(finding: Finding) -> tuple[str, ...]:
@@ -29,7 +37,7 @@ def _key(finding: Finding) -> tuple[str, ...]:
     return finding.kind, finding.op, *place
 
 
-def _could_be_found(pair: Pair, other: Side, finding: Finding) -> bool:
+def _could_have(pair: Pair, other: Side, finding: Finding) -> bool:
     if finding.kind == Status.NOT_RUN.value and pair.skipped_layers:
         return False
     if other.is_old and finding.kind not in _FIRST_KINDS:

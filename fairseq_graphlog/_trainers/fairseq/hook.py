@@ -113,7 +113,8 @@ class TrainHook:
 
         with replaced(trainer.task, "train_step", train_step):
             yield
-        if not (steps.last_nan and steps.last_nan.update == look.update):
+        is_explained = steps.last_nan and steps.last_nan.update == look.update
+        if steps.last_look == look and not is_explained:
             logger.warning(
                 "update %d: the NaN or infinity did not recur when this rank ran the batch "
                 "again; it may depend on random numbers, or come from another rank",
