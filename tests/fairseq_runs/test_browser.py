@@ -9,6 +9,16 @@ from fairseq_graphlog import add_graph
 from tests.support import browser, model_cases
 from tests.support.events import only_graph
 
+OPENED_UNDER = {
+    "None": "fc1",
+    "Structure": "fc2",
+    "Device": "dropout_module",
+    "XLA cluster": "dropout_module(2)",
+    "TPU compatibility": "final_layer_norm",
+    "Compute time": "self_attn_layer_norm",
+    "Memory": "self_attn",
+}
+
 
 @pytest.fixture(autouse=True)
 def _needs_a_browser(stack):
@@ -18,42 +28,54 @@ def _needs_a_browser(stack):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs scripts/test, and Chromium")
 
 
-def test_a_transformer_opens_down_to_attention_and_takes_time_colours(fairseq):
-    with browser.dashboard(fairseq.logged("transformer").logdir / "train") as board:
-        assert board.names() == {"input", "encoder", "decoder", "criterion", "output"}
+@pytest.mark.parametrize("loader", ["python", pytest.param("rust", marks=pytest.mark.full)])
+def test_a_transformer_opens_under_every_colouring(fairseq, loader):
+    run = fairseq.logged("transformer", "--log-graph-at", "1")
+    layer = "encoder/layers/0"
+    with browser.dashboard(run.logdir / "train", loader=loader) as board:
+        boxes = ("input", "encoder", "decoder", "criterion", "output")
+        assert board.names() == set(boxes)
+        board.colour_by("XLA cluster")
+        assert len(set().union(*map(board.stripes, boxes))) == 1  # healthy looks healthy
         board.choose_tag("time_and_memory")
-        attention = "encoder/layers/0/self_attn"
-        board.open("encoder", "encoder/layers", "encoder/layers/0", attention)
-        board.click(f"{attention}/multi_head_attention_forward")
-        card = board.page.locator("tf-node-info")
-        for text in ("multihead_attention.py:", "MultiheadAttention", "num_heads=2", "flops"):
-            card.get_by_text(text).first.wait_for()
-
-        boxes = ("encoder", "decoder", "criterion")
-        # Sizes are the same in every run, but two of the times may happen to be alike.
-        for choice, colours in (("Compute time", 2), ("Memory", 3)):
-            before = [board.fill(name) for name in boxes]
+        for choice in ("Compute time", "Memory"):
             board.colour_by(choice)
-            after = [board.fill(name) for name in boxes]
-            assert after != before
-            assert len(set(after)) >= colours
-
-        board.page.goto(f"{board.address}/#text")
-        board.page.get_by_text("graph", exact=True).first.wait_for()
-        board.page.locator("td", has_text="encoder.layers.1.fc2").wait_for()
+            assert len(set(map(board.fill, boxes))) >= 3
+        board.open("encoder", "encoder/layers", layer)
+        for choice, box in OPENED_UNDER.items():
+            board.colour_by(choice)
+            board.open(f"{layer}/{box}")
+            assert {f"{layer}/{name}" for name in run.graph.children[layer]} <= board.names()
+            assert board.errors == []
+        card = board.card(f"{layer}/self_attn/multi_head_attention_forward")
+        for text in ("multihead_attention.py:", "MultiheadAttention", "flops", "kept_bytes"):
+            card.get_by_text(text).first.wait_for()
         assert board.errors == []
 
 
-def test_later_steps_are_selectable_and_faults_have_a_colour(fairseq):
+def test_a_warning_shows_at_once_and_leads_to_its_cause(fairseq):
     run = fairseq.planted("detach", "--log-graph-at", "0,1", FAULT_AT="1").succeeded()
-    with browser.dashboard(run.logdir / "train") as board:
-        board.open("adapter")
-        assert "adapter/detach" in board.names()
-        board.colour_by("XLA cluster")
-        assert board.fill("adapter/down") != board.fill("adapter/up")
+    with browser.dashboard(run.logdir / "train", loader="rust") as board:
+        assert "findings" in board.names()
+        board.open("findings")
+        card = board.card("findings/no_gradient")
+        card.get_by_text("the path to the loss is cut by `detach`").wait_for()
+        card.get_by_text("adapter/detach").click()
+        board.node("adapter/detach").wait_for()
+        for choice, box in {"Device": "criterion", "XLA cluster": "output"}.items():
+            board.colour_by(choice)
+            board.open(box)
+        cause, victim, healthy = (board.stripes(f"adapter/{n}") for n in ("detach", "down", "up"))
+        assert len(cause | victim | healthy) == 3
+        assert board.stripes("findings/no_gradient") == cause
+
         board.choose_tag("update_0")
-        board.open("adapter")
-        assert "adapter/detach" not in board.names()
+        assert "findings" not in board.names()
+
+        board.page.goto(f"{board.address}/#text")
+        first = board.page.locator("tf-text-loader tf-markdown-view").first
+        first.get_by_text("at update 1: 1 warning").wait_for()
+        first.locator("td", has_text="encoder.layers.1.fc2").wait_for()
         assert board.errors == []
 
 
@@ -66,5 +88,11 @@ def test_awkward_names_all_get_their_box_and_their_edges(tmp_path):
         board.page.wait_for_timeout(1500)
         assert board.names() == only_graph(tmp_path).children[""]
         assert board.page.locator("g.edge").count() == len(case["model"]) + 1
-        board.open("层")
+        for choice, scopes in {
+            "Device": ["层", "a_b(2)"],
+            "XLA cluster": ["a[0]", "_i___"],
+        }.items():
+            board.colour_by(choice)
+            board.open(*scopes)
+            assert all(board.stripes(f"{scope}/linear") for scope in scopes)
         assert board.errors == []

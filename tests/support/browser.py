@@ -31,7 +31,7 @@ def tensorboard(logdir, loader="python"):
 
 
 @contextlib.contextmanager
-def dashboard(logdir, width=1500, height=950, loader="python"):
+def dashboard(logdir, width=1200, height=1100, loader="python"):
     from playwright.sync_api import sync_playwright
 
     with tensorboard(logdir, loader) as address, sync_playwright() as playwright:
@@ -83,18 +83,25 @@ class Dashboard:
         self.page.locator("tf-graph-controls .tags-row paper-item", has_text=tag).click()
         self.page.wait_for_timeout(1500)
 
-    def choose_run(self, run):
-        self.page.locator("tf-graph-controls .runs-row paper-dropdown-menu").click()
-        self.page.locator("tf-graph-controls .runs-row").get_by_text(run, exact=True).last.click()
-        self.page.wait_for_timeout(1500)
-
     def colour_by(self, choice):
         self.page.locator("tf-graph-controls paper-radio-button", has_text=choice).click()
-        self.page.wait_for_timeout(500)
+        self.page.wait_for_timeout(300)
 
     def fill(self, name):
         target = self.node(name).locator("> g.nodeshape .nodecolortarget").first
         return target.evaluate("shape => shape.style.fill")
+
+    def stripes(self, name):
+        """Return the colours that a node has under "XLA cluster" or "Device"."""
+        kind = "xla" if "xla-" in self.fill(name) else "device"
+        stops = self.page.locator(f'linearGradient[id="{kind}-{name}"] stop')
+        return set(stops.evaluate_all("all => all.map(s => s.getAttribute('stop-color'))"))
+
+    def card(self, name):
+        self.click(name)
+        card = self.page.locator("tf-node-info")
+        card.get_by_text("Attributes").wait_for()
+        return card
 
     def fit(self):
         self.page.wait_for_timeout(800)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 import re
-from typing import Any
+from typing import Any, Callable
 
 from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
-from ..._data.metrics import Unit, format_value
+from ..._data.metrics import Metric, Unit, format_value
 from ..._view.naming import RECORD_NODE
 from . import stored, wire
 from .marks import Alert, alerts, clusters
@@ -47,7 +47,7 @@ def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
     """Serialised messages merge when they are joined, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
-    units = {name: metric.unit for name, metric in graph.metrics.items()}
+    entries = {name: _card_entry(metric) for name, metric in graph.metrics.items()}
     owners: dict[str | None, bytes] = {
         name: _text_attribute("module", info.wrapped_name or name) + _attribute("class", info.type)
         for name, info in graph.modules.items()
@@ -65,8 +65,8 @@ def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
         if node.parameter is not None:
             parts.append(_parameter(node.parameter, graph.modules[node.module or ""], node.module))
         for name, value in node.metrics.items():
-            if name in units:
-                parts.append(_metric(name, value, units[name]))
+            if name in entries:
+                parts.append(entries[name](value))
         drawn.append(b"".join(parts))
     return drawn
 
@@ -130,11 +130,19 @@ def _op_type(op: str, kind: Kind, is_read: bool) -> str:
     return _TAKEN_FOR_A_NOTE.sub(lambda match: match[0].lower(), op)
 
 
-@functools.lru_cache(maxsize=4096)
-def _metric(name: str, value: float, unit: Unit) -> bytes:
-    if unit is Unit.COUNT and 0 <= value < float("inf"):
-        return _attribute(name, int(value))
-    return _text_attribute(name, format_value(value, unit))
+def _card_entry(metric: Metric) -> Callable[[float], bytes]:
+    """Return what writes this metric's values. Counts and sizes recur, and times nearly do."""
+    name, unit = metric.name, metric.unit
+
+    def entry(value: float) -> bytes:
+        if unit is Unit.COUNT:
+            return _attribute(name, int(value))
+        return _text_attribute(name, format_value(value, unit))
+
+    if unit in (Unit.MAGNITUDE, Unit.SHARE):
+        return entry
+    cached = functools.lru_cache(maxsize=None)(entry)
+    return (lambda value: cached(round(value, 2))) if unit is Unit.MILLISECONDS else cached
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import re
 from typing import Iterable
 
@@ -44,14 +45,19 @@ def markdown(graph: GraphData, step: int) -> str:
 def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
     """Rank modules by their largest share of any total, without what their children hold."""
     shown = [each.name for each in _WEIGHTY if breakdown.whole.metrics.get(each.name)]
-    whole = _amounts(breakdown.whole, shown)
-    own = {name: _amounts(totals, shown) for name, totals in breakdown.modules.items()}
-    for name, info in graph.modules.items():  # parents come first, so a child is still whole
-        if name and not info.is_companion:
-            parent = name.rpartition(".")[0]
-            own[parent] = [a - b for a, b in zip(own[parent], own[name])]
-    share = {name: max(a / (b or 1) for a, b in zip(own[name], whole)) for name in own if name}
-    names = sorted(filter(share.get, share), key=share.__getitem__, reverse=True)[:_HEAVIEST]
+    modules = breakdown.modules
+    parents = [(name, name.rpartition(".")[0]) for name in modules if name]
+    share: dict[str, float] = {}
+    for metric in (None, *shown):
+        whole = _amount(breakdown.whole, metric) or 1
+        held = {name: _amount(totals, metric) for name, totals in modules.items()}
+        own = dict(held)
+        for name, parent in parents:
+            own[parent] -= held[name]
+        for name, _ in parents:
+            if own[name] / whole > share.get(name, 0):
+                share[name] = own[name] / whole
+    names = heapq.nlargest(_HEAVIEST, share, key=share.__getitem__)
     lines = [[_escaped(name), *_numbers(graph, breakdown.modules[name], shown)] for name in names]
     total = ["**Total**", *_numbers(graph, breakdown.whole, shown)]
     return _table(["Heaviest modules"], graph, shown, [total, *lines])
@@ -77,8 +83,8 @@ def _table(words: list[str], graph: GraphData, shown: list[str], lines: Iterable
     return "\n".join([f"|{'|'.join(line)}|" for line in (*head, *lines)])
 
 
-def _amounts(totals: Totals, shown: list[str]) -> list[float]:
-    return [totals.parameters, *[totals.metrics.get(name, 0) for name in shown]]
+def _amount(totals: Totals, metric: str | None) -> float:
+    return totals.parameters if metric is None else totals.metrics.get(metric, 0)
 
 
 def _numbers(graph: GraphData, totals: Totals, shown: list[str]) -> list[str]:
