@@ -268,8 +268,9 @@ def mutate(record, chance):
         holder[key] = copy.deepcopy(chance.choice(near if way == 2 else ODD))
 
 
-def every_report(graph):
+def every_report(graph, other):
     Graph(graph).summary()
+    Graph(graph).diff(other, numbers=True), other.diff(Graph(graph))
     text.markdown(graph, 0), graphdef.graph_def(graph), profile.run_metadata(graph)
     for file_format in ("json", "csv", "dot", "html"):
         with contextlib.suppress(InputError):
@@ -281,7 +282,8 @@ def every_report(graph):
 def test_no_report_fails_on_a_record_that_was_let_in(has_extras, rounds, monkeypatch):
     monkeypatch.setenv("PATH", "")  # without Graphviz, for speed
     model = nn.Sequential(samples.cut_in_each_layer(), samples.ties(), samples.unused())
-    original = drawn(step(model, rows(8))).stored
+    whole = step(model, rows(8))
+    original = drawn(whole).stored
     if not has_extras:
         del original["extras"]
     chance, original, let_in = random.Random(rounds), json.dumps(original), 0
@@ -294,6 +296,6 @@ def test_no_report_fails_on_a_record_that_was_let_in(has_extras, rounds, monkeyp
             )
         except InputError:
             continue
-        every_report(graph)
+        every_report(graph, whole)
         let_in += 1
     assert rounds / 10 < let_in < rounds * 0.9
