@@ -3,7 +3,6 @@
 import collections
 import itertools
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -21,9 +20,9 @@ from fairseq_graphlog._reports.events import stored
 from tests.support import model_cases
 from tests.support.events import summaries
 from tests.support.models import net, rows, step
+from tests.support.pictures import needs_graphviz, page_data
 from tests.support.runs import CHECKOUT
 
-needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 AWKWARD = [
     "a|b",
     "<i>&amp;",
@@ -160,7 +159,13 @@ def test_a_file_cut_short_gives_the_graphs_that_are_whole(tmp_path, capsys):
 @needs_graphviz
 @pytest.mark.parametrize(
     ("extension", "start"),
-    [("svg", b"<?xml"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph")],
+    [
+        ("html", b"<!doctype"),
+        ("svg", b"<?xml"),
+        ("PNG", b"\x89PNG"),
+        ("pdf", b"%PDF"),
+        ("dot", b"digraph"),
+    ],
 )
 def test_export_writes_each_format(logdir, run, extension, start):
     run("export", logdir, "-o", logdir / f"modèle 1.{extension}")
@@ -196,9 +201,12 @@ def test_a_graph_shows_itself_in_a_notebook_with_its_faults():
 
 @needs_graphviz
 @pytest.mark.parametrize("name", [n for n in vars(model_cases) if n.startswith("case_")])
-def test_every_case_can_be_pictured(name):
+def test_every_case_can_be_pictured(name, tmp_path):
     case = getattr(model_cases, name)()
-    assert svg_texts(trace(case["model"], case["args"], case["kwargs"])._repr_svg_())
+    graph = trace(case["model"], case["args"], case["kwargs"])
+    assert svg_texts(graph._repr_svg_())
+    graph.save(tmp_path / "model.html")
+    assert all(page_data(tmp_path / "model.html")["layouts"])
 
 
 def awkward_model():

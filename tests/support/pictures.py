@@ -35,6 +35,12 @@ class Picture:
     def fill(self, title):
         return self._node(title)["fillcolor"]
 
+    def upstream(self, title):
+        reached = [self._node(title)["_gvid"]]
+        for number in reached:
+            reached += {e["tail"] for e in self._edges if e["head"] == number} - set(reached)
+        return {_lines(self._nodes[number]["label"])[0] for number in reached[1:]}
+
     def crossed_titles(self):
         spots = [spot for edge in self._edges for spot in _along(edge["pos"])]
         crossed = []
@@ -48,6 +54,10 @@ class Picture:
 
     def _node(self, title):
         return next(each for each in self._nodes.values() if _lines(each["label"])[0] == title)
+
+
+def page_data(path):
+    return json.loads(re.search('application/json">(.*?)</script>', path.read_text("utf-8"))[1])
 
 
 def _lines(label):

@@ -8,7 +8,8 @@ from typing import Any, Hashable
 from ..._data.graph import GraphData, Kind, Status, format_shape, lineage
 from ..._data.metrics import merge_into
 from ..._view.totals import Breakdown
-from ..picture.stacking import numbering
+from ..picture.parts import stem
+from ..picture.stacking import is_series, numbering
 from ..table import printable
 from .views import plain
 
@@ -42,8 +43,13 @@ class Rows:
             groups: dict[Hashable, list[str]] = collections.defaultdict(list)
             for child in self._children[members[0]]:
                 key = child.rpartition(".")[2]
-                groups[self._forms[child] if key.isdecimal() else key].append(key)
-            for keys in reversed(groups.values()):
+                groups[stem(key), stem(key) == key, self._forms[child]].append(key)
+            series = [
+                keys
+                for group in groups.values()
+                for keys in ([group] if is_series(group) else [[key] for key in group])
+            ]
+            for keys in reversed(series):
                 names = [_join(member, key) for member in members for key in keys]
                 pending.append((_join(label, numbering(keys) if keys[1:] else keys[0]), names))
         return rows
@@ -71,11 +77,11 @@ class Rows:
 
         def longest(module: str) -> int:
             children = self._children[module]
-            weighted = sum(_is_numbered(c) and bool(self._totals[c].parameters) for c in children)
-            return max([weighted, *map(longest, children)])
+            lists = collections.Counter(stem(c) for c in children if self._children[c])
+            return max([0, *lists.values(), *map(longest, children)])
 
-        siblings = self._children[name.rpartition(".")[0]]
-        return _is_numbered(name) and longest(name) <= len(siblings) > 1
+        like = sum(stem(each) == stem(name) for each in self._children[name.rpartition(".")[0]])
+        return like > 1 and longest(name) <= like
 
     def _row(self, label: str, members: list[str]) -> list[Any]:
         """Return a row in the order that `rowsOf` in common.js unpacks."""
@@ -95,10 +101,6 @@ class Rows:
             sum(each.parameters for each in totals),
             [plain(values.get(name)) for name in self._graph.metrics],
         ]
-
-
-def _is_numbered(name: str) -> bool:
-    return name.rpartition(".")[2].isdecimal()
 
 
 def _join(parent: str, key: str) -> str:

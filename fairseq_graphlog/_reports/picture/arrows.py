@@ -116,21 +116,26 @@ def add(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
 
 def dissolve(arrows: Arrows, parts: Iterable[Part]) -> None:
     """Lead arrows straight through those of the parts that join no two paths."""
+    starts: dict[Part, dict[Part, None]] = collections.defaultdict(dict)
+    ends: dict[Part, dict[Part, None]] = collections.defaultdict(dict)
+    for start, end in arrows:
+        starts[end][start] = ends[start][end] = None
     for part in parts:
-        into = {start: arrow for (start, end), arrow in arrows.items() if end is part}
-        out = {end: arrow for (start, end), arrow in arrows.items() if start is part}
-        makes_mask = all(arrow.is_mask for arrow in out.values())
-        joins = sum(not arrow.is_mask for arrow in into.values()) > 1
-        if (joins and not makes_mask) or any(a.leads_back for a in (*into.values(), *out.values())):
+        into = {start: arrows[start, part] for start in starts[part]}
+        out = {end: arrows[part, end] for end in ends[part]}
+        values = sum(not arrow.is_mask for arrow in into.values())
+        joins = values > 1 and not all(arrow.is_mask for arrow in out.values())
+        if joins or any(arrow.leads_back for arrow in (*into.values(), *out.values())):
             continue
-        for ends in (*((start, part) for start in into), *((part, end) for end in out)):
-            del arrows[ends]
-        has_values = not all(arrow.is_mask for arrow in into.values())
+        for end in out:
+            del arrows[part, end], starts[end][part]
         for start, before in into.items():
-            if before.is_mask and has_values and any(each is start for each, _ in arrows):
+            del arrows[start, part], ends[start][part]
+            if before.is_mask and values and ends[start]:
                 continue  # the mask shows elsewhere
             for end, after in out.items():
                 add(arrows, start, end, after._replace(is_mask=before.is_mask or after.is_mask))
+                starts[end][start] = ends[start][end] = None
 
 
 def thin_out(arrows: Arrows) -> int:

@@ -34,13 +34,14 @@ def picture(graph: GraphData, file_format: str, depth: int | None, module: str) 
     composer = Composer(graph)
     top = composer.tree.box_of(module)
     figure = composer.figure(top, depth)
+    if file_format != "dot":
+        graphviz.check_size(figure)
     body = statements(
         figure, lambda part: _node(graph, part, depth is None), lambda shape: f'" {shape}"'
     )
     source = "\n".join([_PREAMBLE, *body, _caption(graph, top, figure), "}", ""])
     if file_format == "dot":
         return source.encode()
-    graphviz.check_size(figure)
     return graphviz.run(source, f"-T{file_format}", *["-Gdpi=144"] * (file_format == "png"))
 
 
@@ -77,14 +78,18 @@ def statements(
 def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
     """Yield the unseen edges that hold each title at its frame's top left, below what enters."""
     row = collections.defaultdict(lambda: len(figure.arrows), rows(figure.arrows))
+    connected = {part for ends in figure.arrows for part in ends}
     for frame in (part for part in figure.walk() if part.is_open):
         top_row = min(row[part] for part in frame.walk())
         heads = {part for part in frame.walk() if row[part] == top_row}
+        is_above = len(heads) > 2  # the row is wide enough without it
         for child in frame.parts:
             if not heads.isdisjoint(child.walk()):
-                yield frame, child, f"minlen={int(child.is_open)}"
+                yield frame, child, f"minlen={int(child.is_open or is_above)}"
+            elif connected.isdisjoint(child.walk()):
+                yield frame, child, "minlen=1"
         for (start, end), arrow in figure.arrows.items():
-            if end in heads and end not in frame.parts and not arrow.leads_back:
+            if end in heads and (is_above or end not in frame.parts) and not arrow.leads_back:
                 yield start, frame, "weight=0"
     for stub in figure.parts if figure.parts and figure.parts[0].is_open else ():
         if stub.kind is Kind.INPUT and not stub.nodes:

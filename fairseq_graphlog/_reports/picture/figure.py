@@ -48,6 +48,9 @@ class Composer:
         if depth is not None:
             return self.compose(Opener(self.tree, top, depth, whole_top))
         best = self.compose(Overview(self.tree, top, 0, whole_top))
+        if len(best.leaves()) > _CROWDED:  # hundreds of plain ops read better in their groups
+            plain = self.compose(Opener(self.tree, top, 1, whole_top))
+            return min(best, plain, key=lambda figure: len(figure.leaves()))
         for levels in range(1, _DEEPEST):
             figure = self.compose(Overview(self.tree, top, levels, whole_top))
             if len(figure.leaves()) > (_CROWDED if levels == 1 else _COMFORTABLE):

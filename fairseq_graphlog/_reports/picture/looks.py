@@ -45,10 +45,12 @@ def count(part: Part) -> str:
 def details(graph: GraphData, part: Part) -> list[str]:
     """Return the small lines under a part's title."""
     lines = [part.detail, _numbers(part)]
-    if part.detail and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
+    if part.kind is not Kind.PARAMETER and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
         lines = [" · ".join(lines)]
     lines.append("side by side" * part.side_by_side)
     lines.append(_ties(part))
+    if not part.is_open:  # as the projections of an attention that runs as one op
+        lines.append(", ".join(each.label for each in part.parts if each.is_lender))
     if part.causes and not part.is_open:
         kinds = ", ".join({graph.findings[number].kind: None for number in part.causes})
         is_node = len(part.nodes) == 1

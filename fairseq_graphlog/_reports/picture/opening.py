@@ -128,6 +128,8 @@ class Overview(Opener):
                 chosen.append((part, depth))
             elif is_layer and not self._is_first(box.name, part.detail):
                 continue
+            elif box is not self.top and _is_one_op(part):
+                continue
             elif self._holds_layers(part):
                 chosen.append((part, max(depth - bool(part.copies), 0)))
             elif depth > is_aside and (is_layer or self._is_heavy(part, box)):
@@ -183,6 +185,11 @@ class Overview(Opener):
 
 def _holds_modules(box: Part) -> bool:
     return any(part.module is not None or _holds_modules(part) for part in box.parts)
+
+
+def _is_one_op(box: Part) -> bool:
+    work = [p for p in box.parts if p.kind is not Kind.PARAMETER and p.kind is not Kind.MODULE]
+    return len(work) == 1 and work[0].kind is Kind.OP
 
 
 def _outline(box: Part) -> Hashable:

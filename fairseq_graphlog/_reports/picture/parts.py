@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import string
 from dataclasses import dataclass, field
 from typing import Iterable, Iterator
 
@@ -45,7 +46,12 @@ class Part:
 
     @property
     def is_numbered(self) -> bool:
-        return self.module is not None and self.label.rpartition(".")[2].isdecimal()
+        return self.module is not None and stem(self.label) != self.label
+
+    @property
+    def is_lender(self) -> bool:
+        """Tell whether it is a module that is never called, but whose weights are read."""
+        return self.kind is Kind.PARAMETER and self.module is not None
 
     def walk(self) -> Iterator[Part]:
         """Yield this part, and all that show inside it."""
@@ -162,6 +168,11 @@ class Tree:
             if part.kind is not BoxKind.CONTAINER:
                 part.detail = self.graph.modules[part.module].type
         return part
+
+
+def stem(name: str) -> str:
+    """Return a layer's name without its number."""
+    return name.rstrip(string.digits)
 
 
 def shared_status(statuses: Iterable[Status]) -> Status:

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Hashable, NamedTuple
 
 from ..._data.graph import BoxKind, Kind
-from .parts import Part, Tree
+from .parts import Part, Tree, stem
 
 _LONGEST_PERIOD = 20  # parts to a layer that is spread over lists: convs.0, norms.0, relu
 
@@ -44,7 +44,8 @@ class Stacker:
     ) -> tuple[list[list[Part]], bool]:
         """Return the layers from `start` on that form a chain, or that all stand apart."""
         layers = [parts[start : start + period]]
-        if not any(part.is_numbered for part in layers[0]):
+        numbered = [offset for offset, part in enumerate(layers[0]) if part.is_numbered]
+        if not numbered:
             return layers, False
         number_of = {index: 0 for part in layers[0] for index in part.nodes}
         side_by_side = False
@@ -58,7 +59,8 @@ class Stacker:
                 break
             number_of.update(dict.fromkeys(inside, len(layers)))
             layers.append(parts[at : at + period])
-        return layers, side_by_side
+        is_stack = is_series([layer[numbered[0]].label for layer in layers])
+        return (layers, side_by_side) if is_stack else (layers[:1], False)
 
     def _sources(self, inside: set[int]) -> set[int]:
         found: set[int] = set()
@@ -88,7 +90,7 @@ class Stacker:
                     twin = self._twin(self._nodes[index].name[len(other.name) :], by_name)
                     self.twins[index] = Twin(twin, members)
             labels = [part.label for part in (first, *others)]
-            label = numbering(labels) if first.is_numbered else first.label
+            label = numbering(labels) if first.is_numbered and len(set(labels)) > 1 else first.label
             merged.append(dataclasses.replace(first, label=label))
         if len(merged) == 1:
             (stack,) = merged
@@ -116,15 +118,20 @@ class Stacker:
         weights = sorted(str(node.shapes) for node in nodes if node.kind is Kind.PARAMETER)
         inside = [(each.label, self._form(each, depth - 1)) for each in part.parts if depth > 0]
         if part.is_numbered:
-            look = part.label.rpartition(".")[0], part.detail
+            look = stem(part.label), part.detail
         else:
             look = part.label, part.detail if part.module else ""
         return look, part.status, bool(part.causes), tuple(weights), tuple(inside)
 
 
+def is_series(names: list[str]) -> bool:
+    """Two members of a list are one, but `fc1` and `fc2` may just be two names."""
+    return len(names) > (1 if names[0].rpartition(".")[2].isdecimal() else 2)
+
+
 def numbering(names: list[str]) -> str:
     """Spell `convs.0` to `convs.5` as `convs.0–5`, and every other one as `convs.0, 2, 4`."""
-    numbers = [int(name.rpartition(".")[2]) for name in names]
+    numbers = [int(name[len(stem(name)) :]) for name in names]
     if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
         return f"{names[0]}–{numbers[-1]}"
     later = numbers[1:] if len(numbers) < 5 else [numbers[1], "…", numbers[-1]]

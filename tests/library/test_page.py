@@ -1,0 +1,215 @@
+"""The page in a real Chromium, which fails on any console error or request."""
+
+import collections
+import dataclasses
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from fairseq_graphlog import trace
+from fairseq_graphlog._reports.picture import looks
+from tests.library.test_picture import attention_layer, block, stack
+from tests.support.browser import find_chromium
+from tests.support.models import line_of, net, rows, step
+from tests.support.pictures import needs_graphviz, page_data
+
+pytestmark = needs_graphviz
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    api = pytest.importorskip("playwright.sync_api")
+    if not find_chromium():
+        pytest.skip("Chromium is not installed")
+    with api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def open_page(chromium, tmp_path):
+    context, faults = chromium.new_context(offline=True), []
+
+    def open_page(graph, width=1300, **options):
+        path = tmp_path / f"model{len(context.pages)}.html"
+        graph.save(path, **options)
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("request", lambda each: each.url == path.as_uri() or faults.append(each.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
+
+
+def cut(self, x):
+    return x + self.down(self.up(x).detach())  # here
+
+
+def model(fault=False):
+    layers = [net(cut, "up", "down") if fault and n == 4 else block() for n in range(6)]
+    return net(lambda self, x: self.head(self.body(x)), "head", body=stack(layers))
+
+
+def part(page, title):
+    return page.locator(f'#canvas [aria-label="{title}"], #canvas [aria-label^="{title},"]').first
+
+
+def trail(page):
+    return page.locator("#trail button").all_inner_texts()
+
+
+def column(page, title):
+    number = page.locator("th").all_inner_texts().index(title) + 1
+    return page.locator(f"tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_the_findings_come_first_and_lead_to_their_cause(open_page):
+    graph = step(model(fault=True), rows(8))
+    page = open_page(graph)
+    assert page.locator("h2").first.inner_text() == "Findings"
+    page.locator("#findings button", has_text=graph.findings[0].message).click()
+    assert trail(page) == ["Net", "body", "layers", "4"]
+    assert page.locator(".chosen text").all_text_contents() == [
+        "detach",
+        "cause: no gradient",
+        line_of(cut),
+    ]
+    fills = [part(page, name).locator(".face").get_attribute("fill") for name in ("detach", "up")]
+    assert fills[0] == looks.CAUSE != fills[1]
+    assert graph.findings[0].message in page.inner_text("#card")
+
+
+def test_a_click_goes_inside_and_the_trail_leads_back(open_page):
+    page = open_page(step(model(), rows(8)))
+    assert page.inner_text("#findings") == "No findings."
+    part(page, "body").click()
+    part(page, "layers").click()
+    part(page, "2").click()
+    assert trail(page) == ["Net", "body", "layers", "2"]
+    part(page, "down").click()
+    assert re.search(r"body\.layers\.2\.down.*FLOPs\s+256", page.inner_text("#card"), re.S)
+    page.locator("#trail button", has_text="body").click()
+    assert trail(page) == ["Net", "body"]
+
+
+def test_it_works_by_keyboard_in_a_narrow_window(open_page):
+    page = open_page(step(model(), rows(8)), width=360)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.keyboard.type("/layers.3.up")
+    page.keyboard.press("Enter")
+    assert (trail(page)[-1], page.inner_text("#card h3")) == ("3", "body.layers.3.up")
+    page.keyboard.press("Tab")
+    assert page.inner_text("#card h3") == "relu"
+    for key in ("Escape", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert trail(page)[-1] == "4"
+    page.keyboard.type("/no such name")
+    assert page.inner_text("#matches") == "Nothing has this name."
+
+
+def test_each_colouring_has_a_legend_and_the_same_colours_for_every_model(open_page):
+    def shrinking(factor):
+        return net(lambda self, x: self.b(self.a(x) * factor), "a", b=nn.Linear(4, 4, bias=False))
+
+    legends = collections.defaultdict(set)
+    for factor, step_of_scale in ((1e-5, "to 1e-4"), (1e3, "to 1e4")):
+        page = open_page(step(shrinking(factor), rows(8)))
+        for choice in page.locator("#colour option").all_inner_texts():
+            page.select_option("#colour", choice)
+            legends[choice].add(page.inner_html("#legend"))
+        page.select_option("#colour", "Size of outputs")
+        swatch = page.locator("#legend li", has_text=step_of_scale).locator("i")
+        assert part(page, "b").locator(".face").get_attribute("fill") in swatch.get_attribute(
+            "style"
+        )
+    assert [len(each) for each in legends.values()] == [1] * 5
+    assert len(set.union(*legends.values())) == 5
+
+
+def test_the_chart_shows_outputs_and_gradients_vanish(open_page):
+    layers = [nn.Linear(4, 4, bias=False) for _ in range(8)]
+    for layer in layers:
+        layer.weight.data = torch.eye(4) / 10
+    norms = [nn.Sequential(nn.Linear(4, 4), nn.Sigmoid()) for _ in range(8)]
+    for graph, plot, sign in ((stack(layers), 0, 1), (stack(norms), 1, -1)):
+        page = open_page(step(graph, rows(8)))
+        dots = page.locator("#chart svg").nth(plot).locator("circle")
+        depths = [sign * float(each.get_attribute("cy")) for each in dots.all()][1:]
+        assert len(depths) == 7
+        assert depths == sorted(depths)
+        assert depths[-1] - depths[0] > 60
+    dots.nth(5).click()
+    assert page.inner_text("#card h3") == "layers.5"
+
+
+def test_the_table_folds_like_layers_and_sorts(open_page):
+    graph = step(model(), rows(8))
+    page = open_page(graph)
+    parameters = dict(zip(column(page, "Module"), column(page, "Parameters")))
+    assert parameters["body.layers.0–5.up × 6"] == "120"
+    assert len(parameters) == 7
+    page.uncheck("#fold")
+    assert column(page, "Module") == [name or "(model)" for name in graph.modules]
+    expected = sorted((each.parameters for each in graph.modules.values()), reverse=True)
+    for order in (expected, expected[::-1]):
+        page.locator("th button", has_text="Parameters").click()
+        assert list(map(int, column(page, "Parameters"))) == order
+
+
+def test_users_text_stays_text(open_page):
+    names = ["</script><img src=x>", "<!--<script>", "&amp; $data", "back\\N", "层", "__proto__"]
+    inner = {name: block() for name in names}
+    graph = step(nn.Sequential(collections.OrderedDict(inner)), rows(8))
+    (finding,) = step(model(fault=True), rows(8)).findings
+    graph._data.findings = (dataclasses.replace(finding, message=" ".join(names) + "\ud800"),)
+    page = open_page(graph, depth=1)
+    assert set(names) <= set(page.locator("#canvas text").all_text_contents())
+    assert set(names) <= set(column(page, "Module"))
+    assert page.inner_text("#findings span") == " ".join(names) + "\\ud800"
+    page.click("#findings button")
+    assert page.locator("img").count() == 0
+
+
+def test_nan_and_what_was_not_measured_are_shown_as_such(open_page):
+    spoilt = net(lambda self, x: self.b((self.a(x) - 99).log()), "a", "b")
+    page = open_page(step(spoilt, rows(8)))
+    assert "NaN" in column(page, "Output RMS")
+    assert "NaN, inf" in page.inner_text("#chart")
+    page = open_page(trace(model(), rows()))
+    assert "Size of gradients (not measured)" in page.locator("option:disabled").all_inner_texts()
+
+
+def test_one_module_makes_a_page_of_its_own(open_page):
+    page = open_page(step(model(), rows(8)), module="body.layers.1")
+    assert column(page, "Module") == [f"body.layers.1{end}" for end in ("", ".up", ".down")]
+    page.locator("td button", has_text="down").click()
+    assert (trail(page), page.inner_text("#card h3")) == (["body.layers.1"], "body.layers.1.down")
+
+
+def test_without_graphviz_the_parts_are_listed_and_the_page_says_why(open_page, monkeypatch):
+    graph = step(model(fault=True), rows(8))
+    monkeypatch.setenv("PATH", "")
+    page = open_page(graph)
+    assert "Graphviz was not installed" in page.inner_text("#remark")
+    page.click("#findings button")
+    assert page.inner_text(".chosen").startswith("detach")
+    assert page.locator("#chart circle").count() > 0
+    assert "head" in column(page, "Module")
+
+
+def test_like_layers_share_their_layout_so_80_make_a_small_page(tmp_path):
+    graph = step(stack([attention_layer() for _ in range(80)]), torch.randn(3, 2, 4))
+    graph.save(tmp_path / "model.html")
+    data = page_data(tmp_path / "model.html")
+    assert len(data["views"]) > 160
+    assert len(data["layouts"]) < 12
+    assert (tmp_path / "model.html").stat().st_size < 500_000
