@@ -15,7 +15,7 @@ def run(arguments: list[str]) -> int:
     extensions = " ".join(f".{each}" for each in files.FORMATS)
     parser.add_argument("-o", "--output", type=Path, required=True, help=f"one of {extensions}")
     parser.add_argument(
-        "--depth", type=depth, help="levels of boxes to draw (default: down to the layers)"
+        "--depth", type=depth, help="levels of boxes to draw (default: each repeated layer, once)"
     )
     parser.add_argument("--module", help="only this module, such as encoder.layers.0")
     options = parser.parse_args(arguments)

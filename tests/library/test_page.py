@@ -11,12 +11,11 @@ from torch import nn
 from fairseq_graphlog import trace
 from fairseq_graphlog._reports.picture import looks
 from tests.library.test_picture import attention_layer, block, stack
-from tests.support.browser import find_chromium
+from tests.support.browser import _QUIET, find_chromium
 from tests.support.models import line_of, net, rows, step
 from tests.support.pictures import needs_graphviz, page_data
 
 pytestmark = needs_graphviz
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,7 @@ def test_experts_stand_side_by_side():
     ("pack", "label"),
     [
         (lambda xs: {n: {"keys": x} for n, x in enumerate(xs)}, "cache/0–39/keys × 40"),
-        (lambda xs: [(x, x[0]) for x in xs], "cache/0–39/0–1 × 80"),
+        (tuple, "cache/0–39 × 40"),
         (lambda xs: {f"layer_{n}": x for n, x in enumerate(xs)}, "cache/layer_0–39 × 40"),
     ],
 )
@@ -234,7 +234,7 @@ def test_what_would_take_too_long_is_refused_with_the_options_that_help(
 @pytest.mark.parametrize("seed", range(8))
 def test_a_path_in_the_picture_is_a_path_in_the_model(seed):
     choose = random.Random(seed)
-    reads = {f"m{n}": choose.sample(range(n + 1), min(n + 1, 2)) for n in range(30)}
+    reads = {f"m{n}_": choose.sample(range(n + 1), min(n + 1, 2)) for n in range(30)}
 
     def forward(self, x):
         seen = [x]

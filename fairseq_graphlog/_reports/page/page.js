@@ -3,6 +3,7 @@
 const MOST_MATCHES = 40;
 const READABLE = 0.85; // the smallest zoom at which a drawing opens
 let current = data.views[0];
+let described;
 let zoom = 1;
 
 const colouring = () => COLOURINGS[byId("colour").selectedIndex];
@@ -22,15 +23,15 @@ function show(view, chosen) {
   paint();
   setZoom(Math.max(zoomToFit(), Math.min(zoomToFit(true), READABLE)));
   byId("canvas").scrollTo((byId("canvas").scrollWidth - byId("canvas").clientWidth) / 2, 0);
-  describe(chosen);
   if (chosen) choose(chosen);
+  else describe();
 }
 
 function paint() {
   const controls = (part) => ({
     "aria-label": part.lines.join(", "),
     click: () => (part.inner >= 0 ? enter(data.views[part.inner]) : choose(part)),
-    mouseenter: () => describe(part),
+    mousemove: () => describe(part), // not on entering: scrolling moves boxes under the pointer
     focus: () => describe(part),
   });
   drawLegend(colouring());
@@ -60,6 +61,8 @@ function choose(part) {
 }
 
 function describe(part) {
+  if (part && part === described) return;
+  described = part;
   if (!part) {
     const hint = "Point at a box for its numbers. Click one with a second outline to go inside. "
       + "By keyboard: Tab moves, Enter opens, Escape goes back.";

@@ -105,7 +105,8 @@ class Views:
 
     def _card(self, part: Part) -> tuple[tuple[str, str], ...]:
         nodes = [self._graph.nodes[index] for index in part.nodes]
-        facts = [("Class" if part.module else "Arguments", part.detail * bool(nodes))]
+        heading = "Class" if part.module else "Arguments" if nodes else "Comes"
+        facts = [(heading, part.detail)]
         ops = [node for node in nodes if node.kind is not Kind.PARAMETER]
         if part.module is not None and (shape := self._tree.totals[part.module].shape):
             facts.append(("Output", format_shape(shape)))
@@ -114,7 +115,7 @@ class Views:
             facts.append(("Output", ", ".join(map(" ".join, outputs))))
         if not self._tree.is_worth_opening(part):
             weights = [node for node in nodes if node.kind is Kind.PARAMETER]
-            facts += [(w.name.rpartition("/")[2], format_shape(w.shapes[0])) for w in weights]
+            facts += [(w.name.rpartition("/")[2], format_shape(s)) for w in weights for s in w.shapes]
             facts += [("Source", node.source) for node in ops if node.kind is Kind.OP][-1:]
             facts += [("Device", node.device) for node in nodes[-1:]]
         facts.append(("Parameters", f"{part.parameters:,}" if part.parameters else ""))

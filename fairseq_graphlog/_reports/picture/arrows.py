@@ -7,7 +7,7 @@ from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
 from ..._data.graph import Kind, Shape
 from .parts import Part, Tree
-from .stacking import Twin
+from .stacking import NOWHERE, Twin
 
 _LONGEST_IN_ALL = 700  # rows that arrows skip; Graphviz takes about the square of it
 _NEAR = 3  # rows, as a residual skips
@@ -39,8 +39,7 @@ class Flow:
         arrows: Arrows = {}
         for target in sorted({*shown, *twins}):
             for source, arrow in self._sources(target, shown, twins):
-                ends = _stand_ins(source, target, twins)
-                start, end = (shown.get(each) if each is not None else None for each in ends)
+                start, end = map(shown.get, _stand_ins(source, target, twins))
                 if start is None or end is None or not (start.nodes or end.nodes):
                     continue
                 is_weight = self._nodes[source].kind in (Kind.PARAMETER, Kind.CONSTANT)
@@ -65,7 +64,7 @@ class Flow:
                 arrow = arriving or Arrow((*node.shapes[slot : slot + 1], None)[0], False, False)
                 arrow = arrow._replace(is_mask=True) if is_mask else arrow
                 source = self._detours.get((reader, source), source)
-                drawn: int | None = source
+                drawn = source
                 while drawn in twins:
                     drawn = twins[drawn].node
                 if drawn in shown or drawn not in self._tree.skipped:
@@ -92,12 +91,10 @@ class Flow:
                 self._detours[reader, source] = identity
 
 
-def _stand_ins(
-    source: int | None, target: int | None, twins: Mapping[int, Twin]
-) -> tuple[int | None, int | None]:
+def _stand_ins(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[int, int]:
     while target in twins:
         if source in twins[target].stack:
-            return None, None  # within a later layer, or from the one before, as "× N" says
+            return NOWHERE, NOWHERE  # within a later layer, or from the one before, as "× N" says
         target = twins[target].node
     while source in twins:
         source = twins[source].node

@@ -96,9 +96,8 @@ class Composer:
     def _stub(self, source: int, arguments: dict[int, list[str]]) -> Part:
         node = self._nodes[source]
         origin = node.name.partition("/")[2] if node.kind is Kind.INPUT else node.module or node.op
-        while source not in arguments and node.op == "identity" and node.inputs:
+        if source not in arguments and node.op == "identity" and node.inputs:
             source = node.inputs[0][0]  # the same tensor, from before an idle module
-            node = self._nodes[source]
         label = ", ".join(arguments.get(source, ()))
         detail = f"from {origin}" if label and label != origin else ""
         return Part(label or origin, Kind.INPUT, detail=detail)

@@ -122,16 +122,16 @@ class Overview(Opener):
             is_aside = not is_layer and self._holds_layers(box)
             if part.causes and part.parts:
                 chosen.append((part, depth if part.kind in _FREE else max(depth - 1, 0)))
-            elif part.status is Status.NOT_RUN or not _holds_modules(part):
+            elif part.status is Status.NOT_RUN or not (part.copies or _holds_modules(part)):
                 continue
             elif part.kind in _FREE:
                 chosen.append((part, depth))
             elif is_layer and not self._is_first(box.name, part.detail):
                 continue
-            elif box is not self.top and _is_one_op(part):
-                continue
             elif self._holds_layers(part):
                 chosen.append((part, max(depth - bool(part.copies), 0)))
+            elif box is not self.top and _is_one_op(part):
+                continue
             elif depth > is_aside and (is_layer or self._is_heavy(part, box)):
                 chosen += [(part, depth - 1 - is_aside)] * self._is_first(
                     part.detail, _outline(part)

@@ -153,7 +153,7 @@ class Tree:
             names = [lender] if lender else [nodes[i].name.rpartition("/")[2] for i in group]
             label = ", ".join(name.rpartition(".")[2] if lender else name for name in names)
             part = Part(label, Kind.PARAMETER, nodes[group[0]].name, module=lender, nodes=group)
-            part.parameters = sum(math.prod(nodes[i].shapes[0] or [0]) for i in group)
+            part.parameters = sum(math.prod(s) for i in group for s in nodes[i].shapes if s is not None)
             yield part
 
     def _describe(self, part: Part) -> Part:

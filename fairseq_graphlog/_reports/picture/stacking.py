@@ -8,13 +8,14 @@ from typing import Hashable, NamedTuple
 from ..._data.graph import BoxKind, Kind
 from .parts import Part, Tree, stem
 
+NOWHERE = -1  # the twin of a node that the first layer does not have
 _LONGEST_PERIOD = 20  # parts to a layer that is spread over lists: convs.0, norms.0, relu
 
 
 class Twin(NamedTuple):
     """What stands in for a node of a layer that is not drawn."""
 
-    node: int | None  # in the first layer, unless that has no such op
+    node: int  # in the first layer
     stack: frozenset[int]  # the nodes of all the layers
 
 
@@ -82,7 +83,7 @@ class Stacker:
         if len(layers) == 1:
             return dataclasses.replace(layers[0][0])
         members = frozenset(index for layer in layers for part in layer for index in part.nodes)
-        merged = []
+        merged: list[Part] = []
         for first, *others in zip(*layers):
             by_name = {self._nodes[index].name[len(first.name) :]: index for index in first.nodes}
             for other in others:
@@ -101,7 +102,7 @@ class Stacker:
         stack.side_by_side = side_by_side
         return stack
 
-    def _twin(self, name: str, by_name: dict[str, int]) -> int | None:
+    def _twin(self, name: str, by_name: dict[str, int]) -> int:
         """Return the op of that name, or else the last in the nearest box that both have."""
         scope = name
         while scope and name not in by_name:
@@ -110,15 +111,16 @@ class Stacker:
                 is_drawn = self._nodes[index].kind is Kind.OP and index not in self._tree.skipped
                 if is_drawn and other.startswith(f"{scope}/"):
                     return index
-        return by_name.get(name)
+        return by_name.get(name, NOWHERE)
 
     def _form(self, part: Part, depth: int) -> Hashable:
         """Describe a part by its class and weights, and by its insides down to `depth`."""
         nodes = [self._nodes[index] for index in part.nodes]
         weights = sorted(str(node.shapes) for node in nodes if node.kind is Kind.PARAMETER)
         inside = [(each.label, self._form(each, depth - 1)) for each in part.parts if depth > 0]
+        look: Hashable
         if part.is_numbered:
-            look = stem(part.label), part.detail
+            look = stem(part.label), part.detail, "numbered"
         else:
             look = part.label, part.detail if part.module else ""
         return look, part.status, bool(part.causes), tuple(weights), tuple(inside)
