@@ -2,7 +2,7 @@
 
 // Each step of a scale has its upper limit. They are the same for every model and every run.
 const SHARES = [
-  [0.001, "#fffdf0", "under 0.1%"], [0.01, "#fdf0b8", "to 1%"], [0.03, "#fbd576", "to 3%"],
+  [0.001, "#fbf9e0", "under 0.1%"], [0.01, "#fdf0b8", "to 1%"], [0.03, "#fbd576", "to 3%"],
   [0.1, "#f6a543", "to 10%"], [0.3, "#df6a1f", "to 30%"], [Infinity, "#8f3a0c", "more"],
 ];
 const SIZES = [

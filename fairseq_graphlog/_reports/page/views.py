@@ -115,7 +115,9 @@ class Views:
             facts.append(("Output", ", ".join(map(" ".join, outputs))))
         if not self._tree.is_worth_opening(part):
             weights = [node for node in nodes if node.kind is Kind.PARAMETER]
-            facts += [(w.name.rpartition("/")[2], format_shape(s)) for w in weights for s in w.shapes]
+            facts += [
+                (w.name.rpartition("/")[2], format_shape(s)) for w in weights for s in w.shapes
+            ]
             facts += [("Source", node.source) for node in ops if node.kind is Kind.OP][-1:]
             facts += [("Device", node.device) for node in nodes[-1:]]
         facts.append(("Parameters", f"{part.parameters:,}" if part.parameters else ""))
@@ -125,17 +127,15 @@ class Views:
     def _metrics(self, part: Part) -> list[float | str | None]:
         """Sums are of this call's ops. Other numbers are the module's own, or the op's."""
         known = self._graph.metrics
+        summed = {name for name, m in known.items() if m.per_module and m.merge is Merge.SUM}
         values: dict[str, float] = {}
         for each in part.copies or [part]:
             if each.module is not None:
                 merge_into(values, self._graph.modules[each.module].metrics, known)
-            is_simple = each.module is None and isinstance(each.kind, Kind)
+            wanted = known if each.module is None and isinstance(each.kind, Kind) else summed
             for index in each.nodes:
                 found = self._graph.nodes[index].metrics
-                wanted = {
-                    n: v for n, v in found.items() if is_simple or known[n].merge is Merge.SUM
-                }
-                merge_into(values, wanted, known)
+                merge_into(values, {name: found[name] for name in found if name in wanted}, known)
         row = [plain(values.get(name)) for name in known]
         while row and row[-1] is None:
             row.pop()

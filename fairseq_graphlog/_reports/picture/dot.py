@@ -71,7 +71,9 @@ def statements(
     for number, (ends, arrow) in enumerate(figure.arrows.items()):
         said = [f"id=e{number}", *([f"label={label(labels[ends])}"] if ends in labels else [])]
         said += ["style=dashed, constraint=false"] * arrow.leads_back
-        said += ['style=dotted, color="#9aa8b8", weight=0'] * (arrow.is_mask and not arrow.leads_back)
+        said += ['style=dotted, color="#9aa8b8", weight=0'] * (
+            arrow.is_mask and not arrow.leads_back
+        )
         yield f"{ids[ends[0]]} -> {ids[ends[1]]} [{', '.join(said)}];"
 
 

@@ -116,7 +116,7 @@ def _fold_ports(figure: Figure) -> None:
     groups = []
     for group in by_name.values():
         places = [frozenset(neighbours[part]) for part in group]
-        if len(group) > _MOST_PORTS or len(set(places)) < len(places):
+        if len(group) > _MOST_PORTS or 2 * len(set(places)) <= len(places):
             groups.append(group)
         else:
             for part, place in zip(group, places):
@@ -124,7 +124,7 @@ def _fold_ports(figure: Figure) -> None:
     groups += [group for group in by_place.values() if len(group) > _MOST_PORTS]
     folded: dict[Part, Part] = {}
     for group in groups:
-        label = ranged([part.label for part in group])
+        label = _ranged([part.label for part in group])
         stack = dataclasses.replace(group[0], label=label, detail="", copies=group)
         folded.update(dict.fromkeys(group, stack))
     figure.parts = list({folded.get(part, part): None for part in figure.parts})
@@ -133,8 +133,9 @@ def _fold_ports(figure: Figure) -> None:
         arrows_of.add(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
 
 
-def ranged(names: list[str]) -> str:
+def _ranged(names: list[str]) -> str:
     """Spell `cache/0/keys` to `cache/39/keys` as `cache/0–39/keys`."""
+    names = sorted(names, key=lambda name: [int(number) for number in _NUMBER.findall(name)])
     first, last = _NUMBER.split(names[0]), _NUMBER.split(names[-1])
     if first[::2] != last[::2]:
         return f"{names[0]} … {names[-1]}"

@@ -49,8 +49,9 @@ def details(graph: GraphData, part: Part) -> list[str]:
         lines = [" · ".join(lines)]
     lines.append("side by side" * part.side_by_side)
     lines.append(_ties(part))
-    if not part.is_open:  # as the projections of an attention that runs as one op
-        lines.append(", ".join(each.label for each in part.parts if each.is_lender))
+    lenders = [each.label for each in part.parts if each.is_lender]
+    if len(lenders) > 1 and not part.is_open:  # as in an attention that runs as one op
+        lines.append(", ".join(lenders))
     if part.causes and not part.is_open:
         kinds = ", ".join({graph.findings[number].kind: None for number in part.causes})
         is_node = len(part.nodes) == 1

@@ -87,7 +87,7 @@ class Tree:
 
     def is_worth_opening(self, box: Part) -> bool:
         """A module of one op says all there is while it is closed."""
-        work = [part for part in box.parts if part.kind is not Kind.PARAMETER or part.module]
+        work = [part for part in box.parts if part.kind is not Kind.PARAMETER or part.is_lender]
         return len(work) > 1 or any(part.parts for part in work)
 
     def _ops(self, part: Part) -> list[int]:
@@ -153,7 +153,9 @@ class Tree:
             names = [lender] if lender else [nodes[i].name.rpartition("/")[2] for i in group]
             label = ", ".join(name.rpartition(".")[2] if lender else name for name in names)
             part = Part(label, Kind.PARAMETER, nodes[group[0]].name, module=lender, nodes=group)
-            part.parameters = sum(math.prod(s) for i in group for s in nodes[i].shapes if s is not None)
+            part.parameters = sum(
+                math.prod(s) for i in group for s in nodes[i].shapes if s is not None
+            )
             yield part
 
     def _describe(self, part: Part) -> Part:
