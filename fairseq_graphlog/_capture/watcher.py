@@ -25,8 +25,9 @@ from .compat.gaps import GapMode, gaps_can_be_watched
 from .compat.hooks import compile_warning_silenced, module_hooks
 from .compat.swapping import forgetting_before_a_swap
 from .dataflow.indexing import indexing_is_hidden
+from .module_writer import ClosedCall
 from .ops import Op
-from .recorder import ClosedCall, Recorder
+from .recorder import Recorder
 from .scopes.code import local_variables
 
 _T = TypeVar("_T")
@@ -56,7 +57,8 @@ class Watcher(TorchFunctionMode):
         self._attached = contextlib.ExitStack()
         self._hooks = contextlib.ExitStack()  # the part of it that compiled code must not see
         self._aside: _Aside | None = None
-        self._recorder: Recorder | None = None
+        self._recorder: Recorder
+        self._has_stopped = False  # at a fault, at the limit on ops, or at the end
         watches_gaps = not options.is_real_step and gaps_can_be_watched()
         self._gaps = GapMode(self._run_unseen) if watches_gaps else None
         self._fault: Exception | None = None
@@ -71,7 +73,7 @@ class Watcher(TorchFunctionMode):
         with private.unobserved():
             self._recorder = Recorder(self._model, self._options, frame)
         with contextlib.ExitStack() as attached:
-            attached.callback(self._recorder.probes.close)
+            attached.callback(self._recorder.remove_hooks)
             attached.enter_context(compile_warning_silenced())
             attached.enter_context(forgetting_before_a_swap(self._forget))
             attached.enter_context(compiled.listening(self))
@@ -97,7 +99,11 @@ class Watcher(TorchFunctionMode):
         is_ours = threading.get_ident() == self._thread or private.is_in_backward()
         if self._aside is not None or not is_ours or os.getpid() != self._process:
             return
-        call = self._record(Recorder.before_compiled, frame) if self._is_listening() else None
+        call = (
+            self._record(self._recorder.modules.before_compiled, frame)
+            if self._is_listening()
+            else None
+        )
         gaps_were_on = self._gaps is not None and self._gaps.pause()
         self._aside = _Aside(frame, call, private.remove_mode(self), gaps_were_on)
         self._hooks.close()
@@ -113,23 +119,24 @@ class Watcher(TorchFunctionMode):
         if aside.gaps_were_on and self._gaps is not None:
             self._gaps.resume()
         if aside.call is not None:
-            conclude = functools.partial(self._record, Recorder.after_compiled, aside.call)
+            conclude = functools.partial(
+                self._record, self._recorder.modules.after_compiled, aside.call
+            )
             compiled.on_return(frame, conclude)
 
     def stop(self, error: BaseException | None) -> Recording:
         """Remove all that was attached. Raises what went wrong in the recorder, if anything."""
         self._listening = False
         self._attached.close()
-        recorder, self._recorder = self._recorder, None
+        self._has_stopped = True
         fault, self._fault = self._fault, None
-        assert recorder is not None
         try:
             if fault is not None:
                 raise RuntimeError(f"recording failed: {fault!r}") from fault
             with private.unobserved():
-                return recorder.finish(error)
+                return self._recorder.finish(error)
         finally:
-            recorder.close()
+            self._recorder.close()
             self._gaps = self._aside = None
 
     def __torch_function__(
@@ -153,7 +160,7 @@ class Watcher(TorchFunctionMode):
                 self._look_for_backward(sys._getframe(1))
             answer = func(*args, **kwargs)
             if op is not None and op.gets_gradient:
-                self._record(Recorder.gradient_taken, args[0], answer)
+                self._record(self._recorder.ops.gradient_taken, args[0], answer)
             return answer
         self._unseen_in_a_row = 0
         if op.runs_branches and not self._options.is_real_step:
@@ -197,7 +204,7 @@ class Watcher(TorchFunctionMode):
             if op is None:
                 op = self._ops[func] = Op(func)
         except Exception as fault:  # noqa: BLE001 - raised again by stop()
-            self._fault = self._fault or fault
+            self._fault, self._has_stopped = self._fault or fault, True
             return None
         return op
 
@@ -213,15 +220,15 @@ class Watcher(TorchFunctionMode):
         self._listening = False  # what the op itself calls is part of the op
         try:
             self._announce(op, args, kwargs)
-            started = self._record(Recorder.before_op, op, args, kwargs, frame)
+            started = self._record(self._recorder.ops.before_op, op, args, kwargs, frame)
             if started is None:
                 return func(*args, **kwargs)
             try:
                 result = func(*args, **kwargs)
             except Exception as error:
-                self._record(Recorder.op_raised, started, args, kwargs, error)
+                self._record(self._recorder.ops.op_raised, started, args, kwargs, error)
                 raise
-            self._record(Recorder.after_op, started, args, kwargs, result, variant)
+            self._record(self._recorder.ops.after_op, started, args, kwargs, result, variant)
             return result
         finally:
             self._listening = True
@@ -237,36 +244,34 @@ class Watcher(TorchFunctionMode):
                 options.before_write(targets)
 
     def _record(self, method: Callable[..., _T], *args: Any) -> _T | None:
-        recorder = self._recorder
-        if recorder is None or self._fault is not None:
-            return None
-        if recorder.op_count >= settings.MAX_OPS:
-            recorder.recording.cut_short_at = settings.MAX_OPS
-            recorder.stack.unwind(0)
+        if self._has_stopped:
             return None
         was_listening, self._listening = self._listening, False
         try:
-            with private.unobserved():
-                return method(recorder, *args)
+            if not self._recorder.is_full():
+                with private.unobserved():
+                    return method(*args)
         except Exception as fault:  # noqa: BLE001 - raised again by stop()
             self._fault = _without_variables(fault)
-            recorder.stack.unwind(0)
-            return None
         finally:
             self._listening = was_listening
+        self._has_stopped = True
+        self._recorder.release_frames()
+        return None
 
     def _forget(self, tensor: torch.Tensor) -> None:
-        if self._recorder is not None:
-            self._recorder.forget(tensor)
+        self._recorder.forget(tensor)
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not private.is_compiling() and self._is_listening():
             compiled.look_for_dynamo()
-            self._record(Recorder.before_module, module, args, sys._getframe(1))
+            self._record(self._recorder.modules.before_module, module, args, sys._getframe(1))
 
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if not private.is_compiling() and self._is_listening():
-            self._record(Recorder.after_module, module, args, output, sys._getframe(1))
+            self._record(
+                self._recorder.modules.after_module, module, args, output, sys._getframe(1)
+            )
 
     def _look_for_backward(self, frame: FrameType | None) -> None:
         for _ in range(3):
@@ -277,7 +282,7 @@ class Watcher(TorchFunctionMode):
             if self._options.before_backward is not None:
                 self._options.before_backward()
             losses = local_variables(frame).get("tensors")
-            self._record(Recorder.before_backward, losses, frame.f_back)
+            self._record(self._recorder.ops.before_backward, losses, frame.f_back)
 
     def _run_unseen(
         self,
@@ -295,7 +300,7 @@ class Watcher(TorchFunctionMode):
         # torch makes these for itself, as when it saves a tensor for the backward pass.
         with private.unobserved():
             copy = func(*args, **kwargs)
-        self._record(Recorder.alias, args[0], copy)
+        self._record(self._recorder.ops.alias, args[0], copy)
         return copy
 
 

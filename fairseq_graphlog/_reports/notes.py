@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from .._data.graph import GraphData, Kind, lineage
-from .._data.metrics import FLOPS
+from .._data.metrics import FLOPS, FORWARD_MS
 from .._view.totals import Breakdown
 
 
@@ -22,6 +22,9 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
     if uncounted:
         listed = ", ".join(f"{op} x{count}" for op, count in uncounted.most_common())
         lines.append(f"FLOPs not counted for: {listed}.")
+    untimed = (node.op for node in nodes if node.uncounted and FORWARD_MS.name not in node.metrics)
+    if FORWARD_MS.name in graph.metrics and (listed := ", ".join(dict.fromkeys(untimed))):
+        lines.append(f"The forward times leave out: {listed}.")
     if lenders := _lenders(graph, breakdown):
         lines.append(
             f"The FLOPs and time of {', '.join(lenders)} count under the module that applies "

@@ -26,8 +26,8 @@ def assert_one_warning_and_no_harm(run, unwatched, words):
 @pytest.mark.parametrize(
     "where",
     [
-        "_capture.recorder:BoundCall:0",
-        "_capture.recorder:describe_arguments:40",
+        "_capture.module_writer:BoundCall:0",
+        "_capture.op_writer:describe_arguments:40",
         "_capture.scopes.inventory:size_of:0",
         "_view.build:fold_loops:0",
         "_reports.events.writing:graph_def:0",

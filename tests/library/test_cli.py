@@ -14,7 +14,7 @@ from tensorboardX import SummaryWriter
 from torch import nn
 
 from fairseq_graphlog import add_graph, trace
-from fairseq_graphlog._capture import recorder
+from fairseq_graphlog._capture import op_writer
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._reports.events import stored
 from tests.support import model_cases
@@ -110,13 +110,13 @@ def test_show_prints_the_summary_and_its_columns_add_up(tmp_path, run):
 
 
 def test_the_recorders_own_time_is_left_out(monkeypatch):
-    original = recorder.describe_arguments
+    original = op_writer.describe_arguments
 
     def slow(op, *args):
         time.sleep(0.5 * (op.name == "relu"))
         return original(op, *args)
 
-    monkeypatch.setattr(recorder, "describe_arguments", slow)
+    monkeypatch.setattr(op_writer, "describe_arguments", slow)
     (node,) = [each for each in trace(nn.ReLU(), rows())._data.nodes if each.op == "relu"]
     assert 0 < node.metrics["forward_ms"] < 500
     assert node.metrics["output_bytes"] == 3 * 4 * 4

@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from fairseq_graphlog import record, trace
-from fairseq_graphlog._capture import recorder, settings
+from fairseq_graphlog._capture import op_writer, settings
 from tests.library.test_same_bits import Passive
 from tests.support.events import drawn
 from tests.support.models import net, rows, step
@@ -130,7 +130,7 @@ def test_the_library_raises_a_fault_of_its_own_after_the_step(watch, monkeypatch
     finished = []
     model = net(lambda self, x: (self.a(x), finished.append(True))[0], "a")
     before = attachments(model)
-    monkeypatch.setattr(recorder, "describe_arguments", lambda *_: 1 / 0)
+    monkeypatch.setattr(op_writer, "describe_arguments", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="recording failed: ZeroDivisionError"):
         watch(model, rows())
     assert finished == [True]

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from tensorboardX import SummaryWriter
 from torch import nn
 
 from fairseq_graphlog import record, trace
@@ -47,3 +48,9 @@ def line_of(function, marker="# here"):
 def place_of(function, marker="# here"):
     """Return that line as messages give it, with the file's path inside its package."""
     return "/".join([*function.__module__.split(".")[:-1], line_of(function, marker)])
+
+
+def written(graph, folder):
+    with SummaryWriter(str(folder)) as writer:
+        graph.write(writer)
+    return folder

@@ -21,7 +21,7 @@ def gaps_can_be_watched() -> bool:
     """Older torch cannot make a tensor of a given class while a dispatch mode is on."""
 
     class Subclass(torch.Tensor):
-        pass
+        """Any subclass will do."""
 
     mode = GapMode(lambda func, args, kwargs, frame: func(*args, **kwargs))
     try:
@@ -33,6 +33,8 @@ def gaps_can_be_watched() -> bool:
 
 
 class GapMode(_python_dispatch.TorchDispatchMode):
+    """Hands each of the dispatcher's ops to a function."""
+
     def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._run = run

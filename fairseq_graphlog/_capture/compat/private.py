@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 import weakref
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+_T = TypeVar("_T")
 _C: Any = torch._C
 _overrides: Any = torch.overrides
 
@@ -66,6 +68,11 @@ _EMPTY = torch.empty(0, device="cpu")
 _STORAGES_KEEP_THEIR_OBJECT = weakref.ref(_storage_of(_EMPTY))() is not None
 # StorageWeakRef frees the data as usual, but stops the address from being reused.
 weak_storage: Callable[[Any], Any] = weakref.ref if _STORAGES_KEEP_THEIR_OBJECT else StorageWeakRef
+
+
+def by_class(work_out: Callable[[type], _T]) -> Callable[[type], _T]:
+    """Remember a fact about each class."""
+    return functools.lru_cache(maxsize=1024)(work_out)
 
 
 def is_freed(weak: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 
 from torch import nn
@@ -53,13 +52,13 @@ def inner_attribute(wrapper: nn.Module) -> str:
     return _inner_name(type(wrapper))
 
 
-@functools.lru_cache(maxsize=1024)
+@private.by_class
 def class_name(kind: type) -> str:
     """Return the name of the class that the user chose."""
     return kind.__bases__[1].__name__ if is_mixed_in(kind) else kind.__name__
 
 
-@functools.lru_cache(maxsize=1024)
+@private.by_class
 def is_mixed_in(kind: type) -> bool:
     return len(kind.__bases__) == 2 and _key(kind.__bases__[0]) in _MIXINS
 
@@ -75,7 +74,7 @@ def only_passes_on(grad_fn: object) -> bool:
     return is_machinery(getattr(getattr(forward, "__code__", None), "co_filename", ""))
 
 
-@functools.lru_cache(maxsize=1024)
+@private.by_class
 def _inner_name(kind: type) -> str:
     # A user's subclass with a forward of its own does more than wrap.
     for cls in kind.__mro__:

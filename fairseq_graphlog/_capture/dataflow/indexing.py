@@ -30,7 +30,9 @@ def indexing_is_hidden() -> bool:
     """The first call must come before a recording starts."""
     seen = []
 
-    class Probe(TorchFunctionMode):
+    class Listener(TorchFunctionMode):
+        """Notes each function that reaches it."""
+
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -38,7 +40,7 @@ def indexing_is_hidden() -> bool:
             return func(*args, **(kwargs or {}))
 
     tensor = torch.empty(1, device="cpu")
-    with Probe():
+    with Listener():
         tensor[0]
     return not seen
 

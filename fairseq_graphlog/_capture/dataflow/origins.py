@@ -12,7 +12,7 @@ from ..._data.recording import Condition, Role
 from ..compat import private, wrappers
 from ..compat.shards import Slot
 from ..containers import Path, find_tensors
-from ..scopes.code import local_variables
+from ..scopes.code import block_variables, local_variables
 from ..scopes.inventory import Inventory
 from ..scopes.stack import ModuleCall, StackFrame, function_name
 from ..tensors import is_lazy, is_parameter, short_name
@@ -195,7 +195,7 @@ class Origins:
         """Find the input of code that drives the model's parts itself, as a beam search does."""
         if self.batch_is_named or self.model_was_called:
             return ()
-        found = find_tensors(local_variables(self._top().frame), _NEARBY_ITEMS)
+        found = find_tensors(block_variables(self._top().frame), _NEARBY_ITEMS)
         return next((path for path, each in found if each is tensor), ())
 
     def _picked_from(self, tensor: Tensor, place: StackFrame) -> list[Edge]:

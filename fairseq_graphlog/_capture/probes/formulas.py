@@ -21,7 +21,7 @@ _HEAVY = names(
     "_sparse_mm _sparse_addmm sparse_sampled_addmm hspmm smm spmm sspaddmm cov corrcoef "
     "miopen_rnn cudnn_convolution mkldnn_convolution mkldnn_linear _slow_conv2d_forward "
     "_flash_attention_forward _efficient_attention_forward _weight_int8pack_mm _weight_int4pack_mm "
-    "_weight_int4pack_mm_for_cpu linear_cross_entropy quantized_lstm quantized_gru"
+    "_weight_int4pack_mm_for_cpu linear_cross_entropy"
 )
 _LIGHT = frozenset({"linalg_norm", "linalg_vector_norm", "fft_fftshift", "fft_ifftshift"})
 
@@ -35,7 +35,13 @@ def count(
         return None, _is_heavy(op)
     try:
         return 2 * int(formula(result, *args, **kwargs)) * _mapped_copies(result), False
-    except (TypeError, ValueError, LookupError, RuntimeError):  # nested tensors, a rare form
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        RuntimeError,
+        AttributeError,
+    ):  # nested tensors, a rare form
         return None, True
 
 
@@ -231,6 +237,27 @@ def _recurrent_layer(out: Tensor, input: Tensor, w_ih: Tensor, w_hh: Tensor, *_:
 @_formula("_cudnn_rnn")
 def _cudnn_recurrent(out: Tensor, input: Tensor, weights: Sequence[Tensor], *_: Any) -> int:
     return math.prod(input.shape[:-1]) * sum(each.numel() for each in weights if each.dim() == 2)
+
+
+@_formula("quantized_lstm", "quantized_gru")
+def _quantized_recurrent(out: Tensor, input: Tensor, *rest: Any) -> int:
+    cells = rest[2 if isinstance(rest[1], Tensor) else 1]
+    packed = (each for cell in cells for each in cell.__getstate__()[0][4])
+    return math.prod(input.shape[:-1]) * sum(map(_packed_size, packed))
+
+
+@_formula(
+    *(
+        f"quantized::quantized_{kind}_cell_dynamic"
+        for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    )
+)
+def _quantized_cell(out: Tensor, input: Tensor, hx: Any, w_ih: Any, w_hh: Any, *_: Any) -> int:
+    return math.prod(input.shape[:-1]) * (_packed_size(w_ih) + _packed_size(w_hh))
+
+
+def _packed_size(packed: Any) -> int:
+    return int(packed.__getstate__()[0][0].numel())
 
 
 @_formula("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from typing import Any, Mapping, Sequence
 
@@ -53,8 +52,8 @@ class ModuleInputs(Probe):
                     recording.handed[owner] = self._handed[id(modules[owner])]
 
 
-@functools.lru_cache(maxsize=1024)
-def _parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
+@private.by_class
+def _parameter_names(kind: type) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     return (*names, *(f"args/{position}" for position in range(16)))

@@ -9,11 +9,15 @@ from torch import Tensor, nn
 from ..._data.metrics import KEPT_BYTES
 from ..._data.recording import RecordedNode
 from ..compat import private, saved
-from ..ops import Started, tensors_in
+from ..ops import Started, names, tensors_in
 from ..scopes.code import local_variables
 from ..scopes.stack import StackFrame
 from ..tensors import short_name
 from .probe import Context, Probe
+
+_SAVE_THEIR_RESULT = names(
+    "relu relu_ sigmoid_ tanh_ exp_ sqrt_ rsqrt_ elu elu_ leaky_relu leaky_relu_"
+)
 
 
 class KeptBytes(Probe):
@@ -38,6 +42,8 @@ class KeptBytes(Probe):
         self._count(self.context.recording.nodes[index], tensors)
 
     def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
+        if started.written and node.tracked:
+            self._count(node, _saved_by_write(started))
         # A checkpoint that is not reentrant keeps its arguments where autograd does not show them.
         frame: StackFrame | None = started.place if self._is_packed else None
         self._is_packed, outermost = False, None
@@ -64,3 +70,12 @@ class KeptBytes(Probe):
             if not self.context.is_weight(whole):
                 earlier = node.metrics.get(KEPT_BYTES.name, 0)
                 node.metrics[KEPT_BYTES.name] = earlier + storage.nbytes()
+
+
+def _saved_by_write(started: Started) -> list[Tensor]:
+    """A write to a view hides its function inside one that shows nothing of what it saved."""
+    if private.base_of(started.written[0]) is None:
+        return []
+    if started.op.name in _SAVE_THEIR_RESULT:
+        return started.written
+    return [each for each in started.tensors if not each.is_floating_point()]  # masks and indices

@@ -25,6 +25,10 @@ _MIN_ELEMENTS = 16  # a statistic of fewer would give their values away
 _OF_OUTPUTS = (metrics.OUTPUT_RMS, metrics.OUTPUT_MAX, metrics.OUTPUT_ZEROS)
 
 
+class _Absent(Summary):
+    """The gradient of a weight that got none, which counts as zeros beside those of others."""
+
+
 class Statistics(Probe):
     """Looks at each tensor as it appears, before a later op can write to it."""
 
@@ -126,7 +130,8 @@ class Statistics(Probe):
         self._take_parts(weights, self._weight_parts)
         self._take_parts(self._gradients, self._gradient_parts)
         self._pool(metrics.WEIGHT_RMS.name, weights, 1)
-        self._pool(metrics.GRADIENT_RMS.name, self._gradients, scale or 1)
+        gradients = {index: _Absent(each.count) for index, each in weights.items()}
+        self._pool(metrics.GRADIENT_RMS.name, {**gradients, **self._gradients}, scale or 1)
 
     def _look_at_parts(self, pick: Callable[[Tensor], Tensor | None]) -> dict[Slot, Summary]:
         wholes = ((slot, pick(slot.shard)) for slot in self._sharded)
@@ -165,7 +170,7 @@ class Statistics(Probe):
 
     def _look_at_unused_weights(self, modules: Mapping[str, nn.Module]) -> None:
         for index, node in enumerate(self.context.recording.nodes):
-            if node.parameter and (index, 0) not in self._values and node.module in modules:
+            if node.parameter and (index, 0) not in self._values and node.module is not None:
                 weight = private.parameters_of(modules[node.module]).get(node.name)
                 if weight is not None and (summary := self._summariser.look(weight)):
                     self._values[index, 0] = summary
@@ -182,7 +187,7 @@ class Statistics(Probe):
             node = recording.nodes[index]
             if node.parameter is None:  # it is no part of the model
                 continue
-            if summary.count >= _MIN_ELEMENTS and _is_known(summary):
+            if summary.count >= _MIN_ELEMENTS and _is_known(summary) and type(summary) is Summary:
                 node.metrics[metric] = summary.rms / scale
             owners = lineage(node.module or "")
             if len(owners) > 1 and recording.modules[owners[-2]].is_companion:
@@ -191,7 +196,8 @@ class Statistics(Probe):
                 pools[module].append(summary)
         for module, pool in pools.items():
             count = sum(each.count for each in pool)
-            if count >= _MIN_ELEMENTS and all(map(_is_known, pool)):
+            is_measured = any(type(each) is Summary for each in pool)
+            if is_measured and count >= _MIN_ELEMENTS and all(map(_is_known, pool)):
                 norm = math.hypot(*(each.norm for each in pool))
                 recording.modules[module].metrics[metric] = norm / math.sqrt(count) / scale
 
@@ -206,8 +212,9 @@ def _of_output(summary: Summary) -> dict[str, float]:
 
 
 def _is_known(summary: Summary) -> bool:
-    """On an accelerator, the squares of finite values may be too large for float32."""
-    return math.isfinite(summary.norm) or summary.condition > Condition.FINITE
+    """On an accelerator, the squares of finite values may lie outside float32's range."""
+    is_lost = summary.norm in (0, math.inf) and summary.condition is Condition.FINITE
+    return not is_lost
 
 
 def _starts_with_nonzero(tensor: Tensor) -> bool:

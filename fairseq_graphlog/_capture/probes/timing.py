@@ -118,16 +118,25 @@ class Times(Probe):
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
+        try:
+            spans = [
+                (n, name, c.milliseconds(begin, end)) for n, name, c, begin, end in self._spans
+            ]
+        except Exception as fault:  # noqa: BLE001 - it costs only the times
+            self._give_up(fault)
         if self._problem:
             recording.notes.append(f"No times: {self._problem}.")
             return
         names = set()
-        for node, name, clock, begin, end in self._spans:
-            node.metrics[name] = node.metrics.get(name, 0) + clock.milliseconds(begin, end)
+        for node, name, milliseconds in spans:
+            node.metrics[name] = node.metrics.get(name, 0) + milliseconds
             names.add(name)
         self.metrics = (FORWARD_MS, BACKWARD_MS) if BACKWARD_MS.name in names else (FORWARD_MS,)
         if self.context.settings.timing in _NOTES:
             recording.notes.append(_NOTES[self.context.settings.timing])
+
+    def _give_up(self, fault: Exception) -> None:
+        self._problem = str(fault).partition("\n")[0] or type(fault).__name__
 
     def _start(self, key: object, device: str) -> None:
         if not self._problem:
@@ -135,12 +144,12 @@ class Times(Probe):
                 clock = _clock(device)
                 self._begun[key] = clock, clock.start()
             except Exception as fault:  # noqa: BLE001 - this may be a backward pass
-                self._problem = str(fault).partition("\n")[0] or type(fault).__name__
+                self._give_up(fault)
 
     def _stop(self, key: object) -> tuple[Any, Any, Any] | None:
         begun = self._begun.pop(key, None)
         try:
             return None if begun is None else (*begun, begun[0].stop())
         except Exception as fault:  # noqa: BLE001 - this may be a backward pass
-            self._problem = str(fault).partition("\n")[0] or type(fault).__name__
+            self._give_up(fault)
             return None

@@ -26,6 +26,11 @@ _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _SHOWN_KINDS = (int, float, str)
 
 
+def block_variables(frame: FrameType) -> dict[str, Any]:
+    """Copy the variables of the user's own block, even if that refreshes its `locals()`."""
+    return local_variables(frame) or dict(frame.f_locals)
+
+
 def local_variables(frame: FrameType) -> dict[str, Any]:
     """Copy a frame's variables without keeping them alive or disturbing its `locals()`."""
     code = frame.f_code

@@ -1,0 +1,169 @@
+"""Accounts for what goes into and comes out of each module, and of each compiled call."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any, NamedTuple, Sequence
+
+from torch import Tensor, nn
+
+from .._data.graph import Shape
+from .._data.recording import Block, Role
+from .binding import BoundCall
+from .compat import compiled, private, shards, wrappers
+from .containers import find_tensors, main_output
+from .op_writer import OpWriter
+from .ops import Started, compiled_op, tensors_in
+from .parts import Parts, Writer
+from .results import Results
+from .scopes.code import local_variables
+from .scopes.models import Models
+from .scopes.stack import StackFrame
+from .tensors import describe, shape_of
+
+_FEW_TENSORS = 16
+
+
+class ClosedCall(NamedTuple):
+    """A call of compiled code that has not yet returned."""
+
+    started: Started
+    module: nn.Module | None
+    args: tuple[Any, ...]
+    caller: FrameType
+
+
+class ModuleWriter(Writer):
+    """Its methods must be called with torch functions unobserved."""
+
+    def __init__(self, parts: Parts, model: nn.Module, ops: OpWriter, results: Results) -> None:
+        super().__init__(parts)
+        self.output_shapes: dict[int, Shape] = {}  # by the module's id
+        self._ops = ops
+        self._results = results
+        members = dict(model.named_children()) if isinstance(model, Models) else {"": model}
+        self._models = {
+            id(wrappers.unwrapped(each)): (name,) if name else () for name, each in members.items()
+        }
+
+    def before_module(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
+        """Account for new tensors among the arguments in the caller, where they were made."""
+        kwargs = local_variables(frame).get("kwargs") or {}
+        module = wrappers.unwrapped(module)
+        is_model = id(module) in self._models
+        self._origins.model_was_called |= is_model
+        # The rest of a long list is settled where it is read, if it ever is.
+        tensors = tensors_in([*args, *kwargs.values()] if kwargs else args, longest=_FEW_TENSORS)
+        if is_model or not all(map(self._origins.is_settled, tensors)):
+            self._settle_in_caller(BoundCall(module, args, kwargs), tensors, frame)
+        self._probes.on_module_call(module, args, kwargs)
+
+    def after_module(
+        self, module: nn.Module, args: tuple[Any, ...], output: Any, frame: FrameType
+    ) -> None:
+        place = self._stack.locate(frame)
+        owner = place.owner
+        outer, module = module, wrappers.unwrapped(module)
+        if place.is_watched and owner.module is module:
+            is_empty = owner.first_node == len(self._recording.nodes)
+            outputs = find_tensors(output)
+            tensors = [tensor for _, tensor in outputs]
+            is_closed = private.is_scripted(module)
+            owner.is_whole |= is_closed
+            if is_closed and not all(map(self._producers.entry, tensors)):
+                kwargs = local_variables(frame).get("kwargs") or {}
+                self._add_whole(module, (args, kwargs), tensors, place)
+            elif is_empty:
+                self._add_identity(tensors, place)
+            for tensor in tensors:
+                self._origins.settle(tensor, place)
+            if tensors:
+                owner.exits = []  # otherwise they may be what it returns
+                if id(module) not in self.output_shapes:
+                    main = main_output(output, tensors)
+                    self.output_shapes[id(module)] = shape_of(main)
+                    self._probes.on_module_result(module, main)
+            if (prefix := self._models.get(id(module))) is not None:
+                self._results.returned([((*prefix, *path), each) for path, each in outputs], place)
+        is_done = not private.has_hooks_after_forward(outer)  # hooks run ops too
+        if is_done and owner.entered_by is outer and owner.caller is not None:
+            self._stack.unwind(owner.caller.depth + 1)
+
+    def before_compiled(self, frame: FrameType) -> ClosedCall | None:
+        """Begin the one node of a compiled call. `frame` is that of dynamo's wrapper."""
+        variables, caller = local_variables(frame), frame.f_back
+        if caller is None or not (place := self._stack.locate(caller)).is_watched:
+            return None
+        args, kwargs = variables["args"], variables["kwargs"]
+        # Only torch's own frames lie between a compiled module's call and its code.
+        module = place.owner.module if place.owner.is_starting else None
+        if module is not None:
+            place.owner.is_whole = True
+            if compiled.is_call_in_place(caller):
+                self.before_module(module, args, caller)
+            op = compiled_op(type(module), wrappers.class_name(type(module)), is_torchs=False)
+        else:
+            op = compiled_op(*compiled.describe(frame, variables["fn"]))
+        tensors = [tensor for _, tensor in find_tensors((args, kwargs))]
+        started = self._ops.before_op(op, tensors, {}, caller)
+        return None if started is None else ClosedCall(started, module, args, caller)
+
+    def after_compiled(self, call: ClosedCall, result: Any) -> None:
+        started, module, args, caller = call
+        self._stack.locate(caller)
+        outputs = [tensor for _, tensor in find_tensors(result)]
+        # A compiled backward pass lists the weights that were read. Otherwise any may have been.
+        is_listed = any(compiled.is_ahead_of_time(private.grad_fn_of(each)) for each in outputs)
+        held = [*module.parameters(), *module.buffers()] if module is not None else []
+        for tensor in held:
+            if not ((is_listed and tensor.requires_grad) or shards.is_flat(tensor)):
+                started.edges.append(self._origins.read(tensor, started.place))
+        count = self._producers.op_count
+        self._ops.after_op(started, () if started.op.is_custom else args, {}, outputs)
+        node = self._recording.nodes[-1]
+        if is_listed and node.block is None and self._producers.op_count > count:
+            node.block = Block(node.op, node.source, node.location, True, differentiable=True)
+        if module is not None and compiled.is_call_in_place(caller):
+            self.after_module(module, args, result, caller)
+
+    def _settle_in_caller(self, call: BoundCall, tensors: list[Tensor], frame: FrameType) -> None:
+        place = self._stack.locate(frame)
+        caller = place.owner.caller
+        if not place.is_watched or caller is None or place.call.children:
+            return
+        position = len(caller.call.children) - 1
+        if id(call.model) in self._models:
+            self._origins.add_inputs(call.named_inputs(), caller)
+        for tensor in tensors:
+            self._origins.settle(tensor, caller)
+        # The module's own ops must follow those that were just put in its caller.
+        caller.call.children.append(caller.call.children.pop(position))
+        place.owner.first_node = len(self._recording.nodes)
+
+    def _add_whole(
+        self, module: nn.Module, arguments: object, outputs: Sequence[Tensor], place: StackFrame
+    ) -> None:
+        """Draw a module that cannot be opened as one node, which may read all that it has."""
+        tensors = [tensor for _, tensor in find_tensors(arguments)]
+        tensors += [*module.parameters(), *module.buffers()]
+        edges = [self._origins.read(tensor, place) for tensor in tensors]
+        name = getattr(module, "original_name", None) or type(module).__name__
+        node = self._producers.add_op(name, edges, place)
+        node.role, node.uncounted = Role.OPAQUE, True
+        self._producers.bind_outputs([each for each in outputs if not self._producers.entry(each)])
+
+    def _add_identity(self, tensors: Sequence[Tensor], place: StackFrame) -> None:
+        """Draw a module that did nothing, between its input and that tensor's next reader."""
+        known = [tensor for tensor in tensors if self._producers.entry(tensor)]
+        for slot, tensor in enumerate(known):
+            edge = self._origins.read(tensor, place)
+            node = self._producers.add_op("identity", [edge], place, slot)
+            describe(node, [tensor])
+            source = self._recording.nodes[edge[0]]
+            node.tracked = source.tracked
+            node.role = Role.IDENTITY
+            entry = self._producers.entry(tensor)
+            if entry is not None:
+                entry.detour = (len(self._recording.nodes) - 1, 0)
+        if not tensors:
+            self._producers.add_op("no tensors", [], place)

@@ -1,0 +1,194 @@
+"""Gives each op of a step its node and its edges."""
+
+from __future__ import annotations
+
+import functools
+from types import FrameType
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .._data.graph import Edge
+from .._data.recording import Role
+from .arguments import describe_arguments
+from .compat import private
+from .compat.fused import FUSED_OPS
+from .compat.shards import Slot
+from .failures import FailureWatch
+from .ops import Op, Started, tensors_in
+from .parts import Parts, Writer
+from .results import Results
+from .scopes.literals import Literals
+from .scopes.stack import StackFrame
+from .tensors import is_parameter, short_name
+
+
+class OpWriter(Writer):
+    """Its methods must be called with torch functions unobserved."""
+
+    def __init__(self, parts: Parts, failures: FailureWatch, results: Results) -> None:
+        super().__init__(parts)
+        self._failures = failures
+        self._results = results
+        self._literals = Literals(parts.inventory.attributes_of)
+        self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
+
+    def before_op(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], frame: FrameType
+    ) -> Started | None:
+        place = self._stack.locate(frame)
+        if op.is_backward:
+            while place.code.is_library and place.parent is not None:
+                place = place.parent  # torch.autograd.backward's own frame is unwatched
+            self.before_backward(args[0], place.frame)
+            return Started(op, place, [], [], []) if place.is_watched else None
+        if not place.is_watched:
+            return None
+        if place.block is None:
+            self._stack.grad_enabled = torch.is_grad_enabled()
+        tensors, written = op.reads(args, kwargs), op.writes(args, kwargs)
+        if place.in_machinery and not any(map(self._is_activation, tensors)):
+            return None
+        gradients = self._origins.gradients
+        if not gradients.is_empty and gradients.concern(tensors, written):
+            return Started(op, place, [], [], [], is_on_gradients=True)
+        read = self._origins.read
+        edges = [read(tensor, place) for tensor in tensors]
+        if op.is_autograd_grad:
+            count = len(tensors_in(args[:1]))
+            self._results.differentiated(edges[:count], edges[count:])
+        started = Started(op, place, tensors, edges, written)
+        self._probes.before_op(started)
+        return started
+
+    def before_backward(self, losses: Any, frame: FrameType) -> None:
+        place = self._stack.locate(frame)
+        if self._settings.is_real_step and place.is_watched:
+            self._recording.losses += [
+                self._origins.settle(t, place).edge for t in tensors_in([losses])
+            ]
+
+    def after_op(
+        self,
+        started: Started,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        result: Any,
+        variant: int = 0,
+    ) -> None:
+        """Add the op's node. `variant` tells apart ops that one Python call ran unseen."""
+        self._probes.after_op()
+        op, place, tensors, edges, written, is_on_gradients = started
+        producers = self._producers
+        if op.is_backward:
+            return self._probes.after_backward()
+        if is_on_gradients:
+            return self._origins.gradients.add(tensors_in([result]))
+        if op.role is Role.EXIT:
+            return self._add_exit(started, result)
+        outputs = [result] if isinstance(result, Tensor) else tensors_in([result])
+        if op.is_custom:  # its name says nothing of what it writes
+            written = [*written, *(t for t in tensors if producers.has_changed(t))]
+        if op.is_one_by_one and len(outputs) == len(tensors):
+            for slot, (tensor, edge, output) in enumerate(zip(tensors, edges, outputs)):
+                if output is not tensor:
+                    producers.add_op(op.name, [edge], place, slot)
+                    producers.bind_outputs([output])
+            return None
+        if written:
+            outputs += [t for t in written if not any(t is each for each in outputs)]
+        if not written or len(outputs) > len(written):
+            # An input that is handed back unchanged is still its producer's.
+            outputs = [t for t in outputs if not producers.entry(t) or any(t is w for w in written)]
+        if not outputs:
+            return self._origins.unread(tensors, edges)
+        inferred = op.is_from_values and not tensors and _are_computed_values(args, place)
+        exits = self._origins.exits(outputs[0], place) if inferred else []
+        edges = edges + exits + self._other_sources(op, args, kwargs, outputs, place)
+        node = producers.add_op(op.name, edges, place, variant)
+        node.inferred = bool(exits)
+        place.owner.is_whole |= op.name in FUSED_OPS
+        node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
+        node.arguments = self._arguments(started, args, kwargs)
+        # Below autograd, where unseen ops are caught, versions are not yet final.
+        producers.bind_outputs(
+            outputs,
+            () if op.keeps_memory else written,
+            versioned=not variant,
+            is_ready=not op.is_collective,
+        )
+        self._probes.on_op(node, started, args, kwargs, outputs)
+        return None
+
+    def op_raised(
+        self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
+    ) -> None:
+        self._failures.note(started, self._arguments(started, args, kwargs), error)
+
+    def gradient_taken(self, owner: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None and is_parameter(owner):
+            self._origins.gradients.add([gradient])
+
+    def alias(self, tensor: Tensor, copy: Tensor) -> None:
+        """Treat `copy`, which torch made of `tensor` for its own use, as the same tensor."""
+        entry = self._producers.entry(tensor)
+        if entry is not None and copy is not tensor:
+            twin = self._producers.bind(copy, entry.edge, versioned=False)
+            twin.writes_known = entry.writes_known
+
+    def _arguments(self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        may_show = functools.partial(self._literals.include, place=started.place)
+        return describe_arguments(started.op, args, kwargs, may_show)
+
+    def _is_activation(self, tensor: Tensor) -> bool:
+        """Sharding's work on weights is not drawn. Its casts and collectives of the batch are."""
+        producers = self._producers
+        inner = private.inner_tensor(tensor)
+        is_known = producers.entry(tensor) or producers.memory(inner)
+        return bool(is_known) and not (is_parameter(tensor) or producers.is_weight(inner))
+
+    def _other_sources(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Tensor],
+        place: StackFrame,
+    ) -> list[Edge]:
+        """Return what an op read besides its tensors: a float, a closure, packed weights."""
+        edges: list[Edge] = []
+        if self._items:
+            given = map(id, (*args, *kwargs.values()))
+            edges += [(self._items[key][1], 0) for key in given if key in self._items]
+        if op.is_compiled or (kwargs and any(map(callable, kwargs.values()))):
+            for grad_fn in dict.fromkeys(filter(None, map(private.grad_fn_of, outputs))):
+                edges += self._origins.differentiated_from(grad_fn, place)
+        if self._inventory.slots:
+            edges += map(self._origins.slot_edge, self._packed_weights(args, place))
+        return edges
+
+    def _packed_weights(self, args: Sequence[Any], place: StackFrame) -> list[Slot]:
+        slots = self._inventory.packed_slots(place.owner.module)
+        flat = (item for each in args for item in (each if type(each) is list else [each]))
+        return slots if slots and any(isinstance(each, torch.ScriptObject) for each in flat) else []
+
+    def _add_exit(self, started: Started, result: object) -> None:
+        op, place, tensors, edges, *_ = started
+        node = self._producers.add_op(op.name, edges, place)
+        node.role, node.device = Role.EXIT, short_name(tensors[0].device)
+        if type(result) is float:
+            self._items[id(result)] = (result, len(self._recording.nodes) - 1)
+        # A single integer is a size or an index far more often than it is data.
+        if tensors[0].dim() or tensors[0].is_floating_point() or op.name in ("numpy", "tolist"):
+            place.owner.exits.append(len(self._recording.nodes) - 1)
+
+
+def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:
+    """Tell `torch.tensor(values)` from `torch.tensor(0.5)` and from `x.new(2, 3)`."""
+    data = [each for each in args if not isinstance(each, Tensor)]
+    if args and (not data or (len(data) < len(args) and type(data[0]) in (int, torch.Size))):
+        return False
+    values = data[0] if data and isinstance(data[0], (list, tuple)) else data[:1]
+    literals = (place.own_code() or place).code.literals()
+    return not data or not all(id(value) in literals for value in values)

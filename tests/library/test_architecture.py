@@ -1,0 +1,181 @@
+"""The stages depend on each other one way, and a new number or finding takes one file."""
+
+import ast
+import dataclasses
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+from torch import nn
+
+from fairseq_graphlog import _checks, load
+from fairseq_graphlog._capture import recorder
+from fairseq_graphlog._capture.probes.probe import Probe
+from fairseq_graphlog._capture.settings import Settings
+from fairseq_graphlog._checks.wording import culprit, diagnosis
+from fairseq_graphlog._cli import main
+from fairseq_graphlog._data.metrics import Metric, Unit
+from fairseq_graphlog._session import Session
+from fairseq_graphlog._view.build import build_graph
+from tests.support.events import drawn
+from tests.support.models import net, rows, step, written
+from tests.support.runs import CHECKOUT
+
+PACKAGE = CHECKOUT / "fairseq_graphlog"
+MAY_IMPORT = {
+    "_data": set(),
+    "_capture": {"_data", "torch"},
+    "_checks": {"_data"},
+    "_view": {"_data"},
+    "_reports": {"_data", "_view"},
+    "_leaks": {"_data", "_capture", "_checks", "_view", "_graph", "_session", "torch"},
+}
+RESTRICTED = {*MAY_IMPORT, "_trainers", "_cli", "_api", "_graph", "_session", "torch", "fairseq"}
+
+
+def trees(folder):
+    for file in sorted((PACKAGE / folder).rglob("*.py")):
+        yield file.relative_to(CHECKOUT), ast.parse(file.read_text("utf-8"))
+
+
+def imported(file, tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            name = "." * node.level + (node.module or "")
+            module = importlib.util.resolve_name(name, ".".join(file.parent.parts))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("stage", MAY_IMPORT)
+def test_imports_lead_one_way(stage):
+    used = {
+        (str(file), name.replace(f"{PACKAGE.name}.", "").partition(".")[0])
+        for file, tree in trees(stage)
+        for name in imported(file, tree)
+    }
+    assert used
+    assert {each for each in used if each[1] in RESTRICTED - MAY_IMPORT[stage] - {stage}} == set()
+
+
+def test_only_compat_touches_what_is_private_to_torch():
+    public = {"_getframe", "_replace", "_asdict", "_fields"}
+    reaches = [
+        f"{file}:{node.lineno}"
+        for folder in ("_capture", "_leaks")
+        for file, tree in trees(folder)
+        if "compat" not in file.parts
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_")
+        if not node.attr.endswith("__") and node.attr not in public
+        if getattr(node.value, "id", "") not in ("self", "cls")
+    ]
+    assert reaches == []
+
+
+def test_each_class_says_what_it_is():
+    classes = [(f, n) for f, tree in trees("") for n in ast.walk(tree) if type(n) is ast.ClassDef]
+    assert [f"{file}:{node.name}" for file, node in classes if not ast.get_docstring(node)] == []
+
+
+def test_reading_a_graph_imports_no_torch(tmp_path):
+    script = f"""if True:
+        import sys
+        from fairseq_graphlog import load
+        from fairseq_graphlog._cli import main
+        folder = {str(CHECKOUT / "tests/formats/v1")!r}
+        graph = load(folder)
+        assert not graph.diff(graph) and graph.modules and graph.summary()
+        for name in ("a.json", "a.csv", "a.dot", "a.html"):
+            assert main(["export", folder, "-o", {str(tmp_path)!r} + "/" + name]) == 0
+        assert main(["show", folder]) == main(["diff", folder, folder]) == 0
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, check=True)
+
+
+def broken_step():
+    model = net(lambda self, x: self.b(self.a(x).detach()), "a", "b", "spare")
+    session = Session(model, Settings())
+    session.start(sys._getframe())
+    model(rows()).sum().backward()
+    return session.stop_recording()
+
+
+def test_a_recording_cannot_be_changed():
+    recording = broken_step()
+    node = recording.nodes[-2]
+    for holder in (recording, node, recording.root, recording.modules["a"], recording.observations):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(holder, dataclasses.fields(holder)[0].name, None)
+    for container in (recording.nodes, node.inputs, node.metrics, recording.root.children):
+        with pytest.raises(TypeError):
+            container[0] = None
+
+
+def test_the_order_of_the_checks_changes_nothing_and_the_view_can_be_built_again():
+    recording = broken_step()
+    forwards = _checks.diagnose(recording)
+    backwards = [each for check in _checks.CHECKS[::-1] for each in check(recording)]
+    assert len(forwards) == 2
+    assert sorted(forwards, key=repr) == sorted(backwards, key=repr)
+    assert repr(build_graph(recording, forwards)) == repr(build_graph(recording, forwards))
+
+
+class Operands(Probe):
+    metrics = (Metric("operands", "Operands", Unit.COUNT),)
+
+    def on_op(self, node, started, *_):
+        node.metrics["operands"] = len(started.tensors)
+
+
+def test_a_new_probe_reaches_every_report(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(recorder, "PROBES", (*recorder.PROBES, Operands))
+
+    def forward(self, x):
+        for _ in range(10):
+            x = self.a(x)
+        return x
+
+    folder = written(step(net(forward, "a"), rows()), tmp_path)
+    assert load(folder).modules["a"].operands == 30
+    assert "operands" in drawn(load(folder)).nodes[drawn(load(folder)).of_type("linear")[0]].attr
+    main(["show", str(folder), "--format", "json"])
+    assert json.loads(capsys.readouterr().out)["modules"][0]["operands"] == 30
+    main(["show", str(folder), "--sort", "operands"])
+    assert "Operands" in capsys.readouterr().out
+
+
+def test_a_fault_in_a_probe_costs_only_its_numbers(monkeypatch, caplog):
+    class Faulty(Operands):
+        def on_gradients(self, index, gradients):
+            raise ZeroDivisionError
+
+    monkeypatch.setattr(recorder, "PROBES", (*recorder.PROBES, Faulty))
+    model = nn.Linear(4, 4)
+    graph = step(model, rows())
+    assert model.weight.grad is not None
+    assert graph.modules[""].flops == 96
+    assert not hasattr(graph.modules[""], "operands")
+    assert "The probe Faulty failed" in graph.summary()
+    assert len(caplog.records) == 1
+
+
+def test_a_new_check_reaches_every_report(monkeypatch, tmp_path):
+    def check(recording):
+        for index, node in enumerate(recording.nodes):
+            if node.op == "tanh":
+                yield diagnosis(
+                    recording, "old", culprit(recording, index), "a tanh", causes=[index]
+                )
+
+    monkeypatch.setattr(_checks, "CHECKS", (*_checks.CHECKS, check))
+    graph = load(written(step(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), rows()), tmp_path))
+    assert [(each.kind, each.module, each.level) for each in graph.findings] == [
+        ("old", "1", "warning")
+    ]
+    (node,) = drawn(graph).scope("findings")
+    assert drawn(graph).sources[node] == ["1/tanh"]
