@@ -125,7 +125,9 @@ def test_a_graph_without_times_shows_none():
     graph = step(nn.Sequential(nn.Linear(4, 4)), rows())._data
     assert stats(graph)["0/linear"].all_end_rel_micros > 0
     del graph.metrics["forward_ms"]
-    assert {(s.all_start_micros, s.all_end_rel_micros) for s in stats(graph).values()} == {(0, 0)}
+    spans = [(float(s.all_start_micros), s.all_end_rel_micros) for s in stats(graph).values()]
+    assert {start + length - start for start, length in spans} == {0}  # as JavaScript adds them
+    assert stats(graph)["0/linear"].memory[0].total_bytes == 48
     assert "Forward" not in text.markdown(graph, 0)
 
 
@@ -148,9 +150,9 @@ def test_the_text_begins_with_the_step_the_warnings_the_totals_and_the_heaviest_
 
 def test_the_newest_text_is_also_under_the_first_tag(tmp_path):
     with SummaryWriter(str(tmp_path)) as writer:
-        for number, is_the_runs in enumerate([True, True, False]):
-            graph = trace(nn.Tanh(), rows())._data
-            write_graph(writer, graph, number, as_run_graph=is_the_runs, tag=f"update_{number}")
+        for number, title in enumerate(["update 0", "update 1", ""]):
+            graph = dataclasses.replace(trace(nn.Tanh(), rows())._data, title=title)
+            write_graph(writer, graph, number, as_run_graph=number == 0, tag=f"update_{number}")
     texts = summaries(tmp_path, "text")
     assert texts["graph"] == texts["graph/update_1"]
     assert texts["graph/update_2"].startswith(b"**Tanh at step 2: no warnings**")

@@ -172,11 +172,11 @@ def _entry(key: str, value: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _shapes(shapes: tuple[Shape, ...]) -> bytes:
-    listed = b"".join(wire.message(wire.LIST_SHAPE, _shape(each)) for each in shapes)
+    listed = b"".join(wire.message(wire.LIST_SHAPE, shape_message(each)) for each in shapes)
     return _entry("_output_shapes", wire.message(wire.ATTRIBUTE_LIST, listed)) if shapes else b""
 
 
-def _shape(shape: Shape) -> bytes:
+def shape_message(shape: Shape) -> bytes:
     if shape is None:
         return wire.number(wire.SHAPE_UNKNOWN_RANK, 1)
     sizes = (wire.number(wire.DIMENSION_SIZE, size) for size in shape)

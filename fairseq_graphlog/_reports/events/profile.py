@@ -4,37 +4,27 @@ from __future__ import annotations
 
 import collections
 import functools
+from typing import Iterator
 
-from ..._data.graph import GraphData, Kind
+from ..._data.graph import GraphData, Kind, Node, Shape
 from ..._data.metrics import FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES
 from . import wire
-from .graphdef import device_name
+from .graphdef import device_name, shape_message
 
 _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
-# An op with neither time, bytes nor an output would be shown as unused too.
-_AN_OUTPUT = wire.message(
-    wire.STATS_OUTPUT,
-    wire.message(wire.OUTPUT_DESCRIPTION, wire.message(wire.DESCRIPTION_SHAPE, b"")),
-)
+# With no time at all, "Compute time" paints everything black. This one is lost in rounding.
+_NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
 
 
 def run_metadata(graph: GraphData) -> bytes:
-    """Lay the ops end to end: TensorBoard times a box from its first start to its last end."""
+    ran = [node for node in graph.nodes if node.kind in _RAN]
     size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
-    time = FORWARD_MS.name if FORWARD_MS.name in graph.metrics else None
+    sizes = [node.metrics.get(size, 0) for node in ran]
+    described = _timed(ran, sizes) if FORWARD_MS.name in graph.metrics else _untimed(ran, sizes)
     by_device = collections.defaultdict(list)
-    clock = 1  # a start or a length of zero counts as unknown
-    for node in graph.nodes:
-        if node.kind not in _RAN:
-            continue
-        stats = wire.text(wire.STATS_NAME, node.name) + _memory(node.metrics.get(size, 0))
-        if time is None:
-            stats += _AN_OUTPUT
-        else:
-            micros = max(1, _whole(node.metrics.get(time, 0) * 1000))
-            stats += wire.number(wire.STATS_START, clock) + _length(micros)
-            clock += micros
-        by_device[node.device or "cpu"].append(wire.message(wire.DEVICE_NODE_STATS, stats))
+    for node, stats in zip(ran, described):
+        named = wire.text(wire.STATS_NAME, node.name) + stats
+        by_device[node.device or "cpu"].append(wire.message(wire.DEVICE_NODE_STATS, named))
     devices = (
         wire.text(wire.DEVICE_NAME, device_name(device)) + b"".join(stats)
         for device, stats in by_device.items()
@@ -46,6 +36,35 @@ def run_metadata(graph: GraphData) -> bytes:
 def with_graph_def(metadata: bytes, definition: bytes) -> bytes:
     graph = wire.message(wire.FUNCTION_GRAPH_DEF, definition)
     return metadata + wire.message(wire.RUN_FUNCTION_GRAPHS, graph)
+
+
+def _timed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
+    """Lay the ops end to end: TensorBoard times a box from its first start to its last end."""
+    clock = 1  # a start or a length of zero counts as unknown
+    for node, size in zip(nodes, sizes):
+        micros = max(1, _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000))
+        yield wire.number(wire.STATS_START, clock) + _length(micros) + _memory(size)
+        clock += micros
+
+
+def _untimed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
+    """TensorBoard draws a box without bytes as unused, and so an op without bytes or outputs."""
+    scopes = [node.name.rpartition("/")[0] for node in nodes]
+    shown = {"", *(scope for scope, size in zip(scopes, sizes) if size)}
+    for position, (node, scope, size) in enumerate(zip(nodes, scopes, sizes)):
+        outputs = _outputs(node.shapes)
+        needs_a_byte = not size and (scope not in shown or not outputs)
+        yield _memory(1 if needs_a_byte else size) + outputs + _NO_TIME * (position == 0)
+        shown.add(scope)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outputs(shapes: tuple[Shape, ...]) -> bytes:
+    known = (
+        wire.message(wire.DESCRIPTION_SHAPE, shape_message(s)) for s in shapes if s is not None
+    )
+    described = (wire.message(wire.OUTPUT_DESCRIPTION, each) for each in known)
+    return b"".join(wire.message(wire.STATS_OUTPUT, each) for each in described)
 
 
 @functools.lru_cache(maxsize=1024)

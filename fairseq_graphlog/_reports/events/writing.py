@@ -47,7 +47,8 @@ def write_graph(
         events.append(wire.message(wire.EVENT_GRAPH_DEF, definition))
         events.append(wire.message(wire.EVENT_RUN_METADATA, profile))
     text = markdown(graph, step).encode("utf-8", "backslashreplace")
-    if as_run_graph or tag is None:  # its card comes first, and shows the newest step first
+    # This card comes first, with its newest step on top. A title marks a step of the job itself.
+    if as_run_graph or graph.title:
         events.append(_summary(_TEXT_TAG, "text", b"", text))
     if tag is not None:
         tagged = with_graph_def(metadata, definition)
