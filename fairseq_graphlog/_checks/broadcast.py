@@ -88,11 +88,12 @@ def _remarks(recording: Recording, slips: list[_Slip]) -> Iterator[Remark]:
 def _may_be_meant(
     nodes: Sequence[RecordedNode], slip: _Slip, turned: set[int], is_compared: bool
 ) -> bool:
-    """With an axis added on one side, it may be a ranking, or the other side came with its own."""
+    """An axis that is added on one side may be for a ranking, or match one that the batch has."""
     operands = [source for source, _ in slip.operands]
     is_same_rank = len({len(_shape(nodes, edge)) for edge in slip.operands}) == 1
     came_so = is_same_rank and any(nodes[each].kind is Kind.INPUT for each in operands)
-    return not turned.isdisjoint(operands) and (is_compared or came_so)
+    has_features = sum(size > 1 for size in slip.shape) > 2  # as in `a[:, None] - b`, for distances
+    return not turned.isdisjoint(operands) and (is_compared or came_so or has_features)
 
 
 def _made_of_weights(nodes: Sequence[RecordedNode]) -> set[int]:
@@ -137,15 +138,16 @@ def _fates(recording: Recording, slips: list[_Slip]) -> tuple[AbstractSet[int], 
         slip = min(reached, default=starts.get(index))
         if slip is None:
             continue
-        size = math.prod(slip.shape)
-        others = (edge for edge in node.inputs if edge[0] not in carried)
-        if any(math.prod(_shape(nodes, edge)) >= size for edge in others):
+        edges = [edge for edge in node.inputs if edge[0] in carried]
+        size = max((math.prod(_shape(nodes, e)) for e in edges), default=math.prod(slip.shape))
+        result = math.prod(_shape(nodes, (index, 0)))
+        others = (math.prod(_shape(nodes, edge)) for edge in node.inputs if edge not in edges)
+        is_plain = node.op in _TOTALS or (node.op in _ELEMENTWISE and result == size)
+        if not is_plain or any(each >= size for each in others):
             meant.update(each.node for each in (slip, *reached))
-        elif node.op in _TOTALS or node.kind is Kind.OUTPUT:
+        elif result == 1:
             summed.update(each.node for each in (slip, *reached))
-        elif node.op in _ELEMENTWISE and math.prod(_shape(nodes, (index, 0))) == size:
+        else:
             carried[index] = slip
             compared.update([slip.node] * (node.op in _COMPARING))
-        else:
-            meant.update(each.node for each in (slip, *reached))
     return summed - meant, compared

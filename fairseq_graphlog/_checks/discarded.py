@@ -35,8 +35,9 @@ def _remarks(recording: Recording) -> Iterator[Remark]:
         # A call may be made for what its hooks or attributes catch on the way.
         if kept is None or dropped.node in starving or not useful.isdisjoint(dropped.call):
             continue
-        # A spare variable is a slip only if the result could have taken its input's place.
-        if not dropped.variable or _could_replace(recording, dropped.node, kept):
+        # Anything but a bare op is a slip only if its result could have taken its input's place.
+        is_bare = not (dropped.variable or dropped.was_returned)
+        if is_bare or _could_replace(recording, dropped.node, kept):
             yield _remark(recording, dropped)
 
 

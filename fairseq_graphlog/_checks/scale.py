@@ -80,8 +80,9 @@ def _explosion(recording: Recording) -> Iterator[Diagnosis]:
             has_huge_weights = sizes[index] >= _LOUD and _has_huge_matrix(weights, nodes)
             peak = max(parent, index, key=sizes.__getitem__)
             peaks.append((has_huge_weights or sizes[peak] >= _HUGE, sizes[peak], -peak))
-        elif nodes[index].module is None and nodes[parent].module is not None:
-            peaks.append((sizes[parent] >= _HUGE and nodes[parent].shapes != ((),), 0, -parent))
+        elif nodes[index].module is None and OUTPUT_RMS.name in nodes[parent].metrics:
+            if nodes[parent].module is not None:  # the model's result, which may be in any unit
+                peaks.append((False, sizes[parent], -parent))
     is_huge, size, peak = max(peaks, default=(False, 0, 0))
     if is_huge or size >= _LARGE:
         chain = [-peak]
@@ -124,19 +125,34 @@ def _exploded(recording: Recording, growth: _Growth, chain: list[int], level: st
     return diagnosis(recording, "scale", place, message, causes=[index], level=level)
 
 
+def _layers(nodes: Sequence[RecordedNode]) -> dict[int, list[int]]:
+    """Map each op at which trained weights meet the data to those weights."""
+    layers: dict[int, list[int]] = {}
+    data: set[int] = set()
+    weights: dict[int, int] = {}  # for what is made of weights alone, the first of them
+    for index, node in enumerate(nodes):
+        found = [weights[source] for source, _ in node.inputs if source in weights]
+        if node.kind is Kind.PARAMETER and node.gradient is not None:
+            weights[index] = index
+        elif node.kind is Kind.INPUT or any(source in data for source, _ in node.inputs):
+            data.add(index)
+            if found and passes_gradient(node):
+                layers[index] = found
+        elif found and passes_gradient(node):
+            weights[index] = found[0]
+    return layers
+
+
 def _vanishing(recording: Recording) -> Iterator[Diagnosis]:
     """Blame only the trunk: a faint branch, with healthy gradients before it, is common."""
-    nodes = recording.nodes
+    nodes, layers = recording.nodes, _layers(recording.nodes)
+    given = [(op.node, op.rms) for op in recording.backward_ops]
+    for index, weights in layers.items():
+        given += [(index, nodes[each].metrics.get(GRADIENT_RMS.name, 0.0)) for each in weights]
     flow = [0.0] * len(nodes)  # the largest gradient that each op gave
-    for op in recording.backward_ops:
-        flow[op.node] = max(flow[op.node], op.rms if op.rms < math.inf else 0.0)
-    layers: dict[int, list[int]] = {}  # each op that reads trained weights, and those
-    for index, node in enumerate(nodes):
-        if node.kind is Kind.PARAMETER and node.gradient is not None:
-            rms = node.metrics.get(GRADIENT_RMS.name, 0.0)
-            for reader in recording.consumers[index]:
-                layers.setdefault(reader, []).append(index)
-                flow[reader] = max(flow[reader], rms if rms < math.inf else 0.0)
+    for index, rms in given:
+        if flow[index] < rms < math.inf:
+            flow[index] = rms
     if min((flow[i] for i in layers if flow[i]), default=1) > _FAINT * max(flow, default=0):
         return
     # The largest flow of a layer at or before each node, and at or after it.
@@ -172,9 +188,9 @@ def _vanished(
     nodes = recording.nodes
     at = _start([1 / size for _, size in chain])
     # Behind a small weight that gets a gradient of its own, they grow as it does.
-    gates = [nodes[i] for index, _ in chain[at - 1 : at + 1] for i in layers.get(index, ())]
-    may_grow = any(0 < gate.metrics.get(WEIGHT_RMS.name, 1) < _SMALL_WEIGHT for gate in gates[:1])
-    index = chain[at - may_grow][0]
+    firsts = ((index, nodes[layers[index][0]]) for index, _ in chain if index in layers)
+    gates = [i for i, node in firsts if 0 < node.metrics.get(WEIGHT_RMS.name, 1) < _SMALL_WEIGHT]
+    index = gates[0] if gates else chain[at][0]
     (_, first), (_, last) = chain[0], chain[-1]
     place = culprit(recording, index)
     message = (
@@ -182,7 +198,7 @@ def _vanished(
         f" from an RMS of {first:.2g} to {last:.2g}, starting with {place.text}."
         " Check the initialisation, or add residual connections or normalisation"
     )
-    level = WARNING if last <= _VANISHED * first and not may_grow else INFO
+    level = WARNING if last <= _VANISHED * first and not gates else INFO
     return diagnosis(
         recording, "scale", place, message, causes=[index], victims=victims, level=level
     )

@@ -11,7 +11,7 @@ from .._data.walk import upstream_of
 from . import ops
 from .wording import Remark, culprit, once_per_line
 
-_SOFTMAXES = ops.names("softmax _softmax softmin special_softmax")
+_SOFTMAXES = ops.names("softmax _softmax softmin special_softmax gumbel_softmax")
 _SIGMOIDS = ops.names("sigmoid special_expit")
 _LOGARITHMS = ops.names("log_softmax _log_softmax special_log_softmax log_sigmoid logsigmoid")
 _LOSSES = ops.names(
@@ -19,7 +19,7 @@ _LOSSES = ops.names(
     "soft_margin_loss"
 )
 _WANT_LOGS = ops.names("nll_loss nll_loss_nd kl_div ctc_loss")
-_NORMALISERS = _SOFTMAXES | _SIGMOIDS | _LOGARITHMS | ops.names("gumbel_softmax")
+_NORMALISERS = _SOFTMAXES | _SIGMOIDS | _LOGARITHMS
 _KEEP_FIRST = ops.MOVES | ops.names(
     "dropout dropout1d dropout2d masked_fill clamp clamp_min clamp_max clip relu interpolate pad"
 )
@@ -68,16 +68,16 @@ def _keeps_probabilities(node: RecordedNode, maker: RecordedNode, makers: dict[i
 
 def _remarks(recording: Recording, pairs: list[tuple[int, int]]) -> Iterator[Remark]:
     nodes = recording.nodes
-    useful = ops.useful(recording)
+    useful, axes = ops.useful(recording), recording.observations.softmax_axes
     layers = (i for i in useful if any(ops.is_weight(nodes[each]) for each, _ in nodes[i].inputs))
     inner = upstream_of(nodes, layers)
     for reader, maker in pairs:
         op = nodes[reader].op
         if reader not in useful and (recording.losses or op not in _LOSSES):
             continue
-        # Between layers, a gate that is squashed once more may be the design.
-        has_sigmoid = op in _SIGMOIDS or nodes[maker].op in _SIGMOIDS
-        is_unsure = has_sigmoid and op in _NORMALISERS and reader in inner
+        # Between layers, a gate that is squashed once more, or another axis, may be the design.
+        is_repeat = maker in axes and axes[maker] == axes.get(reader)
+        is_unsure = op in _NORMALISERS and reader in inner and not is_repeat
         wanted, mend = "logits", f"Hand it what goes into the `{nodes[maker].op}`"
         if op in _WANT_LOGS:
             wanted, mend = "log-probabilities", "Use `log_softmax`"

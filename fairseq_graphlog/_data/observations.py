@@ -22,6 +22,7 @@ class Dropped(NamedTuple):
     source: str
     location: str
     variable: str = ""  # it was given this name, which is never read
+    was_returned: bool = False  # by a function that may have been called for its side effects
 
 
 class Kept(NamedTuple):
@@ -55,3 +56,6 @@ class Observations:
 
     # probes/history.py
     kept: list[Kept] = field(default_factory=list)
+
+    # probes/axes.py
+    softmax_axes: dict[int, int] = field(default_factory=dict)  # the last one is -1

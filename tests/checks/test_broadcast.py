@@ -87,3 +87,13 @@ def test_a_weight_that_is_as_long_as_the_batch_by_chance():
     model = between(lambda self, h: h, gain=nn.Parameter(torch.ones(16)))
     step = training(model, lambda out: (out[:, :1] * model.gain).mean(), x=torch.randn(16, 16))
     assert step.findings() == ()
+
+
+def test_distances_between_two_sets_of_vectors():
+    def with_loss(loss):
+        other = torch.randn(24, 16)
+        return training(chain(a=lin()), lambda out: loss((out.unsqueeze(1) - other).norm(dim=-1)))
+
+    assert with_loss(lambda d: d.min(1).values.mean()).findings() == ()
+    assert with_loss(lambda d: functional.cross_entropy(-d, torch.arange(24))).findings() == ()
+    with_loss(torch.mean).only("broadcast", "info")

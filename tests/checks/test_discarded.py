@@ -143,6 +143,7 @@ def on_purpose(self, h):
 def for_its_side_effect(self, h):
     def remember(h):
         self.mean = h.detach().mean(0)
+        return self.mean.sum()
 
     remember(h)
     return h

@@ -96,6 +96,18 @@ def test_behind_a_small_gate_they_will_grow():
     training(between(lambda self, h: rows() + self.gate * h, gate=gate)).only("scale", "info")
 
 
+def test_a_faint_branch_with_a_table_of_its_own_is_healthy():
+    def branch(self, h):
+        return h + 1e-9 * (h + self.table[torch.arange(24) % 4])
+
+    assert training(between(branch, table=nn.Parameter(torch.randn(4, 16)))).findings() == ()
+
+
+def test_a_result_in_large_units_is_only_info():
+    model = net(lambda self, x: self.body(x) * 1e6, body=lin())
+    training(model, lambda out: out.abs().mean()).only("scale", "info")
+
+
 MASK = torch.arange(16) > 11
 
 

@@ -62,9 +62,11 @@ def test_probabilities_in_the_loss(last, loss):
     assert " in last at " in finding.message
 
 
-def test_between_layers_a_softmax_is_a_warning_and_a_gate_is_info():
+def test_between_layers_only_the_same_softmax_again_is_a_warning():
     training(between(lambda self, h: h.softmax(-1).softmax(-1))).only(KIND)
+    training(between(lambda self, h: functional.softmax(h.softmax(1), dim=-1))).only(KIND)
     training(between(lambda self, h: h.sigmoid().softmax(-1))).only(KIND, "info")
+    training(between(lambda self, h: h.softmax(0).softmax(1))).only(KIND, "info")
 
 
 def test_a_call_that_only_draws_is_not_judged():

@@ -63,6 +63,10 @@ def test_a_model_that_trains_in_eval_mode(make, what):
     assert f"trains in eval mode, which switches off the {what} in layer" in step.only(KIND).message
 
 
+def test_dropout_on_the_input_counts_too():
+    training(chain(drop=nn.Dropout(), head=lin()).eval()).only(KIND)
+
+
 def test_a_new_head_or_a_wrapper_does_not_hide_it():
     model = with_layer(nn.Dropout()).eval()
     model.head = lin()

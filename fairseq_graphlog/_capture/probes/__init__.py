@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .axes import SoftmaxAxes
 from .dropped import DroppedResults
 from .flops import Flops
 from .history import KeptHistory
@@ -26,4 +27,5 @@ PROBES: tuple[type[Probe], ...] = (
     Modes,
     DroppedResults,
     KeptHistory,
+    SoftmaxAxes,
 )

@@ -49,12 +49,12 @@ class DroppedResults(Probe):
         for index, node in enumerate(nodes):
             if index in read or not node.inputs or node.module is None or node.role is Role.EXIT:
                 continue
-            caller = self._of_op.get(node.site)
+            caller = innermost = self._of_op.get(node.site)
             while caller is not None:
                 fate, variable = fate_of_result(caller.code, caller.offset)
                 if fate is Fate.DROPPED:
                     call = self._ops_of_call(index, caller)
-                    dropped = Dropped(index, call, *caller.place, variable)
+                    dropped = Dropped(index, call, *caller.place, variable, caller is not innermost)
                     recording.observations.dropped.append(dropped)
                 caller = caller.outer if fate is Fate.RETURNED else None
 

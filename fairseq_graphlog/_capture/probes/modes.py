@@ -28,7 +28,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class Modes(Probe):
-    """A layer counts as switched off only if a gradient is to pass through it."""
+    """A layer counts as switched off only outside no_grad and the frozen parts of a model."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -99,8 +99,14 @@ class Modes(Probe):
             if id(module) in self._in_eval:
                 seen.in_eval.add(name)
 
+    @functools.cached_property
+    def _nothing_is_frozen(self) -> bool:
+        return all(each.requires_grad for each in self.context.model.parameters())
+
     def _note_off(self, module: nn.Module, what: str, tensors: Sequence[Tensor]) -> None:
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        if not torch.is_grad_enabled():
+            return
+        if any(each.requires_grad for each in tensors) or self._nothing_is_frozen:
             if not self._off:  # the modes may be others by the time the recording ends
                 modules = self.context.model.modules()
                 self._in_eval = {id(each) for each in modules if not each.training}

@@ -1,0 +1,35 @@
+"""The axis along which each softmax sums to one."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+from torch import Tensor
+
+from ..._data.recording import RecordedNode
+from ..ops import Started
+from .probe import Probe
+
+_SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "gumbel_softmax"})
+
+
+class SoftmaxAxes(Probe):
+    """Counts from the end, since views mostly join or split the leading axes."""
+
+    def is_wanted(self) -> bool:
+        return self.context.settings.is_real_step
+
+    def on_op(
+        self,
+        node: RecordedNode,
+        started: Started,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        if node.op in _SOFTMAXES and (shape := node.shapes[0]):
+            axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            if type(axis) is int:
+                recording = self.context.recording
+                from_end = axis % len(shape) - len(shape)
+                recording.observations.softmax_axes[len(recording.nodes) - 1] = from_end
