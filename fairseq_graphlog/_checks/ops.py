@@ -25,6 +25,12 @@ MOVES = TRANSPOSES | names(
 )
 SUMS = names("add sub subtract")
 SCALINGS = names("mul multiply div divide truediv true_divide")
+# Adding the same number to all their inputs changes nothing.
+IGNORE_SHIFTS = names(
+    "softmax log_softmax _softmax _log_softmax gumbel_softmax cross_entropy cross_entropy_loss "
+    "batch_norm instance_norm layer_norm group_norm native_batch_norm native_layer_norm "
+    "native_group_norm"
+)
 
 
 def first_operand(node: RecordedNode) -> int | None:

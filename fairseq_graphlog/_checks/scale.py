@@ -25,6 +25,7 @@ _AMPLIFIERS = ops.SCALINGS | ops.names(
     "matmul mm bmm einsum linear conv1d conv2d conv3d pow square exp expm1 cosh sinh reciprocal "
     "sqrt prod cumprod sum cumsum"
 )
+_NORMALISERS = ops.IGNORE_SHIFTS | ops.names("normalize rms_norm cosine_similarity")
 
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
@@ -80,9 +81,10 @@ def _explosion(recording: Recording) -> Iterator[Diagnosis]:
             has_huge_weights = sizes[index] >= _LOUD and _has_huge_matrix(weights, nodes)
             peak = max(parent, index, key=sizes.__getitem__)
             peaks.append((has_huge_weights or sizes[peak] >= _HUGE, sizes[peak], -peak))
-        elif nodes[index].module is None and OUTPUT_RMS.name in nodes[parent].metrics:
-            if nodes[parent].module is not None:  # the model's result, which may be in any unit
-                peaks.append((False, sizes[parent], -parent))
+        elif nodes[index].module is None and nodes[parent].module is not None:
+            # The model's own result may be in any unit, or a loss that is a sum.
+            is_measured = OUTPUT_RMS.name in nodes[parent].metrics
+            peaks.append((False, sizes[parent] * is_measured, -parent))
     is_huge, size, peak = max(peaks, default=(False, 0, 0))
     if is_huge or size >= _LARGE:
         chain = [-peak]
@@ -176,7 +178,25 @@ def _vanishing(recording: Recording) -> Iterator[Diagnosis]:
             readers = (i for i in recording.consumers[chain[-1]] if passes_gradient(nodes[i]))
             chain.append(max(readers, key=lambda i: (after[i], flow[i])))
         victims = sorted({weight for index in shares for weight in layers[index]})
-        yield _vanished(recording, [(i, flow[i]) for i in chain[::-1] if flow[i]], victims, layers)
+        if not _cancels(recording, chain[::-1], flow):
+            measured = [(index, flow[index]) for index in reversed(chain) if flow[index]]
+            yield _vanished(recording, measured, victims, layers)
+
+
+def _cancels(recording: Recording, chain: list[int], flow: list[float]) -> bool:
+    """Tell whether the loss is blind to its input by construction, as the sum of a layer norm is.
+
+    What is left of the gradient is then rounding: behind a norm, or where two ways meet.
+    """
+    last, may_cancel = flow[chain[0]], False
+    for index in chain:
+        may_cancel |= recording.nodes[index].op in _NORMALISERS
+        may_cancel |= len(recording.consumers[index]) > 1
+        if flow[index]:
+            if may_cancel and flow[index] * _LARGE < last:
+                return True
+            last, may_cancel = flow[index], False
+    return False
 
 
 def _vanished(

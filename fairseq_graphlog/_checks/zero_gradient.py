@@ -12,12 +12,6 @@ from .._data.usage import parameter_usage, passes_gradient
 from . import ops
 from .wording import Blame, by_line
 
-# Adding the same number to all their inputs changes nothing.
-_IGNORE_SHIFTS = frozenset(
-    {"softmax", "log_softmax", "_softmax", "_log_softmax", "gumbel_softmax", "cross_entropy"}
-    | {"batch_norm", "instance_norm", "layer_norm", "group_norm", "native_batch_norm"}
-    | {"native_layer_norm", "native_group_norm", "cross_entropy_loss"}
-)
 _ADDITIVE = ops.SUMS | ops.names("cat concat stack updated")
 _AFFINE = ops.names(
     "linear addmm bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
@@ -125,5 +119,5 @@ def _causes(recording: Recording, starters: set[int]) -> list[int | None]:
 def _is_bias_that_cancels(recording: Recording, cause: int, parameters: list[int]) -> bool:
     first = parameters[0]
     is_lone_bias = len(parameters) == 1 and len(recording.nodes[first].shapes[0] or ()) <= 1
-    cancels = cause in recording.consumers[first] or recording.nodes[cause].op in _IGNORE_SHIFTS
+    cancels = cause in recording.consumers[first] or recording.nodes[cause].op in ops.IGNORE_SHIFTS
     return is_lone_bias and cancels

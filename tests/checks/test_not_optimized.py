@@ -108,6 +108,13 @@ def test_a_trainer_names_its_optimizers():
     assert [(each.kind, each.module) for each in session.stop().findings] == [(KIND, "head")]
 
 
+def test_an_average_of_the_weights_is_no_update_of_them():
+    model = chain(body=lin(), head=lin())
+    step, average = training(model, parameters=model.body.parameters()), torch.zeros(16)
+    run = lambda: (step.run(), average.lerp_(model.head.bias.data, 0.1))  # noqa: E731
+    assert Step(model, run).only(KIND).affected == ("head.weight", "head.bias")
+
+
 def test_a_judge_outside_the_model_is_only_info():
     judge = lin()
     training(chain(body=lin()), lambda out: judge(out).mean()).only(KIND, "info")
@@ -177,6 +184,7 @@ def a_view_of_a_held_weight(model):
         by_hand(lambda weight: weight.data.sub_(weight.grad)),
         by_hand(lambda weight: torch.no_grad()(weight.copy_)(weight.grad)),
         by_hand(lambda weight: setattr(weight, "data", weight.data - weight.grad)),
+        by_hand(lambda weight: weight.data.add_(weight.grad.sign().numpy().sum().item())),
         master_copies,
         one_flat_parameter,
         only_the_input_is_optimized,

@@ -139,3 +139,19 @@ def test_residual_layers_are_healthy_at_any_size_of_the_loss(factor):
         return net(lambda self, x: x + self.a(x).sigmoid(), a=lin())
 
     assert training(deep(20, block), lambda out: out.square().mean() * factor).findings() == ()
+
+
+@each_of(
+    "last, loss",
+    {
+        "layer norm": (lambda: nn.LayerNorm(16), torch.sum),
+        "its square": (lambda: nn.LayerNorm(16, 1e-12), lambda out: out.square().mean()),
+        "batch norm": (lambda: nn.BatchNorm1d(16), torch.mean),
+        "softmax": (lambda: nn.Softmax(-1), torch.sum),
+        "by hand": (lambda: net(lambda self, h: h - h.mean(0)), lambda out: out.sum() / 7),
+        "transformer": (lambda: nn.TransformerEncoderLayer(16, 2, 32), torch.sum),
+    },
+)
+def test_a_trial_loss_that_cancels_by_construction(last, loss):
+    model = chain(body=lin(), last=last(), gain=nn.PReLU(init=1))
+    assert "scale" not in [each.kind for each in training(model, loss).findings()]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..._data.graph import Edge, Kind
 from ..._data.observations import Unheld
+from ..._data.recording import Role
 from ..compat import private
 from ..compat.optimizers import before_each_step, live_optimizers
-from ..ops import Started
 from ..tensors import is_lazy, is_parameter
 from .probe import Context, Probe
 
@@ -29,6 +29,7 @@ class _Weight(NamedTuple):
     identity: int
     leaves: list[Tensor]  # where its gradient ends up
     is_parameter: bool
+    stamp: list[tuple[int, int]]  # of the leaves, when it was first read
 
 
 class Optimizers(Probe):
@@ -39,7 +40,6 @@ class Optimizers(Probe):
         self._weights: dict[int, _Weight] = {}  # by node
         self._stepped: dict[int, Any] = {}
         self._trains_copies = False
-        self._written: set[int] = set()  # the storages that were updated by hand
         self._thread = threading.get_ident()
         if self.is_wanted() and context.settings.optimizers is None:
             context.hooks.append(before_each_step(self._before_step))
@@ -50,13 +50,10 @@ class Optimizers(Probe):
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
         if node.tracked and node.kind is Kind.CONSTANT:  # as parameters are, until they get names
-            self._weights[edge[0]] = _Weight(id(tensor), _leaves(tensor), is_parameter(tensor))
-
-    def before_op(self, started: Started) -> None:
-        if started.written and self.context.recording.losses:
-            self._written.update(map(_storage, started.written))
-            if started.op.keeps_memory:  # `weight.data = new`
-                self._written.update(map(_storage, started.tensors))
+            leaves = _leaves(tensor)
+            self._weights[edge[0]] = _Weight(
+                id(tensor), leaves, is_parameter(tensor), _stamp(leaves)
+            )
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, named = self.context.recording, self.context.settings.optimizers
@@ -94,12 +91,29 @@ class Optimizers(Probe):
         """Leave out the weights that these optimizers, or the user's own code, will update."""
         held = {id(each): each for each in _held_by(optimizers)}
         weights = {index: each for index, each in weights.items() if each.identity not in held}
-        storages = self._written.union(map(_storage, held.values())) if weights else set()
+        if not weights:
+            return {}
+        storages, laid_open = set(map(_storage, held.values())), self._laid_open()
         return {
             index: weight
             for index, weight in weights.items()
             if weight.leaves and storages.isdisjoint(map(_storage, weight.leaves))
+            if index not in laid_open and weight.stamp == _stamp(weight.leaves)
         }
+
+    def _laid_open(self) -> set[int]:
+        """Return the nodes whose `.data` was taken to be written to, which changes no version."""
+        nodes = self.context.recording.nodes
+        read = {source for node in nodes if not node.writes for source, _ in node.inputs}
+        read |= {source for node in nodes if node.writes for source, _ in node.inputs[1:]}
+        aliases = (
+            node for i, node in enumerate(nodes) if node.role is Role.DETACH and i not in read
+        )
+        return {source for node in aliases for source, _ in node.inputs}
+
+
+def _stamp(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(_storage(each), private.version_of(each)) for each in tensors]
 
 
 def _held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:
