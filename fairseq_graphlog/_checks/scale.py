@@ -190,12 +190,12 @@ def _cancels(recording: Recording, chain: list[int], flow: list[float]) -> bool:
     """
     last, may_cancel = flow[chain[0]], False
     for index in chain:
-        may_cancel |= recording.nodes[index].op in _NORMALISERS
-        may_cancel |= len(recording.consumers[index]) > 1
+        is_norm = recording.nodes[index].op in _NORMALISERS
+        may_cancel |= is_norm or len(recording.consumers[index]) > 1
         if flow[index]:
             if may_cancel and flow[index] * _LARGE < last:
                 return True
-            last, may_cancel = flow[index], False
+            last, may_cancel = flow[index], is_norm  # its own weights' gradient hides the drop
     return False
 
 
