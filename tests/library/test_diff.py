@@ -109,10 +109,10 @@ def step_of(model, shape=(4, 6), padded=True):
     tokens = torch.randint(1, 20, shape)
     if padded:
         tokens[0, -1] = PAD
+    criterion = nn.CrossEntropyLoss(reduction="sum", label_smoothing=model.how.smoothing)
     with record(model) as recording:
         scores = model(tokens).flatten(0, 1)
-        how = {"reduction": "sum", "label_smoothing": model.how.smoothing}
-        (functional.cross_entropy(scores, tokens.flatten(), **how) / len(scores)).backward()
+        (criterion(scores, tokens.flatten()) / len(scores)).backward()
     return recording.graph
 
 
@@ -242,7 +242,7 @@ def test_the_numbers_that_moved_most_are_an_option():
     model = Model(How(dropout=0.0))
     before = step_of(model)
     model.zero_grad()
-    model.layers[1].down.weight.data *= 1e4
+    model.layers[1].down.weight.data *= 8
     after = step_of(model)
     assert before.diff(after) == ()
     moved = before.diff(after, numbers=True)

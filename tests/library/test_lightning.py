@@ -160,7 +160,7 @@ def test_wandb_gets_the_page_and_the_findings(lightning, tmp_path, caplog):
     (warning,) = warnings_of(caplog)
     assert weights == fit(lightning, lightning_module(lightning, "detach"), None, watched=False)
     (page,), (findings,) = offline.pages(tmp_path), offline.tables(tmp_path)
-    assert "<svg" in page
+    assert "detach" in page
     assert [row["message"] for row in findings] == [warning]
     assert {"graph/page", "trainer/global_step"} <= offline.logged_keys(tmp_path)
 
