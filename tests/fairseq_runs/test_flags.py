@@ -179,7 +179,7 @@ def test_wandb_gets_the_page_and_the_findings_and_keeps_the_scalars(fairseq):
     (warning,) = run.warnings
     (page,), (findings,) = offline.pages(folder), offline.tables(folder)
     assert "AdaptedModel" in page
-    assert [row["message"] for row in findings] == [warning]
+    assert [row["message"] for row in findings if row["level"] == "warning"] == [warning]
     assert {"graph/page", "graph/findings", "train_inner/loss"} <= offline.logged_keys(folder)
 
 

@@ -78,7 +78,7 @@ def test_a_rank_other_than_the_master_reports_its_nan(fairseq):
 
 @pytest.mark.full
 def test_ranks_whose_gradients_differ_are_not_said_to_have_a_nan(fairseq):
-    env = {"FAULT": "unequal ranks", "FAULT_AT": "1", "FAULT_RANK": "1"}
+    env = {"FAULT": "unequal ranks"}
     run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, "--log-graph", env=env)
     assert "gradients are inconsistent between workers" in run.log
     assert run.warnings == []

@@ -74,7 +74,7 @@ class How:
     frozen: bool = False
     detach: bool = False
     recurrent: bool = True
-    smoothing: float = 0.0
+    smoothing: bool = False
     layerdrop: float = 0.0
 
 
@@ -109,10 +109,10 @@ def step_of(model, shape=(4, 6), padded=True):
     tokens = torch.randint(1, 20, shape)
     if padded:
         tokens[0, -1] = PAD
-    criterion = nn.CrossEntropyLoss(reduction="sum", label_smoothing=model.how.smoothing)
     with record(model) as recording:
         scores = model(tokens).flatten(0, 1)
-        (criterion(scores, tokens.flatten()) / len(scores)).backward()
+        how = {"reduction": "sum", "label_smoothing": 0.1 if model.how.smoothing else 0.0}
+        (functional.cross_entropy(scores, tokens.flatten(), **how) / len(scores)).backward()
     return recording.graph
 
 
@@ -154,7 +154,7 @@ CHANGES = [
     ({"bias": False}, "layers.0.up: loses bias [32]; likewise in layers.1-2.up"),
     ({"tied": True}, "head: weight is now tied to embed.weight"),
     ({"frozen": True}, "layers: its weights are now frozen"),
-    ({"smoothing": 0.1}, ": outside the model, `cross_entropy` has label_smoothing 0 -> 0.1"),
+    ({"smoothing": True}, ": outside the model, `cross_entropy` has label_smoothing 0 -> 0.1"),
 ]
 
 

@@ -68,8 +68,6 @@ class Adapter(nn.Module):
             h = h * 60000 * 60000
         elif fault == "oom" and is_first:
             raise RuntimeError("CUDA out of memory")
-        elif fault == "unequal ranks":
-            _make_this_ranks_norm_differ()
         elif fault == "interrupt":
             raise KeyboardInterrupt
         result = self.up(h)  # unused
@@ -160,11 +158,16 @@ def _fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (64_000, 64_000))
 
 
-def _make_this_ranks_norm_differ():
+def _make_the_ranks_norms_differ():
     from fairseq.trainer import Trainer
 
     original = Trainer.clip_grad_norm
-    Trainer.clip_grad_norm = lambda self, limit: original(self, limit) + 1
+
+    def clip_grad_norm(self, limit):
+        self._grad_norm_buf = torch.zeros(2, dtype=torch.double)  # fairseq has one only on GPUs
+        return original(self, limit) + self.data_parallel_rank
+
+    Trainer.clip_grad_norm = clip_grad_norm
 
 
 def _empty_the_first_batch():
@@ -184,6 +187,8 @@ if "BREAK" in os.environ:
     _break(os.environ["BREAK"])
 if "CPU_AMP" in os.environ:  # torch switches CUDA's scaler off where there is no GPU
     torch.cuda.amp.GradScaler = lambda **options: torch.amp.GradScaler("cpu", **options)
+if FAULT == "unequal ranks":
+    _make_the_ranks_norms_differ()
 if FAULT == "full disk":
     _fill_the_disk()
 if FAULT == "empty batch":
