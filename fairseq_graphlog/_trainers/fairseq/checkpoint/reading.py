@@ -106,5 +106,6 @@ def _saved_types() -> Iterator[Any]:
 def _family(base: type, package: str) -> Iterator[type]:
     if base.__module__.startswith(package):
         yield base
-    for child in base.__subclasses__():
+    children: list[type] = base.__subclasses__()
+    for child in children:
         yield from _family(child, package)
