@@ -27,9 +27,11 @@ def trials(study: Study) -> Iterator[Trial]:
         try:
             yield _trial_that_fits(study, fills, left)
         except CannotCheck as problem:  # another input may still show a leak
-            problems.append(str(problem))
+            which = f"for `{next(iter(fills))}`, " * (len(groups) > 1)
+            problems.append(f"{which}{problem}")
     if problems:
-        raise CannotCheck(problems[0])
+        rest = ["the other inputs passed"] * (len(problems) < len(groups))
+        raise CannotCheck("; ".join([*problems, *rest]))
 
 
 def _trial_that_fits(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
@@ -66,9 +68,9 @@ def _trial(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
     trial = study.judge(inputs, after, region)
     # A statistic of the whole batch may count padding, unless it is all that there is.
     moved = {key: size for key, size in trial.moved.items() if axes.get(key)}
-    if spoilt is None:
-        moved = moved or trial.moved
-    else:  # only where the spoilt example can be told from the others
+    if spoilt is None and not any(map(axes.get, study.base.results)):
+        moved = trial.moved
+    elif spoilt is not None:  # only where the spoilt example can be told from the others
         moved = {k: v for k, v in moved.items() if all(shapes[k][a] == study.size for a in axes[k])}
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
     wider = functools.partial(_positions, spans[row], length, left, math.ceil)

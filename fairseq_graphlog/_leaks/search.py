@@ -130,8 +130,8 @@ def _telling_trial(study: Study, kind: str) -> Trial:
         if not any(trial.leaking for trial in compared):
             raise
     if not compared:
-        axis = "time" if kind == FUTURE else "examples"
-        raise CannotCheck(f"no result was found to keep an axis of {axis}")
+        unit = "position" if kind == FUTURE else "example"
+        raise CannotCheck(f"no result could be compared {unit} by {unit}")
     if not has_effect:
         raise CannotCheck("the result did not respond to the change at all")
     if not next(iter(study.base.results.values())).isfinite().any():

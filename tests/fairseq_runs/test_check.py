@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import runs, zoo
+from tests.support import docs, runs, zoo
 
 SAMPLE = {"lstm", "roberta_masked_lm", "multilingual_translation", "nat_cmlm", "dummy_mt"}
 # Each was checked against fairseq's source. No other stock run may warn.
@@ -58,7 +58,8 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     run, expected = check(fairseq, name), TRUE_WARNINGS.get(name, [])
     assert [kind for kind, _ in found(run)] == expected, run.log
     assert run.status == len(expected), run.log
-    assert "\nChecked: batch leak" in run.log
+    # The Levenshtein model raises unless its input is a part of its target.
+    assert "\nChecked: batch leak" in run.log or name == "nat_levenshtein"
     is_causal = name == "span_masked_lm" or not re.search(NOT_CAUSAL, name)
     assert ("\nChecked: future leak" in run.log) == is_causal
 
@@ -84,6 +85,21 @@ def test_a_planted_leak_is_named(fairseq, user_dir, fault, kind, place):
     run = planted(fairseq, user_dir, fault)
     assert run.status == 1, run.log
     assert place in dict(found(run))[kind]
+
+
+def test_the_docs_show_what_is_printed(fairseq, user_dir):
+    def general(text):  # line numbers and sizes differ between versions
+        return re.sub(r"[\d.]+%|:\d+", "", text)
+
+    (shown,) = docs.blocks(docs.page("docs/check.md"), "text")
+    printed = general(planted(fairseq, user_dir, "no causal mask").log).splitlines()
+    assert [line for line in general(shown).splitlines() if line not in printed] == []
+
+
+@pytest.mark.full
+def test_the_stock_leak_goes_with_the_mend_that_the_docs_give(fairseq):
+    run = check(fairseq, "nat_vanilla", "--left-pad-source").succeeded()
+    assert re.search(r"leak \(for `prev_output_tokens`, .*; the other inputs passed", run.log)
 
 
 @pytest.mark.full

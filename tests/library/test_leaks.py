@@ -11,12 +11,15 @@ from torch import nn
 
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._leaks import origin, regions
+from tests.support import docs
 from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
 
 OWN_GENERATOR = random.Random(0)
 
 
 def check(case):
+    if torch.__version__ < "2.2" and next(case.model.parameters()).dtype is torch.float16:
+        pytest.skip("this torch has no half precision on a CPU")
     return check_leaks(case.model, case.batch, **case.options)
 
 
@@ -105,12 +108,12 @@ def only_seven(self, text):
         (
             lambda self, text: self.embed(text)[:, 0].sum(),
             "batch",
-            "no result was found to keep an axis",
+            "no result could be compared",
         ),
         (
             lambda self, text: self.embed(text)[:, 0],
             "future",
-            "no result was found to keep an axis",
+            "no result could be compared",
         ),
         (lambda self, text: self.embed(text) * 0, "future", "the result did not respond"),
         (lambda self, text: self.embed(text) * torch.nan, "padding", "the result is not finite"),
@@ -175,6 +178,12 @@ def test_one_tensor_may_be_both_tokens_and_labels():
     graph = check_leaks(model, {"text": text, "labels": text}, padding=padding)
     assert warnings(graph) == []
     assert "Checked: padding leak" in graph.summary()
+
+
+def test_the_example_in_the_docs_runs(capsys):
+    (example,) = docs.blocks(docs.page("docs/check.md"))
+    exec(example, {})
+    assert capsys.readouterr().out.count("\nChecked: ") == 3
 
 
 def test_the_models_own_error_is_raised():

@@ -24,7 +24,7 @@ from ..guarded import replaced
 _DECODER_INPUT = "prev_output_tokens"
 _SOURCES = ("src_tokens", "source")
 _MASK = "padding_mask"
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv_tbc")
+_MASKLESS_OPS = ("conv1d", "conv2d", "conv_tbc", "group_norm")
 _EDGE_ROUNDS = 3
 
 
@@ -151,10 +151,10 @@ def _is_on(trainer: Any, option: str) -> bool:
     return str(getattr(trainer.cfg.task, option, False)).lower() == "true"
 
 
-def _is_at_the_edge(leak: Leak) -> bool:
+def _is_fairseqs_own(leak: Leak) -> bool:
     return (
         leak.kind == PADDING
-        and leak.place.op in _CONVOLUTIONS
+        and leak.place.op in _MASKLESS_OPS
         and leak.place.location.startswith("fairseq/")
     )
 
@@ -163,9 +163,9 @@ def _past_the_edge(leak: Leak, runner: Runner, claims: Claims) -> Leak:
     """A convolution feels only the first of the padding, so with more of it other leaks show."""
     further = [leak]
     for _ in range(_EDGE_ROUNDS):
-        if further and _is_at_the_edge(further[0]):
+        if further and _is_fairseqs_own(further[0]):
             further = find_leaks(runner, claims, further[0].inputs, [PADDING]).leaks
-    return further[0] if further and not _is_at_the_edge(further[0]) else leak
+    return further[0] if further and not _is_fairseqs_own(further[0]) else leak
 
 
 def _excuse(leak: Leak, causal: Tensor | None) -> str | None:
@@ -173,10 +173,8 @@ def _excuse(leak: Leak, causal: Tensor | None) -> str | None:
     main = next(iter(leak.results))
     if main not in leak.leaking:
         return "The model's main result is sound, so this may be meant"
-    if _is_at_the_edge(leak):
-        return (
-            "fairseq's convolutions read the padding next to an example's end, and are trained so"
-        )
+    if _is_fairseqs_own(leak):
+        return "fairseq's own layer takes no mask here, and its models are trained that way"
     if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
         sound = [x for x, shape in leak.results.items() if shape == causal.shape]
         if sound := [name for name in sound if name not in leak.leaking]:
