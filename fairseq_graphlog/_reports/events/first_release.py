@@ -93,7 +93,7 @@ def _find_tied_weights(graph: GraphData) -> None:
 
 def _find_shared_modules(graph: GraphData) -> None:
     """A module that is drawn inside another's box, under a name of that one's, belongs to both."""
-    shared = {}
+    shared: dict[tuple[str, str], None] = {}
     for name, box in graph.boxes.items():
         outer = graph.boxes.get(name.rpartition("/")[0])
         if box.kind is not BoxKind.MODULE or not (box.module and outer and outer.module):
