@@ -111,7 +111,7 @@ def _made_up(tensor: Tensor, fill: float | None) -> Tensor:
         noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
         return (tensor + noise.to(tensor)) / 2
     numbers = tensor.long().contiguous()
-    values = numbers.unique()
+    values: Tensor = torch.unique(numbers)
     values = values if fill is None else values[values != fill]
     if len(values) < 2:
         return torch.where(numbers > 0, numbers - 1, numbers + 1).to(tensor.dtype)

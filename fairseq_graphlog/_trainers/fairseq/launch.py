@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator
 
 from fairseq import checkpoint_utils
 from fairseq.distributed import utils as distributed_utils
-from fairseq_cli import hydra_train, train
+from fairseq_cli import hydra_train, train  # type: ignore[import-not-found]
 from hydra.conf import HydraConf
 from omegaconf import open_dict
 
