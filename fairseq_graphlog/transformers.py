@@ -13,7 +13,7 @@ if _typing.TYPE_CHECKING:
 __all__ = ["GraphLogCallback"]
 
 
-class GraphLogCallback(_adapter.TrainerCallback):  # type: ignore[misc]
+class GraphLogCallback(_adapter.TrainerCallback):
     """Logs training steps to TensorBoard, and to W&B if the trainer reports to it, on rank 0.
 
     `at` names them by `state.global_step`. Without it they are the first and the tenth.

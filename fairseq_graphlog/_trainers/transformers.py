@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 try:
     from transformers import Trainer, TrainerCallback
-    from transformers.integrations import TensorBoardCallback, WandbCallback
+    from transformers.integrations.integration_utils import TensorBoardCallback, WandbCallback
 except ImportError as error:
     raise ImportError(
         f"GraphLogCallback needs transformers: pip install 'transformers[torch]' ({error})"

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from fairseq_graphlog import load, record
 from fairseq_graphlog._cli import main
+from fairseq_graphlog._data.findings import Finding
 from tests.support import docs
 from tests.support.runs import CHECKOUT
 
@@ -307,3 +308,13 @@ def test_the_example_in_the_docs(capsys):
     page = docs.page("docs/diff.md")
     exec(*docs.blocks(page), {})
     assert [capsys.readouterr().out] == docs.blocks(page, "text")
+
+
+def test_a_kind_of_finding_that_release_0_1_did_not_know_is_no_change():
+    old, new = (load(CHECKOUT / "tests/formats/v1") for _ in range(2))
+    new._data.notes = ()  # as if it had been recorded today
+    new._data.findings += (
+        Finding("not optimized", "", "", "", "a"),
+        Finding("NaN", "", "x", "", "b"),
+    )
+    assert lines(old, new) == [": new finding (NaN): b"]
