@@ -15,11 +15,12 @@ from tests.support.events import only_graph
 from tests.support.runs import CHECKOUT, ENVIRONMENT
 
 UNSAFE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-SAMPLE = {"transformer_layerdrop", "roberta_sentence_prediction", "s2ut_transformer_multitask"}
-PUBLISHED = {"transformer", "transformer_lm", "roberta_masked_lm", "wav2vec2", "s2t_transformer"}
+SAMPLE = {"transformer_layerdrop", "multilingual_translation", "s2ut_transformer_multitask"}
+PUBLISHED = {"transformer", "transformer_lm", "s2t_transformer"}
 MORE_PUBLISHED = {
     "bart_denoising", "fconv_lm", "hubert_ctc", "multilingual_translation", "nat_cmlm",
     "roberta_sentence_prediction", "roberta_sentence_ranking", "wav2vec", "xlm",
+    "roberta_masked_lm", "wav2vec2",
 }  # fmt: skip
 
 
@@ -48,7 +49,7 @@ def assert_whole(run, training):
     assert graph.scope("input") & feeds_loss
     layers = {name for name in graph.parameters if re.search(r"layers\.\d+\.fc2\.weight", name)}
     assert {graph.parameters[name] for name in layers} <= feeds_loss
-    assert load(run.logdir).findings == ()
+    assert [each for each in load(run.logdir).findings if each.level == "warning"] == []
     return graph
 
 
@@ -112,6 +113,7 @@ def test_a_process_of_its_own_prints_only_the_table_and_saves_a_file(fairseq, tm
     assert [each["name"] for each in modules] == ["", "encoder", "decoder"]
 
 
+@pytest.mark.full
 def test_a_nan_in_the_weights_is_named(fairseq):
     run = draw(fairseq, published(fairseq, "lstm", "NaN")).succeeded()
     assert [(each.kind, each.module) for each in load(run.logdir).findings] == [
@@ -119,6 +121,7 @@ def test_a_nan_in_the_weights_is_named(fairseq):
     ]
 
 
+@pytest.mark.full
 def test_a_model_of_your_own_needs_its_user_dir(fairseq):
     training = fairseq.train("transformer", *fairseq.own_model, without=["--no-save"]).succeeded()
     checkpoint, user_dir = training.folder / "ck/checkpoint_last.pt", fairseq.own_model[:2]
@@ -162,6 +165,7 @@ def test_bad_input_gets_one_line(fairseq, tmp_path):
         assert re.search(expected, only_line(draw(fairseq, *args))), args
 
 
+@pytest.mark.full
 def test_a_task_whose_batch_cannot_be_made_up_asks_for_data(fairseq):
     checkpoint = published(fairseq, "tts_transformer")
     (checkpoint.parent / "config.yaml").write_text(

@@ -116,6 +116,7 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(fairseq, tmp_path):
     assert len([line for line in results(run) if line.startswith("H-")]) == 4
 
 
+@pytest.mark.full
 def test_a_model_that_raises_keeps_its_error_and_gets_a_graph(fairseq):
     training = fairseq.train("transformer", *fairseq.own_model, without=["--no-save"]).succeeded()
     args = [*arguments(fairseq, "validate", "lstm"), *fairseq.own_model[:2]]

@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, List, Mapping, Tuple
 
 from fairseq import checkpoint_utils
 from fairseq.distributed import utils as distributed_utils
@@ -23,8 +23,11 @@ from ..destinations import TensorBoardRun
 from ..guarded import warning_instead
 from ..schedule import Look
 from ..step_logger import StepLogger
+from .losses import losses_of
 from .mixin import named_inputs
 from .writer import logdir_of
+
+_Outputs = List[Tuple[Tuple[str, ...], Tensor]]
 
 _SEARCH_ARGUMENTS = ("generator", "models", "sample")
 _LOG_FORMAT = ("%(asctime)s | %(levelname)s | %(name)s | %(message)s", "%Y-%m-%d %H:%M:%S")
@@ -71,10 +74,10 @@ class FirstBatch:
         if "sample" in given and not given["sample"]:  # a shard's filler
             return step()
         self._stand_ins.close()
-        with _logging_to_stderr():
+        with _logging_to_stderr(), losses_of(given.get("criterion")) as losses:
             steps = None
             with warning_instead("record the graph"):
-                steps = self._start(given)
+                steps = self._start(given, losses)
             if steps is None:
                 return step()
             try:
@@ -86,7 +89,7 @@ class FirstBatch:
         result, self._result = self._result, None
         return result
 
-    def _start(self, given: Mapping[str, Any]) -> StepLogger:
+    def _start(self, given: Mapping[str, Any], losses: _Outputs) -> StepLogger:
         frame = sys._getframe(1)
         command = Path(sys._getframe(3).f_code.co_filename).stem  # it called the stand-in
         logdir = logdir_of(self._cfg)
@@ -95,7 +98,7 @@ class FirstBatch:
         extras = {name: given.get(name) for name in ("prefix_tokens", "constraints")}
         settings = Settings(
             inputs=lambda: [*named_inputs(self._task, given["sample"]), *find_tensors(extras)],
-            outputs=lambda: _outputs(self._result, is_loss=criterion is not None),
+            outputs=lambda: losses or _outputs(self._result, is_loss=criterion is not None),
             companions={} if criterion is None else {"criterion": criterion},
         )
         steps.start(_model(given), lambda: settings, Look(0, f"{command}, first batch"), frame)
@@ -112,7 +115,7 @@ def _model(given: Mapping[str, Any]) -> nn.Module:
     return Models(members) if len(members) > 1 else ensemble[0]
 
 
-def _outputs(result: Any, is_loss: bool) -> list[tuple[tuple[str, ...], Tensor]]:
+def _outputs(result: Any, is_loss: bool) -> _Outputs:
     """Give the same part of all hypotheses one name: `hypotheses/tokens`."""
     if is_loss:
         return find_tensors({"loss": result[0]})

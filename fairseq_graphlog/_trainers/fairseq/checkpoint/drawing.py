@@ -17,6 +17,7 @@ from ...._capture.settings import Settings, Timing
 from ...._data.errors import InputError
 from ...._data.graph import GraphData
 from ...._session import Session
+from ..losses import losses_of
 from ..mixin import named_inputs
 from .batches import made_up_batch, real_batch
 from .building import Built, build
@@ -68,17 +69,18 @@ def _batch_for(built: Built, data: str | None) -> tuple[Any, str, str]:
 
 def _record(built: Built, step: Step, batch: Any) -> GraphData:
     results: list[Any] = []
-    settings = Settings(
-        timing=Timing.WARM,
-        inputs=lambda: named_inputs(built.task, batch),
-        outputs=lambda: find_tensors(results[0]),
-        companions=step.companions,
-    )
-    session = Session(built.model, settings)
-    session.start(sys._getframe())
-    try:
-        results.append(step.run(batch))
-    except Exception as error:
-        session.stop(error)
-        raise InputError(f"the model ran once, but not again ({in_one_line(error)})") from error
-    return session.stop()
+    with losses_of(step.companions.get("criterion")) as losses:
+        settings = Settings(
+            timing=Timing.WARM,
+            inputs=lambda: named_inputs(built.task, batch),
+            outputs=lambda: losses or find_tensors(results[0]),
+            companions=step.companions,
+        )
+        session = Session(built.model, settings)
+        session.start(sys._getframe())
+        try:
+            results.append(step.run(batch))
+        except Exception as error:
+            session.stop(error)
+            raise InputError(f"the model ran once, but not again ({in_one_line(error)})") from error
+        return session.stop()
