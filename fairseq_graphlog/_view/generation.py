@@ -7,6 +7,8 @@ from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording
 from .._data.walk import nodes_under
 
+LOSS = ("loss",)  # the path of that output
+
 
 def collapse_generation(recording: Recording) -> None:
     """Find the innermost functions that feed the model its own output with autograd off."""
@@ -20,10 +22,10 @@ def collapse_generation(recording: Recording) -> None:
 
 
 def merge_results(recording: Recording, has_search: bool) -> None:
-    """Draw all `hypotheses/tokens` as one. Those of a search may have numbers in between."""
+    """Draw all losses as one, and all `hypotheses/tokens`, which a search may have numbered."""
     first: dict[tuple[str, ...], tuple[RecordedNode, dict[Edge, None]]] = {}
     for node in recording.nodes:
-        if node.kind is Kind.OUTPUT and (has_search or len(node.path) > 1):
+        if node.kind is Kind.OUTPUT and (has_search or len(node.path) > 1 or node.path == LOSS):
             if has_search and not node.path[-1].isdigit():
                 node.path = tuple(part for part in node.path if not part.isdigit())
             kept, edges = first.setdefault(node.path, (node, {}))

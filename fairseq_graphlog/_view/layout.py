@@ -8,6 +8,7 @@ from .._data.graph import BoxKind, Kind, Status, lineage
 from .._data.recording import Call, RecordedNode, Recording
 from .._data.walk import calls_under, nodes_under, parameters_of, upstream_of
 from .boxes import Box, Child, Routed, Waypoint, holds_model, leaves
+from .generation import LOSS
 from .nesting import dependencies, nest
 
 _PREPARE = Waypoint("prepare", BoxKind.GROUP)
@@ -164,7 +165,7 @@ class _Layout:
         """Tell whether a loss was differentiated or named, or else whether it could have been."""
         recording = self._recording
         if recording.losses or any(
-            node.kind is Kind.OUTPUT and node.path == ("loss",) for node in self._nodes
+            node.kind is Kind.OUTPUT and node.path == LOSS for node in self._nodes
         ):
             return True
         ended_early = recording.failure is not None or recording.cut_short_at is not None
