@@ -131,7 +131,9 @@ def _fates(recording: Recording, slips: list[_Slip]) -> tuple[AbstractSet[int], 
     nodes, useful = recording.nodes, ops.useful(recording)
     starts = {slip.node: slip for slip in slips}
     carried: dict[int, _Slip] = {}
-    summed, meant, compared = set(), set(), set()
+    summed: set[int] = set()
+    meant: set[int] = set()
+    compared: set[int] = set()
     for index in sorted(useful):
         node = nodes[index]
         reached = [carried[source] for source, _ in node.inputs if source in carried]

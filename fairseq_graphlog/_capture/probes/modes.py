@@ -42,7 +42,8 @@ class Modes(Probe):
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        setting = _setting(type(module))
+        kind: type = type(module)
+        setting = _setting(kind)
         if setting is None or not _is_positive(getattr(module, setting[1], None)):
             return
         if module.training:
