@@ -21,10 +21,10 @@ import torchview
 from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
-from fairseq_graphlog import add_graph
+from fairseq_graphlog import add_graph, record
 from fairseq_graphlog._trainers.fairseq.install import install
 
-from . import models
+from . import gpu, models
 
 
 def median_seconds(rounds: int, *contenders: Callable[[], object]) -> list[float]:
@@ -119,6 +119,33 @@ def scaling(folder: str) -> None:
             report(measure, large, small, "kB", f"{large / small:.1f} times")
 
 
+def shapes(folder: str) -> None:
+    """Steps whose cost could easily grow with the square of their size."""
+    builds = ((models.many_rows, 300), (models.dropped_results, 400), (models.growing_list, 300))
+    for build, size in builds:
+        large, small = median_seconds(5, *(_stepping(*build(each)) for each in (10 * size, size)))
+        measure = f"ten times the size, {build.__name__.replace('_', ' ')}"
+        report(measure, large * 1e3, small * 1e3, "ms", f"{large / small:.1f} times")
+
+
+def page(folder: str) -> None:
+    flags = "--cpu --encoder-layers 40 --decoder-layers 40 --encoder-embed-dim 64"
+    model = models.fairseq_job("transformer", f"{flags} --encoder-ffn-embed-dim 64")[2]
+    with record(model) as recording:
+        model(**models.sample(2, 16)["net_input"])[0].sum().backward()
+    file = Path(folder, "model.html")
+    (seconds,) = median_seconds(3, lambda: recording.graph.save(file))
+    print(f"the page of 80 layers: {seconds:.1f} s, {file.stat().st_size / 1e6:.2f} MB", flush=True)
+
+
+def _stepping(model: Any, batch: Any) -> Callable[[], object]:
+    def run() -> None:
+        with record(model):
+            model(batch).sum().backward()
+
+    return run
+
+
 def _drawing(writer: Any, model: Any, batch: Any) -> Callable[[], object]:
     return lambda: add_graph(writer, model, batch)
 
@@ -133,12 +160,13 @@ def _traced_kilobytes(call: Callable[[], object]) -> float:
 
 
 def _quieten() -> None:
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (transformer, lstm, step, memory, scaling)}
+    every = (transformer, lstm, step, memory, scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
+    measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):
         sys.exit(f"the measures are: {', '.join(measures)}")

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 _VOCABULARY = 32_000
 
 
-def fairseq_job(arch: str) -> tuple[Any, Any, Any]:
+def fairseq_job(arch: str, device_flags: str = "--cpu") -> tuple[Any, Any, Any]:
     """Return the config, task and model of a translation job with fairseq's default sizes."""
-    flags = f"--task dummy_mt --dict-size {_VOCABULARY} --arch {arch} --batch-size 16 --cpu"
+    flags = (
+        f"--task dummy_mt --dict-size {_VOCABULARY} --arch {arch} --batch-size 16 {device_flags}"
+    )
     flags += " --criterion label_smoothed_cross_entropy --optimizer adam --lr 1e-5"
     args = options.parse_args_and_arch(options.get_training_parser(), flags.split())
     cfg = convert_namespace_to_omegaconf(args)
@@ -63,3 +65,53 @@ class _Recurrent(nn.Module):
             state = self.cell(steps[step], state).tanh()
             states.append(state)
         return torch.stack(states)
+
+
+def many_rows(size: int) -> tuple[nn.Module, Tensor]:
+    return _RowWriter(size), torch.ones(1, 8)
+
+
+def dropped_results(size: int) -> tuple[nn.Module, Tensor]:
+    return _Heads(nn.Linear(8, 8) for _ in range(size)), torch.ones(1, 8)
+
+
+def growing_list(size: int) -> tuple[nn.Module, Tensor]:
+    return _History(size), torch.ones(1, 8)
+
+
+class _RowWriter(nn.Linear):
+    def __init__(self, size: int) -> None:
+        super().__init__(8, 8)
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        table = x.repeat(self.size, 1)
+        for row in table:
+            row.mul_(2)
+        return super().forward(table)
+
+
+class _Heads(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return [head(x) for head in self][0]  # noqa: RUF015 - the others must run too
+
+
+class _Latest(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(8, 8)])
+
+    def forward(self, history: list[Tensor]) -> Tensor:
+        return self.layers[0](history[-1])
+
+
+class _History(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.cell, self.size = _Latest(), size
+
+    def forward(self, x: Tensor) -> Tensor:
+        history = [x]
+        for _ in range(self.size):
+            history.append(self.cell(history))
+        return history[-1]

@@ -47,10 +47,14 @@ def describe_arguments(
     if _NOT_OPTIONS.issuperset(kinds):
         return ""
     defaults = _python_parameters(op.func)[1] if type(op.func) is FunctionType else {}
-    shown = [_censored(value, may_show) for value in args]
-    shown += [
-        _censored(value, _always if value is defaults.get(name) else may_show)
-        for name, value in kwargs.items()
+    names = [""] * len(args) + list(kwargs)
+    shown = [
+        None
+        if kind in _NOT_OPTIONS
+        else value
+        if kind is bool
+        else _censored(value, _always if value is defaults.get(name) else may_show)
+        for name, value, kind in zip(names, values, kinds)
     ]
     # The layers of a model repeat their calls. The kinds tell 1 from True.
     key = (kinds, *kwargs, *shown)
@@ -66,9 +70,7 @@ def _always(value: Any) -> bool:
 def _censored(value: Any, may_show: Callable[[Any], bool]) -> Any:
     """Return what may be shown of an argument, in a form that can be hashed."""
     kind = type(value)
-    if kind in _NOT_OPTIONS:
-        return None
-    if kind is bool or kind is torch.dtype or kind is torch.device:
+    if kind is torch.dtype or kind is torch.device:
         return value
     if kind is int or isinstance(value, float):
         return value if may_show(value) else _HIDDEN

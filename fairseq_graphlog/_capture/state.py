@@ -117,9 +117,10 @@ class _SavedModule:
         self.attributes = vars(module).copy()
         self.parameters = dict(private.parameters_of(module).items())
         self.buffers = dict(private.buffers_of(module).items())
+        self.tensors = [each for each in _own_objects(module) if isinstance(each, Tensor)]
         self._filled = {
             name: dict(store)
-            for name in _TORCHS_STORES
+            for name in (_TORCHS_STORES if self.parameters else ())
             if (store := self.attributes.get(name)) and isinstance(store, dict)
         }
 
@@ -149,8 +150,8 @@ class ModelState:
         self._by_storage: dict[int, list[_SavedTensor]] = {}
         self._gradients: list[_SavedTensor] = []
         for module in self._modules:
-            for tensor in (*module.parameters.values(), *_own_objects(module.module)):
-                if isinstance(tensor, Tensor) and id(tensor) not in managed:
+            for tensor in (*module.parameters.values(), *module.tensors):
+                if tensor is not None and id(tensor) not in managed:
                     saved = self._save(tensor)
                     if saved is not None and (gradient := self._save(saved.grad)) is not None:
                         self._gradients.append(gradient)
@@ -179,11 +180,14 @@ class ModelState:
         if "training" in attributes:
             vars(module)["training"] = attributes["training"]
         now = private.parameters_of(module)
-        if any(name not in now and id(t) in self._saved for name, t in saved.parameters.items()):
+        moved = [name for name in saved.parameters if name not in now]
+        if moved and any(id(saved.parameters[name]) in self._saved for name in moved):
             saved.restore_structure()
         was_changed = False
         stores = (now, private.buffers_of(module), vars(module))
-        for store, before in zip(stores, (saved.parameters, saved.buffers, attributes)):
+        for store, before in zip(
+            stores, (saved.parameters, saved.buffers, attributes if saved.tensors else {})
+        ):
             for name, tensor in before.items():
                 if id(tensor) not in self._saved:
                     continue  # what a first call creates stays

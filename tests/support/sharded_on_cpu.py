@@ -1,9 +1,11 @@
 """Lets fairscale's FSDP train without a GPU: all of it runs, but for CUDA's streams.
 
-As a script, it is fairseq-train with that in place.
+As a script, it is fairseq-train with that in place, and prints a hash of this rank's weights.
 """
 
 import contextlib
+import hashlib
+import os
 
 import torch
 import torch.distributed as dist
@@ -47,8 +49,19 @@ def pretend():
     dist.reduce_scatter = dist._reduce_scatter_base = _reduce_scatter
 
 
-if __name__ == "__main__":
+def main():
+    from fairseq.trainer import Trainer
     from fairseq_cli.train import cli_main
 
+    trainers, original = [], Trainer.__init__
+    Trainer.__init__ = lambda self, *args: (original(self, *args), trainers.append(self))[0]
     pretend()
+    if os.environ["WORLD_SIZE"] == "1":  # fairseq makes no group of one
+        dist.init_process_group("gloo")
     cli_main()
+    shards = b"".join(each.detach().numpy().tobytes() for each in trainers[0].model.parameters())
+    print(f"weights of rank {os.environ['RANK']}: {hashlib.sha256(shards).hexdigest()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

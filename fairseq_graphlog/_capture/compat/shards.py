@@ -41,19 +41,19 @@ def find_slots(layers: Sequence[Sequence[nn.Module]]) -> list[Slot]:
     slots: dict[object, Slot] = {}
     swapped: set[int] = set()  # fully_shard swaps all the parameters under a module
     for *outer, module in layers:
+        if not (swapped or _may_have_slots(outer, module)):
+            continue
         for wrapper in outer:
             for flat in _flat_parameters(wrapper):
                 slots.update(
                     ((id(flat), i), each) for i, each in enumerate(_unflatten(flat, outer))
                 )
-        if wrappers.is_mixed_in(type(module)) and hasattr(module, "reshard"):
+        if _is_fully_sharded(module):
             swapped.update(map(id, module.modules()))
         for name, weight in private.parameters_of(module).items():
-            if (
-                weight is not None
-                and not is_flat(weight)
-                and (id(module) in swapped or _is_split(weight))
-            ):
+            if weight is None or is_flat(weight):
+                continue
+            if id(module) in swapped or _is_split(weight):
                 shape = tuple(getattr(weight, "_orig_size", weight.shape))
                 slot = slots.setdefault(id(weight), Slot([], shape, weight, weight.requires_grad))
                 slot.owners.append((module, name))
@@ -63,8 +63,23 @@ def find_slots(layers: Sequence[Sequence[nn.Module]]) -> list[Slot]:
     return list(slots.values())
 
 
+def _is_fully_sharded(module: nn.Module) -> bool:
+    return wrappers.is_mixed_in(type(module)) and hasattr(module, "reshard")
+
+
+def _may_have_slots(outer: Sequence[nn.Module], module: nn.Module) -> bool:
+    """Most modules have none, and a large model has many modules."""
+    if outer or wrappers.is_mixed_in(type(module)) or _is_quantized(type(module)):
+        return True
+    return any(
+        type(w) is not nn.Parameter or vars(w)
+        for w in private.parameters_of(module).values()
+        if w is not None
+    )
+
+
 def is_flat(parameter: Tensor) -> bool:
-    return hasattr(parameter, "_param_infos")
+    return "_param_infos" in vars(parameter)
 
 
 def is_packing(module: nn.Module) -> bool:
@@ -82,7 +97,7 @@ def sharding_kept(layers: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
     """Undo what a forward pass leaves for its backward pass to tidy. It starts no collective."""
     with contextlib.ExitStack() as undo:
         for *outer, module in layers:
-            if wrappers.is_mixed_in(type(module)) and hasattr(module, "reshard"):
+            if _is_fully_sharded(module):
                 _keep_fully_sharded(module, undo)
             for wrapper in outer:
                 _keep_flat_sharded(wrapper, undo)
@@ -158,6 +173,7 @@ def _part(start: int, size: int, shard_size: int, shard: Tensor) -> Tensor:
     return shard.data[max(start, 0) : max(start + size, 0) if is_shard else 0]
 
 
+@private.by_class
 def _is_quantized(kind: type) -> bool:
     return str(kind.__module__).startswith(("torch.ao.nn.", "torch.nn.quantized."))
 

@@ -39,7 +39,7 @@ _MACHINERY = tuple(
 def layers_of(module: nn.Module) -> list[nn.Module]:
     """Return this module and, if it is a wrapper, all inside it down to the plain one."""
     layers = [module]
-    while (name := _inner_name(type(layers[-1]))) in private.children_of(layers[-1]):
+    while (name := _inner_name(type(layers[-1]))) and name in private.children_of(layers[-1]):
         layers.append(private.children_of(layers[-1])[name])
     return layers
 

@@ -95,10 +95,7 @@ class Probes(Probe):
         super().__init__(context)
         self._running = [probe for kind in kinds if (probe := kind(context)).is_wanted()]
         self._failed: list[Probe] = []
-        self._listeners: dict[str, list[Callable[..., None]]] = {each: [] for each in _EVENTS}
         self._subscribe()
-        for event, listeners in self._listeners.items():
-            setattr(self, event, self._broadcast(listeners))
 
     def conclude(self, modules: Mapping[str, nn.Module]) -> None:
         self.finish(modules)
@@ -116,16 +113,17 @@ class Probes(Probe):
             self.context.hooks.pop().remove()
 
     def _subscribe(self) -> None:
-        for event, listeners in self._listeners.items():
-            listeners[:] = [
+        for event in _EVENTS:
+            listeners = [
                 getattr(probe, event)
                 for probe in self._running
                 if getattr(type(probe), event) is not getattr(Probe, event)
             ]
+            setattr(self, event, self._broadcast(listeners))
 
     def _broadcast(self, listeners: list[Callable[..., None]]) -> Callable[..., None]:
         def send(*args: Any) -> None:
-            for listener in tuple(listeners):
+            for listener in listeners:
                 try:
                     listener(*args)
                 except Exception as fault:  # noqa: BLE001 - this may be a backward pass
