@@ -44,6 +44,7 @@ def dashboard(logdir, width=1200, height=1100, loader="python"):
 class Dashboard:
     def __init__(self, page, address):
         self.page, self.address, self.errors = page, address, []
+        page.set_default_timeout(120_000)  # on a busy machine, loading alone takes over 30 s
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.on("console", self._note)
         page.route(lambda url: not url.startswith(address), lambda route: route.abort())
