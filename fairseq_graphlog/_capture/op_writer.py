@@ -31,7 +31,7 @@ class OpWriter(Writer):
         super().__init__(parts)
         self._failures = failures
         self._results = results
-        self._literals = Literals(parts.inventory.attributes_of)
+        self._literals = Literals(parts.inventory.settings_of)
         self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
 
     def before_op(

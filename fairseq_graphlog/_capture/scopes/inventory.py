@@ -16,6 +16,8 @@ from ..compat.shards import Slot
 from ..tensors import describe, is_parameter, reference, short_name, size_of, strong
 
 _NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, float, type(None)})
+_SETTINGS = frozenset({int, float, str, tuple, list, torch.Size})
+_MAX_LISTED = 64
 
 
 class _Held(NamedTuple):
@@ -43,7 +45,7 @@ class Inventory:
         self._companions = companions
         self._held: dict[int, _Held] = {}
         self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
-        self._attributes: dict[int, dict[str, Any]] = {}
+        self._settings: dict[int, list[Any]] = {}
         named = self.named_modules()
         self.slots = shards.find_slots([each.layers for each in named.values()])
         self.slot_nodes: dict[Slot, int] = {}
@@ -55,14 +57,14 @@ class Inventory:
         devices: collections.Counter[torch.device] = collections.Counter()
         for name, (layers, _) in named.items():
             module = layers[-1]
-            attributes = self._attributes[id(module)] = vars(module).copy()
+            self._settings[id(module)] = _plain_values(module)
             for store in (private.parameters_of(module), private.buffers_of(module)):
                 for attribute, tensor in store.items():
                     if tensor is not None:
                         held = _Held(strong(tensor), name, attribute, True)
                         self._held.setdefault(id(tensor), held)
                         devices[tensor.device] += 1
-            if _NEVER_TENSORS.issuperset(map(type, attributes.values())):
+            if _NEVER_TENSORS.issuperset(map(type, vars(module).values())):
                 continue
             for attribute, value in vars(module).items():
                 if type(value) not in _NEVER_TENSORS and isinstance(value, Tensor):
@@ -70,16 +72,12 @@ class Inventory:
                     self._held.setdefault(
                         id(value), _Held(reference(value), name, attribute, False)
                     )
-                    del attributes[attribute]
-                elif type(value) in (list, tuple) and not _NEVER_TENSORS.issuperset(
-                    map(type, value)
-                ):
-                    del attributes[attribute]
         self.home_device = str(max(devices, key=devices.__getitem__, default=""))
 
-    def attributes_of(self, module: nn.Module | None) -> Mapping[str, Any]:
-        """Return a module's plain attributes as they were before the step could set any."""
-        return self._attributes.get(id(module), {})
+    def settings_of(self, module: nn.Module) -> list[Any]:
+        """Return a module's numbers and strings; the model's as they were before the step."""
+        settings = self._settings.get(id(module))
+        return _plain_values(module) if settings is None else settings
 
     def was_held(self, tensor: Tensor) -> bool:
         """Tell whether the model had this tensor before the step began."""
@@ -201,6 +199,16 @@ class Inventory:
         node.device = short_name(slot.shard.device) if slot.is_sharded else "cpu"
         self.slot_nodes[slot] = len(recording.nodes)
         recording.nodes.append(node)
+
+
+def _plain_values(module: nn.Module) -> list[Any]:
+    found = [value for value in vars(module).values() if type(value) in _SETTINGS]
+    return [
+        each
+        for value in found
+        for each in (value[:_MAX_LISTED] if isinstance(value, (list, tuple)) else (value,))
+        if isinstance(each, (int, float, str))
+    ]
 
 
 def _joined(prefix: str, attribute: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
 from torch import nn
 
@@ -14,8 +14,8 @@ from .stack import StackFrame
 class Literals:
     """Only these may be shown among an op's arguments."""
 
-    def __init__(self, attributes_of: Callable[[nn.Module | None], Mapping[str, Any]]) -> None:
-        self._attributes_of = attributes_of
+    def __init__(self, settings_of: Callable[[nn.Module], list[Any]]) -> None:
+        self._settings_of = settings_of
         self._settings: dict[int, frozenset[object]] = {}
 
     def include(self, value: Any, place: StackFrame) -> bool:
@@ -30,6 +30,6 @@ class Literals:
             frame = None if is_last else frame.parent
         settings = self._settings.get(id(owner.module))
         if settings is None:
-            values = self._attributes_of(owner.module).values()
+            values = [] if owner.module is None else self._settings_of(owner.module)
             settings = self._settings[id(owner.module)] = typed(values)
         return key in settings or (type(value) is float and not math.isfinite(value))
