@@ -69,5 +69,6 @@ def test_links_lead_somewhere():
         ):
             assert (file.parent / target).exists(), f"{file.name}: {target}"
             if anchor:
-                headings = (file.parent / target).read_text("utf-8").lower().replace(" ", "-")
+                page = (file.parent / target).read_text("utf-8").lower()
+                headings = re.sub(r"[^\w\n# -]", "", page).replace(" ", "-")  # as GitHub does
                 assert f"#-{anchor}\n" in headings, f"{file.name}: {anchor}"
