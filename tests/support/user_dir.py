@@ -12,7 +12,6 @@ import sys
 import torch
 from fairseq.criterions import register_criterion
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion, CrossEntropyCriterionConfig
-from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models import register_model, register_model_architecture
 from fairseq.models.transformer import TransformerModel, base_architecture
 from fairseq.tasks import register_task
@@ -190,8 +189,6 @@ if "CPU_AMP" in os.environ:  # torch switches CUDA's scaler off where there is n
     torch.cuda.amp.GradScaler = lambda **options: torch.amp.GradScaler("cpu", **options)
 if FAULT == "unequal ranks":
     _make_the_ranks_norms_differ()
-if FAULT == "oom":  # fairseq's quick way of summing logs breaks if one rank has none
-    LabelSmoothedCrossEntropyCriterion.logging_outputs_can_be_summed = staticmethod(lambda: False)
 if FAULT == "full disk":
     _fill_the_disk()
 if FAULT == "empty batch":
