@@ -40,7 +40,10 @@ def first_op(trial: Trial) -> Edge:
             if is_computed and edge not in reached and not is_sound.get(edge):
                 reached.add(edge)
                 pending.append(edge)
-    return min((edge for edge in reached if edge in is_sound), default=result)
+    spoilt = reached & is_sound.keys()
+    # A table of relative positions rightly changes with the length, and holds no examples.
+    own = {base.edges[key] for key in base.edges if trial.region.batch_axes.get(key)}
+    return min(spoilt & own or spoilt, default=result)
 
 
 def _samples(trial: Trial, inputs: Inputs) -> dict[Key, list[Tensor]]:

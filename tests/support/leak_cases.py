@@ -281,6 +281,17 @@ def leak_norm_over_a_padded_waveform(broken):
     return Case(model, torch.randn(2, 800), {"padding": {"sound": 0}}, "padding leak", "norm")
 
 
+def leak_ahead_of_a_table_of_relative_positions(broken):
+    def forward(self, text):
+        length = text.shape[1]
+        table = self.place.weight[20 - length : 19 + length]
+        x = self.conv((self.embed(text) * (text != PAD if not broken else text > 0)[..., None]).mT)
+        return (x.mT @ table.T)[..., length - 1]
+
+    model = net(forward, place=nn.Embedding(39, 16), conv=nn.Conv1d(16, 16, 3, padding=1))
+    return Case(model, tokens(), PADDED, "padding leak", "conv")
+
+
 def fine_flat_scores_with_infinities_that_follow_the_input():
     def forward(self, text):
         return (
