@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._data.graph import Node, Shape
 from .compat import private
 
+_PLAIN = (Tensor, nn.Parameter)
 _LAZY = nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
@@ -50,7 +51,9 @@ def short_name(value: torch.dtype | torch.device) -> str:
 def describe(node: Node, outputs: Sequence[Tensor]) -> None:
     if len(outputs) == 1:
         (only,) = outputs
-        node.shapes, node.dtypes, node.device = _shared(shape_of(only), only.dtype, only.device)
+        # The sizes of a subclass may be symbolic, or missing.
+        shape = only.shape if type(only) in _PLAIN and not only.is_nested else shape_of(only)
+        node.shapes, node.dtypes, node.device = _shared(shape, only.dtype, only.device)
     elif outputs:
         node.shapes = tuple(map(shape_of, outputs))
         node.dtypes = tuple([short_name(each.dtype) for each in outputs])
@@ -62,7 +65,7 @@ def _shared(
     shape: Shape, dtype: torch.dtype, device: torch.device
 ) -> tuple[tuple[Shape], tuple[str], str]:
     """Most nodes look alike, and a large graph is quicker to walk if they share these."""
-    return (shape,), (short_name(dtype),), short_name(device)
+    return (None if shape is None else tuple(shape),), (short_name(dtype),), short_name(device)
 
 
 def strong(tensor: Tensor) -> Callable[[], Tensor]:

@@ -251,3 +251,12 @@ def test_a_flop_counter_does_not_see_our_looks():
             run(model, x)
         totals.append(counter.get_total_flops())
     assert totals[0] == totals[1]
+
+
+def test_a_gradient_is_that_of_the_weight_also_when_it_is_shared_or_hooked():
+    model = net(lambda self, x: self.b(self.a(self.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 8))
+    model.b.weight.register_hook(lambda gradient: gradient.mul_(3))
+    graph = step(model, rows())
+    for name, layer in model.named_children():
+        true = rms(*(each.grad for each in layer.parameters()))
+        assert graph.modules[name].gradient_rms == pytest.approx(true, rel=1e-5)

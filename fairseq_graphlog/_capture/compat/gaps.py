@@ -14,6 +14,12 @@ import torch
 from torch.utils import _python_dispatch
 
 _dispatch: Any = _python_dispatch
+_C: Any = torch._C
+# The Python wrappers of these take longer than many an op.
+_push = getattr(_C, "_push_on_torch_dispatch_stack", None) or _dispatch._push_mode
+_pop = _dispatch._pop_mode
+if hasattr(_C, "_TorchDispatchModeKey"):
+    _pop = functools.partial(_C._pop_torch_dispatch_stack, None)
 
 
 @functools.lru_cache(maxsize=None)
@@ -64,8 +70,8 @@ class GapMode(_python_dispatch.TorchDispatchMode):
         """Step aside for an op that the function mode sees, unless another mode is on top."""
         if _dispatch._get_current_dispatch_mode() is not self:
             return False
-        _dispatch._pop_mode()
+        _pop()
         return True
 
     def resume(self) -> None:
-        _dispatch._push_mode(self)
+        _push(self)

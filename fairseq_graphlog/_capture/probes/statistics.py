@@ -41,6 +41,7 @@ class Statistics(Probe):
         self._results: dict[int, Summary | None] = {}  # of each module, by its id
         self._received: list[tuple[int, Summary]] = []
         self._produced: list[tuple[int, Summary]] = []
+        self._latest: dict[int, tuple[int, int, Summary]] = {}  # produced at each address
         self._gradients: dict[int, Summary] = {}  # of each weight, by its node
         self._scale: Summary | None = None  # of torch's GradScaler
         self._sharded = [slot for slot in context.slots if slot.is_sharded and self.is_wanted()]
@@ -88,12 +89,14 @@ class Statistics(Probe):
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
         if index in self._gradients and weight.grad is not None:  # a second backward pass
-            gradient = weight.grad + gradient
+            gradient = weight.grad.data + gradient.data
         self.context.recording.nodes[index].gradient = Condition.FINITE
-        if summary := self._look(gradient):
+        if summary := self._as_produced(index, gradient) or self._look(gradient):
             self._gradients[index] = summary
 
     def after_backward(self) -> None:
+        self._latest.clear()
+        vars(self).pop("_readers", None)
         self._gradient_parts.update(self._look_at_parts(lambda shard: shard.grad))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
@@ -150,6 +153,21 @@ class Statistics(Probe):
         with private.unobserved():
             return self._summariser.look(tensor)
 
+    def _as_produced(self, index: int, gradient: Tensor) -> Summary | None:
+        """Most weights have one reader, and get the very tensor that its backward pass made."""
+        latest = self._latest.pop(private.first_byte(gradient), None)
+        if latest is None or index in self._gradients or type(gradient) is not Tensor:
+            return None
+        reader, version, summary = latest
+        is_same = (version, summary.count) == (private.version_of(gradient), gradient.numel())
+        reads_it = (index, 0) in self.context.recording.nodes[reader].inputs
+        return summary if is_same and reads_it and self._readers[index] == 1 else None
+
+    @functools.cached_property
+    def _readers(self) -> Mapping[int, int]:
+        nodes = self.context.recording.nodes
+        return collections.Counter(source for node in nodes for source, _ in node.inputs)
+
     def _is_clean(self, edge: Edge) -> bool:
         """Tell whether this is known to be finite by now, so that its views need no look."""
         summary = self._values.get(edge)
@@ -167,6 +185,8 @@ class Statistics(Probe):
                     continue
                 if summary := self._summariser.look(gradient):
                     self._produced.append((index, summary))
+                    version = private.version_of(gradient)
+                    self._latest[private.first_byte(gradient)] = (index, version, summary)
 
     def _look_at_unused_weights(self, modules: Mapping[str, nn.Module]) -> None:
         for index, node in enumerate(self.context.recording.nodes):

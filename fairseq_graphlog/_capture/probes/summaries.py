@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from typing import Iterator
 
 import torch
 from torch import Tensor
@@ -11,8 +12,8 @@ from torch import Tensor
 from ..._data.recording import Condition
 from ..compat import private
 
-_CHUNK = 1 << 20  # elements: a float32 sum stays accurate, and a converted copy small
-_SQUARES_ARE_SAFE = (1e-12, 1e15)  # float32 holds the sum of squares of values that peak here
+_CHUNK = 1 << 19  # elements: they stay in the cache, and a float32 sum of them is accurate
+_SQUARES_ARE_SAFE = (1e-12, 1e15)  # float32 holds the sum of squares of values of such an RMS
 
 
 class Summary:
@@ -106,29 +107,39 @@ def _plain_values(tensor: Tensor) -> Tensor | None:
 
 
 def _look_now(summary: Summary, values: Tensor, peak: bool, zeros: bool) -> None:
-    chunks = _chunks(values)
-    squares = 0.0
-    for chunk in chunks:
-        chunk = chunk if chunk.element_size() >= 4 else chunk.float()
+    squares = largest = nonzero = 0.0
+    for chunk in _chunks(values):
         squares += chunk.dot(chunk).item()
+        if peak:
+            largest = max(largest, _largest(chunk))
+        if zeros:
+            signs = chunk.sign()  # several times quicker than count_nonzero
+            nonzero += signs.dot(signs).item()
     summary.norm = math.sqrt(squares)
-    is_safe = _SQUARES_ARE_SAFE[0] < summary.rms < _SQUARES_ARE_SAFE[1]
+    summary.peak = largest if peak else None
+    summary.nonzero = nonzero if zeros else None
     if math.isnan(squares):
         summary.peak = math.nan
-    elif peak or not is_safe:
-        wide = (chunk if chunk.element_size() >= 4 else chunk.float() for chunk in chunks)
-        summary.peak = max(abs(bound.item()) for chunk in wide for bound in torch.aminmax(chunk))
-        if not is_safe and 0 < summary.peak < math.inf:
-            scaled = (chunk.double() / summary.peak for chunk in chunks)
-            summary.norm = summary.peak * math.sqrt(sum(each.dot(each).item() for each in scaled))
-    if zeros:
-        summary.nonzero = values.count_nonzero().item()
+        summary.nonzero = values.count_nonzero().item() if zeros else None  # a NaN has no sign
+    elif not _SQUARES_ARE_SAFE[0] < summary.rms < _SQUARES_ARE_SAFE[1]:
+        largest = summary.peak = largest if peak else max(map(_largest, _chunks(values)))
+        if 0 < largest < math.inf:
+            scaled = (chunk.double() / largest for chunk in _chunks(values))
+            summary.norm = largest * math.sqrt(sum(each.dot(each).item() for each in scaled))
 
 
-def _chunks(values: Tensor) -> tuple[Tensor, ...]:
-    """Return the values flat and in any order; only a tensor with gaps is copied."""
+def _largest(chunk: Tensor) -> float:
+    low, high = torch.aminmax(chunk)
+    return max(-low.item(), high.item())
+
+
+def _chunks(values: Tensor) -> Iterator[Tensor]:
+    """Yield the values flat, in any order and at least as float32. Only gaps force a copy."""
     if not values.is_contiguous():
         strides = values.stride()
         values = values.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
     flat = values.reshape(-1)
-    return (flat,) if flat.numel() <= _CHUNK else flat.split(_CHUNK)  # type: ignore[no-untyped-call]
+    count, is_narrow = flat.numel(), flat.element_size() < 4
+    for start in range(0, count, _CHUNK):
+        chunk = flat if count <= _CHUNK else flat[start : start + _CHUNK]
+        yield chunk.float() if is_narrow else chunk
