@@ -52,7 +52,8 @@ def main_output(result: object, tensors: Sequence[Tensor]) -> Tensor:
     """Choose among a result's tensors: the first that is neither a mask, a length nor a scalar."""
     if len(tensors) == 1:
         return tensors[0]
-    known, pending, ordered = set(map(id, tensors)), [result], []
+    known, pending = set(map(id, tensors)), [result]
+    ordered: list[Tensor] = []
     while pending and len(ordered) < _MAX_CANDIDATES:
         item = pending.pop()
         if isinstance(item, Tensor):

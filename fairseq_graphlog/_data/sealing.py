@@ -14,7 +14,7 @@ _FIXED_ANNOTATIONS = ("str", "str | None", "Shape", "Condition | None")
 
 def seal(value: Any) -> Any:
     """Return the value, with all further changes to it and to what it holds refused."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is list:
         return tuple([each if type(each) in _FIXED else seal(each) for each in value])
     if kind is dict:

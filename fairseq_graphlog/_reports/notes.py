@@ -43,7 +43,7 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
 
 def _lenders(graph: GraphData, breakdown: Breakdown) -> list[str]:
     """Name the modules that ran no op, though a heavy op elsewhere read their matrix."""
-    labels = {}
+    labels: dict[str, None] = {}
     for node in graph.nodes:
         if node.metrics.get(FLOPS.name):
             for source, _ in node.inputs:

@@ -10,6 +10,8 @@ from .._data.graph import SLOTS, BoxKind, Kind, Node
 
 @dataclass(eq=False, **SLOTS)
 class Box:
+    """A scope of the drawing, with what lies directly in it."""
+
     label: str
     kind: BoxKind
     children: list[Box | int] = field(default_factory=list)  # boxes and node indices

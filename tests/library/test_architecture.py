@@ -177,5 +177,4 @@ def test_a_new_check_reaches_every_report(monkeypatch, tmp_path):
     assert [(each.kind, each.module, each.level) for each in graph.findings] == [
         ("old", "1", "warning")
     ]
-    (node,) = drawn(graph).scope("findings")
-    assert drawn(graph).sources[node] == ["1/tanh"]
+    assert drawn(graph).warnings["findings/old"].input == ["1/tanh"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
+
+from .private import by_class
 
 CHECKPOINT = inspect.unwrap(checkpoint.checkpoint).__code__
 
@@ -57,7 +58,7 @@ def saved_indices(function: Any) -> list[Tensor]:
     return indices
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def _raw_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith(_RAW))
 

@@ -85,6 +85,9 @@ def is_flat(parameter: Tensor) -> bool:
 def is_packing(module: nn.Module) -> bool:
     """Tell whether this is only the box in which a quantized layer keeps its weights."""
     kind = type(module)
+    if kind is nn.ModuleList:
+        members = private.children_of(module).values()
+        return bool(members) and all(map(is_packing, members))
     return _is_quantized(kind) and kind.__name__ in (
         "LinearPackedParams",
         "PackedParameter",

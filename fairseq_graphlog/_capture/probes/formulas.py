@@ -240,7 +240,7 @@ def _cudnn_recurrent(out: Tensor, input: Tensor, weights: Sequence[Tensor], *_: 
 
 
 @_formula("quantized_lstm", "quantized_gru")
-def _quantized_recurrent(out: Tensor, input: Tensor, *rest: Any) -> int:
+def _quantized_recurrent(out: Tensor, input: Tensor, *rest: Any, **_: Any) -> int:
     cells = rest[2 if isinstance(rest[1], Tensor) else 1]
     packed = (each for cell in cells for each in cell.__getstate__()[0][4])
     return math.prod(input.shape[:-1]) * sum(map(_packed_size, packed))

@@ -114,7 +114,6 @@ class CallStack:
         for each in reversed(frames):
             self._push(each).is_outside = each is not frame
         self._top_depth = len(frames) - 1
-        self.top.path = 0  # so that a site is the same in two recordings
 
     @property
     def top(self) -> StackFrame:

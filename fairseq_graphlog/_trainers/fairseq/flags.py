@@ -14,6 +14,8 @@ from ..steps import parse_steps
 
 @dataclasses.dataclass
 class _Flags:
+    """The fields that fairseq's `CommonConfig` gains."""
+
     log_graph: bool = dataclasses.field(
         default=False,
         init=False,
@@ -31,6 +33,8 @@ class _Flags:
 
 
 class Request(NamedTuple):
+    """What the flags ask for."""
+
     updates: frozenset[int]  # empty for this process's first step and a warm one
 
 
