@@ -191,6 +191,8 @@ class ModelState:
             for name, tensor in before.items():
                 if id(tensor) not in self._saved:
                     continue  # what a first call creates stays
+                if store is vars(module) and not tensor.numel():
+                    continue  # an empty attribute stands for a cache that is yet to be made
                 if name not in store or store[name] is not tensor:
                     store[name], was_changed = tensor, True
                 was_changed |= id(tensor) in changed

@@ -115,6 +115,12 @@ def test_what_a_first_call_creates_stays():
     assert set(model.state_dict()) == {"cache", "late.weight", "late.bias"}
 
 
+def test_a_cache_that_began_as_an_empty_tensor_stays():
+    model = net(lambda self, x: setattr(self, "mask", torch.eye(3)), mask=torch.empty(0))
+    trace(model, rows())
+    assert model.mask.shape == (3, 3)
+
+
 def test_the_callers_grad_mode_is_kept():
     modes = []
     model = net(lambda self: modes.append(torch.is_grad_enabled()))
