@@ -50,7 +50,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.full) for n in zoo.NAMES]
+    "name", [pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.sweep) for n in zoo.NAMES]
 )
 def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     if not zoo.trains_on(name, stack):

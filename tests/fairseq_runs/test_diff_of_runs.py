@@ -42,7 +42,7 @@ _QUICK = ("lstm", "fconv", "transformer_layerdrop")
 
 @pytest.mark.parametrize(
     "name",
-    [n if n in _QUICK else pytest.param(n, marks=pytest.mark.full) for n in zoo.NAMES],
+    [n if n in _QUICK else pytest.param(n, marks=pytest.mark.sweep) for n in zoo.NAMES],
 )
 def test_another_seed_and_batch_are_no_change(fairseq, stack, name):
     if not zoo.trains_on(name, stack):

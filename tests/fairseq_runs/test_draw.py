@@ -25,7 +25,7 @@ MORE_PUBLISHED = {
 
 
 def each_run(names, quick):
-    marked = [pytest.param(n, marks=[] if n in quick else pytest.mark.full) for n in sorted(names)]
+    marked = [pytest.param(n, marks=[] if n in quick else pytest.mark.sweep) for n in sorted(names)]
     return pytest.mark.parametrize("name", marked)
 
 

@@ -62,7 +62,7 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
         assert re.search(pattern, warning)
 
 
-@pytest.mark.full
+@pytest.mark.sweep
 def test_no_false_warning_in_twelve_updates(fairseq, name):
     updates = ",".join(map(str, range(12)))
     flags = [*PLUGIN, "--max-update", "12", "--log-graph-at", updates]

@@ -115,8 +115,9 @@ def inner_tensor(tensor: Tensor) -> Tensor:
 
 def is_partial(tensor: Tensor) -> bool:
     """Tell whether this rank holds only one term of each of the tensor's values."""
-    placements = getattr(tensor, "placements", ()) if type(tensor) is not Tensor else ()
-    return any(each.is_partial() for each in placements)
+    if type(tensor) is Tensor:
+        return False
+    return any(each.is_partial() for each in getattr(tensor, "placements", ()))
 
 
 def has_hooks_after_forward(module: nn.Module) -> bool:

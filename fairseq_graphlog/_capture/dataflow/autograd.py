@@ -11,6 +11,13 @@ from ..._data.graph import Edge
 from ..compat import private, saved
 from ..probes.probe import Probes
 
+# These take no time, save nothing and change no value. So no probe is told of them.
+_ONLY_RESTRIDE = frozenset(
+    f"{name}Backward{form}"
+    for name in ("T", "Transpose", "Permute", "Unsqueeze", "Squeeze", "Alias", "Clone")
+    for form in "012"
+)
+
 
 class AutogradWatch:
     """Hooks sit on autograd's nodes: `Tensor.register_hook` on a view can crash torch."""
@@ -32,7 +39,8 @@ class AutogradWatch:
                 hook = functools.partial(self._on_gradients, edge[0])
                 self._hooks.append(grad_fn.register_prehook(hook))
                 for function in self._unclaimed(grad_fn):
-                    if self._offered not in function.metadata:
+                    is_idle = type(function).__name__ in _ONLY_RESTRIDE
+                    if not is_idle and self._offered not in function.metadata:
                         function.metadata[self._offered] = True
                         self._probes.on_autograd_function(edge[0], function)
             marks = grad_fn.metadata[self._key] = {}

@@ -22,6 +22,7 @@ from .probe import Context, Probe
 from .summaries import Summariser, Summary, is_immediate
 
 _MIN_ELEMENTS = 16  # a statistic of fewer would give their values away
+_ONLY_RESHAPE = frozenset({"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0"})
 _OF_OUTPUTS = (metrics.OUTPUT_RMS, metrics.OUTPUT_MAX, metrics.OUTPUT_ZEROS)
 
 
@@ -68,15 +69,16 @@ class Statistics(Probe):
     def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
         edge = self.context.edge_of(main_output)
         summary = self._values.get(edge) if edge else None
-        if summary is None or summary.nonzero is None:
-            summary = self._summariser.look(main_output, peak=True, zeros=True)
-            if summary is not None and edge in self._values:  # its parent may return it too
-                self._values[edge] = summary
+        if summary is None or summary.peak is None or summary.count != main_output.numel():
+            summary = self._summariser.look(main_output, peak=True)
+        if summary is not None and summary.nonzero is None:  # else its child returned it too
+            self._summariser.count_nonzero(summary, main_output)
         self._results[id(module)] = summary
 
     def on_autograd_function(self, index: int, function: Any) -> None:
-        hook = functools.partial(self._after_function, index)
-        self.context.hooks.append(function.register_hook(hook))
+        if type(function).__name__ not in _ONLY_RESHAPE:
+            hook = functools.partial(self._after_function, index)
+            self.context.hooks.append(function.register_hook(hook))
 
     def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
         node = self.context.recording.nodes[index]

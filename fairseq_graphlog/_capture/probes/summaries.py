@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from typing import Iterator
 
@@ -45,7 +46,7 @@ class Summariser:
     def __init__(self) -> None:
         self._pending: list[tuple[Summary, str, Tensor]] = []
 
-    def look(self, tensor: Tensor, peak: bool = False, zeros: bool = False) -> Summary | None:
+    def look(self, tensor: Tensor, peak: bool = False) -> Summary | None:
         """Return None for a tensor that has no real values to look at."""
         if not (tensor.is_floating_point() or tensor.is_complex()) or private.is_partial(tensor):
             return None
@@ -56,14 +57,28 @@ class Summariser:
             summary = Summary(private.local_part(tensor).numel())
             try:
                 if not values.numel():
-                    summary.peak = summary.nonzero = 0.0
+                    summary.peak = 0.0
                 elif is_immediate(values):
-                    _look_now(summary, values, peak, zeros)
+                    _look_now(summary, values, peak)
                 else:
-                    self._look_later(summary, values, zeros)
+                    self._look_later(summary, values, norm=2, peak=math.inf)
             except (RuntimeError, TypeError):  # a dtype that lacks these kernels, or no memory
                 return None
         return summary
+
+    def count_nonzero(self, summary: Summary, tensor: Tensor) -> None:
+        """Complete the summary that `look` gave for this tensor."""
+        with private.undispatched(), contextlib.suppress(RuntimeError, TypeError):
+            values = _plain_values(tensor)
+            if values is None:
+                return
+            if not is_immediate(values):
+                self._look_later(summary, values, nonzero=0)
+            elif summary.condition is Condition.NAN:  # which has no sign
+                summary.nonzero = values.count_nonzero().item()
+            else:  # several times quicker
+                signs = (chunk.sign() for chunk in _chunks(values))
+                summary.nonzero = sum(each.dot(each).item() for each in signs)
 
     def settle(self) -> None:
         """Fetch all the results, with one transfer for each device and dtype."""
@@ -76,9 +91,8 @@ class Summariser:
             for (summary, name, _), value in zip(group, results):
                 setattr(summary, name, value)
 
-    def _look_later(self, summary: Summary, values: Tensor, zeros: bool) -> None:
+    def _look_later(self, summary: Summary, values: Tensor, **orders: float) -> None:
         wide = torch.promote_types(values.dtype, torch.float32)
-        orders = {"norm": 2, "peak": math.inf, **({"nonzero": 0} if zeros else {})}
         for name, order in orders.items():
             result = torch.linalg.vector_norm(values, order, dtype=wide)
             self._pending.append((summary, name, result))
@@ -106,21 +120,16 @@ def _plain_values(tensor: Tensor) -> Tensor | None:
     return tensor.abs() if tensor.is_complex() else tensor
 
 
-def _look_now(summary: Summary, values: Tensor, peak: bool, zeros: bool) -> None:
-    squares = largest = nonzero = 0.0
+def _look_now(summary: Summary, values: Tensor, peak: bool) -> None:
+    squares = largest = 0.0
     for chunk in _chunks(values):
         squares += chunk.dot(chunk).item()
         if peak:
             largest = max(largest, _largest(chunk))
-        if zeros:
-            signs = chunk.sign()  # several times quicker than count_nonzero
-            nonzero += signs.dot(signs).item()
     summary.norm = math.sqrt(squares)
     summary.peak = largest if peak else None
-    summary.nonzero = nonzero if zeros else None
     if math.isnan(squares):
         summary.peak = math.nan
-        summary.nonzero = values.count_nonzero().item() if zeros else None  # a NaN has no sign
     elif not _SQUARES_ARE_SAFE[0] < summary.rms < _SQUARES_ARE_SAFE[1]:
         largest = summary.peak = largest if peak else max(map(_largest, _chunks(values)))
         if 0 < largest < math.inf:
