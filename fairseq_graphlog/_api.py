@@ -9,9 +9,10 @@ from typing import Any, Callable, Mapping
 from torch import nn
 
 from ._capture.binding import bind
+from ._capture.generators import generators_kept
 from ._capture.scopes.models import Models
 from ._capture.settings import Settings
-from ._capture.state import ModelState, generators_kept
+from ._capture.state import ModelState
 from ._graph import Graph
 from ._headroom import headroom
 from ._log import logger

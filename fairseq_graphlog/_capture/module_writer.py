@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._data.graph import Shape
 from .._data.recording import Block, Role
 from .binding import BoundCall
-from .compat import compiled, private, shards, wrappers
+from .compat import compiled, private, wrappers
 from .containers import find_tensors, main_output
 from .op_writer import OpWriter
 from .ops import Started, compiled_op, tensors_in
@@ -28,7 +28,7 @@ class ClosedCall(NamedTuple):
     """A call of compiled code that has not yet returned."""
 
     started: Started
-    module: nn.Module | None
+    module: nn.Module | None  # the one that was compiled, or whose method was
     args: tuple[Any, ...]
     caller: FrameType
 
@@ -104,6 +104,9 @@ class ModuleWriter(Writer):
             op = compiled_op(type(module), wrappers.class_name(type(module)), is_torchs=False)
         else:
             op = compiled_op(*compiled.describe(frame, variables["fn"]))
+            if isinstance(receiver := getattr(variables["fn"], "__self__", None), nn.Module):
+                module = receiver
+                place.owner.is_whole |= place.owner.module is module
         tensors = [tensor for _, tensor in find_tensors((args, kwargs))]
         started = self._ops.before_op(op, tensors, {}, caller)
         return None if started is None else ClosedCall(started, module, args, caller)
@@ -112,12 +115,17 @@ class ModuleWriter(Writer):
         started, module, args, caller = call
         self._stack.locate(caller)
         outputs = [tensor for _, tensor in find_tensors(result)]
+        sharded = [] if module is None else self._inventory.slots_under(module)
         # A compiled backward pass lists the weights that were read. Otherwise any may have been.
         is_listed = any(compiled.is_ahead_of_time(private.grad_fn_of(each)) for each in outputs)
-        held = [*module.parameters(), *module.buffers()] if module is not None else []
-        for tensor in held:
-            if not ((is_listed and tensor.requires_grad) or shards.is_flat(tensor)):
-                started.edges.append(self._origins.read(tensor, started.place))
+        if sharded:  # autograd knows only the gathered copies, which are gone
+            is_listed = started.op.reads_closure = False
+            started.edges.extend(map(self._origins.unwatched_slot, sharded))
+        if module is not None:
+            shards = {id(slot.shard) for slot in sharded}
+            for tensor in (*module.parameters(), *module.buffers()):
+                if not ((is_listed and tensor.requires_grad) or id(tensor) in shards):
+                    started.edges.append(self._origins.read(tensor, started.place))
         count = self._producers.op_count
         self._ops.after_op(started, () if started.op.is_custom else args, {}, outputs)
         node = self._recording.nodes[-1]

@@ -50,6 +50,8 @@ class OpWriter(Writer):
         tensors, written = op.reads(args, kwargs), op.writes(args, kwargs)
         if place.in_machinery and not any(map(self._is_activation, tensors)):
             return None
+        if place.in_machinery and op.name == "view_as" and place.block is None:
+            return None  # autograd's own, for a Function that hands its input back
         gradients = self._origins.gradients
         if not gradients.is_empty and gradients.concern(tensors, written):
             return Started(op, place, [], [], [], is_on_gradients=True)
@@ -161,7 +163,7 @@ class OpWriter(Writer):
         if self._items:
             given = map(id, (*args, *kwargs.values()))
             edges += [(self._items[key][1], 0) for key in given if key in self._items]
-        if op.is_compiled or (kwargs and any(map(callable, kwargs.values()))):
+        if op.reads_closure or (kwargs and any(map(callable, kwargs.values()))):
             for grad_fn in dict.fromkeys(filter(None, map(private.grad_fn_of, outputs))):
                 edges += self._origins.differentiated_from(grad_fn, place)
         if self._inventory.slots:

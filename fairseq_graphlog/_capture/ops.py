@@ -90,6 +90,7 @@ class Op:
         self.is_custom = qualified is not None and not qualified.startswith("aten::")
         self.qualified_name = (qualified or "").partition(".")[0]
         self.is_compiled = False
+        self.reads_closure = False  # autograd may know of inputs that are not its arguments
         self.runs_branches = name in ("cond", "while_loop") and private.is_higher_order(func)
         is_c10d = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
         self.is_collective = is_c10d or self.qualified_name.startswith(_COLLECTIVE_NAMESPACES)
@@ -138,6 +139,7 @@ def compiled_op(func: Callable[..., Any], name: str, is_torchs: bool) -> Op:
     """Describe a call of compiled code. Only a function of torch's own means what its name says."""
     op = Op(func, name if is_torchs else "compiled")
     op.name, op.role, op.is_compiled, op.is_custom = name, Role.OPAQUE, True, not is_torchs
+    op.reads_closure = True
     return op
 
 

@@ -1,12 +1,9 @@
-"""Puts back what a call changed in a model and in the random generators."""
+"""Puts back what a call changed in a model."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
-import random
-import sys
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -14,7 +11,7 @@ from torch import Tensor, nn
 
 from .._log import logger
 from .compat import private, shards, wrappers
-from .tensors import is_lazy, parameter_devices
+from .tensors import is_lazy
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -22,40 +19,7 @@ _TORCHS_STORES = tuple(name for name, value in vars(nn.Module()).items() if isin
 _MAX_ITEMS = 1000
 
 
-@contextlib.contextmanager
-def generators_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    devices = parameter_devices(modules)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        devices.add(torch.device("cuda", torch.cuda.current_device()))
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        restore.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        if numpy is not None:
-            restore.callback(numpy.random.set_state, numpy.random.get_state())
-        for device in devices:
-            backend = getattr(torch, device.type, None)
-            if backend is not None and hasattr(backend, "get_rng_state"):
-                # Before torch 2.4, MPS's calls take no device.
-                where = (device,) if inspect.signature(backend.get_rng_state).parameters else ()
-                restore.callback(backend.set_rng_state, backend.get_rng_state(*where), *where)
-        for module in modules:
-            for value in _own_objects(module):
-                if type(value) is torch.Generator:
-                    restore.callback(value.set_state, value.get_state())
-                elif isinstance(value, random.Random) and type(value) is not random.SystemRandom:
-                    restore.callback(value.setstate, value.getstate())
-                elif numpy is not None and isinstance(value, numpy.random.RandomState):
-                    restore.callback(value.set_state, value.get_state(legacy=False))
-                elif numpy is not None and isinstance(value, numpy.random.Generator):
-                    restore.callback(
-                        setattr, value.bit_generator, "state", value.bit_generator.state
-                    )
-        yield
-
-
-def _own_objects(module: nn.Module) -> Iterator[Any]:
+def own_objects(module: nn.Module) -> Iterator[Any]:
     """Yield what a module keeps beside torch's own attributes, also in a list or a dict."""
     attributes = vars(module)
     for name in attributes.keys() - _TORCHS_ATTRIBUTES:
@@ -117,7 +81,7 @@ class _SavedModule:
         self.attributes = vars(module).copy()
         self.parameters = dict(private.parameters_of(module).items())
         self.buffers = dict(private.buffers_of(module).items())
-        self.tensors = [each for each in _own_objects(module) if isinstance(each, Tensor)]
+        self.tensors = [each for each in own_objects(module) if isinstance(each, Tensor)]
         self._filled = {
             name: dict(store)
             for name in (_TORCHS_STORES if self.parameters else ())

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._capture.containers import find_tensors, main_output
+from .._capture.generators import generators_kept
 from .._capture.ops import Started
 from .._capture.probes.probe import Context, Probe
 from .._capture.settings import Settings
-from .._capture.state import ModelState, generators_kept
+from .._capture.state import ModelState
 from .._capture.tensors import parameter_devices, shape_of
 from .._data.graph import Edge, Kind
 from .._data.recording import Recording

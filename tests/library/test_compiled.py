@@ -110,6 +110,7 @@ def test_it_has_the_plain_models_modules_and_no_false_zeros(way):
         )
     assert closed.modules["a"].flops is closed.modules["a"].forward_ms is None
     assert closed.modules[""].forward_ms > 0
+    assert closed.modules[""].flops is None
     assert "FLOPs not counted for: Net" in closed.summary()
 
 
@@ -123,6 +124,13 @@ def test_a_compiled_function_under_no_grad_keeps_its_edges():
     square = torch.compile(lambda x: x * x, backend="eager")
     model = net(lambda self, x: self.a(torch.no_grad()(square)(x)), "a")
     assert "input/x" in drawn(step(model, rows())).upstream("output/loss")
+
+
+def test_a_frozen_module_whose_forward_is_compiled_did_run():
+    teacher = layers().requires_grad_(False)
+    teacher.forward = torch.compile(teacher.forward, backend="eager")
+    graph = step(nn.Sequential(teacher, nn.Linear(4, 4)), rows())
+    assert [graph.modules[name].status for name in ("0.a", "0.drop")] == ["frozen", "frozen"]
 
 
 def test_a_mode_of_the_users_stays_on_top():

@@ -105,6 +105,19 @@ def one_rank(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["fully_shard", "first fsdp with original parameters"])
+def test_compiled_layers_that_are_sharded_keep_their_weights(one_rank, way):
+    model = sharded_steps.Model()
+    for layer in model.layers:
+        layer.compile(backend="aot_eager")
+    graph = step(sharded_steps.WAYS[way](model), torch.arange(6))
+    nodes = drawn(graph)
+    assert graph.findings == ()
+    assert set(nodes.of_type("Const")) == set(nodes.parameters.values())
+    assert len(set(nodes.parameters.values()) & nodes.upstream("output/loss")) == 9
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "collective",
     [

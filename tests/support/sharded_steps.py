@@ -84,10 +84,11 @@ def tensor_parallel(model):
     return model
 
 
-def checkpointed(model):
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+def checkpointed(model, kind="NO_REENTRANT"):
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapping
 
-    model.layers = nn.ModuleList(map(checkpoint_wrapper, model.layers))
+    kind = wrapping.CheckpointImpl[kind]
+    model.layers = nn.ModuleList(wrapping.checkpoint_wrapper(each, kind) for each in model.layers)
     return model
 
 
@@ -96,6 +97,7 @@ WAYS = {
     "ddp": functools.partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True),
     "fully_shard": fully_shard,
     "fully_shard of checkpoints": lambda model: fully_shard(checkpointed(model)),
+    "fully_shard of reentrant ones": lambda model: fully_shard(checkpointed(model, "REENTRANT")),
     "first fsdp": first_fsdp,
     "first fsdp with original parameters": functools.partial(first_fsdp, use_orig_params=True),
     "tensor parallel": tensor_parallel,

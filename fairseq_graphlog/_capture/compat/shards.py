@@ -48,7 +48,7 @@ def find_slots(layers: Sequence[Sequence[nn.Module]]) -> list[Slot]:
                 slots.update(
                     ((id(flat), i), each) for i, each in enumerate(_unflatten(flat, outer))
                 )
-        if _is_fully_sharded(module):
+        if any(map(_is_fully_sharded, (*outer, module))):
             swapped.update(map(id, module.modules()))
         for name, weight in private.parameters_of(module).items():
             if weight is None or is_flat(weight):
@@ -100,8 +100,8 @@ def sharding_kept(layers: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
     """Undo what a forward pass leaves for its backward pass to tidy. It starts no collective."""
     with contextlib.ExitStack() as undo:
         for *outer, module in layers:
-            if _is_fully_sharded(module):
-                _keep_fully_sharded(module, undo)
+            if _is_fully_sharded(first := (*outer, module)[0]):
+                _keep_fully_sharded(first, undo)
             for wrapper in outer:
                 _keep_flat_sharded(wrapper, undo)
         yield

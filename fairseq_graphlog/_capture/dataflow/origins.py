@@ -177,13 +177,20 @@ class Origins:
             self._inventory.add_slot(slot, self._producers.recording)
         return self._inventory.slot_nodes[slot], 0
 
+    def unwatched_slot(self, slot: Slot) -> Edge:
+        """Return the edge of a weight whose gradient will arrive unseen, and so is no finding."""
+        edge = self.slot_edge(slot)
+        if slot.is_trainable:
+            self._nodes[edge[0]].gradient = Condition.FINITE
+        return edge
+
     def _bind_stand_in(self, tensor: Tensor, slot: Slot, place: StackFrame) -> Entry:
         """Sharding gives a module a new tensor for each call, and all are the one weight."""
         edge = self.slot_edge(slot)
         node = self._nodes[edge[0]]
         node.dtypes, node.device = (short_name(tensor.dtype),), short_name(tensor.device)
         if node.tracked and not self._autograd.watch_parameter(tensor, edge[0]) and place.block:
-            node.gradient = Condition.FINITE  # a checkpoint will differentiate another, unseen
+            self.unwatched_slot(slot)  # a checkpoint will differentiate another view
         return self._producers.bind(tensor, edge, versioned=False)
 
     def _alias(self, tensor: Tensor, edge: Edge) -> Entry:
@@ -293,7 +300,7 @@ class Origins:
         grad_fn = private.grad_fn_of(tensor)
         if not isinstance(grad_fn, BackwardCFunction):
             return entry
-        node.block.differentiable = True
+        node.block.differentiable = node.block.grad_enabled = True
         version = private.version_of(tensor)
         entry.version = entry.memory.version = version  # mark_dirty counts as a write
         entry = self._catch_up(tensor, entry, version, place)

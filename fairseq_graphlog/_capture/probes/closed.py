@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from ..._data.graph import Kind, lineage
-from ..._data.metrics import BACKWARD_MS, KEPT_BYTES, Merge
+from ..._data.metrics import BACKWARD_MS, FLOPS, KEPT_BYTES, Merge
 from ..._data.recording import Block, RecordedNode, Recording, Role
 
 _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
@@ -13,10 +13,12 @@ _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
 
 def settle_closed_parts(recording: Recording) -> None:
     blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
-    closed, seen = set(), set()
+    closed, seen, counted = set(), set(), set()
     for node in recording.nodes:
         if node.kind is Kind.OP:
             seen.add(node.module or "")
+            if FLOPS.name in node.metrics:
+                counted.add(node.module or "")
             if node.block is not None:
                 blocks[node.block].append(node)
             if node.role is Role.OPAQUE and node.module is not None:
@@ -26,6 +28,8 @@ def settle_closed_parts(recording: Recording) -> None:
     if closed:
         sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
         seen = {module for each in seen for module in lineage(each)}
+        for name in closed.difference(*map(lineage, counted)):
+            recording.modules[name].unmeasured += (FLOPS.name,)
         for name in recording.modules_run - seen:
             if not closed.isdisjoint(lineage(name)):
                 recording.modules[name].unmeasured = sums

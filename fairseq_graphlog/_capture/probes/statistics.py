@@ -90,8 +90,13 @@ class Statistics(Probe):
                 self._received += [(index, summary)] if summary else []
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
-        if index in self._gradients and weight.grad is not None:  # a second backward pass
-            gradient = weight.grad.data + gradient.data
+        # After a second backward pass, it is their sum. Adding distributed ones could communicate.
+        earlier = weight.grad if index in self._gradients and type(gradient) is Tensor else None
+        if earlier is not None and (earlier.shape, earlier.layout) == (
+            gradient.shape,
+            gradient.layout,
+        ):
+            gradient = earlier.data + gradient.data
         self.context.recording.nodes[index].gradient = Condition.FINITE
         if summary := self._as_produced(index, gradient) or self._look(gradient):
             self._gradients[index] = summary

@@ -103,6 +103,10 @@ class Inventory:
                 self._stand_ins = {id(t): each for each in self.slots for t in each.stand_ins()}
         return None
 
+    def slots_under(self, module: nn.Module) -> list[Slot]:
+        modules = module.modules() if self.slots else ()
+        return [slot for each in modules for slot in self._slots_of.get(id(each), {}).values()]
+
     def packed_slots(self, module: nn.Module | None) -> list[Slot]:
         return [each for each in self._slots_of.get(id(module), {}).values() if not each.is_sharded]
 
