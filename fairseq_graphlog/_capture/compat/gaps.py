@@ -15,10 +15,9 @@ from torch.utils import _python_dispatch
 
 _dispatch: Any = _python_dispatch
 _C: Any = torch._C
-# The Python wrappers of these take longer than many an op.
-_push = getattr(_C, "_push_on_torch_dispatch_stack", None) or _dispatch._push_mode
-_pop = _dispatch._pop_mode
-if hasattr(_C, "_TorchDispatchModeKey"):
+_push, _pop = _dispatch._push_mode, _dispatch._pop_mode
+if hasattr(_C, "_TorchDispatchModeKey"):  # those then add nothing, but take longer than many an op
+    _push = _C._push_on_torch_dispatch_stack
     _pop = functools.partial(_C._pop_torch_dispatch_stack, None)
 
 
