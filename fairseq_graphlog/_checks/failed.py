@@ -9,7 +9,7 @@ from .._data.graph import Kind
 from .._data.recording import Recording
 from .wording import culprit, diagnosis, shortened
 
-_ROOM_FOR_OPERANDS = 8, 400  # how many, and in how many characters
+_ROOM = 8, 400  # for a list of tensors: how many, and in how many characters
 
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
@@ -24,7 +24,7 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
         subject = f"{'the backward pass of ' if failure.in_backward else ''}{place.text} failed"
     parts = [f"{subject}: {failure.error.rstrip('.')}"]
     if failure.operands:
-        parts.append(f"Its inputs: {shortened(failure.operands, *_ROOM_FOR_OPERANDS)}")
+        parts.append(f"Its inputs: {shortened(failure.operands, *_ROOM)}")
     devices = failure.operand_devices or {recording.nodes[i].device for i, _ in node.inputs}
     if devices - {recording.home_device}:
         parts += _strays(recording, {source for source, _ in node.inputs})
@@ -41,4 +41,5 @@ def _strays(recording: Recording, operands: set[int]) -> list[str]:
     ]
     strays.sort(key=lambda stray: (stray[0], stray[2].parameter is None))
     names = [f"{name} is on {node.device}" for _, name, node in strays]
-    return [f"The rest is on {recording.home_device}, but {shortened(names)}"] if names else []
+    listed = shortened(names, *_ROOM)
+    return [f"The rest is on {recording.home_device}, but {listed}"] if names else []
