@@ -51,7 +51,7 @@ class Graph:
         self, path: str | os.PathLike[str], depth: int | None = None, module: str | None = None
     ) -> None:
         """Write a picture, a page or the numbers, as the file's extension says."""
-        files.save(self._data, Path(path), _checked_depth(depth), module)
+        files.save(self._data, _expanded(path), _checked_depth(depth), module)
 
     def diff(self, other: Graph, *, numbers: bool = False) -> tuple[Change, ...]:
         """Return what changed from this graph to the other, as frozen records; () if nothing.
@@ -82,7 +82,11 @@ def load(path: str | os.PathLike[str], step: int | None = None, tag: str | None 
     """Read the newest graph of a folder or an event file, or that of this step or tag."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a folder or an event file, not {type(path).__name__}")
-    return Graph(read_graph(Path(path), step, tag))
+    return Graph(read_graph(_expanded(path), step, tag))
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))
 
 
 def _checked_depth(depth: int | None) -> int | None:

@@ -1,6 +1,6 @@
 """Try a fairseq training command for two updates on one device, with every check.
 
-usage: fairseq-graphlog check [fairseq-train | fairseq-hydra-train] ARGUMENTS
+usage: fairseq-graphlog check [fairseq-train | fairseq-hydra-train | fairseq-graphlog train] ARGUMENTS
 
 It saves no checkpoint and writes no log. The exit status is 0 if the run is healthy,
 1 on a warning, and 2 if it could not run.
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Iterator
 from .._data.errors import InputError
 from .._data.findings import WARNING
 from .._reports.table import printable
+from .._trainers.fairseq.compat import require_support
 from .options import import_fairseq
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def run(arguments: list[str]) -> int:
     # The standard output is the report's, whatever fairseq and the model print.
     with contextlib.redirect_stdout(sys.stderr):
         import_fairseq("check", "fairseq_cli.train")
+        require_support()
         launch = importlib.import_module(".._trainers.fairseq.launch", __package__)
         verdict: Verdict = launch.check_command(arguments)
     if verdict.error is not None and not isinstance(verdict.error, InputError):
@@ -41,10 +43,19 @@ def run(arguments: list[str]) -> int:
     if lines:
         print("\n".join(map(printable, lines)), flush=True)
     if verdict.error is not None:
-        cause = "" if isinstance(verdict.error, InputError) else f"{type(verdict.error).__name__}: "
-        first_line = str(verdict.error).strip().partition("\n")[0]
-        raise InputError(f"the check could not run: {cause}{first_line}")
+        raise InputError(f"the check could not run: {_reason(verdict.error)}")
     return int(any(each.level == WARNING for each in verdict.findings))
+
+
+def _reason(error: BaseException) -> str:
+    """Return the error's first line, or else the line of code that raised it."""
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, InputError):
+        return first_line
+    if first_line:
+        return f"{type(error).__name__}: {first_line}"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {frame.line}"
 
 
 def _report(verdict: Verdict) -> Iterator[str]:

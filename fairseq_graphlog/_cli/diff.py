@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Iterable
 
 from .._reports.diff import Change, changes, moved_numbers
 from .._reports.events.reading import read_graph
 from .._reports.table import printable
-from .options import Parser
+from .options import Parser, path
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser("diff", __doc__)
-    parser.add_argument("a", metavar="A", type=Path, help="a TensorBoard folder or an event file")
-    parser.add_argument("b", metavar="B", type=Path, nargs="?", help="another (default: A again)")
+    parser.add_argument("a", metavar="A", type=path, help="a TensorBoard folder or an event file")
+    parser.add_argument("b", metavar="B", type=path, nargs="?", help="another (default: A again)")
     two = {"nargs": 2, "metavar": ("OF_A", "OF_B"), "default": (None, None)}
     parser.add_argument("--steps", type=int, help="their steps (default: the newest)", **two)  # type: ignore[arg-type]
     parser.add_argument("--tags", help="their tags", **two)  # type: ignore[arg-type]

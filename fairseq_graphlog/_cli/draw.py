@@ -9,14 +9,14 @@ import io
 import logging
 import os
 import warnings
-from pathlib import Path
 from typing import Any, Iterator
 
 from .._data.errors import InputError
 from .._data.graph import GraphData
 from .._reports import files
 from .._reports.table import text_table
-from .options import Parser, depth, import_fairseq
+from .._trainers.fairseq.compat import require_support
+from .options import Parser, depth, import_fairseq, path
 
 
 def run(arguments: list[str]) -> int:
@@ -24,6 +24,7 @@ def run(arguments: list[str]) -> int:
     _check_paths(options)  # before the wait for fairseq and a large file
     with _quiet():
         import_fairseq("draw")
+        require_support()
         from .._trainers.fairseq.checkpoint.drawing import draw
 
         graph, updates = draw(
@@ -41,18 +42,33 @@ def run(arguments: list[str]) -> int:
 
 def _parser() -> Parser:
     parser = Parser("draw", __doc__)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--data", metavar="DIR", help="take a real batch (default: make one up)")
-    parser.add_argument("--user-dir", metavar="DIR", help="the code of your own model or task")
+    parser.add_argument("checkpoint", type=path)
+    parser.add_argument(
+        "--data", metavar="DIR", type=_folders, help="take a real batch (default: make one up)"
+    )
+    parser.add_argument(
+        "--user-dir", metavar="DIR", type=_folder, help="the code of your own model or task"
+    )
     parser.add_argument(
         "--model-overrides", metavar="DICT", type=_overrides, default={}, help="as in fairseq"
     )
-    parser.add_argument("--logdir", metavar="DIR", help="write an event file for TensorBoard")
+    parser.add_argument(
+        "--logdir", metavar="DIR", type=_folder, help="write an event file for TensorBoard"
+    )
     extensions = " ".join(f".{each}" for each in files.FORMATS)
-    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help=f"one of {extensions}")
+    parser.add_argument("-o", "--output", metavar="FILE", type=path, help=f"one of {extensions}")
     parser.add_argument("--depth", type=depth, help="levels of modules to list and to draw")
     parser.add_argument("--module", help="only this module in FILE, such as encoder.layers.0")
     return parser
+
+
+def _folder(text: str) -> str:
+    """Not a Path, which would spoil a logdir such as s3://runs."""
+    return os.path.expanduser(text)
+
+
+def _folders(text: str) -> str:
+    return os.pathsep.join(map(_folder, text.split(os.pathsep)))
 
 
 def _overrides(text: str) -> dict[str, Any]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from .._reports import files
 from .._reports.events.reading import read_graph
-from .options import Parser, depth
+from .options import Parser, depth, path
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_graph_choice()
     extensions = " ".join(f".{each}" for each in files.FORMATS)
-    parser.add_argument("-o", "--output", type=Path, required=True, help=f"one of {extensions}")
+    parser.add_argument("-o", "--output", type=path, required=True, help=f"one of {extensions}")
     parser.add_argument(
         "--depth", type=depth, help="levels of boxes to draw (default: each repeated layer, once)"
     )

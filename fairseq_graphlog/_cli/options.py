@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -23,9 +24,14 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
     def add_graph_choice(self) -> None:
-        self.add_argument("logdir", type=Path, help="a TensorBoard folder or an event file")
+        self.add_argument("logdir", type=path, help="a TensorBoard folder or an event file")
         self.add_argument("--step", type=int, help="the graph of this step (default: the newest)")
         self.add_argument("--tag", help="the graph under this tag")
+
+
+def path(text: str) -> Path:
+    """A shell leaves the `~` of `--logdir=~/runs` as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def depth(text: str) -> int:

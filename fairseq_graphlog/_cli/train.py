@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 
+from .._trainers.fairseq.arrival import install
 from .options import PROGRAM, import_fairseq
 
 
 def run(arguments: list[str]) -> int:
     sys.argv = [f"{PROGRAM} train", *arguments]
     train = import_fairseq("train", "fairseq_cli.train")
-    importlib.import_module(".._trainers.fairseq.install", __package__).install()
+    install()
     train.cli_main()
     return 0

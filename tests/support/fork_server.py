@@ -12,10 +12,12 @@ import os
 import sys
 import traceback
 
-import fairseq_cli.hydra_train  # noqa: F401
+import fairseq_cli.train  # noqa: F401
 
 from tests.support import observer
 
+with contextlib.suppress(ImportError):
+    importlib.import_module("fairseq_cli.hydra_train")  # fairseq 0.10 has none
 with contextlib.suppress(ImportError):
     importlib.import_module("torch._dynamo")  # torch's optimizers import it, slowly
 

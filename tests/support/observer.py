@@ -27,7 +27,7 @@ class Observed:
             trainer = self.trainers[-1]
             self.facts["weights"] = fingerprint(trainer.get_model())
             self.facts["updates"] = trainer.get_num_updates()
-            if trainer.ema is not None:
+            if getattr(trainer, "ema", None) is not None:
                 self.facts["ema"] = fingerprint(trainer.ema.get_model())
         with open(path, "w") as file:
             json.dump(self.facts, file)

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
 
+from ..._data.errors import InputError
 from ..._log import logger
 
-_NEED_NO_FAIRSEQ = (__name__, f"{__package__}.mixin")
+_NEED_NO_FAIRSEQ = (__name__, f"{__package__}.compat", f"{__package__}.mixin")
 
 
 def install_with_fairseq() -> None:
     if sys.modules.get("fairseq") is not None:
-        _install()
+        install()
     else:
         sys.meta_path.insert(0, _Finder())
 
 
-def _install() -> None:
-    importlib.import_module(".install", __package__).install()
+@functools.lru_cache(maxsize=None)
+def install() -> None:
+    """Hook fairseq, or warn once that it can't be hooked. No import may fail for our sake."""
+    try:
+        importlib.import_module(".install", __package__).hook_fairseq()
+    except Exception as fault:  # noqa: BLE001 - a fork can differ in any way
+        reason = str(fault) if isinstance(fault, InputError) else f"{type(fault).__name__}: {fault}"
+        logger.warning(
+            "--log-graph can log no graph (%s); training is not affected, "
+            "and fairseq_graphlog.record works without it",
+            reason,
+        )
 
 
 class _Finder:
@@ -51,8 +63,5 @@ class _Loader:
         ours = {name for name in list(sys.modules) if name.startswith(f"{__package__}.")}
         self._loader.exec_module(module)
         sys.meta_path[:] = [each for each in sys.meta_path if each is not self._finder]
-        try:
-            if ours.issubset(_NEED_NO_FAIRSEQ):
-                _install()
-        except Exception as fault:  # noqa: BLE001 - fairseq's import must not fail for our sake
-            logger.warning("the plugin could not be loaded: %r", fault)
+        if ours.issubset(_NEED_NO_FAIRSEQ):
+            install()

@@ -16,6 +16,7 @@ from ..._log import logger
 from ..guarded import replaced
 from ..schedule import Look
 from ..step_logger import StepLogger
+from . import compat
 from .hook import TrainHook
 from .leaks import ModelCall
 
@@ -104,8 +105,9 @@ def _train(trainer: Any, epoch_itr: Any, collector: _Collector) -> None:
 
 
 def _batches(trainer: Any, epoch_itr: Any) -> Iterator[Any]:
+    curriculum = compat.setting(compat.config_of(trainer), "dataset.curriculum")
     for _ in range(_MOST_STEPS):
-        is_shuffled = epoch_itr.next_epoch_idx > trainer.cfg.dataset.curriculum
+        is_shuffled = epoch_itr.next_epoch_idx > curriculum
         batches = epoch_itr.next_epoch_itr(shuffle=is_shuffled)
         trainer.begin_epoch(epoch_itr.epoch)
         yield from batches

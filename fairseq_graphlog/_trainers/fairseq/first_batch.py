@@ -10,8 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, Callable, Iterator, List, Mapping, Tuple
 
-from fairseq import checkpoint_utils
-from fairseq.distributed import utils as distributed_utils
+from fairseq import checkpoint_utils, distributed_utils
 from fairseq.sequence_scorer import SequenceScorer
 from torch import Tensor, nn
 
@@ -23,6 +22,7 @@ from ..destinations import TensorBoardRun
 from ..guarded import warning_instead
 from ..schedule import Look
 from ..step_logger import StepLogger
+from . import compat
 from .losses import losses_of
 from .mixin import named_inputs
 from .writer import logdir_of
@@ -43,7 +43,7 @@ class FirstBatch:
         self._result: Any = None
 
     def lie_in_wait(self) -> None:
-        if distributed_utils.is_master(self._cfg.distributed_training):
+        if distributed_utils.is_master(compat.group(self._cfg, "distributed_training")):
             self._stand_in(checkpoint_utils, "load_model_ensemble_and_task", self._load)
 
     def _stand_in(self, owner: Any, name: str, method: Callable[..., Any], *names: str) -> None:
@@ -92,7 +92,7 @@ class FirstBatch:
     def _start(self, given: Mapping[str, Any], losses: _Outputs) -> StepLogger:
         frame = sys._getframe(1)
         command = Path(sys._getframe(3).f_code.co_filename).stem  # it called the stand-in
-        logdir = logdir_of(self._cfg)
+        logdir = logdir_of(self._cfg, expand_home=True)
         steps = StepLogger([TensorBoardRun(os.path.join(logdir, command), logdir)])
         criterion = given.get("criterion")
         extras = {name: given.get(name) for name in ("prefix_tokens", "constraints")}

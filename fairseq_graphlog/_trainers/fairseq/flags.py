@@ -5,11 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from fairseq.dataclass.configs import CommonConfig, FairseqConfig
-from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
-
 from ..steps import parse_steps
+from . import compat
 
 
 @dataclasses.dataclass
@@ -39,24 +36,15 @@ class Request(NamedTuple):
 
 
 def add_flags() -> None:
+    fields = dataclasses.fields(_Flags)
     # The annotations above are strings, where fairseq and omegaconf need types.
-    for field, kind in zip(dataclasses.fields(_Flags), (bool, Any)):
+    for field, kind in zip(fields, (bool, Any)):
         field.type = kind
-        CommonConfig.__dataclass_fields__[field.name] = field
-        CommonConfig.__annotations__[field.name] = kind
-        setattr(CommonConfig, field.name, field.default)
-    # Hydra took its copies of these configs before they had the fields.
-    store = ConfigStore.instance()
-    for entry in list(store.repo.values()):
-        if not isinstance(entry, dict):
-            kind = OmegaConf.get_type(entry.node)
-            if kind in (FairseqConfig, CommonConfig):
-                store.store(entry.name, kind, package=entry.package, provider=entry.provider)
+    compat.add_common_options(fields)
 
 
 def read_request(cfg: Any) -> Request | None:
     """Return what the flags ask for, or None if they are off. Raises ValueError for a bad one."""
-    common = getattr(cfg, "common", None)
-    at = getattr(common, "log_graph_at", None)
+    at = compat.setting(cfg, "common.log_graph_at")
     updates = parse_steps(at, "--log-graph-at (common.log_graph_at)")
-    return Request(updates) if updates or getattr(common, "log_graph", False) else None
+    return Request(updates) if updates or compat.setting(cfg, "common.log_graph") else None

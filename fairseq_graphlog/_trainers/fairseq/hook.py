@@ -7,13 +7,14 @@ import functools
 import sys
 from typing import Any, Callable, Iterator
 
+from fairseq import distributed_utils
 from fairseq import trainer as trainer_module
-from fairseq.distributed import utils as distributed_utils
 
 from ..._log import logger
 from ..guarded import replaced
 from ..schedule import Look
 from ..step_logger import StepLogger
+from . import compat
 from .flags import Request
 from .settings import step_settings
 from .writer import training_destinations
@@ -22,12 +23,13 @@ _IGNORE_GRAD_POSITION = 5  # in train_step(sample, model, criterion, optimizer, 
 
 
 def hook_for(trainer: Any, request: Request) -> TrainHook | None:
-    cfg = trainer.cfg
-    if cfg.common.tpu or cfg.distributed_training.pipeline_model_parallel:
-        setup = "on a TPU" if cfg.common.tpu else "under pipeline parallelism"
+    cfg = compat.config_of(trainer)
+    is_on_tpu = compat.setting(cfg, "common.tpu")
+    if is_on_tpu or compat.setting(cfg, "distributed_training.pipeline_model_parallel"):
+        setup = "on a TPU" if is_on_tpu else "under pipeline parallelism"
         logger.warning("no graph is logged: a step cannot be watched safely %s", setup)
         return None
-    if distributed_utils.is_master(cfg.distributed_training):
+    if distributed_utils.is_master(compat.group(cfg, "distributed_training")):
         return TrainHook(StepLogger(training_destinations(cfg), request.updates), is_master=True)
     return TrainHook(StepLogger([]), is_master=False)
 

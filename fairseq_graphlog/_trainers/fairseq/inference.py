@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from fairseq import utils
-from omegaconf import DictConfig, OmegaConf
 
 from ..guarded import warning_instead
+from . import compat
 from .flags import read_request
 
 
@@ -19,8 +19,8 @@ def install() -> None:
     @functools.wraps(original)
     def import_user_module(args: Any) -> None:
         original(args)
-        cfg = args._get_root() if isinstance(args, DictConfig) else None
-        if cfg is not None and _is_wanted(cfg):
+        cfg = compat.whole_config(args)
+        if _is_wanted(cfg):
             with warning_instead("record the graph"):
                 from .first_batch import FirstBatch  # with the flag off, no recorder is loaded
 
@@ -29,9 +29,9 @@ def install() -> None:
     utils.import_user_module = import_user_module
 
 
-def _is_wanted(cfg: DictConfig) -> bool:
+def _is_wanted(cfg: Any) -> bool:
     try:
         request = read_request(cfg)
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
-    return request is not None and bool(OmegaConf.select(cfg, "common_eval.path"))
+    return request is not None and bool(compat.setting(cfg, "common_eval.path"))

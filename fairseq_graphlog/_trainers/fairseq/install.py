@@ -8,11 +8,9 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from fairseq import utils
-from fairseq.distributed import utils as distributed_utils
-from fairseq.trainer import Trainer
 
 from ..._log import logger
-from . import inference
+from . import arrival, compat, inference
 from .flags import add_flags, read_request
 
 if TYPE_CHECKING:
@@ -23,10 +21,15 @@ _PACKAGE = __name__.partition(".")[0]
 _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictionary()
 
 
-@functools.lru_cache(maxsize=None)
-def install() -> None:
+def hook_fairseq() -> None:
+    """Call this through `arrival.install`, which does it once and turns an error into a warning."""
+    # These two come first, so that the same command line also starts a job that we can't watch.
     add_flags()
     _wrap(utils, "import_user_module", _import_user_module)
+    compat.require_support()
+    from fairseq import distributed_utils
+    from fairseq.trainer import Trainer
+
     _wrap(distributed_utils, "call_main", _call_main)
     _wrap(Trainer, "train_step", _train_step)
     inference.install()
@@ -49,17 +52,18 @@ def _import_user_module(original: Callable[[Any], None], args: Any) -> None:
         original(args)
 
 
-def _call_main(original: Callable[..., Any], cfg: Any, main: Any, **kwargs: Any) -> Any:
+def _call_main(original: Callable[..., Any], cfg: Any, main: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         request = read_request(cfg)
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
-    return original(cfg, main if request is None else functools.partial(_main, main), **kwargs)
+    main = main if request is None else functools.partial(_main, main)
+    return original(cfg, main, *args, **kwargs)
 
 
 def _main(main: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Bring the hook along to a spawned rank, which is a new process."""
-    install()
+    arrival.install()
     return main(*args, **kwargs)
 
 
@@ -75,7 +79,7 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
 
 def _hook_for(trainer: Any) -> TrainHook | None:
     try:
-        request = read_request(trainer.cfg)
+        request = read_request(compat.config_of(trainer))
         if request is None:
             return None
         from .hook import hook_for  # a run with the flag off never loads the recorder

@@ -19,6 +19,7 @@ from ..._leaks.passes import Inputs, Runner
 from ..._leaks.search import FUTURE, PADDING, Leak, find_leaks
 from ..._leaks.study import one_line
 from ..guarded import replaced
+from . import compat
 
 # The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.
 _DECODER_INPUT = "prev_output_tokens"
@@ -66,7 +67,7 @@ class ModelCall:
     def _prepare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
         if self._call is None:
-            self._sample = prepared[0]
+            self._sample = compat.prepared_batch(prepared)
         return prepared
 
     def _noting(self, module: nn.Module) -> Any:
@@ -148,7 +149,7 @@ def _pad_index(task: Any, is_source: bool) -> int | None:
 
 
 def _is_on(trainer: Any, option: str) -> bool:
-    return str(getattr(trainer.cfg.task, option, False)).lower() == "true"
+    return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
 
 
 def _is_fairseqs_own(leak: Leak) -> bool:

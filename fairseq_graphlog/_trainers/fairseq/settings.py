@@ -9,6 +9,7 @@ from fairseq.optim import FP16Optimizer
 
 from ..._capture.settings import Settings
 from ..optimizers import Groups, trusted_optimizers
+from . import compat
 from .mixin import named_inputs
 
 
@@ -25,7 +26,7 @@ def step_settings(trainer: Any, sample: Any, overflow_is_fatal: bool = False) ->
 
 
 def _optimizers(trainer: Any) -> Callable[[], Sequence[Any]] | None:
-    if trainer.is_fsdp:  # it holds flat shards
+    if compat.is_sharded(trainer):  # it holds flat shards
         return None
     optimizer = trainer.optimizer
     if isinstance(optimizer, FP16Optimizer):  # its groups hold fp32 copies of these

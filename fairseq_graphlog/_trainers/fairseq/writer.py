@@ -10,12 +10,17 @@ from typing import Any, Iterator
 from fairseq.logging import progress_bar
 
 from ..destinations import Destination, TensorBoardRun, WandbRun, new_writer
+from . import compat
 
 _RUN = "train"
 
 
-def logdir_of(cfg: Any) -> str:
-    logdir = cfg.common.tensorboard_logdir or os.path.join(cfg.checkpoint.save_dir, "tensorboard")
+def logdir_of(cfg: Any, expand_home: bool = False) -> str:
+    """In training a `~` is left as it is, as fairseq leaves it for the scalars and checkpoints."""
+    save_dir = compat.setting(cfg, "checkpoint.save_dir")
+    default = os.path.join("checkpoints" if save_dir is None else save_dir, "tensorboard")
+    logdir = compat.setting(cfg, "common.tensorboard_logdir") or default
+    logdir = os.path.expanduser(logdir) if expand_home else logdir
     # Hydra changes the working folder.
     return str(logdir if "://" in logdir else os.path.abspath(logdir))
 
@@ -23,9 +28,11 @@ def logdir_of(cfg: Any) -> str:
 def training_destinations(cfg: Any) -> list[Destination]:
     logdir = logdir_of(cfg)
     folder = os.path.join(logdir, _RUN)
-    writer = _SharedWriter(logdir, folder).opened if cfg.common.tensorboard_logdir else None
+    has_scalars = compat.setting(cfg, "common.tensorboard_logdir")
+    writer = _SharedWriter(logdir, folder).opened if has_scalars else None
     destinations: list[Destination] = [TensorBoardRun(folder, logdir, writer)]
-    if cfg.common.wandb_project and progress_bar.wandb is not None:  # fairseq warns if it is None
+    # fairseq warns if wandb is not installed.
+    if compat.setting(cfg, "common.wandb_project") and progress_bar.wandb is not None:
         destinations.append(WandbRun(lambda: progress_bar.wandb.run))
     return destinations
 

@@ -1,0 +1,66 @@
+"""Reads the training command that `fairseq-graphlog check` is put in front of."""
+
+from __future__ import annotations
+
+import os
+from pathlib import PurePath
+from typing import NamedTuple
+
+# Whether each takes hydra's arguments.
+_PROGRAMS = {
+    "fairseq-train": False,
+    "fairseq_cli.train": False,
+    "fairseq-hydra-train": True,
+    "fairseq_cli.hydra_train": True,
+}
+_OUR_PROGRAMS = ("fairseq-graphlog", "fairseq_graphlog")
+_HYDRA_FLAGS = ("--config-dir", "--config-name", "--config-path", "-cd", "-cn", "-cp")
+_MULTIRUN = ("-m", "--multirun")
+
+
+class Command(NamedTuple):
+    """The arguments that fairseq gets."""
+
+    is_hydra: bool
+    arguments: list[str]
+
+    @property
+    def names_architecture(self) -> bool:
+        return any(
+            word.partition("=")[0] == "--arch" or word[:2] == "-a" for word in self.arguments
+        )
+
+
+def read_command(words: list[str]) -> Command:
+    """Drop the program and any launcher before it, and tell whether the rest is for hydra."""
+    if words and not words[0].startswith("-"):  # else they are all fairseq's options and values
+        for position, word in enumerate(words):
+            name, rest = _program_name(word), words[position + 1 :]
+            if name in _OUR_PROGRAMS and rest[:1] == ["train"]:
+                return Command(False, rest[1:])
+            if name in _PROGRAMS and not os.path.isdir(word):
+                return Command(_PROGRAMS[name], rest)
+    flags = {word.partition("=")[0] for word in words if word.startswith("-")} - {*_MULTIRUN}
+    has_overrides = not flags and any("=" in word for word in words)
+    return Command(has_overrides or not flags.isdisjoint(_HYDRA_FLAGS), words)
+
+
+def as_one_hydra_job(arguments: list[str]) -> list[str]:
+    """Run one job here, never through a launcher, and keep the last job's saved config."""
+    from hydra.conf import HydraConf
+
+    ours = ["hydra.output_subdir=null", *["hydra.mode=RUN"] * hasattr(HydraConf, "mode")]
+    replaced_keys = tuple(f"{each.partition('=')[0]}=" for each in ours)
+    words = [x for x in arguments if x not in _MULTIRUN and not x.startswith(replaced_keys)]
+    # Hydra's parser wants all overrides in one row.
+    is_override = ("=" in word and not word.startswith("-") for word in words)
+    first = next((position for position, it_is in enumerate(is_override) if it_is), len(words))
+    return [*words[:first], *ours, *words[first:]]
+
+
+def _program_name(word: str) -> str:
+    """Return a program's name without its folder, and a script's as that of its module."""
+    path = PurePath(word)
+    if "=" in word:
+        return ""
+    return f"{path.parent.name}.{path.stem}" if path.suffix == ".py" else path.name

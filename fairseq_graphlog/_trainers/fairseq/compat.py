@@ -1,0 +1,136 @@
+"""What differs between the versions of fairseq, from 0.10.2 on.
+
+Snapshots all call themselves 1.0.0a0, and forks keep their origin's number, so each function asks
+what the installed fairseq has. This file imports on any fairseq, also on one that is too old.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib.util
+from dataclasses import Field
+from typing import Any, Sequence
+
+from ..._data.errors import InputError
+
+# What the hooks wrap or call outside their guards. fairseq 0.9 has neither of the first two.
+_REQUIRED = (
+    "trainer:NanDetector",
+    "distributed_utils:call_main",
+    "distributed_utils:is_master",
+    "trainer:Trainer.train_step",
+    "trainer:Trainer.get_model",
+    "trainer:Trainer.get_num_updates",
+    "trainer:Trainer._log_oom",
+    "tasks:FairseqTask.train_step",
+)
+# The rate at which training ends had the first name until December 2020.
+NEVER_STOP_FOR_RATE = {"min_lr": -1.0, "stop_min_lr": -1.0}
+
+
+def require_support() -> None:
+    """Raise InputError if this fairseq lacks something that we hook."""
+    for each in _REQUIRED:
+        if find(each) is None:
+            raise InputError(
+                f"this fairseq has no fairseq.{each.replace(':', '.')}, "
+                "and fairseq_graphlog needs one that is like 0.10.2 or later"
+            )
+
+
+def find(path: str) -> Any:
+    """Return `module:name` of the package fairseq, or None if this version does not have it."""
+    module, _, names = path.partition(":")
+    try:
+        found = importlib.import_module(f"fairseq.{module}")
+        return functools.reduce(getattr, names.split("."), found)
+    except (ImportError, AttributeError):
+        return None
+
+
+def config_of(trainer: Any) -> Any:
+    return trainer.cfg if hasattr(trainer, "cfg") else trainer.args
+
+
+def whole_config(common: Any) -> Any:
+    """Return the settings that a `common` group is a part of."""
+    return common._get_root() if hasattr(type(common), "_get_root") else common
+
+
+def group(cfg: Any, name: str) -> Any:
+    """Return a group of settings, such as `common`. In 0.10, one Namespace holds them all."""
+    return cfg if isinstance(cfg, argparse.Namespace) else getattr(cfg, name, None)
+
+
+def setting(cfg: Any, path: str) -> Any:
+    """Return `group.name`, or None if this version or this command has no such setting."""
+    group_name, _, name = path.partition(".")
+    return getattr(group(cfg, group_name), name, None)
+
+
+def names_in(settings: Any) -> list[str]:
+    return list(vars(settings) if isinstance(settings, argparse.Namespace) else settings)
+
+
+def hydra_entry_point() -> Any:
+    if importlib.util.find_spec("fairseq_cli.hydra_train") is None:
+        raise InputError("these are arguments for fairseq-hydra-train, which this fairseq lacks")
+    return importlib.import_module("fairseq_cli.hydra_train").cli_main
+
+
+def is_sharded(trainer: Any) -> bool:
+    """`Trainer.is_fsdp` came months after the backend."""
+    return setting(config_of(trainer), "distributed_training.ddp_backend") == "fully_sharded"
+
+
+def prepared_batch(result: Any) -> Any:
+    """Since 2021, `Trainer._prepare_sample` returns the batch with whether it is a dummy."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], bool)
+    return result[0] if is_pair else result
+
+
+def add_common_options(fields: Sequence[Field[Any]]) -> None:
+    """Give fairseq's commands these options. A `bool` is a switch, and any other takes text."""
+    if find("dataclass.configs:CommonConfig") is None:
+        _add_to_parsers(fields)
+    else:
+        _add_to_common_config(fields)
+
+
+def _add_to_parsers(fields: Sequence[Field[Any]]) -> None:
+    # `get_parser` is running already when it imports a --user-dir. This is called right after it,
+    # by each command that runs a model.
+    from fairseq import options
+
+    original = options.add_dataset_args
+
+    @functools.wraps(original)
+    def add_dataset_args(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        for field in fields:
+            flag = "--" + field.name.replace("_", "-")
+            action = "store_true" if field.type is bool else "store"
+            with contextlib.suppress(argparse.ArgumentError):  # this parser has it already
+                parser.add_argument(flag, action=action, help=field.metadata["help"])
+        return original(parser, *args, **kwargs)
+
+    options.add_dataset_args = add_dataset_args
+
+
+def _add_to_common_config(fields: Sequence[Field[Any]]) -> None:
+    from fairseq.dataclass.configs import CommonConfig, FairseqConfig
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import OmegaConf
+
+    for field in fields:
+        CommonConfig.__dataclass_fields__[field.name] = field
+        CommonConfig.__annotations__[field.name] = field.type
+        setattr(CommonConfig, field.name, field.default)
+    # Hydra took its copies of these configs before they had the fields.
+    store = ConfigStore.instance()
+    for entry in list(store.repo.values()):
+        if not isinstance(entry, dict):
+            kind = OmegaConf.get_type(entry.node)
+            if kind in (FairseqConfig, CommonConfig):
+                store.store(entry.name, kind, package=entry.package, provider=entry.provider)
