@@ -13,9 +13,9 @@ setup(
     # hydra_plugins is a namespace that other packages share, so it has no __init__.py.
     packages=[*find_packages(include=["fairseq_graphlog*"]), "hydra_plugins"],
     package_data={"fairseq_graphlog": ["py.typed", "_reports/page/*.*"]},
-    install_requires=["torch>=1.13", "tensorboardX>=2.5"],
+    install_requires=["torch>=1.13", "tensorboardX>=2.6.1"],
     extras_require={
-        "fairseq": ["fairseq>=0.12.2", "omegaconf"],
+        "fairseq": ["fairseq>=0.10.2", "omegaconf"],
         "lightning": ["lightning>=2.0"],
         "transformers": ["transformers[torch]>=4.40"],
         "wandb": ["wandb>=0.16"],
