@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import NamedTuple
 
 from .._data.graph import Edge, format_shape
@@ -13,6 +15,12 @@ from .scopes.stack import CallStack
 from .tensors import shape_of, short_name
 
 _MAX_MESSAGE = 300
+_STALE = re.compile(
+    r"modified by an inplace operation.* is at version (\d+); expected version (\d+)"
+)
+# An accelerator's queue runs behind Python. Its libraries fail too once a kernel has, with no hint.
+_MAY_BE_LATE = re.compile(r"asynchronously reported|(CUDA|cuDNN) error: (?!.*(ALLOC|SUPPORTED))")
+_BLOCKING_SETTING = re.compile(r"consider passing (\w+)=(\d+)")
 
 
 class _Raised(NamedTuple):
@@ -29,6 +37,7 @@ class FailureWatch:
 
     def __init__(self, recording: Recording, producers: Producers, autograd: AutogradWatch) -> None:
         self._nodes = recording.nodes
+        self._seen = recording.observations
         self._producers = producers
         self._autograd = autograd
         self._last: _Raised | None = None
@@ -36,7 +45,10 @@ class FailureWatch:
     def note(self, started: Started, arguments: str, error: Exception) -> None:
         op, place, tensors, edges, *_ = started
         node = None
-        if not op.is_backward or self._autograd.last_reached is None:
+        is_backward = op.is_backward or (op.is_autograd_grad and _stale_versions(error))
+        if is_backward and self._autograd.last_reached is not None:
+            tensors = []
+        else:
             node = RecordedNode(op.name, inputs=tuple(dict.fromkeys(edges)))
             node.source, node.location = place.source()
             node.arguments = arguments
@@ -64,6 +76,8 @@ class FailureWatch:
         index = self._autograd.last_reached if in_backward else len(nodes) - 1
         assert index is not None
         operands = raised.operands if raised else []
+        self._seen.stale_versions = _stale_versions(error)
+        self._seen.blocking_setting = _blocking_setting(error)
         return Failure(
             index,
             _first_line(error),
@@ -86,6 +100,21 @@ def _causes(error: BaseException) -> list[tuple[int, str]]:
     return causes
 
 
+def _stale_versions(error: Exception) -> tuple[int, int] | None:
+    found = _STALE.search(str(error))
+    return (int(found[2]), int(found[1])) if found else None
+
+
+def _blocking_setting(error: Exception) -> str:
+    """Return the setting that would raise a device's error at its op, if it may have come late."""
+    text = str(error)
+    if "out of memory" in text or not _MAY_BE_LATE.search(text):
+        return ""
+    hint = _BLOCKING_SETTING.search(text)
+    name, value = hint.groups() if hint else ("CUDA_LAUNCH_BLOCKING", "1")
+    return "" if os.environ.get(name) == value else f"{name}={value}"
+
+
 def _operand(source: RecordedNode, text: str, device: str) -> str:
     return f"{source.name} {text} on {device}".lstrip()
 
@@ -94,4 +123,5 @@ def _first_line(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
     # TorchScript puts the cause last. Printed tensors would put values into the graph.
     line = lines[-1] if "TorchScript" in lines[0] else lines[0]
-    return f"{type(error).__name__}: {line.partition('tensor(')[0][:_MAX_MESSAGE]}".rstrip(": ")
+    line = line.partition("tensor(")[0].partition(" Hint: enable anomaly detection")[0]
+    return f"{type(error).__name__}: {line[:_MAX_MESSAGE]}".rstrip(": ")

@@ -6,6 +6,7 @@ from typing import Callable, Iterable
 
 from .._data.findings import Diagnosis
 from .._data.recording import Recording
+from .._log import logger
 from . import (
     broadcast,
     discarded,
@@ -40,5 +41,21 @@ CHECKS: tuple[Check, ...] = (
 )
 
 
-def diagnose(recording: Recording) -> list[Diagnosis]:
-    return [diagnosis for check in CHECKS for diagnosis in check(recording)]
+def diagnose(recording: Recording, notes: list[str] | None = None) -> list[Diagnosis]:
+    """Run every check. One that raises is left out, with a warning and a line in `notes`."""
+    diagnoses: list[Diagnosis] = []
+    for check in CHECKS:
+        try:
+            diagnoses += list(check(recording))
+        except Exception as fault:  # noqa: BLE001 - the graph and the other findings still hold
+            name = _name(check)
+            logger.warning("the check `%s` failed (%r), and is left out", name, fault)
+            logger.debug("the fault's traceback", exc_info=True)
+            if notes is not None:
+                notes.append(f"The check `{name}` failed, and is left out.")
+    return diagnoses
+
+
+def _name(check: Check) -> str:
+    """Name a check after its file, which is named after its kind of finding."""
+    return str(getattr(check, "__module__", "")).rpartition(".")[2].replace("_", " ")

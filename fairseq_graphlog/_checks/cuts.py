@@ -9,6 +9,7 @@ from .._data.graph import Kind, Status
 from .._data.recording import RecordedNode, Recording, Role
 from .._data.usage import no_grad_stops, parameter_usage, passes_gradient
 from .._data.walk import upstream_of
+from .._data.work import Work
 
 _NOWHERE = -1  # autograd had a path, yet no gradient came down it
 
@@ -44,7 +45,7 @@ def was_for_skipped_layers(recording: Recording, cut: Cut) -> bool:
 
 
 def _cuts(recording: Recording) -> list[Cut | None]:
-    nodes, consumers = recording.nodes, recording.consumers
+    nodes, work = recording.nodes, Work(recording)
     stops = no_grad_stops(recording)
     losses = {index for index, _ in recording.losses}
     useful = upstream_of(nodes, losses)
@@ -54,7 +55,9 @@ def _cuts(recording: Recording) -> list[Cut | None]:
         if index in losses or not (passes_gradient(node) or node.kind is Kind.PARAMETER):
             continue
         found = []
-        for reader in consumers[index]:
+        is_weight = node.kind is Kind.PARAMETER
+        readers = work.readers_of(index) if is_weight else recording.consumers[index]
+        for reader in readers:
             if not passes_gradient(nodes[reader]):
                 found += [Cut(stops.get(reader, reader), True)] * (reader in useful)
             elif (cut := cuts[reader]) is not None:
@@ -62,8 +65,8 @@ def _cuts(recording: Recording) -> list[Cut | None]:
             elif reader in useful:
                 hides_cut = nodes[reader].block is not None or is_closed(nodes[reader])
                 found.append(Cut(reader if hides_cut else _NOWHERE, True))
-        if not found and node.kind is Kind.PARAMETER:
-            found = [Cut(stops.get(each, each), False) for each in consumers[index]]
+        if not found and is_weight:
+            found = [Cut(stops.get(each, each), False) for each in readers]
         best = max(found, key=lambda cut: _blame(recording, cut), default=Cut(index, False))
         cuts[index] = None if best.node == _NOWHERE else best
     return cuts

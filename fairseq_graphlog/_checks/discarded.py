@@ -37,6 +37,9 @@ def _remarks(recording: Recording) -> Iterator[Remark]:
             continue
         # Anything but a bare op is a slip only if its result could have taken its input's place.
         is_bare = not (dropped.variable or dropped.was_returned)
+        # A function that returns a detached value, as a meter does, is called for what it notes.
+        if dropped.was_returned and nodes[kept].tracked and not nodes[dropped.node].tracked:
+            continue
         if is_bare or _could_replace(recording, dropped.node, kept):
             yield _remark(recording, dropped)
 
@@ -51,7 +54,8 @@ def _remark(recording: Recording, dropped: Dropped) -> Remark:
     place = culprit(recording, dropped.node, in_backward=False)
     place = place._replace(source=dropped.source, location=dropped.location)
     if dropped.variable:
-        fate, mend = f"goes into `{dropped.variable}`, which is never read,", "Go on with that"
+        fate = f"goes into `{dropped.variable}`, which is never read,"
+        mend = f"Did you mean to use `{dropped.variable}`?"
     else:
         fate, mend = "is thrown away,", "Assign the result"
     message = f"the result of {place.text} {fate} while its input goes on unchanged. {mend}"

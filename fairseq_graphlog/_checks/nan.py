@@ -7,7 +7,9 @@ from typing import Iterable, Iterator, NamedTuple
 from .._data.findings import Diagnosis
 from .._data.graph import Kind
 from .._data.recording import Condition, Recording, Role
+from .._data.usage import passes_gradient
 from .._data.walk import parameters_of
+from . import ops
 from .divergence import divergence, input_size
 from .wording import Culprit, culprit, diagnosis
 
@@ -18,6 +20,7 @@ _FILLS = frozenset(
     {"masked_fill", "masked_fill_", "fill", "fill_", "index_fill", "index_fill_", "fill_diagonal_"}
     | {"full", "full_like", "new_full"}
 )
+_HAND_ON = ops.SUMS | ops.names("cat concat stack hstack vstack")
 
 
 class _Origin(NamedTuple):
@@ -138,7 +141,11 @@ def _sizes(recording: Recording, index: int) -> str:
 
 def _in_backward(recording: Recording, condition: Condition) -> _Origin:
     nodes = recording.nodes
-    index = _first_in_backward(recording, condition)
+    weights = (i for i, node in enumerate(nodes) if node.kind is Kind.PARAMETER)
+    victims = [index for index in weights if (nodes[index].gradient or 0) >= condition]
+    index = _spoiler_of_gradient(recording, victims, condition)
+    if index is None:
+        index = next((op.node for op in recording.backward_ops if op.produced >= condition), None)
     if index is None:  # it arose inside a checkpoint, whose weights get their gradients unseen
         spoiled = {i for i, node in enumerate(nodes) if (node.gradient or 0) >= condition}
         readers = (i for i, node in enumerate(nodes) if any(s in spoiled for s, _ in node.inputs))
@@ -149,26 +156,45 @@ def _in_backward(recording: Recording, condition: Condition) -> _Origin:
         return _in_forward(recording, masked, condition)
     place = culprit(recording, index)
     message = f"{place.text} made {_WORDS[condition]} from clean gradients in the backward pass"
-    if condition is Condition.NAN and _follows_an_infinity(recording, index):
-        losses = (loss for loss, _ in recording.losses)
-        infinity = _first_spoiled(recording, losses, Condition.INFINITE)
-        if infinity is None:
-            infinity = _first_in_backward(recording, Condition.INFINITE)
-        if infinity is not None:
-            maker = culprit(recording, infinity).text
-            message = f"{place.text} made a NaN in the backward pass, from the infinity of {maker}"
-            return _Origin(
-                index, place, message + _sizes(recording, infinity), condition, True, True
-            )
+    if condition is Condition.NAN:
+        steep = _spoiler_of_gradient(recording, [index], Condition.INFINITE)
+        if steep is not None:
+            return _from_infinity(recording, steep, place)
     return _Origin(index, place, message + _sizes(recording, index), condition, in_backward=True)
 
 
-def _first_in_backward(recording: Recording, condition: Condition) -> int | None:
-    return next((op.node for op in recording.backward_ops if op.produced >= condition), None)
-
-
-def _follows_an_infinity(recording: Recording, index: int) -> bool:
-    readers = set(recording.consumers[index])
-    return any(
-        op.node in readers and op.produced is Condition.INFINITE for op in recording.backward_ops
+def _from_infinity(recording: Recording, steep: int, bystander: Culprit) -> _Origin:
+    """Blame the op whose derivative was infinite, or the one that made the loss so before that."""
+    losses = (loss for loss, _ in recording.losses)
+    maker = _first_spoiled(recording, losses, Condition.INFINITE)
+    if maker is None or recording.nodes[maker].kind is not Kind.OP:
+        index, what = steep, "has an infinite derivative"
+    else:
+        index, what = maker, "made an infinity in the forward pass"
+    place = culprit(recording, index, in_backward=index == steep)
+    message = (
+        f"{place.text} {what}{_sizes(recording, index)}, which becomes a NaN"
+        f" in the backward pass of {bystander.text}"
     )
+    return _Origin(index, place, message, Condition.INFINITE, in_backward=True)
+
+
+def _spoiler_of_gradient(
+    recording: Recording, victims: Iterable[int], condition: Condition
+) -> int | None:
+    """Follow spoiled gradients from these nodes towards the loss, to the first op that gave one."""
+    worst: dict[int, Condition] = {}
+    for op in recording.backward_ops:
+        worst[op.node] = max(op.produced, worst.get(op.node, Condition.ZERO))
+    reached: set[int] = set()
+    pending = list(victims)
+    while pending:
+        for reader in recording.consumers[pending.pop()]:
+            node = recording.nodes[reader]
+            # Views and sums hand on the gradient that they get, or parts of it, unmeasured.
+            may_pass = node.op in _HAND_ON or worst.get(reader, condition) >= condition
+            if may_pass and reader not in reached and passes_gradient(node):
+                reached.add(reader)
+                pending.append(reader)
+    spoilers = (op.node for op in recording.backward_ops if op.produced >= condition)
+    return next((index for index in spoilers if index in reached), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Iterator
 
 from .._data.findings import INFO, Diagnosis
@@ -11,15 +12,32 @@ from .cuts import Cut, is_closed, starved_by_cut, was_for_skipped_layers
 from .wording import Blame, by_line
 
 _UNCUT = "Remove the cut, or freeze these weights"
+_WAITING = "They have an optimizer of their own, which took no step here, so that may be meant"
 
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
-    blamed = [
-        _blame(recording, cut, parameters)
-        for cut, parameters in starved_by_cut(recording).items()
-        if not was_for_skipped_layers(recording, cut)
-    ]
+    blamed = []
+    waiting = recording.observations.waiting
+    for cuts in _by_cause(recording):
+        first, *others = sorted(cuts, key=lambda cut: (not cut.reaches_loss, cut.node))
+        starved = [index for parameters in cuts.values() for index in parameters]
+        blame = _blame(recording, first, starved)._replace(further_causes=[e.node for e in others])
+        if due := [index for index in starved if index not in waiting]:
+            blamed.append(blame._replace(victims=due))
+        if spared := [index for index in starved if index in waiting]:
+            blamed.append(blame._replace(victims=spared, mend=_WAITING, level=INFO))
     return by_line(recording, "no gradient", "no gradient reaches {}", blamed)
+
+
+def _by_cause(recording: Recording) -> list[dict[Cut, list[int]]]:
+    """Put the cuts of one no_grad block together. Any other cut stands alone."""
+    blocks = recording.observations.no_grad_blocks
+    causes: dict[object, dict[Cut, list[int]]] = collections.defaultdict(dict)
+    for cut, parameters in starved_by_cut(recording).items():
+        if not was_for_skipped_layers(recording, cut):
+            is_off = is_under_no_grad(recording.nodes[cut.node])
+            causes[blocks.get(cut.node, cut) if is_off else cut][cut] = parameters
+    return list(causes.values())
 
 
 def _blame(recording: Recording, cut: Cut, parameters: list[int]) -> Blame:

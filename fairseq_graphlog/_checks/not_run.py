@@ -7,7 +7,7 @@ from typing import Iterator
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Kind, Status
 from .._data.recording import Recording
-from .._data.usage import parameter_usage
+from .._data.usage import modules_that_ran, parameter_usage
 from .cuts import starved_by_cut, was_for_skipped_layers
 from .wording import Culprit, diagnosis, name_owners, shortened
 
@@ -17,10 +17,10 @@ _MAX_LAYERS = 3
 def check(recording: Recording) -> Iterator[Diagnosis]:
     if not recording.is_whole_step:
         return
-    nodes = recording.nodes
+    nodes, usage = recording.nodes, parameter_usage(recording)
     unused = [
         index
-        for index, use in parameter_usage(recording).items()
+        for index, use in usage.items()
         if use is Status.NOT_RUN and nodes[index].tracked and nodes[index].gradient is None
     ]
     for cut, parameters in starved_by_cut(recording).items():
@@ -29,13 +29,13 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
     if not unused:
         return
     unused.sort()
-    ran = recording.modules_run
-    spare = [i for i in unused if nodes[i].module in ran and not recording.consumers[i]]
+    ran = modules_that_ran(recording, usage)
+    spare = [i for i in unused if nodes[i].module in ran and usage[i] is Status.NOT_RUN]
     idle = sorted({*unused} - {*spare})
     total = sum(node.kind is Kind.PARAMETER and node.tracked for node in nodes)
     verb = "were" if unused[1:] else "was"
     message = f"{len(unused):,} of the {total:,} trainable parameters {verb} not used in this step"
-    owners = name_owners(recording, idle) if idle else []
+    owners = name_owners(recording, idle, usage) if idle else []
     if idle:
         first = [_with_weights(recording, each, idle) for each in owners[:_MAX_LAYERS]]
         message += f": {shortened(first + owners[_MAX_LAYERS:], _MAX_LAYERS)}"

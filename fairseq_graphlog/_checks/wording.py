@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .._data.findings import WARNING, Diagnosis, Finding
-from .._data.graph import Kind, lineage
+from .._data.graph import Kind, Status, lineage
 from .._data.recording import RecordedNode, Recording, Role
+from .._data.usage import parameter_usage
 
 _MAX_LISTED = 3
 _MAX_WIDTH = 70  # characters of a list of names
@@ -37,6 +38,7 @@ class Blame(NamedTuple):
     reason: str
     mend: str
     level: str = WARNING
+    further_causes: Sequence[int] = ()  # ops that do the same, and that the message leaves out
 
 
 class Remark(NamedTuple):
@@ -100,16 +102,17 @@ def by_line(
         groups[blame.reason, blame.mend, blame.level, place.op, place.location].append(
             (place, blame)
         )
+    usage = parameter_usage(recording) if groups else {}
     for (reason, mend, level, _, _), group in groups.items():
         first, *others = dict.fromkeys(place for place, _ in group)
         victims = sorted(index for _, blame in group for index in blame.victims)
-        owners = [name or "the whole model" for name in name_owners(recording, victims)]
+        owners = [name or "the whole model" for name in name_owners(recording, victims, usage)]
         message = f"{effect.format(shortened(owners))}: {reason} {first.text}"
         if others:
             listed = ", ".join(each.module for each in others)
             is_short = len(listed) <= _MAX_WIDTH // 2
             message += f", and likewise in {listed if is_short else _more_modules(len(others))}"
-        causes = [blame.node for _, blame in group]
+        causes = [index for _, blame in group for index in (blame.node, *blame.further_causes)]
         yield diagnosis(
             recording,
             kind,
@@ -140,15 +143,18 @@ def _more_modules(count: int) -> str:
     return f"{count:,} more module{'s' * (count > 1)}"
 
 
-def name_owners(recording: Recording, parameters: Sequence[int]) -> list[str]:
-    """Name the largest modules whose trained parameters are all among these."""
-    chosen = set(parameters)
+def name_owners(
+    recording: Recording, parameters: Sequence[int], usage: Mapping[int, Status] | None = None
+) -> list[str]:
+    """Name the largest modules whose parameters are all among these, or else were not used."""
+    chosen, usage = set(parameters), usage or parameter_usage(recording)
+    are_unused = usage.get(parameters[0]) is Status.NOT_RUN
     mixed = {
         module
-        for index, node in enumerate(recording.nodes)
-        if node.kind is Kind.PARAMETER and node.tracked and index not in chosen
-        if recording.consumers[index] or not recording.consumers[parameters[0]]
-        for module in lineage(node.module or "")
+        for index, use in usage.items()
+        if index not in chosen
+        if use is not Status.NOT_RUN or (are_unused and recording.nodes[index].tracked)
+        for module in lineage(recording.nodes[index].module or "")
     }
     names = []
     for index in parameters:

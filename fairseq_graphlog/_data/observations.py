@@ -34,12 +34,21 @@ class Kept(NamedTuple):
     is_buffer: bool
 
 
+class Overwrite(NamedTuple):
+    """The write in place that changed a tensor which the backward pass needed."""
+
+    node: int | None  # None for an optimizer's step
+    source: str = ""  # these two are of the call of `step`
+    location: str = ""
+
+
 @dataclass
 class Observations:
-    """Each group of fields is filled by one probe."""
+    """Each group of fields is filled by one probe, or the file that it names."""
 
     # probes/optimizers.py
     updated: set[int] = field(default_factory=set)  # weights that are known to take a step
+    waiting: set[int] = field(default_factory=set)  # their optimizer left the step to another
     unheld: list[Unheld] = field(default_factory=list)
     may_miss_optimizers: bool = False
 
@@ -56,6 +65,16 @@ class Observations:
 
     # probes/history.py
     kept: list[Kept] = field(default_factory=list)
+
+    # probes/no_grad.py: for an op that reads a trained value, the first such op of its block
+    no_grad_blocks: dict[int, int] = field(default_factory=dict)
+
+    # failures.py, from torch's error
+    stale_versions: tuple[int, int] | None = None  # of a saved tensor: as saved, and as found
+    blocking_setting: str = ""  # set if a device reported the error late; it would prevent that
+
+    # probes/overwrites.py
+    overwrite: Overwrite | None = None
 
     # probes/axes.py
     softmax_axes: dict[int, int] = field(default_factory=dict)  # the last one is -1

@@ -15,7 +15,9 @@ from .naming import name_nodes
 from .status import colour
 
 
-def build_graph(recording: Recording, diagnoses: Sequence[Diagnosis] = ()) -> GraphData:
+def build_graph(
+    recording: Recording, diagnoses: Sequence[Diagnosis] = (), notes: Sequence[str] = ()
+) -> GraphData:
     draft = recording.draft()
     colour(draft, recording, diagnoses)
     collapse_generation(draft)
@@ -32,5 +34,5 @@ def build_graph(recording: Recording, diagnoses: Sequence[Diagnosis] = ()) -> Gr
         tuple(each.finding for each in diagnoses),
         recording.cut_short_at,
         dict(recording.metrics),
-        tuple(recording.notes),
+        (*recording.notes, *notes),
     )

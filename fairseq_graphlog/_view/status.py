@@ -8,7 +8,7 @@ from typing import Sequence
 from .._data.findings import WARNING, Diagnosis
 from .._data.graph import Kind, Status, lineage
 from .._data.recording import Recording, Role
-from .._data.usage import parameter_usage
+from .._data.usage import modules_that_ran, parameter_usage
 from .._data.walk import parameters_of
 
 # The kinds of warning that have a colour of their own: that of their causes, and of their victims.
@@ -22,7 +22,8 @@ _COLOURS = {
 
 def colour(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis]) -> None:
     nodes = draft.nodes
-    for index, status in parameter_usage(recording).items():
+    usage = parameter_usage(recording)
+    for index, status in usage.items():
         nodes[index].status = status
     for number, (finding, causes, victims) in enumerate(diagnoses):
         for index in causes:
@@ -32,15 +33,14 @@ def colour(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis
             for index in indices:
                 if shade is not None and shade.rank > nodes[index].status.rank:
                     nodes[index].status = shade
-    _spread(draft)
+    _spread(draft, modules_that_ran(recording, usage))
 
 
-def _spread(recording: Recording) -> None:
+def _spread(recording: Recording, ran: set[str]) -> None:
     """Pass each parameter's status on to its modules, and theirs to their ops."""
     nodes = recording.nodes
     # The statuses of the used parameters under each module.
     held: dict[str, set[Status]] = collections.defaultdict(set)
-    ran = set(recording.modules_run)
     for node in nodes:
         if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:
             for module in lineage(node.module or ""):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, lineage
+from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, Status, lineage
 from .._data.metrics import Merge
 
 
@@ -59,16 +59,28 @@ def add_up(graph: GraphData) -> Breakdown:
             (outside if info.is_companion else modules[name.rpartition(".")[0]]).add(modules[name])
     model = modules[""]
     summed = {name: model.metrics[name] + outside.metrics[name] for name in zeros}
-    tied_to = _ties(graph)
+    tied_to, crashed = _ties(graph), _crashed(graph)
     for name, info in graph.modules.items():
         totals = modules[name]
         totals.metrics.update(info.metrics)
         for metric in info.unmeasured:
             totals.metrics.pop(metric, None)
         totals.tied_to = tuple(tied_to.get(name, ()))
-        if info.output_shape is not None:  # else it was never called, as a list of layers is not
+        # A module that was never called, as a list of layers is not, keeps its last op's shape.
+        if info.output_shape is not None or name in crashed:
             totals.shape = info.output_shape
     return Breakdown(modules, outside, Totals(model.parameters, model.trainable, summed))
+
+
+def _crashed(graph: GraphData) -> set[str]:
+    """Return the modules that an exception of the forward pass went through."""
+    found: set[str] = set()
+    for node in graph.nodes:
+        if node.status is Status.FAILED and not node.shapes and node.module is not None:
+            scopes = (box for name, box in graph.boxes.items() if node.name.startswith(f"{name}/"))
+            for module in (node.module, *(box.module for box in scopes if box.module)):
+                found.update(lineage(module))
+    return found
 
 
 def _ties(graph: GraphData) -> dict[str, dict[str, None]]:

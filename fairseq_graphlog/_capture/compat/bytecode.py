@@ -1,12 +1,14 @@
-"""Reads from a function's bytecode what it does with the result of an expression."""
+"""Reads from a function's bytecode what becomes of a value, and which blocks it is in."""
 
 from __future__ import annotations
 
 import bisect
 import dis
 import functools
+import sys
 from enum import Enum
 from types import CodeType
+from typing import Collection, Iterator
 
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _NEVER_GO_ON = frozenset(
@@ -14,6 +16,8 @@ _NEVER_GO_ON = frozenset(
     | {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 )
 _SEE_ALL_VARIABLES = frozenset({"locals", "vars", "eval", "exec"})
+_OPEN_A_BLOCK = frozenset({"SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH"})  # up to Python 3.10
+_LEAVE_A_WITH = frozenset({"WITH_EXCEPT_START", "WITH_CLEANUP_START"})
 
 
 class Fate(Enum):
@@ -47,6 +51,57 @@ def fate_of_result(code: CodeType, offset: int) -> tuple[Fate, str]:
     return Fate.RETURNED if is_returned else Fate.USED, variable
 
 
+@functools.lru_cache(maxsize=1024)
+def with_blocks(code: CodeType, offset: int) -> frozenset[int]:
+    """Return a number for each `with` statement that the instruction at `offset` is inside."""
+    if not _protected_ranges(code):
+        return frozenset()
+    steps, _ = _instructions(code)
+    handlers = _handlers(code, offset)
+    for at in handlers:  # a handler lies inside the blocks around its own
+        handlers += [each for each in _handlers(code, steps[at].offset) if each not in handlers]
+    return frozenset(
+        at for at in handlers if any(step.opname in _LEAVE_A_WITH for step in steps[at : at + 2])
+    )
+
+
+def is_argument_of(code: CodeType, name: str, functions: Collection[str]) -> bool:
+    """Tell whether an attribute or variable is passed, as it is, to one of these functions."""
+    steps, _ = _instructions(code)
+    return any(
+        name in _arguments(code, at + 1)
+        for at, step in enumerate(steps)
+        if step.opcode in dis.hasname and step.argval in functions
+    )
+
+
+def _arguments(code: CodeType, start: int) -> list[object]:
+    """Follow the stack from a function's name to its call, and return the names left on it."""
+    names: dict[int, object] = {}  # by their height above the function
+    height = 0
+    for step in _first_branches(code, start):
+        height += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname == "PRECALL":
+            continue
+        if height <= 0 and step.opname != "EXTENDED_ARG":
+            return list(names.values()) if step.opname.startswith("CALL") else []
+        names = {level: each for level, each in names.items() if level <= height}
+        if step.opname.startswith(("LOAD_ATTR", "LOAD_FAST")):
+            names[height] = step.argval[-1] if type(step.argval) is tuple else step.argval
+        elif step.opname.startswith(("CALL", "BINARY", "UNARY")):
+            names.pop(height, None)
+    return []
+
+
+def _first_branches(code: CodeType, at: int) -> Iterator[dis.Instruction]:
+    """Yield the instructions from here on, as they run if no condition jumps."""
+    steps, offsets = _instructions(code)
+    while at < len(steps):
+        step = steps[at]
+        yield step
+        at = bisect.bisect_left(offsets, step.argval) if step.opname == "JUMP_FORWARD" else at + 1
+
+
 def _reads(code: CodeType, start: int, variable: str) -> list[int]:
     """Return the instructions that may read a variable before it is next assigned."""
     steps, offsets = _instructions(code)
@@ -57,6 +112,7 @@ def _reads(code: CodeType, start: int, variable: str) -> list[int]:
             continue
         visited.add(at)
         step = steps[at]
+        pending += _handlers(code, step.offset)
         if step.opcode in dis.haslocal:
             if step.opname == "STORE_FAST" and step.argval == variable:
                 continue
@@ -68,6 +124,23 @@ def _reads(code: CodeType, start: int, variable: str) -> list[int]:
         if step.opname not in _NEVER_GO_ON:
             pending.append(at + 1)
     return reads
+
+
+def _handlers(code: CodeType, offset: int) -> list[int]:
+    """Return the instructions at which the code may go on if the one at `offset` raises."""
+    _, offsets = _instructions(code)
+    ranges = _protected_ranges(code)
+    return [bisect.bisect_left(offsets, to) for start, end, to in ranges if start <= offset < end]
+
+
+@functools.lru_cache(maxsize=256)
+def _protected_ranges(code: CodeType) -> list[tuple[int, int, int]]:
+    """Return the start, the end and the handler of each `try` and `with`, as offsets."""
+    if sys.version_info >= (3, 11):
+        table = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+        return [(each.start, each.end, each.target) for each in table]
+    steps, _ = _instructions(code)
+    return [(s.offset + 1, s.argval, s.argval) for s in steps if s.opname in _OPEN_A_BLOCK]
 
 
 @functools.lru_cache(maxsize=256)

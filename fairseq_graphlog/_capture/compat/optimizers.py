@@ -3,53 +3,59 @@
 from __future__ import annotations
 
 import gc
-import sys
-from typing import Any, Callable
+import threading
+from typing import Any, Callable, Iterable, Iterator
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from . import private
 
-_register = getattr(sys.modules[Optimizer.__module__], "register_optimizer_step_pre_hook", None)
+# An empty method that torch calls after every `step`, for its profiler to see.
+_MARKER = "_optimizer_step_code"
+_original = getattr(Optimizer, _MARKER, None)
+_attached: dict[StepHook, None] = {}  # of all recordings
+_lock = threading.RLock()
 
 
-def before_each_step(listener: Callable[[Optimizer], None]) -> Any:
-    """Call `listener` as any optimizer begins a step, until the returned handle is removed."""
-    if _register is None:
-        return _ProfiledSteps(listener)
+class StepHook:
+    """Calls a listener after each optimizer step of this thread, from `attach` until `remove`.
 
-    def hook(optimizer: Optimizer, *_: object) -> None:
-        if not private.is_compiling():
-            listener(optimizer)
-
-    return _register(hook)
-
-
-class _ProfiledSteps:
-    """torch 1.13 has no hooks on optimizers, but each step opens a range of the profiler."""
-
-    _listeners: list[Callable[[Optimizer], None]] = []  # noqa: RUF012 - of all recordings
-    _range: Any = torch.autograd.profiler.record_function
-    _original = staticmethod(_range.__enter__)
+    torch's global optimizer hooks won't do: adding or removing one makes a step raise that is
+    walking them in another thread. And torch 1.13 has none.
+    """
 
     def __init__(self, listener: Callable[[Optimizer], None]) -> None:
-        self._listener = listener
-        self._listeners.append(listener)
-        self._range.__enter__ = _ProfiledSteps._enter
+        self.listener = listener
+        self.thread = threading.get_ident()
+
+    def attach(self) -> None:
+        with _lock:
+            _attached[self] = None
+            if _original is not None:
+                setattr(Optimizer, _MARKER, _after_step)
 
     def remove(self) -> None:
-        self._listeners.remove(self._listener)
-        if not self._listeners:
-            self._range.__enter__ = self._original
+        """May be called at any time, and more than once."""
+        with _lock:
+            _attached.pop(self, None)
+            if not _attached and getattr(Optimizer, _MARKER, None) is _after_step:
+                setattr(Optimizer, _MARKER, _original)
 
-    @staticmethod
-    def _enter(opened: Any) -> Any:
-        caller = sys._getframe(1)
-        if caller.f_globals.get("__name__") == Optimizer.__module__ and "obj" in caller.f_locals:
-            for listener in tuple(_ProfiledSteps._listeners):
-                listener(caller.f_locals["obj"])
-        return _ProfiledSteps._original(opened)
+
+def _after_step(self: Optimizer) -> None:
+    if not private.is_compiling():
+        for hook in tuple(_attached):
+            if hook.thread == threading.get_ident():
+                hook.listener(self)
+    if _original is not None:
+        _original(self)
+
+
+def held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:
+    for optimizer in optimizers:
+        for group in getattr(optimizer, "param_groups", ()):
+            yield from group["params"]
 
 
 def live_optimizers() -> list[Optimizer]:

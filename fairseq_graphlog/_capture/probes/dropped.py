@@ -6,7 +6,7 @@ A result that no op reads may well be returned, stored or tested. Only the bytec
 from __future__ import annotations
 
 from types import CodeType
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from torch import nn
 
@@ -34,6 +34,7 @@ class DroppedResults(Probe):
         super().__init__(context)
         self._callers: dict[int, _Caller | None] = {}  # by the site of a frame
         self._of_op: dict[int, _Caller | None] = {}  # by the site of a node
+        self._in_torch: dict[int, list[tuple[CodeType, int]]] = {}  # likewise
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
@@ -41,6 +42,8 @@ class DroppedResults(Probe):
     def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
         if node.site not in self._of_op and not (started.written or started.op.is_custom):
             self._of_op[node.site] = self._caller(started.place.own_code())
+            if started.place.code.is_library:
+                self._in_torch[node.site] = list(_helpers_of_torch(started.place))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
@@ -49,6 +52,9 @@ class DroppedResults(Probe):
         for index, node in enumerate(nodes):
             if index in read or not node.inputs or node.module is None or node.role is Role.EXIT:
                 continue
+            helpers = self._in_torch.get(node.site, ())
+            if any(fate_of_result(*each)[0] is not Fate.RETURNED for each in helpers):
+                continue  # it never came to the model's code, as a loss scaler's sums do not
             caller = innermost = self._of_op.get(node.site)
             while caller is not None:
                 fate, variable = fate_of_result(caller.code, caller.offset)
@@ -85,3 +91,13 @@ class DroppedResults(Probe):
                     found.add(source)
                     pending.append(source)
         return frozenset(found)
+
+
+def _helpers_of_torch(place: StackFrame) -> Iterator[tuple[CodeType, int]]:
+    """Yield torch's own calls between an op and the user's code, but for those of its layers."""
+    user = place.own_code()
+    current: StackFrame | None = place
+    while user is not None and current is not None and current is not user:
+        if current.owner is user.owner and not current.code.is_decorator:
+            yield current.code.code, current.frame.f_lasti
+        current = current.parent

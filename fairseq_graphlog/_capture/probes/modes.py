@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._data.recording import RecordedNode
+from ..compat.bytecode import is_argument_of
 from ..ops import Started, tensors_in
 from ..scopes.code import local_variables
 from ..scopes.models import Models
@@ -123,7 +124,8 @@ def _setting(kind: type[nn.Module]) -> tuple[str, str] | None:
         return _DROPOUT, "dropout"
     # Some layers, such as fairseq's, call dropout only while they train.
     code = getattr(inspect.getattr_static(kind, "forward"), "__code__", None)
-    return (_DROPOUT, "p") if code and not _DROPOUTS.isdisjoint(code.co_names) else None
+    may_drop = code and "p" in code.co_names and not _DROPOUTS.isdisjoint(code.co_names)
+    return (_DROPOUT, "p") if code and may_drop and is_argument_of(code, "p", _DROPOUTS) else None
 
 
 def _is_positive(value: object) -> bool:

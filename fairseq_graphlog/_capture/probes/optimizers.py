@@ -1,10 +1,10 @@
-"""Which of the weights that the step read are in no optimizer."""
+"""Which of the weights that the step read are in no optimizer, or in one that sat it out."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
-import threading
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from ..._data.graph import Edge, Kind
 from ..._data.observations import Unheld
 from ..._data.recording import Role
 from ..compat import private
-from ..compat.optimizers import before_each_step, live_optimizers
+from ..compat.optimizers import StepHook, held_by, live_optimizers
 from ..tensors import is_lazy, is_parameter
 from .probe import Context, Probe
 
@@ -40,9 +40,11 @@ class Optimizers(Probe):
         self._weights: dict[int, _Weight] = {}  # by node
         self._stepped: dict[int, Any] = {}
         self._trains_copies = False
-        self._thread = threading.get_ident()
-        if self.is_wanted() and context.settings.optimizers is None:
-            context.hooks.append(before_each_step(self._before_step))
+        self._read: set[int] = set()  # the ids of the weights' leaves
+        if self.is_wanted():
+            hook = StepHook(self._after_step)
+            context.hooks.append(hook)  # first, so that an interrupt cannot leave it attached
+            hook.attach()
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
@@ -51,6 +53,7 @@ class Optimizers(Probe):
         node = self.context.recording.nodes[edge[0]]
         if node.tracked and node.kind is Kind.CONSTANT:  # as parameters are, until they get names
             leaves = _leaves(tensor)
+            self._read.update(map(id, leaves))
             self._weights[edge[0]] = _Weight(
                 id(tensor), leaves, is_parameter(tensor), _stamp(leaves)
             )
@@ -58,9 +61,12 @@ class Optimizers(Probe):
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, named = self.context.recording, self.context.settings.optimizers
         optimizers = list(named() if named else self._stepped.values())
-        if not optimizers or not recording.is_whole_step:
+        if not recording.is_whole_step:
             return
         seen = recording.observations
+        seen.waiting = self._waiting(optimizers if named else None)
+        if not optimizers:
+            return
         shards = {index for slot, index in self.context.slot_nodes.items() if slot.is_sharded}
         unheld = {} if self._trains_copies or shards else self._without(self._weights, optimizers)
         seen.updated = shards | (self._weights.keys() - unheld.keys())
@@ -73,23 +79,48 @@ class Optimizers(Probe):
                     is_derived = id(weight.leaves[0]) != weight.identity
                     seen.unheld.append(Unheld(index, name, is_derived))
 
-    def _before_step(self, optimizer: Any) -> None:
+    def _waiting(self, named: list[Any] | None) -> set[int]:
+        """Return the weights without a gradient whose optimizer left this step to another."""
+        nodes = self.context.recording.nodes
+        starved = {
+            weight.identity: index
+            for index, weight in self._weights.items()
+            if weight.is_parameter and nodes[index].gradient is None
+        }
+        if not starved or self._trains_copies:
+            return set()
+        optimizers = live_optimizers() if named is None else named
+        held = [set(map(id, held_by([each]))) for each in optimizers]
+        active = set(map(id, held_by(self._stepped.values())))
+        if not active:  # the step is yet to come, for the optimizers that have a gradient to apply
+            fed = {w.identity for i, w in self._weights.items() if nodes[i].gradient is not None}
+            active = active.union(*(each for each in held if not fed.isdisjoint(each)))
+        # An optimizer that holds copies may be at work for weights that it does not list.
+        if all(map(active.isdisjoint, held)):
+            return set()
+        return {starved[key] for each in held for key in each - active if key in starved}
+
+    def _after_step(self, optimizer: Any) -> None:
         """Look for master copies and flat parameters: they have gradients, yet were never read."""
-        if threading.get_ident() != self._thread or id(optimizer) in self._stepped:
+        if id(optimizer) in self._stepped:
             return
         self._stepped[id(optimizer)] = optimizer
+        if self.context.settings.optimizers is not None:  # a trainer has ruled them out
+            return
         # This runs inside the user's step. A fault leaves the probe unsure, and so silent.
         was_unsure, self._trains_copies = self._trains_copies, True
         with contextlib.suppress(Exception), private.unobserved(), private.undispatched():
-            read = {id(leaf) for weight in self._weights.values() for leaf in weight.leaves}
-            unread = [each for each in _held_by([optimizer]) if id(each) not in read]
-            own = set(map(id, self.context.model.parameters())) if unread else set()
-            gradients = (each.grad for each in unread if id(each) not in own)
+            unread = (each for each in held_by([optimizer]) if id(each) not in self._read)
+            gradients = (each.grad for each in unread if id(each) not in self._own)
             self._trains_copies = was_unsure or any(g is not None and g.any() for g in gradients)
+
+    @functools.cached_property
+    def _own(self) -> set[int]:
+        return set(map(id, self.context.model.parameters()))
 
     def _without(self, weights: dict[int, _Weight], optimizers: list[Any]) -> dict[int, _Weight]:
         """Leave out the weights that these optimizers, or the user's own code, will update."""
-        held = {id(each): each for each in _held_by(optimizers)}
+        held = {id(each): each for each in held_by(optimizers)}
         weights = {index: each for index, each in weights.items() if each.identity not in held}
         if not weights:
             return {}
@@ -114,12 +145,6 @@ class Optimizers(Probe):
 
 def _stamp(tensors: list[Tensor]) -> list[tuple[int, int]]:
     return [(_storage(each), private.version_of(each)) for each in tensors]
-
-
-def _held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:
-    for optimizer in optimizers:
-        for group in getattr(optimizer, "param_groups", ()):
-            yield from group["params"]
 
 
 def _storage(tensor: Tensor) -> int:

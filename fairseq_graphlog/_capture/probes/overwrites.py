@@ -1,0 +1,147 @@
+"""Which write in place changed a tensor that the backward pass needed.
+
+autograd's error gives only two versions of that tensor. So this notes the memory that each op
+saved and the memory that each write changed, with their versions, and matches the two at the end.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+import weakref
+from types import CodeType, FrameType
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._data.observations import Overwrite
+from ..._data.recording import RecordedNode
+from ..compat import private, saved
+from ..compat.optimizers import StepHook, held_by
+from ..ops import Started
+from ..scopes.code import Code, local_variables
+from .probe import Context, Probe
+
+_RENORMALISE = ("embedding", "embedding_bag")  # with max_norm, they write to their table
+
+
+class _Write(NamedTuple):
+    """One change to a storage."""
+
+    position: int  # the last node at that time
+    version: int  # afterwards
+    author: Overwrite
+
+
+class Overwrites(Probe):
+    """Holds numbers only. What an op saved stays alive, so its address is not used again."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._saved: list[tuple[int, int, int]] = []  # a node, a storage and its version
+        self._guessed: set[int] = set()  # nodes that may have saved less than is listed
+        self._writes: dict[int, list[_Write]] = collections.defaultdict(list)  # by storage
+        # What `.data` gives shares the memory, but counts versions of its own.
+        self._unversioned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._codes: dict[CodeType, Code] = {}
+        if self.is_wanted():
+            hook = StepHook(self._after_step)
+            context.hooks.append(hook)  # first, so that an interrupt cannot leave it attached
+            hook.attach()
+
+    def is_wanted(self) -> bool:
+        return self.context.settings.is_real_step
+
+    def on_autograd_function(self, index: int, function: Any) -> None:
+        for each in saved.saved_by(function, self.context.recording.nodes[index].may_unpack):
+            if isinstance(each, Tensor) and (address := _address(each)):
+                self._saved.append((index, address, private.version_of(each)))
+
+    def on_op(
+        self,
+        node: RecordedNode,
+        started: Started,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        if node.writes or started.written:
+            index = len(self.context.recording.nodes) - 1
+            self._note_writes(started.written or outputs, Overwrite(index))
+            if node.tracked and started.written:
+                self._guess_saved(index, started.written[0], started.tensors)
+        elif node.op == "data":
+            self._unversioned[id(outputs[0])] = outputs[0]
+        elif node.op in _RENORMALISE:
+            index = len(self.context.recording.nodes) - 1
+            self._note_writes(started.op.may_change(args, kwargs), Overwrite(index))
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        recording = self.context.recording
+        failure, versions = recording.failure, recording.observations.stale_versions
+        if failure is None or versions is None or not failure.in_backward:
+            return
+        expected, found = versions
+        first_writes = set()
+        for index, address, version in self._saved:
+            if (index, version) == (failure.node, expected):
+                later = (each for each in self._writes[address] if each.position >= index)
+                culprits = [each for each in later if expected < each.version <= found]
+                first_writes.update(culprits[:1])
+        if len(first_writes) == 1 or (first_writes and failure.node not in self._guessed):
+            earliest = min(first_writes, key=lambda each: each.position)
+            recording.observations.overwrite = earliest.author
+
+    def _note_writes(self, tensors: Iterable[Tensor], author: Overwrite) -> None:
+        position = len(self.context.recording.nodes) - 1
+        for tensor in tensors:
+            base = private.base_of(tensor)
+            if id(tensor if base is None else base) not in self._unversioned:
+                write = _Write(position, private.version_of(tensor), author)
+                self._writes[_address(tensor)].append(write)
+
+    def _guess_saved(self, index: int, target: Tensor, operands: Sequence[Tensor]) -> None:
+        """A write to a view hides its function inside one that shows nothing of what it saved."""
+        if private.base_of(target) is None:
+            return
+        self._guessed.add(index)
+        written = _address(target)
+        self._saved.append((index, written, private.version_of(target)))
+        for operand in operands[1:]:
+            address = _address(operand)
+            self._saved.append((index, address, private.version_of(operand) - (address == written)))
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        # This runs inside the user's step. A fault leaves the write without a name.
+        with contextlib.suppress(Exception), private.unobserved():
+            if (caller := self._caller_of_step(optimizer)) is not None:
+                _, source, location = self._code(caller).spot(caller)
+                self._note_writes(held_by([optimizer]), Overwrite(None, source, location))
+
+    def _caller_of_step(self, optimizer: Optimizer) -> FrameType | None:
+        """Return the code outside torch that called this optimizer, or a trainer's proxy of it."""
+        caller = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = self._code(frame)
+            is_step = code.name == "step" and code.receiver
+            receiver = local_variables(frame).get("self") if is_step else None
+            if isinstance(receiver, Optimizer) and receiver.param_groups is optimizer.param_groups:
+                caller = None
+            elif caller is None and not code.is_library:
+                caller = frame
+            frame = frame.f_back
+        return caller
+
+    def _code(self, frame: FrameType) -> Code:
+        if frame.f_code not in self._codes:
+            self._codes[frame.f_code] = Code(frame.f_code)
+        return self._codes[frame.f_code]
+
+
+def _address(tensor: Tensor) -> int:
+    """Return a number for a tensor's storage, or 0 if it has none."""
+    storage = private.storage_of(tensor)
+    return 0 if storage is None else private.address_of(storage)
