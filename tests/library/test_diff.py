@@ -16,6 +16,7 @@ from torch.nn import functional
 from fairseq_graphlog import load, record
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._data.findings import Finding
+from tests.formats import wrapped
 from tests.support import docs
 from tests.support.runs import CHECKOUT
 
@@ -318,3 +319,41 @@ def test_a_kind_of_finding_that_release_0_1_did_not_know_is_no_change():
         Finding("NaN", "", "x", "", "b"),
     )
     assert lines(old, new) == [": new finding (NaN): b"]
+
+
+WRAPPED = CHECKOUT / "tests/formats/v1_wrapped"
+
+
+@pytest.mark.parametrize("tag", wrapped.MODELS)
+def test_the_wrappers_in_a_file_of_release_0_1_are_no_change(tag):
+    is_compiled = tag.startswith("compiled")
+    if is_compiled and torch.__version__ < "2.1":
+        pytest.skip("no torch.compile")
+    # Compiled code is one node. The other wrappers leave the plain model's graph.
+    model = wrapped.MODELS[tag]() if is_compiled else wrapped.Net()
+    old, new = load(WRAPPED, tag=tag), wrapped.graph_of(model)
+    assert old.diff(new) == new.diff(old) == ()
+
+
+@pytest.mark.parametrize("tag", [each for each in wrapped.MODELS if "compiled" not in each])
+def test_a_change_inside_such_wrappers_has_the_plain_name(tag):
+    model = wrapped.Net()
+    model.block.down = nn.Identity()
+    changes = load(WRAPPED, tag=tag).diff(wrapped.graph_of(model))
+    assert (changes[0].module, changes[0].message) == (
+        "block.down",
+        "is a Identity in place of a Linear",
+    )
+    assert {each.module for each in changes} == {"block.down"}
+
+
+def test_two_files_of_release_0_1_with_other_wrappers_are_alike():
+    one, other = (load(WRAPPED, tag=tag) for tag in ("data_parallel", "fsdp"))
+    assert one.diff(other) == ()
+
+
+def test_a_wrappers_subclass_is_known_from_the_newer_graph():
+    old = load(WRAPPED, tag="data_parallel")
+    old._data.modules[""].type = "MyParallel"
+    model = type("MyParallel", (nn.DataParallel,), {})(wrapped.Net())
+    assert old.diff(wrapped.graph_of(model)) == ()

@@ -16,7 +16,8 @@ _ASPECTS = (modules.compare, weights.compare, ops.compare)
 def changes(before: GraphData, after: GraphData) -> list[Change]:
     """Return the changes of the model in the order of its modules, then those of the findings."""
     pair = Pair(before, after)
-    position = {name: number for number, name in enumerate({**after.modules, **before.modules})}
+    names = {**pair.after.modules, **pair.before.modules}
+    position = {name: number for number, name in enumerate(names)}
     found = [change for compare in _ASPECTS for change in compare(pair)]
     found.sort(key=lambda change: position[change.module])
     return [*merge_alike(found), *findings.compare(pair)]

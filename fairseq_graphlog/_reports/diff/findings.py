@@ -10,6 +10,7 @@ from .changes import Change, is_number
 from .pair import Pair, Side
 
 _FIRST_KINDS = frozenset(each.value for each in Status)  # release 0.1 looked for no others
+_SEEN_ANYWHERE = (Status.NAN.value, Status.FAILED.value)  # in sharded and compiled code too
 
 
 def compare(pair: Pair) -> Iterator[Change]:
@@ -41,5 +42,7 @@ def _could_have(pair: Pair, other: Side, finding: Finding) -> bool:
     if finding.kind == Status.NOT_RUN.value and pair.skipped_layers:
         return False
     if other.is_old and finding.kind not in _FIRST_KINDS:
+        return False
+    if finding.module in pair.unchecked and finding.kind not in _SEEN_ANYWHERE:
         return False
     return finding.module not in other.skipped_layers

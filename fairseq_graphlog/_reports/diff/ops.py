@@ -59,8 +59,15 @@ def _differences(pair: Pair, before: Sequence[Step], after: Sequence[Step]) -> I
             gone = [step for step in gone if step.name not in new_masks - old_masks]
             come = [step for step in come if step.name not in old_masks - new_masks]
             edits.append((_useful(gone), _useful(come), new[:new_start][-1:]))
+    if pair.before.is_old != pair.after.is_old and _differ_only_in_layout_order(old, new):
+        return  # release 0.1 may list a reshape at another place
     if pair.is_whole:  # a step that ended early lacks ops for no fault of the code
         yield from _edits(edits, _useful(old), _useful(new))
+
+
+def _differ_only_in_layout_order(old: list[Step], new: list[Step]) -> bool:
+    was, now = (_keys([step for step in steps if not step.is_layout]) for steps in (old, new))
+    return was == now and sorted(_keys(old)) == sorted(_keys(new))
 
 
 def _edits(

@@ -10,6 +10,7 @@ from ..._data.graph import GraphData, Kind, Node, Shape, Status, lineage
 from ..._data.metrics import FLOPS
 from ..._data.walk import parameters_of, upstream_of
 from .changes import is_number
+from .unwrapping import is_of_first_release, unwrapped
 
 _LOOKUPS = frozenset({"embedding", "index_select"})  # they turn indices into a signal
 _COLLECTIONS = frozenset({"ModuleList", "ModuleDict"})
@@ -24,7 +25,7 @@ class Side:
 
     def __init__(self, graph: GraphData, other: GraphData) -> None:
         self.graph, self.nodes, self.modules = graph, graph.nodes, graph.modules
-        self.is_old = any("release 0.1" in note for note in graph.notes)  # its reader says so
+        self.is_old = is_of_first_release(graph)
         self.is_whole = graph.cut_short_at is None and all(
             each.kind != Status.FAILED.value for each in graph.findings
         )
@@ -92,6 +93,11 @@ class Pair:
     """A graph from before a change and one from after it."""
 
     def __init__(self, before: GraphData, after: GraphData) -> None:
+        one, other = unwrapped(before, after), unwrapped(after, before)
+        before, after = one.graph, other.graph
+        # Two old files have the same blind spots.
+        self.flattened = one.flattened ^ other.flattened
+        self.unchecked = one.unchecked ^ other.unchecked
         old, new = self.before, self.after = Side(before, after), Side(after, before)
         self.shared = [name for name in after.modules if name in before.modules]
         self.skipped_layers = old.skipped_layers | new.skipped_layers

@@ -13,7 +13,7 @@ _Weights = Mapping[str, Mapping[str, Node]]  # by module, then by attribute
 
 
 def compare(pair: Pair) -> Iterator[Change]:
-    before, after = _weights(pair.before), _weights(pair.after)
+    before, after = (_weights(side, pair.flattened) for side in (pair.before, pair.after))
     for name in pair.shared:
         old, new = before[name], after[name]
         shapes = [
@@ -27,12 +27,13 @@ def compare(pair: Pair) -> Iterator[Change]:
     yield from _states(pair, before, after)
 
 
-def _weights(side: Side) -> _Weights:
+def _weights(side: Side, left_out: frozenset[str]) -> _Weights:
     weights: dict[str, dict[str, Node]] = collections.defaultdict(dict)
     for node in side.nodes:
         if node.kind is Kind.PARAMETER and node.parameter:
             module, _, attribute = node.parameter.rpartition(".")
-            weights[module][attribute] = node
+            if module not in left_out:
+                weights[module][attribute] = node
     return weights
 
 
