@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from types import TracebackType
 from typing import Any, Callable, Mapping
@@ -9,10 +10,9 @@ from typing import Any, Callable, Mapping
 from torch import nn
 
 from ._capture.binding import bind
-from ._capture.generators import generators_kept
+from ._capture.sandbox import sandbox
 from ._capture.scopes.models import Models
 from ._capture.settings import Settings
-from ._capture.state import ModelState
 from ._graph import Graph
 from ._headroom import headroom
 from ._log import logger
@@ -69,9 +69,14 @@ class _Recording:
         if self._session is not None:
             raise RuntimeError("this recording is already running")
         session = Session(self._model, Settings())
-        session.start(sys._getframe(1))
-        self._session, self._graph = session, None
-        return self
+        try:
+            session.start(sys._getframe(1))
+            self._session, self._graph = session, None
+            return self
+        except BaseException:
+            self._session = None
+            session.close()
+            raise
 
     def __exit__(
         self,
@@ -79,9 +84,13 @@ class _Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            _conclude(session, error, self._keep)
+        try:
+            if self._session is not None:
+                _conclude(self._session, error, self._keep)
+        finally:
+            if self._session is not None:
+                self._session.close()
+            self._session = None
 
     def _keep(self, graph: Graph) -> None:
         self._graph = graph
@@ -93,25 +102,22 @@ def _trace(
 ) -> Graph:
     modules = list(check_model(model).modules())
     call = bind(model, args, kwargs).on_model_device(modules)
-    state = ModelState(modules)
-    settings = Settings(
-        is_real_step=False,
-        inputs=call.named_inputs,
-        before_write=state.before_write,
-        before_backward=state.before_backward,
-    )
-    session = Session(model, settings)
-    with generators_kept(modules):
+    with sandbox(modules) as settings:
+        session = Session(model, dataclasses.replace(settings, inputs=call.named_inputs))
         try:
-            session.start(sys._getframe())
-            try:
-                call()
-            except BaseException as error:
-                _conclude(session, error, use)
-                raise
-            graph = _conclude(session, None, use)
+            return _watch_call(session, call, use)
         finally:
-            state.restore()
+            session.close()
+
+
+def _watch_call(session: Session, call: Callable[[], Any], use: Callable[[Graph], None]) -> Graph:
+    session.start(sys._getframe())
+    try:
+        call()
+    except BaseException as error:
+        _conclude(session, error, use)
+        raise
+    graph = _conclude(session, None, use)
     assert graph is not None
     return graph
 

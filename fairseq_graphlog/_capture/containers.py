@@ -13,6 +13,8 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .compat import private
+
 Path = Tuple[str, ...]
 
 # The search is breadth first, so these limits drop the deepest and last items.
@@ -21,8 +23,8 @@ _MAX_ITEMS_PER_CONTAINER = 10_000
 _MAX_PATH_LENGTH = 12
 _MAX_CANDIDATES = 64
 
-_SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
-_CLOSED = (
+SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+CLOSED = (
     nn.Module,
     type,
     enum.Enum,
@@ -58,9 +60,9 @@ def main_output(result: object, tensors: Sequence[Tensor]) -> Tensor:
         item = pending.pop()
         if isinstance(item, Tensor):
             ordered += [item] * (id(item) in known)
-        elif type(item) not in _SCALARS and not isinstance(item, _CLOSED) and id(item) not in known:
+        elif type(item) not in SCALARS and not isinstance(item, CLOSED) and id(item) not in known:
             known.add(id(item))
-            pending += [each for _, each in itertools.islice(_contents(item), _MAX_CANDIDATES)][
+            pending += [each for _, each in itertools.islice(contents_of(item), _MAX_CANDIDATES)][
                 ::-1
             ]
 
@@ -103,17 +105,17 @@ def _walk(
     """Yield (container, key, item) for everything but scalars, opening each container once."""
     opened = {id(root): root}  # holds on to the items, so that no id is reused
     queue = collections.deque([root])
-    closed = (Tensor, *_CLOSED, *closed)
+    closed = (Tensor, *CLOSED, *closed)
     yield None, None, root
     while queue and budget > 0:
         container = queue.popleft()
         if container is None or isinstance(container, closed):
             continue
         for key, item in itertools.islice(
-            _contents(container), min(budget, _MAX_ITEMS_PER_CONTAINER)
+            contents_of(container), min(budget, _MAX_ITEMS_PER_CONTAINER)
         ):
             budget -= 1
-            if type(item) in _SCALARS:
+            if type(item) in SCALARS:
                 continue
             yield container, key, item
             if id(item) not in opened:
@@ -121,7 +123,8 @@ def _walk(
                 queue.append(item)
 
 
-def _contents(container: Any) -> Iterable[tuple[Any, Any]]:
+def contents_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the items and the stored attributes, each with its key."""
     if type(container) in (list, tuple):
         return enumerate(container)
     if type(container) is dict:
@@ -138,16 +141,25 @@ def _contents(container: Any) -> Iterable[tuple[Any, Any]]:
     return itertools.chain(entries, _attributes(container))
 
 
+@private.by_class
+def slots_of(kind: type) -> dict[str, Any]:
+    """Return the descriptors of a class's `__slots__`, the inherited ones too."""
+    return {
+        name: slot
+        for cls in kind.__mro__
+        if "__slots__" in vars(cls)
+        for name, slot in vars(cls).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
 def _attributes(instance: object) -> Iterator[tuple[str, Any]]:
     """Yield stored attributes, without running properties or __getattr__."""
-    for cls in type(instance).__mro__:
-        if "__slots__" in vars(cls):
-            for name, slot in vars(cls).items():
-                if isinstance(slot, types.MemberDescriptorType):
-                    try:
-                        yield name, slot.__get__(instance)
-                    except AttributeError:  # never assigned
-                        continue
+    for name, slot in slots_of(type(instance)).items():
+        try:
+            yield name, slot.__get__(instance)
+        except AttributeError:  # never assigned
+            continue
     try:
         stored = object.__getattribute__(instance, "__dict__")
     except AttributeError:

@@ -6,17 +6,17 @@ import contextlib
 import inspect
 import random
 import sys
-from typing import Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
 
-from .state import own_objects
 from .tensors import parameter_devices
 
 
 @contextlib.contextmanager
-def generators_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
+def generators_kept(modules: Sequence[nn.Module], held: Iterable[Any]) -> Iterator[None]:
+    """Put back the global generators, and those among the objects that the modules hold."""
     numpy = sys.modules.get("numpy")
     devices = parameter_devices(modules)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -33,16 +33,14 @@ def generators_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
                 # Before torch 2.4, MPS's calls take no device.
                 where = (device,) if inspect.signature(backend.get_rng_state).parameters else ()
                 restore.callback(backend.set_rng_state, backend.get_rng_state(*where), *where)
-        for module in modules:
-            for value in own_objects(module):
-                if type(value) is torch.Generator:
-                    restore.callback(value.set_state, value.get_state())
-                elif isinstance(value, random.Random) and type(value) is not random.SystemRandom:
-                    restore.callback(value.setstate, value.getstate())
-                elif numpy is not None and isinstance(value, numpy.random.RandomState):
-                    restore.callback(value.set_state, value.get_state(legacy=False))
-                elif numpy is not None and isinstance(value, numpy.random.Generator):
-                    restore.callback(
-                        setattr, value.bit_generator, "state", value.bit_generator.state
-                    )
+        for value in held:
+            kind = type(value)
+            if kind is torch.Generator:
+                restore.callback(value.set_state, value.get_state())
+            elif issubclass(kind, random.Random) and kind is not random.SystemRandom:
+                restore.callback(value.setstate, value.getstate())
+            elif numpy is not None and issubclass(kind, numpy.random.RandomState):
+                restore.callback(value.set_state, value.get_state(legacy=False))
+            elif numpy is not None and issubclass(kind, numpy.random.Generator):
+                restore.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         yield

@@ -14,9 +14,9 @@ from .._headroom import headroom
 from .._log import logger
 from .._session import check_model, log_findings
 from .._view.build import build_graph
-from .claims import read_claims
-from .passes import Runner
-from .search import find_leaks
+from .claims import Claims, read_claims
+from .passes import ModelRaised, Runner
+from .search import Report, find_leaks
 
 
 @headroom()
@@ -40,13 +40,27 @@ def check_leaks(
     named = [key for key in call.kwargs if isinstance(padding, Mapping) and key in padding]
     apart = {key: x.detach() for key in named if isinstance(x := call.kwargs[key], Tensor)}
     runner = Runner(model, dataclasses.replace(call, kwargs={**call.kwargs, **apart}))
-    report = find_leaks(runner, read_claims(runner.inputs, causal, padding))
+    report = _search(runner, read_claims(runner.inputs, causal, padding))
 
     diagnoses = [leak.diagnosis(report.recording) for leak in report.leaks]
-    graph = build_graph(report.recording, [*diagnoses, *diagnose(report.recording)])
-    graph.notes += tuple(each.text for each in report.coverage)
+    notes: list[str] = []
+    diagnoses += diagnose(report.recording, notes)
+    graph = build_graph(report.recording, diagnoses, [*notes, *(x.text for x in report.coverage)])
+    # The passes are not timed, and the recorder would give a training job's reason for that.
+    graph.notes = tuple(each for each in graph.notes if not each.startswith("No times"))
     log_findings(graph.findings)
+    for alert in report.recording.alerts:
+        logger.warning("%s", alert)
     for each in report.coverage:
         if each.has_failed:
             logger.warning("%s", each.text)
     return Graph(graph)
+
+
+def _search(runner: Runner, claims: Claims) -> Report:
+    """Raise the model's own error as it was."""
+    try:
+        return find_leaks(runner, claims)
+    except ModelRaised as raised:
+        error = raised.error
+    raise error

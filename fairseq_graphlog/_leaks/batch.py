@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from .inputs import altered, is_mask, with_examples
-from .passes import Inputs, Pass
+from .passes import Inputs, ModelRaised, Pass
 from .regions import Region, chunks, difference
 from .study import CannotCheck, Study, Trial
 
@@ -14,7 +14,7 @@ def trials(study: Study) -> Iterator[Trial]:
     if study.size == 1:
         try:
             study = Study(study.runner, with_examples(study.inputs, 1, [0, 0]), study.claims)
-        except Exception:  # noqa: BLE001 - the model may refuse a batch of our making
+        except ModelRaised:
             raise CannotCheck("the batch has one example, and the model refused two") from None
     first, rest = range(1), range(1, study.size)
     earlier = None

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._data.graph import Edge, Kind
 from .._data.recording import Role
-from .passes import Inputs, Key
+from .keys import Key
+from .passes import Inputs
 from .regions import least_difference
 from .study import Trial
 
@@ -18,12 +19,15 @@ _BUDGET = 1 << 24
 _PRIME = 2_147_483_647  # steps of this size visit every position of every axis
 
 
-def first_op(trial: Trial) -> Edge:
+def first_op(trial: Trial) -> Edge | None:
     """Walk back from the result until all inputs are sound.
 
-    So an op whose damage is undone later, as by a mask, is never blamed.
+    So an op whose damage is undone later, as by a mask, is never blamed. Return None if the
+    recording stopped short of the result.
     """
     base = trial.study.base
+    if base.recording.cut_short_at is not None:
+        return None
     nodes = base.recording.nodes
     before, after = _samples(trial, trial.study.inputs), _samples(trial, trial.inputs)
     is_sound = {

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .inputs import are_lengths, beside, end_runs, filled, is_mask, real_spans, shortened
-from .passes import Inputs, Pass
+from .passes import Inputs, ModelRaised, Pass
+from .recurrence import final_states
 from .regions import Region, axes_that_follow
 from .study import CannotCheck, Study, Trial
 
@@ -43,7 +44,7 @@ def _trial_that_fits(study: Study, fills: Mapping[str, float], left: bool) -> Tr
     except CannotCheck:
         if length > _added(length) + 1:
             shorter = shortened(study.inputs, name, length - _added(length))
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(CannotCheck, ModelRaised):
                 return _trial(Study(study.runner, shorter, study.claims), fills, left)
         raise
 
@@ -66,15 +67,18 @@ def _trial(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
         covers_all=True,
     )
     trial = study.judge(inputs, after, region)
+    states = final_states(trial, after, _added(length) / length)
+    judged = {key: size for key, size in trial.moved.items() if key not in states}
     # A statistic of the whole batch may count padding, unless it is all that there is.
-    moved = {key: size for key, size in trial.moved.items() if axes.get(key)}
-    if spoilt is None and not any(map(axes.get, study.base.results)):
-        moved = trial.moved
+    moved = {key: size for key, size in judged.items() if axes.get(key)}
+    if spoilt is None and not any(axes.get(x) for x in study.base.results if x not in states):
+        moved = judged
     elif spoilt is not None:  # only where the spoilt example can be told from the others
         moved = {k: v for k, v in moved.items() if all(shapes[k][a] == study.size for a in axes[k])}
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
     wider = functools.partial(_positions, spans[row], length, left, math.ceil)
-    return trial._replace(moved=moved, has_effect=True, region=replace(region, positions=wider))
+    region = replace(region, positions=wider)
+    return trial._replace(moved=moved, has_effect=True, region=region, states=states)
 
 
 def _first_accepted(

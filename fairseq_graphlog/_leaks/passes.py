@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import copy
 import dataclasses
 import functools
 import random
 import sys
-from typing import Any, Callable, Dict, Hashable, Iterator, Sequence
+from typing import Any, Callable, Dict, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._capture.containers import find_tensors, main_output
-from .._capture.generators import generators_kept
-from .._capture.ops import Started
-from .._capture.probes.probe import Context, Probe
-from .._capture.settings import Settings
-from .._capture.state import ModelState
-from .._capture.tensors import parameter_devices, shape_of
+from .._capture.probes.probe import Context
+from .._capture.sandbox import sandbox
+from .._capture.settings import Settings, Timing
+from .._capture.tensors import parameter_devices
 from .._data.graph import Edge, Kind
 from .._data.recording import Recording
 from .._session import Session
+from .copying import copied
+from .keys import Key, Keys, Look, is_plain
 
 Inputs = Dict[str, Tensor]
-# Finds a tensor again in another pass: a result's name, or an op's site, turn and slot.
-Key = Hashable
-Look = Callable[[Key, Tensor], None]
+
+
+class ModelRaised(Exception):
+    """The model itself raised in a pass. Any other error from a pass is a fault of ours."""
+
+    def __init__(self, error: Exception) -> None:
+        text = str(error).strip().partition("\n")[0][:200]
+        super().__init__(f"{type(error).__name__} ({text})" if text else type(error).__name__)
+        self.error = error
 
 
 @dataclasses.dataclass
@@ -49,94 +53,86 @@ class Runner:
         self._model, self._call = model, call
         self._modules = list(model.modules())
         self.inputs: Inputs = {
-            "/".join(path): tensor for path, tensor in call.named_inputs() if _is_plain(tensor)
+            "/".join(path): tensor for path, tensor in call.named_inputs() if is_plain(tensor)
         }
 
     def run(self, inputs: Inputs, look: Look | None = None, other_noise: bool = False) -> Pass:
         """`look` sees each op's tensors as they are made."""
-        call = self._with(inputs)
-        state = ModelState(self._modules)
-        found: list[Any] = []
-        edges: dict[Key, Edge] = {}
-        shapes: dict[Key, tuple[int, ...]] = {}
-        settings = Settings(
-            is_real_step=False,
-            inputs=call.named_inputs,
-            outputs=lambda: found,
-            extra_probes=(functools.partial(_Keys, edges=edges, shapes=shapes, look=look),),
-            before_write=state.before_write,
-            before_backward=state.before_backward,
-        )
-        session = Session(self._model, settings)
-        with generators_kept(self._modules), contextlib.ExitStack() as stack:
-            stack.callback(state.restore)
-            stack.enter_context(_evaluating(self._modules))
-            stack.enter_context(torch.no_grad())
+        call, shared = self._with(inputs)
+        probes: list[Keys] = []
+
+        def add_keys(context: Context) -> Keys:
+            probes.append(Keys(context, look))
+            return probes[0]
+
+        with sandbox(self._modules, shared) as settings, _evaluating(self._modules):
             if other_noise:
                 _advance_generators(self._modules)
-            session.start(sys._getframe())
-            try:
-                result = call()
-            except BaseException as error:
-                session.stop_recording(error)
-                raise
-            found += find_tensors(result)
-            recording = session.stop_recording()
-            # A result may be the model's own buffer, which is about to be put back.
-            results = {name: x.clone() for name, x in _judged(result, found).items()}
+            extra_probes = (*settings.extra_probes, add_keys)
+            settings = dataclasses.replace(settings, timing=Timing.OFF, extra_probes=extra_probes)
+            with torch.no_grad():
+                recording, results = _record(self._model, call, settings)
+        if not (probes and probes[0].is_complete):
+            raise RuntimeError("the probe that follows each op from pass to pass failed")
+        edges, shapes = probes[0].edges, probes.pop().shapes
         outputs = (node for node in recording.nodes if node.kind is Kind.OUTPUT)
         edges.update({"/".join(node.path): node.inputs[0] for node in outputs})
         shapes.update({name: tuple(tensor.shape) for name, tensor in results.items()})
         return Pass(recording, results, shapes, edges)
 
-    def _with(self, inputs: Inputs) -> BoundCall:
+    def _with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
+        """Return the call on a copy of the batch, and the parts that could not be copied."""
         call = self._call
         memo: dict[int, Any] = {id(each): each for each in self._modules}
         memo.update({id(tensor): tensor for _, tensor in call.named_inputs()})
         for name, given in self.inputs.items():
             memo[id(given)] = inputs[name].detach().clone().requires_grad_(given.requires_grad)
-        args, kwargs = copy.deepcopy((call.args, call.kwargs), memo)
-        return dataclasses.replace(call, args=args, kwargs=kwargs)
+        shared: list[Any] = []
+        args, kwargs = copied((call.args, call.kwargs), memo, shared)
+        return dataclasses.replace(call, args=args, kwargs=kwargs), shared
 
 
-class _Keys(Probe):
-    """Gives each op's tensors a key that does not depend on the ops that ran elsewhere."""
+def _record(model: nn.Module, call: BoundCall, settings: Settings) -> tuple[Recording, Inputs]:
+    """Make the call, and tell the model's errors from those of our code that runs inside it."""
+    found: list[Any] = []
+    faults: list[Exception] = []
+    settings = dataclasses.replace(
+        settings,
+        inputs=call.named_inputs,
+        outputs=lambda: found,
+        before_write=functools.partial(_noting_faults, faults, settings.before_write),
+        before_backward=functools.partial(_noting_faults, faults, settings.before_backward),
+    )
+    session = Session(model, settings)
+    try:
+        session.start(sys._getframe())
+        try:
+            result = call()
+        except Exception as error:
+            session.stop_recording(error)
+            raise ModelRaised(error) from error
+        found += find_tensors(result)
+        recording = session.stop_recording()
+    finally:
+        session.close()
+        if faults:  # even if the model caught it
+            raise faults[0] from None
+    # A result may be the model's own buffer, which is about to be put back.
+    return recording, {name: x.clone() for name, x in _judged(result, found).items()}
 
-    def __init__(
-        self, context: Context, edges: dict[Key, Edge], shapes: dict[Key, Any], look: Look | None
-    ) -> None:
-        super().__init__(context)
-        self._edges, self._shapes, self._look = edges, shapes, look
-        self._turns: collections.Counter[int] = collections.Counter()
-        self._site = 0
 
-    def before_op(self, started: Started) -> None:
-        # A node's own site also covers our callers, which differ from pass to pass.
-        spots, place = [], started.place
-        while place.parent is not None and not place.is_outside:
-            spots.append((id(place.code.code), place.code.spot(place.frame)[0]))
-            place = place.parent
-        self._site = hash(tuple(spots))
-
-    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
-        node = self.context.recording.nodes[edge[0]]
-        if node.kind is Kind.OP and _is_plain(tensor):
-            spot = hash((self._site, node.op, edge[1]))
-            key = (spot, self._turns[spot])
-            self._turns[spot] += 1
-            self._edges[key], self._shapes[key] = edge, tuple(tensor.shape)
-            if self._look is not None:
-                self._look(key, tensor)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    return is_dense and shape_of(tensor) is not None
+def _noting_faults(faults: list[Exception], step: Callable[..., None] | None, *args: Any) -> None:
+    try:
+        if step is not None:
+            step(*args)
+    except Exception as fault:
+        faults.append(fault)
+        raise
 
 
 def _judged(result: Any, found: Sequence[tuple[tuple[str, ...], Tensor]]) -> dict[str, Tensor]:
     """Leave out masks and lengths, unless the model returns nothing else."""
-    named = {"/".join(path) or "result": x for path, x in found if _is_plain(x) and x.numel()}
+    named = {"/".join(path) or "result": x for path, x in found if is_plain(x) and x.numel()}
     named = {k: x for k, x in named.items() if x.is_floating_point() or x.is_complex()} or named
     main = main_output(result, list(named.values())) if named else None
     return dict(sorted(named.items(), key=lambda each: each[1] is not main))

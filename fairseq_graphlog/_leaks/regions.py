@@ -9,7 +9,8 @@ from typing import Callable, Iterator, Mapping, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from .passes import Key, Pass
+from .keys import Key
+from .passes import Pass
 
 Axes = Mapping[Key, Tuple[int, ...]]
 # From an axis's length in the first pass and in this one, to each place where the positions may be.

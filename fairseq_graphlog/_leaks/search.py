@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Callable, Iterable, Iterator, NamedTuple
 
-from .._checks.wording import Culprit, culprit, diagnosis
+from .._checks.wording import Culprit, culprit, diagnosis, shortened
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.recording import Recording
 from . import batch, future, padding
@@ -87,7 +87,7 @@ class Report(NamedTuple):
 def find_leaks(
     runner: Runner, claims: Claims, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
 ) -> Report:
-    """Raises what the model raises on the batch as it was given."""
+    """Raises `ModelRaised` if the model raises on the batch as it was given."""
     study = Study(runner, inputs or runner.inputs, claims)
     report = Report(study.base.recording, [], [])
     subjects = {
@@ -107,6 +107,10 @@ def find_leaks(
             continue
         detail = f"by changing {subject} in eval mode, to within {_percent(trial.tolerance)}"
         report.coverage.append(Coverage(kind, detail, is_checked=True))
+        if trial.states:
+            names = shortened([f"`{name}`" for name in trial.states], limit=2)
+            why = "a recurrent state or cache follows the padding, by design"
+            report.coverage.append(Coverage(f"what padding does to {names}", why))
         if trial.leaking:
             report.leaks.append(_leak(study, kind, subject, trial))
     if any(node.op == "batch_norm" for node in report.recording.nodes):
@@ -136,12 +140,13 @@ def _telling_trial(study: Study, kind: str) -> Trial:
         raise CannotCheck("the result did not respond to the change at all")
     if not next(iter(study.base.results.values())).isfinite().any():
         raise CannotCheck("the result is not finite")
-    return max(compared, key=lambda trial: (bool(trial.leaking), trial.tolerance))
+    states = tuple(dict.fromkeys(name for trial in compared for name in trial.states))
+    return max(compared, key=lambda x: (bool(x.leaking), x.tolerance))._replace(states=states)
 
 
 def _leak(study: Study, kind: str, subject: str, trial: Trial) -> Leak:
     base, edge = trial.study.base, first_op(trial)
-    place = culprit(base.recording, edge[0], in_backward=False)
+    place = culprit(base.recording, edge[0], in_backward=False) if edge else Culprit("")
     same = (study.base.edges.get(key) for key, each in base.edges.items() if each == edge)
     node = next((each[0] for each in same if each is not None), None)
     if kind == PADDING:
@@ -151,9 +156,8 @@ def _leak(study: Study, kind: str, subject: str, trial: Trial) -> Leak:
     size = trial.moved[trial.leaking[0]]
     amount = f"by {_percent(size)}" if math.isfinite(size) else "to or from NaN or infinity"
     which = f"its part `{trial.leaking[0]}`" if len(base.results) > 1 else "it"
-    fault = (
-        f"{_KINDS[kind].fault.format(subject)} ({which} moved {amount}), first through {place.text}"
-    )
+    where = f"first through {place.text}" if edge else "in a call too long to record whole"
+    fault = f"{_KINDS[kind].fault.format(subject)} ({which} moved {amount}), {where}"
     results = {name: base.shapes[name] for name in base.results if name in trial.moved}
     return Leak(kind, place, node, fault, results, trial.leaking, trial.inputs)
 

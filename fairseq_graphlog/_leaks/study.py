@@ -9,7 +9,7 @@ import torch
 
 from .claims import Claims
 from .inputs import is_mask, with_examples
-from .passes import Inputs, Pass, Runner
+from .passes import Inputs, ModelRaised, Pass, Runner
 from .regions import Axes, Region, axes_of_size, axes_that_follow, difference, least_difference
 
 _LEAST_TOLERANCE = 1e-4
@@ -31,6 +31,7 @@ class Trial(NamedTuple):
     moved: dict[str, float]  # of the results in which the region was found, the main one first
     tolerance: float
     has_effect: bool  # anywhere at all
+    states: tuple[str, ...] = ()  # results that rightly moved, and are left out of `moved`
 
     @property
     def leaking(self) -> list[str]:
@@ -79,8 +80,8 @@ class Study:
     def run(self, inputs: Inputs, other_noise: bool = False) -> Pass:
         try:
             return self.runner.run(inputs, other_noise=other_noise)
-        except Exception as error:  # noqa: BLE001 - the model may refuse a batch of our making
-            reason = f"the model raised {one_line(error)} on a changed batch"
+        except ModelRaised as error:  # it may refuse a batch of our making
+            reason = f"the model raised {error} on a changed batch"
         raise CannotCheck(reason)  # outside the handler, whose traceback holds the pass's tensors
 
     def judge(self, inputs: Inputs, after: Pass, region: Region) -> Trial:
@@ -124,8 +125,3 @@ class Study:
             name: difference(before, after.results.get(name, before[None]))
             for name, before in self.base.results.items()
         }
-
-
-def one_line(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__} ({text})" if text else type(error).__name__

@@ -3,6 +3,8 @@
 import copy
 import random
 import re
+import threading
+import types
 
 import pytest
 import torch
@@ -10,7 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from fairseq_graphlog import check_leaks
-from fairseq_graphlog._leaks import origin, regions
+from fairseq_graphlog._capture import settings
+from fairseq_graphlog._capture.op_writer import OpWriter
+from fairseq_graphlog._capture.state import ModelState
+from fairseq_graphlog._leaks import keys, origin, regions
 from tests.support import docs
 from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
 
@@ -191,6 +196,113 @@ def test_the_models_own_error_is_raised():
     with pytest.raises(AssertionError, match="seven, please"):
         check_leaks(model, tokens(length=5))
     assert model.training
+
+
+def test_a_state_is_said_to_be_left_out():
+    summary = check(LEAKS["into_a_mean_beside_the_logits"](False)).summary()
+    assert "Not checked: what padding does to `more` (a recurrent state" in summary
+
+
+@pytest.mark.parametrize("name", ["mamba", "rwkv"])
+def test_the_cache_of_a_recurrent_language_model_is_no_leak(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "vocab_size": 40}
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    graph = check_leaks(model, {"input_ids": tokens()}, padding={"input_ids": PAD})
+    assert warnings(graph) == []
+    assert "Checked: padding leak" in graph.summary()
+    assert "Not checked: what padding does to" in graph.summary()
+
+
+def test_the_passes_are_not_timed():
+    graph = check(FINE["scores_of_all_pairs"]())
+    assert graph.modules[""].forward_ms is None
+    assert "times" not in graph.summary()
+
+
+def test_a_leak_in_a_call_too_long_to_record_is_still_found(monkeypatch):
+    monkeypatch.setattr(settings, "MAX_OPS", 2)
+    (found,) = warnings(check(LEAKS["mask_off_by_one"](True)))
+    assert "in a call too long to record whole" in found.message
+
+
+class Refuses:
+    def __init__(self, text):
+        self.text, self.calls = text, []
+
+    def __deepcopy__(self, memo):
+        raise NotImplementedError
+
+
+class RefusingDict(dict):
+    __reduce_ex__ = None
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda text: [text, threading.Lock()], lambda batch: batch[0]),
+        (lambda text: {"text": text, "more": (x for x in ())}, lambda batch: batch["text"]),
+        (lambda text: types.SimpleNamespace(text=text, library=torch), lambda batch: batch.text),
+        (lambda text: types.MappingProxyType({"text": text}), lambda batch: batch["text"]),
+        (lambda text: RefusingDict(text=text), lambda batch: batch["text"]),
+        (Refuses, lambda batch: batch.text),
+    ],
+)
+def test_a_batch_that_deepcopy_refuses_is_checked(wrap, unwrap):
+    model = net(lambda self, batch: self.embed(unwrap(batch).clamp_(max=30)).flip(0))
+    text = tokens()
+    before = text.clone()
+    assert [each.kind for each in warnings(check_leaks(model, (wrap(text),)))] == ["batch leak"]
+    assert torch.equal(text, before)
+
+
+def test_a_cache_that_cannot_be_copied_is_put_back():
+    def forward(self, text, cache):
+        cache.calls.append(text)
+        return self.embed(text) * len(cache.calls)
+
+    cache = Refuses(None)
+    assert "Checked: batch leak" in check_leaks(net(forward), (tokens(), cache)).summary()
+    assert cache.calls == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (keys.Keys, "__init__"),
+        (keys.Keys, "on_tensor"),
+        (OpWriter, "after_op"),
+        (ModelState, "before_write"),
+        (ModelState, "restore"),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_fault_of_ours_in_any_pass_is_raised(monkeypatch, owner, name, size):
+    def forward(self, text):
+        passes.append(text)
+        return self.embed(text).mul_(2)[:, :7] + self.place.weight[: text.shape[1]].view(7, 16)
+
+    def faulty(*args):
+        if len(passes) > sound_passes:
+            raise ZeroDivisionError
+        return original(*args)
+
+    # It takes one length only, and so goes through every retry.
+    model, passes, original = net(forward, place=nn.Embedding(7, 16)), [], getattr(owner, name)
+    check_leaks(model, tokens(size), **BOTH)
+    monkeypatch.setattr(owner, name, faulty)
+    for sound_passes in range(len(passes) - 1):  # noqa: B007 - `faulty` reads it
+        passes.clear()
+        with pytest.raises((ZeroDivisionError, RuntimeError), match=r"^$|failed"):
+            check_leaks(model, tokens(size), **BOTH)
+
+
+def test_a_fault_in_the_search_for_the_first_op_is_raised(monkeypatch):
+    monkeypatch.setattr(origin, "_sample", lambda *args: 1 / 0)
+    with pytest.raises(RuntimeError, match="the probe that follows each op"):
+        check(LEAKS["no_causal_mask"](True))
 
 
 @pytest.mark.full

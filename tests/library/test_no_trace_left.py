@@ -1,8 +1,10 @@
 """`trace` puts back what the call changed; `record` leaves the step as the user made it."""
 
+import collections
 import contextlib
 import copy
 import random
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fairseq_graphlog import trace
+from fairseq_graphlog import check_leaks, trace
 from tests.support.models import net, rows, step
 
 CHANGES = {
@@ -135,3 +137,192 @@ def test_record_restores_nothing():
     step(model, rows())
     assert model.num_batches_tracked == 1
     assert model.weight.grad is not None
+
+
+class Cache:
+    def __init__(self, *tensors):
+        self.layers, self.seen = list(tensors), 0
+
+    def update(self, x):
+        self.layers.append(x)
+        self.seen += len(x)
+
+
+class Slotted:
+    __slots__ = ("last", "unset")
+
+    def __init__(self):
+        self.last = rows()
+
+
+def ones():
+    return torch.ones(3, 4)
+
+
+# What `self.memory` is at first, and what a call does to it.
+MEMORIES = {
+    "list rebound": (lambda: [ones()], lambda m, x: setattr(m, "memory", [x])),
+    "list for None": (lambda: None, lambda m, x: setattr(m, "memory", [x])),
+    "None for a list": (lambda: [ones()], lambda m, x: setattr(m, "memory", None)),
+    "deleted": (lambda: [ones()], lambda m, x: delattr(m, "memory")),
+    "item replaced": (lambda: [ones(), None], lambda m, x: m.memory.__setitem__(1, x)),
+    "appended": (list, lambda m, x: m.memory.append(x)),
+    "popped": (lambda: [ones(), 2], lambda m, x: m.memory.pop(0)),
+    "numbers": (lambda: {"calls": 0}, lambda m, x: m.memory.update(calls=m.memory["calls"] + 1)),
+    "key added": (dict, lambda m, x: m.memory.update(last=x)),
+    "reordered": (
+        lambda: collections.OrderedDict(a=1, b=1),
+        lambda m, x: m.memory.move_to_end("a"),
+    ),
+    "defaultdict": (lambda: collections.defaultdict(list), lambda m, x: m.memory["a"].append(x)),
+    "set": (set, lambda m, x: m.memory.add(len(x))),
+    "deque": (lambda: collections.deque([ones()], maxlen=1), lambda m, x: m.memory.append(x)),
+    "tuple rebound": (lambda: (ones(), ones()), lambda m, x: setattr(m, "memory", (x, x))),
+    "nested": (lambda: {"a": ([ones()],)}, lambda m, x: m.memory["a"][0].append(x)),
+    "nested, in place": (lambda: {"a": ([ones()],)}, lambda m, x: m.memory["a"][0][0].add_(1)),
+    "object": (lambda: Cache(ones()), lambda m, x: m.memory.update(x)),
+    "empty object": (Cache, lambda m, x: m.memory.update(x)),
+    "object, in place": (lambda: Cache(ones()), lambda m, x: m.memory.layers[0][0].zero_()),
+    "attribute added": (types.SimpleNamespace, lambda m, x: setattr(m.memory, "last", x)),
+    "slots": (Slotted, lambda m, x: (setattr(m.memory, "last", x), setattr(m.memory, "unset", x))),
+    "unregistered layer": (lambda: [nn.BatchNorm1d(4)], lambda m, x: m.memory[0](x)),
+    "generator": (lambda: {"a": [random.Random(0)]}, lambda m, x: m.memory["a"][0].random()),
+}
+
+
+def described(value):
+    """Return the identity and the contents of a value, at every depth."""
+    if isinstance(value, torch.Tensor):
+        return id(value), value.tolist()
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, Slotted):
+        return [described(getattr(value, name, None)) for name in value.__slots__]
+    if isinstance(value, dict):
+        return id(value), [(key, described(each)) for key, each in value.items()]
+    if isinstance(value, (list, tuple, set, collections.deque)):
+        return id(value), list(map(described, value))
+    return described(vars(value)) if hasattr(value, "__dict__") else value
+
+
+@pytest.mark.parametrize("call", [trace, check_leaks])
+@pytest.mark.parametrize("name", MEMORIES)
+def test_state_in_a_container_or_an_object_is_put_back(name, call):
+    make, change = MEMORIES[name]
+
+    def forward(self, x):
+        change(self, x)
+        return self.a(x)
+
+    model = net(forward, "a", memory=make())
+    memory, before = model.memory, described(model.memory)
+    call(model, rows())
+    assert model.memory is memory
+    assert described(memory) == before
+
+    model(rows())  # the change is a real one
+    assert described(getattr(model, "memory", None)) != before
+
+
+def test_a_position_goes_back_with_the_memory_of_a_submodule():
+    def forward(self, x):
+        self.position += len(x)
+        return self.layer(x)
+
+    layer = net(lambda self, x: self.past.append(x), past=[])
+    model = net(forward, layer=layer, position=0)
+    trace(model, rows())
+    assert (model.position, layer.past) == (0, [])
+
+
+def fill_a_table(self, x):
+    if not self.ready:
+        self.table["mask"], self.scale, self.ready = torch.eye(4), torch.ones(4), True
+    return x @ self.table["mask"] * self.scale
+
+
+def build_a_layer(self, x):
+    if not self.ready:
+        self.layers.append(nn.Identity())
+        self.table["mask"], self.ready = torch.eye(4), True
+    return x @ self.table["mask"] * len(self.layers)
+
+
+def fill_a_buffer(self, x):
+    if self.buffer is None:
+        self.buffer, self.table["mask"] = torch.ones(4), torch.eye(4)
+    return x @ self.table["mask"] * self.buffer
+
+
+def add_a_hook(self, x):
+    if not self.ready:
+        self.a.register_forward_hook(lambda module, args, output: 2 * output)
+        self.table["hooked"] = self.ready = True
+    return self.a(x)
+
+
+@pytest.mark.parametrize("call", [trace, check_leaks])
+@pytest.mark.parametrize("forward", [fill_a_table, build_a_layer, fill_a_buffer, add_a_hook])
+def test_what_a_first_call_sets_up_in_a_container_stays_valid(forward, call):
+    model = net(forward, "a", table={}, ready=False, layers=nn.ModuleList())
+    model.register_buffer("buffer", None)
+    untouched, x = copy.deepcopy(model), rows()
+    call(model, x)
+    assert torch.equal(model(x), untouched(x))
+
+
+def test_a_memory_goes_back_beside_a_layer_that_a_first_call_makes():
+    def forward(self, x):
+        self.heads.setdefault("a", nn.Linear(4, 4))
+        self.memory.append(x)
+
+    model = net(forward, heads={}, memory=[ones()])
+    trace(model, rows())
+    assert (list(model.heads), len(model.memory)) == (["a"], 1)
+
+
+def test_an_object_without_tensors_is_left_as_the_call_left_it():
+    log = types.SimpleNamespace(lines=[])
+    trace(net(lambda self, x: self.log.lines.append("called"), log=log), rows())
+    assert log.lines == ["called"]
+
+
+def without_gradients(model, x):
+    with torch.no_grad():
+        trace(model, x)
+
+
+@pytest.mark.parametrize("call", [check_leaks, without_gradients])
+@pytest.mark.parametrize("has_own_block", [False, True])
+def test_the_callers_autocast_block_keeps_its_gradients(call, has_own_block):
+    def forward(self, x):
+        with torch.autocast("cpu", cache_enabled=True if has_own_block else None):
+            return self.a(x)
+
+    model = net(forward, "a")
+    with torch.autocast("cpu"):
+        call(model, rows())
+        assert torch.is_autocast_cache_enabled()
+        assert model(rows()).requires_grad
+
+
+def test_autocast_keeps_no_cast_of_a_weight_that_was_put_back():
+    model, x = net(lambda self, x: (self.a.weight.data.mul_(2), self.a(x))[1], "a"), rows()
+    untouched = copy.deepcopy(model)
+    with torch.autocast("cpu"):
+        trace(model, x)
+        assert torch.equal(model.a(x), untouched.a(x))
+
+
+@pytest.mark.parametrize("call", [trace, check_leaks])
+def test_the_casts_that_autocast_made_before_are_still_used(call):
+    def gradient(between):
+        torch.manual_seed(0)
+        model, x, y = nn.Linear(4, 4), rows(), rows()
+        with torch.autocast("cpu"):
+            first = model(x).sum()
+            between(model, x)
+            (first + model(y).sum()).backward()
+        return model.weight.grad
+
+    assert torch.equal(gradient(call), gradient(lambda model, x: None))

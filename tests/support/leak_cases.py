@@ -292,6 +292,121 @@ def leak_ahead_of_a_table_of_relative_positions(broken):
     return Case(model, tokens(), PADDED, "padding leak", "conv")
 
 
+def with_second_result(second, broken):
+    """A recurrent language model, whose healthy twin returns its state in that place."""
+
+    def forward(self, text):
+        states, last = self.gru(self.embed(text))
+        return {"logits": self.head(states), "more": second(self, states) if broken else last}
+
+    model = net(forward, gru=nn.GRU(16, 16, batch_first=True), classify=nn.Linear(16, 16))
+    return Case(model, tokens(), BOTH, "padding leak")
+
+
+def leak_into_a_mean_beside_the_logits(broken):
+    return with_second_result(lambda self, h: h.mean(1), broken)
+
+
+def leak_into_a_mean_added_to_the_last_state(broken):
+    return with_second_result(lambda self, h: h.mean(1) + h[:, -1], broken)
+
+
+def leak_into_a_running_sum_beside_the_logits(broken):
+    return with_second_result(lambda self, h: h.cumsum(1)[:, -1], broken)
+
+
+def leak_into_an_attention_pool_beside_the_logits(broken):
+    return with_second_result(lambda self, h: h[..., :2].softmax(1).mT @ h, broken)
+
+
+def leak_into_a_classifier_beside_the_logits(broken):
+    return with_second_result(lambda self, h: self.classify(h[:, -1]), broken)
+
+
+def leak_into_a_sum_that_a_loop_builds_up(broken):
+    def forward(self, text):
+        states, state = [], None
+        for x in self.embed(text).unbind(1):
+            states.append(state := self.cell(x, state))
+        return self.head(torch.stack(states, 1)), sum(states) if broken else state
+
+    return Case(net(forward, cell=nn.GRUCell(16, 16)), tokens(), BOTH, "padding leak")
+
+
+def leak_last_state_as_the_main_result(broken):
+    def forward(self, text):
+        states, last = self.gru(self.embed(text))
+        return (last[0], states) if broken else (states, last[0])
+
+    model = net(forward, gru=nn.GRU(16, 16, batch_first=True))
+    return Case(model, tokens(), PADDED, "padding leak", "gru")
+
+
+def leak_through_a_memory_that_is_read_too_late(broken):
+    def forward(self, text):
+        x, past = self.embed(text), self.memory[0]
+        self.memory = [torch.cat([past, x], 1)[:, -9:].detach()]
+        return self.head(x + (self.memory[0] if broken else past).mean(1, keepdim=True))
+
+    return Case(net(forward, memory=[torch.randn(3, 9, 16)]), tokens(), CAUSAL, "future leak")
+
+
+def fine_state_of_an_lstm_before_the_logits():
+    def forward(self, text):
+        states, last = self.lstm(self.embed(text))
+        return last, self.head(states)
+
+    return Case(net(forward, lstm=nn.LSTM(16, 16, 2, batch_first=True)), ragged(), BOTH)
+
+
+def fine_state_that_has_taken_one_more_step():
+    def forward(self, text):
+        state, outputs = torch.zeros(len(text), 16), []
+        for x in self.embed(text).unbind(1):
+            outputs.append(x + state)
+            state = state * self.head.bias.sigmoid() + x.tanh()
+        return torch.stack(outputs, 1), state
+
+    return Case(net(forward), tokens(), BOTH)
+
+
+def fine_state_of_linear_attention():
+    def forward(self, text):
+        x = self.embed(text)
+        keys = self.head(x)
+        return (x @ keys.mT).tril() @ x, keys.mT @ x
+
+    return Case(net(forward), tokens(), BOTH)
+
+
+def fine_cache_of_the_last_positions():
+    def forward(self, text):
+        x = self.embed(text)
+        return self.head(x), {"short": x[:, -3:].clone(), "not yet full": x[:, -8:].detach()}
+
+    return Case(net(forward), tokens(), BOTH)
+
+
+def fine_memory_that_is_passed_in_and_handed_back():
+    def forward(self, text, memory):
+        x = self.embed(text)
+        return self.head(x + memory[0].mean(0)[:, None]), [
+            torch.cat([memory[0], x.transpose(0, 1)])[-9:]
+        ]
+
+    return Case(net(forward), (tokens(), [torch.randn(9, 3, 16)]), BOTH)
+
+
+def fine_memory_that_the_first_call_starts():
+    def forward(self, text):
+        x = self.embed(text)
+        past = self.memory or [torch.zeros(len(x), 64, 16)]
+        self.memory = [torch.cat([past[0], x], 1)[:, -64:]]
+        return self.head(x + past[0].mean(1, keepdim=True))
+
+    return Case(net(forward, memory=None), tokens(), BOTH)
+
+
 def fine_flat_scores_with_infinities_that_follow_the_input():
     def forward(self, text):
         return (

@@ -10,6 +10,11 @@ from torch import nn
 
 FAULT = os.environ.get("FAULT", "")
 
+if FAULT == "a fault of ours":
+    from fairseq_graphlog._leaks.keys import Keys
+
+    Keys.on_tensor = lambda *args: 1 / 0
+
 
 class Mixer(nn.Module):
     """Gets a layer's output, as [time, batch, channel]."""
@@ -21,6 +26,8 @@ class Mixer(nn.Module):
             return x.transpose(0, 1).contiguous().view(x.shape)
         if FAULT == "mean over time":
             return x - x.mean(0, keepdim=True)
+        if FAULT == "raises in eval mode" and not self.training:
+            raise ValueError("only for training")
         if FAULT == "nan":
             return x * torch.log(x - 1000)
         if FAULT == "crash":

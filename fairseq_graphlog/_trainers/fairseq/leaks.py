@@ -15,9 +15,9 @@ from ..._data.findings import Finding
 from ..._headroom import headroom
 from ..._leaks.claims import Claims
 from ..._leaks.inputs import are_lengths
-from ..._leaks.passes import Inputs, Runner
+from ..._leaks.passes import Inputs, ModelRaised, Runner
 from ..._leaks.search import FUTURE, PADDING, Leak, find_leaks
-from ..._leaks.study import one_line
+from ..._leaks.stock import is_in_stock_layer
 from ..guarded import replaced
 from . import compat
 
@@ -49,19 +49,27 @@ class ModelCall:
             yield
 
     def leaks(self) -> tuple[list[Finding], list[str]]:
-        """Return the findings, and the lines on what was checked."""
+        """Return the findings, and the lines on what was checked. A fault of ours is raised."""
         if self._call is None:
             return [], ["Not checked: leaks (the criterion never calls the model as a whole)."]
-        runner = Runner(self._trainer.get_model(), self._call)
-        claims = _claims(self._trainer, self._sample, runner.inputs)
         try:
             with headroom():
-                report = find_leaks(runner, claims)
-                leaks = [_past_the_edge(each, runner, claims) for each in report.leaks]
-        except Exception as error:  # noqa: BLE001 - it trains, so the other checks stand
-            return [], [f"Not checked: leaks (in eval mode the model raised {one_line(error)})."]
+                return self._search(self._call)
+        except ModelRaised as error:  # it trains, so the other checks stand
+            return [], [f"Not checked: leaks (in eval mode the model raised {error})."]
+        except Exception as fault:
+            raise RuntimeError(
+                f"the search for leaks failed through a fault of fairseq_graphlog's own: {fault!r}"
+            ) from fault
+
+    def _search(self, call: BoundCall) -> tuple[list[Finding], list[str]]:
+        model = self._trainer.get_model()
+        runner = Runner(model, call)
+        claims = _claims(self._trainer, self._sample, runner.inputs)
+        report = find_leaks(runner, claims)
+        leaks = [_past_the_edge(each, model, runner, claims) for each in report.leaks]
         causal = runner.inputs.get(claims.causal or "")
-        diagnoses = (x.diagnosis(report.recording, _excuse(x, causal)) for x in leaks)
+        diagnoses = (x.diagnosis(report.recording, _excuse(x, model, causal)) for x in leaks)
         return [each.finding for each in diagnoses], [each.text for each in report.coverage]
 
     def _prepare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,29 +160,29 @@ def _is_on(trainer: Any, option: str) -> bool:
     return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
 
 
-def _is_fairseqs_own(leak: Leak) -> bool:
+def _is_fairseqs_own(leak: Leak, model: nn.Module) -> bool:
     return (
         leak.kind == PADDING
         and leak.place.op in _MASKLESS_OPS
-        and leak.place.location.startswith("fairseq/")
+        and is_in_stock_layer(model, leak.place)
     )
 
 
-def _past_the_edge(leak: Leak, runner: Runner, claims: Claims) -> Leak:
+def _past_the_edge(leak: Leak, model: nn.Module, runner: Runner, claims: Claims) -> Leak:
     """A convolution feels only the first of the padding, so with more of it other leaks show."""
     further = [leak]
     for _ in range(_EDGE_ROUNDS):
-        if further and _is_fairseqs_own(further[0]):
+        if further and _is_fairseqs_own(further[0], model):
             further = find_leaks(runner, claims, further[0].inputs, [PADDING]).leaks
-    return further[0] if further and not _is_fairseqs_own(further[0]) else leak
+    return further[0] if further and not _is_fairseqs_own(further[0], model) else leak
 
 
-def _excuse(leak: Leak, causal: Tensor | None) -> str | None:
+def _excuse(leak: Leak, model: nn.Module, causal: Tensor | None) -> str | None:
     """The user did not say that the model has no such leak, so one that may be meant is info."""
     main = next(iter(leak.results))
     if main not in leak.leaking:
         return "The model's main result is sound, so this may be meant"
-    if _is_fairseqs_own(leak):
+    if _is_fairseqs_own(leak, model):
         return "fairseq's own layer takes no mask here, and its models are trained that way"
     if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
         sound = [x for x, shape in leak.results.items() if shape == causal.shape]
