@@ -35,6 +35,7 @@ class Status(str, Enum):
     OK = "ok"
     FROZEN = "frozen"
     NOT_RUN = "not run"
+    NOT_FINITE = "not finite"  # it was spoiled by the NaN or the infinity of another
     ZERO_GRADIENT = "zero gradient"
     NO_GRADIENT = "no gradient"
     NAN = "NaN"

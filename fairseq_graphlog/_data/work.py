@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Sequence
 
 from .graph import Kind
-from .recording import RecordedNode, Recording
-from .walk import upstream_of
+from .recording import RecordedNode, Recording, Role
+from .walk import parameters_of, upstream_of
 
 
 class Work:
@@ -51,15 +51,12 @@ class Work:
     @functools.cached_property
     def _direct(self) -> set[int]:
         """The work, without what only reaches it by being copied into another weight."""
-        nodes = self._nodes
-        found = self._upstream(
-            self._ends, lambda i: i in self._activations or not _stores(nodes[i])
-        )
-        # A result that was forgotten is work too, but not one that sums a weight up in a number.
-        dead_ends = (
-            i for i in self._forward[0] if nodes[i].tracked and not self._recording.consumers[i]
-        )
-        return found | self._upstream(dead_ends, lambda i: not self._is_summary(i))
+        nodes, stores = self._nodes, _stores(self._nodes) - self._activations
+        found = self._upstream(self._ends, lambda i: i not in stores)
+        # What `forward` makes of weights alone is work too, unless it only sums them up.
+        tracked = (index for index in self._forward[0] - stores if nodes[index].tracked)
+        ends = (i for i in tracked if not self._recording.consumers[i] or _is_layer(nodes, i))
+        return found | self._upstream(ends, lambda i: not self._is_summary(i))
 
     @functools.cached_property
     def _indirect(self) -> set[int]:
@@ -126,8 +123,25 @@ class Work:
         return reached
 
 
-def _stores(node: RecordedNode) -> bool:
-    return not node.tracked and node.block is None and (node.writes or node.op == "set_data")
+def _stores(nodes: Sequence[RecordedNode]) -> set[int]:
+    """Return the ops that write, past autograd, to a tensor that was there before the step."""
+    held, found = set(), set()
+    for index, node in enumerate(nodes):
+        is_write = node.writes and not node.tracked and node.block is None
+        is_alias = is_write or node.role is Role.DETACH or node.op == "updated"
+        # The target of these two is not among their inputs.
+        overwrites = node.op == "set_data" or (is_write and node.op == "copy_")
+        is_held = is_alias and any(source in held for source, _ in node.inputs[:1])
+        if node.kind is not Kind.OP or overwrites or is_held:
+            held.add(index)
+        if overwrites or (is_write and is_held):
+            found.add(index)
+    return found
+
+
+def _is_layer(nodes: Sequence[RecordedNode], index: int) -> bool:
+    """Tell whether an op applies a weight to something."""
+    return len(nodes[index].inputs) > 1 and bool(parameters_of(nodes, index))
 
 
 def _is_number(node: RecordedNode) -> bool:

@@ -49,7 +49,9 @@ def _visit(recording: Recording, call: Call, replaced: dict[int, int]) -> None:
 
 def _runs_without_autograd(recording: Recording, members: list[int]) -> bool:
     nodes = [recording.nodes[index] for index in members]
-    if any(node.tracked or node.status.is_fault or node.block is not None for node in nodes):
+    if any(node.status.is_fault and node.status is not Status.NOT_FINITE for node in nodes):
+        return False
+    if any(node.tracked or node.block is not None for node in nodes):
         return False
     return not any(node.grad_enabled and node.module is not None for node in nodes)
 

@@ -40,7 +40,12 @@ class _Layout:
         outputs = [index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT]
         if not outputs or self._recording.failure is not None:
             return set(range(len(nodes)))
-        notable = [i for i in self._drawn if nodes[i].status.is_fault or parameters_of(nodes, i)]
+        notable = [
+            index
+            for index in self._drawn
+            if nodes[index].status.rank > Status.NOT_FINITE.rank
+            or any(nodes[i].status is not Status.NOT_RUN for i in parameters_of(nodes, index))
+        ]
         return upstream_of(nodes, outputs + notable)
 
     def _find_idle(self) -> dict[str, list[Routed]]:

@@ -10,12 +10,13 @@ from .._data.graph import Kind, Status, lineage
 from .._data.recording import Recording, Role
 from .._data.usage import modules_that_ran, parameter_usage
 from .._data.walk import parameters_of
+from .spoiled import mark_spoiled
 
 # The kinds of warning that have a colour of their own: that of their causes, and of their victims.
 _COLOURS = {
     "no gradient": (Status.NO_GRADIENT, Status.NO_GRADIENT),
     "zero gradient": (Status.ZERO_GRADIENT, Status.ZERO_GRADIENT),
-    "NaN": (Status.NAN, None),  # one NaN spoils nearly every gradient
+    "NaN": (Status.NAN, None),  # `mark_spoiled` chooses among them
     "failed": (Status.FAILED, None),
 }
 
@@ -34,6 +35,9 @@ def colour(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis
                 if shade is not None and shade.rank > nodes[index].status.rank:
                     nodes[index].status = shade
     _spread(draft, modules_that_ran(recording, usage))
+    for finding, causes, _ in diagnoses:
+        if (finding.kind, finding.level) == (Status.NAN.value, WARNING) and causes:
+            mark_spoiled(draft, recording, causes[0])
 
 
 def _spread(recording: Recording, ran: set[str]) -> None:

@@ -1,5 +1,7 @@
 """A result that the model throws away, while its input goes on, is named with its line."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -74,8 +76,16 @@ def mul(self, h):
     return h
 
 
+def exp(self, h):
+    try:
+        grown = h.exp()  # noqa: F841  # here
+        return h * 2
+    except RuntimeError:
+        return h
+
+
 @pytest.mark.parametrize(
-    "slip", [masked_fill, dropout, relu, add, transpose, clamp, tanh, sigmoid, mul]
+    "slip", [masked_fill, dropout, relu, add, transpose, clamp, tanh, sigmoid, mul, exp]
 )
 def test_a_result_that_is_thrown_away(slip):
     finding = training(between(slip, act=nn.ReLU())).only("discarded")
@@ -149,6 +159,48 @@ def for_its_side_effect(self, h):
     return h
 
 
+def for_a_handler(self, h):
+    fallback = h.clamp(-1, 1)
+    try:
+        return h * 2
+    except RuntimeError:
+        return fallback
+
+
+def for_a_handler_from_inside(self, h):
+    try:
+        result = h.clamp(-1, 1)
+        result = h * 2
+    except RuntimeError:
+        self.failed_at = result
+    return result
+
+
+def for_a_finally(self, h):
+    try:
+        last = h.tanh()
+        last = h * 2
+    finally:
+        self.shape = last.shape
+    return last
+
+
+def for_after_a_with(self, h):
+    result = h.tanh()
+    with contextlib.suppress(RuntimeError):
+        result = h * 2
+    return result
+
+
+def for_a_meter(self, h):
+    def update(value):
+        self.total = value.detach()
+        return self.total / 2
+
+    update(h)
+    return h * 2
+
+
 @pytest.mark.parametrize(
     "healthy",
     [
@@ -160,6 +212,11 @@ def for_its_side_effect(self, h):
         only_its_shape,
         on_purpose,
         for_its_side_effect,
+        for_a_handler,
+        for_a_handler_from_inside,
+        for_a_finally,
+        for_after_a_with,
+        for_a_meter,
     ],
 )
 def test_results_that_have_their_use(healthy):
@@ -174,3 +231,17 @@ def test_a_call_that_is_made_for_its_hooks():
     caught, backbone = [], nn.Sequential(lin(), nn.ReLU(), nn.Softmax(-1))
     backbone[1].register_forward_hook(lambda module, args, out: caught.append(out))
     assert training(net(forward, backbone=backbone, head=lin())).findings() == ()
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for a CPU")
+def test_a_scalers_own_work_in_a_method_of_the_model():
+    def train(self):
+        scaler.scale(self(rows()).square().mean()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    model, scaler = between(lambda self, h: h), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    assert Step(model, lambda: train(model)).findings() == ()

@@ -12,7 +12,7 @@ from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks import not_optimized
 from fairseq_graphlog._data.observations import Unheld
 from fairseq_graphlog._session import Session
-from tests.support.models import line_of, net
+from tests.support.models import line_of
 from tests.support.recordings import Sketch
 from tests.support.silent_bugs import Step, between, chain, each_of, lin, rows, training
 
@@ -197,12 +197,21 @@ def test_weights_that_are_looked_after(build):
     assert Step(model, build(model)).findings() == ()
 
 
-def test_watching_for_steps_leaves_nothing_behind():
-    def hooks():
-        module = sys.modules[torch.optim.Optimizer.__module__]
-        enter = torch.autograd.profiler.record_function.__enter__
-        return dict(getattr(module, "_global_optimizer_pre_hooks", {})), enter
+def test_the_only_trainable_layers_are_not_called_the_model():
+    model = chain(norm=nn.LayerNorm(16), head=lin().requires_grad_(False), last=nn.LayerNorm(16))
+    finding = training(model, parameters=list(model.head.parameters())).only(KIND)
+    assert finding.message.startswith("no optimizer holds norm, last, ")
 
-    before = hooks()
-    training(net(lambda self, x: self.a(x), a=lin())).findings()
-    assert hooks() == before
+
+def test_an_optimizer_for_each_weight_lists_the_weights_once(monkeypatch):
+    def listings(layers):
+        model, calls = nn.Sequential(*(nn.LayerNorm(16) for _ in range(layers))), []
+        optimizers = [torch.optim.SGD([each], lr=0.1) for each in model.parameters()]
+        listing = model.parameters
+        monkeypatch.setattr(model, "parameters", lambda: calls.append(1) or listing())
+        model.forward = lambda x: model[0](x)
+        run = lambda: (model(rows()).sum().backward(), [x.step() for x in optimizers])  # noqa: E731
+        Step(model, run).only("not run", "info")
+        return len(calls)
+
+    assert listings(20) == listings(2)

@@ -39,6 +39,22 @@ class OnlyInTraining(nn.Module):
         return functional.dropout(x, self.p) if self.training else x
 
 
+def by_keyword(self, h):
+    if self.training:
+        h = functional.dropout(h.mul(2), training=True, p=self.p)
+    return h
+
+
+def by_rate(self, h):
+    return functional.dropout(h, self.p if self.training else 0.0)
+
+
+def power(self, h):
+    if self.training and self.rate:
+        h = functional.dropout(h.abs().pow(self.p) ** self.p, self.rate)
+    return h * self.p
+
+
 def with_layer(layer):
     return chain(body=lin(), layer=layer, head=lin())
 
@@ -50,6 +66,8 @@ def with_layer(layer):
         "batch norm": (lambda: nn.BatchNorm1d(16), "batch norm"),
         "transformer": (lambda: nn.TransformerEncoderLayer(16, 2, 32), "dropout"),
         "own layer": (OnlyInTraining, "dropout"),
+        "by keyword": (lambda: net(by_keyword, p=0.1), "dropout"),
+        "by its rate": (lambda: net(by_rate, p=0.1), "dropout"),
         "function": (
             lambda: net(lambda self, h: functional.dropout(h, 0.1, self.training)),
             "dropout",
@@ -97,6 +115,10 @@ def test_of_several_models_only_the_one_that_steps_counts():
         "nothing to switch": lambda: with_layer(nn.LayerNorm(16)).eval(),
         "no dropout": lambda: with_layer(nn.Dropout(0)).eval(),
         "a rate of zero": lambda: between(lambda self, h: functional.dropout(h, 0.0, False)).eval(),
+        "another p": lambda: with_layer(net(power, p=0.5, rate=0.0)).eval(),
+        "another p and a layer": lambda: with_layer(
+            net(lambda self, h: self.dropout(h).abs() ** self.p, p=3, dropout=nn.Dropout(0))
+        ).eval(),
         "fixed statistics": lambda: with_layer(nn.BatchNorm1d(16).eval()),
         "linear probe": lambda: chain(
             backbone=with_layer(nn.BatchNorm1d(16)).requires_grad_(False), head=lin()

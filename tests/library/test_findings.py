@@ -9,7 +9,7 @@ from tensorboardX import SummaryWriter
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fairseq_graphlog import add_graph, record
+from fairseq_graphlog import _checks, add_graph, check_leaks, record
 from tests.support.events import drawn, only_graph
 from tests.support.models import line_of, net, place_of, rows, step
 
@@ -310,3 +310,20 @@ def test_an_error_in_the_backward_pass_is_placed_at_its_op():
     finding = failing_step(net(forward, "a"), RuntimeError)
     assert (finding.op, finding.source) == ("exp", line_of(forward))
     assert "the backward pass of `exp`" in finding.message
+
+
+def test_a_check_that_raises_costs_only_itself(monkeypatch, caplog):
+    def check(recording):
+        yield from _checks.no_gradient.check(recording)
+        raise ZeroDivisionError
+
+    check.__module__ = "checks.half_done"
+    monkeypatch.setattr(_checks, "CHECKS", (check, *_checks.CHECKS))
+    graph = step(with_fault(detach), rows())
+    (finding,) = graph.findings
+    assert caplog.messages == [
+        "the check `half done` failed (ZeroDivisionError()), and is left out",
+        finding.message,
+    ]
+    for each in (graph, check_leaks(two_layers(), rows())):
+        assert "The check `half done` failed, and is left out." in each.summary()

@@ -186,3 +186,72 @@ def train_on_this_rank(folder, watched):
 def test_of_two_ranks_only_the_first_logs(tmp_path):
     pytest.importorskip("lightning.pytorch")
     two_ranks(train_on_this_rank, tmp_path)
+
+
+def mixed_precision(lightning):
+    scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+    return [lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_clip_val": 0.1}, {"accumulate_grad_batches": 2}], ids=str
+)
+def test_a_scalers_work_is_not_the_models(options, tmp_path, caplog):
+    lightning = pytest.importorskip("lightning.pytorch")
+    plugins = mixed_precision(lightning)
+    fit(lightning, lightning_module(lightning), tmp_path, at=[0, 1], plugins=plugins, **options)
+    assert warnings_of(caplog) == []
+    assert load(tmp_path).findings == ()
+
+
+def gan(lightning, fault):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.critic = nn.Linear(4, 4), nn.Linear(4, 1)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            generators, critics = self.optimizers()
+            fake = self.generator(batch["camera"]["pixels"])
+            fooled = self.critic(fake).mean() if fault == "late" else None
+            if fault == "discarded":
+                batch["label"].clamp(-1, 1)
+            self.manual_backward(
+                (self.critic(fake.detach()) - self.critic(batch["label"]) ** 2).sum()
+            )
+            critics.step()  # step
+            self.log("norm", sum(each.norm() for each in self.parameters()))
+            if fault == "late":
+                self.manual_backward(fooled)
+            if fault == "both step":
+                generators.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(each.parameters()) for each in self.children()]
+
+    return Module()
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_mixed", "kinds"),
+    [
+        (None, False, []),
+        (None, True, []),
+        ("discarded", True, ["discarded"]),
+        ("both step", False, ["no gradient"]),
+    ],
+)
+def test_a_critics_step_under_manual_optimisation(fault, is_mixed, kinds, tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    plugins = mixed_precision(lightning) if is_mixed else None
+    fit(lightning, gan(lightning, fault), tmp_path, plugins=plugins, max_epochs=1)
+    assert [each.kind for each in load(tmp_path).findings if each.level == "warning"] == kinds
+
+
+def test_a_step_that_breaks_a_backward_pass_is_named_in_the_users_code(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    with pytest.raises(RuntimeError, match="inplace"):
+        fit(lightning, gan(lightning, "late"), tmp_path)
+    (finding,) = load(tmp_path).findings
+    assert f"The optimizer's step at {place_of(gan, '# step')} " in finding.message

@@ -1,5 +1,6 @@
 """Every recorded step names the op that made its first NaN."""
 
+import ctypes
 import sys
 
 import pytest
@@ -7,12 +8,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fairseq_graphlog import record
+from fairseq_graphlog import load, record
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks import nan
 from fairseq_graphlog._data.recording import BackwardOp, Condition
 from fairseq_graphlog._session import Session
-from tests.support.models import net, rows
+from tests.support.events import drawn
+from tests.support.models import line_of, net, rows, step, written
 from tests.support.recordings import Sketch
 
 
@@ -37,7 +39,7 @@ def search(fault, x=None, spoil=lambda model: None, scale=lambda loss: loss):
     [
         (lambda h: torch.where(h > 99, (h - 99).sqrt(), h), "sqrt", "clean inputs in the forward"),
         (lambda h: (h + 1000).exp() * 0, "mul", "forward pass, from the infinity of `exp`"),
-        (lambda h: (h * 0).sqrt(), "mul", "backward pass, from the infinity of `sqrt`"),
+        (lambda h: (h * 0).sqrt(), "sqrt", "becomes a NaN in the backward pass of `mul`"),
         (lambda h: (h * 0).detach().log() + h, "log", "made an infinity from clean inputs"),
         (lambda h: torch.distributions.Normal((h - 99).log(), 1).mean, "log", "clean inputs"),
         (lambda h: (h - 99).log_().t().t(), "log_", "(its inputs reach 10"),
@@ -126,3 +128,101 @@ def test_gradients_that_grew_on_a_sketch():
     ((finding, causes, victims),) = nan.check(sketch.done(backward_ops=ops))
     assert (causes, victims, finding.affected) == ((first,), (weight,), ("a.weight",))
     assert finding.message.startswith("the run diverged: gradients reach 6.0e+16 in b, until `att")
+
+
+@pytest.mark.parametrize(
+    ("steep", "op"),
+    [
+        (lambda zero: zero.pow(0.5), "pow"),
+        (lambda zero: zero**0.5, "pow"),
+        (lambda zero: zero.t().reshape(-1)[4:].sqrt(), "sqrt"),
+        (lambda zero: (zero.sum(1, keepdim=True) + 0).mean().sqrt(), "sqrt"),
+        (lambda zero: torch.cat([zero + 1, zero]).sqrt(), "sqrt"),
+        (lambda zero: zero.log(), "log"),
+        (lambda zero: (1 - zero).acos(), "acos"),
+        (lambda zero: (1 + zero).sum(1).div(4).asin(), "asin"),
+        (lambda zero: torch.div(1e-5, zero + 1e-30).mul(1e-3), "div"),
+        (lambda zero: (zero - 1).relu().sqrt().sum() + zero.rsqrt().sum(), "rsqrt"),
+    ],
+)
+def test_an_infinite_derivative_is_blamed_for_the_nan_that_follows(steep, op):
+    inner = net(lambda self, zero: steep(zero))
+    model = net(lambda self, x: self.inner((self.a(x) * 0).square()), "a", inner=inner)
+    (finding,) = nans(step(model, rows()))
+    assert (finding.op.lstrip("r"), finding.module) == (op.lstrip("r"), "inner")
+    assert finding.source == line_of(steep, "lambda")
+
+
+def poisoned(like):
+    """Stand for torch's deterministic mode, which from 2.1 on fills new memory with NaN."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        return torch.empty_like(like)
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+
+
+def kernel(x, result):
+    ctypes.memmove(result.data_ptr(), x.data_ptr(), 4 * x.numel())
+    return result
+
+
+def row_by_row(x):
+    result = poisoned(x)
+    for number, row in enumerate(x):
+        result[number] = row
+    return result
+
+
+def inference(function, count=8):
+    model = nn.Sequential(nn.Linear(4, 1024), net(lambda self, h: function(h)))
+    with record(model) as recording, torch.no_grad():
+        model(rows(count))
+    return recording.graph
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [lambda h: kernel(h, poisoned(h)), lambda h: kernel(h, poisoned(h).view(-1)), row_by_row],
+)
+def test_empty_memory_counts_as_it_is_when_it_is_read(fill):
+    graph = inference(fill)
+    assert graph.findings == ()
+    assert graph.modules["1"].output_rms == pytest.approx(graph.modules["0"].output_rms)
+    assert [each.op for each in inference(lambda h: fill(h).log()).findings] == ["log"]
+
+
+@pytest.mark.skipif(not poisoned(torch.ones(64)).isnan().all(), reason="it is not filled with NaN")
+@pytest.mark.parametrize("use", [lambda x: x, lambda x: x.t() * 2, lambda x: (x[0].zero_(), x)[1]])
+def test_memory_that_was_never_written(use):
+    (finding,) = inference(lambda h: use(poisoned(h))).findings
+    assert "`empty_like`" in finding.message and "never written" in finding.message
+
+
+def around(fault):
+    return step(nn.Sequential(nn.Linear(4, 4), net(lambda _, h: fault(h)), nn.Linear(4, 4)), rows())
+
+
+def statuses(graph):
+    return [each.status for each in graph.modules.values()]
+
+
+def test_what_a_nan_spoils_is_marked_and_its_cause_stands_out(tmp_path):
+    graph = around(lambda h: (h - 99).sqrt())
+    for each in (graph, load(written(graph, tmp_path))):
+        assert statuses(each) == ["not finite", "ok", "NaN", "not finite"]
+        assert drawn(each).with_status("NaN") == {"1/sqrt"}
+        assert drawn(each).with_status("not finite") >= {"2/linear", "2/weight", "output/loss"}
+    assert set(drawn(graph).stored["nodes"]["status"]) == {"ok", "NaN"}  # for release 0.1
+    assert statuses(around(lambda h: (h * 0).sqrt())) == ["not finite", "not finite", "NaN", "ok"]
+
+
+def test_a_mask_and_a_nan_that_is_masked_away_mark_nothing():
+    def healthy(h):
+        masked = h.masked_fill(torch.eye(3, 4) > 0, float("-inf")).softmax(1)
+        return masked + (h.detach() - 99).sqrt().nan_to_num()
+
+    graph = around(healthy)
+    assert set(statuses(graph)) == {"ok"}
+    assert drawn(graph).with_status("not finite") == set()

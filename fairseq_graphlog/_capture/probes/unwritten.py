@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 from torch import Tensor, nn
 
 from ..._data.graph import Edge
-from ..._data.metrics import OUTPUT_MAX, OUTPUT_RMS
+from ..._data.metrics import OUTPUT_MAX, OUTPUT_RMS, OUTPUT_ZEROS
 from ..._data.recording import RecordedNode, Role
 from ..ops import Started
 from .probe import Context, Probe
@@ -20,51 +20,79 @@ class UnwrittenMemory(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._summariser = Summariser()
-        self._looks: dict[int, list[Summary]] = {}  # for each such node, and each view of one
+        self._looks: dict[int, list[Summary]] = {}  # for each node that stands for such memory
+        self._unwritten: set[int] = set()  # those of them that no recorded write has reached
+        self._results: dict[int, Summary] = {}  # of the modules that returned one, by their id
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
-        node = self.context.recording.nodes[edge[0]]
-        if node.role is Role.UNINITIALISED or (
-            is_view and node.inputs and node.inputs[0][0] in self._looks and not node.writes
-        ):
-            self._looks[edge[0]] = []
+        index = edge[0]
+        node = self.context.recording.nodes[index]
+        if node.role is Role.UNINITIALISED:
+            self._looks[index] = []
+            self._unwritten.add(index)
+        elif is_view and node.inputs and node.inputs[0][0] in self._looks:
+            self._looks[index] = []
+            if node.inputs[0][0] in self._unwritten and not (node.writes or node.inputs[1:]):
+                self._unwritten.add(index)
 
-    def on_op(
-        self,
-        node: RecordedNode,
-        started: Started,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-    ) -> None:
-        if self._looks and len(self.context.recording.nodes) - 1 not in self._looks:
+    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
+        if self._unwritten and len(self.context.recording.nodes) - 1 not in self._looks:
             for edge, tensor in zip(started.edges, started.tensors):
-                self._look(edge[0], tensor)
+                if (index := self._behind_identities(edge[0])) in self._unwritten:
+                    self._look(index, tensor)
 
     def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
-        if self._looks and (edge := self.context.edge_of(main_output)):
-            self._look(edge[0], main_output)
+        edge = self.context.edge_of(main_output) if self._looks else None
+        if edge and (index := self._behind_identities(edge[0])) in self._looks:
+            summary = self._look(index, main_output)
+            if summary is not None and index in self._unwritten:
+                self._summariser.count_nonzero(summary, main_output)
+                self._results[id(module)] = summary
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        if not self._looks:
+            return
         self._summariser.settle()
-        nodes = self.context.recording.nodes
-        for index, looks in reversed(self._looks.items()):
+        recording = self.context.recording
+        nodes = recording.nodes
+        seen = {index: [each.condition for each in looks] for index, looks in self._looks.items()}
+        for index in reversed(seen):
             node = nodes[index]
-            node.values = max((each.condition for each in looks), default=None)
-            for metric in (OUTPUT_RMS, OUTPUT_MAX):
-                node.metrics.pop(metric.name, None)
-            if node.inputs and node.inputs[0][0] in self._looks:  # a view speaks for its base
-                self._looks[node.inputs[0][0]] += looks
-        for node in nodes if self._looks else ():
+            if index in self._unwritten:
+                node.values = max(seen[index], default=None)
+                node.metrics.pop(OUTPUT_RMS.name, None)
+                node.metrics.pop(OUTPUT_MAX.name, None)
+            elif self._looks[index]:
+                node.values = self._looks[index][-1].condition
+            if node.inputs and node.inputs[0][0] in seen and node.values is not None:
+                seen[node.inputs[0][0]].append(node.values)  # a view speaks for its base
+        for node in nodes:
             if node.role is Role.IDENTITY:
                 node.values = nodes[node.inputs[0][0]].values
+        for name, module in modules.items():
+            if id(module) in self._results:
+                _correct(recording.modules[name].metrics, self._results[id(module)])
 
-    def _look(self, index: int, tensor: Tensor) -> None:
+    def _look(self, index: int, tensor: Tensor) -> Summary | None:
+        summary = self._summariser.look(tensor, peak=True)
+        if summary is not None:
+            self._looks[index].append(summary)
+        return summary
+
+    def _behind_identities(self, index: int) -> int:
         nodes = self.context.recording.nodes
         while nodes[index].role is Role.IDENTITY:
             index = nodes[index].inputs[0][0]
-        if index in self._looks and (summary := self._summariser.look(tensor)):
-            self._looks[index].append(summary)
+        return index
+
+
+def _correct(metrics: dict[str, float], summary: Summary) -> None:
+    """Change only the numbers that are there: the others may have been withheld."""
+    zeros = None if summary.nonzero is None else 1 - summary.nonzero / (summary.count or 1)
+    values = {OUTPUT_RMS: summary.rms, OUTPUT_MAX: summary.peak, OUTPUT_ZEROS: zeros}
+    for metric, value in values.items():
+        if metrics.pop(metric.name, None) is not None and value is not None:
+            metrics[metric.name] = value

@@ -58,13 +58,17 @@ def encode(graph: GraphData) -> bytes:
     nodes = graph.nodes
     # One list for each field is quickest to write, and compresses best.
     columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
+    columns["status"] = list(map(_first_word, columns["status"]))
     blank = [None] * len(nodes)
     for metric, (name, factor, absent) in _COLUMNS.items():
         values = [node.metrics.get(metric) for node in nodes] if metric in graph.metrics else blank
         columns[name] = [absent if each is None else round(each * factor) for each in values]
     record = {
         "nodes": columns,
-        "modules": {name: _pick(info, _MODULE_FIELDS) for name, info in graph.modules.items()},
+        "modules": {
+            name: {**_pick(info, _MODULE_FIELDS), "status": _first_word(info.status)}
+            for name, info in graph.modules.items()
+        },
         "boxes": {name: _pick(info, _BOX_FIELDS) for name, info in graph.boxes.items()},
         "findings": [_pick(finding, _FINDING_FIELDS) for finding in graph.findings],
         "cut_short_at": graph.cut_short_at,
@@ -118,6 +122,11 @@ def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: fields[name] for name in names}
 
 
+def _first_word(status: Status) -> Status:
+    """Format 1 has no word for what a NaN spoiled, and its first writer left that `ok`."""
+    return Status.OK if status is Status.NOT_FINITE else status
+
+
 def _extras(graph: GraphData) -> dict[str, Any]:
     infos = graph.modules.values()
     return {
@@ -132,6 +141,10 @@ def _extras(graph: GraphData) -> dict[str, Any]:
         "causes": [[index, node.causes] for index, node in enumerate(graph.nodes) if node.causes],
         "modules": {name: [vars(info)[name] for info in infos] for name in _EXTRA_MODULE_FIELDS},
         "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
+        "not_finite": [
+            [index for index, each in enumerate(holders) if each.status is Status.NOT_FINITE]
+            for holders in (graph.nodes, list(infos))
+        ],
     }
 
 
@@ -164,6 +177,12 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
                 node.metrics[name] = value
     for index, numbers in extras["causes"]:
         graph.nodes[index].causes = tuple(numbers)
+    nodes, modules = extras.get("not_finite", ((), ()))
+    for index in nodes:
+        graph.nodes[index].status = Status.NOT_FINITE
+    infos = list(graph.modules.values())
+    for index in modules:
+        infos[index].status = Status.NOT_FINITE
     for name in _EXTRA_MODULE_FIELDS:
         for info, value in zip(graph.modules.values(), extras["modules"].get(name, ())):
             setattr(info, name, tuple(value) if type(getattr(info, name)) is tuple else value)

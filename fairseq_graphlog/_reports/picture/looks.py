@@ -11,6 +11,7 @@ CAUSE = "#c81e1e"  # the only strong colour, with white text
 STATUS_FILLS = {
     Status.FROZEN: "#d5f3f5",
     Status.NOT_RUN: "#f0f0f0",
+    Status.NOT_FINITE: "#f8ecfb",
     Status.ZERO_GRADIENT: "#ffe9b8",
     Status.NO_GRADIENT: "#ffd2a6",
     Status.NAN: "#efcdf5",
