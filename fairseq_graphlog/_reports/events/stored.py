@@ -142,8 +142,8 @@ def _extras(graph: GraphData) -> dict[str, Any]:
         "modules": {name: [vars(info)[name] for info in infos] for name in _EXTRA_MODULE_FIELDS},
         "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
         "not_finite": [
-            [index for index, each in enumerate(holders) if each.status is Status.NOT_FINITE]
-            for holders in (graph.nodes, list(infos))
+            [index for index, node in enumerate(graph.nodes) if node.status is Status.NOT_FINITE],
+            [index for index, info in enumerate(infos) if info.status is Status.NOT_FINITE],
         ],
     }
 
