@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -94,18 +95,49 @@ def _peak_megabytes(folder: str, logged_updates: range) -> float:
     train = _trainer_step(folder, logged_updates)
     for _ in range(2):  # the second step also holds the optimizer's state
         train()
+    return _high_water_megabytes()
+
+
+def _high_water_megabytes() -> float:
     # ru_maxrss would start at the parent's peak.
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def memory(folder: str) -> None:
+def _in_new_process(function: Callable[..., float], *args: Any) -> float:
     # glibc then returns each freed tensor at once, so the peak does not depend on luck.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        ours, plain = (pool.apply(_peak_megabytes, (folder, each)) for each in (range(2), range(0)))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def memory(folder: str) -> None:
+    ours, plain = (_in_new_process(_peak_megabytes, folder, range(steps)) for steps in (2, 0))
     measure = "peak memory of that step's process"
     report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
+
+
+def _peak_of_step(build: Callable[[], Any], watch: Callable[[Any], Any]) -> float:
+    _quieten()
+    model, batches = build()
+    with watch(model):
+        for batch in batches:
+            model(batch).sum().backward()
+    return _high_water_megabytes()
+
+
+def copies(folder: str) -> None:
+    """Steps with a tensor that the statistics could easily copy."""
+    for build in (
+        models.expanded_mask,
+        models.sliding_windows,
+        models.complex_table,
+        models.two_passes,
+    ):
+        watches = (record, contextlib.nullcontext)
+        ours, plain = (_in_new_process(_peak_of_step, build, each) for each in watches)
+        measure = f"peak memory, {build.__name__.replace('_', ' ')}"
+        report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
 
 
 def scaling(folder: str) -> None:
@@ -121,7 +153,13 @@ def scaling(folder: str) -> None:
 
 def shapes(folder: str) -> None:
     """Steps whose cost could easily grow with the square of their size."""
-    builds = ((models.many_rows, 300), (models.dropped_results, 400), (models.growing_list, 300))
+    builds = (
+        (models.many_rows, 300),
+        (models.dropped_results, 400),
+        (models.growing_list, 300),
+        (models.filled_buffer, 100),
+        (models.optimizer_for_each_weight, 100),
+    )
     for build, size in builds:
         large, small = median_seconds(5, *(_stepping(*build(each)) for each in (10 * size, size)))
         measure = f"ten times the size, {build.__name__.replace('_', ' ')}"
@@ -165,7 +203,8 @@ def _quieten() -> None:
 
 
 def main() -> None:
-    every = (transformer, lstm, step, memory, scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
+    every = (transformer, lstm, step, memory, copies, scaling, shapes, page)
+    every += (gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):

@@ -79,6 +79,76 @@ def growing_list(size: int) -> tuple[nn.Module, Tensor]:
     return _History(size), torch.ones(1, 8)
 
 
+def filled_buffer(size: int) -> tuple[nn.Module, Tensor]:
+    return _BufferFiller(size), torch.randn(64, 256)
+
+
+def optimizer_for_each_weight(size: int) -> tuple[nn.Module, Tensor]:
+    """torch's recipe for stepping inside the backward pass."""
+    model = nn.Sequential(*(nn.LayerNorm(16) for _ in range(size)))
+    optimizers = {weight: torch.optim.SGD([weight], lr=1e-6) for weight in model.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+    return model, torch.randn(8, 16)
+
+
+# Each of these four gives a model, and the batches of one step.
+
+
+def expanded_mask() -> tuple[nn.Module, list[Tensor]]:
+    return _MaskedAttention(16, 16), [torch.randn(8, 1024, 16)]
+
+
+def sliding_windows() -> tuple[nn.Module, list[Tensor]]:
+    return nn.Sequential(_Windows(), _Energy(1, 1)), [torch.randn(8, 100_000)]
+
+
+def complex_table() -> tuple[nn.Module, list[Tensor]]:
+    return _Rotations(), [torch.arange(8)]
+
+
+def two_passes() -> tuple[nn.Module, list[Tensor]]:
+    return nn.Embedding(1_000_000, 64), [torch.arange(8)] * 2
+
+
+class _MaskedAttention(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        heads = super().forward(x).view(8, 1024, 8, 2).transpose(1, 2)
+        mask = torch.full((1024, 1024), -torch.inf).triu(1).expand(8, 8, 1024, 1024)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask)
+
+
+class _Windows(nn.Module):
+    def forward(self, signal: Tensor) -> Tensor:
+        return signal.unfold(1, 256, 2)
+
+
+class _Energy(nn.Linear):
+    def forward(self, windows: Tensor) -> Tensor:
+        return super().forward(windows.norm(dim=-1, keepdim=True))
+
+
+class _Rotations(nn.Linear):
+    def __init__(self) -> None:
+        super().__init__(64, 64)
+        self.register_buffer("table", torch.ones(1_000_000, 64, dtype=torch.complex64))
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return super().forward(self.table[positions].real)
+
+
+class _BufferFiller(nn.Linear):
+    def __init__(self, size: int) -> None:
+        super().__init__(256, 256)
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        buffer = x.new_zeros(self.size, *x.shape)
+        for step in range(self.size):
+            buffer[step] = x * 2
+        return super().forward(buffer[-1])
+
+
 class _RowWriter(nn.Linear):
     def __init__(self, size: int) -> None:
         super().__init__(8, 8)

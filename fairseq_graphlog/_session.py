@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from types import FrameType
 from typing import Any, Iterable
@@ -15,30 +14,48 @@ from ._checks import diagnose
 from ._data.findings import WARNING, Finding
 from ._data.graph import GraphData
 from ._data.recording import Recording
-from ._headroom import headroom
+from ._headroom import headroom, raise_limits
 from ._log import logger
+from ._undo import Undo
 from ._view.build import build_graph
 
 
 class Session:
-    """One recording: `start`, the step, then `stop` or `stop_recording`."""
+    """One recording: `start`, the step, then `stop` or `stop_recording`.
+
+    An interrupt may land between any two of these calls, so also call `close` in a `finally`.
+    """
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self._watcher = Watcher(check_model(model), settings)
-        self._running = contextlib.ExitStack()
+        self._undo = Undo()
 
     def start(self, frame: FrameType) -> None:
-        self._watcher.start(frame)
-        self._running.enter_context(headroom())
+        try:
+            raise_limits(self._undo)
+            self._undo.add(self._watcher.detach)
+            self._watcher.start(frame)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Leave the process as it was. May be called at any time, and more than once."""
+        self._undo.close()
 
     def stop_recording(self, error: BaseException | None = None) -> Recording:
-        with self._running:
+        try:
             return self._watcher.stop(error)
+        finally:
+            self.close()
 
     def stop(self, error: BaseException | None = None) -> GraphData:
         with headroom():
             recording = self.stop_recording(error)
-            graph = build_graph(recording, diagnose(recording))
+            notes: list[str] = []
+            graph = build_graph(recording, diagnose(recording, notes), notes)
+        for alert in recording.alerts:
+            logger.warning("%s", alert)
         if graph.cut_short_at is not None:
             logger.warning(
                 "the graph is cut short: recording stopped at the limit of %s ops",

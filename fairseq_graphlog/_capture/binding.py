@@ -66,7 +66,7 @@ def bind(model: nn.Module, batch: Any, kwargs: Mapping[str, Any] | None) -> Boun
         except TypeError as problem:
             problems.append(problem)
         else:
-            return BoundCall(model, args, {**keywords, **extra})
+            return BoundCall(wrappers.without_replicas(model), args, {**keywords, **extra})
     args, keywords = readings[0]
     given = [type(value).__name__ for value in args]
     given += [f"{key}={type(value).__name__}" for key, value in {**keywords, **extra}.items()]

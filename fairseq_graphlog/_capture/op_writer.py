@@ -12,7 +12,7 @@ from torch import Tensor
 from .._data.graph import Edge
 from .._data.recording import Role
 from .arguments import describe_arguments
-from .compat import private
+from .compat import private, saved
 from .compat.fused import FUSED_OPS
 from .compat.shards import Slot
 from .failures import FailureWatch
@@ -60,7 +60,7 @@ class OpWriter(Writer):
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             self._results.differentiated(edges[:count], edges[count:])
-        started = Started(op, place, tensors, edges, written)
+        started = Started(op, place, tensors, edges, written, target=op.target(args, kwargs))
         self._probes.before_op(started)
         return started
 
@@ -81,7 +81,7 @@ class OpWriter(Writer):
     ) -> None:
         """Add the op's node. `variant` tells apart ops that one Python call ran unseen."""
         self._probes.after_op()
-        op, place, tensors, edges, written, is_on_gradients = started
+        op, place, tensors, edges, written, is_on_gradients, _ = started
         producers = self._producers
         if op.is_backward:
             return self._probes.after_backward()
@@ -89,6 +89,9 @@ class OpWriter(Writer):
             return self._origins.gradients.add(tensors_in([result]))
         if op.role is Role.EXIT:
             return self._add_exit(started, result)
+        if place.in_machinery and op.name == "detach" and place.block is not None:
+            self._origins.unread(tensors, edges)  # the Function only hooks into the backward pass
+            return self.alias(tensors[0], result)
         outputs = [result] if isinstance(result, Tensor) else tensors_in([result])
         if op.is_custom:  # its name says nothing of what it writes
             written = [*written, *(t for t in tensors if producers.has_changed(t))]
@@ -110,6 +113,7 @@ class OpWriter(Writer):
         edges = edges + exits + self._other_sources(op, args, kwargs, outputs, place)
         node = producers.add_op(op.name, edges, place, variant)
         node.inferred = bool(exits)
+        node.may_unpack = not op.is_compiled and saved.may_unpack()
         place.owner.is_whole |= op.name in FUSED_OPS
         node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
         node.arguments = self._arguments(started, args, kwargs)

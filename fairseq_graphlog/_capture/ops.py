@@ -103,6 +103,7 @@ class Op:
         )
         self._ignores_first = name in _IGNORES_FIRST or (is_c10d and name in _GATHERS)
         self._reads_only_first = name in _READS_ONLY_FIRST
+        self._lends_device = name in ("to", "cuda", "type_as") or self._ignores_first
 
     def reads(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return the tensors whose values count, not those that lend a shape or dtype."""
@@ -123,6 +124,18 @@ class Op:
         if kwargs and "out" in kwargs:
             return tensors_in([kwargs["out"]])
         return []
+
+    def target(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Return the device that the call names for its result, in any form that torch takes."""
+        device = kwargs.get("device") if kwargs else None
+        if device is not None or not self._lends_device:
+            return device
+        if self.name == "cuda":
+            return args[1] if args[1:] and args[1] is not None else "cuda"
+        for value in args[1:] if self._reads_only_first else args[:1]:
+            if isinstance(value, (Tensor, str, torch.device)) or type(value) is int:
+                return value.device if isinstance(value, Tensor) else value
+        return None
 
     def may_change(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return every tensor that the call could alter, or lay open to being altered."""
@@ -152,6 +165,7 @@ class Started(NamedTuple):
     edges: list[Edge]  # where each of them comes from
     written: list[Tensor]
     is_on_gradients: bool = False  # as clipping is; such an op is not drawn
+    target: Any = None  # the device on which it is asked to put its result
 
 
 def tensors_in(values: Iterable[Any], depth: int = 3, longest: int = sys.maxsize) -> list[Tensor]:

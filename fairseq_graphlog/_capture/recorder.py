@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -29,7 +30,10 @@ from .settings import Settings
 class Recorder:
     """Its methods must be called with torch functions unobserved."""
 
-    def __init__(self, model: nn.Module, settings: Settings, frame: FrameType) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, frame: FrameType, hooks: list[Any]
+    ) -> None:
+        """`hooks` gets the handle of each hook that is attached, for the caller to remove."""
         recording = Recording()
         stack = CallStack(recording, settings.ignored, not settings.is_real_step)
         inventory = Inventory(model, settings.companions)
@@ -41,10 +45,10 @@ class Recorder:
             lambda tensor: producers.is_weight(tensor),
             inventory.slots,
             inventory.slot_nodes,
-            [],
+            hooks,
         )
-        probes = Probes(context, (*PROBES, *settings.extra_probes))
-        autograd = AutogradWatch(probes)
+        probes = self.probes = Probes(context, (*PROBES, *settings.extra_probes))
+        autograd = self.autograd = AutogradWatch(probes)
         producers = self._producers = Producers(recording, autograd, inventory, probes)
         origins = Origins(producers, autograd, inventory, lambda: stack.top)
         parts = self._parts = Parts(
@@ -73,9 +77,6 @@ class Recorder:
 
     def release_frames(self) -> None:
         self._parts.stack.unwind(0)
-
-    def remove_hooks(self) -> None:
-        self._parts.probes.close()
 
     def finish(self, error: BaseException | None) -> Recording:
         recording, _, stack, inventory, _, _, probes = self._parts

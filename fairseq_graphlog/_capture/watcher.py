@@ -17,16 +17,18 @@ from torch.overrides import TorchFunctionMode
 
 from .._data.recording import Recording, Role
 from .._log import logger
+from .._undo import Undo
 from . import settings
 from .arguments import dropped_arguments
 from .compat import compiled, private
-from .compat.fused import fused_paths_kept
+from .compat.fused import keep_fused_paths
 from .compat.gaps import GapMode, gaps_can_be_watched
-from .compat.hooks import compile_warning_silenced, module_hooks
-from .compat.swapping import forgetting_before_a_swap
+from .compat.hooks import hook_modules, silence_compile_warning
+from .compat.swapping import forget_before_a_swap
 from .dataflow.indexing import indexing_is_hidden
 from .module_writer import ClosedCall
 from .ops import Op
+from .probes.probe import remove_hooks
 from .recorder import Recorder
 from .scopes.code import local_variables
 
@@ -54,8 +56,8 @@ class Watcher(TorchFunctionMode):
         self._model = model
         self._options = options
         self._ops: dict[object, Op] = {}
-        self._attached = contextlib.ExitStack()
-        self._hooks = contextlib.ExitStack()  # the part of it that compiled code must not see
+        self._attached = Undo()
+        self._hooks = Undo()  # the part of it that compiled code must not see
         self._aside: _Aside | None = None
         self._recorder: Recorder
         self._has_stopped = False  # at a fault, at the limit on ops, or at the end
@@ -69,29 +71,34 @@ class Watcher(TorchFunctionMode):
         self._indexing_is_hidden = indexing_is_hidden()
 
     def start(self, frame: FrameType) -> None:
-        """Begin to watch; `frame` is the code that runs the step."""
+        """Begin to watch; `frame` is the code that runs the step. If this raises, call `detach`."""
+        undo = self._attached
+        handles: list[Any] = []
+        undo.add(remove_hooks, handles)
         with private.unobserved():
-            self._recorder = Recorder(self._model, self._options, frame)
-        with contextlib.ExitStack() as attached:
-            attached.callback(self._recorder.remove_hooks)
-            attached.enter_context(compile_warning_silenced())
-            attached.enter_context(forgetting_before_a_swap(self._forget))
-            attached.enter_context(compiled.listening(self))
-            attached.callback(self._hooks.close)
-            self._attach_hooks()
-            if not self._options.is_real_step:
-                attached.enter_context(private.run_compiled_code_eagerly())
-            if self._gaps is not None:
-                attached.enter_context(self._gaps.listening())
-            attached.callback(private.remove_mode, self)
-            private.push_mode(self)
-            self._attached = attached.pop_all()
+            self._recorder = Recorder(self._model, self._options, frame, handles)
+        silence_compile_warning(undo)
+        forget_before_a_swap(self._forget, undo)
+        compiled.listen(self, undo)
+        undo.add(self._hooks.close)
+        self._attach_hooks()
+        if not self._options.is_real_step:
+            compiled.run_eagerly(undo)
+        if self._gaps is not None:
+            self._gaps.listen(undo)
+        undo.add(private.remove_mode, self)
+        private.push_mode(self)
         self._listening = True
 
+    def detach(self) -> None:
+        """Remove all that was attached. May be called at any time, and more than once."""
+        self._listening = False
+        self._attached.close()
+
     def _attach_hooks(self) -> None:
-        self._hooks.enter_context(module_hooks(self._before_module, self._after_module))
+        hook_modules(self._before_module, self._after_module, self._hooks)
         if self._options.is_real_step:
-            self._hooks.enter_context(fused_paths_kept(self))
+            keep_fused_paths(self, self._hooks)
 
     def compiled_code_starts(self, frame: FrameType) -> None:
         """Take away all that dynamo could notice."""
@@ -99,6 +106,7 @@ class Watcher(TorchFunctionMode):
         is_ours = threading.get_ident() == self._thread or private.is_in_backward()
         if self._aside is not None or not is_ours or os.getpid() != self._process:
             return
+        self._avoid_compiled_autograd()
         call = (
             self._record(self._recorder.modules.before_compiled, frame)
             if self._is_listening()
@@ -126,8 +134,7 @@ class Watcher(TorchFunctionMode):
 
     def stop(self, error: BaseException | None) -> Recording:
         """Remove all that was attached. Raises what went wrong in the recorder, if anything."""
-        self._listening = False
-        self._attached.close()
+        self.detach()
         self._has_stopped = True
         fault, self._fault = self._fault, None
         try:
@@ -235,6 +242,8 @@ class Watcher(TorchFunctionMode):
 
     def _announce(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         options = self._options
+        if op.is_backward or op.is_autograd_grad:
+            self._avoid_compiled_autograd()
         if options.before_backward is not None and op.is_backward:
             options.before_backward()
         if options.before_write is not None:
@@ -242,6 +251,10 @@ class Watcher(TorchFunctionMode):
             is_last_chance = self._indexing_is_hidden and op.role is Role.DETACH
             if targets := args[:1] if is_last_chance else op.may_change(args, kwargs):
                 options.before_write(targets)
+
+    def _avoid_compiled_autograd(self) -> None:
+        if compiled.compiles_backward():
+            self._recorder.autograd.stop_watching()
 
     def _record(self, method: Callable[..., _T], *args: Any) -> _T | None:
         if self._has_stopped:
@@ -263,9 +276,13 @@ class Watcher(TorchFunctionMode):
         self._recorder.forget(tensor)
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not private.is_compiling() and self._is_listening():
+        if private.is_compiling():
+            return
+        if self._is_listening():
             compiled.look_for_dynamo()
             self._record(self._recorder.modules.before_module, module, args, sys._getframe(1))
+        elif threading.get_ident() != self._thread and not private.is_in_backward():
+            self._recorder.probes.on_call_elsewhere(module)
 
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if not private.is_compiling() and self._is_listening():
@@ -279,6 +296,7 @@ class Watcher(TorchFunctionMode):
                 break
             frame = frame.f_back
         if frame is not None and frame.f_code is _BACKWARD and frame.f_back is not None:
+            self._avoid_compiled_autograd()
             if self._options.before_backward is not None:
                 self._options.before_backward()
             losses = local_variables(frame).get("tensors")

@@ -60,6 +60,8 @@ class RecordedNode(Node):
     writes: bool = False  # in place
     tracked: bool = False  # autograd follows its result
     grad_enabled: bool = True
+    is_unseen: bool = False  # a weight that may have been used where no op can be seen
+    may_unpack: bool = False  # no hook packed what it saved, so a look at that runs no code
     block: Block | None = None
     values: Condition | None = None
     gradient: Condition | None = None  # None if no gradient was seen to arrive
@@ -115,15 +117,20 @@ class Recording:
     unused_breaks_ddp: bool = False
     overflow_is_absorbed: bool = False  # a loss scaler would skip the update and go on
     overflow_is_fatal: bool = False  # the trainer has met a NaN in this batch, and will stop
+    backward_is_unwatched: bool = False
+    # Modules that ran, or may have, where no op can be seen: in another thread, or compiled.
+    modules_unseen: set[str] = field(default_factory=set)
     cut_short_at: int | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    alerts: list[str] = field(default_factory=list)  # those of the notes that are logged too
     observations: Observations = field(default_factory=Observations)
 
     @property
     def is_whole_step(self) -> bool:
         """Tell whether a backward pass ran to its end, so that no gradient is still to come."""
-        return bool(self.losses) and self.failure is None and self.cut_short_at is None
+        has_ended = self.failure is None and self.cut_short_at is None
+        return bool(self.losses) and has_ended and not self.backward_is_unwatched
 
     @functools.cached_property
     def consumers(self) -> tuple[tuple[int, ...], ...]:

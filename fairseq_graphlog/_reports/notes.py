@@ -13,7 +13,7 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
     """Return the totals first, then the caveats."""
     whole, nodes = breakdown.whole, graph.nodes
     lines = [f"{whole.parameters:,} parameters, {whole.trainable:,} of them trainable."]
-    if FLOPS.name in whole.metrics:
+    if FLOPS.name in breakdown.modules[""].metrics:
         lines[0] += f" {whole.metrics[FLOPS.name]:,} FLOPs in the forward pass."
     uncounted: collections.Counter[str] = collections.Counter()
     for node in nodes:

@@ -54,13 +54,13 @@ class StepLogger:
         step: Callable[[], _T],
     ) -> _T:
         """Call `step` exactly once. Make it a `functools.partial`, as a lambda would be drawn."""
-        self.start(model, settings, look, sys._getframe())
         try:
+            self.start(model, settings, look, sys._getframe())
             result = step()
+            self.stop(None)
         except BaseException as error:
             self.stop(error)
             raise
-        self.stop(None)
         return result
 
     def start(
@@ -69,22 +69,29 @@ class StepLogger:
         """Begin to record; `frame` is the code that runs the step."""
         with warning_instead("record the graph"):
             session = Session(model, dataclasses.replace(settings(), timing=look.timing))
+            self._running = session, look  # first, so that `stop` finds it after an interrupt
             session.start(frame)
-            self._running = session, look
             return
+        self._running = None
         self.schedule.give_up()
 
     def stop(self, error: BaseException | None) -> None:
         """End the recording, if one is running, and report on it."""
-        running, self._running = self._running, None
-        if running is None:
+        if self._running is None:
             return
-        session, look = running
+        session, look = self._running
+        try:
+            self._running = None
+            if error is None or isinstance(error, Exception):  # an interrupt gets no word
+                self._finish(session, look, error)
+        finally:
+            session.close()
+
+    def _finish(self, session: Session, look: Look, error: Exception | None) -> None:
         with warning_instead("record the graph"):
             graph = session.stop(error)
-            if error is None or isinstance(error, Exception):  # an interrupt gets no word
-                graph.title = look.title
-                self._conclude(graph, look, error)
+            graph.title = look.title
+            self._conclude(graph, look, error)
             return
         self.schedule.give_up()
 
@@ -97,6 +104,7 @@ class StepLogger:
     def _conclude(self, graph: GraphData, look: Look, error: BaseException | None) -> None:
         self.last_look = look
         model_ran = any(node.module is not None and node.inputs for node in graph.nodes)
+        model_ran |= any(info.unmeasured for info in graph.modules.values())  # or ran unseen
         if look.is_post_mortem:
             if any(each.kind in _CAUSES for each in graph.findings):
                 self._report(graph, look)

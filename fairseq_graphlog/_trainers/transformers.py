@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -24,7 +24,7 @@ from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import replaced, warning_instead
+from .guarded import warning_instead
 from .optimizers import trusted_optimizers
 from .step_logger import StepLogger
 
@@ -41,21 +41,44 @@ def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
     return None
 
 
+class _Shadow:
+    """Lies in front of a trainer's `training_step`. Once its step has ended, it only passes on."""
+
+    def __init__(self, trainer: Any, around: Callable[..., Any]) -> None:
+        self.original = trainer.training_step
+        self.was_attribute = "training_step" in vars(trainer)
+        self.around: Callable[..., Any] | None = around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self.original(*args, **kwargs)
+        return self.around(self.original, *args, **kwargs)
+
+
 class TrainHook:
     """Stands in for `training_step` from the beginning of a step to its end."""
 
     def __init__(self, trainer: Any, steps: StepLogger) -> None:
         self._trainer, self._steps = trainer, steps
-        self._shadow = contextlib.ExitStack()
+        self._shadow: _Shadow | None = None
 
     def begin_step(self, update: int) -> None:
         self.end_step()
         self._steps.schedule.begin_step(update)
-        shadow = functools.partial(self._training_step, self._trainer.training_step)
-        self._shadow.enter_context(replaced(self._trainer, "training_step", shadow))
+        self._shadow = _Shadow(self._trainer, self._training_step)
+        self._trainer.training_step = self._shadow
 
     def end_step(self) -> None:
-        self._shadow.close()
+        if self._shadow is not None:
+            self._shadow.around = None
+            self._shadow = None
+        # Callbacks end in the order in which they began, so the last to end removes them all.
+        attributes = vars(self._trainer)
+        while isinstance(top := attributes.get("training_step"), _Shadow) and top.around is None:
+            if top.was_attribute:
+                attributes["training_step"] = top.original
+            else:
+                del attributes["training_step"]
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = functools.partial(original, *args, **kwargs)
@@ -73,7 +96,8 @@ class TrainHook:
     def _settings(self, step: functools.partial[Any]) -> Settings:
         trainer = self._trainer
         batch = step.args[1] if step.args[1:] else step.keywords["inputs"]
-        inputs = find_tensors(dict(batch))  # now, since the loss may take the labels out
+        # Now, since the loss may take the labels out.
+        inputs = find_tensors(dict(batch) if isinstance(batch, Mapping) else {"batch": batch})
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         optimizers = () if is_sharded else [trainer.optimizer]
         return Settings(

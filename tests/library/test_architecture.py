@@ -164,6 +164,17 @@ def test_a_fault_in_a_probe_costs_only_its_numbers(monkeypatch, caplog):
     assert len(caplog.records) == 1
 
 
+@pytest.mark.parametrize("method", ["__init__", "is_wanted"])
+def test_a_probe_that_cannot_start_costs_only_itself(method, monkeypatch, caplog):
+    faulty = type("Faulty", (Operands,), {method: lambda *_: 1 / 0})
+    monkeypatch.setattr(recorder, "PROBES", (faulty, *recorder.PROBES))
+    graph = step(net(lambda self, x: self.b(self.a(x).detach()), "a", "b"), rows())
+    assert graph.modules[""].flops == 192
+    assert [each.kind for each in graph.findings] == ["no gradient"]
+    assert "The probe Faulty failed" in graph.summary()
+    assert caplog.text.count("Faulty") == 1
+
+
 def test_a_new_check_reaches_every_report(monkeypatch, tmp_path):
     def check(recording):
         for index, node in enumerate(recording.nodes):

@@ -1,5 +1,6 @@
 """Compiled code does not notice a recording, and is drawn as one true node."""
 
+import contextlib
 import copy
 import sys
 
@@ -131,6 +132,70 @@ def test_a_frozen_module_whose_forward_is_compiled_did_run():
     teacher.forward = torch.compile(teacher.forward, backend="eager")
     graph = step(nn.Sequential(teacher, nn.Linear(4, 4)), rows())
     assert [graph.modules[name].status for name in ("0.a", "0.drop")] == ["frozen", "frozen"]
+
+
+def test_the_modules_in_a_compiled_function_have_no_false_zeros():
+    graph = step(function(layers(), backend="aot_eager"), rows())
+    for name in ("inner", "inner.a", "inner.drop"):
+        assert (graph.modules[name].status, graph.modules[name].flops) == ("ok", None)
+
+
+def test_a_step_that_is_compiled_whole_says_that_nothing_was_seen(caplog):
+    model = layers()
+    whole_step = torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")
+    with record(model) as recording:
+        whole_step(rows())
+    assert model.a.weight.grad is not None
+    for each in recording.graph.modules.values():
+        assert (each.status, each.flops, each.kept_bytes) == ("ok", None, None)
+    assert "Nothing was seen of the model" in caplog.text
+    assert "0 FLOPs" not in recording.graph.summary()
+
+
+def test_compiled_code_around_the_model_hides_no_skipped_layer():
+    model = net(lambda self, x: self.a(x), "a", "spare", idle=nn.ReLU())
+    loss = torch.compile(lambda h: h.square().sum(), backend="aot_eager")
+    with record(model) as recording:
+        loss(model(rows())).backward()
+        torch.compile(lambda: model.a.bias.data.mul_(2), backend="eager")()
+    assert [each.status for each in recording.graph.modules.values()][2:] == ["not run"] * 2
+    assert "Nothing was seen" not in recording.graph.summary()
+
+
+def by_config(backend):
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled = torch.compile(lambda loss: loss.backward(), backend=backend)
+    return torch._dynamo.config.patch(compiled_autograd=True)(compiled)
+
+
+def by_context(backend):
+    def backward(loss):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
+            loss.backward()
+
+    return backward
+
+
+def eager_autograd(backend):
+    return torch.compile(lambda loss: loss.backward(), backend=backend)
+
+
+@pytest.mark.parametrize("way", [by_config, by_context, eager_autograd])
+def test_a_compiled_backward_pass_meets_no_hook_of_ours(way):
+    def run(watch):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, graphs = layers(), []
+        backward = way(lambda graph, _: graphs.append(graph.code) or graph.forward)
+        with watch(model) as recording:
+            backward(model(rows()).square().sum())
+        return ([each.grad.tolist() for each in model.parameters()], graphs), recording
+
+    (usual, _), (watched, recording) = run(contextlib.nullcontext), run(record)
+    assert watched == usual
+    assert recording.graph.findings == ()
+    assert recording.graph.modules["a"].flops == 96
+    assert ("compiled autograd" in recording.graph.summary()) == (way is not eager_autograd)
 
 
 def test_a_mode_of_the_users_stays_on_top():

@@ -93,3 +93,11 @@ def test_heavy_ops_without_a_formula_are_listed_not_counted_as_zero():
     graph = trace(model, r(4, 4))
     assert drawn(graph).number("einsum", "flops") is None
     assert "FLOPs not counted for: einsum x1, fft_fft x1." in graph.summary()
+
+
+@pytest.mark.parametrize("product", [torch.mm, torch.matmul, lambda a, b: torch.addmm(b, a, b)])
+def test_a_product_with_a_sparse_operand_is_listed_as_not_counted(product):
+    model = net(lambda self, edges, x: product(edges, x))
+    graph = trace(model, (torch.eye(8).to_sparse(), torch.randn(8, 4)))
+    assert not graph.modules[""].flops
+    assert "FLOPs not counted for" in graph.summary()

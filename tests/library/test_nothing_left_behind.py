@@ -1,7 +1,9 @@
 """After a recording, torch and the model are as they were; during it, so are other threads."""
 
 import contextlib
+import dis
 import gc
+import os
 import pickle
 import sys
 import threading
@@ -14,8 +16,11 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+import fairseq_graphlog
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture import op_writer, settings
+from fairseq_graphlog._trainers.schedule import Look
+from fairseq_graphlog._trainers.step_logger import StepLogger
 from tests.library.test_same_bits import Passive
 from tests.support.events import drawn
 from tests.support.models import net, rows, step
@@ -33,6 +38,9 @@ def attachments(model):
         [(type(module), set(vars(module))) for module in model.modules()],
         [(parameter._backward_hooks, vars(parameter).copy()) for parameter in model.parameters()],
         torch.overrides.has_torch_function,
+        dict(vars(torch.optim.Optimizer)),
+        getattr(torch.utils, "weakref", None),
+        dict(getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_pre_hooks", {})),
         gc.get_threshold(),
         sys.getrecursionlimit(),
         [each for each in warnings.filters if "global hooks" in str(each)],
@@ -66,6 +74,64 @@ def test_no_hook_mode_or_tensor_outlives_the_step(watch, error, no_collector):
         assert pickle.loads(pickle.dumps(graph)).summary() == graph.summary()
     assert attachments(model) == before
     assert [each() for each in made] == [None]
+
+
+PACKAGE = os.path.dirname(fairseq_graphlog.__file__)
+CHANGE_THE_PROCESS = (
+    "_api _session _undo _headroom step_logger watcher hooks fused swapping compiled optimizers"
+)
+
+
+def interrupted(run, nth):
+    """Interrupt `run` at the nth new line that attaches or detaches. Return that line, if any."""
+    files = tuple(f"{os.sep}{name}.py" for name in CHANGE_THE_PROCESS.split())
+    lines = {}
+
+    def on_line(frame, event, _):
+        # Python takes no signal at a bare `try:`.
+        is_bare = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("NOP", "SETUP_FINALLY")
+        if event == "line" and not is_bare:
+            lines[frame.f_code, frame.f_lineno, frame.f_back and frame.f_back.f_lineno] = None
+            if len(lines) > nth:
+                raise KeyboardInterrupt(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        return on_line
+
+    def on_call(frame, *_):
+        file = frame.f_code.co_filename
+        return on_line if file.startswith(PACKAGE) and file.endswith(files) else None
+
+    sys.settrace(on_call)
+    try:
+        run()
+    except KeyboardInterrupt as interrupt:
+        return str(interrupt)
+    finally:
+        sys.settrace(None)
+    return None
+
+
+def logged_step(model, x):
+    StepLogger([]).run(model, settings.Settings, Look(0, ""), lambda: model(x).sum().backward())
+
+
+@pytest.mark.parametrize("watch", [step, trace, logged_step])
+def test_an_interrupt_at_any_line_leaves_nothing_behind(watch):
+    model, x = nn.Linear(4, 4), rows()
+    watch(model, x)
+    before, count = attachments(model), 0
+    while line := interrupted(lambda: watch(model, x), count):
+        assert attachments(model) == before, line
+        count += 1
+    assert count > 150
+
+
+def test_a_batch_that_cannot_be_read_leaves_nothing_behind(caplog):
+    model = nn.Linear(4, 4)
+    before = attachments(model)
+    broken = settings.Settings(inputs=lambda: 1 / 0)
+    assert StepLogger([]).run(model, lambda: broken, Look(0, ""), lambda: "result") == "result"
+    assert attachments(model) == before
+    assert "ZeroDivisionError" in caplog.text
 
 
 def test_a_deleted_tensor_is_freed_at_once(no_collector):

@@ -5,6 +5,7 @@ import functools
 import math
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import record, trace
-from fairseq_graphlog._capture.probes import summaries, timing
+from fairseq_graphlog._capture.compat import private
+from fairseq_graphlog._capture.probes import gradient_sums, summaries, timing
 from fairseq_graphlog._capture.settings import Settings, Timing
 from fairseq_graphlog._graph import Graph
 from fairseq_graphlog._session import Session
@@ -80,6 +82,59 @@ def test_a_fault_in_the_clock_costs_only_the_times(method, monkeypatch):
     assert (whole.forward_ms, whole.backward_ms, whole.flops) == (None, None, 192)
     assert whole.gradient_rms > 0
     assert "No times: division by zero" in graph.summary()
+
+
+class Queued(timing._HostClock):
+    """Stands in for a device's clock, and takes one millisecond for everything."""
+
+    is_queued = True
+
+    def milliseconds(self, begin, end):
+        return 1.0
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x, there: x.to("meta"),
+        lambda x, there: x.to(device=there.device),
+        lambda x, there: x.to(there),
+        lambda x, there: x.type_as(there),
+        lambda x, there: there.copy_(x),
+        lambda x, there: there.new_tensor([1.0]),
+        lambda x, there: torch.tensor([1.0], device="meta"),
+    ],
+)
+def test_a_copy_is_timed_by_the_clock_of_the_device_that_it_goes_to(move, monkeypatch):
+    monkeypatch.setattr(timing, "_clock", {"cpu": timing._HostClock(), "meta": Queued()}.get)
+    model, x, there = net(lambda self, *args: move(*args)), rows(), rows().to("meta")
+    with record(model) as recording:
+        model(x, there)
+    assert recording.graph.modules[""].forward_ms == 1
+
+
+@needs_gpu
+def test_a_copy_to_the_gpu_is_not_billed_for_the_queue():
+    def forward(self, x):
+        torch.cuda._sleep(10**9)
+        return self.move(x)
+
+    model = net(forward, move=net(lambda self, x: x.cuda()))
+    with record(model) as recording:
+        model(rows())
+    assert recording.graph.modules["move"].forward_ms < 100
+
+
+def test_the_time_of_a_kernel_that_was_not_seen_is_not_zero():
+    class Kernel(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: torch.from_numpy(x.detach().numpy() * 2))
+        backward = staticmethod(lambda _, gradient: gradient * 2)
+
+    graph = step(nn.Sequential(nn.Linear(4, 4), net(lambda self, x: Kernel.apply(x))), rows())
+    whole, linear, kernel = graph.modules.values()
+    assert whole.forward_ms is kernel.forward_ms is None
+    assert min(linear.forward_ms, kernel.backward_ms) > 0
+    assert "The forward times leave out: Kernel" in graph.summary()
 
 
 # Kept memory
@@ -159,6 +214,64 @@ def test_an_offloaded_tensor_is_neither_fetched_nor_counted():
     assert recording.graph.modules[""].kept_bytes == 0
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+
+
+@pytest.mark.parametrize("last", [Square.apply, lambda x: x[torch.tensor([0, 2])]])
+def test_what_was_packed_stays_packed_once_the_hooks_are_off(last):
+    fetched = []
+
+    def forward(self, x):
+        hooks = (lambda t: [t.detach()], lambda box: fetched.append(1) or box[0])
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            h = last(self.a(x))
+        return self.b(h)
+
+    model = net(forward, "a", "b")
+    with record(model):
+        model(rows())
+    assert fetched == []
+
+
+def test_a_checkpoint_that_ends_in_a_function_keeps_its_bits():
+    def forward(self, x):
+        return self.b(checkpoint(lambda x: Square.apply(self.norm(x)), x, use_reentrant=False))
+
+    model, x = net(forward, "b", norm=nn.BatchNorm1d(4)), rows()
+    twin = copy.deepcopy(model)
+    twin(x).sum().backward()
+    step(model, x)
+    assert torch.equal(model.norm.running_mean, twin.norm.running_mean)
+
+
+def test_what_a_function_saves_is_counted():
+    model = nn.Sequential(net(lambda self, x: Square.apply(x)), nn.Identity())
+    assert step(model, rows().requires_grad_()).modules["0"].kept_bytes == 3 * 4 * 4
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="no selective checkpoints")
+def test_a_selective_checkpoint_keeps_its_input_and_the_chosen_results():
+    select = torch.utils.checkpoint.create_selective_checkpoint_contexts
+    contexts = functools.partial(select, [torch.ops.aten.addmm.default])
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(self.block, x, use_reentrant=False, context_fn=contexts)
+        return x
+
+    block = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 4), nn.Tanh())
+    graph = step(net(forward, block=block), rows())
+    assert graph.modules[""].kept_bytes == 2 * 3 * (4 + 64 + 4) * 4
+
+
 # Statistics
 
 
@@ -208,13 +321,215 @@ def test_values_whose_squares_leave_float32_are_still_finite_and_not_zero(device
     assert [each.kind for each in graph.findings if each.kind != "scale"] == []
 
 
-def test_the_gradient_of_several_backward_passes_is_their_sum():
-    model = nn.Linear(4, 8)
+@pytest.mark.parametrize("is_small", [True, False])
+@pytest.mark.parametrize("before", [None, 0.0, 100.0])
+def test_the_gradient_of_several_backward_passes_is_their_sum(
+    device, before, is_small, monkeypatch
+):
+    monkeypatch.setattr(summaries, "_CHUNK", 5)
+    monkeypatch.setattr(summaries, "_DEVICE_CHUNK", 5)
+    monkeypatch.setattr(gradient_sums, "_COPIED_BYTES", 1000 * is_small)
+    model, batches = nn.Linear(4, 8).to(device), [rows().to(device) for _ in range(3)]
+    twin = copy.deepcopy(model)
+    for each in model.parameters():
+        each.grad = None if before is None else torch.full_like(each, before)
     with record(model) as recording:
-        for _ in range(3):
-            model(rows()).square().sum().backward()
-    gradients = (each.grad for each in model.parameters())
-    assert recording.graph.modules[""].gradient_rms == pytest.approx(rms(*gradients), rel=1e-5)
+        for x in batches:
+            model(x).square().sum().backward()
+    twin(torch.cat(batches)).square().sum().backward()
+    got = recording.graph.modules[""].gradient_rms
+    if before and not is_small:
+        assert got is None
+        assert "gradient could not be measured: 2" in recording.graph.summary()
+    else:
+        assert got == pytest.approx(rms(*(each.grad for each in twin.parameters())), rel=1e-5)
+
+
+class Allocations(torch.utils._python_dispatch.TorchDispatchMode):
+    """Notes the largest new tensor, and how many elements each reduction reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest, self.read = 0, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name = func.__name__.split(".")[0]
+        if name in ("clone", "_to_copy", "abs", "add", "sign"):
+            self.largest = max(self.largest, result.numel())
+        if name in ("dot", "linalg_vector_norm"):
+            self.read.append(args[0].numel())
+        return result
+
+
+@pytest.fixture
+def allocations(monkeypatch):
+    if torch.__version__ < "2":
+        pytest.skip("this torch refuses `.data` under a dispatch mode")
+    watch = Allocations()
+    # The statistics step out of dispatch modes, and now step into this one instead.
+    monkeypatch.setattr(summaries, "private", SimpleNamespace(**vars(private)))
+    summaries.private.undispatched = lambda: watch
+    return watch
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.t().expand(7, 5, 40, 30),
+        lambda x: x.flatten().unfold(0, 100, 3),
+        lambda x: x[:, ::3],
+        lambda x: torch.complex(x, x.roll(1)).conj(),
+    ],
+    ids=["expanded", "windows", "gaps", "complex"],
+)
+def test_awkward_layouts_are_measured_truly_and_never_copied(
+    device, make, allocations, monkeypatch
+):
+    monkeypatch.setattr(summaries, "_CHUNK", 64)
+    model, x = net(lambda self, x: make(x)), torch.randn(30, 40, device=device).relu()
+    with record(model) as recording:
+        model(x)
+    whole, true = recording.graph.modules[""], make(x).abs()
+    assert whole.output_rms == pytest.approx(rms(true), rel=1e-5)
+    assert whole.output_max == pytest.approx(true.max().item())
+    assert whole.output_zeros == pytest.approx((true == 0).float().mean().item(), abs=1e-6)
+    assert allocations.largest <= 64
+    assert allocations.read
+
+
+def set_row(out, t, row):
+    out[t] = row
+
+
+def add_to_row(out, t, row):
+    out[t] += row
+
+
+ROW_WRITES = [
+    set_row,
+    add_to_row,
+    lambda out, t, row: out[t].copy_(row),
+    lambda out, t, row: out.index_copy_(0, torch.tensor([t], device=row.device), row[None]),
+    lambda out, t, row: set_row(out.view(-1, 2, 64), t, row.view(2, 64)),
+]
+
+
+def filling(write, length, start=0.0, row=lambda x, t: x * 2):
+    def forward(self, x):
+        out = x.new_full((length, 128), start)
+        for t in range(length):
+            write(out, t, row(x, t))
+        return self.a(out)
+
+    return net(forward, a=nn.Linear(128, 4))
+
+
+@pytest.mark.parametrize("start", [0.0, -math.inf])
+@pytest.mark.parametrize("write", ROW_WRITES)
+def test_a_buffer_that_is_filled_row_by_row_is_read_a_few_times(device, write, start, allocations):
+    def elements_read(length):
+        allocations.read.clear()
+        step(filling(write, length, start).to(device), torch.randn(128, device=device))
+        return sum(allocations.read)
+
+    assert elements_read(160) < 5 * elements_read(40)
+
+
+@pytest.mark.parametrize("write", ROW_WRITES)
+def test_a_nan_in_one_row_of_a_buffer_is_traced_to_its_op(device, write):
+    model = filling(write, 40, row=lambda x, t: x.log() if t == 30 else x * 2).to(device)
+    (finding,) = step(model, torch.randn(128, device=device)).findings
+    assert (finding.kind, finding.op) == ("NaN", "log")
+
+
+def test_a_buffer_of_nans_that_is_overwritten_is_no_finding(device):
+    model = filling(set_row, 40, start=math.nan).to(device)
+    assert step(model, torch.randn(128, device=device)).findings == ()
+
+
+def test_a_view_is_not_measured_again(device, allocations):
+    def count_reads(views):
+        model = net(lambda self, x: views(self.a(x)).tanh(), a=nn.Linear(4, 8)).to(device)
+        allocations.read.clear()
+        with record(model):
+            model(rows().to(device))
+        return len(allocations.read)
+
+    assert count_reads(lambda h: h.view(3, 2, 4).transpose(0, 1)[None]) == count_reads(lambda h: h)
+
+
+def test_a_view_has_a_nan_only_if_it_covers_one(device):
+    def findings(view):
+        model = net(lambda self, x: view(x.log())).to(device)
+        with record(model) as recording:
+            model(torch.tensor([[1.0, 2.0], [-1.0, 3.0]], device=device))
+        return [each.op for each in recording.graph.findings]
+
+    assert findings(lambda h: h.t().t()) == findings(lambda h: h.narrow(0, 1, 1)) == ["log"]
+    assert findings(lambda h: h.narrow(0, 0, 1)) == []
+
+
+def test_the_results_are_fetched_after_every_stream_that_computes_one(monkeypatch):
+    class Stream:
+        def wait_stream(self, other):
+            waits.append((self, other))
+
+    waits, main, side = [], Stream(), Stream()
+    monkeypatch.setattr(summaries, "is_immediate", lambda tensor: False)
+    summariser = summaries.Summariser()
+    monkeypatch.setattr(private, "current_stream", lambda device: side)
+    summary = summariser.look(torch.ones(4))
+    monkeypatch.setattr(private, "current_stream", lambda device: main)
+    summariser.settle()
+    assert (waits, summary.norm) == ([(main, side)], 2)
+
+
+@needs_gpu
+def test_the_statistics_of_a_side_stream_are_waited_for():
+    def forward(self, x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            return torch.full((64,), 3.0, device="cuda")
+
+    model = net(forward)
+    session = Session(model, Settings(timing=Timing.OFF))  # the clock would wait too
+    session.start(sys._getframe())
+    model(rows())
+    assert Graph(session.stop()).modules[""].output_rms == pytest.approx(3)
+
+
+def test_a_weight_that_cannot_be_measured_leaves_its_modules_without_the_number():
+    weight = nn.Parameter(torch.randint(127, (4, 4), dtype=torch.int8), requires_grad=False)
+    quantized = net(
+        lambda self, x: x @ self.weight.float() * self.scale[:4],
+        weight=weight,
+        scale=nn.Parameter(torch.rand(16)),
+    )
+    whole, first, second = step(nn.Sequential(quantized, nn.Linear(4, 4)), rows()).modules.values()
+    assert whole.weight_rms is first.weight_rms is None
+    assert second.weight_rms > 0
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda value, x: value.expand(8, 4),
+        lambda value, x: value.repeat(8, 4),
+        lambda value, x: (torch.zeros_like(x) + value).abs(),
+        lambda value, x: torch.full((8, 4), value.item()),
+        lambda value, x: torch.stack([value] * 32).view(8, 4),
+    ],
+)
+def test_a_value_that_is_repeated_is_not_given_away(spread, tmp_path):
+    def forward(self, x, salary):
+        return self.a(x) + self.spread(salary, x)
+
+    model = net(forward, "a", spread=net(lambda self, *args: spread(*args)))
+    graph = step(model, rows(8), torch.tensor([4321.5]))
+    graph.save(tmp_path / "graph.json")
+    assert "4321.5" not in (tmp_path / "graph.json").read_text("utf-8")
+    assert graph.modules["a"].output_rms > 0
 
 
 def test_a_weight_with_no_gradient_counts_as_zeros_among_those_that_have_one():

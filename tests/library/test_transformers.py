@@ -1,6 +1,7 @@
 """The callback for transformers' Trainer."""
 
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -97,6 +98,40 @@ def test_a_fault_of_ours_is_one_warning(tmp_path, caplog, monkeypatch):
     (warning,) = warnings_of(caplog)
     assert "training is not affected" in warning
     assert run_graphs(tmp_path) == []
+
+
+@pytest.mark.parametrize("has_own_wrapper", [False, True])
+def test_several_callbacks_each_log_and_pile_nothing_up(tmp_path, caplog, has_own_wrapper):
+    from fairseq_graphlog.transformers import GraphLogCallback
+
+    class Wrapping(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.inner = inner = trainer.training_step
+            trainer.training_step = lambda *args: inner(*args)
+
+        def on_step_end(self, *_, **__):
+            trainer.training_step = self.inner
+
+    trainer, depths = trainer_of(tmp_path, at=[0, 2], max_steps=8), []
+    trainer.add_callback(GraphLogCallback(at=[2, 3]))
+    if has_own_wrapper:
+        trainer.add_callback(Wrapping())
+    trainer.model.register_forward_pre_hook(lambda *_: depths.append(len(inspect.stack(0))))
+    trainer.train()
+    assert len(set(depths[4:])) == 1
+    assert has_own_wrapper or "training_step" not in vars(trainer)
+    assert sorted(set(tags(tmp_path))) == ["update_0", "update_2", "update_3"]
+    assert load(tmp_path, tag="update_2").diff(load(tmp_path, tag="update_3")) == ()
+    assert warnings_of(caplog) == []
+    weights = [each.tolist() for each in trainer.model.parameters()]
+    assert weights == train(tmp_path / "off", False, max_steps=8)
+
+
+def test_a_batch_may_be_a_list(tmp_path):
+    trainer = trainer_of(tmp_path)
+    trainer.data_collator, trainer._prepare_inputs = list, transformers.default_data_collator
+    trainer.train()
+    assert "input/batch/0/input_ids" in only_graph(tmp_path).upstream("output/loss")
 
 
 def test_wandb_gets_a_page_for_each_graph(tmp_path, caplog):

@@ -8,14 +8,16 @@ and would miss compiled functions.
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 from types import CodeType, FrameType
-from typing import Any, Callable, Iterator, Protocol
+from typing import Any, Callable, Protocol, TypeVar
 
 from torch import nn
 
+from ..._undo import Undo
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 _OPERATORS = ("torch._higher_order_ops.", "torch.nn.attention.")
 _CALL_IN_PLACE = getattr(getattr(nn.Module, "_wrapped_call_impl", None), "__code__", None)
@@ -29,40 +31,44 @@ class Listener(Protocol):
     def compiled_code_ends(self, frame: FrameType) -> None: ...
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _listeners: list[Listener] = []
-_undo = contextlib.ExitStack()
+_patch = Undo()
 _is_patched = False
 _running: set[int] = set()  # the ids of the wrappers' frames
+_never_compiled: list[CodeType] = []
 
 
-@contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def never_compiled(hook: _Function) -> _Function:
+    """Keep dynamo off a hook on autograd's graph, for when compiled code calls `backward`."""
+    _never_compiled.append(hook.__code__)
+    return hook
+
+
+def listen(listener: Listener, undo: Undo) -> None:
+    undo.add(_stop_listening, listener)
     with _lock:
         _listeners.append(listener)
     look_for_dynamo()
-    try:
-        yield
-    finally:
-        with _lock:
-            _listeners.remove(listener)
-            if not _listeners:
-                _undo.close()
+
+
+def _stop_listening(listener: Listener) -> None:
+    with _lock:
+        _listeners[:] = [each for each in _listeners if each is not listener]
+        if not _listeners:
+            _patch.close()
 
 
 def look_for_dynamo() -> None:
     """Importing dynamo takes seconds, so wait until somebody else has."""
-    global _is_patched
     if _is_patched or not _listeners or not hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
         return
     with _lock:
         if not _is_patched:
-            _is_patched = True
-            _undo.enter_context(_patched(sys.modules[_EVAL_FRAME]))
+            _patch_dynamo(sys.modules[_EVAL_FRAME])
 
 
-@contextlib.contextmanager
-def _patched(eval_frame: Any) -> Iterator[None]:
+def _patch_dynamo(eval_frame: Any) -> None:
     global _is_patched
     name = next(n for n in ("_maybe_set_eval_frame", "set_eval_frame") if hasattr(eval_frame, n))
     original = getattr(eval_frame, name)
@@ -83,14 +89,39 @@ def _patched(eval_frame: Any) -> Iterator[None]:
             original(callback)
         return prior
 
-    eval_frame.skip_code(switch.__code__)
-    setattr(eval_frame, name, switch)
-    try:
-        yield
-    finally:
+    def restore() -> None:
+        global _is_patched
         setattr(eval_frame, name, original)
         _running.clear()
         _is_patched = False
+
+    eval_frame.skip_code(switch.__code__)
+    if hasattr(eval_frame, "FrameAction"):  # older torch cannot skip what a function calls
+        skip = eval_frame.FrameAction.SKIP
+        for code in _never_compiled:
+            eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
+    _patch.add(restore)
+    _is_patched = True
+    setattr(eval_frame, name, switch)
+
+
+def compiles_backward() -> bool:
+    """Tell whether compiled autograd is on, which would trace every hook on autograd's graph."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def run_eagerly(undo: Undo) -> None:
+    """Have compiled code run as plain Python until `undo` closes."""
+    dynamo: Any = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        return
+    if hasattr(dynamo.eval_frame, "_set_stance"):
+        undo.add(dynamo.eval_frame._set_stance, dynamo.eval_frame._stance)
+        dynamo.set_stance("force_eager")
+    elif hasattr(dynamo.config, "disable"):
+        undo.add(setattr, dynamo.config, "disable", dynamo.config.disable)
+        dynamo.config.disable = True
 
 
 def is_wrapper(code: CodeType) -> bool:

@@ -7,34 +7,34 @@ direct call of `.forward()`, and an exception would leave the rest of the step u
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable
 
 import torch
 
+from ..._undo import Undo
 from . import private
 
 FUSED_OPS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 _overrides: Any = torch.overrides
 _original = _overrides.has_torch_function
-_lock = threading.Lock()
+_lock = threading.RLock()
 _overlooked: list[object] = []
 
 
-@contextlib.contextmanager
-def fused_paths_kept(mode: object) -> Iterator[None]:
+def keep_fused_paths(mode: object, undo: Undo) -> None:
+    undo.add(_stop_overlooking, mode)
     with _lock:
         _overlooked.append(mode)
         _overrides.has_torch_function = _has_torch_function
-    try:
-        yield
-    finally:
-        with _lock:
-            _overlooked.remove(mode)
-            if not _overlooked:
-                _overrides.has_torch_function = _original
+
+
+def _stop_overlooking(mode: object) -> None:
+    with _lock:
+        _overlooked[:] = [each for each in _overlooked if each is not mode]
+        if not _overlooked:
+            _overrides.has_torch_function = _original
 
 
 def _has_torch_function(args: Iterable[object]) -> bool:

@@ -5,13 +5,14 @@ A dispatch mode can change which kernels run, so a real training step does witho
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch.utils import _python_dispatch
+
+from ..._undo import Undo
 
 _dispatch: Any = _python_dispatch
 _C: Any = torch._C
@@ -30,10 +31,12 @@ def gaps_can_be_watched() -> bool:
 
     mode = GapMode(lambda func, args, kwargs, frame: func(*args, **kwargs))
     try:
-        with mode.listening():
-            torch.Tensor([0.0]).as_subclass(Subclass)
+        mode.resume()
+        torch.Tensor([0.0]).as_subclass(Subclass)
     except RuntimeError:
         return False
+    finally:
+        mode.pause()
     return True
 
 
@@ -57,13 +60,9 @@ class GapMode(_python_dispatch.TorchDispatchMode):
     ) -> Any:
         return self._run(func, args, kwargs or {}, sys._getframe(1))
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def listen(self, undo: Undo) -> None:
+        undo.add(self.pause)
         self.resume()
-        try:
-            yield
-        finally:
-            self.pause()
 
     def pause(self) -> bool:
         """Step aside for an op that the function mode sees, unless another mode is on top."""

@@ -48,6 +48,7 @@ is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _never)
 is_transformed: Callable[[Tensor], bool] = getattr(
     getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _never
 )
+has_dispatch_mode: Callable[[], int] = getattr(_C, "_len_torch_dispatch_stack", _never)
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 _storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", None) or (
     lambda tensor: tensor._storage()
@@ -120,31 +121,27 @@ def is_partial(tensor: Tensor) -> bool:
     return any(each.is_partial() for each in getattr(tensor, "placements", ()))
 
 
+def identity_of(module: nn.Module) -> int:
+    """Return a number that a module shares with its replicas, which are shallow copies."""
+    return id(module._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
 def has_hooks_after_forward(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks)
 
 
-class ParameterHook:
-    """A hook on a parameter's gradient, whose removal leaves no empty dict behind."""
-
-    def __init__(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-        self._parameter = parameter
-        self._had_none = parameter._backward_hooks is None
-        self._handle = parameter.register_hook(hook)  # type: ignore[no-untyped-call]
-
-    def remove(self) -> None:
-        self._handle.remove()
-        if self._had_none and not self._parameter._backward_hooks:
-            self._parameter._backward_hooks = None
-
-
-def is_grad_scaler(candidate: object) -> bool:
-    kind = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
-    return isinstance(candidate, kind)
-
-
 def is_capturing_cuda_graph() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
+
+
+def current_stream(device: torch.device) -> Any:
+    """Return the stream that takes this device's work now, or None if it has no streams."""
+    find = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return None if find is None or device.type == "cpu" else find(device)
 
 
 def spin_gpu(cycles: int) -> None:
@@ -188,6 +185,18 @@ def grad_fn_of(tensor: Tensor) -> Any:
         return tensor.grad_fn
     except RuntimeError:  # a view made under no_grad, and written to since
         return None
+
+
+def predecessors(grad_fn: Any) -> tuple[tuple[Any, int], ...]:
+    """Return `next_functions`, and leave them in the node's metadata.
+
+    From 2.13 on, torch frees the nodes that Python has seen by recursion, and a long chain of
+    them overflows the C stack. Held like this, they are freed as nested containers are, which
+    Python does without deep recursion. None lives longer, since the node holds them anyway.
+    """
+    found: tuple[tuple[Any, int], ...] = grad_fn.next_functions
+    grad_fn.metadata[predecessors] = found
+    return found
 
 
 def in_autograd_function() -> bool:
@@ -247,14 +256,3 @@ def script_as(function: Callable[..., Any], operator: str) -> None:
 
 def is_scripted(module: object) -> bool:
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
-
-
-def run_compiled_code_eagerly() -> ContextManager[Any]:
-    dynamo: Any = sys.modules.get("torch._dynamo")
-    set_stance = getattr(getattr(torch, "compiler", None), "set_stance", None)
-    eager: ContextManager[Any] = contextlib.nullcontext()
-    if dynamo is not None and set_stance is not None:
-        eager = set_stance("force_eager")
-    elif dynamo is not None and hasattr(dynamo.config, "disable"):
-        eager = dynamo.config.patch(disable=True)
-    return eager

@@ -78,6 +78,12 @@ def _may_have_slots(outer: Sequence[nn.Module], module: nn.Module) -> bool:
     )
 
 
+def partitioned_shape(parameter: Tensor) -> tuple[int, ...] | None:
+    """Return the shape of a parameter that DeepSpeed's ZeRO-3 leaves empty between its uses."""
+    shape = vars(parameter).get("ds_shape")
+    return None if shape is None else tuple(shape)
+
+
 def is_flat(parameter: Tensor) -> bool:
     return "_param_infos" in vars(parameter)
 

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import types
 import weakref
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch.utils
 from torch import Tensor
 
+from ..._undo import Undo
+
 _utils: Any = torch.utils
-_lock = threading.Lock()
+_lock = threading.RLock()
 _forgetters: list[Callable[[Tensor], None]] = []
 
 
-@contextlib.contextmanager
-def forgetting_before_a_swap(forget: Callable[[Tensor], None]) -> Iterator[None]:
+def forget_before_a_swap(forget: Callable[[Tensor], None], undo: Undo) -> None:
     """Callers may have imported the function by name, so stand in for the module that it asks."""
-    if getattr(_utils, "weakref", None) not in (weakref, _STAND_IN):
-        yield
-        return
-    with _lock:
-        _forgetters.append(forget)
-        _utils.weakref = _STAND_IN
-    try:
-        yield
-    finally:
+    if getattr(_utils, "weakref", None) in (weakref, _STAND_IN):
+        undo.add(_remove, forget)
         with _lock:
-            _forgetters.remove(forget)
-            if not _forgetters:
-                _utils.weakref = weakref
+            _forgetters.append(forget)
+            _utils.weakref = _STAND_IN
+
+
+def _remove(forget: Callable[[Tensor], None]) -> None:
+    with _lock:
+        _forgetters[:] = [each for each in _forgetters if each is not forget]
+        if not _forgetters:
+            _utils.weakref = weakref
 
 
 def _references_of_others(tensor: Tensor) -> list[Any]:

@@ -20,6 +20,7 @@ _INNER = {
     ("fairscale", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
     ("fairscale", "FlattenParamsWrapper"): "_fpw_module",
     ("fairscale", "ShardedDataParallel"): "module",
+    ("deepspeed", "DeepSpeedEngine"): "module",
     ("fairseq", "LegacyDistributedDataParallel"): "module",
     ("fairseq", "ModuleProxyWrapper"): "module",
 }
@@ -32,8 +33,14 @@ _MACHINERY = tuple(
         "torch/distributed/_tensor/", "torch/nn/parallel/distributed.py",
         "fairscale/nn/data_parallel/", "fairscale/nn/misc/", "fairscale/nn/checkpoint/",
         "fairscale/internal/", "fairscale/utils/",
+        "deepspeed/runtime/", "deepspeed/comm/", "deepspeed/accelerator/",
+        "deepspeed/utils/nvtx.py",
     )
 )  # fmt: skip
+_LAYERS_AMONG_IT = tuple(
+    f"/deepspeed/runtime/{path}".replace("/", os.sep)
+    for path in ("zero/linear.py", "zero/tiling.py", "pipe/module.py", "domino/")
+)
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
@@ -46,6 +53,12 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     return module if not _inner_name(type(module)) else layers_of(module)[-1]
+
+
+def without_replicas(model: nn.Module) -> nn.Module:
+    """Return what an nn.DataParallel would run in threads, one for each of its devices."""
+    is_parallel = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
+    return layers_of(model)[1] if is_parallel and _inner_name(type(model)) else model
 
 
 def inner_attribute(wrapper: nn.Module) -> str:
@@ -65,7 +78,8 @@ def is_mixed_in(kind: type) -> bool:
 
 def is_machinery(file: str) -> bool:
     """Tell whether this file's code gathers, scatters or replays tensors on a model's behalf."""
-    return any(path in file for path in _MACHINERY)
+    is_listed = any(path in file for path in _MACHINERY)
+    return is_listed and not any(path in file for path in _LAYERS_AMONG_IT)
 
 
 def only_passes_on(grad_fn: object) -> bool:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..._data.graph import Edge
 from ..compat import private, saved
+from ..compat.compiled import never_compiled
+from ..compat.hooks import ParameterHook
 from ..probes.probe import Probes
 
 # These take no time, save nothing and change no value. So no probe is told of them.
@@ -16,6 +18,9 @@ _ONLY_RESTRIDE = frozenset(
     f"{name}Backward{form}"
     for name in ("T", "Transpose", "Permute", "Unsqueeze", "Squeeze", "Alias", "Clone")
     for form in "012"
+)
+_UNWATCHED = (
+    "Not measured or checked: the gradients and the backward pass, since compiled autograd is on."
 )
 
 
@@ -31,6 +36,15 @@ class AutogradWatch:
         # saved tensors alive.
         self._key, self._offered = object(), object()
 
+    def stop_watching(self) -> None:
+        """Take every hook off autograd's graph, and add no more. Edges are still followed."""
+        if self._watches:
+            self._watches = False
+            self._probes.close()
+            recording = self._probes.context.recording
+            recording.backward_is_unwatched = True
+            recording.notes.append(_UNWATCHED)
+
     def claim(self, grad_fn: Any, output_nr: int, edge: Edge, watch: bool = True) -> None:
         """Note that this output of an autograd function is that output of a recorded node."""
         marks = grad_fn.metadata.get(self._key)
@@ -43,6 +57,8 @@ class AutogradWatch:
                     if not is_idle and self._offered not in function.metadata:
                         function.metadata[self._offered] = True
                         self._probes.on_autograd_function(edge[0], function)
+            else:
+                private.predecessors(grad_fn)
             marks = grad_fn.metadata[self._key] = {}
         marks.setdefault(output_nr, edge)
 
@@ -70,8 +86,9 @@ class AutogradWatch:
         if not (self._watches and weight.requires_grad):
             return False
         if weight.is_leaf:
-            hook = functools.partial(self._on_weight_gradient, index, weight)
-            self._hooks.append(private.ParameterHook(weight, hook))
+            hook = ParameterHook(weight, functools.partial(self._on_weight_gradient, index, weight))
+            self._hooks.append(hook)
+            hook.attach()
         elif (grad_fn := private.grad_fn_of(weight)) is not None:
             self.claim(grad_fn, weight.output_nr, (index, 0), watch=False)
             pick = functools.partial(self._on_view_gradients, index, weight.output_nr)
@@ -84,20 +101,23 @@ class AutogradWatch:
         while pending:
             current = pending.pop()
             yield current
-            for previous, _ in current.next_functions:
+            for previous, _ in private.predecessors(current):
                 if previous is None or previous in visited or hasattr(previous, "variable"):
                     continue
                 visited.add(previous)
                 if self._key not in previous.metadata:
                     pending.append(previous)
 
+    @never_compiled
     def _on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
         self.last_reached = index
         self._probes.on_gradients(index, gradients)
 
+    @never_compiled
     def _on_view_gradients(self, index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
         self._probes.on_gradients(index, gradients[slot : slot + 1])
 
+    @never_compiled
     def _on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None:
             with private.unobserved():

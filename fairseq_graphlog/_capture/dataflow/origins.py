@@ -221,6 +221,8 @@ class Origins:
         if is_parameter(tensor) and not is_lazy(tensor):
             node.op = "parameter"
             self._autograd.watch_parameter(tensor, len(self._nodes) - 1)
+        elif (grad_fn := _settled_grad_fn(tensor)) is not None:  # its history is not this step's
+            self._autograd.claim(grad_fn, tensor.output_nr, (len(self._nodes) - 1, 0), watch=False)
         if memory is not None and self._nodes[memory.origin[0]].inputs:
             # nn.Parameter(activation) keeps the activation's values and cuts its gradient.
             leaf = len(self._nodes) - 1

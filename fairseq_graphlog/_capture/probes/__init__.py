@@ -9,11 +9,15 @@ from .history import KeptHistory
 from .inputs import ModuleInputs
 from .kept import KeptBytes
 from .modes import Modes
+from .no_grad import NoGradBlocks
 from .optimizers import Optimizers
+from .overwrites import Overwrites
 from .probe import Probe
 from .sizes import OutputSizes
 from .statistics import Statistics
 from .timing import Times
+from .unseen import UnseenModules
+from .unwritten import UnwrittenMemory
 
 # Times comes first, so that its hooks lie inside those of the others.
 PROBES: tuple[type[Probe], ...] = (
@@ -22,10 +26,14 @@ PROBES: tuple[type[Probe], ...] = (
     OutputSizes,
     KeptBytes,
     Statistics,
+    UnwrittenMemory,  # it corrects the statistics, so it follows them
     ModuleInputs,
+    UnseenModules,
     Optimizers,
     Modes,
     DroppedResults,
     KeptHistory,
+    NoGradBlocks,
+    Overwrites,
     SoftmaxAxes,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from ..._data.graph import Kind, lineage
-from ..._data.metrics import BACKWARD_MS, FLOPS, KEPT_BYTES, Merge
+from ..._data.metrics import BACKWARD_MS, FLOPS, FORWARD_MS, KEPT_BYTES, Merge
 from ..._data.recording import Block, RecordedNode, Recording, Role
 
 _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
@@ -14,6 +14,7 @@ _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
 def settle_closed_parts(recording: Recording) -> None:
     blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
     closed, seen, counted = set(), set(), set()
+    untimed: set[str] = set()
     for node in recording.nodes:
         if node.kind is Kind.OP:
             seen.add(node.module or "")
@@ -23,16 +24,26 @@ def settle_closed_parts(recording: Recording) -> None:
                 blocks[node.block].append(node)
             if node.role is Role.OPAQUE and node.module is not None:
                 closed.add(node.module)
+                if FORWARD_MS.name not in node.metrics:  # it ran before we knew of it
+                    untimed.update(lineage(node.module))
     for nodes in blocks.values():
         _lift(recording, nodes)
+    sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
+    for name in untimed if FORWARD_MS.name in sums else ():
+        recording.modules[name].unmeasured += (FORWARD_MS.name,)
     if closed:
-        sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
         seen = {module for each in seen for module in lineage(each)}
         for name in closed.difference(*map(lineage, counted)):
             recording.modules[name].unmeasured += (FLOPS.name,)
         for name in recording.modules_run - seen:
             if not closed.isdisjoint(lineage(name)):
                 recording.modules[name].unmeasured = sums
+    around = {module for name in recording.modules_unseen for module in lineage(name)}
+    recording.modules_run |= around
+    for name in around.difference(*map(lineage, counted)):
+        recording.modules[name].unmeasured += (FLOPS.name,)
+    for name in recording.modules_unseen:
+        recording.modules[name].unmeasured = sums
 
 
 def _lift(recording: Recording, nodes: list[RecordedNode]) -> None:

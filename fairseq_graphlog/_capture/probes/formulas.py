@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ..compat import private
-from ..ops import Op, names
+from ..ops import Op, names, tensors_in
 
 _Formula = Callable[..., int]  # called with the op's first result, then its arguments
 _FORMULAS: dict[str, _Formula] = {}
@@ -33,6 +34,8 @@ def count(
     formula = _FORMULAS.get(op.qualified_name if op.is_custom else op.name)
     if formula is None:
         return None, _is_heavy(op)
+    if any(map(_is_sparse, tensors_in((*args, *kwargs.values())))):
+        return None, True  # its work depends on how many elements are set
     try:
         return 2 * int(formula(result, *args, **kwargs)) * _mapped_copies(result), False
     except (
@@ -43,6 +46,10 @@ def count(
         AttributeError,
     ):  # nested tensors, a rare form
         return None, True
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout is not torch.strided and "sparse" in str(tensor.layout)
 
 
 def _is_heavy(op: Op) -> bool:

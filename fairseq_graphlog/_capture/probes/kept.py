@@ -30,16 +30,18 @@ class KeptBytes(Probe):
         self._counted: dict[int, Any] = {}  # a weak reference to each storage, by its address
         self._is_packed = False  # the last op's saved tensors went into some hook's keeping
         self._saw_autograd = False
+        self._caches = saved.CheckpointCaches()
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
 
     def on_autograd_function(self, index: int, function: Any) -> None:
         self._saw_autograd = True
-        contents = saved.saved_by(function)
+        node = self.context.recording.nodes[index]
+        contents = saved.saved_by(function, node.may_unpack)
         tensors = tensors_in(contents)
         self._is_packed |= len(tensors) < len(contents)
-        self._count(self.context.recording.nodes[index], tensors)
+        self._count(node, tensors)
 
     def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
         if started.written and node.tracked:
@@ -52,6 +54,8 @@ class KeptBytes(Probe):
             frame = frame.parent
         if outermost is not None:
             self._count(node, tensors_in(local_variables(outermost.frame).get("args", ()), 0))
+        if private.has_dispatch_mode():
+            self._count(node, self._caches.new_tensors())
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         if not self._saw_autograd:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from torch import Tensor, nn
@@ -78,6 +77,9 @@ class Probe:
     ) -> None:
         """Called before a module runs."""
 
+    def on_call_elsewhere(self, module: nn.Module) -> None:
+        """Called in another thread, before any module runs there."""
+
     def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
         """Called after a module's first call that returns a tensor."""
 
@@ -93,8 +95,14 @@ class Probes(Probe):
 
     def __init__(self, context: Context, kinds: Iterable[Callable[[Context], Probe]]) -> None:
         super().__init__(context)
-        self._running = [probe for kind in kinds if (probe := kind(context)).is_wanted()]
+        self._running: list[Probe] = []
         self._failed: list[Probe] = []
+        for kind in kinds:
+            try:
+                if (probe := kind(context)).is_wanted():
+                    self._running.append(probe)
+            except Exception as fault:  # noqa: BLE001 - it costs only this probe
+                self._report(getattr(kind, "func", kind).__name__, fault)
         self._subscribe()
 
     def conclude(self, modules: Mapping[str, nn.Module]) -> None:
@@ -102,15 +110,13 @@ class Probes(Probe):
         recording = self.context.recording
         recording.metrics = {each.name: each for probe in self._running for each in probe.metrics}
         for probe in self._failed:
-            recording.notes.append(f"The probe {type(probe).__name__} failed, and is left out.")
             for holder in (*recording.nodes, *recording.modules.values()):
                 for metric in probe.metrics:
                     holder.metrics.pop(metric.name, None)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         """Remove all hooks."""
-        while self.context.hooks:
-            self.context.hooks.pop().remove()
+        remove_hooks(self.context.hooks)
 
     def _subscribe(self) -> None:
         for event in _EVENTS:
@@ -132,11 +138,20 @@ class Probes(Probe):
         return send
 
     def _drop(self, probe: Probe, fault: Exception) -> None:
-        logger.warning(
-            "the probe %s failed (%r); training is not affected", type(probe).__name__, fault
-        )
-        logger.debug("the fault's traceback", exc_info=True)
-        with contextlib.suppress(ValueError):
+        if probe in self._running:
             self._running.remove(probe)
-        self._failed.append(probe)
-        self._subscribe()
+            self._failed.append(probe)
+            self._subscribe()
+            self._report(type(probe).__name__, fault)
+
+    def _report(self, name: str, fault: Exception) -> None:
+        logger.warning("the probe %s failed (%r); training is not affected", name, fault)
+        logger.debug("the fault's traceback", exc_info=True)
+        self.context.recording.notes.append(f"The probe {name} failed, and is left out.")
+
+
+def remove_hooks(hooks: list[Any]) -> None:
+    """Empty a list of handles. Each stays listed until it is removed, in case of an interrupt."""
+    while hooks:
+        hooks[-1].remove()
+        hooks.pop()

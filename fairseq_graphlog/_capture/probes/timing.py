@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._data.metrics import BACKWARD_MS, FORWARD_MS
 from ..._data.recording import RecordedNode
 from ..compat import private
+from ..compat.compiled import never_compiled
 from ..ops import Started
 from ..settings import Timing
 from .probe import Context, Probe
 
 # The GPU spins this long before the first event, so that the op is launched when the clock starts.
 _SPIN_CYCLES = 400_000
+_ON_THE_HOST = ("cpu", "meta")
 _NOTES = {
     Timing.OFF: "No times: those of a process's first step are mostly its warming up.",
     Timing.MAYBE_COLD: "The times may be cold: in a process's first step, what runs first is slow.",
@@ -26,6 +28,8 @@ _NOTES = {
 
 class _HostClock:
     """For a device that is done when the call returns."""
+
+    is_queued = False
 
     def start(self) -> Any:
         return time.perf_counter_ns()
@@ -38,6 +42,8 @@ class _HostClock:
 
 class _CudaClock:
     """Puts events into the stream, and waits for them only once the step is over."""
+
+    is_queued = True
 
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
@@ -66,9 +72,14 @@ class _UntimedError(Exception):
 @functools.lru_cache(maxsize=None)
 def _clock(device: str) -> _HostClock | _CudaClock:
     kind = device.partition(":")[0]
-    if kind not in ("cpu", "meta", "cuda"):
+    if kind not in (*_ON_THE_HOST, "cuda"):
         raise _UntimedError(f"there is no clock for {kind}")
     return _CudaClock(device) if kind == "cuda" else _HostClock()
+
+
+def _device_name(target: Any) -> str:
+    """A bare number names a GPU."""
+    return f"cuda:{target}" if isinstance(target, int) else str(target)
 
 
 class Times(Probe):
@@ -88,8 +99,8 @@ class Times(Probe):
         return timing is not Timing.OFF
 
     def before_op(self, started: Started) -> None:
-        device = "cpu"
-        for tensor in started.tensors:
+        device = "cpu" if started.target is None else _device_name(started.target)
+        for tensor in (*started.tensors, *started.written):
             if not tensor.is_cpu:
                 device = str(tensor.device)
                 break
@@ -99,22 +110,33 @@ class Times(Probe):
         self._last_op = self._stop(None)
 
     def on_op(self, node: RecordedNode, *_: Any) -> None:
-        if self._last_op is not None:
+        # If nothing foretold the device, the host's clock has only seen it work off its queue.
+        is_sound = (
+            node.device in _ON_THE_HOST or self._last_op is None or self._last_op[0].is_queued
+        )
+        if self._last_op is not None and is_sound:
             self._spans.append((node, FORWARD_MS.name, *self._last_op))
 
     def on_autograd_function(self, index: int, function: Any) -> None:
-        node, key = self.context.recording.nodes[index], object()
-
-        def before(gradients: Sequence[Tensor | None]) -> None:
-            self._start(key, node.device)
-
-        def after(produced: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
-            if (span := self._stop(key)) is not None:
-                self._spans.append((node, BACKWARD_MS.name, *span))
-
-        self.context.hooks.extend(
-            (function.register_prehook(before), function.register_hook(after))
+        nodes = self.context.recording.nodes
+        node, key = nodes[index], object()
+        device = node.device
+        if device == "cpu":  # the gradient of a copy to the host is a copy to the device
+            device = next((nodes[i].device for i, _ in node.inputs if nodes[i].tracked), device)
+        hooks = self.context.hooks
+        hooks.append(
+            function.register_prehook(functools.partial(self._before_function, key, device))
         )
+        hooks.append(function.register_hook(functools.partial(self._after_function, key, node)))
+
+    @never_compiled
+    def _before_function(self, key: object, device: str, *_: object) -> None:
+        self._start(key, device)
+
+    @never_compiled
+    def _after_function(self, key: object, node: RecordedNode, *_: object) -> None:
+        if (span := self._stop(key)) is not None:
+            self._spans.append((node, BACKWARD_MS.name, *span))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording

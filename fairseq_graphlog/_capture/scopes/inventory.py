@@ -142,6 +142,8 @@ class Inventory:
                     info.is_sharded |= weight.is_sharded
                 else:
                     size, is_trainable = size_of(weight), weight.requires_grad or node.tracked
+                    if (shape := shards.partitioned_shape(weight)) is not None:
+                        node.shapes, size = (shape,), math.prod(shape)
                 info.parameters += size
                 info.trainable += size * is_trainable
             for child in private.children_of(module).values():  # it may have an earlier parent
