@@ -19,7 +19,8 @@ MAX_OPS = 1_000_000
 class Timing(Enum):
     """Whether a step is timed, and what is known of how warm it is."""
 
-    OFF = "off"
+    UNWANTED = "unwanted"  # nobody will look for times
+    OFF = "off"  # it is too cold
     MAYBE_COLD = "maybe cold"
     WARM = "warm"
 

@@ -99,6 +99,7 @@ class ModuleInfo:
     status: Status = Status.OK
     wrapped_name: str = ""  # as named_modules() spells it, if that holds wrappers
     is_sharded: bool = False  # the statistics of its weights are of one rank's part
+    is_unseen: bool = False  # it ran in another thread, or may have in a compiled function
     unmeasured: tuple[str, ...] = ()  # metrics whose sum would mislead, as inside compiled code
     tied_to: tuple[str, ...] = ()  # its weights that have another first owner
     inputs: dict[str, int] = field(default_factory=dict)  # its first call's nodes, by argument

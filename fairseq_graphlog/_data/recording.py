@@ -118,8 +118,6 @@ class Recording:
     overflow_is_absorbed: bool = False  # a loss scaler would skip the update and go on
     overflow_is_fatal: bool = False  # the trainer has met a NaN in this batch, and will stop
     backward_is_unwatched: bool = False
-    # Modules that ran, or may have, where no op can be seen: in another thread, or compiled.
-    modules_unseen: set[str] = field(default_factory=set)
     cut_short_at: int | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

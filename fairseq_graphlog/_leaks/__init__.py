@@ -46,8 +46,6 @@ def check_leaks(
     notes: list[str] = []
     diagnoses += diagnose(report.recording, notes)
     graph = build_graph(report.recording, diagnoses, [*notes, *(x.text for x in report.coverage)])
-    # The passes are not timed, and the recorder would give a training job's reason for that.
-    graph.notes = tuple(each for each in graph.notes if not each.startswith("No times"))
     log_findings(graph.findings)
     for alert in report.recording.alerts:
         logger.warning("%s", alert)

@@ -69,7 +69,9 @@ class Runner:
             if other_noise:
                 _advance_generators(self._modules)
             extra_probes = (*settings.extra_probes, add_keys)
-            settings = dataclasses.replace(settings, timing=Timing.OFF, extra_probes=extra_probes)
+            settings = dataclasses.replace(
+                settings, timing=Timing.UNWANTED, extra_probes=extra_probes
+            )
             with torch.no_grad():
                 recording, results = _record(self._model, call, settings)
         if not (probes and probes[0].is_complete):

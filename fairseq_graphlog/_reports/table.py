@@ -22,6 +22,7 @@ class Row(NamedTuple):
     totals: Totals
     type: str = ""
     status: Status = Status.OK
+    is_unseen: bool = False
 
 
 class Column(NamedTuple):
@@ -64,7 +65,8 @@ def rows(
     found = []
     for name in names:
         info = graph.modules[name]
-        found.append(Row(name or "(model)", breakdown.modules[name], info.type, info.status))
+        totals = breakdown.modules[name]
+        found.append(Row(name or "(model)", totals, info.type, info.status, info.is_unseen))
     if breakdown.outside.last_position >= 0:
         found.append(Row("(outside the model)", Totals(metrics=breakdown.outside.metrics)))
     return [*found, Row("Total", breakdown.whole)]
@@ -89,6 +91,8 @@ def columns(graph: GraphData, breakdown: Breakdown) -> Mapping[str, Column]:
         info = graph.modules.get(row.name)
         ties = info.tied_to if info is not None else ()
         words = [row.status.value] * (row.status is not Status.OK)
+        if row.is_unseen:
+            words.append("not seen")
         words += [f"tied to {ties[0]}" + (f" +{len(ties) - 1}" if ties[1:] else "")] if ties else []
         return ", ".join(words)
 

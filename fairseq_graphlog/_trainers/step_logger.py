@@ -104,7 +104,7 @@ class StepLogger:
     def _conclude(self, graph: GraphData, look: Look, error: BaseException | None) -> None:
         self.last_look = look
         model_ran = any(node.module is not None and node.inputs for node in graph.nodes)
-        model_ran |= any(info.unmeasured for info in graph.modules.values())  # or ran unseen
+        model_ran |= any(info.is_unseen for info in graph.modules.values())
         if look.is_post_mortem:
             if any(each.kind in _CAUSES for each in graph.findings):
                 self._report(graph, look)

@@ -59,6 +59,9 @@ def add_up(graph: GraphData) -> Breakdown:
             (outside if info.is_companion else modules[name.rpartition(".")[0]]).add(modules[name])
     model = modules[""]
     summed = {name: model.metrics[name] + outside.metrics[name] for name in zeros}
+    for metric in graph.modules[""].unmeasured:  # a total of nothing is no zero
+        if not summed.get(metric):
+            summed.pop(metric, None)
     tied_to, crashed = _ties(graph), _crashed(graph)
     for name, info in graph.modules.items():
         totals = modules[name]

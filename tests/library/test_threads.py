@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog import record, trace
+from fairseq_graphlog import load, record, trace
 from fairseq_graphlog._capture.settings import Settings
+from fairseq_graphlog._reports.events.text import markdown
 from fairseq_graphlog._trainers.step_logger import StepLogger
-from tests.support.models import net, rows, step
+from tests.support.models import net, rows, step, written
 
 
 def in_a_thread(function, *args):
@@ -67,16 +68,22 @@ def mlp():
 
 @pytest.mark.parametrize("build", [mlp, lambda: nn.Linear(4, 4)])
 @pytest.mark.parametrize("watches_wrapper", [True, False])
-def test_data_parallel_says_that_nothing_was_seen(parallel, build, watches_wrapper, caplog):
+def test_data_parallel_says_that_nothing_was_seen(
+    parallel, build, watches_wrapper, caplog, tmp_path
+):
     model = build()
     wrapper = parallel(model)
     with record(wrapper if watches_wrapper else model) as recording:
         wrapper(rows(4)).sum().backward()
-    graph = recording.graph
+    graph = load(written(recording.graph, tmp_path))
     words = "Nothing was seen of the model, which ran in the threads of nn.DataParallel"
     assert words in graph.summary()
     assert [words in each.message for each in caplog.records] == [True]
+    assert graph.summary().count("not seen") == len(graph.modules)
+    assert "not checked" in markdown(graph._data, 0).splitlines()[0]
     assert graph.findings == ()
+    graph.save(tmp_path / "page.html")
+    assert words in (tmp_path / "page.html").read_text("utf-8")
     for each in graph.modules.values():
         assert each.flops is each.forward_ms is each.kept_bytes is None
         assert each.status != "not run"

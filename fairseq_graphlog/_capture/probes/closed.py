@@ -38,11 +38,12 @@ def settle_closed_parts(recording: Recording) -> None:
         for name in recording.modules_run - seen:
             if not closed.isdisjoint(lineage(name)):
                 recording.modules[name].unmeasured = sums
-    around = {module for name in recording.modules_unseen for module in lineage(name)}
+    unseen = [name for name, info in recording.modules.items() if info.is_unseen]
+    around = {module for name in unseen for module in lineage(name)}
     recording.modules_run |= around
     for name in around.difference(*map(lineage, counted)):
         recording.modules[name].unmeasured += (FLOPS.name,)
-    for name in recording.modules_unseen:
+    for name in unseen:
         recording.modules[name].unmeasured = sums
 
 

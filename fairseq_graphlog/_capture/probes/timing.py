@@ -96,7 +96,7 @@ class Times(Probe):
         timing = self.context.settings.timing
         if timing is Timing.OFF:
             self.context.recording.notes.append(_NOTES[timing])
-        return timing is not Timing.OFF
+        return timing not in (Timing.OFF, Timing.UNWANTED)
 
     def before_op(self, started: Started) -> None:
         device = "cpu" if started.target is None else _device_name(started.target)

@@ -62,7 +62,8 @@ class UnseenModules(Probe):
     def _mark(self, unseen: Mapping[str, bool]) -> None:
         """`unseen` tells for each module whether autograd listed the weights that were used."""
         recording = self.context.recording
-        recording.modules_unseen.update(unseen)
+        for name in unseen:
+            recording.modules[name].is_unseen = True
         read = {source for node in recording.nodes for source, _ in node.inputs}
         for index, node in enumerate(recording.nodes):
             is_listed = unseen.get(node.module or "")

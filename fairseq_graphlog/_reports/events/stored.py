@@ -45,7 +45,9 @@ _COLUMNS = {
     FORWARD_MS.name: ("nanoseconds", 1_000_000, 0),
     OUTPUT_BYTES.name: ("output_bytes", 1, 0),
 }
-_EXTRA_MODULE_FIELDS = ("wrapped_name", "is_sharded", "unmeasured", "tied_to", "inputs", "metrics")
+_EXTRA_MODULE_FIELDS = (
+    "wrapped_name", "is_sharded", "is_unseen", "unmeasured", "tied_to", "inputs", "metrics",
+)  # fmt: skip
 _EXTRA_FINDING_FIELDS = ("level", "affected")
 _METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
 

@@ -29,6 +29,8 @@ def markdown(graph: GraphData, step: int) -> str:
         f"Note ({each.kind}): {each.message}" for each in graph.findings if each.level != WARNING
     ]
     count = {0: "no warnings", 1: "1 warning"}.get(len(warnings), f"{len(warnings)} warnings")
+    if graph.modules[""].is_unseen and not warnings:
+        count = "not seen, and so not checked"
     title = f"{graph.modules[''].type} at {graph.title or f'step {step}'}"
     blocks = [
         f"**{_escaped(title)}: {count}**",
