@@ -8,7 +8,8 @@ import torch
 
 from fairseq_graphlog import record
 from fairseq_graphlog._capture.compat.optimizers import StepHook
-from tests.support.silent_bugs import lin, training
+from tests.support.models import needs_compile
+from tests.support.silent_bugs import lin, rows, training
 
 OPTIMIZERS = sys.modules[torch.optim.Optimizer.__module__]
 
@@ -66,3 +67,18 @@ def test_a_recording_begins_or_ends_while_another_thread_walks_the_hooks(begins_
             begin() if begins_inside else end()
         end()
     assert done == [None]
+
+
+@pytest.mark.full
+@needs_compile
+def test_a_compiled_step_is_not_compiled_again():
+    model, graphs = lin(), []
+    stepper = torch.optim.Adam(model.parameters())
+    step = torch.compile(stepper.step, backend=lambda graph, _: graphs.append(graph) or graph)
+    model(rows()).sum().backward()
+    step()
+    count = len(graphs)
+    with record(model):
+        model(rows()).sum().backward()
+        step()
+    assert len(graphs) == count > 0

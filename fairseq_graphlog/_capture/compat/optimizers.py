@@ -6,16 +6,20 @@ import gc
 import threading
 from typing import Any, Callable, Iterable, Iterator
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from . import private
+from .compiled import never_compiled
 
 # An empty method that torch calls after every `step`, for its profiler to see.
 _MARKER = "_optimizer_step_code"
 _original = getattr(Optimizer, _MARKER, None)
 _attached: dict[StepHook, None] = {}  # of all recordings
 _lock = threading.RLock()
+_eval_frame = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+_set_compiler: Callable[[Any], Any] = getattr(_eval_frame, "set_eval_frame", lambda _: None)
 
 
 class StepHook:
@@ -43,11 +47,16 @@ class StepHook:
                 setattr(Optimizer, _MARKER, _original)
 
 
+@never_compiled
 def _after_step(self: Optimizer) -> None:
     if not private.is_compiling():
-        for hook in tuple(_attached):
-            if hook.thread == threading.get_ident():
-                hook.listener(self)
+        compiler = _set_compiler(None)  # inside a compiled step, it would compile the listeners
+        try:
+            for hook in tuple(_attached):
+                if hook.thread == threading.get_ident():
+                    hook.listener(self)
+        finally:
+            _set_compiler(compiler)
     if _original is not None:
         _original(self)
 
