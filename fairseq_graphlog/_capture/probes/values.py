@@ -59,7 +59,7 @@ class Values:
                 continue
             for edge in [(index, slot) for slot in range(len(node.shapes))]:
                 if edge in self._views_of_pending and self._are_finite(node.inputs):
-                    del self.summaries[edge]  # as on a CPU, which would not have read it
+                    self.summaries.pop(edge, None)  # as on a CPU, which would not have read it
                     node.values = Condition.FINITE
                 elif edge in self.summaries:
                     node.values = max(node.values or Condition.ZERO, self.summaries[edge].condition)
