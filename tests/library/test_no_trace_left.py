@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import random
+import threading
 import types
 
 import numpy as np
@@ -281,8 +282,9 @@ def test_a_memory_goes_back_beside_a_layer_that_a_first_call_makes():
     assert (list(model.heads), len(model.memory)) == (["a"], 1)
 
 
-def test_an_object_without_tensors_is_left_as_the_call_left_it():
-    log = types.SimpleNamespace(lines=[])
+@pytest.mark.parametrize("more", [{}, {"batch": ones(), "worker": threading.Thread()}])
+def test_an_object_without_tensors_or_with_a_thread_is_left_as_the_call_left_it(more):
+    log = types.SimpleNamespace(lines=[], **more)
     trace(net(lambda self, x: self.log.lines.append("called"), log=log), rows())
     assert log.lines == ["called"]
 

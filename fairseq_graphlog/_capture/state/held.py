@@ -103,11 +103,10 @@ class Held:
         return id(value) in self._seen and self._seen[id(value)].held_tensors
 
     def changed(self) -> list[Snapshot]:
-        """Leave out objects without tensors: a writer or a progress bar is no state of a model."""
         changed = [each for each in self.snapshots if each.has_changed()]
         owners = {each.owner for each in changed if each.owner is not None}
-        stateless = {x for x in owners if not (x.held_tensors or Held([x.item]).tensors)}
-        return [each for each in changed if each.owner not in stateless]
+        others = {each for each in owners if not _is_state(each)}
+        return [each for each in changed if each.owner not in others]
 
     def _visit(self, values: Iterable[Any], owner: Snapshot | None, depth: int) -> bool:
         has_tensors = False
@@ -146,6 +145,12 @@ class Held:
 
 def are_same(ones: Collection[Any], others: Collection[Any]) -> bool:
     return len(ones) == len(others) and all(map(operator.is_, ones, others))
+
+
+def _is_state(saved: Snapshot) -> bool:
+    """A writer, a progress bar or a loader with a thread of its own is no state of a model."""
+    has_thread = any(issubclass(type(each), threading.Thread) for each in saved.contents())
+    return not has_thread and (saved.held_tensors or bool(Held([saved.item]).tensors))
 
 
 def _is_table(container: Any) -> bool:
