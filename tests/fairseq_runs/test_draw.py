@@ -42,8 +42,7 @@ def draw(fairseq, *args, **env):
 
 def assert_whole(run, training):
     """The loss reads an input and every layer, whatever LayerDrop would skip."""
-    count = re.search(r"num\. shared model params: ([\d,]+)", training.log)[1]
-    assert f"\n{count} parameters" in run.succeeded().log
+    assert f"\n{training.parameters} parameters" in run.succeeded().log
     graph = only_graph(run.logdir)
     feeds_loss = graph.upstream("output/loss")
     assert graph.scope("input") & feeds_loss
@@ -70,6 +69,7 @@ def test_a_checkpoint_with_its_data(fairseq, stack, name):
     assert heads <= graph.upstream("output/loss")
 
 
+@pytest.mark.every_fairseq
 @each_run(PUBLISHED | MORE_PUBLISHED, PUBLISHED)
 def test_a_published_checkpoint_gets_a_made_up_batch(fairseq, stack, name):
     needs(name, stack)
@@ -83,11 +83,62 @@ def test_a_published_checkpoint_gets_a_made_up_batch(fairseq, stack, name):
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("lstm", "2019"), ("wav2vec_ctc_frozen", "2020"), ("hubert", "labels elsewhere")],
+    [
+        ("lstm", "2019"),
+        ("wav2vec_ctc_frozen", "2020"),
+        ("lstm", "2021"),
+        ("hubert", "labels elsewhere"),
+        ("hubert_ctc", "not marked as fine-tuning"),
+        ("wav2vec_ctc_frozen", "pretraining in its own file"),
+    ],
 )
 def test_the_forms_in_which_checkpoints_were_published(fairseq, stack, name, form):
     needs(name, stack)
     assert_whole(draw(fairseq, published(fairseq, name, form)), trained(fairseq, name)[0])
+
+
+@pytest.mark.parametrize("name", ["wav2vec_ctc_frozen", "hubert_ctc"])
+def test_another_versions_settings_are_left_out_and_named(fairseq, stack, name):
+    needs(name, stack)
+    run = draw(fairseq, published(fairseq, name, "another version's keys"))
+    assert_whole(run, trained(fairseq, name)[0])
+    dropped = re.search(r"does not have were left out: (.*)\.", run.log)[1].split(", ")
+    assert {
+        *("task.new_in_task", "model.new_in_model", "criterion.new_in_criterion"),
+        *("model.w2v_args.task.new_in_task", "model.w2v_args.model.new_in_model"),
+    } == set(dropped) - {"task.eval_wer_config.new_in_decoding"}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch loads any class")
+def test_a_file_may_rebuild_a_type_but_index_nothing_else(fairseq, stack):
+    if stack == "current":  # later versions of omegaconf save the type in another way
+        assert b"getitem" in published(fairseq, "lstm", "2021").read_bytes()
+    line = only_line(draw(fairseq, published(fairseq, "lstm", "indexing")))
+    assert "holds operator.getitem, which torch's safe loading does not allow" in line
+
+
+@pytest.mark.every_fairseq
+def test_a_later_versions_checkpoint_is_said_to_be_one(fairseq, stack):
+    if stack != "legacy":
+        pytest.skip("this fairseq reads that form")
+    line = only_line(draw(fairseq, published(fairseq, "lstm", "later version")))
+    assert "was written by a later fairseq" in line
+
+
+@pytest.mark.every_fairseq
+def test_a_tilde_is_the_home_folder_in_each_path(fairseq):
+    home, cwd = fairseq.new_folder(), fairseq.new_folder()
+    (home / "model.pt").symlink_to(trained(fairseq, "lstm")[1])
+    (home / "data").symlink_to(data_of(fairseq, "lstm"))
+    (home / "mine").mkdir()
+    (home / "mine/__init__.py").touch()
+    args = ["~/model.pt", "--data=~/data", "--user-dir=~/mine", "--logdir=~/tb", "-o~/a.json"]
+    options = {"cwd": cwd, "env": {"HOME": str(home)}}
+    fairseq.call("fairseq_graphlog._cli", "draw", *args, **options).succeeded()
+    assert list(cwd.iterdir()) == []
+    assert len(json.loads((home / "a.json").read_text())["modules"]) == len(
+        load(home / "tb").modules
+    )
 
 
 def test_a_process_of_its_own_prints_only_the_table_and_saves_a_file(fairseq, tmp_path):
@@ -142,6 +193,7 @@ def test_a_foreign_class_is_named_and_both_ways_to_allow_it_work(fairseq, tmp_pa
     draw(fairseq, checkpoint, "--user-dir", tmp_path).succeeded()
 
 
+@pytest.mark.every_fairseq
 def test_bad_input_gets_one_line(fairseq, tmp_path):
     checkpoint = published(fairseq, "lstm")
     alone, cut, text = (tmp_path / name for name in ("alone.pt", "cut.pt", "notes.pt"))
@@ -154,7 +206,9 @@ def test_bad_input_gets_one_line(fairseq, tmp_path):
         ([tmp_path], "is a folder"),
         ([cut], "is damaged"),
         ([text], "is damaged"),
-        ([published(fairseq, "lstm", "weights only")], "is no checkpoint of fairseq"),
+        ([published(fairseq, "lstm", "weights only")], "no checkpoint .* a bare state dict"),
+        ([published(fairseq, "lstm", "weights under a key")], "a bare state dict"),
+        ([published(fairseq, "lstm", "one tensor")], "no checkpoint .* only a Tensor"),
         ([alone], r"dict\.de\.txt.* put its dictionaries beside it, or pass .*--data"),
         ([alone, "-o", tmp_path / "link.json"], "is the checkpoint itself"),
         ([checkpoint, "--data", tmp_path / "nowhere"], "there is no folder"),

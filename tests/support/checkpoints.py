@@ -5,10 +5,13 @@ Usage: python -m tests.support.checkpoints FORM SOURCE TARGET OLD_FOLDER
 
 import argparse
 import collections
+import dataclasses
 import fractions
 import functools
+import operator
 import shutil
 import sys
+import typing
 from pathlib import Path
 
 from tests.support import zoo
@@ -48,6 +51,23 @@ def _moved(value, folder):
     return value.replace(folder, "/private/home/data") if isinstance(value, str) else value
 
 
+def _add_keys(cfg):
+    for name in ("task", "model", "criterion", "common", "optimizer"):
+        cfg[name] = {**(cfg.get(name) or {}), f"new_in_{name}": 1}
+    if "eval_wer_config" in cfg["task"]:
+        cfg["task"]["eval_wer_config"]["new_in_decoding"] = 1
+
+
+@dataclasses.dataclass
+class _Adam:
+    betas: typing.List[float] = dataclasses.field(default_factory=lambda: [0.9, 0.98])
+
+
+class _Indexing:
+    def __reduce__(self):
+        return operator.getitem, ([1], 0)
+
+
 def main():
     import numpy
     import torch
@@ -56,7 +76,8 @@ def main():
 
     form, source, target, folder = sys.argv[1:]
     state = torch.load(source)
-    cfg = state["cfg"] = _moved(state["cfg"], folder)
+    key = "cfg" if "cfg" in state else "args"  # fairseq 0.10
+    cfg = state[key] = _moved(state[key], folder)
     if form == "2019":  # settings in `args`, pickled meters, and not yet a zip file
         state["args"] = state.pop("cfg")["model"]
         state["args"].encoder_embed_path = "/private/home/glove.txt"
@@ -66,6 +87,25 @@ def main():
     elif form == "2020":  # omegaconf's own objects, and fine-tuning still in the pretraining task
         cfg["task"].update(_name="audio_pretraining", dropped_since=1)
         state["cfg"], state["task_state"] = OmegaConf.create(cfg), {}
+    elif form == "2021":  # Adam's betas as omegaconf's list, with its type
+        betas = OmegaConf.structured(_Adam).betas
+        state["last_optimizer_state"]["param_groups"][0]["betas"] = betas
+        betas._set_parent(None)
+    elif form == "another version's keys":
+        _add_keys(cfg)
+        _add_keys(cfg["model"]["w2v_args"])
+    elif form == "pretraining in its own file":
+        pretraining = {**cfg, **cfg["model"]["w2v_args"]}
+        _add_keys(pretraining)
+        torch.save({**state, "cfg": pretraining}, Path(target).with_name("pretrained.pt"))
+        cfg["model"].update(w2v_args=None, w2v_path="/private/home/pretrained.pt")
+    elif form == "not marked as fine-tuning":
+        del cfg["task"]["fine_tuning"]
+        state["task_state"] = {}
+    elif form == "indexing":
+        state["extra_state"]["first"] = _Indexing()
+    elif form == "later version":
+        state["args"], state["cfg"] = None, {"model": state[key]}
     elif form == "labels elsewhere":
         cfg["task"]["label_dir"], state["task_state"] = "/private/home/labels", {}
     elif form == "foreign class":
@@ -74,4 +114,8 @@ def main():
         state["model"]["decoder.fc_out.bias"][0] = float("nan")
     elif form == "weights only":
         state = state["model"]
+    elif form == "weights under a key":
+        state = {"state_dict": state["model"], "epoch": 3}
+    elif form == "one tensor":
+        state = torch.ones(3)
     torch.save(state, target, _use_new_zipfile_serialization=form != "2019")

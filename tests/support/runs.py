@@ -33,6 +33,12 @@ class Run:
     def graph(self):
         return only_graph(self.logdir / "train")
 
+    @property
+    def parameters(self):
+        """Return fairseq's own count of the model's parameters, as our tables write it."""
+        count = re.search(r"num\.(?: shared)? model params: ([\d,]+)", self.log)[1]
+        return f"{int(count.replace(',', '')):,}"
+
     def messages(self, level):
         """Return the plugin's log lines, in fairseq's format or in hydra's."""
         prefix = rf"(?:\| {level} \| fairseq_graphlog \| |\[fairseq_graphlog\]\[{level}\] - )"

@@ -10,10 +10,13 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import sys
 from dataclasses import Field
-from typing import Any, Sequence
+from pathlib import Path
+from typing import Any, Mapping, Sequence
 
 from ..._data.errors import InputError
+from ..guarded import replaced
 
 # What the hooks wrap or call outside their guards. fairseq 0.9 has neither of the first two.
 _REQUIRED = (
@@ -26,6 +29,7 @@ _REQUIRED = (
     "trainer:Trainer._log_oom",
     "tasks:FairseqTask.train_step",
 )
+_TOO_OLD = "and fairseq_graphlog needs a fairseq that is like 0.10.2 or later"
 # The rate at which training ends had the first name until December 2020.
 NEVER_STOP_FOR_RATE = {"min_lr": -1.0, "stop_min_lr": -1.0}
 
@@ -34,10 +38,7 @@ def require_support() -> None:
     """Raise InputError if this fairseq lacks something that we hook."""
     for each in _REQUIRED:
         if find(each) is None:
-            raise InputError(
-                f"this fairseq has no fairseq.{each.replace(':', '.')}, "
-                "and fairseq_graphlog needs one that is like 0.10.2 or later"
-            )
+            raise InputError(f"there is no fairseq.{each.replace(':', '.')}, {_TOO_OLD}")
 
 
 def find(path: str) -> Any:
@@ -50,8 +51,24 @@ def find(path: str) -> Any:
         return None
 
 
-def config_of(trainer: Any) -> Any:
-    return trainer.cfg if hasattr(trainer, "cfg") else trainer.args
+def is_imported_by_alias() -> bool:
+    """In October 2020, a --user-dir was imported through a link that is gone a moment later."""
+    return __name__.startswith("fairseq_user_dir_")
+
+
+def import_by_own_name() -> None:
+    package = Path(__file__).resolve().parents[2]
+    sys.path.append(str(package.parent))  # it stays, for spawned ranks
+    importlib.import_module(package.name)
+
+
+def has_config_groups() -> bool:
+    return find("dataclass.configs:CommonConfig") is not None
+
+
+def config_of(owner: Any) -> Any:
+    """Return the settings of a trainer or a task."""
+    return owner.cfg if hasattr(owner, "cfg") else owner.args
 
 
 def whole_config(common: Any) -> Any:
@@ -74,7 +91,54 @@ def names_in(settings: Any) -> list[str]:
     return list(vars(settings) if isinstance(settings, argparse.Namespace) else settings)
 
 
-def hydra_entry_point() -> Any:
+def overwrite(cfg: Any, name: str, value: Any) -> None:
+    """Change the setting of this name in each group that has it."""
+    if isinstance(cfg, argparse.Namespace):
+        setattr(cfg, name, value)
+    else:
+        find("dataclass.utils:overwrite_args_by_name")(cfg, {name: value})
+
+
+def saved_config(state: Mapping[str, Any]) -> Any:
+    """Return the settings of a checkpoint that fairseq has read."""
+    return state.get("args") if state.get("cfg") is None else state["cfg"]
+
+
+def load_model(path: str, state: Mapping[str, Any], cfg: Any) -> tuple[Any, Any, Any]:
+    """Return the model, settings and task of a checkpoint that has been read, built with `cfg`."""
+    from fairseq import checkpoint_utils
+
+    is_flat = isinstance(cfg, argparse.Namespace)
+    task = _task_with_labels(cfg) if is_flat else None
+    unread = [{**state, "cfg": cfg, "args": cfg if is_flat else None}]  # `args` would win
+    original = checkpoint_utils.load_checkpoint_to_cpu
+
+    # Before 2021 the state can't be passed in. A model may read other files as it is built.
+    def read(*args: Any, **kwargs: Any) -> Any:
+        return unread.pop() if unread else original(*args, **kwargs)
+
+    with replaced(checkpoint_utils, "load_checkpoint_to_cpu", read):
+        (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([path], task=task)
+    return model, cfg, task
+
+
+def _task_with_labels(args: argparse.Namespace) -> Any:
+    """In 0.10, the task of wav2vec reads the dictionary that its model needs only with the data."""
+    from fairseq import data, tasks
+
+    task = tasks.setup_task(args)
+    if getattr(args, "labels", None) and vars(task).get("_target_dictionary", True) is None:
+        task._target_dictionary = data.Dictionary.load(f"{args.data}/dict.{args.labels}.txt")
+    return task
+
+
+def entry_point(is_hydra: bool) -> Any:
+    """Return the function of fairseq-train or fairseq-hydra-train, which ends in `call_main`."""
+    train = importlib.import_module("fairseq_cli.train")
+    if hasattr(train, "distributed_main"):
+        raise InputError(f"this fairseq-train starts its ranks by itself, {_TOO_OLD}")
+    if not is_hydra:
+        return train.cli_main
     if importlib.util.find_spec("fairseq_cli.hydra_train") is None:
         raise InputError("these are arguments for fairseq-hydra-train, which this fairseq lacks")
     return importlib.import_module("fairseq_cli.hydra_train").cli_main
@@ -82,7 +146,7 @@ def hydra_entry_point() -> Any:
 
 def is_sharded(trainer: Any) -> bool:
     """`Trainer.is_fsdp` came months after the backend."""
-    return setting(config_of(trainer), "distributed_training.ddp_backend") == "fully_sharded"
+    return bool(setting(config_of(trainer), "distributed_training.ddp_backend") == "fully_sharded")
 
 
 def prepared_batch(result: Any) -> Any:
@@ -93,10 +157,10 @@ def prepared_batch(result: Any) -> Any:
 
 def add_common_options(fields: Sequence[Field[Any]]) -> None:
     """Give fairseq's commands these options. A `bool` is a switch, and any other takes text."""
-    if find("dataclass.configs:CommonConfig") is None:
-        _add_to_parsers(fields)
-    else:
+    if has_config_groups():
         _add_to_common_config(fields)
+    else:
+        _add_to_parsers(fields)
 
 
 def _add_to_parsers(fields: Sequence[Field[Any]]) -> None:

@@ -8,21 +8,24 @@ import torch
 from fairseq import models, utils
 from fairseq.models.masked_lm import MaskedLMModel
 from fairseq.tasks.audio_pretraining import AudioPretrainingTask
-from fairseq.tasks.hubert_pretraining import HubertPretrainingTask
 from fairseq.tasks.sentence_prediction import SentencePredictionTask
 from fairseq.tasks.sentence_ranking import SentenceRankingTask
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 from torch import Tensor
 
+from .. import compat
+
+_HUBERT_TASK = compat.find("tasks.hubert_pretraining:HubertPretrainingTask") or ()
 # Sizes that are easy to tell apart in a shape.
 _ROWS, _SOURCE_TOKENS, _TARGET_TOKENS, _FRAMES, _SECONDS = 3, 13, 11, 100, 2
 
 
 def real_batch(cfg: Any, task: Any, model: Any) -> tuple[str, Any]:
     """Return a split's name and its first batch. The training split is the slowest to load."""
-    data = cfg.dataset
+    data = compat.group(cfg, "dataset")
+    test = compat.setting(cfg, "dataset.gen_subset") or "test"
     errors = []
-    for split in dict.fromkeys([*data.valid_subset.split(","), data.gen_subset, data.train_subset]):
+    for split in dict.fromkeys([*data.valid_subset.split(","), test, data.train_subset]):
         try:
             task.load_dataset(split, combine=False, epoch=1)
         except (FileNotFoundError, AssertionError) as error:  # some tasks assert that it exists
@@ -44,7 +47,7 @@ def made_up_batch(task: Any, model: Any) -> Any:
     """Return random values in the form of the task's batches, or None if that is not known."""
     if isinstance(model, models.FairseqMultiModel):
         return {pair: _text(task, each) for pair, each in model.models.items()}
-    if isinstance(task, (AudioPretrainingTask, HubertPretrainingTask)):
+    if isinstance(task, (AudioPretrainingTask, _HUBERT_TASK)):
         return _waveforms(task, model)
     if type(task).load_dataset is SpeechToTextTask.load_dataset:
         features = torch.randn(_ROWS, _FRAMES, task.data_cfg.input_feat_per_channel)
@@ -78,15 +81,16 @@ def _text(task: Any, model: Any) -> Any:
 
 
 def _waveforms(task: Any, model: Any) -> Any:
-    source = torch.randn(_ROWS, _SECONDS * task.cfg.sample_rate)
+    source = torch.randn(_ROWS, _SECONDS * compat.config_of(task).sample_rate)
     inputs = {"source": source, "padding_mask": torch.zeros_like(source, dtype=torch.bool)}
-    if isinstance(task, HubertPretrainingTask) and not task.fine_tuning:
+    if isinstance(task, _HUBERT_TASK) and not task.fine_tuning:
         length = int(_SECONDS * task.cfg.label_rate)
         return _batch(inputs, target_list=[_tokens(each, length) for each in task.dictionaries])
     if task.target_dictionary is None:
         return _batch({"source": source})
     is_fed_back = isinstance(model, models.FairseqEncoderDecoderModel)
-    return _with_target(inputs, task.target_dictionary, is_fed_back)
+    lengths = torch.full((_ROWS,), _TARGET_TOKENS - 1)  # CTC leaves out the end of the sentence
+    return {**_with_target(inputs, task.target_dictionary, is_fed_back), "target_lengths": lengths}
 
 
 def _with_target(inputs: dict[str, Tensor], dictionary: Any, is_fed_back: bool) -> dict[str, Any]:

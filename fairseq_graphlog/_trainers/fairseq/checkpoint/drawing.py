@@ -6,7 +6,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import torch
 from fairseq import utils
@@ -27,6 +27,7 @@ from .steps import Step, working_step
 
 # Validation would also search for translations or transcripts, with tools that may be missing.
 _NO_SCORING = {"eval_bleu": False, "eval_wer": False, "eval_inference": False}
+_MOST_NAMED = 8
 _WITHOUT_DATA = "for a made-up one, put the dictionaries beside the file and leave out --data"
 
 
@@ -45,14 +46,21 @@ def draw(
         with explained(f"the model of {path} did not run", advice):
             step = working_step(built, batch, state.get("criterion"))
         graph = _record(built, step, batch)
-    graph.notes = (*graph.notes, note, *step.notes)
+    graph.notes = (*graph.notes, note, *step.notes, *_dropped_note(built.dropped))
     graph.title = f"{path.name}, update {updates}"
     return graph, updates
 
 
+def _dropped_note(names: list[str]) -> Iterator[str]:
+    if names:
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        listed = ", ".join(names[:_MOST_NAMED])
+        yield f"Settings that this fairseq does not have were left out: {listed}{more}."
+
+
 def _batch_for(built: Built, data: str | None) -> tuple[Any, str, str]:
     """Return a batch, a note on where it is from, and advice in case it does not run."""
-    cfg, task, model, folder = built
+    cfg, task, model, folder, _ = built
     advice = f"for a real batch of task {task_name(cfg)}, pass its data as --data DIR"
     with explained("could not make up a batch", advice):
         made_up = None if data else made_up_batch(task, model)

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from ...guarded import replaced
+from .. import compat
 from .building import Built
 from .reading import in_one_line
 
@@ -27,11 +28,11 @@ class Step(NamedTuple):
 
 
 def working_step(built: Built, batch: Any, criterion_weights: Any) -> Step:
-    cfg, task, model, _ = built
+    cfg, task, model, *_ = built
     errors = []
     for way in (_validate, _train_without_learning):
         try:
-            criterion = task.build_criterion(cfg.criterion).eval()
+            criterion = task.build_criterion(compat.group(cfg, "criterion")).eval()
             if criterion_weights:
                 criterion.load_state_dict(criterion_weights)
             step = Step(functools.partial(way, task, model, criterion), {"criterion": criterion})
