@@ -1,7 +1,8 @@
 """Try a fairseq training command for two updates on one device, with every check.
 
-usage: fairseq-graphlog check [fairseq-train | fairseq-hydra-train | fairseq-graphlog train] ARGUMENTS
+usage: fairseq-graphlog check [PROGRAM] ARGUMENTS
 
+PROGRAM is fairseq-train, fairseq-hydra-train or fairseq-graphlog train.
 It saves no checkpoint and writes no log. The exit status is 0 if the run is healthy,
 1 on a warning, and 2 if it could not run.
 """
@@ -10,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 import traceback
 from typing import TYPE_CHECKING, Iterator
@@ -30,8 +32,7 @@ def run(arguments: list[str]) -> int:
     if arguments in (["-h"], ["--help"]):
         print(__doc__)
         return 0
-    # The standard output is the report's, whatever fairseq and the model print.
-    with contextlib.redirect_stdout(sys.stderr):
+    with _stdout_to_stderr():
         import_fairseq("check", "fairseq_cli.train")
         require_support()
         launch = importlib.import_module(".._trainers.fairseq.launch", __package__)
@@ -45,6 +46,21 @@ def run(arguments: list[str]) -> int:
     if verdict.error is not None:
         raise InputError(f"the check could not run: {_reason(verdict.error)}")
     return int(any(each.level == WARNING for each in verdict.findings))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep the standard output for the report. Compiled code such as gloo prints to it too."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _reason(error: BaseException) -> str:

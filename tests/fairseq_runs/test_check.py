@@ -49,6 +49,7 @@ def contents(folder):
     return {x: x.is_file() and (x.read_bytes(), x.stat().st_mtime_ns) for x in folder.rglob("*")}
 
 
+@pytest.mark.every_fairseq
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.sweep) for n in zoo.NAMES]
 )
@@ -64,6 +65,7 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     assert ("\nChecked: future leak" in run.log) == is_causal
 
 
+@pytest.mark.every_fairseq
 @pytest.mark.parametrize(
     ("fault", "kind", "place"),
     [
@@ -119,6 +121,7 @@ def test_the_edge_of_fairseqs_convolutions_is_info_and_hides_no_leak(fairseq, us
     assert "in encoder.transformer_layers.1.self_attn" in dict(found(run))["padding leak"]
 
 
+@pytest.mark.every_fairseq
 @pytest.mark.parametrize(("fault", "status", "kind"), [("nan", 1, "NaN"), ("crash", 2, "failed")])
 def test_a_step_that_dies_is_explained_and_saves_no_crash_file(
     fairseq, user_dir, fault, status, kind
@@ -180,6 +183,45 @@ def test_the_installed_command_prints_only_its_report_and_makes_no_folder(fairse
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Checked: ") and done.stdout.endswith("\nNo warnings.\n")
     assert contents(cwd) == {}
+
+
+@pytest.mark.every_fairseq
+@pytest.mark.parametrize(
+    "before",
+    [
+        "fairseq-graphlog train",
+        "torchrun --nproc_per_node 2 -m fairseq_graphlog train",
+        "python -u fairseq/fairseq_cli/train.py",
+    ],
+)
+def test_each_way_to_start_training_is_understood(fairseq, before):
+    run = check(fairseq, "lstm", "--log-graph", before=before.split()).succeeded()
+    assert "(update 0 and 1, cpu)" in run.log
+
+
+@pytest.mark.every_fairseq
+def test_a_model_may_ask_for_its_rank(fairseq, user_dir):
+    own = ["--user-dir", user_dir, "--arch", "leaky_tiny"]
+    env = {"FAULT": "asks for its rank", "GLOO_SOCKET_IFNAME": "ib0"}
+    run = check(fairseq, "transformer", *own, env=env).succeeded()
+    assert "\nChecked: future leak" in run.log
+
+
+@pytest.mark.every_fairseq
+def test_a_missing_architecture_is_named(fairseq):
+    run = fairseq.call("fairseq_graphlog._cli", "check", fairseq.data / "mt", "--cpu")
+    assert run.status == 2
+    assert run.log.splitlines() == [
+        "fairseq-graphlog: the check could not run: the command names no model; add --arch"
+    ]
+
+
+def test_an_error_without_a_message_is_given_by_its_line(fairseq, user_dir):
+    run = planted(fairseq, user_dir, "silent crash")
+    assert run.status == 2
+    assert re.search(
+        r"not run: NotImplementedError at \S*leaky_models/__init__.py:\d+: raise", run.log
+    )
 
 
 @pytest.mark.parametrize(

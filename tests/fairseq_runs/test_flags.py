@@ -18,6 +18,7 @@ def assert_translation_graph(graph):
     assert not {"input/ntokens", "input/nsentences"} & graph.scope("input")
 
 
+@pytest.mark.every_fairseq
 def test_the_real_fairseq_train_logs_a_graph_from_the_checkout(fairseq):
     folder = fairseq.new_folder()
     args = fairseq.arguments("transformer", folder)
@@ -76,6 +77,7 @@ def test_the_example_configs_run(fairseq, config, steps):
     assert f"--logdir {folder}/tensorboard" in run.log
 
 
+@pytest.mark.every_fairseq
 def test_the_flags_are_in_the_help(fairseq):
     text = fairseq.call("fairseq_cli.train", *PLUGIN, "--help").succeeded().log
     assert "--log-graph " in text
@@ -86,6 +88,7 @@ def test_a_legacy_task_takes_the_flag(fairseq):
     assert "input/net_input1/src_tokens" in fairseq.logged("roberta_sentence_ranking").graph.nodes
 
 
+@pytest.mark.every_fairseq
 def test_with_the_flag_off_nothing_is_logged_even_with_the_mixin(fairseq):
     run = fairseq.planted("", "--task", "named_inputs").succeeded()
     assert run_graphs(run.logdir) == []
@@ -108,6 +111,7 @@ def test_the_mixin_example_in_the_docs(fairseq):
     assert "input/german" in fairseq.train("lstm", *flags).succeeded().graph.upstream("output/loss")
 
 
+@pytest.mark.every_fairseq
 def test_without_a_logdir_the_graph_goes_under_the_save_dir(fairseq):
     folder = fairseq.new_folder()
     save_dir = folder / "my runs é"
@@ -148,6 +152,7 @@ def test_a_bad_log_graph_at_is_refused_before_training(fairseq, text):
     assert "weights" not in run.facts
 
 
+@pytest.mark.every_fairseq
 def test_a_comma_between_thousands_is_refused(fairseq):
     run = fairseq.train("transformer", *PLUGIN, "--log-graph-at", "10,000")
     assert run.status != 0
@@ -155,6 +160,7 @@ def test_a_comma_between_thousands_is_refused(fairseq):
     assert "weights" not in run.facts
 
 
+@pytest.mark.every_fairseq
 def test_a_launcher_may_import_the_plugin_before_fairseq(fairseq):
     folder = fairseq.new_folder()
     code = (
@@ -205,6 +211,7 @@ def test_each_job_of_a_multirun_gets_its_own_graph(fairseq, stack, is_relative):
     assert [len(graph.children["decoder/layers"]) for graph in graphs] == [1, 3]
 
 
+@pytest.mark.every_fairseq
 def test_checkpoints_work_without_the_plugin_and_other_commands_with_it(fairseq):
     first = fairseq.train("lstm", *PLUGIN, "--log-graph-at", "0", without=["--no-save"]).succeeded()
     checkpoint = first.folder / "ck/checkpoint_last.pt"

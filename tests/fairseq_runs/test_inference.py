@@ -49,6 +49,7 @@ def assert_same_results(fairseq, command, *args):
     return only_graph(run.logdir / command)
 
 
+@pytest.mark.every_fairseq
 @pytest.mark.parametrize(
     ("command", "extra"),
     [("generate", []), ("generate", ["--sampling", "--nbest", "3"]), ("interactive", [])],
@@ -68,6 +69,7 @@ def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
     assert not sources & {"input/target", "input/prev_output_tokens"}
 
 
+@pytest.mark.every_fairseq
 @pytest.mark.parametrize(
     ("command", "name", "output", "last"),
     [
@@ -105,6 +107,13 @@ def test_the_file_of_results_holds_no_line_of_ours(fairseq, tmp_path):
     run = logged(fairseq, "generate", *args).succeeded()
     assert len(run.messages("INFO")) == 1
     assert "| fairseq_graphlog |" not in (tmp_path / "generate-valid.txt").read_text()
+
+
+@pytest.mark.every_fairseq
+def test_a_tilde_in_the_logdir_is_the_home_folder(fairseq, tmp_path):
+    args = [*arguments(fairseq, "eval_lm", "transformer_lm"), "--tensorboard-logdir=~/tb"]
+    logged(fairseq, "eval_lm", *args, env={"HOME": str(tmp_path)}).succeeded()
+    assert "input/src_tokens" in only_graph(tmp_path / "tb/eval_lm").nodes
 
 
 def test_a_folder_that_cannot_be_written_costs_a_warning(fairseq, tmp_path):

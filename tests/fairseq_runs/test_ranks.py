@@ -49,16 +49,17 @@ def saved_weights(run):
 @pytest.mark.parametrize(
     ("launcher", "entry"),
     [
-        ("torchrun", "argparse"),
+        pytest.param("torchrun", "argparse", marks=pytest.mark.every_fairseq),
         pytest.param("torchrun", "hydra", marks=pytest.mark.full),
-        pytest.param("spawn", "argparse", marks=pytest.mark.full),
+        pytest.param("spawn", "argparse", marks=[pytest.mark.full, pytest.mark.every_fairseq]),
         ("spawn", "hydra"),
     ],
 )
-def test_two_ranks_write_one_graph_and_train_the_same(fairseq, launcher, entry):
+def test_two_ranks_write_one_graph_and_train_the_same(fairseq, stack, launcher, entry):
+    backend = {"ddp_backend": "no_c10d"} if stack == "legacy" else {}  # legacy_ddp's old name
     flag = ["common.log_graph=true"] if entry == "hydra" else [*PLUGIN, "--log-graph"]
-    logged = launch(fairseq, launcher, entry, *flag).succeeded()
-    stock = launch(fairseq, launcher, entry).succeeded()
+    logged = launch(fairseq, launcher, entry, *flag, **backend).succeeded()
+    stock = launch(fairseq, launcher, entry, **backend).succeeded()
     assert "training on 2 devices" in logged.log
     (graph,) = run_graphs(logged.logdir)
     assert "decoder.embed_tokens.weight" in graph.parameters

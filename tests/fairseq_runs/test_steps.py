@@ -36,6 +36,7 @@ def test_log_graph_at_logs_exactly_what_it_names(fairseq):
     assert load(run.logdir, tag="update_3").modules[""].forward_ms > 0
 
 
+@pytest.mark.every_fairseq
 @pytest.mark.parametrize(
     ("flag", "expected"),
     [("--log-graph", ["nan_0"]), ("--log-graph-at=0", ["nan_0", "update_0"])],
@@ -81,6 +82,7 @@ def test_running_out_of_memory_later_names_the_modules_that_kept_most(fairseq):
     assert kept == sorted(kept, reverse=True)
 
 
+@pytest.mark.every_fairseq
 def test_the_loss_scale_is_divided_out_and_fp32_copies_raise_no_alarm(fairseq, stack):
     if stack == "oldest":
         pytest.skip("this torch has no half precision on a CPU")

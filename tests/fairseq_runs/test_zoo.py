@@ -37,6 +37,7 @@ def name(request, stack):
     return request.param
 
 
+@pytest.mark.every_fairseq
 def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
     stock, logged = fairseq.stock(name, probe=True), fairseq.logged(name)
     assert logged.weights == stock.weights
@@ -53,8 +54,7 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
     assert [scope for scope in graph.cyclic_scopes() if "loop_x" not in scope] == []
 
     (table,) = [t for tag, t in summaries(logged.logdir, "text").items() if tag == "graph"]
-    fairseq_count = re.search(r"num\. shared model params: ([\d,]+)", logged.log)[1]
-    assert f"\n{fairseq_count} parameters" in table.decode()
+    assert f"\n{logged.parameters} parameters" in table.decode()
 
     expected = TRUE_WARNINGS.get(name, [])
     assert len(logged.warnings) == len(expected), logged.warnings

@@ -13,7 +13,7 @@ import pytest
 from tensorboardX import SummaryWriter
 from torch import nn
 
-from fairseq_graphlog import add_graph, trace
+from fairseq_graphlog import add_graph, load, trace
 from fairseq_graphlog._capture import op_writer
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._reports.events import stored
@@ -270,3 +270,23 @@ def test_every_released_format_opens_whole(version, run, tmp_path):
     assert run("show", folder, "--tag", "update_0") == run("show", folder)
     run("export", folder, "-o", tmp_path / "model.dot")
     assert "no gradient" in (tmp_path / "model.dot").read_text("utf-8")
+
+
+def test_a_tilde_is_the_home_folder_in_each_path(logdir, run, tmp_path, monkeypatch):
+    cwd = tmp_path / "elsewhere"
+    cwd.mkdir()
+    monkeypatch.chdir(cwd)
+    monkeypatch.setenv("HOME", str(logdir))
+    assert run("show", "~/train") == run("show", logdir)
+    assert run("diff", "~/train", "~").startswith("No change")
+    run("export", "~/train", "--output=~/exported.csv")
+    load(Path("~/train")).save("~/saved.csv")
+    assert (logdir / "saved.csv").read_text() == (logdir / "exported.csv").read_text()
+    assert list(cwd.iterdir()) == []
+
+
+def test_a_folder_that_is_called_tilde_can_still_be_named(logdir, run, tmp_path, monkeypatch):
+    expected = run("show", logdir)
+    logdir.rename(tmp_path / "~")  # as fairseq makes of --tensorboard-logdir=~
+    monkeypatch.chdir(tmp_path)
+    assert run("show", "./~") == load("./~").summary() + "\n" == expected

@@ -6,7 +6,7 @@ import torch
 from fairseq.models import register_model, register_model_architecture
 from fairseq.models.speech_to_text import s2t_transformer
 from fairseq.models.transformer import TransformerModel, base_architecture
-from torch import nn
+from torch import distributed, nn
 
 FAULT = os.environ.get("FAULT", "")
 
@@ -30,6 +30,12 @@ class Mixer(nn.Module):
             raise ValueError("only for training")
         if FAULT == "nan":
             return x * torch.log(x - 1000)
+        if FAULT == "asks for its rank":
+            count = torch.ones(1)
+            distributed.all_reduce(count)
+            return x * count * (1 + distributed.get_rank() + int(os.environ["LOCAL_RANK"]))
+        if FAULT == "silent crash":
+            raise NotImplementedError
         if FAULT == "crash":
             raise ValueError("the mixer gave up")
         return x

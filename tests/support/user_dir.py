@@ -14,12 +14,13 @@ from fairseq.criterions import register_criterion
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion, CrossEntropyCriterionConfig
 from fairseq.models import register_model, register_model_architecture
 from fairseq.models.transformer import TransformerModel, base_architecture
-from fairseq.tasks import register_task
-from fairseq.tasks.translation import TranslationConfig, TranslationTask
+from fairseq.tasks import register_task, translation
+from fairseq.tasks.translation import TranslationTask
 from torch import nn
 
 from fairseq_graphlog import GraphLogTaskMixin
 
+TranslationConfig = getattr(translation, "TranslationConfig", None)  # fairseq 0.10 has none
 FAULT = os.environ.get("FAULT", "")
 FAULT_AT = int(os.environ.get("FAULT_AT", "0"))  # in calls of the model
 
@@ -86,8 +87,12 @@ class AdaptedModel(TransformerModel):
         is_frozen = FAULT == "thaw" and self.adapter.calls < 2
         with torch.no_grad() if is_frozen else contextlib.nullcontext():
             encoded = self.encoder(src_tokens, src_lengths=src_lengths)
-        (states,) = encoded["encoder_out"]
-        encoded["encoder_out"] = [states + self.adapter(states)]
+        if isinstance(encoded, dict):
+            (states,) = encoded["encoder_out"]
+            encoded["encoder_out"] = [states + self.adapter(states)]
+        else:  # fairseq 0.10
+            states = encoded.encoder_out
+            encoded = encoded._replace(encoder_out=states + self.adapter(states))
         return self.decoder(prev_output_tokens, encoder_out=encoded)
 
 

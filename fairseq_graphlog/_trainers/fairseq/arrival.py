@@ -9,12 +9,15 @@ from typing import Any
 
 from ..._data.errors import InputError
 from ..._log import logger
+from . import compat
 
 _NEED_NO_FAIRSEQ = (__name__, f"{__package__}.compat", f"{__package__}.mixin")
 
 
 def install_with_fairseq() -> None:
-    if sys.modules.get("fairseq") is not None:
+    if compat.is_imported_by_alias():
+        compat.import_by_own_name()
+    elif sys.modules.get("fairseq") is not None:
         install()
     else:
         sys.meta_path.insert(0, _Finder())

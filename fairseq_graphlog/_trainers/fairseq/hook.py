@@ -42,12 +42,14 @@ class TrainHook:
         self._is_master = is_master  # the other ranks record only the rerun of a NaN
         self._is_in_step = False
         self._fatal_error_was_seen = False
+        self._micro_batches = 1
 
     @contextlib.contextmanager
-    def around_step(self, trainer: Any) -> Iterator[None]:
+    def around_step(self, trainer: Any, micro_batches: int = 1) -> Iterator[None]:
         if self._is_in_step:  # under --amp, the step calls itself to try its batch again
             yield
             return
+        self._micro_batches = micro_batches
         with contextlib.ExitStack() as changes:
             changes.enter_context(replaced(self, "_is_in_step", True))
             changes.enter_context(replaced(self, "_fatal_error_was_seen", False))
@@ -107,8 +109,11 @@ class TrainHook:
         """Record each micro-batch of the rerun, until one shows the cause."""
         steps, original = self._steps, trainer.task.train_step
         look = steps.schedule.look(f"nan_{steps.schedule.update}")._replace(is_post_mortem=True)
+        reruns = 0
 
         def train_step(*args: Any, **kwargs: Any) -> Any:
+            nonlocal reruns
+            reruns += 1
             if steps.last_nan and steps.last_nan.tag == look.tag:
                 return original(*args, **kwargs)
             return self._run(trainer, look, functools.partial(original, *args, **kwargs))
@@ -117,10 +122,14 @@ class TrainHook:
             yield
         is_explained = steps.last_nan and steps.last_nan.update == look.update
         if steps.last_look == look and not is_explained:
+            reason = "it may depend on random numbers, or come from another rank"
+            if reruns < self._micro_batches:
+                reason = f"this fairseq reruns only the last of {self._micro_batches} micro-batches"
             logger.warning(
                 "update %d: the NaN or infinity did not recur when this rank ran the batch "
-                "again; it may depend on random numbers, or come from another rank",
+                "again; %s",
                 look.update,
+                reason,
             )
 
 

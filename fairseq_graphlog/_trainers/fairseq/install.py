@@ -73,7 +73,8 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
     hook = _hooks[trainer]
     if hook is None:
         return original(trainer, *args, **kwargs)
-    with hook.around_step(trainer):
+    samples = args[0] if args else kwargs.get("samples")
+    with hook.around_step(trainer, len(samples) if isinstance(samples, list) else 1):
         return original(trainer, *args, **kwargs)
 
 

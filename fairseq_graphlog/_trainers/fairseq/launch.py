@@ -47,7 +47,7 @@ class _Done(Exception):
 def check_command(arguments: list[str]) -> Verdict:
     install()
     command = read_command(arguments)
-    entry_point = compat.hydra_entry_point() if command.is_hydra else train.cli_main
+    entry_point = compat.entry_point(command.is_hydra)
     arguments = as_one_hydra_job(command.arguments) if command.is_hydra else command.arguments
     verdict, started = Verdict(), time.time() - 1  # a file system's clock is coarse
     folders: list[Path] = []

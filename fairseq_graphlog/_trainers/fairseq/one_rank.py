@@ -23,7 +23,8 @@ def one_rank_group(on_gpu: bool) -> Iterator[None]:
         return
     backend = "nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
     with mock.patch.dict(os.environ, {**_AS_UNDER_TORCHRUN, **_LOOPBACK}):
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         try:
             yield
         finally:
