@@ -249,7 +249,12 @@ class Watcher(TorchFunctionMode):
         if options.before_write is not None:
             # On old torch, `weight.data[0] = x` shows only its `.data`.
             is_last_chance = self._indexing_is_hidden and op.role is Role.DETACH
-            if targets := args[:1] if is_last_chance else op.may_change(args, kwargs):
+            try:
+                targets = args[:1] if is_last_chance else op.may_change(args, kwargs)
+            except Exception as fault:  # or it would pass for the model's error
+                self._fault, self._has_stopped = self._fault or fault, True
+                raise
+            if targets:
                 options.before_write(targets)
 
     def _avoid_compiled_autograd(self) -> None:
