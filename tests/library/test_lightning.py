@@ -213,7 +213,8 @@ def gan(lightning, fault):
 
         def training_step(self, batch, index):
             generators, critics = self.optimizers()
-            fake = self.generator(batch["camera"]["pixels"])
+            with torch.set_grad_enabled(fault != "no_grad"):
+                fake = self.generator(batch["camera"]["pixels"])
             fooled = self.critic(fake).mean() if fault == "late" else None
             if fault == "discarded":
                 batch["label"].clamp(-1, 1)
@@ -238,6 +239,7 @@ def gan(lightning, fault):
     [
         (None, False, []),
         (None, True, []),
+        ("no_grad", False, []),
         ("discarded", True, ["discarded"]),
         ("both step", False, ["no gradient"]),
     ],
