@@ -122,6 +122,7 @@ class Recording:
     metrics: dict[str, Metric] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     alerts: list[str] = field(default_factory=list)  # those of the notes that are logged too
+    gaps: list[str] = field(default_factory=list)  # and those that say what was not checked
     observations: Observations = field(default_factory=Observations)
 
     @property
@@ -138,6 +139,11 @@ class Recording:
             for source, _ in node.inputs:
                 readers[source].append(index)
         return tuple(map(tuple, readers))
+
+    def note_gap(self, note: str) -> None:
+        """Say that something could not be checked."""
+        self.notes.append(note)
+        self.gaps.append(note)
 
     def sealed(self) -> Recording:
         seal(self)

@@ -35,4 +35,5 @@ def build_graph(
         recording.cut_short_at,
         dict(recording.metrics),
         (*recording.notes, *notes),
+        gaps=(*recording.gaps, *notes),
     )

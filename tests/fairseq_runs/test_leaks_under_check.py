@@ -130,6 +130,12 @@ def test_a_fault_of_ours_exits_with_2(fairseq, user_dir):  # noqa: F811
     assert "the model raised" not in run.log
 
 
+def test_a_check_that_raises_is_listed_as_not_checked(fairseq, user_dir):  # noqa: F811
+    run = planted(fairseq, user_dir, "a check that raises").succeeded()
+    assert run.log.count("\nNot checked: The check `") == 1
+    assert "\nChecked: batch leak" in run.log
+
+
 def test_a_model_that_raises_in_eval_mode_is_only_left_unchecked(fairseq, user_dir):  # noqa: F811
     run = planted(fairseq, user_dir, "raises in eval mode").succeeded()
     assert "Not checked: leaks (in eval mode the model raised ValueError (only for" in run.log

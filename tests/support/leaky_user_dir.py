@@ -1,5 +1,6 @@
 """A user's own --user-dir, whose transformer leaks where the environment asks it to."""
 
+import importlib
 import os
 
 import torch
@@ -10,6 +11,8 @@ from torch import distributed, nn
 
 FAULT = os.environ.get("FAULT", "")
 
+if FAULT == "a check that raises":
+    importlib.import_module("fairseq_graphlog._checks").CHECKS += (lambda recording: 1 / 0,)
 if FAULT == "a fault of ours":
     from fairseq_graphlog._leaks.keys import Keys
 

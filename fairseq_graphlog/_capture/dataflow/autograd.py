@@ -20,7 +20,7 @@ _ONLY_RESTRIDE = frozenset(
     for form in "012"
 )
 _UNWATCHED = (
-    "Not measured or checked: the gradients and the backward pass, since compiled autograd is on."
+    "Compiled autograd is on, so the backward pass and the gradients are not measured or checked."
 )
 
 
@@ -43,7 +43,7 @@ class AutogradWatch:
             self._probes.close()
             recording = self._probes.context.recording
             recording.backward_is_unwatched = True
-            recording.notes.append(_UNWATCHED)
+            recording.note_gap(_UNWATCHED)
 
     def claim(self, grad_fn: Any, output_nr: int, edge: Edge, watch: bool = True) -> None:
         """Note that this output of an autograd function is that output of a recorded node."""

@@ -147,7 +147,7 @@ class Probes(Probe):
     def _report(self, name: str, fault: Exception) -> None:
         logger.warning("the probe %s failed (%r); training is not affected", name, fault)
         logger.debug("the fault's traceback", exc_info=True)
-        self.context.recording.notes.append(f"The probe {name} failed, and is left out.")
+        self.context.recording.note_gap(f"The probe {name} failed, and is left out.")
 
 
 def remove_hooks(hooks: list[Any]) -> None:

@@ -48,13 +48,13 @@ class UnseenModules(Probe):
                 advice = " Use one device or DistributedDataParallel, or `trace` the model."
             note = f"Nothing was seen of {_outermost(unseen)}, which ran in {where}"
             note += f": its ops are not drawn, measured or checked.{advice}"
-            recording.notes.append(note)
+            recording.note_gap(note)
             recording.alerts.append(note)
             self._mark(dict.fromkeys(unseen, False))
         if self._callers and (hidden := self._in_compiled_functions(modules)):
             note = f"Nothing was seen of {_outermost(list(hidden))}, which may have run inside a"
             note += " compiled function. `trace` shows the inside."
-            recording.notes.append(note)
+            recording.note_gap(note)
             if hidden.get("") is False:  # not even autograd tells anything of the model
                 recording.alerts.append(note)
             self._mark(hidden)

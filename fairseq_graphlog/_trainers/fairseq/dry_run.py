@@ -59,6 +59,8 @@ class _Collector:
         self.updates.add(look.update)
         causes = [each for each in graph.findings if _is_fatal(each)]
         self._verdict.add(causes if look.is_post_mortem else graph.findings)
+        coverage = self._verdict.coverage
+        coverage += [line for gap in graph.gaps if (line := f"Not checked: {gap}") not in coverage]
         if graph.cut_short_at is not None:
             self._verdict.skipped("gradients", f"recording stopped at {graph.cut_short_at:,} ops")
 
