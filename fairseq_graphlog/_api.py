@@ -18,6 +18,7 @@ from ._headroom import headroom
 from ._log import logger
 from ._reports.events.writing import check_destination
 from ._session import Session, check_model, log_findings
+from ._undo import SureExit
 
 
 def trace(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Graph:
@@ -58,6 +59,7 @@ class _Recording:
         self._model = model
         self._session: Session | None = None
         self._graph: Graph | None = None
+        self._exit_reference: object = None
 
     @property
     def graph(self) -> Graph:
@@ -66,7 +68,7 @@ class _Recording:
         return self._graph
 
     def __enter__(self) -> _Recording:
-        if self._session is not None:
+        if self._is_running:
             raise RuntimeError("this recording is already running")
         session = Session(self._model, Settings())
         try:
@@ -78,6 +80,7 @@ class _Recording:
             session.close()
             raise
 
+    @SureExit
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -88,9 +91,16 @@ class _Recording:
             if self._session is not None:
                 _conclude(self._session, error, self._keep)
         finally:
-            if self._session is not None:
-                self._session.close()
-            self._session = None
+            self._close()
+
+    @property
+    def _is_running(self) -> bool:
+        return self._session is not None
+
+    def _close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self._session = self._exit_reference = None
 
     def _keep(self, graph: Graph) -> None:
         self._graph = graph

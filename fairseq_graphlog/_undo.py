@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, Callable
 
 
@@ -35,3 +36,22 @@ class Undo:
                 self._steps.pop()()
             except Exception:  # noqa: BLE001 - the caller raises the first
                 continue
+
+
+class SureExit:
+    """Decorates `__exit__`, for an interrupt that lands before its first line.
+
+    `with` looks `__exit__` up before it enters, and drops it when the block has ended. The block's
+    `_close` is called then, unless it has run and set `_exit_reference` to None.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, block: Any, owner: type | None = None) -> Callable[..., None]:
+        if block is None:
+            return self._method
+        bound = functools.partial(self._method, block)
+        if not block._is_running:
+            block._exit_reference = weakref.ref(bound, lambda _: block._close())
+        return bound

@@ -125,6 +125,36 @@ def test_an_interrupt_at_any_line_leaves_nothing_behind(watch):
     assert count > 150
 
 
+def test_an_interrupt_on_the_way_into_exit_leaves_nothing_behind(no_collector):
+    """A signal that comes while the block's last tensors are freed is handled there."""
+
+    def on_call(frame, *_):
+        if frame.f_code is type(recording).__exit__.__code__:
+            raise KeyboardInterrupt
+
+    model, x = nn.Linear(4, 4), rows()
+    before, recording = attachments(model), record(model)
+    with pytest.raises(KeyboardInterrupt), recording:
+        model(x)
+        sys.settrace(on_call)
+    assert attachments(model) == before
+    with recording:
+        assert recording.__exit__  # as a debugger would look at it
+        model(x)
+    assert recording.graph.modules[""].flops
+
+
+def test_a_recording_can_be_entered_by_hand_or_by_an_exit_stack():
+    model = nn.Linear(4, 4)
+    by_hand = record(model).__enter__()
+    model(rows())
+    by_hand.__exit__(None, None, None)
+    with contextlib.ExitStack() as stack:
+        stacked = stack.enter_context(record(model))
+        model(rows())
+    assert by_hand.graph.modules[""].flops == stacked.graph.modules[""].flops > 0
+
+
 def test_a_batch_that_cannot_be_read_leaves_nothing_behind(caplog):
     model = nn.Linear(4, 4)
     before = attachments(model)
