@@ -24,7 +24,7 @@ def sandbox(modules: Sequence[nn.Module], others: Iterable[Any] = ()) -> Iterato
         try:
             yield Settings(
                 is_real_step=False,
-                extra_probes=probes,
+                extra_probes=(*probes, state.probe),
                 before_write=state.before_write,
                 before_backward=state.before_backward,
             )

@@ -124,6 +124,12 @@ def test_a_cache_that_began_as_an_empty_tensor_stays():
     assert model.mask.shape == (3, 3)
 
 
+def test_a_cache_that_takes_only_the_batchs_size_stays():
+    model = net(lambda self, x: setattr(self, "mask", x.new_ones(len(x))), mask=None)
+    trace(model, rows())
+    assert model.mask.shape == (3,)
+
+
 def test_the_callers_grad_mode_is_kept():
     modes = []
     model = net(lambda self: modes.append(torch.is_grad_enabled()))
@@ -164,6 +170,8 @@ def ones():
 MEMORIES = {
     "list rebound": (lambda: [ones()], lambda m, x: setattr(m, "memory", [x])),
     "list for None": (lambda: None, lambda m, x: setattr(m, "memory", [x])),
+    "tensor for None": (lambda: None, lambda m, x: setattr(m, "memory", m.a(x).detach())),
+    "tensor for an empty one": (torch.Tensor, lambda m, x: setattr(m, "memory", x.tanh())),
     "None for a list": (lambda: [ones()], lambda m, x: setattr(m, "memory", None)),
     "deleted": (lambda: [ones()], lambda m, x: delattr(m, "memory")),
     "item replaced": (lambda: [ones(), None], lambda m, x: m.memory.__setitem__(1, x)),

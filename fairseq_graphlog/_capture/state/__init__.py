@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from ..._log import logger
 from ..compat import private, shards, wrappers
+from ..probes.probe import Context, Probe
 from ..tensors import is_lazy
 from .held import Held, Snapshot
+from .memories import Memories
 from .modules import SavedModule
 from .tensors import SavedTensor, storage_key
 
@@ -49,6 +51,9 @@ class ModelState:
     def objects(self) -> list[Any]:
         """What the modules hold beside tensors, modules and containers."""
         return [each for module in self._modules.values() for each in module.held.objects]
+
+    def probe(self, context: Context) -> Probe:
+        return Memories(context, self._modules)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         with private.unobserved():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Container
+from typing import Any, Collection, Container, Iterator
 
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ class SavedModule:
     def __init__(self, module: nn.Module, seen: dict[int, Snapshot]) -> None:
         self.module = module
         self.kind = type(module)
+        self.remembers_batch = False
         self.attributes = attributes = vars(module).copy()
         self.parameters = dict(private.parameters_of(module).items())
         self.buffers = dict(private.buffers_of(module).items())
@@ -47,8 +48,18 @@ class SavedModule:
         """A flag such as `initialised` must agree with the tensors that it describes."""
         vars(self.module).update({k: v for k, v in self.attributes.items() if type(v) in SCALARS})
 
+    def filled_attributes(self) -> Iterator[Tensor]:
+        """Yield the tensors in plain attributes that were None or empty."""
+        now = vars(self.module)
+        for name, old in self.attributes.items():
+            is_empty = old is None or (type(old) is Tensor and not old.numel())
+            if is_empty and isinstance(new := now.get(name), Tensor):
+                yield new
+
     def holds_other_state(self, written: Container[int]) -> bool:
-        """Tell whether a container or an object, or a tensor in one, was changed or replaced."""
+        """Tell whether a memory, a container, an object or a tensor in one was changed."""
+        if self.remembers_batch:
+            return True
         held, now = self.held, vars(self.module)
         if held.snapshots:
             own = set(map(id, self.attributes.values()))
