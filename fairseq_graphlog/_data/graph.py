@@ -127,8 +127,7 @@ class GraphData:
     metrics: dict[str, Metric] = field(default_factory=dict)  # those that were measured
     notes: tuple[str, ...] = ()  # on how far the numbers can be trusted
     title: str = ""  # which step this is, as in "update 10"
-    # Those of the notes that tell of a check that could not be made. They are not stored apart.
-    gaps: tuple[str, ...] = field(default=(), compare=False)
+    gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog import trace
+from fairseq_graphlog import load, trace
 from fairseq_graphlog._reports.picture import looks
 from tests.library.test_picture import attention_layer, block, stack
+from tests.library.test_threads import in_a_thread
 from tests.support.browser import _QUIET, find_chromium
-from tests.support.models import line_of, net, rows, step
+from tests.support.models import line_of, net, rows, step, written
 from tests.support.pictures import needs_graphviz, page_data
 
 pytestmark = needs_graphviz
@@ -85,6 +86,16 @@ def test_the_findings_come_first_and_lead_to_their_cause(open_page):
     fills = [part(page, name).locator(".face").get_attribute("fill") for name in ("detach", "up")]
     assert fills[0] == looks.CAUSE != fills[1]
     assert graph.findings[0].message in page.inner_text("#card")
+
+
+def test_what_was_not_seen_does_not_read_as_healthy(open_page, tmp_path):
+    seen = step(net(lambda self, x: in_a_thread(self.a, x), "a"), rows())
+    graph = load(written(seen, tmp_path))
+    assert re.fullmatch(
+        "not checked ?Nothing was seen of a, .*", open_page(graph).inner_text("#findings")
+    )
+    graph.save(tmp_path / "model.dot")
+    assert "Nothing was seen of a" in (tmp_path / "model.dot").read_text()
 
 
 def test_a_click_goes_inside_and_the_trail_leads_back(open_page):

@@ -134,6 +134,7 @@ def _extras(graph: GraphData) -> dict[str, Any]:
     return {
         "title": graph.title,
         "notes": graph.notes,
+        "gaps": graph.gaps,
         "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
         "values": {
             name: [node.metrics.get(name) for node in graph.nodes]
@@ -170,6 +171,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
 
 def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     graph.title, graph.notes = extras["title"], tuple(extras["notes"])
+    graph.gaps = tuple(extras.get("gaps", ()))
     for fields in extras["metrics"]:
         name, title, unit, merge, per_module = (fields[each] for each in _METRIC_FIELDS)
         graph.metrics[name] = Metric(name, title, Unit(unit), Merge(merge), per_module)

@@ -37,6 +37,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         "top": printable(module),
         "title": printable(graph.title),
         "notes": [printable(note) for note in notes(graph, breakdown)],
+        "gaps": [printable(gap) for gap in graph.gaps],
         "findings": sorted(findings, key=lambda finding: not finding["isWarning"]),
         "metrics": [
             {**vars(metric), "whole": plain(breakdown.whole.metrics.get(name))}

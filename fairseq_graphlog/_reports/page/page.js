@@ -120,7 +120,9 @@ function listFindings() {
     finding.affected.length
       ? html("details", {}, html("summary", {}, `Parameters affected: ${finding.affected.length}`), finding.affected.join(", "))
       : "");
-  byId("findings").append(...(data.findings.length ? data.findings.map(item) : [html("li", {}, "No findings.")]));
+  const gap = (text) => html("li", { class: "info" }, html("b", {}, "not checked"), html("span", {}, text));
+  const items = [...data.findings.map(item), ...data.gaps.map(gap)];
+  byId("findings").append(...(items.length ? items : [html("li", {}, "No findings.")]));
 }
 
 function search() {

@@ -133,7 +133,8 @@ def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
         warnings[_MOST_WARNINGS:] = [f"and {len(warnings) - _MOST_WARNINGS} more warnings"]
     cut = f"The graph is cut short after {graph.cut_short_at or 0:,} ops."
     said = [(looks.CAUSE, each) for each in warnings]
-    said += [("#44546a", figure.note), ("#44546a", cut * (graph.cut_short_at is not None))]
+    remarks = (*graph.gaps, figure.note, cut * (graph.cut_short_at is not None))
+    said += [("#44546a", each) for each in remarks]
     lines = [
         f'<font color="{ink}">{_text(line)}</font><br align="left"/>'
         for ink, text in said
