@@ -357,3 +357,25 @@ def test_a_wrappers_subclass_is_known_from_the_newer_graph():
     old._data.modules[""].type = "MyParallel"
     model = type("MyParallel", (nn.DataParallel,), {})(wrapped.Net())
     assert old.diff(wrapped.graph_of(model)) == ()
+
+
+class Transposing(nn.Module):
+    def __init__(self, transposes_first, activation=torch.tanh):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4, 4))
+        self.transposes_first, self.activation = transposes_first, activation
+
+    def forward(self, x):
+        if self.transposes_first:
+            weight = self.weight.t()
+            return self.activation(x * x.sum()) @ weight
+        return self.activation(x * x.sum()) @ self.weight.t()
+
+
+def test_a_reshape_that_release_0_1_lists_at_another_place_is_no_change():
+    old, new = (wrapped.graph_of(Transposing(first)) for first in (True, False))
+    assert old.diff(new) != ()
+    old._data.notes = load(CHECKOUT / "tests/formats/v1")._data.notes
+    assert old.diff(new) == new.diff(old) == ()
+    changed = wrapped.graph_of(Transposing(False, torch.relu))
+    assert any("relu" in each.message for each in old.diff(changed))
