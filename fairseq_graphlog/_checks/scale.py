@@ -59,7 +59,7 @@ class _Growth:
         can_amplify = node.op in _AMPLIFIERS or (bool(weights) and node.op not in ops.SUMS)
         is_sudden = size > _DRIFT * before and not can_amplify
         is_quiet = size <= _LOUD and OUTPUT_RMS.name in node.metrics
-        holds_mask = not (is_quiet or self.masked.isdisjoint(sources))
+        holds_mask = node.is_dominated or not (is_quiet or self.masked.isdisjoint(sources))
         if holds_mask or not size < math.inf or (is_sudden and size > _LOUD):
             self.masked.add(index)
         self.sizes[index] = before if index in self.masked else size

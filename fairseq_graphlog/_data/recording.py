@@ -62,6 +62,7 @@ class RecordedNode(Node):
     grad_enabled: bool = True
     is_unseen: bool = False  # a weight that may have been used where no op can be seen
     may_unpack: bool = False  # no hook packed what it saved, so a look at that runs no code
+    is_dominated: bool = False  # by a few values of the batch, so that its size is withheld
     block: Block | None = None
     values: Condition | None = None
     gradient: Condition | None = None  # None if no gradient was seen to arrive

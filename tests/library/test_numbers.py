@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 import sys
 import time
 from types import SimpleNamespace
@@ -511,6 +512,9 @@ def test_a_weight_that_cannot_be_measured_leaves_its_modules_without_the_number(
     assert second.weight_rms > 0
 
 
+SALARY = re.compile(r'"output_\w+": 43\d\d\.')  # a statistic near 4321.5
+
+
 @pytest.mark.parametrize(
     "spread",
     [
@@ -528,8 +532,35 @@ def test_a_value_that_is_repeated_is_not_given_away(spread, tmp_path):
     model = net(forward, "a", spread=net(lambda self, *args: spread(*args)))
     graph = step(model, rows(8), torch.tensor([4321.5]))
     graph.save(tmp_path / "graph.json")
-    assert "4321.5" not in (tmp_path / "graph.json").read_text("utf-8")
+    assert not SALARY.search((tmp_path / "graph.json").read_text("utf-8"))
     assert graph.modules["a"].output_rms > 0
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda hidden, value: hidden + value,
+        lambda hidden, value: value[None] - hidden,
+        lambda hidden, value: hidden.add_(value.long()),
+        lambda hidden, value: (hidden + value).t().double().relu(),
+    ],
+)
+def test_a_value_that_dwarfs_a_sum_is_not_given_away(add, tmp_path):
+    model = net(lambda self, x, salary: add(self.a(x), salary), "a")
+    step(model, rows(8), torch.tensor([4321.5])).save(tmp_path / "graph.json")
+    assert not SALARY.search((tmp_path / "graph.json").read_text("utf-8"))
+
+
+def test_a_value_that_is_lost_in_a_sum_leaves_it_its_statistics():
+    model, args = net(lambda self, x, shift: self.a(x) + shift, "a"), (rows(8), torch.tensor([0.5]))
+    assert step(model, *args).modules[""].output_rms == pytest.approx(rms(model(*args)))
+
+
+def test_the_layer_after_a_withheld_sum_is_not_blamed_for_its_size():
+    model = net(lambda self, x, salary: self.c(self.b(self.a(x) + salary)), "a", "b", "c")
+    graph = step(model, rows(8), torch.tensor([1e7]))
+    assert graph.modules["b"].output_rms > 1e5
+    assert [each for each in graph.findings if each.kind == "scale"] == []
 
 
 def test_a_weight_with_no_gradient_counts_as_zeros_among_those_that_have_one():

@@ -19,7 +19,7 @@ from ..compat.compiled import never_compiled
 from ..compat.shards import Slot
 from ..ops import Started
 from .gradient_sums import GradientSums
-from .privacy import MIN_ELEMENTS, made_of_few_values
+from .privacy import MIN_ELEMENTS, dominated_by_few_inputs, made_of_few_values
 from .probe import Context, Probe
 from .summaries import Summariser, Summary, starts_with_nonzero
 from .values import Values
@@ -119,7 +119,11 @@ class Statistics(Probe):
             if slot in self.context.slot_nodes:
                 nodes[self.context.slot_nodes[slot]].values = summary.condition
         self._values.conclude()
-        secret = made_of_few_values(nodes)
+        few = made_of_few_values(nodes)
+        dominated = dominated_by_few_inputs(nodes, few, self._values.summaries)
+        for index in dominated:
+            nodes[index].is_dominated = True
+        secret = dominated.union(few)
         for (index, port), summary in self._values.summaries.items():
             node = nodes[index]
             is_shown = node.role is not Role.UNINITIALISED and index not in secret
