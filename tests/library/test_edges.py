@@ -286,3 +286,12 @@ def test_the_ops_of_a_modules_hooks_stay_in_its_box():
     graph = recorded(model, rows())
     assert "1(2)" not in graph.children[""]
     assert graph.children["0"] == {"linear", "mul"}
+
+
+def test_a_dispatch_mode_does_not_change_what_indexing_is_known_to_show():
+    class Passing(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with Passing():
+        assert indexing_is_hidden.__wrapped__() == (torch.__version__ < "2")
