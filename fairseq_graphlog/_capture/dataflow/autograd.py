@@ -20,7 +20,7 @@ _ONLY_RESTRIDE = frozenset(
     for form in "012"
 )
 _UNWATCHED = (
-    "Compiled autograd is on, so the backward pass and the gradients are not measured or checked."
+    "Under compiled autograd, the backward pass and the gradients are not measured or checked."
 )
 
 
