@@ -1,5 +1,8 @@
 """An edge means that values flow, also where the mode is blind."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,7 @@ from fairseq_graphlog._capture.compat.gaps import gaps_can_be_watched
 from fairseq_graphlog._capture.dataflow.indexing import indexing_is_hidden
 from tests.support.events import drawn
 from tests.support.models import line_of, needs_torchscript, net, rows, step, traced
+from tests.support.runs import CHECKOUT
 
 
 def traced_without_grad(model, *args):
@@ -295,3 +299,16 @@ def test_a_dispatch_mode_does_not_change_what_indexing_is_known_to_show():
 
     with Passing():
         assert indexing_is_hidden.__wrapped__() == (torch.__version__ < "2")
+
+
+def test_patched_indexing_does_not_change_what_it_is_known_to_show():
+    # In a process of its own: once patched, Tensor counts as a sequence for good.
+    script = (
+        "from torch import Tensor\n"
+        f"from {indexing_is_hidden.__module__} import indexing_is_hidden\n"
+        "stock = Tensor.__getitem__\n"
+        "Tensor.__getitem__ = lambda tensor, index: stock(tensor, index)\n"
+        "print(indexing_is_hidden())"
+    )
+    answer = subprocess.check_output([sys.executable, "-c", script], cwd=CHECKOUT, text=True)
+    assert answer.strip() == str(indexing_is_hidden())

@@ -36,13 +36,13 @@ def indexing_is_hidden() -> bool:
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            seen.append(func.__name__)
+            seen.append(func)
             return func(*args, **(kwargs or {}))
 
     tensor = torch.empty(1, device="cpu")
     with Listener():
         tensor[0]
-    return "__getitem__" not in seen  # a dispatch mode of the user's may call other functions
+    return Tensor.__getitem__ not in seen  # a dispatch mode of the user's may call other functions
 
 
 def vanished_results(producers: Producers, tensor: Tensor, since: int) -> list[Edge]:
