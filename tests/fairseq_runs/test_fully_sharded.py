@@ -52,7 +52,7 @@ def test_it_is_drawn_as_the_plain_model_and_trains_the_same(fairseq, ranks, extr
     assert used[0] == used[1]
     assert "_fpw_module" in logged.graph.text("encoder/layers/0/fc1/linear", "module")
     assert logged.warnings == []
-    sums = [re.findall(r"weights of rank \d: \w+", run.log) for run in (logged, stock)]
+    sums = [re.findall(r"weights of rank \d: [0-9a-f]{64}", run.log) for run in (logged, stock)]
     assert len(sums[0]) == ranks
     assert sorted(sums[0]) == sorted(sums[1])
 

@@ -60,7 +60,9 @@ def main():
         dist.init_process_group("gloo")
     cli_main()
     shards = b"".join(each.detach().numpy().tobytes() for each in trainers[0].model.parameters())
-    print(f"weights of rank {os.environ['RANK']}: {hashlib.sha256(shards).hexdigest()}", flush=True)
+    # One write, since the ranks share the pipe and `print` writes its newline separately.
+    line = f"weights of rank {os.environ['RANK']}: {hashlib.sha256(shards).hexdigest()}\n"
+    os.write(1, line.encode())
 
 
 if __name__ == "__main__":
