@@ -9,9 +9,11 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .._data.arguments import NO_ARGUMENTS, Argument, Arguments, Slice
 from .compat import private
 from .ops import Op
 from .scopes.code import local_variables
+from .tensors import short_name
 
 _MAX_TEXT = 24
 _MAX_SIZES = 8
@@ -24,28 +26,21 @@ _SCHEMA_TYPES = {
 }
 
 
-class _Hidden:
-    """Stands for a number that may come from the batch."""
-
-    def __repr__(self) -> str:
-        return "?"
-
-
-_HIDDEN = _Hidden()
+_HIDDEN = object()  # stands for a number that may come from the batch
 
 
 def describe_arguments(
     op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], may_show: Callable[[Any], bool]
-) -> str:
+) -> Arguments:
     """Return the scalars and short options of a call, as in `p=0.1, dim=-1, size=[?, 4]`."""
     if op.name in ("getitem", "setitem"):
-        return f"[{_index(args[1], may_show)}]"
+        return _shared_index(tuple(_index(args[1], may_show)))
     if op.is_from_values:
         args, kwargs = (), {key: value for key, value in kwargs.items() if key != "data"}
     values = (*args, *kwargs.values())
     kinds = tuple(map(type, values))
     if _NOT_OPTIONS.issuperset(kinds):
-        return ""
+        return NO_ARGUMENTS
     defaults = _python_parameters(op.func)[1] if type(op.func) is FunctionType else {}
     names = [""] * len(args) + list(kwargs)
     shown = [
@@ -83,7 +78,7 @@ def _censored(value: Any, may_show: Callable[[Any], bool]) -> Any:
     return None
 
 
-def _labelled(op: Op, kinds: tuple[type, ...], values: list[Any], keywords: list[str]) -> str:
+def _labelled(op: Op, kinds: tuple[type, ...], values: list[Any], keywords: list[str]) -> Arguments:
     defaults: Mapping[str, Any] = {}
     names: Sequence[str] = ()
     if isinstance(op.func, FunctionType):
@@ -99,8 +94,8 @@ def _labelled(op: Op, kinds: tuple[type, ...], values: list[Any], keywords: list
     for label, value in zip(labels, values):
         is_default = value is False and defaults.get(label) is False
         if value is not None and not is_default and not label.startswith("_"):
-            shown.append(f"{label}={_option(value)}" if label else _option(value))
-    return ", ".join(shown)
+            shown.append(Argument(label, _option(value)))
+    return Arguments(shown)
 
 
 def dropped_arguments(
@@ -157,22 +152,33 @@ def _accepts(declared: str, given: type) -> bool:
     return any(word in declared for word in _SCHEMA_TYPES.get(given, ("",)))
 
 
-def _option(value: Any) -> str:
+def _option(value: Any) -> Any:
     if isinstance(value, float):
-        return f"{value:g}"
+        return float(f"{value:g}")  # as precise as it is shown
     if isinstance(value, tuple):
-        return str(list(value))
-    return value if isinstance(value, str) else str(value).replace("torch.", "")
+        return tuple(map(_option, value))
+    if isinstance(value, (torch.dtype, torch.device)):
+        return short_name(value)
+    return None if value is _HIDDEN else value
 
 
-def _index(index: Any, may_show: Callable[[Any], bool]) -> str:
+@functools.lru_cache(maxsize=1024)
+def _shared_index(parts: tuple[Any, ...]) -> Arguments:
+    return Arguments([Argument("", parts)])
+
+
+def _index(index: Any, may_show: Callable[[Any], bool]) -> list[Any]:
     if type(index) is tuple:
-        return ", ".join(_index(each, may_show) for each in index[:_MAX_SIZES])
+        return [part for each in index[:_MAX_SIZES] for part in _index(each, may_show)]
     if isinstance(index, slice):
-        bounds = [index.start, index.stop] + ([] if index.step is None else [index.step])
-        return ":".join("" if bound is None else _index(bound, may_show) for bound in bounds)
+        bounds = (index.start, index.stop, index.step)
+        return [Slice(*("" if each is None else _index_item(each, may_show) for each in bounds))]
+    return [_index_item(index, may_show)]
+
+
+def _index_item(index: Any, may_show: Callable[[Any], bool]) -> int | str | None:
     if type(index) is int:
-        return str(index) if may_show(index) else "?"
+        return index if may_show(index) else None
     if index is Ellipsis:
         return "..."
     return "None" if index is None else type(index).__name__

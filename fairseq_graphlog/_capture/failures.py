@@ -6,6 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
+from .._data.arguments import Arguments
 from .._data.graph import Edge, format_shape
 from .._data.recording import Call, Failure, RecordedNode, Recording
 from .dataflow.autograd import AutogradWatch
@@ -42,7 +43,7 @@ class FailureWatch:
         self._autograd = autograd
         self._last: _Raised | None = None
 
-    def note(self, started: Started, arguments: str, error: Exception) -> None:
+    def note(self, started: Started, arguments: Arguments, error: Exception) -> None:
         op, place, tensors, edges, *_ = started
         node = None
         is_backward = op.is_backward or (op.is_autograd_grad and _stale_versions(error))
@@ -51,7 +52,7 @@ class FailureWatch:
         else:
             node = RecordedNode(op.name, inputs=tuple(dict.fromkeys(edges)))
             node.source, node.location = place.source()
-            node.arguments = arguments
+            node.arguments, node.site = arguments, place.op_site(op.name)
             node.device = short_name(tensors[0].device) if tensors else ""
         operands = [
             (edge, f"{short_name(t.dtype)} {format_shape(shape_of(t))}", short_name(t.device))

@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .._data.arguments import Arguments
 from .._data.graph import Edge
 from .._data.recording import Role
 from .arguments import describe_arguments
@@ -143,7 +144,9 @@ class OpWriter(Writer):
             twin = self._producers.bind(copy, entry.edge, versioned=False)
             twin.writes_known = entry.writes_known
 
-    def _arguments(self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def _arguments(
+        self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Arguments:
         may_show = functools.partial(self._literals.include, place=started.place)
         return describe_arguments(started.op, args, kwargs, may_show)
 

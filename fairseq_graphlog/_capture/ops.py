@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from .._data.arguments import Arguments
 from .._data.graph import Edge
 from .._data.recording import Role
 from .compat import private
@@ -69,7 +70,7 @@ class Op:
 
     def __init__(self, func: Callable[..., Any], name: str = "") -> None:
         self.func = func
-        self.descriptions: dict[object, str] = {}  # of the arguments that it was given
+        self.descriptions: dict[object, Arguments] = {}  # of the arguments that it was given
         name = name or str(getattr(func, "__name__", type(func).__name__)).split(".")[0]
         self.is_query = name in _QUERIES
         self.gets_gradient = False

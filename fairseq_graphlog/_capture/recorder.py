@@ -94,7 +94,7 @@ class Recorder:
         recording.home_device = inventory.home_device or next(inputs, "")
         probes.conclude(modules)
         settle_closed_parts(recording)
-        return recording.sealed()
+        return recording
 
     def close(self) -> None:
         """Let go of the model at once: the parts form cycles, which would await the collector."""

@@ -56,7 +56,7 @@ def _cuts(recording: Recording) -> list[Cut | None]:
             continue
         found = []
         is_weight = node.kind is Kind.PARAMETER
-        readers = work.readers_of(index) if is_weight else recording.consumers[index]
+        readers = work.readers_of(index) if is_weight else recording.readers[index]
         for reader in readers:
             if not passes_gradient(nodes[reader]):
                 found += [Cut(stops.get(reader, reader), True)] * (reader in useful)

@@ -47,7 +47,7 @@ def _remarks(recording: Recording) -> Iterator[Remark]:
 def _could_replace(recording: Recording, result: int, kept: int) -> bool:
     new, old = recording.nodes[result], recording.nodes[kept]
     is_alike = new.shapes[:1] == old.shapes[:1] and new.dtypes[:1] == old.dtypes[:1]
-    return is_alike and new.op not in ops.MOVES and recording.consumers[kept][-1] > result
+    return is_alike and new.op not in ops.MOVES and recording.readers[kept][-1] > result
 
 
 def _remark(recording: Recording, dropped: Dropped) -> Remark:

@@ -40,7 +40,7 @@ def divergence(recording: Recording, before: int | None = None) -> Growth | None
 def _weights(recording: Recording) -> Growth | None:
     matrices = [
         (node.metrics[WEIGHT_RMS.name], readers[0], node.parameter)
-        for node, readers in zip(recording.nodes, recording.consumers)
+        for node, readers in zip(recording.nodes, recording.readers)
         if node.kind is Kind.PARAMETER and readers and len(node.shapes[0] or ()) > 1
         if math.isfinite(node.metrics.get(WEIGHT_RMS.name, math.nan))
     ]

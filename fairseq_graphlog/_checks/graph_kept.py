@@ -32,7 +32,7 @@ def _grows_from(recording: Recording, old: int, new: int) -> bool:
     """Tell whether autograd would chain each step's value to that of the step before."""
     reached, pending = {old}, [old]
     while pending and new not in reached:
-        for reader in recording.consumers[pending.pop()]:
+        for reader in recording.readers[pending.pop()]:
             node = recording.nodes[reader]
             is_cut = node.role in (Role.DETACH, Role.EXIT) or not node.grad_enabled
             if reader <= new and reader not in reached and not is_cut:

@@ -110,7 +110,7 @@ def _first_spoiled(recording: Recording, seeds: Iterable[int], condition: Condit
 def _in_forward(recording: Recording, index: int, condition: Condition) -> _Origin:
     node, what = recording.nodes[index], _WORDS[condition]
     if node.kind is not Kind.OP:
-        reader = next(iter(recording.consumers[index]), index)
+        reader = next(iter(recording.readers[index]), index)
         place = culprit(recording, reader, in_backward=False)
         name = node.parameter or "/".join(node.path) or node.name
         message = f"the {node.op} {name} already held {what} when {place.text} read it"
@@ -189,7 +189,7 @@ def _spoiler_of_gradient(
     reached: set[int] = set()
     pending = list(victims)
     while pending:
-        for reader in recording.consumers[pending.pop()]:
+        for reader in recording.readers[pending.pop()]:
             node = recording.nodes[reader]
             # Views and sums hand on the gradient that they get, or parts of it, unmeasured.
             may_pass = node.op in _HAND_ON or worst.get(reader, condition) >= condition

@@ -50,7 +50,7 @@ def _blame(recording: Recording, cut: Cut, parameters: list[int]) -> Blame:
 
 def _reason_and_mend(recording: Recording, cut: Cut) -> tuple[str, str]:
     node = recording.nodes[cut.node]
-    readers = (recording.nodes[each] for each in recording.consumers[cut.node])
+    readers = (recording.nodes[each] for each in recording.readers[cut.node])
     leaves_torch = any(reader.role is Role.EXIT for reader in readers)
     if not cut.reaches_loss:
         user = "only Python code" if leaves_torch else "nothing"

@@ -37,7 +37,7 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
 
 
 def _gets_gradient(recording: Recording, index: int) -> bool:
-    nodes, readers = recording.nodes, recording.consumers[index]
+    nodes, readers = recording.nodes, recording.readers[index]
     if nodes[index].op == "parameter":
         return bool(readers) and nodes[index].gradient is not None
     return any(nodes[each].tracked and nodes[each].gradient is not None for each in readers)
@@ -48,13 +48,13 @@ def _mend(recording: Recording, weight: Unheld) -> str:
         return _REGISTERED
     if weight.name:
         return _DERIVED if weight.is_derived else _HIDDEN
-    readers = recording.consumers[weight.node]
+    readers = recording.readers[weight.node]
     return _NAMELESS if any(recording.nodes[i].module is not None for i in readers) else _OUTSIDE
 
 
 def _describe(recording: Recording, weights: Sequence[Unheld], mend: str) -> Diagnosis:
     indices = [weight.node for weight in weights]
-    readers = list(dict.fromkeys(recording.consumers[index][0] for index in indices))
+    readers = list(dict.fromkeys(recording.readers[index][0] for index in indices))
     place = culprit(recording, readers[0], in_backward=False)
     names = [weight.name for weight in weights if weight.name]
     listed = name_owners(recording, indices) if mend is _REGISTERED else names

@@ -175,7 +175,7 @@ def _vanishing(recording: Recording) -> Iterator[Diagnosis]:
     if shares:
         chain = [min(shares, key=shares.__getitem__)]
         while not (chain[-1] in layers and flow[chain[-1]] == after[chain[-1]]):
-            readers = (i for i in recording.consumers[chain[-1]] if passes_gradient(nodes[i]))
+            readers = (i for i in recording.readers[chain[-1]] if passes_gradient(nodes[i]))
             chain.append(max(readers, key=lambda i: (after[i], flow[i])))
         victims = sorted({weight for index in shares for weight in layers[index]})
         if not _cancels(recording, chain[::-1], flow):
@@ -191,7 +191,7 @@ def _cancels(recording: Recording, chain: list[int], flow: list[float]) -> bool:
     last, may_cancel = flow[chain[0]], False
     for index in chain:
         is_norm = recording.nodes[index].op in _NORMALISERS
-        may_cancel |= is_norm or len(recording.consumers[index]) > 1
+        may_cancel |= is_norm or len(recording.readers[index]) > 1
         if flow[index]:
             if may_cancel and flow[index] * _LARGE < last:
                 return True

@@ -51,7 +51,7 @@ def _wants_logits(recording: Recording, index: int) -> bool:
     if node.op in _WANT_LOGS:  # without a reduction, nll_loss is a way to pick out a probability
         return node.shapes == ((),) or node.op == "kl_div"
     if node.op == "logsumexp":  # as in Categorical(logits=...); on its own it is a soft maximum
-        readers = (recording.nodes[each] for each in recording.consumers[index])
+        readers = (recording.nodes[each] for each in recording.readers[index])
         return any(each.op == "sub" and each.inputs[0] == node.inputs[0] for each in readers)
     return node.op in _LOSSES or node.op in _NORMALISERS
 

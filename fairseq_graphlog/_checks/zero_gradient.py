@@ -107,7 +107,7 @@ def _causes(recording: Recording, starters: set[int]) -> list[int | None]:
     causes: list[int | None] = [None] * len(nodes)
     for index in reversed(range(len(nodes))):
         options = []
-        for reader in recording.consumers[index]:
+        for reader in recording.readers[index]:
             if nodes[reader].gradient or reader in starters:
                 options.append(reader)
             elif passes_gradient(nodes[reader]) and (cause := causes[reader]) is not None:
@@ -119,5 +119,5 @@ def _causes(recording: Recording, starters: set[int]) -> list[int | None]:
 def _is_bias_that_cancels(recording: Recording, cause: int, parameters: list[int]) -> bool:
     first = parameters[0]
     is_lone_bias = len(parameters) == 1 and len(recording.nodes[first].shapes[0] or ()) <= 1
-    cancels = cause in recording.consumers[first] or recording.nodes[cause].op in ops.IGNORE_SHIFTS
+    cancels = cause in recording.readers[first] or recording.nodes[cause].op in ops.IGNORE_SHIFTS
     return is_lone_bias and cancels

@@ -6,8 +6,9 @@ import functools
 import sys
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Optional, Sequence, Tuple
+from typing import Hashable, Optional, Sequence, Tuple
 
+from .arguments import NO_ARGUMENTS, Arguments
 from .findings import Finding
 from .metrics import Metric
 
@@ -78,13 +79,18 @@ class Node:
     module: str | None = None  # None outside the model
     parameter: str | None = None
     source: str = ""
-    arguments: str = ""
+    arguments: Arguments = NO_ARGUMENTS
     uncounted: bool = False  # heavy, but its FLOPs are not known
     inferred: bool = False
     repeats: int = 1
     status: Status = Status.OK
     causes: tuple[int, ...] = ()  # the findings that blame it, by their position
     metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def position(self) -> Hashable:
+        """Where in the source the op is: its line, or for a tensor that no op made, its name."""
+        return self.source if self.kind is Kind.OP else self.parameter or self.name
 
 
 @dataclass
@@ -128,6 +134,7 @@ class GraphData:
     notes: tuple[str, ...] = ()  # on how far the numbers can be trusted
     title: str = ""  # which step this is, as in "update 10"
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
+    is_first_release: bool = False  # recorded by release 0.1, which showed wrappers and all numbers
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,11 +7,12 @@ import functools
 import operator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from typing import Hashable, Iterator
 
-from .graph import SLOTS, Edge, ModuleInfo, Node
+from .graph import SLOTS, Edge, Kind, ModuleInfo, Node
 from .metrics import Metric
 from .observations import Observations
-from .sealing import seal
+from .walk import Readers, readers_of
 
 
 class Condition(IntEnum):
@@ -54,7 +55,7 @@ class RecordedNode(Node):
 
     path: tuple[str, ...] = ()  # of an input or an output, inside the batch or the result
     location: str = ""  # `source`, with the file's path inside its package
-    site: int = 0  # equal for ops made by the same code through the same calls
+    site: int = 0  # a hash of the op's name, its expression and the calls since its module's
     role: Role = Role.PLAIN
     is_summary: bool = False  # stands for many recorded ops
     writes: bool = False  # in place
@@ -66,6 +67,11 @@ class RecordedNode(Node):
     block: Block | None = None
     values: Condition | None = None
     gradient: Condition | None = None  # None if no gradient was seen to arrive
+
+    @property
+    def position(self) -> Hashable:
+        """Finer than a line, and the same in each pass of a loop and in each process."""
+        return self.site if self.kind is Kind.OP else self.parameter or self.path or self.name
 
 
 @dataclass(eq=False, **SLOTS)
@@ -104,7 +110,7 @@ class BackwardOp:
 
 @dataclass
 class Recording:
-    """One step, op by op. Capture fills and seals it; after that it cannot be changed."""
+    """One step, op by op. It can be pickled. Nothing after capture may change it."""
 
     nodes: list[RecordedNode] = field(default_factory=list)
     root: Call = field(default_factory=lambda: Call(""))
@@ -133,22 +139,14 @@ class Recording:
         return bool(self.losses) and has_ended and not self.backward_is_unwatched
 
     @functools.cached_property
-    def consumers(self) -> tuple[tuple[int, ...], ...]:
-        """For each node, the nodes that read it."""
-        readers: list[list[int]] = [[] for _ in self.nodes]
-        for index, node in enumerate(self.nodes):
-            for source, _ in node.inputs:
-                readers[source].append(index)
-        return tuple(map(tuple, readers))
+    def readers(self) -> Readers:
+        """For each node, the nodes that read it. Not to be asked before the last node is added."""
+        return readers_of(self.nodes)
 
     def note_gap(self, note: str) -> None:
         """Say that something could not be checked."""
         self.notes.append(note)
         self.gaps.append(note)
-
-    def sealed(self) -> Recording:
-        seal(self)
-        return self
 
     def draft(self) -> Recording:
         """Return a copy whose nodes, calls and modules may be changed."""
@@ -160,6 +158,30 @@ class Recording:
             info.inputs, info.metrics = info.inputs.copy(), info.metrics.copy()
         shared = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
         return Recording(**{**shared, "nodes": nodes, "modules": modules, "root": _copy(self.root)})
+
+
+def nodes_under(item: Call | int) -> list[int]:
+    """Return the indices of the ops in a call, in the order they ran."""
+    if isinstance(item, int):
+        return [item]
+    found = []
+    pending = item.children[::-1]
+    while pending:
+        child = pending.pop()
+        if isinstance(child, int):
+            found.append(child)
+        else:
+            pending += child.children[::-1]
+    return found
+
+
+def calls_under(call: Call) -> Iterator[Call]:
+    """Yield a call and all the calls inside it, in the order they began."""
+    pending = [call]
+    while pending:
+        current = pending.pop()
+        yield current
+        pending += [child for child in reversed(current.children) if isinstance(child, Call)]
 
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(RecordedNode)))

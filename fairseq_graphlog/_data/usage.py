@@ -37,7 +37,7 @@ def parameter_usage(recording: Recording) -> dict[int, Status]:
 def modules_that_ran(recording: Recording, usage: dict[int, Status]) -> set[str]:
     """Leave out the modules that were entered only to look at their weights, as by `state_dict`."""
     nodes, ran = recording.nodes, set(recording.modules_run)
-    looked_at = [i for i, use in usage.items() if use is Status.NOT_RUN and recording.consumers[i]]
+    looked_at = [i for i, use in usage.items() if use is Status.NOT_RUN and recording.readers[i]]
     if looked_at:
         used = (nodes[i].module or "" for i, use in usage.items() if use is not Status.NOT_RUN)
         busy = {each for name in (*used, *Work(recording).called_modules) for each in lineage(name)}

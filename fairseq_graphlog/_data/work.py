@@ -29,7 +29,7 @@ class Work:
 
     def readers_of(self, weight: int) -> list[int]:
         """Return the ops through which a weight takes part in the model's work."""
-        readers = self._recording.consumers[weight]
+        readers = self._recording.readers[weight]
         if not (readers and self.is_in_doubt(weight)):
             return list(readers)
         if direct := [each for each in readers if each in self._direct]:
@@ -40,7 +40,7 @@ class Work:
 
     def is_applied_without_grad(self, weight: int) -> bool:
         """Tell whether a weight was written to, and met the batch only with autograd off."""
-        is_rewritten = self._direct.isdisjoint(self._recording.consumers[weight])
+        is_rewritten = self._direct.isdisjoint(self._recording.readers[weight])
         return is_rewritten and weight not in self._applied_with_grad
 
     @property
@@ -55,7 +55,7 @@ class Work:
         found = self._upstream(self._ends, lambda i: i not in stores)
         # What `forward` makes of weights alone is work too, unless it only sums them up.
         tracked = (index for index in self._forward[0] - stores if nodes[index].tracked)
-        ends = (i for i in tracked if not self._recording.consumers[i] or _is_layer(nodes, i))
+        ends = (i for i in tracked if not self._recording.readers[i] or _is_layer(nodes, i))
         return found | self._upstream(ends, lambda i: not self._is_summary(i))
 
     @functools.cached_property

@@ -54,7 +54,7 @@ def _node(node: Node) -> dict[str, Any]:
         "dtypes": node.dtypes,
         "device": node.device,
         "source": node.source,
-        "arguments": node.arguments,
+        "arguments": node.arguments.text,
         "repeats": node.repeats,
         "inferred": node.inferred,
         "status": node.status.value,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from .._data.arguments import Argument, Arguments
 from .._data.graph import Edge, Kind, Status
 from .._data.metrics import merge_into
-from .._data.recording import Call, RecordedNode, Recording
-from .._data.walk import nodes_under
+from .._data.recording import Call, RecordedNode, Recording, nodes_under
 
 LOSS = ("loss",)  # the path of that output
 
@@ -101,7 +101,7 @@ def _collapse(
         dtypes=last.dtypes[:1],
         device=last.device,
         source=nodes[0].source,
-        arguments=f"function={call.name}, ops={len(nodes)}",
+        arguments=Arguments([Argument("function", call.name), Argument("ops", len(nodes))]),
         metrics=metrics,
         causes=tuple(dict.fromkeys(number for node in nodes for number in node.causes)),
         uncounted=any(node.uncounted for node in nodes),

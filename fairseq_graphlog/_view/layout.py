@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 
 from .._data.graph import BoxKind, Kind, Status, lineage
-from .._data.recording import Call, RecordedNode, Recording
-from .._data.walk import calls_under, nodes_under, parameters_of, upstream_of
+from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
+from .._data.walk import parameters_of, upstream_of
 from .boxes import Box, Child, Routed, Waypoint, holds_model, leaves
 from .generation import LOSS
 from .nesting import dependencies, nest

@@ -7,8 +7,8 @@ from typing import Sequence
 
 from .._data.graph import Kind
 from .._data.metrics import merge_into
-from .._data.recording import Call, Recording
-from .._data.walk import nodes_under, parameters_of
+from .._data.recording import Call, Recording, nodes_under
+from .._data.walk import parameters_of
 from .generation import merge_results
 from .passes import MIN_PASSES, NO_WEIGHTS, Item, Passes, Token, matched
 from .way_back import draw_ways_back
@@ -185,7 +185,7 @@ class _Folder:
     def _adds_no_path(self, passes: Sequence[Sequence[Item]]) -> bool:
         """Tell whether each reader of the loop would keep exactly the sources that it has."""
         nodes = self._nodes
-        consumers = self._recording.consumers
+        consumers = self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
         bits: dict[int, int] = {}
         true: dict[int, int] = {}  # each op's outside sources, as a bit mask

@@ -1,9 +1,10 @@
 """The stages depend on each other one way, and a new number or finding takes one file."""
 
 import ast
-import dataclasses
 import importlib.util
 import json
+import pickle
+import re
 import subprocess
 import sys
 
@@ -105,15 +106,13 @@ def broken_step():
     return session.stop_recording()
 
 
-def test_a_recording_cannot_be_changed():
+def test_a_recording_is_plain_data():
     recording = broken_step()
-    node = recording.nodes[-2]
-    for holder in (recording, node, recording.root, recording.modules["a"], recording.observations):
-        with pytest.raises(dataclasses.FrozenInstanceError):
-            setattr(holder, dataclasses.fields(holder)[0].name, None)
-    for container in (recording.nodes, node.inputs, node.metrics, recording.root.children):
-        with pytest.raises(TypeError):
-            container[0] = None
+    data = pickle.dumps(recording)
+    assert not re.search(rb"torch\.\w", data)
+    copy = pickle.loads(data)
+    assert repr(copy) == repr(recording)
+    assert _checks.diagnose(copy) == _checks.diagnose(recording) != []
 
 
 def test_the_order_of_the_checks_changes_nothing_and_the_view_can_be_built_again():

@@ -375,7 +375,7 @@ class Transposing(nn.Module):
 def test_a_reshape_that_release_0_1_lists_at_another_place_is_no_change():
     old, new = (wrapped.graph_of(Transposing(first)) for first in (True, False))
     assert old.diff(new) != ()
-    old._data.notes = load(CHECKOUT / "tests/formats/v1")._data.notes
+    old._data.is_first_release = True
     assert old.diff(new) == new.diff(old) == ()
     changed = wrapped.graph_of(Transposing(False, torch.relu))
     assert any("relu" in each.message for each in old.diff(changed))

@@ -3,7 +3,7 @@
 import pytest
 
 from fairseq_graphlog._data.graph import Status
-from fairseq_graphlog._data.walk import nodes_under
+from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._view.generation import collapse_generation
 from tests.support.recordings import Sketch
 
@@ -32,7 +32,7 @@ def back_translation(feeds_back=True, trains=True, **fields):
 def test_a_search_becomes_one_node_with_its_edges_and_its_numbers():
     draft, (generation, linear) = back_translation()
     assert (generation.op, generation.shapes) == ("generation", ((4,),))
-    assert generation.arguments == "function=generate, ops=6"
+    assert generation.arguments.text == "function=generate, ops=6"
     assert generation.metrics == {"flops": 21}
     assert [draft.nodes[source].name for source, _ in generation.inputs] == ["x", "weight"]
     assert draft.nodes[linear.inputs[0][0]] is generation

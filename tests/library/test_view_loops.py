@@ -8,8 +8,7 @@ from torch import nn
 
 from fairseq_graphlog import trace
 from fairseq_graphlog._data.graph import Status
-from fairseq_graphlog._data.recording import Call
-from fairseq_graphlog._data.walk import calls_under, nodes_under
+from fairseq_graphlog._data.recording import Call, calls_under, nodes_under
 from fairseq_graphlog._view.loops import fold_loops
 from tests.support.events import drawn
 from tests.support.models import net

@@ -8,7 +8,7 @@ from fairseq_graphlog._data.recording import Call, Condition, RecordedNode, Reco
 
 
 class Sketch:
-    """Each method adds a node and returns its index. `done` seals the recording."""
+    """Each method adds a node and returns its index."""
 
     def __init__(self):
         self.recording = Recording(modules={"": ModuleInfo("Model")}, home_device="cpu")
@@ -63,7 +63,7 @@ class Sketch:
 
     def done(self, **fields):
         vars(self.recording).update(fields)
-        return self.recording.sealed()
+        return self.recording
 
     def _declare(self, name):
         for each in reversed(lineage(name)):

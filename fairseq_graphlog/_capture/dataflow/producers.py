@@ -90,7 +90,7 @@ class Producers:
         """Append an op's node; it is the recording's last until the next is added."""
         node = RecordedNode(op, inputs=tuple(dict.fromkeys(inputs)))
         node.source, node.location = place.source()
-        node.site = hash((place.site(), op, variant))
+        node.site = place.op_site(op, variant)
         node.block = place.block
         self.op_count += 1
         node.grad_enabled = torch.is_grad_enabled()

@@ -6,16 +6,19 @@ A result that no op reads may well be returned, stored or tested. Only the bytec
 from __future__ import annotations
 
 from types import CodeType
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from torch import nn
 
 from ..._data.observations import Dropped
 from ..._data.recording import RecordedNode, Role
+from ..._data.walk import upstream_of
 from ..compat.bytecode import Fate, fate_of_result
 from ..ops import Started
 from ..scopes.stack import StackFrame
 from .probe import Context, Probe
+
+_Helpers = Sequence[Tuple[CodeType, int]]
 
 
 class _Caller(NamedTuple):
@@ -33,17 +36,20 @@ class DroppedResults(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._callers: dict[int, _Caller | None] = {}  # by the site of a frame
-        self._of_op: dict[int, _Caller | None] = {}  # by the site of a node
-        self._in_torch: dict[int, list[tuple[CodeType, int]]] = {}  # likewise
+        self._known: dict[int, tuple[_Caller | None, _Helpers]] = {}  # likewise
+        self._of_op: dict[int, tuple[_Caller | None, _Helpers]] = {}  # by node
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
 
     def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
-        if node.site not in self._of_op and not (started.written or started.op.is_custom):
-            self._of_op[node.site] = self._caller(started.place.own_code())
-            if started.place.code.is_library:
-                self._in_torch[node.site] = list(_helpers_of_torch(started.place))
+        if started.written or started.op.is_custom:
+            return
+        place = started.place
+        site = place.site()
+        if site not in self._known:
+            self._known[site] = self._caller(place.own_code()), list(_helpers_of_torch(place))
+        self._of_op[len(self.context.recording.nodes) - 1] = self._known[site]
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
@@ -52,10 +58,10 @@ class DroppedResults(Probe):
         for index, node in enumerate(nodes):
             if index in read or not node.inputs or node.module is None or node.role is Role.EXIT:
                 continue
-            helpers = self._in_torch.get(node.site, ())
+            innermost, helpers = self._of_op.get(index, (None, ()))
             if any(fate_of_result(*each)[0] is not Fate.RETURNED for each in helpers):
                 continue  # it never came to the model's code, as a loss scaler's sums do not
-            caller = innermost = self._of_op.get(node.site)
+            caller = innermost
             while caller is not None:
                 fate, variable = fate_of_result(caller.code, caller.offset)
                 if fate is Fate.DROPPED:
@@ -80,17 +86,13 @@ class DroppedResults(Probe):
         return caller
 
     def _ops_of_call(self, last: int, call: _Caller) -> frozenset[int]:
-        nodes = self.context.recording.nodes
-        found, pending = {last}, [last]
-        while pending:
-            for source, _ in nodes[pending.pop()].inputs:
-                caller = None if source in found else self._of_op.get(nodes[source].site)
-                while caller is not None and caller is not call:
-                    caller = caller.outer
-                if caller is not None:
-                    found.add(source)
-                    pending.append(source)
-        return frozenset(found)
+        def is_inside(index: int) -> bool:
+            caller = self._of_op.get(index, (None, ()))[0]
+            while caller is not None and caller is not call:
+                caller = caller.outer
+            return caller is not None
+
+        return frozenset(upstream_of(self.context.recording.nodes, [last], is_inside))
 
 
 def _helpers_of_torch(place: StackFrame) -> Iterator[tuple[CodeType, int]]:

@@ -8,8 +8,7 @@ from typing import Any, Mapping, Sequence
 from torch import nn
 
 from ..._data.graph import Kind, lineage
-from ..._data.recording import Condition, RecordedNode
-from ..._data.walk import calls_under
+from ..._data.recording import Condition, RecordedNode, calls_under
 from ..compat import private
 from ..ops import Started
 from .probe import Context, Probe

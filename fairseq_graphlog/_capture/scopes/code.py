@@ -6,9 +6,10 @@ import functools
 import inspect
 import os
 import sys
+import zlib
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Hashable, Iterable
+from typing import Any, Iterable
 
 import torch
 
@@ -62,12 +63,19 @@ def _path_in_package(file: str) -> str:
     return path
 
 
+@functools.lru_cache(maxsize=4096)
+def stable_hash(text: str) -> int:
+    """Return a hash that is the same in each process, unlike a string's own."""
+    return zlib.crc32(text.encode(errors="replace"))
+
+
 class Code:
     """What is known of a function's code, worked out once."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
         self.name = code.co_name
+        self.id = stable_hash(f"{_path_in_package(code.co_filename)}:{code.co_firstlineno}")
         self.is_machinery = wrappers.is_machinery(code.co_filename)
         self.is_library = self.is_machinery or _is_library(code.co_filename)
         self.is_decorator = not code.co_argcount and bool(code.co_flags & inspect.CO_VARARGS)
@@ -77,17 +85,21 @@ class Code:
         may_have_receiver = first == "self" or self.name == "forward"
         self.receiver = first if may_have_receiver and not self.is_resumable else None
         self.may_run_compiled = compiled.is_wrapper(code)
-        self._spots: dict[int, tuple[Hashable, str, str]] = {}
+        self._spots: dict[int, tuple[int, str, str]] = {}
         self._positions: list[Any] | None = None
 
-    def spot(self, frame: FrameType) -> tuple[Hashable, str, str]:
-        """Return the expression that the frame is evaluating, its source and its location."""
+    def spot(self, frame: FrameType) -> tuple[int, str, str]:
+        """Return a hash of the expression that the frame is at, its source and its location."""
         offset = frame.f_lasti
         spot = self._spots.get(offset)
         if spot is None:
             location = f"{_path_in_package(self.code.co_filename)}:{frame.f_lineno}"
             source = location.rpartition("/")[2]
-            spot = self._spots[offset] = (self._expression(offset), source, location)
+            spot = self._spots[offset] = (
+                hash((self.id, self._expression(offset))),
+                source,
+                location,
+            )
         return spot
 
     @functools.cached_property
@@ -100,7 +112,7 @@ class Code:
         nested = (item for each in constants if isinstance(each, tuple) for item in each)
         return {*map(id, constants), *map(id, nested)}
 
-    def _expression(self, offset: int) -> Hashable:
+    def _expression(self, offset: int) -> object:
         # From 3.11 on, a call's offset shifts once the interpreter has specialised it.
         if sys.version_info >= (3, 11) and not self.is_library:
             if self._positions is None:

@@ -7,8 +7,8 @@ from typing import Collection, Mapping, Sequence
 from torch import nn
 
 from ..._data.graph import lineage
-from ..._data.recording import Call, Recording
-from ..._data.walk import calls_under, nodes_under, parameters_of
+from ..._data.recording import Call, Recording, calls_under, nodes_under
+from ..._data.walk import parameters_of
 from ..compat import private, wrappers
 from .stack import ModuleCall
 

@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from ..._data.graph import SLOTS
 from ..._data.recording import Block, Call, Recording
 from ..compat import private, wrappers
-from .code import DISPATCH_FILES, Code, local_variables
+from .code import DISPATCH_FILES, Code, local_variables, stable_hash
 
 _CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
 _ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
@@ -47,7 +47,7 @@ class StackFrame:
 
     __slots__ = (
         "block", "call", "code", "depth", "frame", "helpers", "in_machinery", "in_optimizer",
-        "is_outside", "owner", "parent", "path", "unwatched", "user",
+        "is_outside", "owner", "parent", "path", "route", "unwatched", "user",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: Code, parent: StackFrame | None, top: ModuleCall):
@@ -57,6 +57,8 @@ class StackFrame:
         self.is_outside = False  # it called the code that runs the step
         self.depth: int = parent.depth + 1 if parent else 0
         self.path: int = hash((parent.site(), id(code))) if parent else 0
+        # Like `path`, but only from the module's own call on, so other recordings have it too.
+        self.route: int = parent.position() if parent and parent.code.name != "_call_impl" else 0
         self.call: Call = parent.call if parent else top.call
         self.owner: ModuleCall = parent.owner if parent else top
         self.helpers: int = parent.helpers if parent else 0  # boxed since the module's call
@@ -73,6 +75,12 @@ class StackFrame:
 
     def site(self) -> int:
         return hash((self.path, self.code.spot(self.frame)[0]))
+
+    def position(self) -> int:
+        return hash((self.route, self.code.spot(self.frame)[0]))
+
+    def op_site(self, op: str, variant: int = 0) -> int:
+        return hash((self.position(), stable_hash(op), variant))
 
     def own_code(self) -> StackFrame | None:
         return self.user if self.code.is_library else self
@@ -112,7 +120,8 @@ class CallStack:
             frames.append(current)
             current = current.f_back
         for each in reversed(frames):
-            self._push(each).is_outside = each is not frame
+            place = self._push(each)
+            place.is_outside, place.route = each is not frame, 0
         self._top_depth = len(frames) - 1
 
     @property
@@ -204,7 +213,7 @@ class CallStack:
         self._open(place, Call(name, through_forward=name in _ENTRY_METHODS))
         place.owner = ModuleCall(module, place.call, place.parent, place.owner, len(self._nodes))
         place.owner.entered_by = outermost
-        place.helpers = 0
+        place.helpers = place.route = 0
         place.owner.is_starting = name in _CALL_WRAPPERS
         self.module_calls.append(place.owner)
 
@@ -216,7 +225,7 @@ class CallStack:
             place.block.differentiable = place.in_machinery and self.grad_enabled
 
     def _open(self, place: StackFrame, call: Call) -> None:
-        call.site = place.path
+        call.site = hash((place.route, place.code.id))
         place.call.children.append(call)
         place.call = call
 

@@ -10,7 +10,7 @@ from ..._data.graph import GraphData, Kind, Node, Shape, Status, lineage
 from ..._data.metrics import FLOPS
 from ..._data.walk import parameters_of, upstream_of
 from .changes import is_number
-from .unwrapping import is_of_first_release, unwrapped
+from .unwrapping import unwrapped
 
 _LOOKUPS = frozenset({"embedding", "index_select"})  # they turn indices into a signal
 _COLLECTIONS = frozenset({"ModuleList", "ModuleDict"})
@@ -25,7 +25,7 @@ class Side:
 
     def __init__(self, graph: GraphData, other: GraphData) -> None:
         self.graph, self.nodes, self.modules = graph, graph.nodes, graph.modules
-        self.is_old = is_of_first_release(graph)
+        self.is_old = graph.is_first_release
         self.is_whole = graph.cut_short_at is None and all(
             each.kind != Status.FAILED.value for each in graph.findings
         )

@@ -73,7 +73,7 @@ def _splits(steps: Sequence[Step]) -> dict[int, int]:
 def _arguments(node: Node) -> dict[str, str]:
     """Return the values by their labels. Those without one share the label ""."""
     found: dict[str, list[str]] = {}
-    for item in filter(None, _COMMA.split(node.arguments)):
+    for item in filter(None, _COMMA.split(node.arguments.text)):
         label, _, value = item.partition("=")
         is_labelled = label.isidentifier() and bool(value)
         found.setdefault(label if is_labelled else "", []).append(value if is_labelled else item)

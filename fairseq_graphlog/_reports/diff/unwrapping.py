@@ -28,12 +28,8 @@ class Unwrapped(NamedTuple):
     unchecked: frozenset[str] = frozenset()  # their gradients could not be followed
 
 
-def is_of_first_release(graph: GraphData) -> bool:
-    return any("release 0.1" in note for note in graph.notes)  # its reader says so
-
-
 def unwrapped(graph: GraphData, other: GraphData) -> Unwrapped:
-    if not is_of_first_release(graph):
+    if not graph.is_first_release:
         return Unwrapped(graph)
     names, wrappers = _plain_names(graph, other)
     called = {
@@ -87,7 +83,7 @@ def _plain_names(graph: GraphData, other: GraphData) -> tuple[dict[str, str], se
         if old:
             is_inner = parent in wrappers
             names[old] = names[parent] if is_inner else f"{names[parent]}.{attribute}".lstrip(".")
-        twin = None if is_of_first_release(other) else other.modules.get(names[old])
+        twin = None if other.is_first_release else other.modules.get(names[old])
         is_users_class = twin is not None and twin.type == info.type
         if (info.type in _WRAPPERS and not is_users_class) or old in known:
             if children[old] == 1:

@@ -10,14 +10,17 @@ from ..._data.graph import BoxKind, GraphData, Kind, Status, lineage
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES
 
 METRICS = (FLOPS, FORWARD_MS, OUTPUT_BYTES)
+_COLD_TIMES = ("The times may be cold: release 0.1 also timed a process's first step.",)
+_NO_TIMES = ("No times: release 0.1 timed only the launch of an accelerator's kernels.",)
+NOTES = (_COLD_TIMES, _NO_TIMES)
 # "a, b (each: weight, bias); c (weight)"
 _UNUSED = re.compile(r"(?:step: |; )([^();]*) \((?:each: )?([^()]*)\)")
 
 
 def fill_in(graph: GraphData) -> None:
-    graph.notes = ("The times may be cold: release 0.1 also timed a process's first step.",)
+    graph.is_first_release, graph.notes = True, _COLD_TIMES
     if any(node.device not in ("cpu", "meta", "") for node in graph.nodes):
-        graph.notes = ("No times: release 0.1 timed only the launch of an accelerator's kernels.",)
+        graph.notes = _NO_TIMES
         del graph.metrics[FORWARD_MS.name]
         for node in graph.nodes:
             node.metrics.pop(FORWARD_MS.name, None)

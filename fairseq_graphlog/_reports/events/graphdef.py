@@ -21,8 +21,8 @@ _COLOUR = "_XlaCluster"  # the one attribute that TensorBoard offers to colour b
 _MAX_INT = 2**63 - 1
 _MAX_TEXT_BYTES = 1000  # the server drops a longer attribute
 _look_of = operator.attrgetter(
-    "op", "kind", "device", "shapes", "dtypes", "source", "arguments", "repeats", "inferred",
-    "status",
+    "op", "kind", "device", "shapes", "dtypes", "source", "arguments.text", "repeats",
+    "inferred", "status",
 )  # fmt: skip
 
 

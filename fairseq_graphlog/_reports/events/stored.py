@@ -18,6 +18,7 @@ from ..._data.findings import Finding
 from ..._data.graph import BoxInfo, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
 from . import first_release
+from .arguments import read_arguments, to_json
 from .validity import check_graph
 
 FORMAT_VERSION = 1
@@ -61,6 +62,7 @@ def encode(graph: GraphData) -> bytes:
     # One list for each field is quickest to write, and compresses best.
     columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
     columns["status"] = list(map(_first_word, columns["status"]))
+    columns["arguments"] = [each.text for each in columns["arguments"]]
     blank = [None] * len(nodes)
     for metric, (name, factor, absent) in _COLUMNS.items():
         values = [node.metrics.get(metric) for node in nodes] if metric in graph.metrics else blank
@@ -131,10 +133,13 @@ def _first_word(status: Status) -> Status:
 
 def _extras(graph: GraphData) -> dict[str, Any]:
     infos = graph.modules.values()
+    arguments = {node.arguments.text: node.arguments for node in graph.nodes}
     return {
         "title": graph.title,
         "notes": graph.notes,
         "gaps": graph.gaps,
+        "is_first_release": graph.is_first_release,
+        "arguments": {text: to_json(each) for text, each in arguments.items()},
         "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
         "values": {
             name: [node.metrics.get(name) for node in graph.nodes]
@@ -155,6 +160,9 @@ def _graph(record: dict[str, Any]) -> GraphData:
     columns = record["nodes"]
     if len(set(map(len, columns.values()))) != 1:
         raise ValueError("its columns differ in length")
+    stored = record.get("extras", {}).get("arguments", {})
+    arguments = {text: read_arguments(text, stored.get(text)) for text in {*columns["arguments"]}}
+    columns["arguments"] = [arguments[text] for text in columns["arguments"]]
     nodes = [_node(row) for row in zip(*(columns[name] for name in _NODE_FIELDS))]
     for metric, (name, factor, absent) in _COLUMNS.items():
         for node, value in zip(nodes, columns[name]):
@@ -172,6 +180,8 @@ def _graph(record: dict[str, Any]) -> GraphData:
 def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     graph.title, graph.notes = extras["title"], tuple(extras["notes"])
     graph.gaps = tuple(extras.get("gaps", ()))
+    was_rewritten = graph.notes[:1] in first_release.NOTES  # by a release that had no such key
+    graph.is_first_release = extras.get("is_first_release", was_rewritten)
     for fields in extras["metrics"]:
         name, title, unit, merge, per_module = (fields[each] for each in _METRIC_FIELDS)
         graph.metrics[name] = Metric(name, title, Unit(unit), Merge(merge), per_module)

@@ -14,7 +14,7 @@ from ..._data.metrics import Metric, Unit
 
 _NONE = type(None)
 _NODE_TYPES = {
-    **dict.fromkeys(("op", "name", "device", "source", "arguments"), (str,)),
+    **dict.fromkeys(("op", "name", "device", "source"), (str,)),
     **dict.fromkeys(("module", "parameter"), (str, _NONE)),
     **dict.fromkeys(("uncounted", "inferred"), (bool,)),
 }
@@ -34,6 +34,7 @@ def check_graph(graph: GraphData) -> None:
     for each in graph.findings:
         texts = (each.kind, each.module, each.op, each.source, each.message, *each.affected)
         _require(_are(texts, str) and each.level in (WARNING, INFO), "findings")
+    _require(_are([graph.is_first_release], bool), "release")
     _require(_are([graph.title, *graph.notes, *graph.gaps], str), "notes")
     _require(graph.cut_short_at is None or _are_counts([graph.cut_short_at]), "limit on ops")
 

@@ -110,7 +110,7 @@ class Tree:
             parent.nodes.append(index)
         label = node.op if node.kind is Kind.OP else label
         module = node.module if node.kind is Kind.MODULE else None
-        parent.parts.append(Part(label, node.kind, node.name, node.arguments, module, [index]))
+        parent.parts.append(Part(label, node.kind, node.name, node.arguments.text, module, [index]))
 
     def _visible(self, box: Part) -> list[Part]:
         parts, weights = [], []
