@@ -23,7 +23,7 @@ from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
 from fairseq_graphlog import add_graph, record
-from fairseq_graphlog._trainers.fairseq.arrival import install
+from fairseq_graphlog._trainers.fairseq.autoinstall import install
 
 from . import gpu, models
 

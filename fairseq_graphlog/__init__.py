@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
-from ._trainers.fairseq import arrival as _arrival
+from ._trainers.fairseq import autoinstall as _autoinstall
 
 if _typing.TYPE_CHECKING:
     from ._api import add_graph, record, trace
@@ -15,7 +15,7 @@ if _typing.TYPE_CHECKING:
 
 __all__ = ["Graph", "GraphLogTaskMixin", "add_graph", "check_leaks", "load", "record", "trace"]
 
-_HOMES = {
+_MODULES = {
     "Graph": "._graph",
     "GraphLogTaskMixin": "._trainers.fairseq.mixin",
     "add_graph": "._api",
@@ -30,11 +30,11 @@ def __getattr__(name: str) -> object:
     # Imported on first use, so that `load`, `show` and `export` start without torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(_importlib.import_module(_MODULES[name], __name__), name)
 
 
 def __dir__() -> list[str]:
     return list(__all__)
 
 
-_arrival.install_with_fairseq()
+_autoinstall.install_with_fairseq()

@@ -38,12 +38,12 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
         if steps is None:
             return
         steps.stop(None)
-        if trainer.global_step != self._global_step:  # or else gradients are accumulating
+        if trainer.global_step != self._global_step:  # the same while gradients accumulate
             self._global_step = trainer.global_step
             steps.schedule.begin_step(trainer.global_step)
-        if batch is not None and (look := steps.schedule.due()):
+        if batch is not None and (request := steps.schedule.due()):
             frame = _sys._getframe(1)
-            steps.start(pl_module, lambda: _adapter.settings(trainer, batch), look, frame)
+            steps.start(pl_module, lambda: _adapter.settings(trainer, batch), request, frame)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if self._steps is not None:
@@ -55,7 +55,7 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._steps is not None:
             self._steps.stop(exception)
-            self._steps.explain(exception)
+            self._steps.explain_out_of_memory(exception)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_batch_end()

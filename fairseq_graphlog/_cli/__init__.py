@@ -1,4 +1,4 @@
-"""The `fairseq-graphlog` command, with one file for each job."""
+"""The `fairseq-graphlog` command, with one file for each subcommand."""
 
 from .commands import main
 

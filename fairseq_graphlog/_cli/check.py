@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Iterator
 
 from .._data.errors import InputError
 from .._data.findings import WARNING
+from .._data.text import first_line, one_line
 from .._reports.table import printable
 from .._trainers.fairseq.compat import require_support
 from .options import import_fairseq
@@ -65,11 +66,10 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def _reason(error: BaseException) -> str:
     """Return the error's first line, or else the line of code that raised it."""
-    first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, InputError):
-        return first_line
-    if first_line:
-        return f"{type(error).__name__}: {first_line}"
+        return first_line(error)
+    if first_line(error):
+        return one_line(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {frame.line}"
 
@@ -78,9 +78,10 @@ def _report(verdict: Verdict) -> Iterator[str]:
     findings = sorted(verdict.findings, key=lambda each: each.level != WARNING)
     for finding in findings:
         yield f"{finding.level}: {finding.kind}: {finding.message}"
-    yield from [""] * bool(findings)
+    if findings:
+        yield ""
     yield from sorted(verdict.coverage, key=lambda line: line.startswith("Not"))
     if verdict.error is None:
         count = sum(each.level == WARNING for each in findings)
         yield ""
-        yield f"{count or 'No'} warning{'s' * (count != 1)}."
+        yield "1 warning." if count == 1 else f"{count or 'No'} warnings."

@@ -1,4 +1,4 @@
-"""Hands a command's arguments to its file, and turns bad input into one line."""
+"""Dispatches to a subcommand's module, and turns bad input into a one-line error."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .options import PROGRAM
 
 
 class _Command(NamedTuple):
-    """Its file has `run(arguments) -> int`, and is imported only when it is wanted."""
+    """A subcommand. Its module has `run(arguments) -> int`, and is imported only when used."""
 
     help: str
     error_status: int = 1
@@ -23,10 +23,10 @@ class _Command(NamedTuple):
 
 _COMMANDS = {
     "show": _Command("print a logged graph as a table, JSON or CSV"),
-    "export": _Command("save a logged graph as a picture, a page or data"),
-    "diff": _Command("say what changed between two logged graphs", error_status=2),
-    "draw": _Command("make the graph of a fairseq checkpoint"),
-    "check": _Command("try a fairseq training command, with every check", error_status=2),
+    "export": _Command("save a logged graph as a picture, an HTML page, JSON or CSV"),
+    "diff": _Command("show what changed between two logged graphs", error_status=2),
+    "draw": _Command("draw the graph of a fairseq checkpoint"),
+    "check": _Command("check a fairseq training command in a short dry run", error_status=2),
     "train": _Command("run fairseq-train with the plugin loaded"),
 }
 

@@ -1,8 +1,8 @@
-"""Say what changed from graph A to graph B. Exit 0 if they are alike, 1 if not, 2 on an error."""
+"""Show what changed from graph A to graph B. Exit status: 0 no change, 1 changes, 2 error."""
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Any, Iterable
 
 from .._reports.diff import Change, changes, moved_numbers
 from .._reports.events.reading import read_graph
@@ -13,10 +13,10 @@ from .options import Parser, path
 def run(arguments: list[str]) -> int:
     parser = Parser("diff", __doc__)
     parser.add_argument("a", metavar="A", type=path, help="a TensorBoard folder or an event file")
-    parser.add_argument("b", metavar="B", type=path, nargs="?", help="another (default: A again)")
-    two = {"nargs": 2, "metavar": ("OF_A", "OF_B"), "default": (None, None)}
-    parser.add_argument("--steps", type=int, help="their steps (default: the newest)", **two)  # type: ignore[arg-type]
-    parser.add_argument("--tags", help="their tags", **two)  # type: ignore[arg-type]
+    parser.add_argument("b", metavar="B", type=path, nargs="?", help="likewise (default: A)")
+    two: dict[str, Any] = {"nargs": 2, "metavar": ("OF_A", "OF_B"), "default": (None, None)}
+    parser.add_argument("--steps", type=int, help="each graph's step (default: the newest)", **two)
+    parser.add_argument("--tags", help="each graph's tag", **two)
     parser.add_argument(
         "--numbers",
         action="store_true",

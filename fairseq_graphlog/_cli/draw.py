@@ -1,4 +1,4 @@
-"""Print the table of a fairseq checkpoint, and write its graph."""
+"""Print the table of modules of a fairseq checkpoint, and write its graph."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .options import Parser, depth, import_fairseq, path
 
 def run(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    _check_paths(options)  # before the wait for fairseq and a large file
+    _check_paths(options)  # fail before importing fairseq and reading a large file
     with _quiet():
         import_fairseq("draw")
         require_support()
@@ -44,7 +44,7 @@ def _parser() -> Parser:
     parser = Parser("draw", __doc__)
     parser.add_argument("checkpoint", type=path)
     parser.add_argument(
-        "--data", metavar="DIR", type=_folders, help="take a real batch (default: make one up)"
+        "--data", metavar="DIR", type=_folders, help="use a real batch (default: synthetic)"
     )
     parser.add_argument(
         "--user-dir", metavar="DIR", type=_folder, help="the code of your own model or task"
@@ -55,15 +55,13 @@ def _parser() -> Parser:
     parser.add_argument(
         "--logdir", metavar="DIR", type=_folder, help="write an event file for TensorBoard"
     )
-    extensions = " ".join(f".{each}" for each in files.FORMATS)
-    parser.add_argument("-o", "--output", metavar="FILE", type=path, help=f"one of {extensions}")
+    parser.add_output(required=False)
     parser.add_argument("--depth", type=depth, help="levels of modules to list and to draw")
-    parser.add_argument("--module", help="only this module in FILE, such as encoder.layers.0")
     return parser
 
 
 def _folder(text: str) -> str:
-    """Not a Path, which would spoil a logdir such as s3://runs."""
+    """Expand `~`, but return text: a Path would corrupt a URL such as s3://runs."""
     return os.path.expanduser(text)
 
 
@@ -95,7 +93,7 @@ def _check_paths(options: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Keep what fairseq and torch say while they load out of the table and the errors."""
+    """Silence the logs, warnings and prints of fairseq and torch while they load."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -107,6 +105,6 @@ def _quiet() -> Iterator[None]:
 
 def _log(graph: GraphData, logdir: str, updates: int) -> None:
     from .._trainers.destinations import TensorBoardRun
-    from .._trainers.schedule import Look
+    from .._trainers.schedule import RecordingRequest
 
-    TensorBoardRun(logdir, logdir).write(graph, Look(updates, graph.title))
+    TensorBoardRun(logdir, logdir).write(graph, RecordingRequest(updates, graph.title))

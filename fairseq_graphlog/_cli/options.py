@@ -10,12 +10,13 @@ from types import ModuleType
 from typing import NoReturn
 
 from .._data.errors import InputError
+from .._reports.files import FORMATS
 
 PROGRAM = "fairseq-graphlog"
 
 
 class Parser(argparse.ArgumentParser):
-    """One command's parser. A mistake gets one line, without the usage."""
+    """A subcommand's parser. An error is one line, without the usage."""
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"{PROGRAM} {command}", description=description)
@@ -28,15 +29,20 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--step", type=int, help="the graph of this step (default: the newest)")
         self.add_argument("--tag", help="the graph under this tag")
 
+    def add_output(self, required: bool) -> None:
+        text = "the file to save, as one of " + " ".join(f".{each}" for each in FORMATS)
+        self.add_argument("-o", "--output", metavar="FILE", type=path, required=required, help=text)
+        self.add_argument("--module", help="save only this module, such as encoder.layers.0")
+
 
 def path(text: str) -> Path:
-    """A shell leaves the `~` of `--logdir=~/runs` as it is."""
+    """Parse a path and expand `~`, which a shell does not do in `--logdir=~/runs`."""
     return Path(os.path.expanduser(text))
 
 
 def depth(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
 
 

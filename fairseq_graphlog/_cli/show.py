@@ -14,12 +14,14 @@ def run(arguments: list[str]) -> int:
     parser.add_graph_choice()
     parser.add_argument("--depth", type=depth, help="levels of modules to list (default: all)")
     parser.add_argument("--format", choices=("text", "json", "csv"), default="text")
-    parser.add_argument("--sort", metavar="FIELD", help="such as flops; the largest comes first")
+    parser.add_argument(
+        "--sort", metavar="FIELD", help="sort by a field, such as flops; largest first"
+    )
     parser.add_argument(
         "--columns",
         metavar="FIELDS",
         default="",
-        help="more fields for the text table, as in kept_bytes,gradient_rms",
+        help="more fields for the text table, such as kept_bytes,gradient_rms",
     )
     options = parser.parse_args(arguments)
     graph = read_graph(options.logdir, options.step, options.tag)

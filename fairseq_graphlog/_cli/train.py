@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .._trainers.fairseq.arrival import install
+from .._trainers.fairseq.autoinstall import install
 from .options import PROGRAM, import_fairseq
 
 

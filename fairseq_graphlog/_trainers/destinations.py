@@ -13,17 +13,17 @@ from .._log import logger
 from .._reports import files
 from .._reports.events.reading import last_graph_step
 from .._reports.events.writing import write_graph
-from .schedule import Look
+from .schedule import RecordingRequest
 
 _FINDING_COLUMNS = ("level", "kind", "module", "op", "source", "message")
 
 
 class Destination(Protocol):
-    """Takes graphs. `place` ends the sentence "could not write the graph"."""
+    """A place to write graphs to. `place` completes the warning "could not write the graph"."""
 
     place: str
 
-    def write(self, graph: GraphData, look: Look) -> None: ...
+    def write(self, graph: GraphData, request: RecordingRequest) -> None: ...
 
 
 class TensorBoardRun:
@@ -37,23 +37,22 @@ class TensorBoardRun:
         self._writer = writer or (lambda: new_writer(folder))
         self._last_step: int | None = None
 
-    def write(self, graph: GraphData, look: Look) -> None:
-        # TensorBoard replaces a run's graph only with one at a higher step, also
-        # where an earlier job wrote it.
+    def write(self, graph: GraphData, request: RecordingRequest) -> None:
+        # TensorBoard shows the graph with the highest step, which may be an earlier job's.
         if self._last_step is None:
             earlier = last_graph_step(self._folder)
             self._last_step = -1 if earlier is None else earlier
-        step = max(look.update, self._last_step + 1)
+        step = max(request.update, self._last_step + 1)
         with self._writer() as writer:
-            write_graph(writer, graph, step, as_run_graph=look.is_default, tag=look.tag)
-        if look.is_default:
+            write_graph(writer, graph, step, as_run_graph=request.is_run_graph, tag=request.tag)
+        if request.is_run_graph:
             self._last_step = step
         logger.info(
             "wrote the graph of %s (%d ops) to %s%s; see it with: tensorboard --logdir %s",
-            look.title,
+            request.title,
             sum(node.kind is Kind.OP for node in graph.nodes),
             self._folder,
-            f" under the tag {look.tag}" if look.tag else "",
+            f" under the tag {request.tag}" if request.tag else "",
             shlex.quote(self._logdir),
         )
 
@@ -71,18 +70,18 @@ class WandbRun:
     def __init__(self, run: Callable[[], Any]) -> None:
         self._run = run
 
-    def write(self, graph: GraphData, look: Look) -> None:
+    def write(self, graph: GraphData, request: RecordingRequest) -> None:
         import wandb
 
         run = self._run()
         if run is None:
             raise RuntimeError("the trainer has started no run")
-        key = "graph" if look.tag is None else f"graph/{look.tag}"
+        key = "graph" if request.tag is None else f"graph/{request.tag}"
         rows = [[getattr(each, name) for name in _FINDING_COLUMNS] for each in graph.findings]
         items = {
             f"{key}/page": wandb.Html(files.content(graph, "html").decode(), inject=False),
             f"{key}/findings": wandb.Table(columns=list(_FINDING_COLUMNS), data=rows),
         }
-        # A commit would move the run's step on, and the trainer's next scalars might be dropped.
+        # A commit would advance the run's step, and W&B might drop the trainer's next scalars.
         run.log(items, commit=False)
-        logger.info("sent the graph of %s to Weights & Biases, as %s/page", look.title, key)
+        logger.info("sent the graph of %s to Weights & Biases, as %s/page", request.title, key)

@@ -1,9 +1,10 @@
-"""Inside somebody's training job, a fault of ours may only be a warning."""
+"""Error guards and monkey-patching, for code that runs inside a user's training job."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+import functools
+from typing import Any, Callable, Iterator
 
 from .._log import logger
 
@@ -11,19 +12,20 @@ _ABSENT = object()
 
 
 @contextlib.contextmanager
-def warning_instead(action: str) -> Iterator[None]:
+def warn_on_error(action: str) -> Iterator[None]:
+    """Log an exception from the block as "could not <action>", so that training goes on."""
     try:
         yield
-    except Exception as fault:  # noqa: BLE001 - training goes on whatever it was
+    except Exception as error:  # noqa: BLE001 - no error of ours may stop training
         logger.warning(
-            "could not %s (%s: %s); training is not affected", action, type(fault).__name__, fault
+            "could not %s (%s: %s); training is not affected", action, type(error).__name__, error
         )
-        logger.debug("the fault's traceback", exc_info=True)
+        logger.debug("traceback of the error above", exc_info=True)
 
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute on the object itself, then leave the object as it was."""
+    """Set an attribute in the object's own `__dict__` for the block, then restore it."""
     attributes = vars(owner)
     before = attributes.get(name, _ABSENT)
     attributes[name] = value
@@ -34,3 +36,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes.pop(name, None)
         else:
             attributes[name] = before
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Permanently route calls of `owner.name` through `wrapper(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)

@@ -1,4 +1,4 @@
-"""What Lightning's trainer knows of a step, and where it logs."""
+"""The adapter for Lightning: finds a trainer's loggers, inputs and optimizers."""
 
 from __future__ import annotations
 
@@ -12,30 +12,30 @@ from .._capture.containers import find_tensors
 from .._capture.settings import Settings
 from .._log import logger
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import warning_instead
-from .optimizers import trusted_optimizers
+from .guarded import warn_on_error
+from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
 
 
 def _packages() -> list[Any]:
-    """Lightning comes under two names, and a trainer takes only callbacks of its own."""
+    """Import both of Lightning's packages, if installed: each accepts only its own callbacks."""
     names = {
-        "lightning.pytorch": _has_part("lightning", "pytorch"),
-        "pytorch_lightning": _has_part("pytorch_lightning", "trainer"),
+        "lightning.pytorch": _has_submodule("lightning", "pytorch"),
+        "pytorch_lightning": _has_submodule("pytorch_lightning", "trainer"),
     }
     if not any(names.values()):
         raise ImportError(
             "GraphLogCallback needs Lightning: pip install lightning. If you have it, "
             "a lightning.py of your own may be hiding it"
         )
-    return [importlib.import_module(name) for name, is_there in names.items() if is_there]
+    return [importlib.import_module(name) for name, is_installed in names.items() if is_installed]
 
 
-def _has_part(package: str, part: str) -> bool:
-    """Look without importing, since a project's own file may go by the same name."""
+def _has_submodule(package: str, part: str) -> bool:
+    """Check without importing, since a file of the user's may have the package's name."""
     try:
         spec = importlib.util.find_spec(package)
-    except ValueError:  # a module that was made by hand
+    except ValueError:  # a module without a __spec__
         return False
     folders = list(spec.submodule_search_locations or ()) if spec else []
     return importlib.machinery.PathFinder.find_spec(part, folders) is not None
@@ -44,31 +44,34 @@ def _has_part(package: str, part: str) -> bool:
 PACKAGES = _packages()
 
 
-def _is_a(value: Any, module: str, *names: str) -> bool:
-    homes = [getattr(package, module) for package in PACKAGES]
-    return isinstance(value, tuple(getattr(home, name) for home in homes for name in names))
+def _is_instance(value: Any, module: str, *names: str) -> bool:
+    """Test `value` against the named classes of both packages."""
+    modules = [getattr(package, module) for package in PACKAGES]
+    return isinstance(value, tuple(getattr(each, name) for each in modules for name in names))
 
 
 def step_logger(trainer: Any, at: frozenset[int]) -> StepLogger | None:
+    """Return a logger for this run, or None if this rank has nothing to write."""
     if trainer.is_global_zero:
-        with warning_instead("record the graph"):
+        with warn_on_error("record the graph"):
             if destinations := list(filter(None, map(_destination, trainer.loggers))):
                 return StepLogger(destinations, at)
             logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
     return None
 
 
-def _destination(theirs: Any) -> Destination | None:
-    if _is_a(theirs, "loggers", "TensorBoardLogger"):
-        folder = theirs.log_dir
-        return TensorBoardRun(folder, folder, lambda: contextlib.nullcontext(theirs.experiment))
-    return WandbRun(lambda: theirs.experiment) if _is_a(theirs, "loggers", "WandbLogger") else None
+def _destination(source: Any) -> Destination | None:
+    if _is_instance(source, "loggers", "TensorBoardLogger"):
+        folder = source.log_dir
+        return TensorBoardRun(folder, folder, lambda: contextlib.nullcontext(source.experiment))
+    is_wandb = _is_instance(source, "loggers", "WandbLogger")
+    return WandbRun(lambda: source.experiment) if is_wandb else None
 
 
 def settings(trainer: Any, batch: Any) -> Settings:
-    is_whole = _is_a(trainer.strategy, "strategies", "SingleDeviceStrategy", "DDPStrategy")
-    optimizers = trainer.optimizers if is_whole else ()  # the other strategies shard the weights
+    unsharded = _is_instance(trainer.strategy, "strategies", "SingleDeviceStrategy", "DDPStrategy")
+    optimizers = trainer.optimizers if unsharded else ()
     return Settings(
         inputs=lambda: find_tensors({"batch": batch}),
-        optimizers=trusted_optimizers(optimizers, trainer.lightning_module),
+        optimizers=checkable_optimizers(optimizers, trainer.lightning_module),
     )

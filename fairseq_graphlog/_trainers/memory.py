@@ -1,4 +1,4 @@
-"""Says what filled the memory, for when a later step runs out of it."""
+"""Explains an out-of-memory error with the numbers of the last recorded step."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from .._data.graph import GraphData, lineage
 from .._data.metrics import Unit, format_value
 from .._reports.modules import module_records
 
-_NAMED = 3
+_MAX_LISTED = 3
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # A GPU's wording, which fairseq looks for too, and a CPU's.
+    # The messages of CUDA, which fairseq looks for too, and of the CPU allocator.
     words = ("out of memory", "can't allocate memory")
     return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
 
 
-def kept_most(graph: GraphData) -> str:
+def memory_summary(graph: GraphData) -> str:
     """Name the modules that kept most for the backward pass, or return "" if that is unknown."""
     kept = {name: each.kept_bytes or 0 for name, each in module_records(graph).items()}
     total = kept[""]
@@ -26,13 +26,13 @@ def kept_most(graph: GraphData) -> str:
         children[next(each for each in lineage(name)[1:] if each in kept)].append(name)
 
     def parts(name: str) -> list[str]:
-        """Open a module that keeps a large share, unless its own ops keep most of that."""
+        """Split a module into its children if it keeps a large share, mostly through them."""
         inside = sum(kept[child] for child in children[name])
         if name and (kept[name] * 4 <= total or inside * 2 <= kept[name]):
             return [name]
         return [part for child in children[name] for part in parts(child)]
 
-    largest = sorted(parts(""), key=kept.__getitem__, reverse=True)[:_NAMED]
+    largest = sorted(parts(""), key=kept.__getitem__, reverse=True)[:_MAX_LISTED]
     listed = ", ".join(f"{name} ({_size(kept[name])})" for name in largest if kept[name])
     summary = f"{graph.title} kept {_size(total)} for its backward pass"
     return f"{summary}, most of all in {listed}" if listed else summary

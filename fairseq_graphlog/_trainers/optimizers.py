@@ -1,4 +1,4 @@
-"""Hands a trainer's optimizers to the checks, but only if they can be taken at their word."""
+"""Decides whether a trainer's optimizers can be compared with the model's weights."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 
-class Groups(NamedTuple):
-    """What the checks read of an optimizer."""
+class ParamGroups(NamedTuple):
+    """The part of an optimizer that the checks read."""
 
     param_groups: Sequence[Any]
 
 
-def trusted_optimizers(
+def checkable_optimizers(
     optimizers: Iterable[Any], *models: nn.Module
 ) -> Callable[[], Sequence[Any]] | None:
     """Return `Settings.optimizers`, or None where an optimizer may hold copies of the weights."""
@@ -25,8 +25,8 @@ def trusted_optimizers(
     for optimizer in optimizers:
         groups = list(getattr(optimizer, "param_groups", ()))
         are_own = [id(each) in own for group in groups for each in group["params"]]
-        # Among own weights, a stranger is one that the model has since replaced.
+        # Unless it may be a master copy, an unknown weight is one that the model has replaced.
         if not any(are_own) or (may_have_copies and not all(are_own)):
             return None
-        found.append(Groups(groups))
+        found.append(ParamGroups(groups))
     return (lambda: found) if found else None

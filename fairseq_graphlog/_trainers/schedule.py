@@ -10,26 +10,26 @@ from .._log import logger
 _WARM_STEP = 10  # counted from 1, in this process
 
 
-class Look(NamedTuple):
-    """One recording to make, and how its graph is filed."""
+class RecordingRequest(NamedTuple):
+    """A step to record, and the title and tag that its graph is written under."""
 
     update: int
     title: str
     tag: str | None = None
-    is_default: bool = True  # TensorBoard opens the run with this graph
+    is_run_graph: bool = True  # TensorBoard opens the run with this graph
     timing: Timing = Timing.OFF
-    is_post_mortem: bool = False  # a fatal batch, run again: of use only if it shows the cause
+    is_nan_rerun: bool = False  # fairseq's rerun of a batch: reported only if it shows the cause
 
 
 class Schedule:
-    """The named updates, or else the first step and a warm one.
+    """Selects the updates in `at`, or else the process's first step and one after warm-up.
 
-    A step that is due stays so until `done`: if it had no real batch, ran out of memory
-    or was jumped over, the next one stands in for it.
+    A recording stays due until `done` is called. So if its step has no real batch, runs out of
+    memory or is skipped, the next step is recorded instead.
     """
 
     def __init__(self, at: frozenset[int]) -> None:
-        self._is_named = bool(at)
+        self._has_named_steps = bool(at)
         self._waiting = set(at) if at else {1, _WARM_STEP}  # updates, or else counts of steps
         self._first_update = 0
         self._steps = 0
@@ -40,37 +40,38 @@ class Schedule:
         self.update = update
         if self._steps == 1:
             self._first_update = update
-            if self._is_named and (passed := self._reached(update - 1)):
+            if self._has_named_steps and (passed := self._reached(update - 1)):
                 self._waiting -= passed
                 listed = ", ".join(map(str, sorted(passed)))
-                logger.info("no graph of update %s: this run starts past it", listed)
+                logger.info("no graph of update %s: this run starts after it", listed)
 
-    def due(self) -> Look | None:
+    def due(self) -> RecordingRequest | None:
+        """Return the request for the current step, or None if it is not to be recorded."""
         reached = self._reached()
         if not reached:
             return None
-        look = self.look(f"update_{self.update}")
-        if self._is_named:
-            return look
+        request = self.request(f"update_{self.update}")
+        if self._has_named_steps:
+            return request
         if 1 in reached:
-            return look._replace(tag=None, timing=Timing.OFF)
-        return look._replace(is_default=False, timing=Timing.WARM)
+            return request._replace(tag=None, timing=Timing.OFF)
+        return request._replace(is_run_graph=False, timing=Timing.WARM)
 
-    def look(self, tag: str) -> Look:
-        """Return a look at the current step, whether or not one is due."""
+    def request(self, tag: str) -> RecordingRequest:
+        """Return a request for the current step, whether or not a recording is due."""
         timing = Timing.OFF if self.update == self._first_update else Timing.WARM
-        return Look(self.update, f"update {self.update}", tag, timing=timing)
+        return RecordingRequest(self.update, f"update {self.update}", tag, timing=timing)
 
     def done(self) -> None:
         reached = self._reached()
-        # A first look that came late has no times, so the warm one is still wanted.
-        self._waiting -= reached if self._is_named else set(sorted(reached)[:1])
+        # The first recording has no times even if it came late, so the warm one stays due.
+        self._waiting -= reached if self._has_named_steps else set(sorted(reached)[:1])
 
     def give_up(self) -> None:
-        """After a fault of ours, take no look that the user did not name: it would only recur."""
-        self._waiting -= self._reached() if self._is_named else set(self._waiting)
+        """After an error of ours, which would recur, keep only later steps that the user named."""
+        self._waiting -= self._reached() if self._has_named_steps else set(self._waiting)
 
     def _reached(self, now: int | None = None) -> set[int]:
         if now is None:
-            now = self.update if self._is_named else self._steps
+            now = self.update if self._has_named_steps else self._steps
         return {each for each in self._waiting if each <= now}

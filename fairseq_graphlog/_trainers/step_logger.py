@@ -1,4 +1,4 @@
-"""Records a trainer's steps and reports on them. It never raises a fault of its own."""
+"""Records a trainer's steps, logs the findings and writes the graphs. Its errors are warnings."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from .._data.graph import GraphData, Status
 from .._log import logger
 from .._session import Session, log_findings
 from .destinations import Destination
-from .guarded import warning_instead
-from .memory import is_out_of_memory, kept_most
-from .schedule import Look, Schedule
+from .guarded import warn_on_error
+from .memory import is_out_of_memory, memory_summary
+from .schedule import RecordingRequest, Schedule
 
 _T = TypeVar("_T")
 _NAN = Status.NAN.value
-_CAUSES = (_NAN, Status.FAILED.value)
-_MAX_SKIPPED = 10  # a model whose ops can't be seen must not be watched for ever
+FATAL_KINDS = (_NAN, Status.FAILED.value)  # the findings that explain why a step died
+_MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
 
 
 class StepLogger:
-    """One for each training run.
+    """Records the steps of one training run.
 
-    An adapter tells `schedule` of each step and asks it for a look. It takes that look with
-    `run`, or with `start` and `stop` where the trainer only calls back.
+    An adapter calls `schedule.begin_step` and `schedule.due` for each step. It records a due step
+    with `run`, or with `start` and `stop` if the trainer only offers callbacks.
     """
 
     def __init__(
@@ -37,25 +37,25 @@ class StepLogger:
     ) -> None:
         self.schedule = Schedule(at)
         self._destinations = destinations
-        self._running: tuple[Session, Look] | None = None
+        self._running: tuple[Session, RecordingRequest] | None = None
         self._logged: list[Finding] = []
         self._has_reported = False
-        self._kept_most = ""
+        self._memory_summary = ""
         self._has_drawn_out_of_memory = False
         self._skipped = 0
-        self.last_look: Look | None = None  # that gave a graph
-        self.last_nan: Look | None = None  # whose graph was reported with a NaN
+        self.last_recorded: RecordingRequest | None = None  # the last that gave a graph
+        self.last_nan: RecordingRequest | None = None  # the last that was reported with a NaN
 
     def run(
         self,
         model: nn.Module,
         settings: Callable[[], Settings],
-        look: Look,
+        request: RecordingRequest,
         step: Callable[[], _T],
     ) -> _T:
-        """Call `step` exactly once. Make it a `functools.partial`, as a lambda would be drawn."""
+        """Record one call of `step`. Pass a `functools.partial`: a lambda would be drawn."""
         try:
-            self.start(model, settings, look, sys._getframe())
+            self.start(model, settings, request, sys._getframe())
             result = step()
             self.stop(None)
         except BaseException as error:
@@ -64,12 +64,16 @@ class StepLogger:
         return result
 
     def start(
-        self, model: nn.Module, settings: Callable[[], Settings], look: Look, frame: FrameType
+        self,
+        model: nn.Module,
+        settings: Callable[[], Settings],
+        request: RecordingRequest,
+        frame: FrameType,
     ) -> None:
         """Begin to record; `frame` is the code that runs the step."""
-        with warning_instead("record the graph"):
-            session = Session(model, dataclasses.replace(settings(), timing=look.timing))
-            self._running = session, look  # first, so that `stop` finds it after an interrupt
+        with warn_on_error("record the graph"):
+            session = Session(model, dataclasses.replace(settings(), timing=request.timing))
+            self._running = session, request  # first, so that `stop` finds it after an interrupt
             session.start(frame)
             return
         self._running = None
@@ -79,67 +83,72 @@ class StepLogger:
         """End the recording, if one is running, and report on it."""
         if self._running is None:
             return
-        session, look = self._running
+        session, request = self._running
         try:
             self._running = None
-            if error is None or isinstance(error, Exception):  # an interrupt gets no word
-                self._finish(session, look, error)
+            if error is None or isinstance(error, Exception):  # not after an interrupt
+                self._finish(session, request, error)
         finally:
             session.close()
 
-    def _finish(self, session: Session, look: Look, error: Exception | None) -> None:
-        with warning_instead("record the graph"):
+    def _finish(self, session: Session, request: RecordingRequest, error: Exception | None) -> None:
+        with warn_on_error("record the graph"):
             graph = session.stop(error)
-            graph.title = look.title
-            self._conclude(graph, look, error)
+            graph.title = request.title
+            self._conclude(graph, request, error)
             return
         self.schedule.give_up()
 
-    def explain(self, error: BaseException) -> None:
-        """If a step ran out of memory, say what filled it. Once for each recording is enough."""
-        if self._kept_most and is_out_of_memory(error):
-            logger.warning("update %d ran out of memory; %s", self.schedule.update, self._kept_most)
-            self._kept_most = ""
+    def explain_out_of_memory(self, error: BaseException) -> None:
+        """If `error` is out of memory, log what filled it, once per recording."""
+        if self._memory_summary and is_out_of_memory(error):
+            logger.warning(
+                "update %d ran out of memory; %s", self.schedule.update, self._memory_summary
+            )
+            self._memory_summary = ""
 
-    def _conclude(self, graph: GraphData, look: Look, error: BaseException | None) -> None:
-        self.last_look = look
+    def _conclude(
+        self, graph: GraphData, request: RecordingRequest, error: BaseException | None
+    ) -> None:
+        """Report the graph and mark the recording as done, unless the step must be retried."""
+        self.last_recorded = request
         model_ran = any(node.module is not None and node.inputs for node in graph.nodes)
         model_ran |= any(info.is_unseen for info in graph.modules.values())
-        if look.is_post_mortem:
-            if any(each.kind in _CAUSES for each in graph.findings):
-                self._report(graph, look)
+        if request.is_nan_rerun:
+            if any(each.kind in FATAL_KINDS for each in graph.findings):
+                self._report(graph, request)
         elif error is None and not model_ran and self._skipped < _MAX_SKIPPED:
-            self._skipped += 1  # the step passed over its batch, and the look stays due
+            self._skipped += 1  # the step skipped its batch, so the recording stays due
         elif error is not None and is_out_of_memory(error):
             # The trainer may go on, and the next batch may get a whole graph.
             if not self._has_drawn_out_of_memory:
                 self._has_drawn_out_of_memory = True
-                tag = f"out_of_memory_{look.update}"
-                self._report(graph, look._replace(tag=tag, is_default=False))
+                tag = f"out_of_memory_{request.update}"
+                self._report(graph, request._replace(tag=tag, is_run_graph=False))
         else:
             self.schedule.done()
-            self._report(graph, look)
-            self._kept_most = kept_most(graph)
+            self._report(graph, request)
+            self._memory_summary = memory_summary(graph)
 
-    def _report(self, graph: GraphData, look: Look) -> None:
-        is_named = self._has_reported  # the first graph's findings need no telling apart
-        news = [each for each in graph.findings if not self._was_logged(each, look)]
-        if look.is_post_mortem:  # the rest would only be the NaN's consequences
-            news = [each for each in news if each.kind in _CAUSES]
-        if look.is_post_mortem or any(each.kind == _NAN for each in graph.findings):
-            look = look if look.tag else look._replace(tag=f"nan_{look.update}")
-            self.last_nan, is_named = look, True
-        log_findings(news, f"{look.title}: " if is_named else "")
-        self._logged += news
+    def _report(self, graph: GraphData, request: RecordingRequest) -> None:
+        needs_prefix = self._has_reported  # to tell the findings of several graphs apart
+        new = [each for each in graph.findings if not self._was_logged(each, request)]
+        if request.is_nan_rerun:  # the rest would only be the NaN's consequences
+            new = [each for each in new if each.kind in FATAL_KINDS]
+        if request.is_nan_rerun or any(each.kind == _NAN for each in graph.findings):
+            request = request if request.tag else request._replace(tag=f"nan_{request.update}")
+            self.last_nan, needs_prefix = request, True
+        log_findings(new, f"{request.title}: " if needs_prefix else "")
+        self._logged += new
         self._has_reported = True
         for destination in self._destinations:
-            with warning_instead(f"write the graph {destination.place}"):
-                destination.write(graph, look)
+            with warn_on_error(f"write the graph {destination.place}"):
+                destination.write(graph, request)
 
-    def _was_logged(self, finding: Finding, look: Look) -> bool:
-        if finding.kind == _NAN and self.last_nan and look.update == self.last_nan.update:
+    def _was_logged(self, finding: Finding, request: RecordingRequest) -> bool:
+        if finding.kind == _NAN and self.last_nan and request.update == self.last_nan.update:
             return True
-        # The wording may hold numbers, and LayerDrop changes which layer is named first.
+        # Not by message: it may hold numbers, and LayerDrop changes which layer is named first.
         return any(
             (old.kind, old.op, old.source) == (finding.kind, finding.op, finding.source)
             and (old.module == finding.module or not {*old.affected}.isdisjoint(finding.affected))

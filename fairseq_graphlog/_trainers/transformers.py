@@ -1,6 +1,6 @@
-"""What transformers' `Trainer` knows of a step, and where it logs.
+"""The adapter for transformers' `Trainer`.
 
-Its callbacks see neither the batch nor an exception, so `training_step` is shadowed instead.
+Its callbacks see neither the batch nor an exception, so `training_step` is wrapped instead.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import warning_instead
-from .optimizers import trusted_optimizers
+from .guarded import warn_on_error
+from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
 
 __all__ = ["TrainHook", "TrainerCallback", "hook_for_caller"]
 
 
 def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
-    """Return a hook for the trainer that is calling back, which does not say who it is."""
-    with warning_instead("record the graph"):
+    """Return a hook for the `Trainer` on the call stack, since callbacks are not given it."""
+    with warn_on_error("record the graph"):
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if isinstance(trainer := local_variables(frame).get("self"), Trainer):
                 return TrainHook(trainer, StepLogger(_destinations(trainer), at))
@@ -41,8 +41,8 @@ def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
     return None
 
 
-class _Shadow:
-    """Lies in front of a trainer's `training_step`. Once its step has ended, it only passes on."""
+class _StepWrapper:
+    """Wraps a trainer's `training_step`. With `around` set to None, it just calls the original."""
 
     def __init__(self, trainer: Any, around: Callable[..., Any]) -> None:
         self.original = trainer.training_step
@@ -56,25 +56,27 @@ class _Shadow:
 
 
 class TrainHook:
-    """Stands in for `training_step` from the beginning of a step to its end."""
+    """Wraps `training_step` from the beginning of a step to its end."""
 
     def __init__(self, trainer: Any, steps: StepLogger) -> None:
         self._trainer, self._steps = trainer, steps
-        self._shadow: _Shadow | None = None
+        self._wrapper: _StepWrapper | None = None
 
     def begin_step(self, update: int) -> None:
         self.end_step()
         self._steps.schedule.begin_step(update)
-        self._shadow = _Shadow(self._trainer, self._training_step)
-        self._trainer.training_step = self._shadow
+        self._wrapper = _StepWrapper(self._trainer, self._training_step)
+        self._trainer.training_step = self._wrapper
 
     def end_step(self) -> None:
-        if self._shadow is not None:
-            self._shadow.around = None
-            self._shadow = None
+        if self._wrapper is not None:
+            self._wrapper.around = None
+            self._wrapper = None
         # Callbacks end in the order in which they began, so the last to end removes them all.
         attributes = vars(self._trainer)
-        while isinstance(top := attributes.get("training_step"), _Shadow) and top.around is None:
+        while (
+            isinstance(top := attributes.get("training_step"), _StepWrapper) and top.around is None
+        ):
             if top.was_attribute:
                 attributes["training_step"] = top.original
             else:
@@ -83,25 +85,25 @@ class TrainHook:
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = functools.partial(original, *args, **kwargs)
         try:
-            look = self._steps.schedule.due()
-            if look is None:
+            request = self._steps.schedule.due()
+            if request is None:
                 return step()
             settings = functools.partial(self._settings, step)
-            return self._steps.run(self._trainer.model, settings, look, step)
+            return self._steps.run(self._trainer.model, settings, request, step)
         except BaseException as error:
-            self.end_step()  # no callback will come
-            self._steps.explain(error)
+            self.end_step()  # the trainer won't call on_step_end
+            self._steps.explain_out_of_memory(error)
             raise
 
     def _settings(self, step: functools.partial[Any]) -> Settings:
         trainer = self._trainer
         batch = step.args[1] if step.args[1:] else step.keywords["inputs"]
-        # Now, since the loss may take the labels out.
+        # Collect them now, since compute_loss may pop the labels.
         inputs = find_tensors(dict(batch) if isinstance(batch, Mapping) else {"batch": batch})
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         optimizers = () if is_sharded else [trainer.optimizer]
         return Settings(
-            inputs=lambda: inputs, optimizers=trusted_optimizers(optimizers, trainer.model)
+            inputs=lambda: inputs, optimizers=checkable_optimizers(optimizers, trainer.model)
         )
 
 

@@ -155,7 +155,7 @@ def test_a_finished_job_on_many_devices_is_resumed_on_one_and_left_as_it_was(fai
         env={"WANDB_MODE": "offline", "WANDB_DIR": str(job)},
     ).succeeded()
     assert "(update 2 and 3, cpu)" in run.log
-    assert "Not checked: what happens between the 8 devices" in run.log
+    assert "Not checked: communication between the 8 devices" in run.log
     assert "\nChecked: padding leak" in run.log
     assert contents(job) == before
 

@@ -77,7 +77,7 @@ def test_a_published_checkpoint_gets_a_made_up_batch(fairseq, stack, name):
     before = {path: path.read_bytes() for path in checkpoint.parent.rglob("*.*")}
     run = draw(fairseq, checkpoint)
     assert_whole(run, trained(fairseq, name)[0])
-    assert "on a made-up batch" in run.log
+    assert "on a synthetic batch" in run.log
     assert {path: path.read_bytes() for path in checkpoint.parent.rglob("*.*")} == before
 
 
@@ -206,9 +206,12 @@ def test_bad_input_gets_one_line(fairseq, tmp_path):
         ([tmp_path], "is a folder"),
         ([cut], "is damaged"),
         ([text], "is damaged"),
-        ([published(fairseq, "lstm", "weights only")], "no checkpoint .* a bare state dict"),
+        (
+            [published(fairseq, "lstm", "weights only")],
+            "not a fairseq checkpoint .* a bare state dict",
+        ),
         ([published(fairseq, "lstm", "weights under a key")], "a bare state dict"),
-        ([published(fairseq, "lstm", "one tensor")], "no checkpoint .* only a Tensor"),
+        ([published(fairseq, "lstm", "one tensor")], "not a fairseq checkpoint .* only a Tensor"),
         ([alone], r"dict\.de\.txt.* put its dictionaries beside it, or pass .*--data"),
         ([alone, "-o", tmp_path / "link.json"], "is the checkpoint itself"),
         ([checkpoint, "--data", tmp_path / "nowhere"], "there is no folder"),
@@ -226,4 +229,4 @@ def test_a_task_whose_batch_cannot_be_made_up_asks_for_data(fairseq):
         (fairseq.data / "speech/config.yaml").read_text()
     )
     line = only_line(draw(fairseq, checkpoint))
-    assert re.search("cannot make up a batch .* text_to_speech, pass its data as --data DIR", line)
+    assert re.search("a synthetic batch .* text_to_speech, pass its data as --data DIR", line)

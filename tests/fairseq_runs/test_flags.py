@@ -147,7 +147,7 @@ def test_log_graph_at_records_each_step_under_a_tag(fairseq, text):
 def test_a_bad_log_graph_at_is_refused_before_training(fairseq, text):
     run = fairseq.train("transformer", *PLUGIN, f"--log-graph-at={text}")
     assert run.status != 0
-    assert "takes numbers of updates from 0 up" in run.log
+    assert "takes update numbers of 0 or more" in run.log
     assert "Traceback" not in run.log
     assert "weights" not in run.facts
 

@@ -11,7 +11,7 @@ from tests.support.events import run_graphs
 from tests.support.runs import CHECKOUT, PLUGIN, command
 
 pytestmark = pytest.mark.every_fairseq
-WARNING = "--log-graph can log no graph"
+WARNING = "--log-graph cannot log a graph"
 LIBRARY = """
 import torch
 model = torch.nn.Linear(2, 2)

@@ -124,7 +124,7 @@ def test_at_names_the_steps(lightning, tmp_path):
 
 @pytest.mark.parametrize("at", [-1, [0, 1.5], "10,000", True, "ten"])
 def test_a_bad_at_is_refused_at_once(lightning, at):
-    with pytest.raises(ValueError, match="at takes numbers of updates from 0 up"):
+    with pytest.raises(ValueError, match="at takes update numbers of 0 or more"):
         importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at)
 
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import fairseq_graphlog
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture import op_writer, settings
-from fairseq_graphlog._trainers.schedule import Look
+from fairseq_graphlog._trainers.schedule import RecordingRequest
 from fairseq_graphlog._trainers.step_logger import StepLogger
 from tests.library.test_same_bits import Passive
 from tests.support.events import drawn
@@ -111,7 +111,9 @@ def interrupted(run, nth):
 
 
 def logged_step(model, x):
-    StepLogger([]).run(model, settings.Settings, Look(0, ""), lambda: model(x).sum().backward())
+    StepLogger([]).run(
+        model, settings.Settings, RecordingRequest(0, ""), lambda: model(x).sum().backward()
+    )
 
 
 @pytest.mark.parametrize("watch", [step, trace, logged_step])
@@ -159,7 +161,10 @@ def test_a_batch_that_cannot_be_read_leaves_nothing_behind(caplog):
     model = nn.Linear(4, 4)
     before = attachments(model)
     broken = settings.Settings(inputs=lambda: 1 / 0)
-    assert StepLogger([]).run(model, lambda: broken, Look(0, ""), lambda: "result") == "result"
+    assert (
+        StepLogger([]).run(model, lambda: broken, RecordingRequest(0, ""), lambda: "result")
+        == "result"
+    )
     assert attachments(model) == before
     assert "ZeroDivisionError" in caplog.text
 

@@ -1,1 +1,1 @@
-"""Everything that knows fairseq."""
+"""The fairseq plugin, and the parts of `check` and `draw` that use fairseq."""

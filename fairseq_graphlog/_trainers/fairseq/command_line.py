@@ -1,4 +1,4 @@
-"""Reads the training command that `fairseq-graphlog check` is put in front of."""
+"""Parses the training command that is given to `fairseq-graphlog check`."""
 
 from __future__ import annotations
 
@@ -46,20 +46,21 @@ def read_command(words: list[str]) -> Command:
 
 
 def as_one_hydra_job(arguments: list[str]) -> list[str]:
-    """Run one job here, never through a launcher, and keep the last job's saved config."""
+    """Return arguments for one local job that does not overwrite the last job's saved config."""
     from hydra.conf import HydraConf
 
-    ours = ["hydra.output_subdir=null", *["hydra.mode=RUN"] * hasattr(HydraConf, "mode")]
+    ours = ["hydra.output_subdir=null"]
+    if hasattr(HydraConf, "mode"):
+        ours.append("hydra.mode=RUN")
     replaced_keys = tuple(f"{each.partition('=')[0]}=" for each in ours)
     words = [x for x in arguments if x not in _MULTIRUN and not x.startswith(replaced_keys)]
-    # Hydra's parser wants all overrides in one row.
-    is_override = ("=" in word and not word.startswith("-") for word in words)
-    first = next((position for position, it_is in enumerate(is_override) if it_is), len(words))
+    # Hydra's parser needs all overrides next to each other.
+    first = next((i for i, x in enumerate(words) if "=" in x and not x.startswith("-")), len(words))
     return [*words[:first], *ours, *words[first:]]
 
 
 def _program_name(word: str) -> str:
-    """Return a program's name without its folder, and a script's as that of its module."""
+    """Return `fairseq-train` for `bin/fairseq-train`, and `a.b` for the script `a/b.py`."""
     path = PurePath(word)
     if "=" in word:
         return ""

@@ -1,7 +1,7 @@
 """What differs between the versions of fairseq, from 0.10.2 on.
 
-Snapshots all call themselves 1.0.0a0, and forks keep their origin's number, so each function asks
-what the installed fairseq has. This file imports on any fairseq, also on one that is too old.
+Snapshots all call themselves 1.0.0a0 and forks keep their origin's number, so this tests for
+features, not versions. It can be imported with any fairseq, even one that is too old.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..._data.errors import InputError
-from ..guarded import replaced
+from ..guarded import replaced, wrap
 
 # What the hooks wrap or call outside their guards. fairseq 0.9 has neither of the first two.
 _REQUIRED = (
@@ -29,9 +29,9 @@ _REQUIRED = (
     "trainer:Trainer._log_oom",
     "tasks:FairseqTask.train_step",
 )
-_TOO_OLD = "and fairseq_graphlog needs a fairseq that is like 0.10.2 or later"
-# The rate at which training ends had the first name until December 2020.
-NEVER_STOP_FOR_RATE = {"min_lr": -1.0, "stop_min_lr": -1.0}
+_TOO_OLD = "and fairseq_graphlog needs fairseq 0.10.2 or later"
+# The learning rate at which training stops was called min_lr until December 2020.
+NO_MINIMUM_LR = {"min_lr": -1.0, "stop_min_lr": -1.0}
 
 
 def require_support() -> None:
@@ -52,13 +52,13 @@ def find(path: str) -> Any:
 
 
 def is_imported_by_alias() -> bool:
-    """In October 2020, a --user-dir was imported through a link that is gone a moment later."""
+    """Tell if fairseq imported us through a temporary symlink, as it did in October 2020."""
     return __name__.startswith("fairseq_user_dir_")
 
 
 def import_by_own_name() -> None:
     package = Path(__file__).resolve().parents[2]
-    sys.path.append(str(package.parent))  # it stays, for spawned ranks
+    sys.path.append(str(package.parent))  # spawned ranks need it too
     importlib.import_module(package.name)
 
 
@@ -123,7 +123,7 @@ def load_model(path: str, state: Mapping[str, Any], cfg: Any) -> tuple[Any, Any,
 
 
 def _task_with_labels(args: argparse.Namespace) -> Any:
-    """In 0.10, the task of wav2vec reads the dictionary that its model needs only with the data."""
+    """Set up the task. In 0.10, wav2vec's would load its label dictionary only with the data."""
     from fairseq import data, tasks
 
     task = tasks.setup_task(args)
@@ -145,12 +145,12 @@ def entry_point(is_hydra: bool) -> Any:
 
 
 def is_sharded(trainer: Any) -> bool:
-    """`Trainer.is_fsdp` came months after the backend."""
+    """Tell if the trainer uses FSDP. Early versions of it have no `Trainer.is_fsdp`."""
     return bool(setting(config_of(trainer), "distributed_training.ddp_backend") == "fully_sharded")
 
 
 def prepared_batch(result: Any) -> Any:
-    """Since 2021, `Trainer._prepare_sample` returns the batch with whether it is a dummy."""
+    """Unpack the result of `Trainer._prepare_sample`, since 2021 a pair (batch, is_dummy)."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], bool)
     return result[0] if is_pair else result
 
@@ -164,14 +164,11 @@ def add_common_options(fields: Sequence[Field[Any]]) -> None:
 
 
 def _add_to_parsers(fields: Sequence[Field[Any]]) -> None:
-    # `get_parser` is running already when it imports a --user-dir. This is called right after it,
-    # by each command that runs a model.
+    # It is too late to wrap `get_parser`, which is what imports a --user-dir. Each command that
+    # runs a model calls `add_dataset_args` right after it.
     from fairseq import options
 
-    original = options.add_dataset_args
-
-    @functools.wraps(original)
-    def add_dataset_args(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+    def add_dataset_args(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
         for field in fields:
             flag = "--" + field.name.replace("_", "-")
             action = "store_true" if field.type is bool else "store"
@@ -179,7 +176,7 @@ def _add_to_parsers(fields: Sequence[Field[Any]]) -> None:
                 parser.add_argument(flag, action=action, help=field.metadata["help"])
         return original(parser, *args, **kwargs)
 
-    options.add_dataset_args = add_dataset_args
+    wrap(options, "add_dataset_args", add_dataset_args)
 
 
 def _add_to_common_config(fields: Sequence[Field[Any]]) -> None:

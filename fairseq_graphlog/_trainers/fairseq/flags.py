@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..steps import parse_steps
 from . import compat
@@ -16,23 +16,17 @@ class _Flags:
     log_graph: bool = dataclasses.field(
         default=False,
         init=False,
-        metadata={"help": "log the model's graph to TensorBoard from the first and tenth step"},
+        metadata={"help": "log the graph of the first and the tenth step to TensorBoard"},
     )
     # Not a list: fairseq would pass the text to eval().
     log_graph_at: Any = dataclasses.field(
         default=None,
         init=False,
         metadata={
-            "help": "log the graph of the steps that begin after these many updates, "
-            "as in 0,10000; implies --log-graph"
+            "help": "log the graph of the steps that begin after this many updates, "
+            "such as 0,10000; implies --log-graph"
         },
     )
-
-
-class Request(NamedTuple):
-    """What the flags ask for."""
-
-    updates: frozenset[int]  # empty for this process's first step and a warm one
 
 
 def add_flags() -> None:
@@ -43,8 +37,8 @@ def add_flags() -> None:
     compat.add_common_options(fields)
 
 
-def read_request(cfg: Any) -> Request | None:
-    """Return what the flags ask for, or None if they are off. Raises ValueError for a bad one."""
+def requested_updates(cfg: Any) -> frozenset[int] | None:
+    """Return None if the flags are off, else the named updates: none for plain `--log-graph`."""
     at = compat.setting(cfg, "common.log_graph_at")
     updates = parse_steps(at, "--log-graph-at (common.log_graph_at)")
-    return Request(updates) if updates or compat.setting(cfg, "common.log_graph") else None
+    return updates if updates or compat.setting(cfg, "common.log_graph") else None

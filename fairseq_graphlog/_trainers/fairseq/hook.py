@@ -1,4 +1,4 @@
-"""The train hook: it hands calls of `task.train_step` to the step logger."""
+"""The hook on fairseq's trainer, which hands calls of `task.train_step` to the step logger."""
 
 from __future__ import annotations
 
@@ -12,30 +12,29 @@ from fairseq import trainer as trainer_module
 
 from ..._log import logger
 from ..guarded import replaced
-from ..schedule import Look
+from ..schedule import RecordingRequest
 from ..step_logger import StepLogger
 from . import compat
-from .flags import Request
 from .settings import step_settings
 from .writer import training_destinations
 
 _IGNORE_GRAD_POSITION = 5  # in train_step(sample, model, criterion, optimizer, update_num, ...)
 
 
-def hook_for(trainer: Any, request: Request) -> TrainHook | None:
+def hook_for(trainer: Any, updates: frozenset[int]) -> TrainHook | None:
     cfg = compat.config_of(trainer)
     is_on_tpu = compat.setting(cfg, "common.tpu")
     if is_on_tpu or compat.setting(cfg, "distributed_training.pipeline_model_parallel"):
         setup = "on a TPU" if is_on_tpu else "under pipeline parallelism"
-        logger.warning("no graph is logged: a step cannot be watched safely %s", setup)
+        logger.warning("no graph is logged: a step cannot be recorded safely %s", setup)
         return None
     if distributed_utils.is_master(compat.group(cfg, "distributed_training")):
-        return TrainHook(StepLogger(training_destinations(cfg), request.updates), is_master=True)
+        return TrainHook(StepLogger(training_destinations(cfg), updates), is_master=True)
     return TrainHook(StepLogger([]), is_master=False)
 
 
 class TrainHook:
-    """One for each trainer. It holds no reference to it."""
+    """Records one trainer's steps. It holds no reference to the trainer, so that can be freed."""
 
     def __init__(self, steps: StepLogger, is_master: bool) -> None:
         self._steps = steps
@@ -46,6 +45,7 @@ class TrainHook:
 
     @contextlib.contextmanager
     def around_step(self, trainer: Any, micro_batches: int = 1) -> Iterator[None]:
+        """Patch the trainer for one call of `Trainer.train_step`."""
         if self._is_in_step:  # under --amp, the step calls itself to try its batch again
             yield
             return
@@ -59,40 +59,41 @@ class TrainHook:
             log_oom = functools.partial(self._log_oom, trainer._log_oom)
             changes.enter_context(replaced(trainer, "_log_oom", log_oom))
             self._steps.schedule.begin_step(trainer.get_num_updates())
-            if self._is_master and (look := self._steps.schedule.due()):
-                self._record_first_real_batch(trainer, look, changes)
+            if self._is_master and (request := self._steps.schedule.due()):
+                self._record_first_real_batch(trainer, request, changes)
             yield
 
     def _log_oom(self, original: Callable[..., None], error: Exception) -> None:
         original(error)
-        self._steps.explain(error)
+        self._steps.explain_out_of_memory(error)
 
     def _record_first_real_batch(
-        self, trainer: Any, look: Look, changes: contextlib.ExitStack
+        self, trainer: Any, request: RecordingRequest, changes: contextlib.ExitStack
     ) -> None:
         original = trainer.task.train_step
-        shadow = changes.enter_context(contextlib.ExitStack())
+        patch = changes.enter_context(contextlib.ExitStack())
 
         def train_step(*args: Any, **kwargs: Any) -> Any:
-            if is_dummy(args, kwargs):
+            if _is_dummy(args, kwargs):
                 return original(*args, **kwargs)
-            shadow.close()
-            return self._run(trainer, look, functools.partial(original, *args, **kwargs))
+            patch.close()
+            return self._run(trainer, request, functools.partial(original, *args, **kwargs))
 
-        shadow.enter_context(replaced(trainer.task, "train_step", train_step))
+        patch.enter_context(replaced(trainer.task, "train_step", train_step))
 
-    def _run(self, trainer: Any, look: Look, step: functools.partial[Any]) -> Any:
+    def _run(self, trainer: Any, request: RecordingRequest, step: functools.partial[Any]) -> Any:
         def settings() -> Any:
             sample = step.args[0] if step.args else step.keywords["sample"]
-            return step_settings(trainer, sample, overflow_is_fatal=look.is_post_mortem)
+            return step_settings(trainer, sample, overflow_is_fatal=request.is_nan_rerun)
 
-        return self._steps.run(trainer.get_model(), settings, look, step)
+        return self._steps.run(trainer.get_model(), settings, request, step)
 
     @contextlib.contextmanager
     def _nan_detector(
         self, trainer: Any, make_detector: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Iterator[Any]:
-        # Under --amp, each retry that the error passes on its way out runs the batch again.
+        """Replace fairseq's `NanDetector` with one that also records the rerun."""
+        # Under --amp the error passes through each nested retry, and each reruns the batch.
         is_new = not self._fatal_error_was_seen and not _only_ranks_disagree(trainer)
         self._fatal_error_was_seen = True
         with make_detector(*args, **kwargs) as detector:
@@ -101,44 +102,44 @@ class TrainHook:
             for module, hook in zip(trainer.get_model().modules(), getattr(detector, "bhooks", ())):
                 if next(module.children(), None) is not None:
                     hook.remove()
-            with self._post_mortem(trainer) if is_new else contextlib.nullcontext():
+            with self._recording_rerun(trainer) if is_new else contextlib.nullcontext():
                 yield detector
 
     @contextlib.contextmanager
-    def _post_mortem(self, trainer: Any) -> Iterator[None]:
+    def _recording_rerun(self, trainer: Any) -> Iterator[None]:
         """Record each micro-batch of the rerun, until one shows the cause."""
         steps, original = self._steps, trainer.task.train_step
-        look = steps.schedule.look(f"nan_{steps.schedule.update}")._replace(is_post_mortem=True)
+        request = steps.schedule.request(f"nan_{steps.schedule.update}")._replace(is_nan_rerun=True)
         reruns = 0
 
         def train_step(*args: Any, **kwargs: Any) -> Any:
             nonlocal reruns
             reruns += 1
-            if steps.last_nan and steps.last_nan.tag == look.tag:
+            if steps.last_nan and steps.last_nan.tag == request.tag:
                 return original(*args, **kwargs)
-            return self._run(trainer, look, functools.partial(original, *args, **kwargs))
+            return self._run(trainer, request, functools.partial(original, *args, **kwargs))
 
         with replaced(trainer.task, "train_step", train_step):
             yield
-        is_explained = steps.last_nan and steps.last_nan.update == look.update
-        if steps.last_look == look and not is_explained:
+        is_explained = steps.last_nan and steps.last_nan.update == request.update
+        if steps.last_recorded == request and not is_explained:
             reason = "it may depend on random numbers, or come from another rank"
             if reruns < self._micro_batches:
                 reason = f"this fairseq reruns only the last of {self._micro_batches} micro-batches"
             logger.warning(
                 "update %d: the NaN or infinity did not recur when this rank ran the batch "
                 "again; %s",
-                look.update,
+                request.update,
                 reason,
             )
 
 
-def is_dummy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_dummy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("ignore_grad", any(args[_IGNORE_GRAD_POSITION:][:1])))
 
 
 def _only_ranks_disagree(trainer: Any) -> bool:
-    """fairseq raises the same error for unequal norms as for a NaN on any rank."""
+    """Tell unequal gradient norms from a NaN on some rank: fairseq raises the same for both."""
     norms = getattr(trainer, "_grad_norm_buf", None)
     is_about_ranks = "inconsistent between workers" in str(sys.exc_info()[1])
     return is_about_ranks and norms is not None and bool(norms.isfinite().all())

@@ -1,37 +1,141 @@
-"""Notices that one of fairseq's commands is about to run a checkpoint with `--log-graph`."""
+"""Logs the first batch of fairseq-generate, -interactive, -validate and -eval-lm."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any, Callable, Iterator, List, Mapping, Tuple
 
-from fairseq import utils
+from fairseq import checkpoint_utils, distributed_utils
+from fairseq.sequence_scorer import SequenceScorer
+from torch import Tensor, nn
 
-from ..guarded import warning_instead
+from ..._capture.containers import find_tensors
+from ..._capture.scopes.models import Models
+from ..._capture.settings import Settings
+from ..._log import logger
+from ..destinations import TensorBoardRun
+from ..guarded import warn_on_error
+from ..schedule import RecordingRequest
+from ..step_logger import StepLogger
 from . import compat
-from .flags import read_request
+from .losses import collect_losses
+from .mixin import named_inputs
+from .writer import logdir_of
+
+_Outputs = List[Tuple[Tuple[str, ...], Tensor]]
+
+_SEARCH_ARGUMENTS = ("generator", "models", "sample")
+_LOG_FORMAT = ("%(asctime)s | %(levelname)s | %(name)s | %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
-def install() -> None:
-    """Each of them begins by importing the user's code; not all go through `call_main`."""
-    original = utils.import_user_module
+class FirstBatch:
+    """Wraps the calls that may run a batch, records the first that does, and unwraps them."""
 
-    @functools.wraps(original)
-    def import_user_module(args: Any) -> None:
-        original(args)
-        cfg = compat.whole_config(args)
-        if _is_wanted(cfg):
-            with warning_instead("record the graph"):
-                from .first_batch import FirstBatch  # with the flag off, no recorder is loaded
+    def __init__(self, cfg: Any) -> None:
+        self._cfg = cfg
+        self._hooks = contextlib.ExitStack()
+        self._task: Any = None
+        self._result: Any = None
 
-                FirstBatch(cfg).lie_in_wait()
+    def install_hooks(self) -> None:
+        if distributed_utils.is_master(compat.group(self._cfg, "distributed_training")):
+            self._wrap(checkpoint_utils, "load_model_ensemble_and_task", self._load)
 
-    utils.import_user_module = import_user_module
+    def _wrap(self, owner: Any, name: str, method: Callable[..., Any], *names: str) -> None:
+        """Route calls to `method(call, *names)`; `names` are those of the positional arguments."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return method(functools.partial(original, *args, **kwargs), *names)
+
+        if name in vars(owner):
+            self._hooks.callback(setattr, owner, name, original)
+        else:
+            self._hooks.callback(delattr, owner, name)
+        setattr(owner, name, call)
+
+    def _load(self, load: functools.partial[Any]) -> Any:
+        self._hooks.close()  # a model may load others, and so may --lm-path
+        loaded = load()
+        with warn_on_error("record the graph"):
+            self._task = loaded[2]
+            self._wrap(self._task, "inference_step", self._run, *_SEARCH_ARGUMENTS)
+            self._wrap(self._task, "valid_step", self._run, "sample", "model", "criterion")
+            self._wrap(SequenceScorer, "generate", self._run, *_SEARCH_ARGUMENTS)
+        return loaded
+
+    def _run(self, step: functools.partial[Any], *names: str) -> Any:
+        given = {**dict(zip(names, step.args)), **step.keywords}
+        if "sample" in given and not given["sample"]:  # an empty batch that pads a shard
+            return step()
+        self._hooks.close()
+        with _logging_to_stderr(), collect_losses(given.get("criterion")) as losses:
+            steps = None
+            with warn_on_error("record the graph"):
+                steps = self._start(given, losses)
+            if steps is None:
+                return step()
+            try:
+                self._result = step()
+            except BaseException as error:
+                steps.stop(error)
+                raise
+            steps.stop(None)
+        result, self._result = self._result, None
+        return result
+
+    def _start(self, given: Mapping[str, Any], losses: _Outputs) -> StepLogger:
+        frame = sys._getframe(1)
+        command = Path(sys._getframe(3).f_code.co_filename).stem  # the caller of the wrapper
+        logdir = logdir_of(self._cfg, expand_home=True)
+        steps = StepLogger([TensorBoardRun(os.path.join(logdir, command), logdir)])
+        criterion = given.get("criterion")
+        extras = {name: given.get(name) for name in ("prefix_tokens", "constraints")}
+        settings = Settings(
+            inputs=lambda: [*named_inputs(self._task, given["sample"]), *find_tensors(extras)],
+            outputs=lambda: losses or _outputs(self._result, is_loss=criterion is not None),
+            companions={} if criterion is None else {"criterion": criterion},
+        )
+        steps.start(
+            _model(given), lambda: settings, RecordingRequest(0, f"{command}, first batch"), frame
+        )
+        return steps
 
 
-def _is_wanted(cfg: Any) -> bool:
+def _model(given: Mapping[str, Any]) -> nn.Module:
+    """Return the model, or one container for an ensemble and its language model."""
+    ensemble = given.get("models") or [given["model"]]
+    members = {f"model{number}": each for number, each in enumerate(ensemble, 1)}
+    if len(members) == 1:
+        members = {"model": ensemble[0]}
+    if (language_model := getattr(given.get("generator"), "lm_model", None)) is not None:
+        members["lm_model"] = language_model
+    return Models(members) if len(members) > 1 else ensemble[0]
+
+
+def _outputs(result: Any, is_loss: bool) -> _Outputs:
+    """Name the result's tensors without their indices, such as `hypotheses/tokens`."""
+    if is_loss:
+        return find_tensors({"loss": result[0]})
+    found = find_tensors({"hypotheses": result})
+    return [(tuple(part for part in path if not part.isdigit()), each) for path, each in found]
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Log to stderr, since fairseq logs to the stream or file that holds the results."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter(*_LOG_FORMAT))
+    propagates, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
     try:
-        request = read_request(cfg)
-    except ValueError as error:
-        raise SystemExit(f"error: {error}") from None
-    return request is not None and bool(compat.setting(cfg, "common_eval.path"))
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagates

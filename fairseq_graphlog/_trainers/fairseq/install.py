@@ -1,4 +1,4 @@
-"""Puts the flags and the train hook into fairseq. With the flags off, they do nothing."""
+"""Adds the flags and hooks to fairseq. With the flags off, the hooks do nothing."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from fairseq import utils
 
-from ..._log import logger
-from . import arrival, compat, inference
-from .flags import add_flags, read_request
+from ..guarded import warn_on_error, wrap
+from . import autoinstall, compat
+from .flags import add_flags, requested_updates
 
 if TYPE_CHECKING:
     from .hook import TrainHook
@@ -22,48 +22,53 @@ _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictio
 
 
 def hook_fairseq() -> None:
-    """Call this through `arrival.install`, which does it once and turns an error into a warning."""
-    # These two come first, so that the same command line also starts a job that we can't watch.
+    """Patch fairseq. Use `autoinstall.install`, which calls this once and only warns on errors."""
+    # These two come first, so that an unsupported fairseq still accepts the command line.
     add_flags()
-    _wrap(utils, "import_user_module", _import_user_module)
+    wrap(utils, "import_user_module", _import_user_module)
     compat.require_support()
     from fairseq import distributed_utils
     from fairseq.trainer import Trainer
 
-    _wrap(distributed_utils, "call_main", _call_main)
-    _wrap(Trainer, "train_step", _train_step)
-    inference.install()
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+    wrap(distributed_utils, "call_main", _call_main)
+    wrap(Trainer, "train_step", _train_step)
+    # Each inference command begins by importing the user's code; not all use `call_main`.
+    wrap(utils, "import_user_module", _hook_inference)
 
 
 def _import_user_module(original: Callable[[Any], None], args: Any) -> None:
-    # fairseq would find this package imported under another path, and call that a clash.
+    # fairseq would find this package imported under another path, and report a name clash.
     user_dir = getattr(args, "user_dir", None)
     if user_dir is None or os.path.basename(os.path.normpath(user_dir)) != _PACKAGE:
         original(args)
 
 
-def _call_main(original: Callable[..., Any], cfg: Any, main: Any, *args: Any, **kwargs: Any) -> Any:
+def _hook_inference(original: Callable[[Any], None], args: Any) -> None:
+    original(args)
+    cfg = compat.whole_config(args)
+    if _is_flag_on(cfg) and compat.setting(cfg, "common_eval.path"):
+        with warn_on_error("record the graph"):
+            from .inference import FirstBatch  # a run with the flag off never loads the recorder
+
+            FirstBatch(cfg).install_hooks()
+
+
+def _is_flag_on(cfg: Any) -> bool:
+    """Tell if logging is on. Exit on a bad `--log-graph-at`, before any work is done."""
     try:
-        request = read_request(cfg)
+        return requested_updates(cfg) is not None
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
-    main = main if request is None else functools.partial(_main, main)
+
+
+def _call_main(original: Callable[..., Any], cfg: Any, main: Any, *args: Any, **kwargs: Any) -> Any:
+    main = functools.partial(_main, main) if _is_flag_on(cfg) else main
     return original(cfg, main, *args, **kwargs)
 
 
 def _main(main: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Bring the hook along to a spawned rank, which is a new process."""
-    arrival.install()
+    """Install the plugin and run `main`, since a spawned rank is a new process."""
+    autoinstall.install()
     return main(*args, **kwargs)
 
 
@@ -79,13 +84,9 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
 
 
 def _hook_for(trainer: Any) -> TrainHook | None:
-    try:
-        request = read_request(compat.config_of(trainer))
-        if request is None:
-            return None
-        from .hook import hook_for  # a run with the flag off never loads the recorder
+    with warn_on_error("record the graph"):
+        if (updates := requested_updates(compat.config_of(trainer))) is not None:
+            from .hook import hook_for  # a run with the flag off never loads the recorder
 
-        return hook_for(trainer, request)
-    except Exception as fault:  # noqa: BLE001 - training goes on whatever it was
-        logger.warning("no graph is logged (%s: %s)", type(fault).__name__, fault)
-        return None
+            return hook_for(trainer, updates)
+    return None

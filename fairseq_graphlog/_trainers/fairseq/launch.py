@@ -19,7 +19,7 @@ from fairseq_cli import train  # type: ignore[import-not-found]
 from ..._data.errors import InputError
 from ..guarded import replaced
 from . import compat
-from .arrival import install
+from .autoinstall import install
 from .command_line import Command, as_one_hydra_job, read_command
 from .dry_run import Verdict, dry_run
 from .one_rank import one_rank_group
@@ -28,7 +28,7 @@ from .one_rank import one_rank_group
 _OVERRIDES: dict[str, dict[str, Any]] = {
     "common": {"log_file": None, "log_graph": False, "log_graph_at": None},
     "checkpoint": {"no_save": True, "write_checkpoints_asynchronously": False},
-    "optimization": {"max_epoch": 0, **compat.NEVER_STOP_FOR_RATE, "use_bmuf": False},
+    "optimization": {"max_epoch": 0, **compat.NO_MINIMUM_LR, "use_bmuf": False},
     "distributed_training": {
         "distributed_world_size": 1,
         "distributed_rank": 0,
@@ -38,10 +38,16 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
         "cpu_offload": False,
     },
 }
+# These would open log files: hydra's own, the job's, and the job's again for fairseq.
+_LOG_SETUP = (
+    ("hydra._internal.hydra", "configure_log"),
+    ("hydra.core.utils", "configure_log"),
+    ("logging.config", "dictConfig"),
+)
 
 
 class _Done(Exception):
-    """Leaves fairseq's loop over epochs."""
+    """Raised to leave fairseq's loop over epochs."""
 
 
 def check_command(arguments: list[str]) -> Verdict:
@@ -51,23 +57,24 @@ def check_command(arguments: list[str]) -> Verdict:
     arguments = as_one_hydra_job(command.arguments) if command.is_hydra else command.arguments
     verdict, started = Verdict(), time.time() - 1  # a file system's clock is coarse
     folders: list[Path] = []
+    patches: list[tuple[Any, str, Any]] = [
+        (sys, "argv", ["fairseq-graphlog check", *arguments]),
+        (distributed_utils, "call_main", functools.partial(_run_main, verdict, folders)),
+        (train, "train", functools.partial(_train, verdict)),
+        (checkpoint_utils, "verify_checkpoint_directory", _do_nothing),
+    ]
+    if command.is_hydra:
+        patches += [(importlib.import_module(x), name, _do_nothing) for x, name in _LOG_SETUP]
     with contextlib.ExitStack() as changes:
-        for owner, name, value in (
-            (sys, "argv", ["fairseq-graphlog check", *arguments]),
-            (distributed_utils, "call_main", functools.partial(_run_main, verdict, folders)),
-            (train, "train", functools.partial(_train, verdict)),
-            (checkpoint_utils, "verify_checkpoint_directory", lambda folder: None),
-        ):
-            changes.enter_context(replaced(owner, name, value))
-        if command.is_hydra:
-            changes.enter_context(_no_log_files())
+        for patch in patches:
+            changes.enter_context(replaced(*patch))
         changes.enter_context(_quiet())
         try:
             entry_point()
         except SystemExit as stop:  # a parser has printed its reason by now
             verdict.error = InputError(stop.code) if isinstance(stop.code, str) else verdict.error
         except Exception as error:  # noqa: BLE001 - as from a broken --user-dir
-            verdict.error = _explained(error, command)
+            verdict.error = _clearer_error(error, command)
     for folder in folders:
         _remove_if_new(folder, started)
     if verdict.error is None and not verdict.has_trained:
@@ -75,8 +82,8 @@ def check_command(arguments: list[str]) -> Verdict:
     return verdict
 
 
-def _explained(error: Exception, command: Command) -> Exception:
-    """Without --arch, fairseq's parser raises a RuntimeError that says nothing."""
+def _clearer_error(error: Exception, command: Command) -> Exception:
+    """Replace the empty RuntimeError that fairseq's parser raises without --arch."""
     is_bare = type(error) is RuntimeError and not error.args
     if is_bare and not command.is_hydra and not command.names_architecture:
         return InputError("the command names no model; add --arch")
@@ -86,10 +93,10 @@ def _explained(error: Exception, command: Command) -> Exception:
 def _run_main(
     verdict: Verdict, folders: list[Path], cfg: Any, main: Callable[..., Any], **more: Any
 ) -> None:
-    """Catches every error, since hydra would swallow it or exit with a status of its own."""
+    """Replace `call_main`. Keep any error, which hydra would swallow or turn into its own exit."""
     folders.append(Path.cwd())
     try:
-        _confine(cfg, verdict)
+        _restrict_to_dry_run(cfg, verdict)
         with one_rank_group(torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")):
             main(cfg, **more)
     except _Done:
@@ -103,13 +110,14 @@ def _train(verdict: Verdict, cfg: Any, trainer: Any, task: Any, epoch_itr: Any) 
     raise _Done
 
 
-def _confine(cfg: Any, verdict: Verdict) -> None:
+def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
+    """Change the settings so that the job runs on one device and saves nothing."""
     common, ranks = compat.group(cfg, "common"), compat.group(cfg, "distributed_training")
     if common.tpu or common.model_parallel_size > 1 or ranks.pipeline_model_parallel:
         raise InputError("it needs a model that runs on one CPU or GPU, not split or on a TPU")
     if ranks.distributed_world_size > 1:
         count = ranks.distributed_world_size
-        verdict.skipped(f"what happens between the {count} devices", "the check ran on one")
+        verdict.not_checked(f"communication between the {count} devices", "the check ran on one")
     for name, values in _OVERRIDES.items():
         group = compat.group(cfg, name)
         for key, value in values.items():
@@ -120,31 +128,21 @@ def _confine(cfg: Any, verdict: Verdict) -> None:
 
 
 def _remove_if_new(folder: Path, since: float) -> None:
-    """Hydra made the job's folder and went there, so that relative paths mean what they will."""
-    with contextlib.suppress(OSError):  # at the first that is not empty
+    """Remove the empty folders that hydra created as the job's working directory."""
+    with contextlib.suppress(OSError):  # stops at the first that is not empty
         for each in (folder, *folder.parents):
             if each == Path.cwd() or each.stat().st_mtime < since:
                 break
             each.rmdir()
 
 
-@contextlib.contextmanager
-def _no_log_files() -> Iterator[None]:
-    """Hydra opens its own log and the job's, and fairseq then opens the job's again."""
-    with contextlib.ExitStack() as changes:
-        for module, name in (
-            ("hydra._internal.hydra", "configure_log"),
-            ("hydra.core.utils", "configure_log"),
-            ("logging.config", "dictConfig"),
-        ):
-            owner = importlib.import_module(module)
-            changes.enter_context(replaced(owner, name, lambda *args, **kwargs: None))
-        yield
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """fairseq prints its whole config and model, unless its own variable asks for that."""
+    """Silence fairseq, which logs its whole config and model, unless LOGLEVEL is set."""
     logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.INFO)
     try:
         yield

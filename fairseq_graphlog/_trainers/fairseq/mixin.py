@@ -27,6 +27,7 @@ class GraphLogTaskMixin:
 
 
 def named_inputs(task: Any, sample: Any) -> list[tuple[tuple[str, ...], Tensor]]:
+    """Return the path and tensor of each input, by the task's `graph_inputs` or the default."""
     # Giving the task a new class instead would stop it from being pickled during the step.
     mixin = task if isinstance(task, GraphLogTaskMixin) else GraphLogTaskMixin()
     inputs = mixin.graph_inputs(sample)

@@ -1,4 +1,4 @@
-"""A process group with this process alone in it, for a model that asks for its rank."""
+"""A single-process `torch.distributed` group, for a model that asks for its rank."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What fairseq's trainer knows of a step."""
+"""Builds the recording's settings from fairseq's trainer."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from fairseq.nan_detector import NanDetector
 from fairseq.optim import FP16Optimizer
 
 from ..._capture.settings import Settings
-from ..optimizers import Groups, trusted_optimizers
+from ..optimizers import ParamGroups, checkable_optimizers
 from . import compat
 from .mixin import named_inputs
 
 
 def step_settings(trainer: Any, sample: Any, overflow_is_fatal: bool = False) -> Settings:
-    """Call this as `task.train_step` begins: the loss scale changes from step to step."""
+    """Return the settings for a step that begins now. The loss scale changes between steps."""
     return Settings(
         inputs=lambda: named_inputs(trainer.task, sample),
         companions={"criterion": trainer.get_criterion()},
@@ -30,5 +30,5 @@ def _optimizers(trainer: Any) -> Callable[[], Sequence[Any]] | None:
         return None
     optimizer = trainer.optimizer
     if isinstance(optimizer, FP16Optimizer):  # its groups hold fp32 copies of these
-        optimizer = Groups([{"params": optimizer.fp16_params}])
-    return trusted_optimizers([optimizer], trainer.get_model(), trainer.get_criterion())
+        optimizer = ParamGroups([{"params": optimizer.fp16_params}])
+    return checkable_optimizers([optimizer], trainer.get_model(), trainer.get_criterion())

@@ -16,7 +16,7 @@ _RUN = "train"
 
 
 def logdir_of(cfg: Any, expand_home: bool = False) -> str:
-    """In training a `~` is left as it is, as fairseq leaves it for the scalars and checkpoints."""
+    """Return the TensorBoard folder. For training, leave `~` unexpanded, as fairseq does."""
     save_dir = compat.setting(cfg, "checkpoint.save_dir")
     default = os.path.join("checkpoints" if save_dir is None else save_dir, "tensorboard")
     logdir = compat.setting(cfg, "common.tensorboard_logdir") or default
@@ -38,18 +38,18 @@ def training_destinations(cfg: Any) -> list[Destination]:
 
 
 class _SharedWriter:
-    """The writer of the job's scalars, so that the graph is in the same file."""
+    """Borrows the writer of the job's scalars, so that the graph is in the same file."""
 
     def __init__(self, logdir: str, folder: str) -> None:
         self._logdir, self._folder = logdir, folder
-        self._is_this_jobs = True
+        self._belongs_to_job = True
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
         cache = progress_bar._tensorboard_writers
         if _RUN in cache and not self._writes_here(cache[_RUN]):
-            self._is_this_jobs = False  # under --multirun it is still the first job's
-        if not self._is_this_jobs:
+            self._belongs_to_job = False  # under --multirun it is still the first job's
+        if not self._belongs_to_job:
             with new_writer(self._folder) as writer:
                 yield writer
             return

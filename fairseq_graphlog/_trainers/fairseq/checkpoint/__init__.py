@@ -1,1 +1,1 @@
-"""The graph of a checkpoint, with no training job."""
+"""`fairseq-graphlog draw`: the graph of a checkpoint, with no training job."""

@@ -1,4 +1,4 @@
-"""A small batch for a checkpoint's task: a real one, or one that is made up."""
+"""A small batch for a checkpoint's task, either real or synthetic."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ROWS, _SOURCE_TOKENS, _TARGET_TOKENS, _FRAMES, _SECONDS = 3, 13, 11, 100, 2
 
 
 def real_batch(cfg: Any, task: Any, model: Any) -> tuple[str, Any]:
-    """Return a split's name and its first batch. The training split is the slowest to load."""
+    """Return a split's name and first batch. The training split is slowest, so it comes last."""
     data = compat.group(cfg, "dataset")
     test = compat.setting(cfg, "dataset.gen_subset") or "test"
     errors = []
@@ -43,27 +43,27 @@ def real_batch(cfg: Any, task: Any, model: Any) -> tuple[str, Any]:
     raise FileNotFoundError(str(errors[0]))
 
 
-def made_up_batch(task: Any, model: Any) -> Any:
+def synthetic_batch(task: Any, model: Any) -> Any:
     """Return random values in the form of the task's batches, or None if that is not known."""
     if isinstance(model, models.FairseqMultiModel):
-        return {pair: _text(task, each) for pair, each in model.models.items()}
+        return {pair: _text_batch(task, each) for pair, each in model.models.items()}
     if isinstance(task, (AudioPretrainingTask, _HUBERT_TASK)):
-        return _waveforms(task, model)
+        return _waveform_batch(task, model)
     if type(task).load_dataset is SpeechToTextTask.load_dataset:
         features = torch.randn(_ROWS, _FRAMES, task.data_cfg.input_feat_per_channel)
-        return _with_target(_source(features), task.target_dictionary, is_fed_back=True)
-    return _text(task, model)
+        return _with_target(_source(features), task.target_dictionary, teacher_forcing=True)
+    return _text_batch(task, model)
 
 
-def _text(task: Any, model: Any) -> Any:
-    coders = [getattr(model, name, None) for name in ("encoder", "decoder")]
-    found = (getattr(each, "dictionary", None) for each in coders)
+def _text_batch(task: Any, model: Any) -> Any:
+    parts = [getattr(model, name, None) for name in ("encoder", "decoder")]
+    found = (getattr(each, "dictionary", None) for each in parts)
     dictionaries = [each for each in found if each and len(each) > each.nspecial]
     if not dictionaries or isinstance(task, SpeechToTextTask):
         return None
     tokens = _tokens(dictionaries[0], _SOURCE_TOKENS)
     if isinstance(model, models.FairseqEncoderDecoderModel):
-        return _with_target(_source(tokens), dictionaries[-1], is_fed_back=True)
+        return _with_target(_source(tokens), dictionaries[-1], teacher_forcing=True)
     labels = torch.zeros(_ROWS, 1, dtype=torch.long)
     if isinstance(task, SentencePredictionTask):
         return _batch(_source(tokens), target=labels)
@@ -80,7 +80,7 @@ def _text(task: Any, model: Any) -> Any:
     return _batch(_source(tokens), target=target)
 
 
-def _waveforms(task: Any, model: Any) -> Any:
+def _waveform_batch(task: Any, model: Any) -> Any:
     source = torch.randn(_ROWS, _SECONDS * compat.config_of(task).sample_rate)
     inputs = {"source": source, "padding_mask": torch.zeros_like(source, dtype=torch.bool)}
     if isinstance(task, _HUBERT_TASK) and not task.fine_tuning:
@@ -88,14 +88,19 @@ def _waveforms(task: Any, model: Any) -> Any:
         return _batch(inputs, target_list=[_tokens(each, length) for each in task.dictionaries])
     if task.target_dictionary is None:
         return _batch({"source": source})
-    is_fed_back = isinstance(model, models.FairseqEncoderDecoderModel)
+    teacher_forcing = isinstance(model, models.FairseqEncoderDecoderModel)
     lengths = torch.full((_ROWS,), _TARGET_TOKENS - 1)  # CTC leaves out the end of the sentence
-    return {**_with_target(inputs, task.target_dictionary, is_fed_back), "target_lengths": lengths}
+    return {
+        **_with_target(inputs, task.target_dictionary, teacher_forcing),
+        "target_lengths": lengths,
+    }
 
 
-def _with_target(inputs: dict[str, Tensor], dictionary: Any, is_fed_back: bool) -> dict[str, Any]:
+def _with_target(
+    inputs: dict[str, Tensor], dictionary: Any, teacher_forcing: bool
+) -> dict[str, Any]:
     target = _tokens(dictionary, _TARGET_TOKENS)
-    if is_fed_back:
+    if teacher_forcing:
         inputs["prev_output_tokens"] = target.roll(1, 1)
     return _batch(inputs, target=target)
 

@@ -1,4 +1,4 @@
-"""Fits settings that another version of fairseq wrote to this one."""
+"""Adapts the settings of a checkpoint from another version of fairseq to this one."""
 
 from __future__ import annotations
 
@@ -33,14 +33,15 @@ def upgrade(cfg: Any, prefix: str = "") -> list[str]:
         group = getattr(cfg, name, None)
         if isinstance(group, DictConfig) and getattr(group, "_name", None) in schemas:
             dropped += _drop_unknown(group, schemas[group["_name"]], f"{prefix}{name}.")
-    for name, nested in _nested_configs(getattr(cfg, "model", None)):
-        dropped += upgrade(nested, f"{prefix}model.{name}.")
+    for name, nested in settings_in(getattr(cfg, "model", None)):
+        if isinstance(nested, DictConfig) and "model" in nested:
+            dropped += upgrade(nested, f"{prefix}model.{name}.")
     return dropped
 
 
 @contextlib.contextmanager
-def upgrading_when_read(dropped: list[str]) -> Iterator[None]:
-    """A fine-tuned model that lacks the config of its pretraining reads it from that checkpoint."""
+def upgrade_on_load(dropped: list[str]) -> Iterator[None]:
+    """Also upgrade checkpoints that the model loads, such as the one it was fine-tuned from."""
     original = checkpoint_utils.load_checkpoint_to_cpu
 
     def read(path: str, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +54,7 @@ def upgrading_when_read(dropped: list[str]) -> Iterator[None]:
 
 
 def _mark_fine_tuning(cfg: DictConfig) -> None:
-    """Until mid-2021, the speech tasks were not told whether they fine-tune."""
+    """Mark a fine-tuning speech task as such, which fairseq did not do until mid-2021."""
     task = getattr(cfg, "task", None)
     if not isinstance(task, DictConfig):
         return
@@ -79,8 +80,8 @@ def _drop_unknown(group: DictConfig, schema: Any, prefix: str) -> Iterator[str]:
                 yield from _drop_unknown(value, kind, f"{prefix}{name}.")
 
 
-def _nested_configs(model: Any) -> Iterator[tuple[str, DictConfig]]:
-    for name in compat.names_in(model) if isinstance(model, (DictConfig, Namespace)) else ():
-        value = getattr(model, name) if name in model else None
-        if isinstance(value, DictConfig) and "model" in value:
-            yield name, value
+def settings_in(group: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each setting's name and value (None if unset), or nothing if this is no config."""
+    if isinstance(group, (DictConfig, Namespace)):
+        for name in compat.names_in(group):
+            yield name, getattr(group, name) if name in group else None

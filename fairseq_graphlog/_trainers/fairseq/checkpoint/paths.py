@@ -1,4 +1,4 @@
-"""Fits settings that were written on another machine to this one."""
+"""Redirects the paths in a checkpoint's settings, which are those of another machine."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from typing import Any, Iterator
 
 from fairseq import tasks
 from fairseq.tasks.speech_to_text import SpeechToTextTask
-from omegaconf import DictConfig
 
 from .. import compat
+from .upgrading import settings_in
 
 
 def task_name(cfg: Any) -> Any:
     return compat.setting(cfg, "task.task") or compat.setting(cfg, "task._name")
 
 
-def point_at(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
-    """Make `folder` the data, and look there and `beside` the file for whatever else is named."""
+def relocate_paths(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
+    """Set the data path to `folder`, and look for other missing files there and in `beside`."""
     compat.overwrite(cfg, "data", folder)
     task, model = compat.group(cfg, "task"), compat.group(cfg, "model")
     places = [Path(folder.split(os.pathsep)[0]), beside]
@@ -34,24 +34,22 @@ def point_at(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
         elif name == "config_yaml":
             setattr(group, name, Path(value).name)
         elif isinstance(group, Namespace) or name == "label_dir":
-            setattr(group, name, None)  # such as pretrained weights, which the file's replace
+            setattr(group, name, None)  # such as pretrained weights, which the checkpoint replaces
     kind = tasks.TASK_REGISTRY.get(task_name(cfg))
     if kind is SpeechToTextTask and not (places[0] / task.config_yaml).exists():
-        _make_up_speech_config(task, model, places[0], scratch / "config.yaml")
+        _write_speech_config(task, model, places[0], scratch / "config.yaml")
 
 
 def _texts(group: Any) -> Iterator[tuple[Any, str, str]]:
-    """Yield each setting that is text, also of a pretrained model whose settings are inside."""
-    if isinstance(group, (Namespace, DictConfig)):
-        for name in compat.names_in(group):
-            value = getattr(group, name) if name in group else None
-            if isinstance(value, str):
-                yield group, name, value
-            yield from _texts(value)
+    """Yield the group, name and value of each string setting, also in nested configs."""
+    for name, value in settings_in(group):
+        if isinstance(value, str):
+            yield group, name, value
+        yield from _texts(value)
 
 
-def _make_up_speech_config(task: Any, model: Any, folder: Path, path: Path) -> None:
-    """Speech models are published with their vocabulary, but without the file that names it."""
+def _write_speech_config(task: Any, model: Any, folder: Path, path: Path) -> None:
+    """Write a config.yaml, since speech models are published with only their vocabulary."""
     found = sorted(folder.glob("dict*.txt")) or sorted(folder.glob("*.txt"))
     if len(found) == 1:
         sizes = ("input_feat_per_channel", "input_channels")

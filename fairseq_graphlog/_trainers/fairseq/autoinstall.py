@@ -1,4 +1,4 @@
-"""Installs the plugin as soon as fairseq is imported, whichever of the two comes first."""
+"""Installs the plugin once both it and fairseq are imported, in either order."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from ..._data.errors import InputError
+from ..._data.text import one_line
 from ..._log import logger
 from . import compat
 
@@ -25,20 +26,20 @@ def install_with_fairseq() -> None:
 
 @functools.lru_cache(maxsize=None)
 def install() -> None:
-    """Hook fairseq, or warn once that it can't be hooked. No import may fail for our sake."""
+    """Hook fairseq, or warn once that it can't be hooked. Never make an import fail."""
     try:
         importlib.import_module(".install", __package__).hook_fairseq()
-    except Exception as fault:  # noqa: BLE001 - a fork can differ in any way
-        reason = str(fault) if isinstance(fault, InputError) else f"{type(fault).__name__}: {fault}"
+    except Exception as error:  # noqa: BLE001 - a fork can differ in any way
+        reason = str(error) if isinstance(error, InputError) else one_line(error)
         logger.warning(
-            "--log-graph can log no graph (%s); training is not affected, "
+            "--log-graph cannot log a graph (%s); training is not affected, "
             "and fairseq_graphlog.record works without it",
             reason,
         )
 
 
 class _Finder:
-    """Finds fairseq as Python would, and gives it a loader that tells us when it is done."""
+    """An import hook that finds fairseq as Python would, and wraps its loader."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "fairseq":
@@ -46,13 +47,13 @@ class _Finder:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
         spec: Any = next(filter(None, specs), None)
-        if spec is not None and spec.origin is not None:  # a mere folder of that name has none
+        if spec is not None and spec.origin is not None:  # None for a namespace package
             spec.loader = _Loader(spec.loader, self)
         return spec
 
 
 class _Loader:
-    """Stands in for fairseq's own loader until the import begins."""
+    """Runs fairseq's own loader, then installs the plugin."""
 
     def __init__(self, loader: Any, finder: _Finder) -> None:
         self._loader, self._finder = loader, finder
@@ -62,7 +63,7 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        # If a file of ours is importing fairseq, it is half loaded, and installs by itself.
+        # A module of ours that is importing fairseq is only half loaded, and installs later.
         ours = {name for name in list(sys.modules) if name.startswith(f"{__package__}.")}
         self._loader.exec_module(module)
         sys.meta_path[:] = [each for each in sys.meta_path if each is not self._finder]
