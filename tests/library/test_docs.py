@@ -35,11 +35,12 @@ def test_the_lines_under_a_tracer_error_work(section):
 @pytest.mark.filterwarnings("ignore")
 @each_error
 def test_the_tracer_gives_that_error(section):
-    code = re.sub(r"^add_graph.*", "", "".join(docs.blocks(_INTRODUCTION + section)), flags=re.M)
-    names = run(code)
-    names["writer"].close()
+    calls = []
+    code = re.sub("from fairseq_graphlog .*", "", "".join(docs.blocks(_INTRODUCTION + section)))
+    run(code, add_graph=lambda writer, *call, tag: calls.append(call))["writer"].close()
+    ((model, args),) = calls
     with pytest.raises(Exception, match=re.escape(section.splitlines()[0])):
-        torch.jit.trace(names["model"], names["args"])
+        torch.jit.trace(model, args)
 
 
 def test_the_readme_example():
