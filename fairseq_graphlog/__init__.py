@@ -1,4 +1,18 @@
-"""See a PyTorch model's graph in TensorBoard. Only the names in `__all__` are public."""
+"""See a PyTorch model's graph in TensorBoard, and what is wrong with the model and where.
+
+`trace` and `add_graph` call a model once, `record` records your own training step, `check_leaks`
+looks for leaks, and `load` reads a logged graph. Each gives a `Graph`. Importing the package adds
+`--log-graph` to fairseq; the submodules `lightning` and `transformers` have callbacks. Only these
+and the names in `__all__` are public.
+
+Example:
+    >>> import torch, fairseq_graphlog
+    >>> model = torch.nn.Linear(4, 2)
+    >>> with fairseq_graphlog.record(model) as recording:
+    ...     model(torch.randn(3, 4)).square().mean().backward()
+    >>> recording.graph.findings
+    ()
+"""
 
 from __future__ import annotations
 

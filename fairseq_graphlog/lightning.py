@@ -17,9 +17,18 @@ __all__ = ["GraphLogCallback"]
 
 
 class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  # type: ignore[misc]
-    """Logs training steps to the trainer's `TensorBoardLogger` and `WandbLogger`, on rank 0.
+    """Logs the graph and the findings of training steps, on rank 0.
 
-    `at` names them by `trainer.global_step`. Without it they are the first and the tenth.
+    They go to each `TensorBoardLogger` and `WandbLogger` of the trainer.
+
+    Args:
+        at: The steps to record, by `trainer.global_step`: a number, several, or text such as
+            "0,10000". By default, this process's first and tenth step.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from fairseq_graphlog.lightning import GraphLogCallback
+        >>> trainer = Trainer(callbacks=[GraphLogCallback(at=[0, 10000])])
     """
 
     def __init__(self, at: int | str | Iterable[int] | None = None) -> None:

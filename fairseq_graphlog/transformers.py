@@ -14,9 +14,20 @@ __all__ = ["GraphLogCallback"]
 
 
 class GraphLogCallback(_adapter.TrainerCallback):
-    """Logs training steps to TensorBoard, and to W&B if the trainer reports to it, on rank 0.
+    """Logs the graph and the findings of training steps, on rank 0.
 
-    `at` names them by `state.global_step`. Without it they are the first and the tenth.
+    They go to TensorBoard, and also to W&B if the trainer reports to it.
+
+    Args:
+        at: The steps to record, by `state.global_step`: a number, several, or text such as
+            "0,10000". By default, this process's first and tenth step.
+
+    Example:
+        >>> import torch
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from fairseq_graphlog.transformers import GraphLogCallback
+        >>> args = TrainingArguments("output", report_to="tensorboard")
+        >>> trainer = Trainer(torch.nn.Linear(4, 2), args, callbacks=[GraphLogCallback()])
     """
 
     def __init__(self, at: int | str | Iterable[int] | None = None) -> None:

@@ -10,14 +10,33 @@ from ..._capture.containers import find_tensors
 
 
 class GraphLogTaskMixin:
-    """Says which tensors of a batch are the graph's inputs.
+    """A base class for a fairseq task that chooses and names the graph's inputs.
 
-    The train hook lends this to whichever task is running. List it among the bases of
-    your own task to override `graph_inputs`; that does not switch logging on.
+    Override `graph_inputs`. Logging still needs `--log-graph`, which works without this mixin too.
+
+    Example:
+        >>> from fairseq.tasks.translation import TranslationTask
+        >>> from fairseq_graphlog import GraphLogTaskMixin
+        >>> class MyTask(GraphLogTaskMixin, TranslationTask):
+        ...     def graph_inputs(self, sample):
+        ...         return {"german": sample["net_input"]["src_tokens"]}
     """
 
     def graph_inputs(self, sample: Any) -> dict[str, Tensor]:
-        """Return `net_input`'s tensors, then the batch's others, without `ntokens` and its kin."""
+        """Choose the tensors that are drawn as the graph's inputs.
+
+        Args:
+            sample: The batch, as the task's `train_step` gets it.
+
+        Returns:
+            The tensors by name. By default those of `net_input`, then the batch's others.
+
+        Example:
+            >>> import torch, fairseq_graphlog
+            >>> sample = {"target": torch.ones(2), "net_input": {"x": torch.ones(2)}, "ntokens": 2}
+            >>> list(fairseq_graphlog.GraphLogTaskMixin().graph_inputs(sample))
+            ['x', 'target']
+        """
         inputs: dict[str, Tensor] = {}
         found = sorted(find_tensors(sample), key=lambda each: "net_input" not in each[0])
         for path, tensor in found:
