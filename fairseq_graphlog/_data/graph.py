@@ -6,7 +6,7 @@ import functools
 import sys
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Hashable, Optional, Sequence, Tuple
+from typing import Hashable, Iterator, Mapping, Optional, Sequence, Tuple, Union
 
 from .arguments import NO_ARGUMENTS, Arguments
 from .findings import Finding
@@ -36,7 +36,7 @@ class Status(str, Enum):
     OK = "ok"
     FROZEN = "frozen"
     NOT_RUN = "not run"
-    NOT_FINITE = "not finite"  # it was spoiled by the NaN or the infinity of another
+    NOT_FINITE = "not finite"  # another node's NaN or infinity reached it
     ZERO_GRADIENT = "zero gradient"
     NO_GRADIENT = "no gradient"
     NAN = "NaN"
@@ -61,17 +61,17 @@ class BoxKind(str, Enum):
     CONTAINER = "container"  # a module that is not called itself, such as a ModuleList
     FUNCTION = "function"
     LOOP = "loop"
-    GROUP = "group"
-    BOOKKEEPING = "bookkeeping"
+    GROUP = "group"  # ops that belong together for another reason, such as the criterion's
+    BOOKKEEPING = "bookkeeping"  # ops that feed no result
 
 
 @dataclass(eq=False, **SLOTS)
 class Node:
-    """An op, or a tensor that no op made."""
+    """An op, or a tensor that no op made. Its id is its index, and its place is in a `Box`."""
 
     op: str
     kind: Kind = Kind.OP
-    name: str = ""
+    name: str = ""  # of a tensor, as in `weight`. It need not be unique, and an op has none
     inputs: Sequence[Edge] = ()
     shapes: tuple[Shape, ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -86,11 +86,17 @@ class Node:
     status: Status = Status.OK
     causes: tuple[int, ...] = ()  # the findings that blame it, by their position
     metrics: dict[str, float] = field(default_factory=dict)
+    path: tuple[str, ...] = ()  # of an input or an output, inside the batch or the result
+
+    @property
+    def is_used_weight(self) -> bool:
+        """Tell whether this is a parameter or a constant that the step used."""
+        return self.kind in (Kind.PARAMETER, Kind.CONSTANT) and self.status is not Status.NOT_RUN
 
     @property
     def position(self) -> Hashable:
         """Where in the source the op is: its line, or for a tensor that no op made, its name."""
-        return self.source if self.kind is Kind.OP else self.parameter or self.name
+        return self.source if self.kind is Kind.OP else self.parameter or self.path or self.name
 
 
 @dataclass
@@ -112,22 +118,53 @@ class ModuleInfo:
     metrics: dict[str, float] = field(default_factory=dict)  # those that are not sums
 
 
-@dataclass
-class BoxInfo:
-    """A scope of the drawing."""
+@dataclass(eq=False, **SLOTS)
+class Box:
+    """A part of the graph, such as one call of a module, with what lies directly in it."""
 
-    kind: BoxKind
     label: str
+    kind: BoxKind
+    children: list[Child] = field(default_factory=list)  # boxes, and the indices of nodes
     module: str | None = None
+    has_modules: bool = field(init=False)  # it is a module's box, or contains one
+
+    def __post_init__(self) -> None:
+        self.has_modules = self.kind is BoxKind.MODULE or any(map(has_modules, self.children))
+
+    def walk(self) -> list[Box]:
+        """Return this box and all the boxes inside it, each before its own."""
+        found, pending = [], [self]
+        while pending:
+            found.append(box := pending.pop())
+            pending += [child for child in reversed(box.children) if isinstance(child, Box)]
+        return found
+
+    def parents(self) -> dict[Child, Box]:
+        """Return, for each box and node inside this box, the box that it lies directly in."""
+        return {child: box for box in self.walk() for child in box.children}
+
+
+Child = Union[Box, int]
+
+
+def has_modules(child: Child) -> bool:
+    return isinstance(child, Box) and child.has_modules
+
+
+def enclosing(parents: Mapping[Child, Box], child: Child) -> Iterator[Box]:
+    """Yield the boxes around a child, from the innermost out."""
+    while child in parents:
+        child = parents[child]
+        yield child
 
 
 @dataclass
 class GraphData:
     """All that a report is made from."""
 
-    nodes: list[Node]
+    nodes: list[Node]  # in the order of the tree
     modules: dict[str, ModuleInfo]  # in the order of named_modules()
-    boxes: dict[str, BoxInfo]  # by scope name
+    root: Box  # the model. It holds the inputs and outputs directly
     findings: tuple[Finding, ...] = ()
     cut_short_at: int | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)  # those that were measured

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Hashable, Iterator
 
-from .graph import SLOTS, Edge, Kind, ModuleInfo, Node
+from .graph import SLOTS, Box, Edge, Kind, ModuleInfo, Node
 from .metrics import Metric
 from .observations import Observations
 from .walk import Readers, readers_of
@@ -51,9 +51,8 @@ class Block:
 
 @dataclass(eq=False, **SLOTS)
 class RecordedNode(Node):
-    """A node with what only the checks and the view need. `name` is not yet scoped."""
+    """A node with what only the checks and the view need."""
 
-    path: tuple[str, ...] = ()  # of an input or an output, inside the batch or the result
     location: str = ""  # `source`, with the file's path inside its package
     site: int = 0  # a hash of the op's name, its expression and the calls since its module's
     role: Role = Role.PLAIN
@@ -160,12 +159,12 @@ class Recording:
         return Recording(**{**shared, "nodes": nodes, "modules": modules, "root": _copy(self.root)})
 
 
-def nodes_under(item: Call | int) -> list[int]:
-    """Return the indices of the ops in a call, in the order they ran."""
+def nodes_under(item: Call | Box | int) -> list[int]:
+    """Return the indices of the nodes in a call or a box, in their order there."""
     if isinstance(item, int):
         return [item]
     found = []
-    pending = item.children[::-1]
+    pending: list[Call | Box | int] = [*reversed(item.children)]
     while pending:
         child = pending.pop()
         if isinstance(child, int):

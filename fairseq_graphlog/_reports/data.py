@@ -9,6 +9,7 @@ import math
 from typing import Any, Sequence
 
 from .._data.graph import GraphData, Node, format_shape, lineage
+from .events.scopes import scopes_of
 from .modules import ModuleRecord, field_names
 
 # A spreadsheet takes a cell that begins with one of these for a formula.
@@ -24,11 +25,12 @@ def json_text(graph: GraphData, records: Sequence[ModuleRecord], with_nodes: boo
     if with_nodes:
         top = records[0].name
         kept = {i for i, node in enumerate(graph.nodes) if top in lineage(node.module or "")}
-        nodes = [(index, graph.nodes[index]) for index in sorted(kept)]
-        document["nodes"] = [_node(node) for _, node in nodes]
+        names = scopes_of(graph).names
+        nodes = [(name, graph.nodes[index]) for index, name in names.items() if index in kept]
+        document["nodes"] = [_node(name, node) for name, node in nodes]
         document["edges"] = [
-            {"source": graph.nodes[source].name, "output": slot, "target": node.name}
-            for _, node in nodes
+            {"source": names[source], "output": slot, "target": name}
+            for name, node in nodes
             for source, slot in node.inputs
             if source in kept
         ]
@@ -43,9 +45,9 @@ def csv_text(graph: GraphData, records: Sequence[ModuleRecord]) -> str:
     return text.getvalue()
 
 
-def _node(node: Node) -> dict[str, Any]:
+def _node(name: str, node: Node) -> dict[str, Any]:
     return {
-        "name": node.name,
+        "name": name,
         "op": node.op,
         "kind": node.kind.value,
         "module": node.module,

@@ -1,55 +1,54 @@
-"""Decides which box each op is drawn in."""
+"""Turns the tree of recorded calls into the tree of boxes."""
 
 from __future__ import annotations
 
 import collections
 
-from .._data.graph import BoxKind, Kind, Status, lineage
+from .._data.graph import Box, BoxKind, Child, Kind, Status, has_modules, lineage
 from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
 from .._data.walk import parameters_of, upstream_of
-from .boxes import Box, Child, Routed, Waypoint, holds_model, leaves
 from .generation import LOSS
-from .nesting import dependencies, nest
+from .nesting import Entry, SharedBox, dependencies, nest
 
-_PREPARE = Waypoint("prepare", BoxKind.GROUP)
-_BOOKKEEPING = Waypoint("bookkeeping", BoxKind.BOOKKEEPING)
+_PREPARE = SharedBox("prepare", BoxKind.GROUP)
+_BOOKKEEPING = SharedBox("bookkeeping", BoxKind.BOOKKEEPING)
 _MIN_BOX_SIZE = 3
 
 
 def lay_out(recording: Recording) -> Box:
-    return _Layout(recording).top()
+    """Return the root box. Of the nodes that are not ops, it has only those that did not run."""
+    return _Layout(recording).root()
 
 
 class _Layout:
-    """Turns the tree of calls into the tree of boxes."""
+    """Decides which calls get a box, and where the ops around the model go."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._nodes = recording.nodes
-        self._drawn = nodes_under(recording.root)
         self._useful = self._find_useful()
         self._idle = self._find_idle()
 
-    def top(self) -> Box:
+    def root(self) -> Box:
         items = self._items(self._recording.root) + self._idle.pop("", [])
-        return Box("", BoxKind.MODULE, self._arrange_top(items), module="")
+        return Box("", BoxKind.MODULE, self._arrange_root(items), module="")
 
     def _find_useful(self) -> set[int]:
-        """Return all but the bookkeeping: ops that feed no result and use no weights."""
+        """Return all nodes but the bookkeeping, which feeds no result, fault or use of weights."""
         nodes = self._nodes
         outputs = [index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT]
         if not outputs or self._recording.failure is not None:
             return set(range(len(nodes)))
         notable = [
             index
-            for index in self._drawn
+            for index in nodes_under(self._recording.root)
             if nodes[index].status.rank > Status.NOT_FINITE.rank
             or any(nodes[i].status is not Status.NOT_RUN for i in parameters_of(nodes, index))
         ]
         return upstream_of(nodes, outputs + notable)
 
-    def _find_idle(self) -> dict[str, list[Routed]]:
-        """Return what did not run, by the nearest module that has a box for it."""
+    def _find_idle(self) -> dict[str, list[Entry]]:
+        """Return the unused parameters and modules, by the nearest module above them that ran."""
         recording = self._recording
         boxed = {call.module for call in calls_under(recording.root)} | {""}
         parents = {name.rpartition(".")[0] for name in recording.modules if name}
@@ -57,7 +56,7 @@ class _Layout:
         for index, node in enumerate(self._nodes):
             if node.kind is Kind.PARAMETER and node.status is Status.NOT_RUN:
                 unused[node.module].append(index)
-        idle: dict[str, list[Routed]] = collections.defaultdict(list)
+        idle: dict[str, list[Entry]] = collections.defaultdict(list)
         for name, info in recording.modules.items():
             children = unused.get(name, [])
             is_idle_leaf = info.status is Status.NOT_RUN and name not in parents
@@ -67,82 +66,85 @@ class _Layout:
             labels = tuple(name[len(host) :].strip(".").split("."))
             route = _containers(name, labels)
             if not children:
-                idle[host].append(Routed(route, len(self._nodes)))
+                idle[host].append(Entry(route, len(self._nodes)))
                 node = RecordedNode(
                     info.type, Kind.MODULE, labels[-1], module=name, status=info.status
                 )
                 self._nodes.append(node)
             elif name == host and len(children) >= _MIN_BOX_SIZE:
-                idle[host].append(Routed((), Box("not used", BoxKind.GROUP, [*children])))
+                idle[host].append(Entry((), Box("not used", BoxKind.GROUP, [*children])))
             elif name == host:
-                idle[host] += [Routed((), index) for index in children]
+                idle[host] += [Entry((), index) for index in children]
             elif name in parents:
-                route += (Waypoint(labels[-1], BoxKind.CONTAINER, name),)
-                idle[host] += [Routed(route, index) for index in children]
+                route += (SharedBox(labels[-1], BoxKind.CONTAINER, name),)
+                idle[host] += [Entry(route, index) for index in children]
             else:
-                box = Box(labels[-1], BoxKind.MODULE, [*children], name, holds_model=True)
-                idle[host].append(Routed(route, box))
+                box = Box(labels[-1], BoxKind.MODULE, [*children], name)
+                idle[host].append(Entry(route, box))
         return idle
 
-    def _items(self, call: Call) -> list[Routed]:
+    def _items(self, call: Call) -> list[Entry]:
+        """Return an entry for each op of a call, and for each box that its inner calls get."""
         items = []
         for child in call.children:
             if isinstance(child, int):
-                items.append(Routed((), child))
+                items.append(Entry((), child))
             elif child.passes:
-                items.append(Routed((), self._loop(child)))
+                items.append(Entry((), self._loop(child)))
             elif child.module and child.route:
                 items.append(self._module(child, child.module))
             else:
                 items += self._function(child, is_method=call.module is not None)
         return items
 
-    def _module(self, call: Call, name: str) -> Routed:
+    def _module(self, call: Call, name: str) -> Entry:
         idle = self._idle.pop(name, [])
         children = self._arrange(self._items(call) + idle)
-        box = Box(call.route[-1], BoxKind.MODULE, children, name, holds_model=True)
-        return Routed(_containers(name, call.route), box)
+        box = Box(call.route[-1], BoxKind.MODULE, children, name)
+        return Entry(_containers(name, call.route), box)
 
     def _loop(self, call: Call) -> Box:
-        items = self._items(call)
-        box = Box(f"{call.name} x{call.passes}", BoxKind.LOOP)
-        box.holds_model = any(holds_model(item.child) for item in items)
-        box.children = self._arrange(items)
-        return box
+        return Box(f"{call.name} x{call.passes}", BoxKind.LOOP, self._arrange(self._items(call)))
 
-    def _function(self, call: Call, is_method: bool) -> list[Routed]:
+    def _function(self, call: Call, is_method: bool) -> list[Entry]:
         """Box a helper function, unless it is trivial or would hide modules."""
         items = self._items(call)
         is_small = len(items) < _MIN_BOX_SIZE and not call.is_unit
         is_small = is_small and not (is_method and self._writes_weights_in(call))
         is_entry = call.module is not None or (call.through_forward and not call.is_unit)
-        if is_small or is_entry or any(holds_model(item.child) for item in items):
+        if is_small or is_entry or any(has_modules(item.child) for item in items):
             return items
         if len({self._is_model(item.child) for item in items}) > 1:  # it crosses into the model
             return items
-        return [Routed((), Box(call.name, BoxKind.FUNCTION, [item.child for item in items]))]
+        return [Entry((), Box(call.name, BoxKind.FUNCTION, [item.child for item in items]))]
 
     def _writes_weights_in(self, call: Call) -> bool:
-        """Tell a step such as masking, which a bare `setitem` would not explain."""
+        """Tell whether a function writes weights into a tensor, as masking does.
+
+        It keeps its box however small it is, since a bare `setitem` would not explain it.
+        """
         nodes = self._nodes
         return any(nodes[i].writes and parameters_of(nodes, i) for i in nodes_under(call))
 
     def _is_model(self, child: Child) -> bool:
-        return holds_model(child) or any(self._nodes[i].module is not None for i in leaves(child))
+        return has_modules(child) or any(
+            self._nodes[i].module is not None for i in nodes_under(child)
+        )
 
-    def _arrange(self, items: list[Routed]) -> list[Child]:
+    def _arrange(self, items: list[Entry]) -> list[Child]:
+        """Return a box's children. A function that is all there is in a box gets no box itself."""
         while len(items) == 1 and not items[0].route:
             only = items[0].child
             if isinstance(only, int) or only.kind is not BoxKind.FUNCTION:
                 break
-            items = [Routed((), child) for child in only.children]
+            items = [Entry((), child) for child in only.children]
         for item in items:
             if isinstance(item.child, Box) and item.child.kind is BoxKind.FUNCTION:
-                item.child.children = self._arrange([Routed((), c) for c in item.child.children])
+                item.child.children = self._arrange([Entry((), c) for c in item.child.children])
         return nest(self._nodes, self._set_bookkeeping_aside(items))
 
-    def _arrange_top(self, items: list[Routed]) -> list[Child]:
-        """Put the ops around the model in `prepare` if they feed it, else in a last box."""
+    def _arrange_root(self, items: list[Entry]) -> list[Child]:
+        """Put the ops around the model in `prepare` if they feed it, and else in a last box."""
         is_model = [bool(item.route) or self._is_model(item.child) for item in items]
         feeds_model = list(is_model)
         reads = dependencies(self._nodes, [item.child for item in items])
@@ -152,7 +154,7 @@ class _Layout:
                     feeds_model[earlier] = True
         rest = [item for item, feeds in zip(items, feeds_model) if not feeds]
         body = [
-            item if inside or self._is_summary(item.child) else Routed((_PREPARE,), item.child)
+            item if inside or self._is_summary(item.child) else Entry((_PREPARE,), item.child)
             for item, inside, feeds in zip(items, is_model, feeds_model)
             if feeds
         ]
@@ -166,7 +168,7 @@ class _Layout:
             children.append(Box(label, kind, self._arrange(rest)))
         return children
 
-    def _has_loss(self, rest: list[Routed]) -> bool:
+    def _has_loss(self, rest: list[Entry]) -> bool:
         """Tell whether a loss was differentiated or named, or else whether it could have been."""
         recording = self._recording
         if recording.losses or any(
@@ -174,39 +176,39 @@ class _Layout:
         ):
             return True
         ended_early = recording.failure is not None or recording.cut_short_at is not None
-        ops = (self._nodes[index] for item in rest for index in leaves(item.child))
+        ops = (self._nodes[index] for item in rest for index in nodes_under(item.child))
         return any(op.tracked and (ended_early or op.shapes == ((),)) for op in ops)
 
     def _is_summary(self, child: Child) -> bool:
         return isinstance(child, int) and self._nodes[child].is_summary
 
-    def _set_bookkeeping_aside(self, items: list[Routed]) -> list[Routed]:
+    def _set_bookkeeping_aside(self, items: list[Entry]) -> list[Entry]:
+        """Route the bookkeeping into a box, unless it is a single op or all there is."""
         if len(items) < 2:
             return items
         aside = [self._is_bookkeeping(item) for item in items]
-        count = sum(len(leaves(item.child)) for item, flag in zip(items, aside) if flag)
+        count = sum(len(nodes_under(item.child)) for item, flag in zip(items, aside) if flag)
         if count < 2 or all(aside):
             return items
         return [
-            Routed((_BOOKKEEPING,), item.child) if flag else item
-            for item, flag in zip(items, aside)
+            Entry((_BOOKKEEPING,), item.child) if flag else item for item, flag in zip(items, aside)
         ]
 
-    def _is_bookkeeping(self, item: Routed) -> bool:
-        if item.route or holds_model(item.child):
+    def _is_bookkeeping(self, item: Entry) -> bool:
+        if item.route or has_modules(item.child):
             return False
         return not any(
             index in self._useful or self._nodes[index].kind is not Kind.OP
-            for index in leaves(item.child)
+            for index in nodes_under(item.child)
         )
 
 
-def _containers(module: str, route: tuple[str, ...]) -> tuple[Waypoint, ...]:
-    """Return the waypoints through the modules that lie between a caller and `module`."""
+def _containers(module: str, route: tuple[str, ...]) -> tuple[SharedBox, ...]:
+    """Return a shared box for each module between a caller and `module`, such as `layers`."""
     if len(route) == 1:
         return ()
-    spelled_out = f".{module}".endswith("." + ".".join(route))
-    owners = lineage(module)[1 : len(route)][::-1] if spelled_out else [None] * len(route)
+    is_own_name = f".{module}".endswith("." + ".".join(route))
+    owners = lineage(module)[1 : len(route)][::-1] if is_own_name else [None] * len(route)
     return tuple(
-        Waypoint(label, BoxKind.CONTAINER, owner) for label, owner in zip(route[:-1], owners)
+        SharedBox(label, BoxKind.CONTAINER, owner) for label, owner in zip(route[:-1], owners)
     )

@@ -6,17 +6,32 @@ import collections
 import heapq
 import itertools
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
-from .._data.graph import SLOTS, BoxKind, Node
-from .boxes import Box, Child, Routed, Waypoint, holds_model, leaves
+from .._data.graph import SLOTS, Box, BoxKind, Child, Node, has_modules
+from .._data.recording import nodes_under
+
+
+class SharedBox(NamedTuple):
+    """A box that no call stands for, and that several children may ask to be put in."""
+
+    label: str
+    kind: BoxKind
+    module: str | None = None
+
+
+class Entry(NamedTuple):
+    """A child, and the boxes that should lie between it and the box that it ran in."""
+
+    route: tuple[SharedBox, ...]
+    child: Child
 
 
 @dataclass(eq=False, **SLOTS)
 class _Group:
     """The children that will share a box, or one child on its own."""
 
-    waypoint: Waypoint | None
+    shared: SharedBox | None
     members: list[int] = field(default_factory=list)
     feeds: set[_Group] = field(default_factory=set)
     bit: int = 0  # its own, if later children may join it
@@ -24,40 +39,37 @@ class _Group:
 
 
 def dependencies(nodes: Sequence[Node], children: Sequence[Child]) -> list[set[int]]:
-    """Return, for each child, the earlier children that it reads. A loop's way back is not one."""
-    contents = [leaves(child) for child in children]
+    """Return, for each child, the earlier children that it reads, other than for their weights."""
+    contents = [nodes_under(child) for child in children]
     position_of = {index: position for position, each in enumerate(contents) for index in each}
     return [
         {
             position_of[source]
             for index in each
             for source, _ in nodes[index].inputs
-            if position_of.get(source, position) < position
+            if position_of.get(source, position) < position and not nodes[source].is_used_weight
         }
         for position, each in enumerate(contents)
     ]
 
 
-def nest(nodes: Sequence[Node], items: list[Routed]) -> list[Child]:
-    """Return a scope's children in an order in which every edge leads forwards."""
+def nest(nodes: Sequence[Node], items: list[Entry]) -> list[Child]:
+    """Put the entries into their shared boxes, in an order in which every edge leads forwards."""
     if not any(item.route for item in items):
         return [item.child for item in items]
     reads = dependencies(nodes, [item.child for item in items])
     groups = _gather(items, reads)
-    waypoints = [group.waypoint for group in groups if group.waypoint is not None]
-    counts = collections.Counter(
-        waypoint for waypoint in waypoints if waypoint.kind is BoxKind.CONTAINER
-    )
-    split = [waypoint for waypoint, count in counts.items() if count > 1]
-    for waypoint in split:
-        items = _keep_whole(items, waypoint) if len(split) == 1 else _dissolve(items, waypoint)
+    counts = collections.Counter(group.shared for group in groups)
+    split = [box for box, n in counts.items() if n > 1 and box and box.kind is BoxKind.CONTAINER]
+    for shared in split:
+        items = _keep_whole(items, shared) if len(split) == 1 else _dissolve(items, shared)
     if split:
         return nest(nodes, items)
     return [_build(nodes, group, items) for group in _in_order(groups)]
 
 
-def _gather(items: list[Routed], reads: list[set[int]]) -> list[_Group]:
-    """Let each child join the latest box of its route, unless a path would leave and re-enter."""
+def _gather(items: list[Entry], reads: list[set[int]]) -> list[_Group]:
+    """Let each child join the latest box of its route, unless that would make a cycle."""
     groups: list[_Group] = []
     group_of: list[_Group] = []
     latest: dict[str, _Group] = {}
@@ -79,11 +91,12 @@ def _gather(items: list[Routed], reads: list[set[int]]) -> list[_Group]:
         for source in sources:
             if source is not group:
                 source.feeds.add(group)
-                _pass_down(group, source.upstream | source.bit)
+                _mark_downstream(group, source.upstream | source.bit)
     return groups
 
 
-def _pass_down(start: _Group, upstream: int) -> None:
+def _mark_downstream(start: _Group, upstream: int) -> None:
+    """Add these bits to a group's `upstream`, and to that of each group that it leads to."""
     pending = [start]
     while pending:
         group = pending.pop()
@@ -92,35 +105,36 @@ def _pass_down(start: _Group, upstream: int) -> None:
             pending += group.feeds
 
 
-def _keep_whole(items: list[Routed], waypoint: Waypoint) -> list[Routed]:
+def _keep_whole(items: list[Entry], shared: SharedBox) -> list[Entry]:
     """Take the plain ops between a container's members, such as residual adds, into it."""
-    members = [position for position, item in enumerate(items) if item.route[:1] == (waypoint,)]
+    members = [position for position, item in enumerate(items) if item.route[:1] == (shared,)]
     first, last = members[0], members[-1]
-    between = [item for item in items[first:last] if item.route[:1] != (waypoint,)]
-    if not between or any(holds_model(item.child) for item in between):
-        return _dissolve(items, waypoint)
+    between = [item for item in items[first:last] if item.route[:1] != (shared,)]
+    if not between or any(has_modules(item.child) for item in between):
+        return _dissolve(items, shared)
     inside = [
-        item if item.route[:1] == (waypoint,) else Routed((waypoint, *item.route), item.child)
+        item if item.route[:1] == (shared,) else Entry((shared, *item.route), item.child)
         for item in items[first : last + 1]
     ]
     return [*items[:first], *inside, *items[last + 1 :]]
 
 
-def _dissolve(items: list[Routed], waypoint: Waypoint) -> list[Routed]:
-    """Spell a container into its members' labels: `convs.0`, `norms.0`, `convs.1`."""
+def _dissolve(items: list[Entry], shared: SharedBox) -> list[Entry]:
+    """Move a container's name into its members' labels: `convs.0`, `norms.0`, `convs.1`."""
     dissolved = []
     for route, child in items:
-        if route[:1] == (waypoint,):
+        if route[:1] == (shared,):
             route = route[1:]
             if route:
-                route = (route[0]._replace(label=f"{waypoint.label}.{route[0].label}"), *route[1:])
+                route = (route[0]._replace(label=f"{shared.label}.{route[0].label}"), *route[1:])
             elif isinstance(child, Box) and child.kind is BoxKind.MODULE:
-                child.label = f"{waypoint.label}.{child.label}"
-        dissolved.append(Routed(route, child))
+                child.label = f"{shared.label}.{child.label}"
+        dissolved.append(Entry(route, child))
     return dissolved
 
 
 def _in_order(groups: list[_Group]) -> list[_Group]:
+    """Sort the groups topologically, and otherwise in the order in which they began to run."""
     waiting = collections.Counter(target for group in groups for target in group.feeds)
     ready = [(group.members[0], group) for group in groups if not waiting[group]]
     ordered = []
@@ -134,16 +148,13 @@ def _in_order(groups: list[_Group]) -> list[_Group]:
     return ordered
 
 
-def _build(nodes: Sequence[Node], group: _Group, items: list[Routed]) -> Child:
+def _build(nodes: Sequence[Node], group: _Group, items: list[Entry]) -> Child:
     members = [items[position] for position in group.members]
-    inside = [Routed(route[1:], child) for route, child in members]
-    if group.waypoint is not None:
-        box = Box(
-            group.waypoint.label, group.waypoint.kind, nest(nodes, inside), group.waypoint.module
-        )
-        box.holds_model = any(holds_model(item.child) for item in members)
-        return box
+    inside = [Entry(route[1:], child) for route, child in members]
+    if group.shared is not None:
+        label, kind, module = group.shared
+        return Box(label, kind, nest(nodes, inside), module)
     owner = members[0].child
     if isinstance(owner, Box) and len(members) > 1:
-        owner.children = nest(nodes, [*(Routed((), each) for each in owner.children), *inside[1:]])
+        owner.children = nest(nodes, [*(Entry((), each) for each in owner.children), *inside[1:]])
     return owner

@@ -1,4 +1,4 @@
-"""Gives each node and module its colour, from the findings and from how weights were used."""
+"""Gives each node and module its status, from the findings and from how weights were used."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from .._data.graph import Kind, Status, lineage
 from .._data.recording import Recording, Role
 from .._data.usage import modules_that_ran, parameter_usage
 from .._data.walk import parameters_of
-from .spoiled import mark_spoiled
+from .not_finite import mark_not_finite
 
-# The kinds of warning that have a colour of their own: that of their causes, and of their victims.
-_COLOURS = {
+# The kinds of warning that give a status: to their causes, and to the parameters they affect.
+_STATUSES = {
     "no gradient": (Status.NO_GRADIENT, Status.NO_GRADIENT),
     "zero gradient": (Status.ZERO_GRADIENT, Status.ZERO_GRADIENT),
-    "NaN": (Status.NAN, None),  # `mark_spoiled` chooses among them
+    "NaN": (Status.NAN, None),  # `mark_not_finite` chooses among them
     "failed": (Status.FAILED, None),
 }
 
 
-def colour(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis]) -> None:
+def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis]) -> None:
+    """Set `status` and `causes` in the draft, which is a copy of the recording."""
     nodes = draft.nodes
     usage = parameter_usage(recording)
     for index, status in usage.items():
@@ -29,15 +30,15 @@ def colour(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis
     for number, (finding, causes, victims) in enumerate(diagnoses):
         for index in causes:
             nodes[index].causes += (number,)
-        colours = _COLOURS.get(finding.kind, ()) if finding.level == WARNING else ()
-        for indices, shade in zip((causes, victims), colours):
+        statuses = _STATUSES.get(finding.kind, ()) if finding.level == WARNING else ()
+        for indices, given in zip((causes, victims), statuses):
             for index in indices:
-                if shade is not None and shade.rank > nodes[index].status.rank:
-                    nodes[index].status = shade
+                if given is not None and given.rank > nodes[index].status.rank:
+                    nodes[index].status = given
     _spread(draft, modules_that_ran(recording, usage))
     for finding, causes, _ in diagnoses:
         if (finding.kind, finding.level) == (Status.NAN.value, WARNING) and causes:
-            mark_spoiled(draft, recording, causes[0])
+            mark_not_finite(draft, recording, causes[0])
 
 
 def _spread(recording: Recording, ran: set[str]) -> None:
@@ -65,7 +66,7 @@ def _spread(recording: Recording, ran: set[str]) -> None:
         if name and name not in ran and (info.parameters or hidden.isdisjoint(lineage(name))):
             info.status = Status.NOT_RUN
         elif name in held:
-            info.status = _shared(held[name])
+            info.status = _common_status(held[name])
         elif name:
             parent = recording.modules.get(name.rpartition(".")[0])
             info.status = parent.status if parent is not None else Status.OK
@@ -74,7 +75,7 @@ def _spread(recording: Recording, ran: set[str]) -> None:
             continue
         weights = {nodes[each].status for each in parameters_of(nodes, index)}
         if weights:
-            node.status = _shared(weights)
+            node.status = _common_status(weights)
         elif node.module is not None:
             node.status = recording.modules[node.module].status
         if node.status in (Status.NOT_RUN, Status.NAN):
@@ -85,7 +86,7 @@ def _spread(recording: Recording, ran: set[str]) -> None:
             recording.modules[node.module].status = node.status
 
 
-def _shared(statuses: set[Status]) -> Status:
+def _common_status(statuses: set[Status]) -> Status:
     """Return the status that all have; frozen weights give way to the rest."""
     if Status.OK in statuses or Status.NAN in statuses:
         return Status.OK

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, Status, lineage
+from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, Status, enclosing, lineage
 from .._data.metrics import Merge
+from .._data.recording import nodes_under
 
 
 @dataclass(**SLOTS)
@@ -39,27 +40,29 @@ class Breakdown:
 
 
 def add_up(graph: GraphData) -> Breakdown:
+    """Sum the numbers of the ops and weights under each module."""
     zeros = {name: 0 for name, metric in graph.metrics.items() if metric.merge is Merge.SUM}
     modules = {
         name: Totals(info.parameters, info.trainable, dict(zeros))
         for name, info in graph.modules.items()
     }
     outside = Totals(metrics=dict(zeros))
-    aside = tuple(f"{name}/" for name, b in graph.boxes.items() if b.kind is BoxKind.BOOKKEEPING)
+    boxes = (box for box in graph.root.walk() if box.kind is BoxKind.BOOKKEEPING)
+    bookkeeping = {index for box in boxes for index in nodes_under(box)}
     for position, node in enumerate(graph.nodes):
         if node.kind is Kind.OP:
             own = outside if node.module is None else modules[node.module]
             for name, value in node.metrics.items():
                 if name in zeros:
                     own.metrics[name] += value
-            if node.shapes and not node.name.startswith(aside):
+            if node.shapes and position not in bookkeeping:
                 own.shape, own.last_position = node.shapes[0], position
     for name, info in reversed(graph.modules.items()):  # children before their parents
         if name:
             (outside if info.is_companion else modules[name.rpartition(".")[0]]).add(modules[name])
     model = modules[""]
     summed = {name: model.metrics[name] + outside.metrics[name] for name in zeros}
-    for metric in graph.modules[""].unmeasured:  # a total of nothing is no zero
+    for metric in graph.modules[""].unmeasured:  # what was not measured must not read as zero
         if not summed.get(metric):
             summed.pop(metric, None)
     tied_to, crashed = _ties(graph), _crashed(graph)
@@ -77,12 +80,13 @@ def add_up(graph: GraphData) -> Breakdown:
 
 def _crashed(graph: GraphData) -> set[str]:
     """Return the modules that an exception of the forward pass went through."""
+    failed = [i for i, n in enumerate(graph.nodes) if n.status is Status.FAILED and not n.shapes]
+    parents = graph.root.parents() if failed else {}
     found: set[str] = set()
-    for node in graph.nodes:
-        if node.status is Status.FAILED and not node.shapes and node.module is not None:
-            scopes = (box for name, box in graph.boxes.items() if node.name.startswith(f"{name}/"))
-            for module in (node.module, *(box.module for box in scopes if box.module)):
-                found.update(lineage(module))
+    for index in failed:
+        if (module := graph.nodes[index].module) is not None:
+            for each in (module, *(box.module for box in enclosing(parents, index))):
+                found.update(lineage(each or ""))
     return found
 
 

@@ -217,7 +217,7 @@ def test_a_small_dense_block_keeps_every_arrow():
     assert (sum(end == "cat" for _, end in picture.arrows), picture.caption) == (15, "")
 
 
-@pytest.mark.parametrize(("limit", "value"), [("LARGEST", 10), ("_PATIENCE", 1e-6)])
+@pytest.mark.parametrize(("limit", "value"), [("LARGEST", 10), ("_TIMEOUT", 1e-6)])
 def test_what_would_take_too_long_is_refused_with_the_options_that_help(
     limit, value, monkeypatch, tmp_path
 ):

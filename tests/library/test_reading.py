@@ -24,6 +24,7 @@ from fairseq_graphlog._graph import Graph
 from fairseq_graphlog._reports import files
 from fairseq_graphlog._reports.events import graphdef, profile, records, scanning, stored, text
 from fairseq_graphlog._reports.events.reading import last_graph_step
+from fairseq_graphlog._reports.events.scopes import scopes_of
 from tests.formats import samples
 from tests.support.events import drawn, framed, holding, read_events
 from tests.support.models import rows, step
@@ -273,7 +274,8 @@ def every_report(graph, other):
     other.diff(Graph(graph))
     with contextlib.suppress(InputError):
         Graph(graph).diff(other, numbers=True)
-    text.markdown(graph, 0), graphdef.graph_def(graph), profile.run_metadata(graph)
+    scopes = scopes_of(graph)
+    text.markdown(graph, 0), graphdef.graph_def(graph, scopes), profile.run_metadata(graph, scopes)
     for file_format in ("json", "csv", "dot", "html"):
         with contextlib.suppress(InputError):
             files.content(graph, file_format)

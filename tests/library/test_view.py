@@ -1,16 +1,19 @@
 """Colours, groups and names, on small recordings."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from fairseq_graphlog._data.findings import Diagnosis, Finding
 from fairseq_graphlog._data.graph import BoxKind, Kind, Status
-from fairseq_graphlog._graph import Graph
+from fairseq_graphlog._data.recording import nodes_under
+from fairseq_graphlog._graph import Graph, load
+from fairseq_graphlog._reports.events.scopes import Names, scopes_of
 from fairseq_graphlog._view.build import build_graph
-from fairseq_graphlog._view.naming import Names
-from fairseq_graphlog._view.status import colour
+from fairseq_graphlog._view.status import set_statuses
 from tests.support.events import drawn
+from tests.support.models import written
 from tests.support.recordings import Sketch
 
 
@@ -21,7 +24,7 @@ def layer(sketch, name, *inputs, **weight):
 
 def statuses(recording, *diagnoses):
     draft = recording.draft()
-    colour(draft, recording, diagnoses)
+    set_statuses(draft, recording, diagnoses)
     nodes = {index: node.status.value for index, node in enumerate(draft.nodes)}
     return draft, nodes, {name: info.status.value for name, info in draft.modules.items()}
 
@@ -89,11 +92,11 @@ def crowded(middle):
 
 def groups(graph, top="body"):
     """Return the ops of each group under this box, by the group's label."""
+    scopes = scopes_of(graph)
+    ops = {name: graph.nodes[i] for i, name in scopes.names.items()}
     return {
-        box.label: [
-            n.op for n in graph.nodes if n.name.startswith(f"{name}/") and n.kind is Kind.OP
-        ]
-        for name, box in graph.boxes.items()
+        box.label: [n.op for x, n in ops.items() if x.startswith(f"{name}/") and n.kind is Kind.OP]
+        for name, box in scopes.boxes.items()
         if box.kind is BoxKind.GROUP and name.startswith(f"{top}/")
     }
 
@@ -108,6 +111,52 @@ def test_separate_branches_get_separate_boxes_though_they_share_a_constant():
         "setitem,mul": ["setitem", "mul"],
         "getitem,view": ["getitem", "view"],
     }
+
+
+def test_a_constant_in_a_functions_box_does_not_join_that_box_to_its_other_readers():
+    def middle(sketch, xs):
+        mask = sketch._add("constant", [], kind=Kind.CONSTANT, name="tensor", source="model.py:1")
+        with sketch.function("apply_mask"):
+            left = sketch.op("cos", sketch.op("sin", sketch.op("setitem", xs[0], mask)))
+        return [left, sketch.op("view", sketch.op("getitem", xs[1], mask))]
+
+    assert list(groups(crowded(middle))) == ["getitem,view"]
+
+
+def outline(graph, box):
+    return [
+        (graph.nodes[child].name, graph.nodes[child].path, graph.nodes[child].op)
+        if isinstance(child, int)
+        else (child.label, child.kind, child.module, child.has_modules, outline(graph, child))
+        for child in box.children
+    ]
+
+
+def test_the_tree_has_no_groups_of_tensorboards_and_comes_back_from_a_file(tmp_path):
+    def middle(sketch, xs):
+        masks = [
+            sketch._add("input", [], kind=Kind.INPUT, name=name, path=("a/b", name))
+            for name in ("mask 1", "mask 1", "x(2)")
+        ]
+        left, right = sketch.op("add", xs[0], *masks), sketch.op("sub", xs[1])
+        return [sketch.op("mul", left, sketch.weight("body.a gain")), sketch.op("view", right)]
+
+    graph = crowded(middle)
+    before = outline(graph, graph.root)
+    assert list(groups(graph)) == ["add,mul", "sub,view"]
+    assert BoxKind.GROUP not in {box.kind for box in graph.root.walk()}
+    assert [node.op for node in graph.nodes if node.op in ("add", "sub", "mul")] == [
+        *("add", "sub", "mul")
+    ]
+    loaded = load(written(Graph(graph), tmp_path))._data
+    assert outline(loaded, loaded.root) == outline(graph, graph.root) == before
+
+
+def test_the_groups_in_a_file_of_the_first_release_are_left_out_of_the_tree():
+    folder = Path(__file__).parents[1] / "formats/v1_wrapped"
+    graph = load(folder, tag="fsdp_with_original_parameters")._data
+    assert [box.label for box in graph.root.walk() if box.kind is BoxKind.GROUP] == ["criterion"]
+    assert sorted(nodes_under(graph.root)) == list(range(35))
 
 
 def test_a_group_is_named_after_its_functions_and_heavy_ops():
@@ -127,7 +176,7 @@ def test_views_of_a_held_tensor_are_named_after_it():
         mask = sketch._add("constant", [], kind=Kind.CONSTANT, name="_mask", module="body")
         return [*xs, *(sketch.op("getitem", mask, line=line) for line in range(2))]
 
-    names = {node.name for node in crowded(middle).nodes}
+    names = set(scopes_of(crowded(middle)).names.values())
     assert {"body/_mask/_mask.getitem", "body/_mask/_mask.getitem(2)"} <= names
 
 
@@ -175,6 +224,7 @@ def test_modules_give_way_to_our_names_and_ops_to_modules():
     x = sketch.op("relu", layer(sketch, "findings", sketch.input()), module="")
     sketch.loss(layer(sketch, "relu", layer(sketch, "length", layer(sketch, "_graphlog", x))))
     graph = build_graph(sketch.done())
-    assert [node.name for node in graph.nodes if node.kind is Kind.OP] == [
+    names = scopes_of(graph).names
+    assert [names[i] for i in names if graph.nodes[i].kind is Kind.OP] == [
         *("findings(2)/linear", "relu(2)", "_graphlog(2)/linear", "[length]/linear", "relu/linear")
     ]

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from fairseq_graphlog._data.graph import BoxKind, Node, Status
-from fairseq_graphlog._view.boxes import Box, Routed, Waypoint, boxes_under, leaves
+from fairseq_graphlog._data.graph import Box, BoxKind, Node, Status
+from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._view.layout import lay_out
-from fairseq_graphlog._view.nesting import nest
+from fairseq_graphlog._view.nesting import Entry, SharedBox, nest
 from tests.support.recordings import Sketch
 
 
@@ -132,12 +132,12 @@ def test_nesting_keeps_every_op_and_makes_every_edge_lead_forwards(seed):
         nodes.append(Node("op", inputs=[(source, 0) for source in sources]))
         kind = rng.choice([BoxKind.CONTAINER, BoxKind.GROUP])
         route = tuple(
-            Waypoint(kind.value + rng.choice("ab"), kind) for _ in range(rng.randint(0, 2))
+            SharedBox(kind.value + rng.choice("ab"), kind) for _ in range(rng.randint(0, 2))
         )
-        module = Box(f"m{index}", BoxKind.MODULE, [index], holds_model=True)
-        items.append(Routed(route, rng.choice([index, module])))
+        module = Box(f"m{index}", BoxKind.MODULE, [index])
+        items.append(Entry(route, rng.choice([index, module])))
     top = Box("", BoxKind.MODULE, nest(nodes, items))
-    assert sorted(leaves(top)) == list(range(25))
-    for box in boxes_under(top):
-        place = {i: number for number, child in enumerate(box.children) for i in leaves(child)}
+    assert sorted(nodes_under(top)) == list(range(25))
+    for box in top.walk():
+        place = {i: number for number, child in enumerate(box.children) for i in nodes_under(child)}
         assert all(place.get(s, -1) <= place[i] for i in place for s, _ in nodes[i].inputs)

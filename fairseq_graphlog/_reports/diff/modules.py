@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ..._data.graph import BoxKind, lineage
+from ..._data.graph import BoxKind, enclosing, lineage
 from ..._view.totals import add_up
 from .changes import Change
 from .pair import Pair, Side
@@ -41,12 +41,9 @@ def _only_in(side: Side, other: Side, verb: str, tie: str) -> Iterator[Change]:
 
 def _aliases(side: Side) -> dict[str, str]:
     """Map the name by which each module was called to the one under which it is listed."""
-    boxes, aliases = side.graph.boxes, {}
-    for scope, box in boxes.items():
+    parents, aliases = side.graph.root.parents(), {}
+    for box in side.graph.root.walk():
         if box.kind is BoxKind.MODULE and box.module:
-            caller = None
-            while caller is None and scope:
-                scope = scope.rpartition("/")[0]
-                caller = boxes[scope].module if scope in boxes else None
+            caller = next(x.module for x in enclosing(parents, box) if x.module is not None)
             aliases[f"{caller}.{box.label}" if caller else box.label] = box.module
     return aliases

@@ -41,7 +41,7 @@ class Side:
         optional = self.inputs.keys() - _inputs(other).keys()
         optional = optional if optional < self.inputs.keys() else set()
         roots = self._where(lambda n: n.kind in (Kind.INPUT, Kind.PARAMETER))
-        seeds = [i for i in roots if self.nodes[i].name not in optional]
+        seeds = [i for i in roots if self.nodes[i].path not in optional]
         self.signal = self._downstream(seeds + self._where(lambda n: n.op in _LOOKUPS), _is_real)
         self.auxiliary = self._downstream(roots, lambda node: True) - self.signal
         ends = self._where(lambda node: node.kind is Kind.OUTPUT)
@@ -107,8 +107,8 @@ class Pair:
         self.masks_may_differ = old.may_branch or new.may_branch or not self.batches_match
 
 
-def _inputs(graph: GraphData) -> dict[str, Shape]:
-    return {n.name: n.shapes[0] for n in graph.nodes if n.kind is Kind.INPUT and n.shapes}
+def _inputs(graph: GraphData) -> dict[tuple[str, ...], Shape]:
+    return {n.path: n.shapes[0] for n in graph.nodes if n.kind is Kind.INPUT and n.shapes}
 
 
 def _is_real(node: Node) -> bool:

@@ -6,7 +6,7 @@ import collections
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..._data.graph import GraphData, Kind, ModuleInfo, Node, Status, lineage
+from ..._data.graph import Box, GraphData, Kind, ModuleInfo, Node, Status, lineage
 
 _COMPILES = "OptimizedModule"
 _FLATTEN = frozenset({"FullyShardedDataParallel", "FlattenParamsWrapper"})
@@ -61,7 +61,7 @@ def unwrapped(graph: GraphData, other: GraphData) -> Unwrapped:
         graph,
         modules=modules,
         nodes=[_node(node, names, wrappers, modules) for node in graph.nodes],
-        boxes={k: replace(x, module=x.module and names[x.module]) for k, x in graph.boxes.items()},
+        root=_box(graph.root, names),
         findings=tuple(
             replace(
                 each,
@@ -112,6 +112,11 @@ def _plain_type(info: ModuleInfo, twin: ModuleInfo) -> str:
 def _weight(name: str, names: dict[str, str]) -> str:
     module, _, attribute = name.rpartition(".")
     return f"{names.get(module, module)}.{attribute}".lstrip(".")
+
+
+def _box(box: Box, names: dict[str, str]) -> Box:
+    children = [each if isinstance(each, int) else _box(each, names) for each in box.children]
+    return Box(box.label, box.kind, children, box.module and names[box.module])
 
 
 def _node(

@@ -8,6 +8,7 @@ import re
 from ..._data.findings import INFO, WARNING, Finding
 from ..._data.graph import BoxKind, GraphData, Kind, Status, lineage
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES
+from ..._data.walk import upstream_of
 
 METRICS = (FLOPS, FORWARD_MS, OUTPUT_BYTES)
 _COLD_TIMES = ("The times may be cold: release 0.1 also timed a process's first step.",)
@@ -18,6 +19,7 @@ _UNUSED = re.compile(r"(?:step: |; )([^();]*) \((?:each: )?([^()]*)\)")
 
 
 def fill_in(graph: GraphData) -> None:
+    """Add the notes, the tied weights, and each finding's level, causes and parameters."""
     graph.is_first_release, graph.notes = True, _COLD_TIMES
     if any(node.device not in ("cpu", "meta", "") for node in graph.nodes):
         graph.notes = _NO_TIMES
@@ -34,7 +36,7 @@ def fill_in(graph: GraphData) -> None:
 
 
 def _causes(graph: GraphData, finding: Finding) -> list[int]:
-    """A cause has the status of its finding, but so may its victims."""
+    """Return the nodes that a finding blames. They have its status, but so may other nodes."""
     nodes = graph.nodes
     marked = [index for index, node in enumerate(nodes) if node.status.value == finding.kind]
     if finding.kind in (Status.NAN.value, Status.FAILED.value):
@@ -73,19 +75,15 @@ def _unused(graph: GraphData, message: str) -> list[str]:
 
 
 def _victims(graph: GraphData, kind: str, causes: list[int]) -> list[str]:
-    """Return the parameters of this status that come before these causes, and no other's."""
-    nodes, reached, pending = graph.nodes, set(causes), list(causes)
-    while pending:
-        for source, _ in nodes[pending.pop()].inputs:
-            if source not in reached and not nodes[source].causes:
-                reached.add(source)
-                pending.append(source)
-    suffering = (nodes[index] for index in sorted(reached))
-    return [node.parameter for node in suffering if node.parameter and node.status.value == kind]
+    """Return the parameters of this status that lead to these causes through no other cause."""
+    nodes = graph.nodes
+    reached = upstream_of(nodes, causes, lambda index: not nodes[index].causes)
+    before = (nodes[index] for index in sorted(reached))
+    return [node.parameter for node in before if node.parameter and node.status.value == kind]
 
 
 def _find_tied_weights(graph: GraphData) -> None:
-    """A module that reads a weight whose owner is neither above nor below it shares that weight."""
+    """Tie a module to each weight that it reads, if the owner is neither above nor below it."""
     for node in graph.nodes:
         for source, _ in node.inputs if node.module else ():
             weight, reader = graph.nodes[source], node.module or ""
@@ -95,13 +93,12 @@ def _find_tied_weights(graph: GraphData) -> None:
 
 
 def _find_shared_modules(graph: GraphData) -> None:
-    """A module that is drawn inside another's box, under a name of that one's, belongs to both."""
+    """Tie a module to the weights of each child of its that is listed under another parent."""
     shared: dict[tuple[str, str], None] = {}
-    for name, box in graph.boxes.items():
-        outer = graph.boxes.get(name.rpartition("/")[0])
-        if box.kind is not BoxKind.MODULE or not (box.module and outer and outer.module):
+    for box, outer in graph.root.parents().items():
+        if isinstance(box, int) or box.kind is not BoxKind.MODULE or not box.module:
             continue
-        if outer.module not in lineage(box.module) and box.label != box.module:
+        if outer.module and outer.module not in lineage(box.module) and box.label != box.module:
             shared[outer.module, box.module] = None
     for holder, module in shared:
         under = (node for node in graph.nodes if module in lineage(node.module or ""))

@@ -9,9 +9,9 @@ from typing import Any, Callable
 
 from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
 from ..._data.metrics import Metric, Unit, format_value
-from ..._view.naming import RECORD_NODE
 from . import stored, wire
 from .marks import Alert, alerts, clusters
+from .scopes import RECORD_NODE, Scopes
 
 _PRODUCER = 22  # the GraphDef version that torch's own writer declares
 # Drawn as a note beside its readers. With no reader, it is not drawn at all.
@@ -26,12 +26,12 @@ _look_of = operator.attrgetter(
 )  # fmt: skip
 
 
-def graph_def(graph: GraphData) -> bytes:
+def graph_def(graph: GraphData, scopes: Scopes) -> bytes:
     warnings = alerts(graph)
-    drawn = _nodes(graph, clusters(graph, warnings)) or [_head("nothing_ran", "note")]
-    drawn += [_alert(graph, each) for each in warnings]
+    drawn = _nodes(graph, scopes.names, clusters(graph, warnings)) or [_head("nothing_ran", "note")]
+    drawn += [_alert(each, scopes.names) for each in warnings]
     version = _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
-    record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph))
+    record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph, scopes))
     drawn.append(_head(RECORD_NODE, _NOTE) + version + _entry(stored.RECORD_ATTRIBUTE, record))
     versions = wire.message(wire.GRAPH_VERSIONS, wire.number(wire.VERSIONS_PRODUCER, _PRODUCER))
     return b"".join([*(wire.message(wire.GRAPH_NODE, each) for each in drawn), versions])
@@ -43,7 +43,7 @@ def device_name(device: str) -> str:
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
 
-def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
+def _nodes(graph: GraphData, names: dict[int, str], cluster_of: list[str]) -> list[bytes]:
     """Serialised messages merge when they are joined, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
@@ -53,14 +53,15 @@ def _nodes(graph: GraphData, cluster_of: list[str]) -> list[bytes]:
         for name, info in graph.modules.items()
     }
     drawn = []
-    for index, node in enumerate(nodes):
+    for index, name in names.items():
+        node = nodes[index]
         parts = [
-            wire.text(wire.NODE_NAME, node.name),
+            wire.text(wire.NODE_NAME, name),
             owners.get(node.module, b""),
             _shared_part(_look_of(node), index in read, cluster_of[index]),
         ]
         for source, slot in node.inputs:
-            name = nodes[source].name
+            name = names[source]
             parts.append(wire.text(wire.NODE_INPUT, f"{name}:{slot}" if slot else name))
         if node.parameter is not None:
             parts.append(_parameter(node.parameter, graph.modules[node.module or ""], node.module))
@@ -81,10 +82,10 @@ def _parameter(name: str, owner: ModuleInfo, module: str | None) -> bytes:
     return _text_attribute("parameter", name)
 
 
-def _alert(graph: GraphData, alert: Alert) -> bytes:
+def _alert(alert: Alert, names: dict[int, str]) -> bytes:
     finding = alert.finding
     parts = [_head(alert.name, finding.level)]
-    parts += [wire.text(wire.NODE_INPUT, graph.nodes[index].name) for index in alert.joined]
+    parts += [wire.text(wire.NODE_INPUT, names[index]) for index in alert.joined]
     for number, text in enumerate(_pieces(finding.message), 1):
         parts.append(_attribute("message" if number == 1 else f"message({number})", text))
     parts.append(_attribute("source", finding.source) if finding.source else b"")

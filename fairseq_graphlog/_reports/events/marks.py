@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 
 from ..._data.findings import WARNING, Finding
 from ..._data.graph import GraphData, Kind, Status, lineage
-from ..._view.naming import FINDINGS_SCOPE, Names
+from .scopes import FINDINGS_SCOPE, Names
 
 # Only a cause ever has one of these, so the status tells it from its victims.
 _CAUSES_ONLY = (Status.NAN.value, Status.FAILED.value)

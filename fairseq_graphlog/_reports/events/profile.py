@@ -10,20 +10,23 @@ from ..._data.graph import GraphData, Kind, Node, Shape
 from ..._data.metrics import FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES
 from . import wire
 from .graphdef import device_name, shape_message
+from .scopes import Scopes
 
 _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
 # With no time at all, "Compute time" paints everything black. This one is lost in rounding.
 _NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
 
 
-def run_metadata(graph: GraphData) -> bytes:
-    ran = [node for node in graph.nodes if node.kind in _RAN]
+def run_metadata(graph: GraphData, scopes: Scopes) -> bytes:
+    indices = [index for index in scopes.names if graph.nodes[index].kind in _RAN]
+    ran, names = [graph.nodes[i] for i in indices], [scopes.names[i] for i in indices]
     size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
     sizes = [node.metrics.get(size, 0) for node in ran]
-    described = _timed(ran, sizes) if FORWARD_MS.name in graph.metrics else _untimed(ran, sizes)
+    is_timed = FORWARD_MS.name in graph.metrics
+    described = _timed(ran, sizes) if is_timed else _untimed(ran, names, sizes)
     by_device = collections.defaultdict(list)
-    for node, stats in zip(ran, described):
-        named = wire.text(wire.STATS_NAME, node.name) + stats
+    for node, name, stats in zip(ran, names, described):
+        named = wire.text(wire.STATS_NAME, name) + stats
         by_device[node.device or "cpu"].append(wire.message(wire.DEVICE_NODE_STATS, named))
     devices = (
         wire.text(wire.DEVICE_NAME, device_name(device)) + b"".join(stats)
@@ -47,9 +50,9 @@ def _timed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
         clock += micros
 
 
-def _untimed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
+def _untimed(nodes: list[Node], names: list[str], sizes: list[float]) -> Iterator[bytes]:
     """TensorBoard draws a box without bytes as unused, and so an op without bytes or outputs."""
-    scopes = [node.name.rpartition("/")[0] for node in nodes]
+    scopes = [name.rpartition("/")[0] for name in names]
     shown = {"", *(scope for scope, size in zip(scopes, sizes) if size)}
     for position, (node, scope, size) in enumerate(zip(nodes, scopes, sizes)):
         outputs = _outputs(node.shapes)

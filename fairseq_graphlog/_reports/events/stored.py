@@ -15,10 +15,11 @@ from typing import Any
 
 from ..._data.errors import InputError
 from ..._data.findings import Finding
-from ..._data.graph import BoxInfo, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
+from ..._data.graph import Box, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
 from . import first_release
 from .arguments import read_arguments, to_json
+from .scopes import Scopes, read_tree
 from .validity import check_graph
 
 FORMAT_VERSION = 1
@@ -38,7 +39,6 @@ _NODE_FIELDS = (
     "arguments", "uncounted", "inferred", "repeats", "status",
 )  # fmt: skip
 _MODULE_FIELDS = ("type", "output_shape", "parameters", "trainable", "is_companion", "status")
-_BOX_FIELDS = ("kind", "label", "module")
 _FINDING_FIELDS = ("kind", "module", "op", "source", "message")
 # The metrics that format 1 has a column for: its name, its units in one, and its value for "none".
 _COLUMNS = {
@@ -57,10 +57,11 @@ class UnreadableGraphError(InputError):
     """No graph can be read from what was named."""
 
 
-def encode(graph: GraphData) -> bytes:
+def encode(graph: GraphData, scopes: Scopes) -> bytes:
     nodes = graph.nodes
     # One list for each field is quickest to write, and compresses best.
     columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
+    columns["name"] = [scopes.names[index] for index in range(len(nodes))]
     columns["status"] = list(map(_first_word, columns["status"]))
     columns["arguments"] = [each.text for each in columns["arguments"]]
     blank = [None] * len(nodes)
@@ -73,7 +74,10 @@ def encode(graph: GraphData) -> bytes:
             name: {**_pick(info, _MODULE_FIELDS), "status": _first_word(info.status)}
             for name, info in graph.modules.items()
         },
-        "boxes": {name: _pick(info, _BOX_FIELDS) for name, info in graph.boxes.items()},
+        "boxes": {
+            name: {"kind": box.kind, "label": box.label, "module": box.module}
+            for name, box in scopes.boxes.items()
+        },
         "findings": [_pick(finding, _FINDING_FIELDS) for finding in graph.findings],
         "cut_short_at": graph.cut_short_at,
         "extras": _extras(graph),
@@ -140,6 +144,7 @@ def _extras(graph: GraphData) -> dict[str, Any]:
         "gaps": graph.gaps,
         "is_first_release": graph.is_first_release,
         "arguments": {text: to_json(each) for text, each in arguments.items()},
+        "names": [node.name for node in graph.nodes],
         "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
         "values": {
             name: [node.metrics.get(name) for node in graph.nodes]
@@ -168,10 +173,14 @@ def _graph(record: dict[str, Any]) -> GraphData:
         for node, value in zip(nodes, columns[name]):
             if value != absent:
                 node.metrics[metric] = value if factor == 1 else value / factor
+    boxes = {
+        name: Box(fields["label"], BoxKind(fields["kind"]), module=fields["module"])
+        for name, fields in record["boxes"].items()
+    }
     return GraphData(
         nodes,
         {name: _module(fields) for name, fields in record["modules"].items()},
-        {name: _box(fields) for name, fields in record["boxes"].items()},
+        read_tree(nodes, boxes),
         tuple(Finding(*(each[name] for name in _FINDING_FIELDS)) for each in record["findings"]),
         record["cut_short_at"],
     )
@@ -182,6 +191,8 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     graph.gaps = tuple(extras.get("gaps", ()))
     was_rewritten = graph.notes[:1] in first_release.NOTES  # by a release that had no such key
     graph.is_first_release = extras.get("is_first_release", was_rewritten)
+    for node, name in zip(graph.nodes, extras.get("names", ())):
+        node.name, node.path = name, node.path and (*node.path[:-1], name)
     for fields in extras["metrics"]:
         name, title, unit, merge, per_module = (fields[each] for each in _METRIC_FIELDS)
         graph.metrics[name] = Metric(name, title, Unit(unit), Merge(merge), per_module)
@@ -222,10 +233,6 @@ def _module(fields: dict[str, Any]) -> ModuleInfo:
     info = ModuleInfo(**{name: fields[name] for name in _MODULE_FIELDS})
     info.output_shape, info.status = _shape(info.output_shape), Status(info.status)
     return info
-
-
-def _box(fields: dict[str, Any]) -> BoxInfo:
-    return BoxInfo(BoxKind(fields["kind"]), fields["label"], fields["module"])
 
 
 def _shape(sizes: Any) -> Shape:

@@ -44,6 +44,7 @@ def _check_nodes(graph: GraphData) -> None:
     for name, types in _NODE_TYPES.items():
         _require(_are(map(operator.attrgetter(name), nodes), *types), f"nodes' {name}")
     _require(_are(_chain(node.dtypes for node in nodes), str), "dtypes")
+    _require(_are(_chain(node.path for node in nodes), str), "names")
     _require(_are_shapes(_chain(node.shapes for node in nodes)), "shapes")
     _require(_are_counts(node.repeats for node in nodes), "repeats")
     edges = list(_chain(node.inputs for node in nodes))
@@ -69,11 +70,7 @@ def _check_modules(graph: GraphData) -> None:
 
 
 def _check_boxes(graph: GraphData) -> None:
-    names = [*graph.boxes, *(node.name for node in graph.nodes)]
-    _require(len({*names, ""}) == len(names) + 1, "names")
-    _require(not any(name.startswith("/") or name.endswith("/") for name in names), "names")
-    _require({name.rpartition("/")[0] for name in names} <= {"", *graph.boxes}, "boxes")
-    for box in graph.boxes.values():
+    for box in graph.root.walk():
         _require(_are([box.label], str) and (box.module or "") in graph.modules, "boxes")
         _require(_are([box.module], str, _NONE), "boxes")
 

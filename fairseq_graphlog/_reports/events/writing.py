@@ -14,6 +14,7 @@ from . import wire
 from .graphdef import graph_def
 from .profile import run_metadata, with_graph_def
 from .records import record
+from .scopes import scopes_of
 from .stored import TAGGED_GRAPH_PLUGIN
 from .text import markdown
 
@@ -39,7 +40,8 @@ def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
     """Return once the events are in the file: the process may be about to die."""
-    definition, metadata = graph_def(graph), run_metadata(graph)
+    scopes = scopes_of(graph)
+    definition, metadata = graph_def(graph, scopes), run_metadata(graph, scopes)
     events = []
     if as_run_graph:
         profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)

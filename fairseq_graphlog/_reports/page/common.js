@@ -19,18 +19,14 @@ const svg = (tag, ...rest) =>
 const named = (values) =>
   Object.fromEntries(data.metrics.map(({ name }, i) => [name, values[i] == null ? null : +values[i]]));
 
+// views.py and rows.py describe a view, a part and a row.
 function partsOf(view) {
-  return (view.unpacked ??= view.parts.map(([look, card, inner, isOwn, module, causes, values]) => {
-    const [lines, kind, status, fill] = data.looks[look];
-    const numbers = named(values);
-    return { view, lines, kind, status, fill, card: data.cards[card], inner, isOwn, module, causes, numbers };
-  }));
+  return (view.unpacked ??= view.parts.map((part) => (
+    { ...part, ...data.looks[part.look], view, card: data.cards[part.card], numbers: named(part.values) }
+  )));
 }
 
-const rowsOf = (rows) =>
-  rows.map(([label, first, count, type, shape, status, ties, parameters, values]) => (
-    { label, module: first ?? label, count, type, shape, status, ties, parameters, numbers: named(values) }
-  ));
+const rowsOf = (rows) => rows.map((row) => ({ ...row, numbers: named(row.values) }));
 
 function trailTo(view) {
   return view.parent < 0 ? [view] : [...trailTo(data.views[view.parent]), view];

@@ -15,7 +15,9 @@ from ..notes import notes
 from ..picture import looks
 from ..table import printable
 from .rows import Rows
-from .views import Views, plain
+from .views import Views, json_number
+
+_FINDING_TEXTS = ("kind", "module", "message", "op", "source")
 
 
 def page_text(graph: GraphData, depth: int | None, module: str) -> str:
@@ -25,9 +27,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         {
             "number": number,
             "isWarning": finding.level == WARNING,
-            **{key: printable(getattr(finding, key)) for key in ("kind", "module", "message")},
-            "op": printable(finding.op),
-            "source": printable(finding.source),
+            **{key: printable(getattr(finding, key)) for key in _FINDING_TEXTS},
             "affected": [printable(name) for name in finding.affected],
         }
         for number, finding in enumerate(graph.findings)
@@ -40,7 +40,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         "gaps": [printable(gap) for gap in graph.gaps],
         "findings": sorted(findings, key=lambda finding: not finding["isWarning"]),
         "metrics": [
-            {**vars(metric), "whole": plain(breakdown.whole.metrics.get(name))}
+            {**vars(metric), "whole": json_number(breakdown.whole.metrics.get(name))}
             for name, metric in graph.metrics.items()
         ],
         "colours": {"cause": looks.CAUSE, **{s.value: c for s, c in looks.STATUS_FILLS.items()}},
@@ -58,5 +58,5 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
 
 
 def _file(name: str) -> str:
-    """A checkout on Windows may have other line ends, which would change the script's digest."""
+    """Read one of the page's files. Windows' line ends would change the script's digest."""
     return (pkgutil.get_data(__package__, name) or b"").decode().replace("\r\n", "\n")

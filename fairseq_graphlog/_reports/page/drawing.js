@@ -58,10 +58,10 @@ function drawView(view, colouring, controls) {
     svg("path", { d: "M0 0L8 3L0 6z", fill: "#5b6b7f" }));
   const frames = Object.entries(layout.frames).map(([number, [x, y, width, height]]) =>
     svg("rect", { class: "frame", x, y, width, height, rx: 10, click: controls(parts[number]).click }));
-  const arrows = Object.entries(layout.arrows).flatMap(([number, [path, spot]]) => {
-    const [style, shape] = data.arrows[view.arrows][number];
+  const arrows = Object.entries(layout.arrows).flatMap(([number, { path, labelAt }]) => {
+    const { style, shape } = data.arrows[view.arrows][number];
     const d = `M${path.slice(0, 2)}C${path.slice(2, -2)}L${path.slice(-2)}`;
-    const label = spot ? [svg("text", { class: "shape", x: spot[0], y: spot[1] + 3, "text-anchor": "middle" }, shape)] : [];
+    const label = labelAt ? [svg("text", { class: "shape", x: labelAt[0], y: labelAt[1] + 3, "text-anchor": "middle" }, shape)] : [];
     return [svg("path", { class: `arrow ${style}`, d }), ...label];
   });
   const boxes = parts.map((part, number) =>

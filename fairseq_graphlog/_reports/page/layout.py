@@ -19,7 +19,7 @@ _BATCH = 2000  # of `graphviz.size`, so that one slow figure costs few others th
 
 
 def source_of(figure: Figure, lines_of: Callable[[Part], Sequence[str]]) -> str:
-    """Like layers give the same text here, so they are laid out once."""
+    """Return a figure's source without its text, so that like layers are laid out once."""
 
     def attributes(part: Part) -> str:
         title, *details = lines_of(part)
@@ -59,11 +59,12 @@ def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
         if size <= graphviz.LARGEST:
             batch.append(source)
             total += size
-    yield from [batch] * bool(batch)
+    if batch:
+        yield batch
 
 
 def _geometry(drawn: dict[str, Any]) -> dict[str, Any]:
-    """Turn Graphviz's answer upside down, as SVG has it."""
+    """Return the boxes, frames and arrows of a layout in SVG's coordinates, where y points down."""
     _, _, width, height = map(float, drawn["bb"].split(","))
 
     def point(text: str) -> list[int]:
@@ -84,7 +85,8 @@ def _geometry(drawn: dict[str, Any]) -> dict[str, Any]:
         if edge.get("id") and "pos" in edge:
             tip, *curve = map(point, edge["pos"].split(";")[0].split())
             path = [n for spot in (*curve, tip) for n in spot]
-            arrows[int(edge["id"][1:])] = [path, point(edge["lp"]) if "lp" in edge else None]
+            label_at = point(edge["lp"]) if "lp" in edge else None
+            arrows[int(edge["id"][1:])] = {"path": path, "labelAt": label_at}
     return {
         "size": [round(width), round(height)],
         "boxes": boxes,

@@ -65,7 +65,7 @@ function tableColumns(reveal) {
     row.count > 1 ? html("b", {}, ` × ${row.count}`) : "",
   ];
   const status = (row) => [row.status, row.ties && `tied to ${row.ties}`].filter(Boolean).join(", ");
-  const isFilled = ({ per_module }, i) => per_module && data.rows.some((row) => row.at(-1)[i] !== null);
+  const isFilled = ({ per_module }, i) => per_module && data.rows.some((row) => row.values[i] != null);
   return [
     { ...text("Module", (row) => row.label), cell: link },
     text("Class", (row) => row.type),

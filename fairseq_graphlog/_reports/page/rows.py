@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Hashable
+from typing import Hashable, TypedDict
 
 from ..._data.graph import GraphData, Kind, Status, format_shape, lineage
 from ..._data.metrics import merge_into
 from ..._view.totals import Breakdown
-from ..picture.parts import stem
-from ..picture.stacking import is_series, numbering
+from ..picture.layers import Item, find_stacks, stack_label, stem
 from ..table import printable
-from .views import plain
+from .views import Number, json_numbers
+
+
+class Row(TypedDict):
+    """One module in the table, or several like ones together."""
+
+    label: str
+    module: str  # the first of them
+    count: int
+    type: str
+    shape: str
+    status: str
+    ties: str
+    parameters: int
+    values: list[Number]
 
 
 class Rows:
-    """The modules under one, each alone or together with those of its like layers."""
+    """The modules under one module, each alone or together with those of its like layers."""
 
     def __init__(self, graph: GraphData, breakdown: Breakdown, top: str) -> None:
         self._graph, self._totals, self._top = graph, breakdown.modules, top
@@ -23,39 +36,36 @@ class Rows:
         self._children: dict[str, list[str]] = collections.defaultdict(list)
         for name in self._names[1:]:
             self._children[name.rpartition(".")[0]].append(name)
-        self._forms: dict[str, int] = {}  # equal for modules that are alike all the way down
-        known: dict[Hashable, int] = {}
+        self._items: dict[str, Item] = {}
+        numbers: dict[Hashable, int] = {}  # equal for modules that are alike all the way down
         for name in reversed(self._names):
             info = graph.modules[name]
-            inside = tuple((c.rpartition(".")[2], self._forms[c]) for c in self._children[name])
-            form = info.type, info.status, info.parameters, info.tied_to, inside
-            self._forms[name] = known.setdefault(form, len(known))
+            inside = tuple(self._items[child] for child in self._children[name])
+            contents = info.type, info.status, info.parameters, info.tied_to, inside
+            number = numbers.setdefault(contents, len(numbers))
+            self._items[name] = Item(name.rpartition(".")[2], number)
 
-    def each(self) -> list[list[Any]]:
+    def each(self) -> list[Row]:
         return [self._row(name, [name]) for name in self._names]
 
-    def folded(self) -> list[list[Any]]:
+    def folded(self) -> list[Row]:
+        """Return the rows with like layers together, whether they are neighbours or not."""
         rows = []
         pending = [(self._top, [self._top])]
         while pending:
             label, members = pending.pop()
             rows.append(self._row(label, members))
-            groups: dict[Hashable, list[str]] = collections.defaultdict(list)
-            for child in self._children[members[0]]:
-                key = child.rpartition(".")[2]
-                groups[stem(key), stem(key) == key, self._forms[child]].append(key)
-            series = [
-                keys
-                for group in groups.values()
-                for keys in ([group] if is_series(group) else [[key] for key in group])
-            ]
-            for keys in reversed(series):
+            items = [self._items[child] for child in self._children[members[0]]]
+            order: dict[Hashable, int] = {}
+            items.sort(key=lambda item: order.setdefault(item.signature, len(order)))
+            for stack in reversed(list(find_stacks(items))):
+                keys = [items[layer.start].name for layer in stack]
                 names = [_join(member, key) for member in members for key in keys]
-                pending.append((_join(label, numbering(keys) if keys[1:] else keys[0]), names))
+                pending.append((_join(label, stack_label(keys)), names))
         return rows
 
     def by_depth(self) -> list[int]:
-        """Return the rows of the layers, and of the weighted modules between, as they ran."""
+        """Return the rows of the layers, and of other modules with weights, as they ran."""
         starts: dict[str, int] = {}
         for position, node in enumerate(self._graph.nodes):
             if node.kind is Kind.OP and node.module is not None:
@@ -73,7 +83,7 @@ class Rows:
         return [numbers[name] for name in sorted(steps, key=starts.__getitem__)]
 
     def _is_layer(self, name: str) -> bool:
-        """A layer is one of a list, and holds no longer list: a stage of many blocks is none."""
+        """Tell whether a module is one of a list, and holds no longer list as a stage does."""
 
         def longest(module: str) -> int:
             children = self._children[module]
@@ -83,24 +93,23 @@ class Rows:
         like = sum(stem(each) == stem(name) for each in self._children[name.rpartition(".")[0]])
         return like > 1 and longest(name) <= like
 
-    def _row(self, label: str, members: list[str]) -> list[Any]:
-        """Return a row in the order that `rowsOf` in common.js unpacks."""
+    def _row(self, label: str, members: list[str]) -> Row:
         info, totals = self._graph.modules[members[0]], [self._totals[name] for name in members]
         values: dict[str, float] = {}
         for each in totals:
             merge_into(values, each.metrics, self._graph.metrics)
         shapes = {each.shape for each in totals}
-        return [
-            printable(label),
-            printable(members[0]) if label != members[0] else None,
-            len(members),
-            printable(info.type),
-            "" if None in shapes else format_shape(*shapes) if len(shapes) == 1 else "various",
-            info.status.value if info.status is not Status.OK else "",
-            printable(", ".join(info.tied_to)),
-            sum(each.parameters for each in totals),
-            [plain(values.get(name)) for name in self._graph.metrics],
-        ]
+        return Row(
+            label=printable(label),
+            module=printable(members[0]),
+            count=len(members),
+            type=printable(info.type),
+            shape="" if None in shapes else "various" if len(shapes) > 1 else format_shape(*shapes),
+            status=info.status.value if info.status is not Status.OK else "",
+            ties=printable(", ".join(info.tied_to)),
+            parameters=sum(each.parameters for each in totals),
+            values=json_numbers(self._graph, values),
+        )
 
 
 def _join(parent: str, key: str) -> str:

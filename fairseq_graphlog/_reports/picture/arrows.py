@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
-from ..._data.graph import Kind, Shape
-from .parts import Part, Tree
+from ..._data.graph import Box, Kind, Shape, enclosing
+from .parts import Part, Parts
 from .stacking import NOWHERE, Twin
 
-_LONGEST_IN_ALL = 700  # rows that arrows skip; Graphviz takes about the square of it
+_MAX_SKIPPED_ROWS = 700  # by all arrows together; Graphviz takes about the square of it
 _NEAR = 3  # rows, as a residual skips
 
 
@@ -20,6 +20,10 @@ class Arrow(NamedTuple):
     leads_back: bool = False  # to the next pass of a loop
     is_mask: bool = False
 
+    @property
+    def style(self) -> str:
+        return "back" if self.leads_back else "mask" if self.is_mask else ""
+
 
 Arrows = Dict[Tuple[Part, Part], Arrow]
 
@@ -27,19 +31,21 @@ Arrows = Dict[Tuple[Part, Part], Arrow]
 class Flow:
     """What each node reads, seen through the ops that are not drawn."""
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._nodes = tree.graph.nodes
-        self._detours: dict[tuple[int, int], int] = {}  # from a reader and its source
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._nodes = parts.graph.nodes
+        # For a reader and its source, the `identity` that their edge is drawn through.
+        self._detours: dict[tuple[int, int], int] = {}
         for index, node in enumerate(self._nodes):
             if node.op == "identity" and node.kind is Kind.OP and node.inputs:
-                self._lead_through(index, node.inputs[0][0])
+                self._add_detours(index, node.inputs[0][0])
 
     def arrows(self, shown: Mapping[int, Part], twins: Mapping[int, Twin]) -> Arrows:
+        """Return the arrows of a figure. `shown` has the closed part that each node is drawn in."""
         arrows: Arrows = {}
         for target in sorted({*shown, *twins}):
             for source, arrow in self._sources(target, shown, twins):
-                start, end = map(shown.get, _stand_ins(source, target, twins))
+                start, end = map(shown.get, _drawn_ends(source, target, twins))
                 if start is None or end is None or not (start.nodes or end.nodes):
                     continue
                 is_weight = self._nodes[source].kind in (Kind.PARAMETER, Kind.CONSTANT)
@@ -54,6 +60,7 @@ class Flow:
     def _sources(
         self, target: int, shown: Mapping[int, Part], twins: Mapping[int, Twin]
     ) -> Iterator[tuple[int, Arrow]]:
+        """Yield the nearest drawn nodes that a node reads, each with what arrives from it."""
         pending: list[tuple[int, Arrow | None]] = [(target, None)]
         visited = set()
         while pending:
@@ -67,31 +74,32 @@ class Flow:
                 drawn = source
                 while drawn in twins:
                     drawn = twins[drawn].node
-                if drawn in shown or drawn not in self._tree.skipped:
+                if drawn in shown or drawn not in self._parts.hidden:
                     yield source, arrow
                 elif source not in visited:
                     visited.add(source)
                     pending.append((source, arrow))
 
-    def _lead_through(self, identity: int, source: int) -> None:
-        """An idle module hands its input back, so the graph gives it only the next reader."""
-        readers = self._tree.readers
-        module, _, _ = self._nodes[identity].name.rpartition("/")
-        caller = module.rpartition("/")[0]
-        prefix = f"{caller}/" if caller else ""
-        is_local = self._nodes[source].kind is Kind.OP and self._nodes[source].name.startswith(
-            prefix
-        )
-        if not (is_local and min(readers[source]) == identity):
-            # The caller may have kept the input for a residual. The next module was given one.
-            name = self._nodes[min(readers.get(identity, [identity]))].name
-            prefix += name[len(prefix) :].partition("/")[0] + "/"
+    def _add_detours(self, identity: int, source: int) -> None:
+        """Draw the later uses of a tensor from the `identity` of a module that returned it as is.
+
+        The graph gives that node only the next reader, since the tensor is the same before it.
+        """
+        readers, parents = self._parts.readers, self._parts.parents
+        caller = parents.get(parents[identity], parents[identity])
+        scope: Box | None = caller
+        is_local = self._nodes[source].kind is Kind.OP and caller in enclosing(parents, source)
+        if not (is_local and readers[source][0] == identity):
+            # The caller may have kept the input for a residual, so take only the next module.
+            around = enclosing(parents, min(readers[identity], default=identity))
+            scope = next((box for box in around if parents.get(box) is caller), None)
         for reader in readers[source]:
-            if reader > identity and self._nodes[reader].name.startswith(prefix):
+            if reader > identity and scope and scope in enclosing(parents, reader):
                 self._detours[reader, source] = identity
 
 
-def _stand_ins(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[int, int]:
+def _drawn_ends(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[int, int]:
+    """Move both ends of an edge into the first layer of their stacks."""
     while target in twins:
         if source in twins[target].stack:
             return NOWHERE, NOWHERE  # within a later layer, or from the one before, as "× N" says
@@ -102,7 +110,7 @@ def _stand_ins(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[int
 
 
 def add(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
-    """Of several tensors on one arrow, the activations say more than their mask."""
+    """Add an arrow. Of several tensors between two parts, it shows activations before a mask."""
     known = arrows.get((start, end), arrow)
     arrows[start, end] = max(
         known,
@@ -111,8 +119,8 @@ def add(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
     )
 
 
-def dissolve(arrows: Arrows, parts: Iterable[Part]) -> None:
-    """Lead arrows straight through those of the parts that join no two paths."""
+def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
+    """Lead the arrows straight past each of these parts, unless it joins two paths."""
     starts: dict[Part, dict[Part, None]] = collections.defaultdict(dict)
     ends: dict[Part, dict[Part, None]] = collections.defaultdict(dict)
     for start, end in arrows:
@@ -138,7 +146,7 @@ def dissolve(arrows: Arrows, parts: Iterable[Part]) -> None:
 def thin_out(arrows: Arrows) -> int:
     """If there are too many to lay out, drop the long arrows that a path implies; count them."""
     spans = skipped_rows(arrows)
-    if sum(spans.values()) <= _LONGEST_IN_ALL:
+    if sum(spans.values()) <= _MAX_SKIPPED_ROWS:
         return 0
     bit = {part: 1 << n for n, part in enumerate({part: None for ends in spans for part in ends})}
     reached: dict[Part, int] = collections.defaultdict(int)  # each as a set of bits
@@ -161,7 +169,7 @@ def skipped_rows(arrows: Arrows) -> dict[tuple[Part, Part], int]:
 
 
 def rows(arrows: Arrows) -> dict[Part, int]:
-    """Foresee roughly in which row Graphviz will put each part."""
+    """Estimate in which row Graphviz will put each part."""
     ends_of = collections.defaultdict(list)
     waiting: collections.Counter[Part] = collections.Counter()
     for (start, end), arrow in arrows.items():
@@ -174,7 +182,8 @@ def rows(arrows: Arrows) -> dict[Part, int]:
         for end in ends_of[start]:
             row[end] = max(row[end], row[start] + 1)
             waiting[end] -= 1
-            order += [end] * (not waiting[end])
+            if not waiting[end]:
+                order.append(end)
     for part in reversed(order):  # each sinks to just above its first reader
         row[part] = min((row[end] - 1 for end in ends_of[part]), default=row[part])
     return row

@@ -27,12 +27,17 @@ node [fontname=Arial, fontsize=11, color="#5b6b7f", shape=box, penwidth=0.8,
   width=0.3, height=0.2, margin="0.1,0.04"];
 edge [fontname=Arial, fontsize=8, color="#5b6b7f", fontcolor="#5b6b7f", arrowsize=0.55];"""
 _FRAME_FILLS = ("#f6f8fb", "#ffffff")
+_ARROW_STYLES = {
+    "": "",
+    "back": ", style=dashed, constraint=false",
+    "mask": ', style=dotted, color="#9aa8b8", weight=0',
+}
 _MOST_WARNINGS = 3
 
 
 def picture(graph: GraphData, file_format: str, depth: int | None, module: str) -> bytes:
     composer = Composer(graph)
-    top = composer.tree.box_of(module)
+    top = composer.parts.of_module(module)
     figure = composer.figure(top, depth)
     if file_format != "dot":
         graphviz.check_size(figure)
@@ -42,7 +47,8 @@ def picture(graph: GraphData, file_format: str, depth: int | None, module: str) 
     source = "\n".join([_PREAMBLE, *body, _caption(graph, top, figure), "}", ""])
     if file_format == "dot":
         return source.encode()
-    return graphviz.run(source, f"-T{file_format}", *["-Gdpi=144"] * (file_format == "png"))
+    options = ["-Gdpi=144"] if file_format == "png" else []
+    return graphviz.run(source, f"-T{file_format}", *options)
 
 
 def statements(
@@ -53,7 +59,7 @@ def statements(
 
     def draw(part: Part, level: int) -> Iterator[str]:
         if part.is_open:
-            dashed = ",dashed" * (part.kind in (BoxKind.CONTAINER, BoxKind.LOOP))
+            dashed = ",dashed" if part.kind in (BoxKind.CONTAINER, BoxKind.LOOP) else ""
             yield f'subgraph cluster_{ids[part]} {{ label=""; style="rounded,filled{dashed}";'
             yield f'color="#9aa8b8"; fillcolor="{_FRAME_FILLS[level % 2]}";'
         # A frame's title is a node too: arrows go around those, but through a cluster's label.
@@ -69,16 +75,12 @@ def statements(
         yield f"{ids[start]} -> {ids[end]} [style=invis, {style}];"
     labels = looks.shape_labels(figure)
     for number, (ends, arrow) in enumerate(figure.arrows.items()):
-        said = [f"id=e{number}", *([f"label={label(labels[ends])}"] if ends in labels else [])]
-        said += ["style=dashed, constraint=false"] * arrow.leads_back
-        said += ['style=dotted, color="#9aa8b8", weight=0'] * (
-            arrow.is_mask and not arrow.leads_back
-        )
-        yield f"{ids[ends[0]]} -> {ids[ends[1]]} [{', '.join(said)}];"
+        text = f", label={label(labels[ends])}" if ends in labels else ""
+        yield f"{ids[ends[0]]} -> {ids[ends[1]]} [id=e{number}{text}{_ARROW_STYLES[arrow.style]}];"
 
 
 def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
-    """Yield the unseen edges that hold each title at its frame's top left, below what enters."""
+    """Yield invisible edges that hold each frame's title at its top left, below its inputs."""
     row = collections.defaultdict(lambda: len(figure.arrows), rows(figure.arrows))
     connected = {part for ends in figure.arrows for part in ends}
     for frame in (part for part in figure.walk() if part.is_open):
@@ -99,9 +101,8 @@ def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
 
 
 def _node(graph: GraphData, part: Part, is_brief: bool) -> str:
-    title = " ".join(
-        [_text(looks.title(part)), *[f"<b>{looks.count(part)}</b>"] * bool(part.copies)]
-    )
+    """Return a part's attributes. A brief one leaves out an op's arguments."""
+    title = _text(looks.title(part)) + (f" <b>{looks.count(part)}</b>" if part.copies else "")
     details = looks.details(graph, part)
     if is_brief and part.kind is Kind.OP and not part.causes:
         title = _text(part.label.rstrip("_"))
@@ -116,33 +117,33 @@ def _node(graph: GraphData, part: Part, is_brief: bool) -> str:
         lines = "".join(f'{line}<br align="left"/>' for line in [title, *small])
         return f"shape=plain, label=<{lines}>"
     style = "filled" if part.kind is Kind.PARAMETER else "rounded,filled"
-    style += ",dashed" * (part.status is Status.NOT_RUN)
-    said = (
-        f'label=<{"<br/>".join([title, *small])}>, style="{style}", fillcolor="{looks.fill(part)}"'
-    )
-    return said + f', fontcolor="{ink}", color="{looks.CAUSE}", penwidth=3' * is_cause
+    if part.status is Status.NOT_RUN:
+        style += ",dashed"
+    label = "<br/>".join([title, *small])
+    outline = f', fontcolor="{ink}", color="{looks.CAUSE}", penwidth=3' if is_cause else ""
+    return f'label=<{label}>, style="{style}", fillcolor="{looks.fill(part)}"{outline}'
 
 
 def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
     warnings = [
         finding.message
         for number, finding in enumerate(graph.findings)
-        if finding.level == WARNING and (number in top.causes or not top.name)
+        if finding.level == WARNING and (number in top.causes or top.is_root)
     ]
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"and {len(warnings) - _MOST_WARNINGS} more warnings"]
-    cut = f"The graph is cut short after {graph.cut_short_at or 0:,} ops."
-    said = [(looks.CAUSE, each) for each in warnings]
-    remarks = (*graph.gaps, figure.note, cut * (graph.cut_short_at is not None))
-    said += [("#44546a", each) for each in remarks]
+    remarks = [*graph.gaps, figure.note]
+    if graph.cut_short_at is not None:
+        remarks.append(f"The graph is cut short after {graph.cut_short_at:,} ops.")
+    texts = [(looks.CAUSE, each) for each in warnings] + [("#44546a", each) for each in remarks]
     lines = [
         f'<font color="{ink}">{_text(line)}</font><br align="left"/>'
-        for ink, text in said
+        for ink, text in texts
         for line in textwrap.wrap(printable(text), 90, max_lines=4)
     ]
     return f"label=<{''.join(lines)}>; labeljust=l;" if lines else ""
 
 
 def _text(text: str) -> str:
-    # Graphviz expands \N and its kin even in an HTML label.
+    # Graphviz expands \N and similar escapes even in an HTML label.
     return html.escape(printable(text)).replace("\\", "\\\\").replace("]", "&#93;") or " "

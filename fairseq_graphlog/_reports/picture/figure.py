@@ -11,12 +11,12 @@ from ..._data.graph import BoxKind, GraphData, Kind
 from . import arrows as arrows_of
 from .arrows import Arrows, Flow
 from .opening import Opener, Overview
-from .parts import Part, Tree
+from .parts import Part, Parts
 
 _COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
 _CROWDED = 90
 _DEEPEST = 4
-_MOST_PORTS = 8  # inputs or outputs of one part, before they fold whatever their names
+_MAX_UNSTACKED = 8  # more inputs or outputs of one part are stacked whatever their names
 _NUMBER = re.compile(r"([0-9]+)")
 
 
@@ -39,46 +39,47 @@ class Composer:
     """Makes the figures of one graph."""
 
     def __init__(self, graph: GraphData) -> None:
-        self.tree = Tree(graph)
-        self._flow = Flow(self.tree)
+        self.parts = Parts(graph)
+        self._flow = Flow(self.parts)
         self._nodes = graph.nodes
 
-    def figure(self, top: Part, depth: int | None, whole_top: bool = False) -> Figure:
+    def figure(self, top: Part, depth: int | None, for_page: bool = False) -> Figure:
         """Open `top` down to a depth, or else as far as stays easy to read."""
         if depth is not None:
-            return self.compose(Opener(self.tree, top, depth, whole_top))
-        best = self.compose(Overview(self.tree, top, 0, whole_top))
+            return self.compose(Opener(self.parts, top, depth, for_page))
+        best = self.compose(Overview(self.parts, top, 0, for_page))
         if len(best.leaves()) > _CROWDED:  # hundreds of plain ops read better in their groups
-            plain = self.compose(Opener(self.tree, top, 1, whole_top))
+            plain = self.compose(Opener(self.parts, top, 1, for_page))
             return min(best, plain, key=lambda figure: len(figure.leaves()))
         for levels in range(1, _DEEPEST):
-            figure = self.compose(Overview(self.tree, top, levels, whole_top))
+            figure = self.compose(Overview(self.parts, top, levels, for_page))
             if len(figure.leaves()) > (_CROWDED if levels == 1 else _COMFORTABLE):
                 break
             best = figure
         return best
 
     def compose(self, opener: Opener) -> Figure:
+        """Return the figure of the parts that an opener chose, with their arrows."""
         top = opener.top
         figure = Figure(top.parts, {})
         shown = {index: leaf for leaf in figure.leaves() for index in leaf.nodes}
-        if top.name:
+        if not top.is_root:
             top.label = top.module or top.label
-            figure.parts = [*(top.parts if opener.whole_top else [top]), *self._stubs(top, shown)]
+            figure.parts = [*(top.parts if opener.for_page else [top]), *self._stubs(top, shown)]
         figure.arrows = self._flow.arrows(shown, opener.twins)
-        arrows_of.dissolve(figure.arrows, [part for part in figure.leaves() if part.is_minor])
-        _fold_ports(figure)
+        arrows_of.bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
+        _stack_inputs_and_outputs(figure)
         if dropped := arrows_of.thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         _drop_loose_ends(figure.parts, {part for ends in figure.arrows for part in ends})
         return figure
 
     def _stubs(self, top: Part, shown: dict[int, Part]) -> list[Part]:
-        """Return stubs for what flows into and out of one box."""
+        """Return a part for each tensor that enters a box, and one for all that leave it."""
         inside = set(top.nodes)
         arguments = collections.defaultdict(list)
         if top.module is not None:
-            for name, index in self.tree.graph.modules[top.module].inputs.items():
+            for name, index in self.parts.graph.modules[top.module].inputs.items():
                 arguments[index].append(name)
         stubs, leaving = [], Part("output", Kind.OUTPUT)
         for index in top.nodes:
@@ -88,14 +89,14 @@ class Composer:
                     shown[source] = self._stub(source, arguments)
                     stubs.append(shown[source])
         for index in top.nodes:
-            for reader in self.tree.readers.get(index, ()):
+            for reader in self.parts.readers[index]:
                 if reader not in inside:
                     shown.setdefault(reader, leaving)
         return [*stubs, leaving]
 
     def _stub(self, source: int, arguments: dict[int, list[str]]) -> Part:
         node = self._nodes[source]
-        origin = node.name.partition("/")[2] if node.kind is Kind.INPUT else node.module or node.op
+        origin = self.parts[source].label if node.kind is Kind.INPUT else node.module or node.op
         if source not in arguments and node.op == "identity" and node.inputs:
             source = node.inputs[0][0]  # the same tensor, from before an idle module
         label = ", ".join(arguments.get(source, ()))
@@ -103,8 +104,8 @@ class Composer:
         return Part(label or origin, Kind.INPUT, detail=detail)
 
 
-def _fold_ports(figure: Figure) -> None:
-    """Draw the inputs or outputs once that differ only in a number, as those of a cache do."""
+def _stack_inputs_and_outputs(figure: Figure) -> None:
+    """Stack the inputs or outputs whose names differ only in a number, as those of a cache do."""
     neighbours = collections.defaultdict(set)
     for start, end in figure.arrows:
         neighbours[start].add(end)
@@ -116,12 +117,12 @@ def _fold_ports(figure: Figure) -> None:
     groups = []
     for group in by_name.values():
         places = [frozenset(neighbours[part]) for part in group]
-        if len(group) > _MOST_PORTS or 2 * len(set(places)) <= len(places):
+        if len(group) > _MAX_UNSTACKED or 2 * len(set(places)) <= len(places):
             groups.append(group)
         else:
             for part, place in zip(group, places):
                 by_place[part.kind, place].append(part)
-    groups += [group for group in by_place.values() if len(group) > _MOST_PORTS]
+    groups += [group for group in by_place.values() if len(group) > _MAX_UNSTACKED]
     folded: dict[Part, Part] = {}
     for group in groups:
         label = _ranged([part.label for part in group])
@@ -134,7 +135,7 @@ def _fold_ports(figure: Figure) -> None:
 
 
 def _ranged(names: list[str]) -> str:
-    """Spell `cache/0/keys` to `cache/39/keys` as `cache/0–39/keys`."""
+    """Write `cache/0/keys` to `cache/39/keys` as `cache/0–39/keys`."""
     names = sorted(names, key=lambda name: [int(number) for number in _NUMBER.findall(name)])
     first, last = _NUMBER.split(names[0]), _NUMBER.split(names[-1])
     if first[::2] != last[::2]:

@@ -1,4 +1,4 @@
-"""Runs Graphviz, and never for long."""
+"""Runs Graphviz, with limits on the size of a figure and on the time it takes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..._data.errors import InputError
 from .arrows import skipped_rows
 from .figure import Figure
 
-_PATIENCE = 8  # seconds
+_TIMEOUT = 8  # seconds
 LARGEST = 6000  # boxes, arrows and the rows that arrows skip: minutes of layout
 
 
@@ -32,6 +32,7 @@ class TooLargeError(GraphvizError):
 
 
 def size(figure: Figure) -> int:
+    """Estimate the work of laying a figure out."""
     return len(figure.walk()) + len(figure.arrows) + sum(skipped_rows(figure.arrows).values())
 
 
@@ -48,7 +49,7 @@ def run(source: str, *options: str) -> bytes:
         )
     try:
         done = subprocess.run(
-            [program, *options], input=source.encode(), capture_output=True, timeout=_PATIENCE
+            [program, *options], input=source.encode(), capture_output=True, timeout=_TIMEOUT
         )
     except subprocess.TimeoutExpired:
         raise TooLargeError from None

@@ -48,11 +48,11 @@ def details(graph: GraphData, part: Part) -> list[str]:
     lines = [part.detail, _numbers(part)]
     if part.kind is not Kind.PARAMETER and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
         lines = [" · ".join(lines)]
-    lines.append("side by side" * part.side_by_side)
+    lines.append("side by side" if part.side_by_side else "")
     lines.append(_ties(part))
-    lenders = [each.label for each in part.parts if each.is_lender]
-    if len(lenders) > 1 and not part.is_open:  # as in an attention that runs as one op
-        lines.append(", ".join(lenders))
+    owners = [each.label for each in part.parts if each.is_uncalled_owner]
+    if len(owners) > 1 and not part.is_open:  # as in an attention that runs as one op
+        lines.append(", ".join(owners))
     if part.causes and not part.is_open:
         kinds = ", ".join({graph.findings[number].kind: None for number in part.causes})
         is_node = len(part.nodes) == 1
@@ -64,7 +64,7 @@ def details(graph: GraphData, part: Part) -> list[str]:
 
 
 def shape_labels(figure: Figure) -> dict[tuple[Part, Part], str]:
-    """Give a shape where it first appears, and not again while it stays the same."""
+    """Return the arrows' labels: a shape shows where it first appears, and where it changes."""
     known = {
         (end, arrow.shape) for (_, end), arrow in figure.arrows.items() if not arrow.leads_back
     }
@@ -100,7 +100,7 @@ def _ties(part: Part) -> str:
 
 def _numbers(part: Part) -> str:
     copies = {(each.parameters, each.flops) for each in part.copies}
-    numbers, scope = (part.parameters, part.flops), " each" * bool(copies)
+    numbers, scope = (part.parameters, part.flops), " each" if copies else ""
     if len(copies) > 1:
         numbers = sum(c.parameters for c in part.copies), sum(c.flops for c in part.copies)
         scope = " in all"

@@ -1,25 +1,24 @@
-"""A graph as a tree of the parts that a drawing may show."""
+"""Describes each box and node of a graph as a part that a drawing may show."""
 
 from __future__ import annotations
 
 import collections
 import math
-import string
 from dataclasses import dataclass, field
 from typing import Iterable, Iterator
 
+from ..._data import families
 from ..._data.errors import InputError
 from ..._data.findings import WARNING
-from ..._data.graph import BoxKind, GraphData, Kind, Node, Status, lineage
+from ..._data.graph import Box, BoxKind, Child, GraphData, Kind, Status, lineage
 from ..._data.metrics import FLOPS
+from ..._data.walk import readers_of
 from ..._view.totals import add_up
+from ..crowding import grouped_children
+from .layers import stem
 
-_LAYOUT_ONLY = frozenset(
-    {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "transpose", "permute"}
-    | {"t", "T", "mT", "contiguous", "squeeze", "unsqueeze", "expand", "expand_as", "clone"}
-    | {"to", "type", "type_as", "float", "half", "int", "long", "bool", "identity", "getitem"}
-)
-_PACKING = frozenset({"cat", "concat", "stack", "chunk", "split"})
+_LAYOUT_OPS = families.LAYOUT | families.INTEGER_CASTS | {"getitem"}
+_PACKING_OPS = _LAYOUT_OPS | families.JOINS | families.SPLITS
 
 
 @dataclass(eq=False)
@@ -28,30 +27,41 @@ class Part:
 
     label: str
     kind: BoxKind | Kind
-    name: str = ""  # of its node or its scope
-    detail: str = ""
+    detail: str = ""  # an op's arguments, or a module's class
     module: str | None = None  # the one that it stands for
     nodes: list[int] = field(default_factory=list)  # all that it contains
+    box: Box | None = None
     parts: list[Part] = field(default_factory=list)
     status: Status = Status.OK
     causes: tuple[int, ...] = ()  # the warnings that blame it or something in it
     parameters: int = 0
     flops: int = 0
     tied_to: tuple[str, ...] = ()
-    # Only a figure's own copies of the parts have these.
+    # A figure sets these, on its own copies of the parts.
     is_open: bool = False
     is_minor: bool = False  # left out unless it joins two paths
     copies: list[Part] = field(default_factory=list)  # all that it stands for, if several
     side_by_side: bool = False  # its copies don't feed each other
 
     @property
+    def is_root(self) -> bool:
+        return self.kind is BoxKind.MODULE and self.module == ""
+
+    @property
     def is_numbered(self) -> bool:
+        """Tell whether it is a module such as `layers.3` or `fc1`."""
         return self.module is not None and stem(self.label) != self.label
 
     @property
-    def is_lender(self) -> bool:
+    def is_uncalled_owner(self) -> bool:
         """Tell whether it is a module that is never called, but whose weights are read."""
         return self.kind is Kind.PARAMETER and self.module is not None
+
+    @property
+    def is_worth_opening(self) -> bool:
+        """Tell whether it has more to show than one op and that op's weights."""
+        work = [p for p in self.parts if p.kind is not Kind.PARAMETER or p.is_uncalled_owner]
+        return len(work) > 1 or any(part.parts for part in work)
 
     def walk(self) -> Iterator[Part]:
         """Yield this part, and all that show inside it."""
@@ -60,109 +70,116 @@ class Part:
             yield from part.walk()
 
 
-class Tree:
-    """All the parts of a graph. Figures share it, and don't change it."""
+class Parts:
+    """The part for each box and node of a graph. Figures share them, and don't change them."""
 
     def __init__(self, graph: GraphData) -> None:
         self.graph = graph
         self.totals = add_up(graph).modules
-        self.scopes = {"": Part("", BoxKind.MODULE, module="")}
-        self.skipped: set[int] = set()  # ops that arrows pass through
-        self.readers: dict[int, list[int]] = collections.defaultdict(list)
-        for index, node in enumerate(graph.nodes):
-            for source, _ in node.inputs:
-                self.readers[source].append(index)
-            self._place(index, node)
-        for box in reversed(self.scopes.values()):  # children before their parents
-            self._describe(box)
-            box.parts = self._visible(box)
+        self.readers = readers_of(graph.nodes)
+        self.parents = graph.root.parents()
+        self.hidden: set[int] = set()  # ops that are not drawn: arrows pass through them
+        self._paths: collections.Counter[tuple[Kind, str]] = collections.Counter()
+        self._parts: dict[Child, Part] = {i: self._node_part(i) for i in range(len(graph.nodes))}
+        self._groups: dict[tuple[int, ...], Part] = {}  # by their nodes
+        for box in reversed(graph.root.walk()):
+            self._parts[box] = self._box_part(box)
 
-    def box_of(self, module: str) -> Part:
-        boxes = {box.module: box for box in reversed(self.scopes.values())}
+    def __getitem__(self, child: Child) -> Part:
+        """Return the part for a node, for a box, or for a group that is not in the graph."""
+        if isinstance(child, int) or child in self._parts:
+            return self._parts[child]
+        group = self._box_part(child)
+        return self._groups.setdefault(tuple(group.nodes), group)
+
+    def of_module(self, module: str) -> Part:
+        """Return the part for a module's first call."""
+        boxes = {box.module: box for box in reversed(self.graph.root.walk())}
         if module in boxes:
-            return boxes[module]
+            return self[boxes[module]]
         parent = next(each for each in lineage(module) if each in boxes)
         advice = f"try --module {parent}" if parent else "leave out --module"
         raise InputError(f"module {module!r} has no box of its own in this graph; {advice}")
 
-    def is_worth_opening(self, box: Part) -> bool:
-        """A module of one op says all there is while it is closed."""
-        work = [part for part in box.parts if part.kind is not Kind.PARAMETER or part.is_lender]
-        return len(work) > 1 or any(part.parts for part in work)
+    def grouped(self, part: Part, group_modules: bool = True) -> list[Part]:
+        """Return the parts inside a part, grouped as TensorBoard's are if it is crowded."""
+        if part.box is None:
+            return part.parts
+        children = grouped_children(self.graph, part.box, group_modules)
+        return self._drawn([self[child] for child in children], part.module)
 
-    def _ops(self, part: Part) -> list[int]:
-        return [index for index in part.nodes if self.graph.nodes[index].kind is Kind.OP]
-
-    def _place(self, index: int, node: Node) -> None:
-        *path, label = node.name.split("/")
-        if node.kind in (Kind.INPUT, Kind.OUTPUT):  # each is drawn where it is used
-            path, label = [], "/".join([*path[1:], label])
-        parent = self.scopes[""]
-        parent.nodes.append(index)
-        for step in path:
-            name = f"{parent.name}/{step}" if parent.name else step
-            if name not in self.scopes:
-                box = self.graph.boxes[name]
-                title = box.label.replace(" x", " × ") if box.kind is BoxKind.LOOP else box.label
-                self.scopes[name] = Part(title, box.kind, name, module=box.module)
-                parent.parts.append(self.scopes[name])
-            parent = self.scopes[name]
-            parent.nodes.append(index)
-        label = node.op if node.kind is Kind.OP else label
+    def _node_part(self, index: int) -> Part:
+        node = self.graph.nodes[index]
+        label = "/".join(node.path) or node.name or node.op
+        if node.path:
+            self._paths[node.kind, label] += 1
+            if (count := self._paths[node.kind, label]) > 1:
+                label += f"({count})"
         module = node.module if node.kind is Kind.MODULE else None
-        parent.parts.append(Part(label, node.kind, node.name, node.arguments.text, module, [index]))
+        return self._with_numbers(Part(label, node.kind, node.arguments.text, module, [index]))
 
-    def _visible(self, box: Part) -> list[Part]:
+    def _box_part(self, box: Box) -> Part:
+        label = box.label.replace(" x", " × ") if box.kind is BoxKind.LOOP else box.label
+        inside = self._members(box)
+        nodes = sorted(index for part in inside for index in part.nodes)
+        parts = self._drawn(inside, box.module)
+        return self._with_numbers(Part(label, box.kind, "", box.module, nodes, box, parts))
+
+    def _members(self, box: Box) -> list[Part]:
+        """Return the parts for the graph's own boxes and nodes in a box, or in a group."""
+        members = []
+        for child in box.children:
+            if isinstance(child, int) or child in self._parts:
+                members.append(self._parts[child])
+            else:
+                members += self._members(child)
+        return members
+
+    def _drawn(self, inside: list[Part], module: str | None) -> list[Part]:
+        """Return those of a box's parts that are drawn, with its parameters gathered first."""
         parts, weights = [], []
-        for part in box.parts:
+        for part in inside:
             if part.kind is Kind.PARAMETER:
                 weights += part.nodes
-                continue
-            if isinstance(part.kind, Kind):
-                self._describe(part)
-            if part.causes or not self._is_noise(part):
+            elif part.causes or not self._is_noise(part):
                 parts.append(part)
-            elif part.kind is not Kind.CONSTANT:
-                self.skipped.update(self._ops(part))
-        return [*map(self._describe, self._weights(box, weights)), *parts]
+            else:
+                self.hidden.update(i for i in part.nodes if self.graph.nodes[i].kind is Kind.OP)
+        return [*map(self._with_numbers, self._weight_parts(weights, module)), *parts]
 
     def _is_noise(self, part: Part) -> bool:
-        nodes = self.graph.nodes
+        """Tell whether it is bookkeeping, a constant, or an op that says nothing of the model."""
         if part.kind is not Kind.OP:
             return part.kind in (BoxKind.BOOKKEEPING, Kind.CONSTANT)
-        (index,) = part.nodes
+        nodes, (index,) = self.graph.nodes, part.nodes
         op, kinds = nodes[index].op, [nodes[source].kind for source, _ in nodes[index].inputs]
         if set(kinds) == {Kind.PARAMETER}:  # as when attention packs three biases into one
-            return op in _PACKING or op in _LAYOUT_ONLY
-        only_rearranges = op in _LAYOUT_ONLY and kinds in ([Kind.OP], [Kind.INPUT])
-        is_spare = index not in self.readers and Kind.PARAMETER not in kinds
-        return not kinds or only_rearranges or is_spare
+            return op in _PACKING_OPS
+        only_rearranges = op in _LAYOUT_OPS and kinds in ([Kind.OP], [Kind.INPUT])
+        is_unread = not self.readers[index] and Kind.PARAMETER not in kinds
+        return not kinds or only_rearranges or is_unread
 
-    def _weights(self, box: Part, weights: list[int]) -> Iterator[Part]:
-        """Gather weights by the module that lent them, or else by the op that reads them."""
+    def _weight_parts(self, weights: list[int], module: str | None) -> Iterator[Part]:
+        """Gather weights by their owner if it is never called, or else by their first reader."""
         groups: dict[tuple[str | None, int], list[int]] = collections.defaultdict(list)
         nodes = self.graph.nodes
         for index in sorted(weights, key=lambda index: nodes[index].parameter or ""):
             owner = nodes[index].module
-            is_lent = owner in self.totals and self.totals[owner].last_position < 0
-            if is_lent and owner != box.module:
+            if owner is not None and owner != module and self.totals[owner].last_position < 0:
                 groups[owner, -1].append(index)
             else:
-                groups[None, min(self.readers.get(index, [-1]))].append(index)
-        for (lender, _), group in groups.items():
-            names = [lender] if lender else [nodes[i].name.rpartition("/")[2] for i in group]
-            label = ", ".join(name.rpartition(".")[2] if lender else name for name in names)
-            part = Part(label, Kind.PARAMETER, nodes[group[0]].name, module=lender, nodes=group)
-            part.parameters = sum(
-                math.prod(s) for i in group for s in nodes[i].shapes if s is not None
-            )
-            yield part
+                groups[None, min(self.readers[index], default=-1)].append(index)
+        for (owner, _), group in groups.items():
+            label = owner.rpartition(".")[2] if owner else ", ".join(nodes[i].name for i in group)
+            count = sum(math.prod(s) for i in group for s in nodes[i].shapes if s is not None)
+            yield Part(label, Kind.PARAMETER, module=owner, nodes=group, parameters=count)
 
-    def _describe(self, part: Part) -> Part:
+    def _with_numbers(self, part: Part) -> Part:
+        """Fill in a part's status, causes and numbers, from its nodes and its module."""
         nodes = [self.graph.nodes[index] for index in part.nodes]
         blamed = {number for node in nodes for number in node.causes}
         part.causes = tuple(n for n in sorted(blamed) if self.graph.findings[n].level == WARNING)
-        part.status = shared_status(node.status for node in nodes if node.kind is not Kind.CONSTANT)
+        part.status = _common_status(n.status for n in nodes if n.kind is not Kind.CONSTANT)
         part.flops = int(sum(node.metrics.get(FLOPS.name, 0) for node in nodes))
         if part.module is not None:
             totals = self.totals[part.module]
@@ -172,12 +189,7 @@ class Tree:
         return part
 
 
-def stem(name: str) -> str:
-    """Return a layer's name without its number."""
-    return name.rstrip(string.digits)
-
-
-def shared_status(statuses: Iterable[Status]) -> Status:
+def _common_status(statuses: Iterable[Status]) -> Status:
     """Return the worst fault, or else what all have in common."""
     found = set(statuses)
     worst = max(found, key=lambda status: status.rank, default=Status.OK)
