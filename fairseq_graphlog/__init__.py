@@ -22,9 +22,8 @@ import typing as _typing
 from ._trainers.fairseq import autoinstall as _autoinstall
 
 if _typing.TYPE_CHECKING:
-    from ._api import add_graph, record, trace
+    from ._api import add_graph, check_leaks, record, trace
     from ._graph import Graph, load
-    from ._leaks import check_leaks
     from ._trainers.fairseq.mixin import GraphLogTaskMixin
 
 __all__ = ["Graph", "GraphLogTaskMixin", "add_graph", "check_leaks", "load", "record", "trace"]
@@ -33,7 +32,7 @@ _MODULES = {
     "Graph": "._graph",
     "GraphLogTaskMixin": "._trainers.fairseq.mixin",
     "add_graph": "._api",
-    "check_leaks": "._leaks",
+    "check_leaks": "._api",
     "load": "._graph",
     "record": "._api",
     "trace": "._api",

@@ -1,8 +1,8 @@
-"""The library: `trace`, `add_graph` and `record`."""
+"""The library's functions: `trace`, `add_graph`, `record` and `check_leaks`."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import sys
 from types import TracebackType
 from typing import Any, Callable, Mapping
@@ -10,22 +10,40 @@ from typing import Any, Callable, Mapping
 from torch import nn
 
 from ._capture.binding import bind
-from ._capture.sandbox import sandbox
 from ._capture.scopes.models import Models
 from ._capture.settings import Settings
+from ._data.graph import GraphData
 from ._graph import Graph
 from ._headroom import headroom
+from ._leaks.sandbox import record_call, sandbox
+from ._leaks.search import check_call
 from ._log import logger
 from ._reports.events.writing import check_destination
-from ._session import Session, check_model, log_findings
+from ._session import Session, check_model, graph_of, log_findings
 from ._undo import SureExit
 
 
 def trace(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Graph:
-    """Call the model once and return its graph. The model and the generators stay as they were.
+    """Call the model once and return its `Graph`.
 
-    A plain tuple in `args` is the positional arguments. Anything else is a batch, which
-    is fitted to `forward`.
+    The call runs in the model's current mode and in the caller's grad mode. Afterwards the
+    weights, buffers, gradients and random generators are as they were, also if it raised.
+
+    Args:
+        model: The module to call.
+        args: A plain tuple of positional arguments, or a batch to fit to `forward`: a tensor, a
+            list, a mapping of keyword arguments, a fairseq sample, or any other object.
+        kwargs: More keyword arguments.
+
+    Raises:
+        TypeError: If `model` is no module, or the batch does not fit `forward`. An error of the
+            model's own is raised unchanged.
+
+    Example:
+        >>> import torch
+        >>> from fairseq_graphlog import trace
+        >>> trace(torch.nn.Linear(8, 2), torch.ones(4, 8)).modules[""].output_shape
+        (4, 2)
     """
     return _trace(model, args, kwargs, lambda graph: None)
 
@@ -39,21 +57,94 @@ def add_graph(
     tag: str | None = None,
     step: int = 0,
 ) -> Graph:
-    """Trace the model and write its graph. If the model raises, write the part that ran."""
+    """Call the model as `trace` does, write its `Graph` for TensorBoard, and return it.
+
+    Args:
+        writer: A `SummaryWriter`, torch's or tensorboardX's.
+        model, args, kwargs: As for `trace`.
+        tag: Adds the graph under this name. Without one, it is the run's main graph.
+        step: TensorBoard replaces a run's graph only with one at a higher step.
+
+    Raises:
+        TypeError: As `trace` does, or if `writer`, `tag` or `step` has the wrong type. If the model
+            raises, the part that ran is written before its error is raised again.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from tensorboardX import SummaryWriter
+        >>> from fairseq_graphlog import add_graph
+        >>> with tempfile.TemporaryDirectory() as logdir, SummaryWriter(logdir) as writer:
+        ...     graph = add_graph(writer, torch.nn.Linear(8, 2), torch.ones(4, 8))
+    """
     check_destination(writer, tag, step)
     return _trace(model, args, kwargs, lambda graph: graph.write(writer, tag, step))
 
 
-def record(model: nn.Module | Mapping[str, nn.Module]) -> _Recording:
-    """Watch the `with` block, its backward pass included, and change nothing in it.
+def record(model: nn.Module | Mapping[str, nn.Module]) -> RecordedBlock:
+    """Record a `with` block, its backward pass included, without changing what it computes.
 
-    Several models, such as a student and its teacher, go in as a mapping from their names.
+    Args:
+        model: A module, or several by name, as in `{"student": a, "teacher": b}`.
+
+    Returns:
+        A context manager, whose `graph` is ready once the block has ended.
+
+    Raises:
+        TypeError: If `model` is neither.
+
+    Example:
+        >>> import torch
+        >>> from fairseq_graphlog import record
+        >>> model = torch.nn.Linear(8, 2)
+        >>> with record(model) as recording:
+        ...     model(torch.ones(4, 8)).sum().backward()
+        >>> recording.graph.findings
+        ()
     """
-    return _Recording(Models(model) if isinstance(model, Mapping) else check_model(model))
+    return RecordedBlock(Models(model) if isinstance(model, Mapping) else check_model(model))
 
 
-class _Recording:
-    """The `with` block of `record`."""
+@headroom()
+def check_leaks(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    causal: str | None = None,
+    padding: Mapping[str, float] | None = None,
+) -> Graph:
+    """Look for outputs that depend on other examples, on later positions or on padding.
+
+    It calls the model about a dozen times in eval mode, on changed copies of the batch, and
+    restores it as `trace` does.
+
+    Args:
+        model, args, kwargs: As for `trace`. The inputs have their examples along the first axis.
+        causal: The name of the input whose second axis is time.
+        padding: The pad value of each input that can be lengthened along its second axis.
+
+    Returns:
+        The model's `Graph`. Its `findings` name the op at which each leak begins, and its
+        `summary()` says what was checked and what was not.
+
+    Raises:
+        TypeError: As `trace` does, or if `causal` or `padding` has the wrong type.
+        ValueError: If they do not fit the inputs. An error of the model's own on the unchanged
+            batch is raised as it is.
+
+    Example:
+        >>> import torch
+        >>> from fairseq_graphlog import check_leaks
+        >>> over_time = torch.nn.Softmax(dim=1)
+        >>> check_leaks(over_time, torch.randn(4, 10, 8), causal="input").findings[0].kind
+        'future leak'
+    """
+    call = bind(check_model(model), args, kwargs)
+    return _publish(check_call(model, call, causal, padding), lambda graph: None)
+
+
+class RecordedBlock:
+    """The context manager that `record` returns. It can be used again, but not inside itself."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -63,11 +154,12 @@ class _Recording:
 
     @property
     def graph(self) -> Graph:
+        """The latest block's `Graph`, also if it raised. Raises RuntimeError until it ends."""
         if self._graph is None:
             raise RuntimeError("the graph is ready once the `with record(...)` block has ended")
         return self._graph
 
-    def __enter__(self) -> _Recording:
+    def __enter__(self) -> RecordedBlock:
         if self._is_running:
             raise RuntimeError("this recording is already running")
         session = Session(self._model, Settings())
@@ -87,9 +179,12 @@ class _Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        keep = functools.partial(setattr, self, "_graph")
         try:
-            if self._session is not None:
-                _conclude(self._session, error, self._keep)
+            if self._session is not None and error is not None:
+                _publish_after_error(keep, self._session, error)
+            elif self._session is not None:
+                _publish(self._session.stop(), keep)
         finally:
             self._close()
 
@@ -102,49 +197,31 @@ class _Recording:
             self._session.close()
         self._session = self._exit_reference = None
 
-    def _keep(self, graph: Graph) -> None:
-        self._graph = graph
-
 
 @headroom()
 def _trace(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, use: Callable[[Graph], None]
 ) -> Graph:
-    modules = list(check_model(model).modules())
-    call = bind(model, args, kwargs).on_model_device(modules)
-    with sandbox(modules) as settings:
-        session = Session(model, dataclasses.replace(settings, inputs=call.named_inputs))
-        try:
-            return _watch_call(session, call, use)
-        finally:
-            session.close()
+    call = bind(check_model(model), args, kwargs)
+    with sandbox(model) as settings:
+        recording = record_call(model, call, settings, functools.partial(_publish_after_error, use))
+    return _publish(graph_of(recording), use)
 
 
-def _watch_call(session: Session, call: Callable[[], Any], use: Callable[[Graph], None]) -> Graph:
-    session.start(sys._getframe())
-    try:
-        call()
-    except BaseException as error:
-        _conclude(session, error, use)
-        raise
-    graph = _conclude(session, None, use)
-    assert graph is not None
+def _publish(data: GraphData, use: Callable[[Graph], None]) -> Graph:
+    """Log the findings, and hand the graph to `use`."""
+    log_findings(data.findings)
+    use(graph := Graph(data))
     return graph
 
 
-def _conclude(
-    session: Session, error: BaseException | None, use: Callable[[Graph], None]
-) -> Graph | None:
-    """Hand the graph to `use`. A fault of ours is raised, unless it would hide the model's own."""
+def _publish_after_error(
+    use: Callable[[Graph], None], session: Session, error: BaseException
+) -> None:
+    """Publish the part that ran. A fault of ours is only logged, or it would hide `error`."""
     try:
         data = session.stop(error)
-        graph = Graph(data)
-        if error is None or isinstance(error, Exception):
-            log_findings(data.findings)
-            use(graph)
-    except Exception as fault:
-        if error is None:
-            raise
+        if isinstance(error, Exception):
+            _publish(data, use)
+    except Exception as fault:  # noqa: BLE001
         logger.warning("could not draw the graph of the step that raised: %r", fault)
-        return None
-    return graph

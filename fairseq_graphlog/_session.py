@@ -11,7 +11,7 @@ from torch import nn
 from ._capture.settings import Settings
 from ._capture.watcher import Watcher
 from ._checks import diagnose
-from ._data.findings import WARNING, Finding
+from ._data.findings import WARNING, Diagnosis, Finding
 from ._data.graph import GraphData
 from ._data.recording import Recording
 from ._headroom import headroom, raise_limits
@@ -51,17 +51,24 @@ class Session:
 
     def stop(self, error: BaseException | None = None) -> GraphData:
         with headroom():
-            recording = self.stop_recording(error)
-            notes: list[str] = []
-            graph = build_graph(recording, diagnose(recording, notes), notes)
-        for alert in recording.alerts:
-            logger.warning("%s", alert)
-        if graph.cut_short_at is not None:
-            logger.warning(
-                "the graph is cut short: recording stopped at the limit of %s ops",
-                f"{graph.cut_short_at:,}",
-            )
-        return graph
+            return graph_of(self.stop_recording(error))
+
+
+def graph_of(
+    recording: Recording, diagnoses: Iterable[Diagnosis] = (), more_notes: Iterable[str] = ()
+) -> GraphData:
+    """Run the checks and build the graph. The caller may add findings and notes of its own."""
+    notes: list[str] = []
+    diagnoses = [*diagnoses, *diagnose(recording, notes)]
+    graph = build_graph(recording, diagnoses, [*notes, *more_notes])
+    for alert in recording.alerts:
+        logger.warning("%s", alert)
+    if graph.cut_short_at is not None:
+        logger.warning(
+            "the graph is cut short: recording stopped at the limit of %s ops",
+            f"{graph.cut_short_at:,}",
+        )
+    return graph
 
 
 def log_findings(findings: Iterable[Finding], prefix: str = "") -> None:

@@ -1,11 +1,11 @@
-"""The kwargs-binding wrapper: fits a batch to `forward`, and names its arguments."""
+"""Turns a batch into the arguments of `forward`, and names the tensors among them."""
 
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from inspect import Parameter, Signature
-from typing import Any, Mapping, Sequence
+from typing import Any, Dict, Mapping, Tuple
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from .compat import private, wrappers
 from .containers import Path, find_tensors, moved_to
 from .tensors import parameter_devices
 
+_Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANYTHING = Signature(
     [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
@@ -39,18 +40,9 @@ class BoundCall:
         named[rest[0] if rest else "args"] = self.args[len(names) :]
         return find_tensors({**named, **self.kwargs})
 
-    def on_model_device(self, modules: Sequence[nn.Module]) -> BoundCall:
-        """Move the batch if the model is on one device and none of the batch is there."""
-        devices = parameter_devices(modules) or {each.device for each in self.model.buffers()}
-        batch = {tensor.device for _, tensor in find_tensors((self.args, self.kwargs))}
-        if len(devices) != 1 or devices & batch or all(each.type == "meta" for each in batch):
-            return self
-        args, kwargs = moved_to((self.args, self.kwargs), devices.pop())
-        return replace(self, args=args, kwargs=kwargs)
-
 
 def bind(model: nn.Module, batch: Any, kwargs: Mapping[str, Any] | None) -> BoundCall:
-    """Return the first reading of `batch` that fits `forward`, or raise TypeError."""
+    """Return the model's call on this batch, or raise TypeError if it does not fit `forward`."""
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
     extra = dict(kwargs or {})
@@ -58,16 +50,17 @@ def bind(model: nn.Module, batch: Any, kwargs: Mapping[str, Any] | None) -> Boun
     if type(batch) is tuple and not batch and not extra and example is not None:
         batch = example
     signature = _signature(model)
-    readings = _readings(batch, signature, extra)
+    candidates = _candidates(batch, signature, extra)
     problems = []
-    for args, keywords in readings:
+    for args, keywords in candidates:
         try:
             signature.bind(*args, **keywords, **extra)
         except TypeError as problem:
             problems.append(problem)
         else:
-            return BoundCall(wrappers.without_replicas(model), args, {**keywords, **extra})
-    args, keywords = readings[0]
+            arguments = _on_model_device(model, (args, {**keywords, **extra}))
+            return BoundCall(wrappers.without_replicas(model), *arguments)
+    args, keywords = candidates[0]
     given = [type(value).__name__ for value in args]
     given += [f"{key}={type(value).__name__}" for key, value in {**keywords, **extra}.items()]
     wanted = ", ".join(
@@ -79,16 +72,25 @@ def bind(model: nn.Module, batch: Any, kwargs: Mapping[str, Any] | None) -> Boun
     ) from None
 
 
-def _readings(
-    batch: Any, signature: Signature, extra: Mapping[str, Any]
-) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+def _on_model_device(model: nn.Module, arguments: _Arguments) -> _Arguments:
+    """Move the batch if the model is on one device and none of the batch is there."""
+    batch = {tensor.device for _, tensor in find_tensors(arguments)}
+    if any(batch & parameter_devices([module]) for module in model.modules()):
+        return arguments  # usually known from the first weight
+    devices = parameter_devices(list(model.modules())) or {x.device for x in model.buffers()}
+    if len(devices) != 1 or devices & batch or all(each.type == "meta" for each in batch):
+        return arguments
+    return moved_to(arguments, devices.pop())  # type: ignore[no-any-return]
+
+
+def _candidates(batch: Any, signature: Signature, extra: Mapping[str, Any]) -> list[_Arguments]:
+    """Return the ways in which the batch may be passed to `forward`, the likeliest first."""
     if type(batch) is tuple:
         return [(batch, {})]
-    whole: tuple[tuple[Any, ...], dict[str, Any]] = ((batch,), {})
+    whole: _Arguments = ((batch,), {})
     net_input = _net_input(batch)
     if net_input is not None:
-        meant_as_keywords = any(key in signature.parameters for key in net_input)
-        if meant_as_keywords:
+        if any(key in signature.parameters for key in net_input):
             return [((), dict(net_input))]
         if "net_input" not in signature.parameters:
             return [((), dict(net_input)), whole]
@@ -105,28 +107,24 @@ def _readings(
 
 
 def _net_input(batch: Any) -> Mapping[str, Any] | None:
-    """Return the `net_input` of a fairseq sample, or of the first real one of a list."""
+    """Return the `net_input` of a fairseq sample, or of the first non-empty one in a list."""
     if isinstance(batch, list):
-        empty = (x is None or (isinstance(x, Mapping) and not x) for x in batch)
-        batch = next((x for x, is_empty in zip(batch, empty) if not is_empty), None)
-    if isinstance(batch, Mapping) and "net_input" in batch:
-        net_input = batch["net_input"]
-        return net_input if isinstance(net_input, Mapping) else None
-    return None
+        samples = (x for x in batch if x is not None and (not isinstance(x, Mapping) or x))
+        batch = next(samples, None)
+    net_input = batch["net_input"] if isinstance(batch, Mapping) and "net_input" in batch else None
+    return net_input if isinstance(net_input, Mapping) else None
 
 
 def _signature(model: Any) -> Signature:
+    """Return the signature of `forward`, also of a wrapped or a scripted module."""
     model = wrappers.unwrapped(model)
     schema = getattr(model.forward, "schema", None) if private.is_scripted(model) else None
     if schema is not None:
+        kind, empty = Parameter.POSITIONAL_OR_KEYWORD, Parameter.empty
         return Signature(
             [
-                Parameter(
-                    each.name,
-                    Parameter.POSITIONAL_OR_KEYWORD,
-                    default=each.default_value if each.has_default_value() else Parameter.empty,
-                )
-                for each in schema.arguments[1:]
+                Parameter(x.name, kind, default=x.default_value if x.has_default_value() else empty)
+                for x in schema.arguments[1:]
             ]
         )
     try:

@@ -1,38 +1,79 @@
-"""Finding tensors in any nesting of containers and objects."""
+"""Walks through any nesting of containers and objects, such as a batch or a model's output."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import enum
 import itertools
 import logging
 import types
-from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._data.walk import reachable
 from .compat import private
 
-Path = Tuple[str, ...]
+Path = Tuple[str, ...]  # the keys, indices and attributes that lead to an item
+Contents = Iterable[Tuple[Any, Any]]  # the items of one container, each after its key
 
-# The search is breadth first, so these limits drop the deepest and last items.
 _MAX_ITEMS = 200_000
 _MAX_ITEMS_PER_CONTAINER = 10_000
 _MAX_PATH_LENGTH = 12
 _MAX_CANDIDATES = 64
 
 SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
-CLOSED = (
-    nn.Module,
-    type,
-    enum.Enum,
-    logging.Logger,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-)
+NEVER_OPENED = (
+    Tensor, nn.Module, type, enum.Enum, logging.Logger,
+    types.ModuleType, types.FunctionType, types.MethodType,
+)  # fmt: skip
+
+
+def contents_of(container: Any) -> Contents:
+    """Return the items and the stored attributes, without running properties or `__getitem__`."""
+    if type(container) in (list, tuple):
+        return enumerate(container)
+    if type(container) is dict:
+        return container.items()
+    if isinstance(container, NEVER_OPENED):
+        return ()
+    attributes = [*slot_values(container).items(), *attributes_of(container).items()]
+    items: Contents = ()
+    if isinstance(container, (dict, collections.UserDict, types.MappingProxyType)):
+        items = container.items()
+    elif isinstance(container, (list, tuple, set, frozenset, collections.deque)):
+        items = zip(getattr(type(container), "_fields", itertools.count()), container)
+    elif isinstance(container, Mapping):
+        items = (each for _, x in attributes if isinstance(x, dict) for each in x.items())
+    return itertools.chain(items, attributes)
+
+
+def walk(
+    root: object,
+    contents: Callable[[Any], Contents] = contents_of,
+    budget: int = _MAX_ITEMS,
+    per_container: int = _MAX_ITEMS_PER_CONTAINER,
+    depth_first: bool = False,
+) -> Iterator[tuple[Any, Any, Any, int]]:
+    """Yield (container, key, item, depth) for the root and all under it, except for scalars.
+
+    An item is opened once, with `contents`, after it was first yielded. Past `budget` items in
+    all, or `per_container` in one container, the rest is left out.
+    """
+    opened = {}  # holds on to the items, so that no id is reused
+    pending = collections.deque([(None, None, root, 0)])
+    while pending:
+        _, _, item, depth = entry = pending.popleft()
+        yield entry
+        if type(item) is not Tensor and budget > 0 and id(item) not in opened:
+            opened[id(item)] = item
+            inside = list(itertools.islice(contents(item), min(budget, per_container)))
+            budget -= len(inside)
+            more: Any = [(item, key, x, depth + 1) for key, x in inside if type(x) not in SCALARS]
+            pending.extendleft(reversed(more)) if depth_first else pending.extend(more)
 
 
 def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Tensor]]:
@@ -40,11 +81,10 @@ def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Ten
     if isinstance(root, Tensor):
         return [((), root)]
     found = []
-    paths: dict[int, Path] = {}
-    for parent, key, item in _walk(root, budget):
+    paths: dict[int, Path] = {id(root): ()}
+    for container, key, item, _ in walk(root, contents_of, budget):
         if id(item) not in paths:
-            path = () if parent is None else (*paths[id(parent)][: _MAX_PATH_LENGTH - 1], str(key))
-            paths[id(item)] = path
+            path = paths[id(item)] = (*paths[id(container)][: _MAX_PATH_LENGTH - 1], str(key))
             if isinstance(item, Tensor):
                 found.append((path, item))
     return found
@@ -54,91 +94,53 @@ def main_output(result: object, tensors: Sequence[Tensor]) -> Tensor:
     """Choose among a result's tensors: the first that is neither a mask, a length nor a scalar."""
     if len(tensors) == 1:
         return tensors[0]
-    known, pending = set(map(id, tensors)), [result]
-    ordered: list[Tensor] = []
-    while pending and len(ordered) < _MAX_CANDIDATES:
-        item = pending.pop()
-        if isinstance(item, Tensor):
-            ordered += [item] * (id(item) in known)
-        elif type(item) not in SCALARS and not isinstance(item, CLOSED) and id(item) not in known:
-            known.add(id(item))
-            pending += [each for _, each in itertools.islice(contents_of(item), _MAX_CANDIDATES)][
-                ::-1
-            ]
+    ids = set(map(id, tensors))
+    entries = walk(result, per_container=_MAX_CANDIDATES, depth_first=True)
+    in_order = (item for _, _, item, _ in entries if id(item) in ids)
 
     def rank(tensor: Tensor) -> tuple[bool, bool, bool, bool]:
         is_real = tensor.is_floating_point() or tensor.is_complex()
         return tensor.numel() > 1, is_real, tensor.requires_grad, tensor.dim() > 1
 
-    return max(ordered or tensors, key=rank)
+    return max(list(itertools.islice(in_order, _MAX_CANDIDATES)) or tensors, key=rank)
 
 
 def moved_to(root: Any, device: Any) -> Any:
-    """Copy the containers that hold tensors, with those on `device`; share all else."""
+    """Return `root` with its tensors on `device`. Only the containers around them are copied."""
     items: dict[int, Any] = {}
     holders = collections.defaultdict(list)
-    for parent, _, item in _walk(root, _MAX_ITEMS, closed=(PackedSequence,)):
+    # A PackedSequence is moved whole, since it knows which of its tensors must stay on the CPU.
+    movable = (Tensor, PackedSequence)
+    entries = walk(root, lambda x: () if isinstance(x, movable) else contents_of(x))
+    for container, _, item, _ in entries:
         items.setdefault(id(item), item)
-        if parent is not None:
-            holders[id(item)].append(id(parent))
-    # A PackedSequence knows which of its tensors must stay on the CPU.
-    moved = {
-        key: x.to(device) for key, x in items.items() if isinstance(x, (Tensor, PackedSequence))
-    }
-    changed = set(moved)
-    pending = list(moved)
-    while pending:
-        fresh = set(holders[pending.pop()]) - changed
-        changed |= fresh
-        pending += fresh
-    memo = {key: item for key, item in items.items() if key not in changed}
-    memo.update(moved)
+        holders[id(item)].append(id(container))
+    moved = {key: item.to(device) for key, item in items.items() if isinstance(item, movable)}
+    changed = reachable(moved, holders.__getitem__)
+    memo = {**{key: item for key, item in items.items() if key not in changed}, **moved}
     for key in reversed(items):  # innermost first, so that deepcopy never recurses far
         if key not in memo:
             memo[key] = copy.deepcopy(items[key], memo)
-    return memo.get(id(root), root)
+    return memo[id(root)]
 
 
-def _walk(
-    root: object, budget: int, closed: tuple[type, ...] = ()
-) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield (container, key, item) for everything but scalars, opening each container once."""
-    opened = {id(root): root}  # holds on to the items, so that no id is reused
-    queue = collections.deque([root])
-    closed = (Tensor, *CLOSED, *closed)
-    yield None, None, root
-    while queue and budget > 0:
-        container = queue.popleft()
-        if container is None or isinstance(container, closed):
-            continue
-        for key, item in itertools.islice(
-            contents_of(container), min(budget, _MAX_ITEMS_PER_CONTAINER)
-        ):
-            budget -= 1
-            if type(item) in SCALARS:
-                continue
-            yield container, key, item
-            if id(item) not in opened:
-                opened[id(item)] = item
-                queue.append(item)
+def attributes_of(instance: object) -> dict[str, Any]:
+    """Return an object's `__dict__`, or an empty dict, without running its `__getattr__`."""
+    try:
+        return (
+            object.__getattribute__(instance, "__dict__") if type(instance).__dictoffset__ else {}
+        )
+    except (AttributeError, TypeError):
+        return {}
 
 
-def contents_of(container: Any) -> Iterable[tuple[Any, Any]]:
-    """Return the items and the stored attributes, each with its key."""
-    if type(container) in (list, tuple):
-        return enumerate(container)
-    if type(container) is dict:
-        return container.items()
-    entries: Iterable[tuple[Any, Any]] = ()
-    if isinstance(container, (dict, collections.UserDict, types.MappingProxyType)):
-        entries = container.items()
-    elif isinstance(container, (list, tuple, set, frozenset, collections.deque)):
-        entries = zip(getattr(type(container), "_fields", itertools.count()), container)
-    elif isinstance(container, Mapping):
-        # Its __getitem__ may compute or load, so look only at what it stores.
-        stores = [value for _, value in _attributes(container) if isinstance(value, dict)]
-        entries = itertools.chain.from_iterable(store.items() for store in stores)
-    return itertools.chain(entries, _attributes(container))
+def slot_values(instance: object) -> dict[str, Any]:
+    """Return those of an object's `__slots__` that are set."""
+    values = {}
+    for name, slot in slots_of(type(instance)).items():
+        with contextlib.suppress(AttributeError):
+            values[name] = slot.__get__(instance)
+    return values
 
 
 @private.by_class
@@ -151,17 +153,3 @@ def slots_of(kind: type) -> dict[str, Any]:
         for name, slot in vars(cls).items()
         if isinstance(slot, types.MemberDescriptorType)
     }
-
-
-def _attributes(instance: object) -> Iterator[tuple[str, Any]]:
-    """Yield stored attributes, without running properties or __getattr__."""
-    for name, slot in slots_of(type(instance)).items():
-        try:
-            yield name, slot.__get__(instance)
-        except AttributeError:  # never assigned
-            continue
-    try:
-        stored = object.__getattribute__(instance, "__dict__")
-    except AttributeError:
-        return
-    yield from list(stored.items())

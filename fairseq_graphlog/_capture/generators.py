@@ -1,4 +1,4 @@
-"""Puts back the random generators after a call."""
+"""Saves, restores and advances the random generators."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .tensors import parameter_devices
 
 @contextlib.contextmanager
 def generators_kept(modules: Sequence[nn.Module], held: Iterable[Any]) -> Iterator[None]:
-    """Put back the global generators, and those among the objects that the modules hold."""
+    """On exit, restore the grad mode, the global generators, and any generator among `held`."""
     numpy = sys.modules.get("numpy")
     devices = parameter_devices(modules)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -44,3 +44,16 @@ def generators_kept(modules: Sequence[nn.Module], held: Iterable[Any]) -> Iterat
             elif numpy is not None and issubclass(kind, numpy.random.Generator):
                 restore.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         yield
+
+
+def advance_generators(modules: Sequence[nn.Module]) -> None:
+    """Draw from the global generators and the modules' own, so that other numbers follow."""
+    random.random()
+    if (numpy := sys.modules.get("numpy")) is not None:
+        numpy.random.random()
+    for device in {torch.device("cpu"), *parameter_devices(modules)}:
+        torch.rand(1, device=device)
+    for module in modules:
+        for value in vars(module).values():
+            if type(value) is torch.Generator:
+                torch.rand(1, generator=value, device=value.device)

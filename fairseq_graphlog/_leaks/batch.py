@@ -1,65 +1,60 @@
-"""`batch leak`: change the first example, then the others. Neither may feel it."""
+"""`batch leak`: change the first example, then all the others. The rest must stay the same."""
 
 from __future__ import annotations
 
 from typing import Iterator
 
-from .inputs import altered, is_mask, with_examples
+from .baseline import Baseline, CannotCheck, Trial
+from .inputs import is_mask, perturbed, with_examples
 from .passes import Inputs, ModelRaised, Pass
 from .regions import Region, chunks, difference
-from .study import CannotCheck, Study, Trial
 
 
-def trials(study: Study) -> Iterator[Trial]:
-    if study.size == 1:
+def trials(base: Baseline) -> Iterator[Trial]:
+    if base.batch_size == 1:
         try:
-            study = Study(study.runner, with_examples(study.inputs, 1, [0, 0]), study.claims)
+            base = Baseline(base.runner, with_examples(base.inputs, 1, [0, 0]), base.spec)
         except ModelRaised:
             raise CannotCheck("the batch has one example, and the model refused two") from None
-    first, rest = range(1), range(1, study.size)
+    size, axes = base.batch_size, base.batch_axes
+    # In these outputs the batch axis is merged with another, so no slice of it is one example.
+    flattened = [
+        name
+        for name, output in base.original.outputs.items()
+        if len(axes.get(name, ())) == 1 and output.shape[axes[name][0]] != size
+    ]
     earlier = None
-    for changed, kept in ((first, rest), (rest, first)):
-        inputs = _changed(study, slice(changed.start, changed.stop))
-        after = study.run(inputs)
-        region = Region(study.base.shapes, study.size, study.batch_axes, kept)
-        trial = study.judge(inputs, after, region)
-        for name in _merged(study):
-            trial.moved.pop(name, None)
-            if earlier is not None and name in earlier.results and name in after.results:
-                trial.moved.update(_moved_both_times(name, study.base, earlier, after))
-        earlier = after if _merged(study) else None
+    for changed, kept in ((slice(0, 1), range(1, size)), (slice(1, size), range(1))):
+        inputs = _with_rows_changed(base, changed)
+        after = base.run(inputs)
+        trial = base.compare(inputs, after, Region(base.original.shapes, size, axes, kept))
+        for name in flattened:
+            trial.changes.pop(name, None)
+            if earlier is not None and name in earlier.outputs and name in after.outputs:
+                trial.changes.update(_change_in_both(name, base.original, earlier, after))
+        earlier = after if flattened else None
         yield trial
 
 
-def _changed(study: Study, rows: slice) -> Inputs:
-    """Masks and lengths stay, so that the batch stays as valid and keeps its shapes."""
-    inputs = dict(study.inputs)
-    for name, tensor in study.inputs.items():
+def _with_rows_changed(base: Baseline, rows: slice) -> Inputs:
+    """Change the data of these examples. Masks and lengths stay, so the batch remains valid."""
+    inputs = dict(base.inputs)
+    for name, tensor in base.inputs.items():
         # Unless the model took a larger batch, an equal first axis may be chance.
-        is_batched = tensor.shape[:1] == (study.size,) and study.followed_axes is not None
-        is_data = is_batched and tensor.dim() > 1 and not is_mask(tensor)
-        if is_data or name == study.leader:
-            inputs[name] = altered(tensor, (rows,), study.claims.fills.get(name))
+        is_batched = tensor.shape[:1] == (base.batch_size,) and base.measured_batch_axes is not None
+        if name == base.main_input or (is_batched and tensor.dim() > 1 and not is_mask(tensor)):
+            inputs[name] = perturbed(tensor, (rows,), base.spec.pad_values.get(name))
     return inputs
 
 
-def _merged(study: Study) -> list[str]:
-    """Name the results whose examples lie along one axis with something else, as tokens do."""
-    return [
-        name
-        for name, result in study.base.results.items()
-        if len(axes := study.batch_axes.get(name, ())) == 1 and result.shape[axes[0]] != study.size
-    ]
-
-
-def _moved_both_times(name: str, *passes: Pass) -> dict[str, float]:
-    """An element that follows both changes mixes examples, wherever it lies."""
-    results = [each.results[name] for each in passes]
-    if len({each.shape for each in results}) > 1:
+def _change_in_both(name: str, *passes: Pass) -> dict[str, float]:
+    """Measure the elements that changed in both trials: wherever they are, they mix examples."""
+    outputs = [each.outputs[name] for each in passes]
+    if len({each.shape for each in outputs}) > 1:
         return {}
     largest = 0.0
-    for parts in zip(*map(chunks, results)):
-        base, one, other = (each.nan_to_num() for each in parts)
-        nearer = one.where((one - base).abs() < (other - base).abs(), other)
-        largest = max(largest, difference(base, nearer))
+    for parts in zip(*map(chunks, outputs)):
+        original, one, other = (each.nan_to_num() for each in parts)
+        nearer = one.where((one - original).abs() < (other - original).abs(), other)
+        largest = max(largest, difference(original, nearer))
     return {name: largest}

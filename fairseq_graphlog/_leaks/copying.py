@@ -1,4 +1,4 @@
-"""Copies a batch, whatever it holds."""
+"""Copies a batch, also one that `copy.deepcopy` refuses."""
 
 from __future__ import annotations
 
@@ -10,46 +10,43 @@ from typing import Any
 
 from torch import Tensor
 
-from .._capture.containers import CLOSED, contents_of, find_tensors
-from .._capture.state.held import Snapshot
+from .._capture.containers import contents_of, find_tensors
+from .._capture.state.objects import Snapshot
 
 _BUILT_IN = (list, tuple, dict, set, frozenset, collections.deque, collections.OrderedDict)
 
 
 def copied(item: Any, memo: dict[int, Any], shared: list[Any]) -> Any:
-    """Return `copy.deepcopy(item, memo)`, but share the parts that refuse, and list them."""
-    with contextlib.suppress(_Refused):
-        return _deep_copy(item, memo)
-    is_holder = type(item) in _BUILT_IN or find_tensors(item)
-    if is_holder and not isinstance(item, (Tensor, *CLOSED)):
+    """Return `copy.deepcopy(item, memo)`. A part that refuses is kept, and added to `shared`."""
+    if _try_deepcopy(item, memo):
+        return memo.get(id(item), item)
+    if not isinstance(item, Tensor) and (type(item) in _BUILT_IN or find_tensors(item)):
         memo[id(item)] = item  # for a part that refers back to it
         for _, part in contents_of(item):
             copied(part, memo, shared)
         del memo[id(item)]
-        with contextlib.suppress(_Refused):
-            return _deep_copy(item, memo)
+        if _try_deepcopy(item, memo):
+            return memo.get(id(item), item)
         with contextlib.suppress(TypeError):  # a class written in C
             return memo.setdefault(id(item), _rebuilt(item, memo))
     shared.append(item)
     return memo.setdefault(id(item), item)
 
 
-class _Refused(Exception):
-    """`deepcopy` cannot copy something."""
-
-
-def _deep_copy(item: Any, memo: dict[int, Any]) -> Any:
+def _try_deepcopy(item: Any, memo: dict[int, Any]) -> bool:
+    """Put a copy of the item into `memo`, unless it is immutable. Tell whether that worked."""
     memo.setdefault(id(memo), [])  # deepcopy keeps the originals alive here
     size = len(memo)
     try:
-        return copy.deepcopy(item, memo)
+        copy.deepcopy(item, memo)
     except Exception:  # noqa: BLE001 - a class refuses with any error that it likes
         while len(memo) > size:  # these copies are half made
             memo.popitem()
-        raise _Refused from None
+        return False
+    return True
 
 
 def _rebuilt(item: Any, memo: dict[int, Any]) -> Any:
     if isinstance(item, types.MappingProxyType):
         return types.MappingProxyType({key: memo.get(id(x), x) for key, x in item.items()})
-    return Snapshot(item).twin(lambda part: memo.get(id(part), part))
+    return Snapshot(item).copy_with(lambda part: memo.get(id(part), part))

@@ -18,6 +18,7 @@ from .stock import methods_in
 
 _HISTORY = ("HEAD", "--tags", "--full-history")
 _FOLDERS = ("fairseq/models", "fairseq/modules")
+# Ops that take no padding mask.
 _TAKES_NO_MASK = re.compile(r"conv(?!e[rn])|group_?norm", re.IGNORECASE)
 _FILE = '''"""Checksums of the convolutional layers that fairseq has published.
 
@@ -43,7 +44,7 @@ def main(clone: str) -> None:
 
 
 def _checksums(source: str, path: str) -> Iterator[str]:
-    """Take the methods that speak of such an op, and the `forward` of their classes."""
+    """Yield those of the methods that mention such an op, and of their classes' `forward`."""
     lines, classes = source.split("\n"), collections.defaultdict(list)
     for method in methods_in(source, path[: -len(".py")].replace("/", ".")):
         code = "".join(lines[number - 1] for number in method.lines)

@@ -1,4 +1,4 @@
-"""`padding leak`: add padding. The real positions may not feel it."""
+"""`padding leak`: add padding. The outputs at the real positions must stay the same."""
 
 from __future__ import annotations
 
@@ -6,119 +6,117 @@ import contextlib
 import functools
 import math
 from dataclasses import replace
-from typing import Callable, Iterator, Mapping
+from typing import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from .inputs import are_lengths, beside, end_runs, filled, is_mask, real_spans, shortened
+from .baseline import Baseline, CannotCheck, Trial
+from .inputs import (
+    aligned_with,
+    are_lengths,
+    end_runs,
+    is_mask,
+    padding_mask,
+    truncated,
+    unpadded_spans,
+)
 from .passes import Inputs, ModelRaised, Pass
 from .recurrence import final_states
-from .regions import Region, axes_that_follow
-from .study import CannotCheck, Study, Trial
+from .regions import Region, resized_axes
 
 
-def trials(study: Study) -> Iterator[Trial]:
-    groups: dict[tuple[int, bool], dict[str, float]] = {}
-    for name, fill in study.claims.fills.items():
-        length = study.inputs[name].shape[1]
-        groups.setdefault((length, _pads_left(study, name)), {})[name] = fill
+def trials(base: Baseline) -> Iterator[Trial]:
+    """Yield a trial for each group of inputs that have the same length and padding side."""
+    groups: dict[tuple[int, bool], list[str]] = {}
+    for name in base.spec.pad_values:
+        groups.setdefault((base.inputs[name].shape[1], _pads_left(base, name)), []).append(name)
     problems = []
-    for (_, left), fills in groups.items():
+    for (_, left), names in groups.items():
         try:
-            yield _trial_that_fits(study, fills, left)
+            yield _trial_within_max_length(base, names, left)
         except CannotCheck as problem:  # another input may still show a leak
-            which = f"for `{next(iter(fills))}`, " * (len(groups) > 1)
-            problems.append(f"{which}{problem}")
+            problems.append(f"for `{names[0]}`, {problem}" if len(groups) > 1 else str(problem))
     if problems:
-        rest = ["the other inputs passed"] * (len(problems) < len(groups))
-        raise CannotCheck("; ".join([*problems, *rest]))
+        rest = "; the other inputs passed" if len(problems) < len(groups) else ""
+        raise CannotCheck("; ".join(problems) + rest)
 
 
-def _trial_that_fits(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
-    """The batch may be as long as the model allows already."""
-    name = next(iter(fills))
-    length = study.inputs[name].shape[1]
+def _trial_within_max_length(base: Baseline, names: list[str], left: bool) -> Trial:
+    """Pad these inputs. If that fails, cut them first: they may have the maximum length."""
+    length = base.inputs[names[0]].shape[1]
     try:
-        return _trial(study, fills, left)
+        return _trial(base, names, left)
     except CannotCheck:
         if length > _added(length) + 1:
-            shorter = shortened(study.inputs, name, length - _added(length))
+            shorter = truncated(base.inputs, names[0], length - _added(length))
             with contextlib.suppress(CannotCheck, ModelRaised):
-                return _trial(Study(study.runner, shorter, study.claims), fills, left)
+                return _trial(Baseline(base.runner, shorter, base.spec), names, left)
         raise
 
 
-def _trial(study: Study, fills: Mapping[str, float], left: bool) -> Trial:
-    name = next(iter(fills))
-    length = study.inputs[name].shape[1]
-    inputs, spoilt, after = _first_accepted(study, fills, left)
-    # The example with the least padding feels more of it the most.
-    spans = real_spans(study.inputs, name, study.claims.fills)
-    row = max((i for i in range(study.size) if i != spoilt), key=lambda i: len(spans[i]))
-    shapes, axes = study.base.shapes, study.batch_axes
-    region = Region(
-        shapes,
-        study.size,
-        axes,
-        range(row, row + 1),
-        axes_that_follow(study.base, after),
-        functools.partial(_positions, spans[row], length, left, math.floor),
-        covers_all=True,
-    )
-    trial = study.judge(inputs, after, region)
+def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
+    length, size = base.inputs[names[0]].shape[1], base.batch_size
+    inputs, corrupted, after = _run_first_accepted(base, names, left)
+    # The example with the least padding is the most sensitive to more.
+    spans = unpadded_spans(base.inputs, names[0], base.spec.pad_values)
+    row = max((i for i in range(size) if i != corrupted), key=lambda i: len(spans[i]))
+    shapes, axes, rows = base.original.shapes, base.batch_axes, range(row, row + 1)
+    time_axes = resized_axes(base.original, after)
+    positions = functools.partial(_positions, spans[row], length, left, math.floor)
+    region = Region(shapes, size, axes, rows, time_axes, positions, covers_all=True)
+    trial = base.compare(inputs, after, region)
     states = final_states(trial, after, _added(length) / length)
-    judged = {key: size for key, size in trial.moved.items() if key not in states}
-    # A statistic of the whole batch may count padding, unless it is all that there is.
-    moved = {key: size for key, size in judged.items() if axes.get(key)}
-    if spoilt is None and not any(axes.get(x) for x in study.base.results if x not in states):
-        moved = judged
-    elif spoilt is not None:  # only where the spoilt example can be told from the others
-        moved = {k: v for k, v in moved.items() if all(shapes[k][a] == study.size for a in axes[k])}
+    changes = {name: change for name, change in trial.changes.items() if name not in states}
+    # A statistic of the whole batch may count padding, unless the model returns nothing else.
+    has_rows = any(axes.get(name) for name in base.original.outputs if name not in states)
+    if has_rows or corrupted is not None:
+        changes = {name: change for name, change in changes.items() if axes.get(name)}
+    if corrupted is not None:  # it must be possible to tell that example from the others
+        changes = {k: v for k, v in changes.items() if all(shapes[k][a] == size for a in axes[k])}
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
     wider = functools.partial(_positions, spans[row], length, left, math.ceil)
     region = replace(region, positions=wider)
-    return trial._replace(moved=moved, has_effect=True, region=region, states=states)
+    return trial._replace(changes=changes, has_effect=True, region=region, states=states)
 
 
-def _first_accepted(
-    study: Study, fills: Mapping[str, float], left: bool
+def _run_first_accepted(
+    base: Baseline, names: list[str], left: bool
 ) -> tuple[Inputs, int | None, Pass]:
     problems = []
-    for inputs, spoilt in _padded_batches(study, fills, left):
+    for inputs, corrupted in _padded_batches(base, names, left):
         try:
-            return inputs, spoilt, study.run(inputs)
+            return inputs, corrupted, base.run(inputs)
         except CannotCheck as problem:
             problems.append(str(problem))
     raise CannotCheck(problems[0])
 
 
 def _padded_batches(
-    study: Study, fills: Mapping[str, float], left: bool
+    base: Baseline, names: list[str], left: bool
 ) -> Iterator[tuple[Inputs, int | None]]:
-    """Yield what was asked for, then mends for a model that refuses it, with the row they spoil."""
-    name = next(iter(fills))
-    inputs = dict(study.inputs)
-    inputs.update({key: _lengthened(inputs[key], fill, left) for key, fill in fills.items()})
+    """Yield the padded batch, then fallbacks. With each comes the row that it corrupts, if any."""
+    sequence, pad_values = base.inputs[names[0]], base.spec.pad_values
+    inputs = {**base.inputs, **{x: _padded(base.inputs[x], pad_values[x], left) for x in names}}
     yield dict(inputs), None
-    others = {key: x for key, x in beside(study.inputs, name).items() if key not in fills}
-    is_padding = filled(study.inputs[name], fills[name])
+    others = {k: x for k, x in aligned_with(base.inputs, names[0]).items() if k not in names}
+    is_padding = padding_mask(sequence, pad_values[names[0]])
     for key, tensor in others.items():
-        inputs[key] = _lengthened(tensor, _fill_of(tensor, is_padding), left)
+        inputs[key] = _padded(tensor, _pad_value_at(tensor, is_padding), left)
     if others:
         yield dict(inputs), None
-    # A model that makes its mask from the lengths needs an example without padding.
-    lengths = {key: x for key, x in inputs.items() if are_lengths(x, study.inputs[name])}
-    if lengths and study.size > 1:
+    # A model that makes its mask from the lengths needs one example that fills the whole width.
+    lengths = {key: x for key, x in inputs.items() if are_lengths(x, sequence)}
+    if lengths and base.batch_size > 1:
         row = int(next(iter(lengths.values())).argmax())
         for key, tensor in lengths.items():
             inputs[key] = tensor.clone()
-            inputs[key][row] += _added(study.inputs[name].shape[1])
+            inputs[key][row] += _added(sequence.shape[1])
         yield inputs, row
 
 
-def _fill_of(tensor: Tensor, is_padding: Tensor) -> float:
-    """Guess what an input that goes with the padded one holds where that is padding."""
+def _pad_value_at(tensor: Tensor, is_padding: Tensor) -> float:
+    """Guess a tensor's pad value from what it holds where another input is padded."""
     if is_padding.any():
         return tensor[is_padding.to(tensor.device)].flatten()[0].item()
     if is_mask(tensor) and not tensor.any():
@@ -127,31 +125,32 @@ def _fill_of(tensor: Tensor, is_padding: Tensor) -> float:
 
 
 def _added(length: int) -> int:
-    """A multiple of the usual strides, and enough to make a new frame of a waveform."""
+    """Return how much to pad: a multiple of the usual strides, and enough for an audio frame."""
     return 4 * max(1, length // 32)
 
 
-def _lengthened(tensor: Tensor, fill: float, left: bool) -> Tensor:
-    more = tensor.new_full((len(tensor), _added(tensor.shape[1]), *tensor.shape[2:]), fill)
+def _padded(tensor: Tensor, value: float, left: bool) -> Tensor:
+    more = tensor.new_full((len(tensor), _added(tensor.shape[1]), *tensor.shape[2:]), value)
     return torch.cat([more, tensor] if left else [tensor, more], 1)
 
 
-def _pads_left(study: Study, name: str) -> bool:
-    """Go by the padding that the batch has. One fill in each row is a start or an end token."""
-    fills = study.claims.fills
-    leader = next(key for key in beside(study.inputs, name) if key in fills)
-    for key in (name, leader):
-        leading, trailing = end_runs(filled(study.inputs[key], fills[key]))
+def _pads_left(base: Baseline, name: str) -> bool:
+    """Tell on which side an input is padded. One pad value in every row is a start or end token."""
+    pad_values = base.spec.pad_values
+    first = next(key for key in aligned_with(base.inputs, name) if key in pad_values)
+    for key in (name, first):
+        leading, trailing = end_runs(padding_mask(base.inputs[key], pad_values[key]))
         if trailing.max() > min(1, int(trailing.min())):
             return False
-    return bool(leading.max() > min(1, int(leading.min()))) or name in study.claims.pads_left
+    return bool(leading.max() > min(1, int(leading.min()))) or name in base.spec.left_padded
 
 
 def _positions(
-    span: range, length: int, left: bool, rounded: Callable[[float], int], first: int, now: int
+    span: range, length: int, left: bool, rounded: Callable[[float], int], old: int, new: int
 ) -> list[range]:
-    start, stop = math.ceil(span.start * first / length), rounded(span.stop * first / length)
+    """Map `span` to an axis that padding took from size `old` to `new`, and may be subsampled."""
+    start, stop = math.ceil(span.start * old / length), rounded(span.stop * old / length)
     if not left:
         return [range(start, stop)]
     # Some models move the padding to the right first.
-    return [range(start + now - first, stop + now - first), range(stop - start)]
+    return [range(start + new - old, stop + new - old), range(stop - start)]

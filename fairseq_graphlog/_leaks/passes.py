@@ -1,88 +1,89 @@
-"""One recorded call of the model, on a copy of the batch, that leaves nothing changed."""
+"""Runs a pass: one sandboxed call in eval mode, without gradients, on a copy of the batch."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import random
-import sys
-from typing import Any, Callable, Dict, Iterator, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._capture.containers import find_tensors, main_output
-from .._capture.probes.probe import Context
-from .._capture.sandbox import sandbox
-from .._capture.settings import Settings, Timing
-from .._capture.tensors import parameter_devices
+from .._capture.generators import advance_generators
+from .._capture.ops import Started
+from .._capture.probes.probe import Context, Probe
+from .._capture.settings import Timing
+from .._capture.tensors import shape_of
 from .._data.graph import Edge, Kind
+from .._data.identity import KeyMaker, OpKey
 from .._data.recording import Recording
+from .._data.text import one_line
 from .._session import Session
 from .copying import copied
-from .keys import Key, Keys, Look, is_plain
+from .sandbox import record_call, sandbox
 
-Inputs = Dict[str, Tensor]
+Inputs = Dict[str, Tensor]  # by their paths, as in `batch/tokens`
+# Finds a tensor again in another pass: an output's name, or an op and the index of its result.
+Key = Union[str, Tuple[OpKey, int]]
+TensorHook = Callable[[Key, Tensor], None]
 
 
 class ModelRaised(Exception):
     """The model itself raised in a pass. Any other error from a pass is a fault of ours."""
 
     def __init__(self, error: Exception) -> None:
-        text = str(error).strip().partition("\n")[0][:200]
-        super().__init__(f"{type(error).__name__} ({text})" if text else type(error).__name__)
+        super().__init__(one_line(error, limit=200))
         self.error = error
 
 
 @dataclasses.dataclass
 class Pass:
-    """What one call gave. Of its ops' tensors it keeps only the shapes."""
+    """The outcome of one call. Of the tensors that its ops made, it has only the shapes."""
 
     recording: Recording
-    results: dict[str, Tensor]  # the main one first
+    outputs: dict[str, Tensor]  # by names such as `output[0]`, the main one first
     shapes: dict[Key, tuple[int, ...]]
     edges: dict[Key, Edge]
 
 
 class Runner:
-    """Calls the model, or one part of it, in eval mode and with the same random numbers."""
+    """Repeats a call of the model, or of a submodule, from the same state and random seed."""
 
     def __init__(self, model: nn.Module, call: BoundCall) -> None:
         self._model, self._call = model, call
         self._modules = list(model.modules())
-        self.inputs: Inputs = {
-            "/".join(path): tensor for path, tensor in call.named_inputs() if is_plain(tensor)
-        }
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self.inputs = {"/".join(path): x for path, x in call.named_inputs() if _is_dense(x)}
 
-    def run(self, inputs: Inputs, look: Look | None = None, other_noise: bool = False) -> Pass:
-        """`look` sees each op's tensors as they are made."""
-        call, shared = self._with(inputs)
-        probes: list[Keys] = []
-
-        def add_keys(context: Context) -> Keys:
-            probes.append(Keys(context, look))
-            return probes[0]
-
-        with sandbox(self._modules, shared) as settings, _evaluating(self._modules):
-            if other_noise:
-                _advance_generators(self._modules)
-            extra_probes = (*settings.extra_probes, add_keys)
+    def run(self, inputs: Inputs, hook: TensorHook | None = None, reseed: bool = False) -> Pass:
+        """Run a pass on these inputs. `hook` gets each op's results as they are made."""
+        call, shared = self._call_with(inputs)
+        returned: list[Any] = []
+        finished: list[KeyProbe] = []
+        probe = functools.partial(KeyProbe, self._names, hook, finished)
+        with sandbox(self._model, shared) as settings, _eval_mode(self._modules), torch.no_grad():
+            if reseed:
+                advance_generators(self._modules)
             settings = dataclasses.replace(
-                settings, timing=Timing.UNWANTED, extra_probes=extra_probes
+                settings,
+                timing=Timing.UNWANTED,
+                outputs=lambda: find_tensors(returned[0]),
+                extra_probes=(*settings.extra_probes, probe),
             )
-            with torch.no_grad():
-                recording, results = _record(self._model, call, settings)
-        if not (probes and probes[0].is_complete):
+            recording = record_call(self._model, call, settings, _blame_model, returned.append)
+            outputs = _copy_outputs(returned[0])  # one may be a buffer, which is restored next
+        if not finished:
             raise RuntimeError("the probe that follows each op from pass to pass failed")
-        edges, shapes = probes[0].edges, probes.pop().shapes
-        outputs = (node for node in recording.nodes if node.kind is Kind.OUTPUT)
-        edges.update({"/".join(node.path): node.inputs[0] for node in outputs})
-        shapes.update({name: tuple(tensor.shape) for name, tensor in results.items()})
-        return Pass(recording, results, shapes, edges)
+        keys = finished.pop()
+        ends = (node for node in recording.nodes if node.kind is Kind.OUTPUT)
+        keys.edges.update({_output_name(node.path): node.inputs[0] for node in ends})
+        keys.shapes.update({name: tuple(tensor.shape) for name, tensor in outputs.items()})
+        return Pass(recording, outputs, keys.shapes, keys.edges)
 
-    def _with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
+    def _call_with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
         """Return the call on a copy of the batch, and the parts that could not be copied."""
         call = self._call
         memo: dict[int, Any] = {id(each): each for each in self._modules}
@@ -90,59 +91,73 @@ class Runner:
         for name, given in self.inputs.items():
             memo[id(given)] = inputs[name].detach().clone().requires_grad_(given.requires_grad)
         shared: list[Any] = []
-        args, kwargs = copied((call.args, call.kwargs), memo, shared)
-        return dataclasses.replace(call, args=args, kwargs=kwargs), shared
+        return BoundCall(call.model, *copied((call.args, call.kwargs), memo, shared)), shared
 
 
-def _record(model: nn.Module, call: BoundCall, settings: Settings) -> tuple[Recording, Inputs]:
-    """Make the call, and tell the model's errors from those of our code that runs inside it."""
-    found: list[Any] = []
-    faults: list[Exception] = []
-    settings = dataclasses.replace(
-        settings,
-        inputs=call.named_inputs,
-        outputs=lambda: found,
-        before_write=functools.partial(_noting_faults, faults, settings.before_write),
-        before_backward=functools.partial(_noting_faults, faults, settings.before_backward),
-    )
-    session = Session(model, settings)
-    try:
-        session.start(sys._getframe())
-        try:
-            result = call()
-        except Exception as error:
-            session.stop_recording(error)
-            raise ModelRaised(error) from error
-        found += find_tensors(result)
-        recording = session.stop_recording()
-    finally:
-        session.close()
-        if faults:  # even if the model caught it
-            raise faults[0] from None
-    # A result may be the model's own buffer, which is about to be put back.
-    return recording, {name: x.clone() for name, x in _judged(result, found).items()}
+class KeyProbe(Probe):
+    """Gives each op's results their keys as it runs, so that a hook can know them in time."""
+
+    def __init__(
+        self,
+        names: Mapping[int, str],
+        hook: TensorHook | None,
+        finished: list[KeyProbe],
+        context: Context,
+    ) -> None:
+        super().__init__(context)
+        self.edges: dict[Key, Edge] = {}
+        self.shapes: dict[Key, tuple[int, ...]] = {}
+        self._names, self._hook, self._finished = names, hook, finished
+        self._module: str | None = None  # nodes get theirs only when the call is over
+        self._maker = KeyMaker()
+        self._ops: dict[int, OpKey] = {}
+
+    def before_op(self, started: Started) -> None:
+        self._module = self._names.get(id(started.place.owner.module))
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        index, result = edge
+        node = self.context.recording.nodes[index]
+        if node.kind is Kind.OP and _is_dense(tensor):
+            if index not in self._ops:
+                self._ops[index] = self._maker.key(self._module, node.op, node.position)
+            key = (self._ops[index], result)
+            self.edges[key], self.shapes[key] = edge, tuple(tensor.shape)
+            if self._hook is not None:
+                self._hook(key, tensor)
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        self._finished.append(self)  # a probe that fails never gets here
 
 
-def _noting_faults(faults: list[Exception], step: Callable[..., None] | None, *args: Any) -> None:
-    try:
-        if step is not None:
-            step(*args)
-    except Exception as fault:
-        faults.append(fault)
-        raise
+def _blame_model(session: Session, error: BaseException) -> None:
+    session.stop_recording(error)
+    if isinstance(error, Exception):
+        raise ModelRaised(error) from error
 
 
-def _judged(result: Any, found: Sequence[tuple[tuple[str, ...], Tensor]]) -> dict[str, Tensor]:
-    """Leave out masks and lengths, unless the model returns nothing else."""
-    named = {"/".join(path) or "result": x for path, x in found if is_plain(x) and x.numel()}
+def _copy_outputs(result: Any) -> dict[str, Tensor]:
+    """Copy a result's tensors, the main one first. Masks and lengths count only if they are all."""
+    named = {_output_name(p): x for p, x in find_tensors(result) if _is_dense(x) and x.numel()}
     named = {k: x for k, x in named.items() if x.is_floating_point() or x.is_complex()} or named
     main = main_output(result, list(named.values())) if named else None
-    return dict(sorted(named.items(), key=lambda each: each[1] is not main))
+    return {name: named[name].clone() for name in sorted(named, key=lambda k: named[k] is not main)}
+
+
+def _output_name(path: Sequence[str]) -> str:
+    """Write a path as `output[1]['attn']`. A recording calls a lone tensor `result`."""
+    keys = (key if key.isdigit() else repr(key) for key in path or ["result"])
+    return f"output[{']['.join(keys)}]"
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_strided = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    return is_strided and shape_of(tensor) is not None
 
 
 @contextlib.contextmanager
-def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Set the flags alone: a model's own `eval` may merge weights or drop layers."""
+def _eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Only clear the `training` flags: a model's own `eval` may merge weights or drop layers."""
     training = [module for module in modules if getattr(module, "training", False)]
     for module in training:
         module.training = False
@@ -151,15 +166,3 @@ def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _advance_generators(modules: Sequence[nn.Module]) -> None:
-    random.random()
-    if (numpy := sys.modules.get("numpy")) is not None:
-        numpy.random.random()
-    for device in {torch.device("cpu"), *parameter_devices(modules)}:
-        torch.rand(1, device=device)
-    for module in modules:
-        for value in vars(module).values():
-            if type(value) is torch.Generator:
-                torch.rand(1, generator=value, device=value.device)

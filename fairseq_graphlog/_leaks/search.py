@@ -3,38 +3,46 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
-from .._checks.wording import Culprit, culprit, diagnosis, shortened
+from torch import Tensor, nn
+
+from .._capture.binding import BoundCall
+from .._checks.wording import Culprit, culprit, diagnosis
 from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.graph import GraphData
+from .._data.identity import align, op_keys
 from .._data.recording import Recording
+from .._data.text import listed
+from .._log import logger
+from .._session import graph_of
 from . import batch, future, padding
-from .claims import Claims
-from .origin import first_op
-from .passes import Inputs, Runner
-from .study import CannotCheck, Study, Trial
+from .baseline import Baseline, CannotCheck, Trial
+from .first_op import first_leaking_op
+from .passes import Inputs, ModelRaised, Runner
+from .spec import BatchSpec, parse_spec
 
 BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
 
 
 class _Kind(NamedTuple):
-    """How one kind of leak is tried, and worded."""
+    """One kind of leak: its trials, and the two halves of its message."""
 
-    trials: Callable[[Study], Iterator[Trial]]
-    fault: str
-    mend: str
+    trials: Callable[[Baseline], Iterator[Trial]]
+    problem: str
+    advice: str
 
 
 _KINDS = {
     BATCH: _Kind(
         batch.trials,
         "one example's result depends on the others in the batch",
-        "Check which axis it takes for the batch: batch_first, dim=, or a view for a transpose",
+        "Check which axis it treats as the batch: batch_first, dim=, or a view used as a transpose",
     ),
     FUTURE: _Kind(
         future.trials,
         "a position's result depends on later positions of {}",
-        "Mask those, pad a convolution on the left only, and take no statistic over time",
+        "Mask later positions, pad convolutions on the left only, and take no statistic over time",
     ),
     PADDING: _Kind(
         padding.trials,
@@ -45,90 +53,98 @@ _KINDS = {
 
 
 class Leak(NamedTuple):
-    """One leak, and where it begins."""
+    """One leak, and the op at which it begins."""
 
     kind: str
     place: Culprit
     node: int | None  # in the report's recording
-    fault: str  # what and where
-    results: dict[str, tuple[int, ...]]  # the shapes of all that were compared
+    description: str
+    shapes: dict[str, tuple[int, ...]]  # of the outputs that were compared, the main one first
     leaking: list[str]
     inputs: Inputs  # the changed batch that showed it
 
-    def diagnosis(self, recording: Recording, excuse: str | None = None) -> Diagnosis:
-        """An excuse takes the place of the mend, and makes the finding mere information."""
-        message = f"{self.fault}. {excuse or _KINDS[self.kind].mend}"
+    def diagnosis(self, recording: Recording, why_harmless: str | None = None) -> Diagnosis:
+        """Return a warning with advice, or, given `why_harmless`, info that says so instead."""
+        message = f"{self.description}. {why_harmless or _KINDS[self.kind].advice}"
         causes = () if self.node is None else (self.node,)
-        level = INFO if excuse else WARNING
+        level = INFO if why_harmless else WARNING
         return diagnosis(recording, self.kind, self.place, message, causes=causes, level=level)
-
-
-class Coverage(NamedTuple):
-    """Whether one kind was looked for."""
-
-    kind: str
-    detail: str
-    is_checked: bool = False
-    has_failed: bool = False  # it was asked for
-
-    @property
-    def text(self) -> str:
-        return f"{'Checked' if self.is_checked else 'Not checked'}: {self.kind} ({self.detail})."
 
 
 class Report(NamedTuple):
     """What the passes showed."""
 
-    recording: Recording  # of the batch as it was given
+    recording: Recording  # of the unchanged batch
     leaks: list[Leak]
-    coverage: list[Coverage]
+    notes: list[str]  # what was checked, and what was not
+    failures: list[str]  # the notes on the kinds that were asked for, but could not be checked
+
+
+def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) -> GraphData:
+    """Do the work of `check_leaks`, given its arguments."""
+    # One tensor may serve as both tokens and labels, which have different pad values.
+    padded = [key for key in call.kwargs if isinstance(pad_values, Mapping) and key in pad_values]
+    aliases = {key: x.detach() for key in padded if isinstance(x := call.kwargs[key], Tensor)}
+    runner = Runner(model, BoundCall(call.model, call.args, {**call.kwargs, **aliases}))
+    try:
+        report = find_leaks(runner, parse_spec(runner.inputs, causal, pad_values))
+    except ModelRaised as raised:
+        error = raised.error
+    else:
+        for failure in report.failures:
+            logger.warning("%s", failure)
+        leaks = [leak.diagnosis(report.recording) for leak in report.leaks]
+        return graph_of(report.recording, leaks, report.notes)
+    raise error  # outside the handler, which would chain our exception to it
 
 
 def find_leaks(
-    runner: Runner, claims: Claims, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
+    runner: Runner, spec: BatchSpec, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
 ) -> Report:
-    """Raises `ModelRaised` if the model raises on the batch as it was given."""
-    study = Study(runner, inputs or runner.inputs, claims)
-    report = Report(study.base.recording, [], [])
+    """Run the trials of each kind. Raises `ModelRaised` if the unchanged batch fails."""
+    base = Baseline(runner, inputs or runner.inputs, spec)
+    recording, leaks, notes, failures = report = Report(base.original.recording, [], [], [])
     subjects = {
         BATCH: "the batch",
-        FUTURE: claims.causal and f"`{claims.causal}`",
-        PADDING: " or ".join(f"`{name}`" for name in claims.fills),
+        FUTURE: spec.causal and f"`{spec.causal}`",
+        PADDING: " or ".join(f"`{name}`" for name in spec.pad_values),
     }
     for kind in kinds:
         if not (subject := subjects[kind]):
             wanted = "causal" if kind == FUTURE else "padded"
-            report.coverage.append(Coverage(kind, f"no input is known to be {wanted}"))
+            notes.append(f"Not checked: {kind} (no input is known to be {wanted}).")
             continue
         try:
-            trial = _telling_trial(study, kind)
+            trial = _decisive_trial(base, kind)
         except CannotCheck as reason:
-            report.coverage.append(Coverage(kind, str(reason), has_failed=True))
+            notes.append(f"Not checked: {kind} ({reason}).")
+            failures.append(notes[-1])
             continue
-        detail = f"by changing {subject} in eval mode, to within {_percent(trial.tolerance)}"
-        report.coverage.append(Coverage(kind, detail, is_checked=True))
+        limit = _percent(trial.tolerance)
+        notes.append(f"Checked: {kind} (by changing {subject} in eval mode, to within {limit}).")
         if trial.states:
-            names = shortened([f"`{name}`" for name in trial.states], limit=2)
-            why = "a recurrent state or cache follows the padding, by design"
-            report.coverage.append(Coverage(f"what padding does to {names}", why))
+            names = listed([f"`{name}`" for name in trial.states], 2)
+            why = "a recurrent state or cache changes with the padding, by design"
+            notes.append(f"Not checked: what padding does to {names} ({why}).")
         if trial.leaking:
-            report.leaks.append(_leak(study, kind, subject, trial))
-    if any(node.op == "batch_norm" for node in report.recording.nodes):
+            leaks.append(_describe(recording, kind, subject, trial))
+    if any(node.op == "batch_norm" for node in recording.nodes):
         why = "in training it mixes examples and positions, by design"
-        report.coverage.append(Coverage("what batch norm lets through", why))
+        notes.append(f"Not checked: what batch norm lets through ({why}).")
     return report
 
 
-def _telling_trial(study: Study, kind: str) -> Trial:
-    """Return a trial that leaks, into the main result if any does, or else one that could have."""
-    if not study.base.results:
+def _decisive_trial(base: Baseline, kind: str) -> Trial:
+    """Return a trial that leaks, into the main output if any does, or else one that passed."""
+    if not base.original.outputs:
         raise CannotCheck("the model returned no tensor with values")
     compared, has_effect = [], False
     try:
-        for trial in _KINDS[kind].trials(study):
-            if trial.leaking and trial.leaking[0] == next(iter(trial.moved)):
+        for trial in _KINDS[kind].trials(base):
+            if trial.leaking and trial.leaking[0] == next(iter(trial.changes)):
                 return trial
-            compared += [trial] * bool(trial.moved)
+            if trial.changes:
+                compared.append(trial)
             has_effect |= trial.has_effect
     except CannotCheck:
         if not any(trial.leaking for trial in compared):
@@ -138,28 +154,30 @@ def _telling_trial(study: Study, kind: str) -> Trial:
         raise CannotCheck(f"no result could be compared {unit} by {unit}")
     if not has_effect:
         raise CannotCheck("the result did not respond to the change at all")
-    if not next(iter(study.base.results.values())).isfinite().any():
+    if not next(iter(base.original.outputs.values())).isfinite().any():
         raise CannotCheck("the result is not finite")
     states = tuple(dict.fromkeys(name for trial in compared for name in trial.states))
     return max(compared, key=lambda x: (bool(x.leaking), x.tolerance))._replace(states=states)
 
 
-def _leak(study: Study, kind: str, subject: str, trial: Trial) -> Leak:
-    base, edge = trial.study.base, first_op(trial)
-    place = culprit(base.recording, edge[0], in_backward=False) if edge else Culprit("")
-    same = (study.base.edges.get(key) for key, each in base.edges.items() if each == edge)
-    node = next((each[0] for each in same if each is not None), None)
+def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Leak:
+    """Find where a trial's leak begins, and put it into words."""
+    base, original = trial.baseline, trial.baseline.original
+    place, node, where = Culprit(""), None, "in a call too long to record whole"
+    if (index := first_leaking_op(trial)) is not None:
+        place = culprit(original.recording, index, in_backward=False)
+        where = f"first through {place.text}"
+        # The trial may have started from a doubled or truncated batch, with another recording.
+        node = dict(align(op_keys(original.recording.nodes), op_keys(recording.nodes)))[index]
     if kind == PADDING:
-        before = trial.study.inputs
-        longer = (x for x in study.claims.fills if trial.inputs[x].shape != before[x].shape)
+        longer = (x for x in base.spec.pad_values if trial.inputs[x].shape != base.inputs[x].shape)
         subject = " or ".join(f"`{name}`" for name in longer)
-    size = trial.moved[trial.leaking[0]]
-    amount = f"by {_percent(size)}" if math.isfinite(size) else "to or from NaN or infinity"
-    which = f"its part `{trial.leaking[0]}`" if len(base.results) > 1 else "it"
-    where = f"first through {place.text}" if edge else "in a call too long to record whole"
-    fault = f"{_KINDS[kind].fault.format(subject)} ({which} moved {amount}), {where}"
-    results = {name: base.shapes[name] for name in base.results if name in trial.moved}
-    return Leak(kind, place, node, fault, results, trial.leaking, trial.inputs)
+    change = trial.changes[trial.leaking[0]]
+    amount = f"by {_percent(change)}" if math.isfinite(change) else "to or from NaN or infinity"
+    output = f"`{trial.leaking[0]}`" if len(original.outputs) > 1 else "the output"
+    description = f"{_KINDS[kind].problem.format(subject)} ({output} changed {amount}), {where}"
+    shapes = {name: original.shapes[name] for name in original.outputs if name in trial.changes}
+    return Leak(kind, place, node, description, shapes, trial.leaking, trial.inputs)
 
 
 def _percent(share: float) -> str:

@@ -58,7 +58,7 @@ def is_in_stock_layer(model: nn.Module, place: Culprit) -> bool:
 
 
 def methods_in(source: str, module: str) -> Iterator[Method]:
-    """A checksum covers a method's full name and its code, but not its spacing or comment lines."""
+    """Yield a file's methods. A checksum covers name and code, but no spacing or comment lines."""
     lines = source.split("\n")
     for owner in (each for each in ast.parse(source).body if isinstance(each, ast.ClassDef)):
         for node in owner.body:

@@ -138,4 +138,4 @@ def test_a_check_that_raises_is_listed_as_not_checked(fairseq, user_dir):  # noq
 
 def test_a_model_that_raises_in_eval_mode_is_only_left_unchecked(fairseq, user_dir):  # noqa: F811
     run = planted(fairseq, user_dir, "raises in eval mode").succeeded()
-    assert "Not checked: leaks (in eval mode the model raised ValueError (only for" in run.log
+    assert "Not checked: leaks (in eval mode the model raised ValueError: only for" in run.log

@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "_checks": {"_data"},
     "_view": {"_data"},
     "_reports": {"_data", "_view"},
-    "_leaks": {"_data", "_capture", "_checks", "_view", "_graph", "_session", "torch"},
+    "_leaks": {"_data", "_capture", "_checks", "_session", "torch"},
 }
 RESTRICTED = {*MAY_IMPORT, "_trainers", "_cli", "_api", "_graph", "_session", "torch", "fairseq"}
 

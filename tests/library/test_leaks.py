@@ -15,7 +15,8 @@ from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
 from fairseq_graphlog._capture.op_writer import OpWriter
 from fairseq_graphlog._capture.state import ModelState
-from fairseq_graphlog._leaks import keys, origin, regions
+from fairseq_graphlog._leaks import first_op, regions
+from fairseq_graphlog._leaks.passes import KeyProbe
 from tests.support import docs
 from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
 
@@ -76,7 +77,7 @@ def test_the_blamed_node_is_in_the_graph_of_the_batch_as_given():
 
 def test_small_samples_and_chunks_find_the_same(monkeypatch):
     monkeypatch.setattr(regions, "_CHUNK", 50)
-    monkeypatch.setattr(origin, "_MOST_SAMPLED", 20)
+    monkeypatch.setattr(first_op, "_MAX_SAMPLE", 20)
     (found,) = warnings(check(LEAKS["no_causal_mask"](True)))
     assert found.module == "second.self_attn"
 
@@ -109,7 +110,11 @@ def only_seven(self, text):
 @pytest.mark.parametrize(
     ("forward", "kind", "reason"),
     [
-        (only_seven, "padding", "the model raised AssertionError (seven, please)"),
+        (
+            only_seven,
+            "padding",
+            "on a changed batch the model raised AssertionError: seven, please",
+        ),
         (
             lambda self, text: self.embed(text)[:, 0].sum(),
             "batch",
@@ -198,9 +203,35 @@ def test_the_models_own_error_is_raised():
     assert model.training
 
 
+@pytest.mark.parametrize(
+    ("pack", "words"),
+    [
+        (lambda good, bad: bad, "(the output changed by "),
+        (lambda good, bad: (bad, good), "(`output[0]` changed by "),
+        (lambda good, bad: (good, {"attn": [bad]}), "(`output[1]['attn'][0]` changed by "),
+    ],
+)
+def test_the_message_names_the_output_that_changed(pack, words):
+    model = net(lambda self, text: pack(self.embed(text), self.embed(text).flip(0)))
+    (found,) = warnings(check_leaks(model, tokens()))
+    assert words in found.message
+
+
+def test_a_layer_that_only_some_passes_run_does_not_shift_the_others():
+    def forward(self, text):
+        x = self.embed(text)
+        for layer in [self.spare, self.head] if text.shape[1] > 7 else [self.head]:
+            y = layer(x)
+        return y - y.mean(1, keepdim=True)
+
+    model = net(forward, spare=nn.Linear(16, 16))
+    (found,) = warnings(check_leaks(model, tokens(), padding={"text": PAD}))
+    assert (found.module, found.op) == ("", "mean")
+
+
 def test_a_state_is_said_to_be_left_out():
     summary = check(LEAKS["into_a_mean_beside_the_logits"](False)).summary()
-    assert "Not checked: what padding does to `more` (a recurrent state" in summary
+    assert "Not checked: what padding does to `output['more']` (a recurrent state" in summary
 
 
 @pytest.mark.parametrize("name", ["mamba", "rwkv"])
@@ -271,8 +302,8 @@ def test_a_cache_that_cannot_be_copied_is_put_back():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (keys.Keys, "__init__"),
-        (keys.Keys, "on_tensor"),
+        (KeyProbe, "__init__"),
+        (KeyProbe, "on_tensor"),
         (OpWriter, "after_op"),
         (ModelState, "before_write"),
         (ModelState, "restore"),
@@ -300,7 +331,7 @@ def test_a_fault_of_ours_in_any_pass_is_raised(monkeypatch, owner, name, size):
 
 
 def test_a_fault_in_the_search_for_the_first_op_is_raised(monkeypatch):
-    monkeypatch.setattr(origin, "_sample", lambda *args: 1 / 0)
+    monkeypatch.setattr(first_op, "_sample", lambda *args: 1 / 0)
     with pytest.raises(RuntimeError, match="the probe that follows each op"):
         check(LEAKS["no_causal_mask"](True))
 

@@ -14,9 +14,9 @@ FAULT = os.environ.get("FAULT", "")
 if FAULT == "a check that raises":
     importlib.import_module("fairseq_graphlog._checks").CHECKS += (lambda recording: 1 / 0,)
 if FAULT == "a fault of ours":
-    from fairseq_graphlog._leaks.keys import Keys
+    from fairseq_graphlog._leaks.passes import KeyProbe
 
-    Keys.on_tensor = lambda *args: 1 / 0
+    KeyProbe.on_tensor = lambda *args: 1 / 0
 
 
 class Mixer(nn.Module):

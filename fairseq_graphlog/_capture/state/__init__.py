@@ -1,89 +1,88 @@
-"""Puts back what a call changed in a model."""
+"""Saves a model's state before a call, and restores what the call changed."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any, Iterable, Sequence
+import functools
+from typing import Any, Collection, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from ..._data.graph import Kind
+from ..._data.walk import downstream_of, reachable, readers_of
 from ..._log import logger
 from ..compat import private, shards, wrappers
 from ..probes.probe import Context, Probe
 from ..tensors import is_lazy
-from .held import Held, Snapshot
-from .memories import Memories
 from .modules import SavedModule
-from .tensors import SavedTensor, storage_key
+from .objects import HeldObjects, Snapshot
+from .tensors import SavedTensor, layout_of
 
 
 class ModelState:
-    """Buffers are copied at once; any other tensor only just before a write to it."""
+    """A snapshot of a model. Buffers are copied at once, other tensors just before a write."""
 
-    def __init__(self, modules: Sequence[nn.Module], others: Iterable[Any] = ()) -> None:
-        """`others` are objects outside the model, which are put back if they hold tensors."""
+    def __init__(self, modules: Sequence[nn.Module], others: Collection[Any] = ()) -> None:
+        """`others` are objects outside the model, which are restored if they hold tensors."""
         self._seen: dict[int, Snapshot] = {}
         self._modules: dict[int, SavedModule] = {}
-        self._layers = layers = self._save_modules(modules)
-        self._others = Held(others, self._seen)
+        self._layers = self._save_modules(modules)
+        self._others = HeldObjects(others, self._seen)
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(shards.sharding_kept(layers))
+        self._undo.enter_context(shards.sharding_kept(self._layers))
         # Sharding swaps these weights and their storage itself, and must find them as it left them.
-        self._slots = [slot for slot in shards.find_slots(layers) if slot.is_sharded]
-        managed = {id(each) for slot in self._slots for each in (slot.shard, *slot.stand_ins())}
-        self._saved: dict[int, SavedTensor] = {}
-        self._by_storage: dict[int, list[SavedTensor]] = {}
-        self._gradients: list[SavedTensor] = []
+        self._slots = [slot for slot in shards.find_slots(self._layers) if slot.is_sharded]
+        sharded = {id(each) for slot in self._slots for each in (slot.shard, *slot.stand_ins())}
+        self._tensors: dict[int, SavedTensor] = {}
+        self._by_storage: dict[object, list[SavedTensor]] = {}
+        self._gradients: list[SavedTensor | None] = []
         for module in self._modules.values():
             for tensor in (*module.parameters.values(), *module.held.tensors):
-                if tensor is not None and not (id(tensor) in managed or _is_partitioned(tensor)):
-                    saved = self._save(tensor)
-                    if saved is not None and (gradient := self._save(saved.grad)) is not None:
-                        self._gradients.append(gradient)
+                if tensor is None or id(tensor) in sharded:
+                    continue
+                is_whole = shards.partitioned_shape(tensor) is None
+                if is_whole and (saved := self._save(tensor)) and saved.grad is not None:
+                    self._gradients.append(self._save(saved.grad))
             for buffer in module.buffers.values():
-                if (saved := self._save(buffer) or self._saved.get(id(buffer))) is not None:
+                if buffer is not None and (saved := self._save(buffer)):
                     saved.copy_values()
         for tensor in self._others.tensors:
             self._save(tensor)
-
-    @property
-    def objects(self) -> list[Any]:
-        """What the modules hold beside tensors, modules and containers."""
-        return [each for module in self._modules.values() for each in module.held.objects]
-
-    def probe(self, context: Context) -> Probe:
-        return Memories(context, self._modules)
+        # What the modules hold beside tensors, modules and containers, such as generators.
+        self.objects = [each for module in self._modules.values() for each in module.held.objects]
+        self.probe = functools.partial(_RecurrentStates, self._modules.values())
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
+        """Copy the values of the model's tensors that share memory with these."""
         with private.unobserved():
             for tensor in tensors:
-                for saved in self._by_storage.get(storage_key(tensor), ()):
+                for saved in self._by_storage.get(layout_of(tensor)[0], ()):
                     saved.copy_values()
 
     def before_backward(self) -> None:
-        for saved in self._gradients:
+        for saved in filter(None, self._gradients):
             saved.copy_values()
 
     def restore(self) -> None:
         self._undo.close()
-        written = {key for key, saved in self._saved.items() if saved.restore()}
-        # Asked first: a memory that is put back no longer shows that it had moved on.
-        stale = [key for key, each in self._modules.items() if each.holds_other_state(written)]
+        written = {key for key, saved in self._tensors.items() if saved.restore()}
+        # Asked first, since restoring the attributes hides that they had changed.
+        changed = [key for key, each in self._modules.items() if each.has_changed_state(written)]
         for each in self._modules.values():
-            self._restore_tensors(each, written)
+            each.restore_tensors(self._tensors, written)
         self._warn_of_lost_values()
-        if stale:
-            self._roll_back(stale)
+        if changed:
+            self._restore_attributes(changed)
         for snapshot in self._others.changed():
             snapshot.restore()
 
     def _save_modules(self, modules: Sequence[nn.Module]) -> list[list[nn.Module]]:
-        """Save these and any that they keep in a plain container. Return each one's layers."""
+        """Save these modules and any in their containers. Return each one's `layers_of`."""
         pending, known, layers = list(modules), set(map(id, modules)), []
         for module in pending:
             layers.append(wrappers.layers_of(module))
-            if len(layers[-1]) == 1:
+            if len(layers[-1]) == 1:  # not a wrapper
                 saved = self._modules[id(module)] = SavedModule(module, self._seen)
                 for hidden in saved.held.modules:
                     more = [] if id(hidden) in known else list(hidden.modules())
@@ -91,82 +90,62 @@ class ModelState:
                     known.update(map(id, more))
         return layers
 
-    def _save(self, tensor: Tensor | None) -> SavedTensor | None:
-        if tensor is None or is_lazy(tensor) or id(tensor) in self._saved:
-            return None
-        saved = self._saved[id(tensor)] = SavedTensor(tensor)
-        self._by_storage.setdefault(storage_key(tensor), []).append(saved)
+    def _save(self, tensor: Tensor) -> SavedTensor | None:
+        saved = self._tensors.get(id(tensor))
+        if saved is None and not is_lazy(tensor):
+            saved = self._tensors[id(tensor)] = SavedTensor(tensor)
+            self._by_storage.setdefault(saved.layout[0], []).append(saved)
         return saved
 
-    def _restore_tensors(self, saved: SavedModule, written: set[int]) -> None:
-        module, attributes = saved.module, saved.attributes
-        if "training" in attributes:
-            vars(module)["training"] = attributes["training"]
-        now = private.parameters_of(module)
-        moved = [name for name in saved.parameters if name not in now]
-        if moved and any(id(saved.parameters[name]) in self._saved for name in moved):
-            saved.restore_structure()
-        was_changed = False
-        stores = (now, private.buffers_of(module), vars(module))
-        for store, before in zip(
-            stores, (saved.parameters, saved.buffers, attributes if saved.held.tensors else {})
-        ):
-            for name, tensor in before.items():
-                if id(tensor) not in self._saved:
-                    continue  # what a first call creates stays
-                if store is vars(module) and not tensor.numel():
-                    continue  # an empty attribute stands for a cache that is yet to be made
-                if name not in store or store[name] is not tensor:
-                    store[name], was_changed = tensor, True
-                was_changed |= id(tensor) in written
-        if was_changed:
-            saved.restore_flags()
-
     def _warn_of_lost_values(self) -> None:
-        lost = {key for key, saved in self._saved.items() if saved.is_lost() and saved.data.numel()}
+        lost = {key for key, each in self._tensors.items() if each.is_lost() and each.data.numel()}
         for saved in self._modules.values() if lost else ():
             kind = type(saved.module).__name__
             named = {**saved.attributes, **saved.parameters, **saved.buffers}
             labels = {id(x): f"a tensor that {kind} holds" for x in saved.held.tensors}
             labels.update({id(x): f"{kind}.{name}" for name, x in named.items()})
+            message = "%s was written to by code that cannot be watched, and was not put back"
             for key in lost & labels.keys():
-                logger.warning(
-                    "%s was written to by code that cannot be watched, and was not put back",
-                    labels[key],
-                )
+                logger.warning(message, labels[key])
 
-    def _roll_back(self, stale: list[int]) -> None:
-        """Roll back these modules and those around them, which may count what these have seen."""
+    def _restore_attributes(self, changed: list[int]) -> None:
+        """Restore these modules and their ancestors, which may keep a position in their state."""
         parents = collections.defaultdict(list)
-        known = {id(each[0]) for each in self._layers} | self._saved.keys()
         for module, *_ in self._layers:
             for child in private.children_of(module).values():
                 parents[id(child)].append(id(module))
+        known = {id(each[0]) for each in self._layers} | self._tensors.keys()
         for each in self._modules.values():
             known.update(map(id, (*each.parameters.values(), *each.buffers.values())))
             known.update(map(id, each.held.tensors))
-        managed = collections.defaultdict(list)
+        sharded = collections.defaultdict(list)
         for slot in self._slots:
             for owner, name in slot.owners:
-                managed[id(owner)].append(name)
+                sharded[id(owner)].append(name)
         grown = [key for key, each in self._modules.items() if each.has_new_layers()]
-        around_new_layers = _with_ancestors(grown, parents)
-        for key in _with_ancestors(stale, parents) & self._modules.keys():
+        around_new_layers = reachable(grown, parents.__getitem__)
+        for key in reachable(changed, parents.__getitem__) & self._modules.keys():
             saved = self._modules[key]
-            if key in around_new_layers or (key not in managed and saved.was_built(known)):
-                saved.roll_back_memory(known)
+            if key in around_new_layers or (key not in sharded and saved.has_new_weights(known)):
+                saved.restore_tensor_holders(known)
             else:
-                saved.roll_back(managed.get(key, ()))
+                saved.restore_attributes(sharded.get(key, ()))
 
 
-def _with_ancestors(modules: list[int], parents: dict[int, list[int]]) -> set[int]:
-    reached, pending = set(modules), list(modules)
-    while pending:
-        fresh = set(parents.get(pending.pop(), ())) - reached
-        reached |= fresh
-        pending += fresh
-    return reached
+class _RecurrentStates(Probe):
+    """Marks the modules that filled an empty attribute from the batch: a state, and no cache."""
 
+    def __init__(self, modules: Collection[SavedModule], context: Context) -> None:
+        super().__init__(context)
+        self._modules = modules
 
-def _is_partitioned(tensor: Tensor) -> bool:
-    return shards.partitioned_shape(tensor) is not None
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        for saved in self._modules:
+            for edge in map(self.context.edge_of, saved.filled_attributes()):
+                saved.keeps_batch |= edge is not None and edge[0] in self._from_batch
+
+    @functools.cached_property
+    def _from_batch(self) -> set[int]:
+        nodes = self.context.recording.nodes
+        inputs = (index for index, node in enumerate(nodes) if node.kind is Kind.INPUT)
+        return downstream_of(readers_of(nodes), inputs)

@@ -1,7 +1,7 @@
-"""Keeps a call of ours out of the cache of the caller's `autocast` block.
+"""Keeps a sandboxed call from adding to the cache of the caller's `autocast` block.
 
-The cache holds each weight's cast until the outermost block ends. One that was made without
-gradients, or from values that were put back since, would serve the caller's next call too.
+The cache holds each weight's cast until the outermost block ends. The caller would reuse a cast
+that was made without gradients, or from values that have been restored since.
 """
 
 from __future__ import annotations
@@ -32,9 +32,9 @@ class _ClearsCache(Probe):
 
 @contextlib.contextmanager
 def autocast_cache_kept() -> Iterator[tuple[Callable[[Context], Probe], ...]]:
-    """Yield the probes that the call's recording needs for this."""
+    """Switch the cache off for the block. Yields the probes with which to record the call."""
     _torch.autocast_increment_nesting()
-    if not _torch.autocast_decrement_nesting():  # the model's own blocks clear up after themselves
+    if not _torch.autocast_decrement_nesting():  # the caller is in no autocast block
         yield ()
         return
     with contextlib.ExitStack() as undo:

@@ -1,4 +1,4 @@
-"""Saves one tensor, and puts it back."""
+"""Saves one tensor, and restores it."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from ..compat import private
 
 
 class SavedTensor:
-    """A tensor as it was. Its values are copied only when asked."""
+    """A tensor's storage, layout and gradient. Its values are copied only by `copy_values`."""
 
-    __slots__ = ("data", "grad", "requires_grad", "tensor", "values", "version")
+    __slots__ = ("data", "grad", "layout", "requires_grad", "tensor", "values", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.data = tensor.data  # an alias, which outlives `tensor.data = ...`
+        self.layout = layout_of(tensor)
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
         self.version = private.version_of(tensor)
@@ -31,19 +32,15 @@ class SavedTensor:
         return was_written and self.values is None and not self.data.is_meta
 
     def restore(self) -> bool:
-        """Put the tensor back, and tell whether its values had changed."""
+        """Restore the tensor, and tell whether its values had changed."""
         tensor, data, values = self.tensor, self.data, self.values
         changed = values is not None and not _same_values(values, data)
         if values is not None and changed:
             with torch.inference_mode(data.is_inference()):
                 _without_repeats(data, data).copy_(_without_repeats(values, data))
-        if _layout(tensor) != _layout(data):
+        if layout_of(tensor) != self.layout:
             tensor.data, changed = data, True
-        if (
-            not self.requires_grad
-            and tensor.grad_fn is not None
-            and private.base_of(tensor) is None
-        ):
+        if not (self.requires_grad or tensor.is_leaf) and private.base_of(tensor) is None:
             tensor.detach_()  # a buffer that was updated in place from an activation
         if tensor.is_leaf:
             if tensor.requires_grad != self.requires_grad:
@@ -53,20 +50,18 @@ class SavedTensor:
         return changed
 
 
-def storage_key(tensor: Tensor) -> int:
+def layout_of(tensor: Tensor) -> tuple[object, ...]:
+    """Return a key of the tensor's storage, followed by how its values lie in that storage."""
     storage = private.storage_of(tensor)
-    return id(tensor) if storage is None else int(private.address_of(storage))
-
-
-def _layout(tensor: Tensor) -> object:
-    storage = private.storage_of(tensor)
-    if storage is None or tensor.is_nested:
-        return None
+    if storage is None:
+        return (id(tensor),)
+    if tensor.is_nested:
+        return (private.address_of(storage),)
     return private.address_of(storage), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _without_repeats(tensor: Tensor, like: Tensor) -> Tensor:
-    """An expanded tensor refuses to be written, since its elements share their memory."""
+    """Cut the axes along which `like` is expanded to size 1, or torch refuses to write to it."""
     strides = like.stride() if like.layout is torch.strided and not like.is_nested else ()
     for dim, stride in enumerate(strides):
         if not stride and tensor.shape[dim]:
@@ -76,8 +71,6 @@ def _without_repeats(tensor: Tensor, like: Tensor) -> Tensor:
 
 def _same_values(one: Tensor, other: Tensor) -> bool:
     try:
-        return torch.equal(one, other) or bool(
-            ((one == other) | (one.isnan() & other.isnan())).all()
-        )
+        return one.equal(other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
     except RuntimeError:  # sparse tensors
         return False

@@ -11,12 +11,13 @@ from fairseq.models import BaseFairseqModel
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
+from ..._capture.containers import walk
 from ..._data.findings import Finding
 from ..._headroom import headroom
-from ..._leaks.claims import Claims
 from ..._leaks.inputs import are_lengths
 from ..._leaks.passes import Inputs, ModelRaised, Runner
 from ..._leaks.search import FUTURE, PADDING, Leak, find_leaks
+from ..._leaks.spec import BatchSpec
 from ..._leaks.stock import is_in_stock_layer
 from ..guarded import replaced
 from . import compat
@@ -26,11 +27,11 @@ _DECODER_INPUT = "prev_output_tokens"
 _SOURCES = ("src_tokens", "source")
 _MASK = "padding_mask"
 _MASKLESS_OPS = ("conv1d", "conv2d", "conv_tbc", "group_norm")
-_EDGE_ROUNDS = 3
+_MAX_RETRIES = 3
 
 
 class ModelCall:
-    """Catches the arguments of the first call that trains the model, or one of its members."""
+    """Captures the first training call of the model, or of a fairseq model inside it."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -39,13 +40,16 @@ class ModelCall:
 
     @contextlib.contextmanager
     def awaited(self) -> Iterator[None]:
+        """Watch for that call, and for the sample that it was made from, during the block."""
         trainer = self._trainer
-        prepare = functools.partial(self._prepare, trainer._prepare_sample)
+        prepare = functools.partial(self._capture_sample, trainer._prepare_sample)
         with contextlib.ExitStack() as changes:
             changes.enter_context(replaced(trainer, "_prepare_sample", prepare))
             for module in trainer.get_model().modules():
                 if isinstance(module, BaseFairseqModel):
-                    changes.enter_context(replaced(module, "forward", self._noting(module)))
+                    changes.enter_context(
+                        replaced(module, "forward", self._capturing_forward(module))
+                    )
             yield
 
     def leaks(self) -> tuple[list[Finding], list[str]]:
@@ -65,20 +69,20 @@ class ModelCall:
     def _search(self, call: BoundCall) -> tuple[list[Finding], list[str]]:
         model = self._trainer.get_model()
         runner = Runner(model, call)
-        claims = _claims(self._trainer, self._sample, runner.inputs)
-        report = find_leaks(runner, claims)
-        leaks = [_past_the_edge(each, model, runner, claims) for each in report.leaks]
-        causal = runner.inputs.get(claims.causal or "")
-        diagnoses = (x.diagnosis(report.recording, _excuse(x, model, causal)) for x in leaks)
-        return [each.finding for each in diagnoses], [each.text for each in report.coverage]
+        spec = _infer_spec(self._trainer, self._sample, runner.inputs)
+        report = find_leaks(runner, spec)
+        leaks = [_retry_with_more_padding(each, model, runner, spec) for each in report.leaks]
+        causal = runner.inputs.get(spec.causal or "")
+        diagnoses = (x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks)
+        return [each.finding for each in diagnoses], report.notes
 
-    def _prepare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
         if self._call is None:
             self._sample = compat.prepared_batch(prepared)
         return prepared
 
-    def _noting(self, module: nn.Module) -> Any:
+    def _capturing_forward(self, module: nn.Module) -> Any:
         original = module.forward
 
         @functools.wraps(original)
@@ -90,13 +94,16 @@ class ModelCall:
         return forward
 
 
-def _claims(trainer: Any, sample: Any, inputs: Inputs) -> Claims:
+def _infer_spec(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
+    """Work out from the task and its sample which input is causal, and how inputs are padded."""
     sequences = {name: x for name, x in inputs.items() if x.dim() > 1 and x.numel()}
-    batches = list(_batches_in(sample))
+    # A multilingual task's sample has a batch for each language.
+    parts = [x for _, _, x, _ in walk(sample) if isinstance(x, Mapping)]
+    batches = [each for each in parts if isinstance(each.get("net_input"), Mapping)]
     given = [each for batch in batches for each in batch["net_input"].items()]
 
     def named(*keys: str) -> list[str]:
-        """A model may have names of its own for what the task handed it."""
+        """Return the model's own names for these entries of `net_input`."""
         tensors = [tensor for key, tensor in given if key in keys]
         return [n for n, x in sequences.items() if n in keys or any(x is y for y in tensors)]
 
@@ -109,32 +116,23 @@ def _claims(trainer: Any, sample: Any, inputs: Inputs) -> Claims:
         if any(_starts_with(sequences[name], each) for each in teacher_forced)
         or any(_is_shifted(sequences[name], each) for each in targets)
     ]
-    fills: dict[str, float] = {}
+    pad_values: dict[str, float] = {}
     for name in named(*_SOURCES, _DECODER_INPUT):
         tensor, is_source = sequences[name], name in named(*_SOURCES)
         if not tensor.is_floating_point():
             if (pad := _pad_index(trainer.task, is_source)) is not None:
-                fills[name] = pad
+                pad_values[name] = pad
         elif _MASK in sequences and sequences[_MASK].shape[:2] == tensor.shape[:2]:
-            fills.update({name: 0.0, _MASK: True})
+            pad_values.update({name: 0.0, _MASK: True})
         elif any(are_lengths(each, tensor) for each in inputs.values()):
-            fills[name] = 0.0
+            pad_values[name] = 0.0
     sides = {"left_pad_source": _SOURCES, "left_pad_target": (_DECODER_INPUT,)}
     left = [key for option, keys in sides.items() if _is_on(trainer, option) for key in keys]
-    return Claims(next(iter(causal), None), fills, frozenset(named(*left)))
-
-
-def _batches_in(sample: Any) -> Iterator[Mapping[str, Any]]:
-    """A multilingual task's sample has a batch for each language."""
-    if isinstance(sample, Mapping):
-        if isinstance(sample.get("net_input"), Mapping):
-            yield sample
-        for each in sample.values():
-            yield from _batches_in(each)
+    return BatchSpec(next(iter(causal), None), pad_values, frozenset(named(*left)))
 
 
 def _starts_with(tensor: Tensor, batch: Any) -> bool:
-    """A criterion may repeat the batch."""
+    """Tell whether the tensor's first rows are `batch`, which a criterion may have repeated."""
     is_alike = isinstance(batch, Tensor) and batch.dtype == tensor.dtype
     return is_alike and torch.equal(tensor[: len(batch)], batch)
 
@@ -160,7 +158,7 @@ def _is_on(trainer: Any, option: str) -> bool:
     return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
 
 
-def _is_fairseqs_own(leak: Leak, model: nn.Module) -> bool:
+def _is_stock_padding_leak(leak: Leak, model: nn.Module) -> bool:
     return (
         leak.kind == PADDING
         and leak.place.op in _MASKLESS_OPS
@@ -168,24 +166,26 @@ def _is_fairseqs_own(leak: Leak, model: nn.Module) -> bool:
     )
 
 
-def _past_the_edge(leak: Leak, model: nn.Module, runner: Runner, claims: Claims) -> Leak:
-    """A convolution feels only the first of the padding, so with more of it other leaks show."""
-    further = [leak]
-    for _ in range(_EDGE_ROUNDS):
-        if further and _is_fairseqs_own(further[0], model):
-            further = find_leaks(runner, claims, further[0].inputs, [PADDING]).leaks
-    return further[0] if further and not _is_fairseqs_own(further[0], model) else leak
+def _retry_with_more_padding(leak: Leak, model: nn.Module, runner: Runner, spec: BatchSpec) -> Leak:
+    """Return a leak that one in fairseq's own convolution hides, or else `leak` itself.
+
+    A convolution reads only the first few padded positions, so it stops leaking once they exist.
+    """
+    leaks = [leak]
+    for _ in range(_MAX_RETRIES):
+        if leaks and _is_stock_padding_leak(leaks[0], model):
+            leaks = find_leaks(runner, spec, leaks[0].inputs, [PADDING]).leaks
+    return leaks[0] if leaks and not _is_stock_padding_leak(leaks[0], model) else leak
 
 
-def _excuse(leak: Leak, model: nn.Module, causal: Tensor | None) -> str | None:
-    """The user did not say that the model has no such leak, so one that may be meant is info."""
-    main = next(iter(leak.results))
-    if main not in leak.leaking:
-        return "The model's main result is sound, so this may be meant"
-    if _is_fairseqs_own(leak, model):
+def _why_harmless(leak: Leak, model: nn.Module, causal: Tensor | None) -> str | None:
+    """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
+    if next(iter(leak.shapes)) not in leak.leaking:
+        return "The model's main output does not leak, so this may be intended"
+    if _is_stock_padding_leak(leak, model):
         return "fairseq's own layer takes no mask here, and its models are trained that way"
     if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
-        sound = [x for x, shape in leak.results.items() if shape == causal.shape]
-        if sound := [name for name in sound if name not in leak.leaking]:
-            return f"The part `{sound[0]}` is causal, so this may be a postnet, which is meant"
+        for name, shape in leak.shapes.items():
+            if shape == causal.shape and name not in leak.leaking:
+                return f"`{name}` is causal, so this may be a postnet, which looks ahead by design"
     return None

@@ -1,9 +1,8 @@
-"""What the caller says of a batch: which input is causal, and how inputs are padded."""
+"""What is known of a batch: which input is causal, and how inputs are padded."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,30 +11,31 @@ from .._data.errors import InputError
 from .._data.graph import format_shape
 
 
-@dataclass(frozen=True)
-class Claims:
-    """Inputs go by their full names, as in `batch/tokens`."""
+class BatchSpec(NamedTuple):
+    """The roles of a batch's inputs, which go by their full paths, as in `batch/tokens`."""
 
-    causal: str | None = None
-    fills: Mapping[str, float] = field(default_factory=dict)
-    pads_left: frozenset[str] = frozenset()  # for a batch that has no padding to go by
+    causal: str | None
+    pad_values: Mapping[str, float]
+    left_padded: frozenset[str] = frozenset()  # decides the side if the batch has no padding
 
 
-def read_claims(inputs: Mapping[str, Tensor], causal: Any, padding: Any) -> Claims:
+def parse_spec(inputs: Mapping[str, Tensor], causal: Any, padding: Any) -> BatchSpec:
     """Check the arguments of `check_leaks` against the batch."""
     if padding is not None and not isinstance(padding, Mapping):
         raise TypeError(
             'padding must map the names of inputs to fill values, as in {"tokens": 0}, '
             f"not be of type {type(padding).__name__}"
         )
-    fills = {}
-    for given, fill in (padding or {}).items():
-        name = _sequence_named(inputs, given, "padding")
-        fills[name] = _checked_fill(fill, given, inputs[name])
-    return Claims(None if causal is None else _sequence_named(inputs, causal, "causal"), fills)
+    pad_values = {}
+    for given, value in (padding or {}).items():
+        name = _find_input(inputs, given, "padding")
+        pad_values[name] = _check_pad_value(value, given, inputs[name])
+    causal = None if causal is None else _find_input(inputs, causal, "causal")
+    return BatchSpec(causal, pad_values)
 
 
-def _sequence_named(inputs: Mapping[str, Tensor], given: Any, option: str) -> str:
+def _find_input(inputs: Mapping[str, Tensor], given: Any, option: str) -> str:
+    """Return the path of the one sequence among the inputs whose path ends with `given`."""
     known = ", ".join(inputs) or "none"
     if not isinstance(given, str):
         raise TypeError(f"{option} takes the name of an input, not {given!r}; the inputs: {known}")
@@ -53,7 +53,7 @@ def _sequence_named(inputs: Mapping[str, Tensor], given: Any, option: str) -> st
     return names[0]
 
 
-def _checked_fill(fill: Any, name: str, tensor: Tensor) -> float:
+def _check_pad_value(fill: Any, name: str, tensor: Tensor) -> float:
     try:
         value: float = torch.as_tensor(fill, dtype=torch.float64).item()
         fits = tensor.is_floating_point() or torch.tensor(value).to(tensor.dtype).item() == value
