@@ -1,6 +1,9 @@
 """Colours, groups and names, on small recordings."""
 
+import base64
+import json
 import re
+import zlib
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,8 @@ from fairseq_graphlog._data.findings import Diagnosis, Finding
 from fairseq_graphlog._data.graph import BoxKind, Kind, Status
 from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._graph import Graph, load
-from fairseq_graphlog._reports.events.scopes import Names, scopes_of
+from fairseq_graphlog._reports.events import stored
+from fairseq_graphlog._reports.events.scopes import Names, in_grouped_order, scopes_of
 from fairseq_graphlog._view.build import build_graph
 from fairseq_graphlog._view.status import set_statuses
 from tests.support.events import drawn
@@ -150,6 +154,19 @@ def test_the_tree_has_no_groups_of_tensorboards_and_comes_back_from_a_file(tmp_p
     ]
     loaded = load(written(Graph(graph), tmp_path))._data
     assert outline(loaded, loaded.root) == outline(graph, graph.root) == before
+
+
+def test_the_order_that_grouping_gave_the_ops_of_an_older_file_is_no_change():
+    def middle(sketch, xs):
+        left, right = sketch.op("add", xs[0]), sketch.op("sub", xs[1])
+        return [sketch.op("mul", left), sketch.op("div", right)]
+
+    graph = crowded(middle)
+    record = drawn(Graph(in_grouped_order(graph))).stored
+    del record["extras"]["names"], record["extras"]["has_grouped_order"]
+    old = stored.decode(1, base64.b64encode(zlib.compress(json.dumps(record).encode())))
+    assert [node.op for node in old.nodes if node.op in ("sub", "mul")] == ["mul", "sub"]
+    assert Graph(old).diff(Graph(graph)) == Graph(graph).diff(Graph(old)) == ()
 
 
 def test_the_groups_in_a_file_of_the_first_release_are_left_out_of_the_tree():

@@ -9,6 +9,7 @@ from typing import Callable, Iterable
 from ..._data.graph import GraphData, Kind, Node, Shape, Status, lineage
 from ..._data.metrics import FLOPS
 from ..._data.walk import parameters_of, upstream_of
+from ..events.scopes import in_grouped_order
 from .changes import is_number
 from .unwrapping import unwrapped
 
@@ -93,6 +94,8 @@ class Pair:
     """A graph from before a change and one from after it."""
 
     def __init__(self, before: GraphData, after: GraphData) -> None:
+        if before.has_grouped_order or after.has_grouped_order:
+            before, after = in_grouped_order(before), in_grouped_order(after)
         one, other = unwrapped(before, after), unwrapped(after, before)
         before, after = one.graph, other.graph
         # Two old files have the same blind spots.

@@ -7,6 +7,7 @@ import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from ..._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
+from ..._view.renumbering import renumbered
 from ..crowding import grouped_children, sole_buffer
 
 # Nodes that only TensorBoard's copy of the graph has.
@@ -73,6 +74,14 @@ def scopes_of(graph: GraphData) -> Scopes:
             children = child.children if child in ungrouped else grouped_children(graph, child)
             pending += _named(nodes, children, f"{name}/", {})
     return scopes
+
+
+def in_grouped_order(graph: GraphData) -> GraphData:
+    """Return a graph with its nodes in TensorBoard's order, as files up to release 0.2 have them.
+
+    Grouping makes connected ops neighbours, so that is not always the order in which they ran.
+    """
+    return graph if graph.has_grouped_order else renumbered(graph, scopes_of(graph).names)
 
 
 def read_tree(nodes: Sequence[Node], boxes: Mapping[str, Box]) -> Box:

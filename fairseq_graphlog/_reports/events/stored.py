@@ -142,6 +142,7 @@ def _extras(graph: GraphData) -> dict[str, Any]:
         "title": graph.title,
         "notes": graph.notes,
         "gaps": graph.gaps,
+        "has_grouped_order": graph.has_grouped_order,
         "is_first_release": graph.is_first_release,
         "arguments": {text: to_json(each) for text, each in arguments.items()},
         "names": [node.name for node in graph.nodes],
@@ -183,6 +184,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
         read_tree(nodes, boxes),
         tuple(Finding(*(each[name] for name in _FINDING_FIELDS)) for each in record["findings"]),
         record["cut_short_at"],
+        has_grouped_order=bool(record.get("extras", {}).get("has_grouped_order", True)),
     )
 
 
