@@ -143,7 +143,7 @@ def slot_values(instance: object) -> dict[str, Any]:
     return values
 
 
-@private.by_class
+@private.cached_by_class
 def slots_of(kind: type) -> dict[str, Any]:
     """Return the descriptors of a class's `__slots__`, the inherited ones too."""
     return {

@@ -11,7 +11,7 @@ from .._data.graph import Edge, format_shape
 from .._data.recording import Call, Failure, RecordedNode, Recording
 from .dataflow.autograd import AutogradWatch
 from .dataflow.producers import Producers
-from .ops import Started
+from .ops import PendingOp
 from .scopes.stack import CallStack
 from .tensors import shape_of, short_name
 
@@ -43,8 +43,8 @@ class FailureWatch:
         self._autograd = autograd
         self._last: _Raised | None = None
 
-    def note(self, started: Started, arguments: Arguments, error: Exception) -> None:
-        op, place, tensors, edges, *_ = started
+    def note(self, pending: PendingOp, arguments: Arguments, error: Exception) -> None:
+        op, place, tensors, edges, *_ = pending
         node = None
         is_backward = op.is_backward or (op.is_autograd_grad and _stale_versions(error))
         if is_backward and self._autograd.last_reached is not None:

@@ -13,7 +13,7 @@ from .binding import BoundCall
 from .compat import compiled, private, wrappers
 from .containers import find_tensors, main_output
 from .op_writer import OpWriter
-from .ops import Started, compiled_op, tensors_in
+from .ops import PendingOp, compiled_op, tensors_in
 from .parts import Parts, Writer
 from .results import Results
 from .scopes.code import local_variables
@@ -24,10 +24,10 @@ from .tensors import describe, shape_of
 _FEW_TENSORS = 16
 
 
-class ClosedCall(NamedTuple):
+class CompiledCall(NamedTuple):
     """A call of compiled code that has not yet returned."""
 
-    started: Started
+    pending: PendingOp
     module: nn.Module | None  # the one that was compiled, or whose method was
     args: tuple[Any, ...]
     caller: FrameType
@@ -69,7 +69,7 @@ class ModuleWriter(Writer):
             outputs = find_tensors(output)
             tensors = [tensor for _, tensor in outputs]
             is_closed = private.is_scripted(module)
-            owner.is_whole |= is_closed
+            owner.runs_children_unseen |= is_closed
             if is_closed and not all(map(self._producers.entry, tensors)):
                 kwargs = local_variables(frame).get("kwargs") or {}
                 self._add_whole(module, (args, kwargs), tensors, place)
@@ -89,7 +89,7 @@ class ModuleWriter(Writer):
         if is_done and owner.entered_by is outer and owner.caller is not None:
             self._stack.unwind(owner.caller.depth + 1)
 
-    def before_compiled(self, frame: FrameType) -> ClosedCall | None:
+    def before_compiled(self, frame: FrameType) -> CompiledCall | None:
         """Begin the one node of a compiled call. `frame` is that of dynamo's wrapper."""
         variables, caller = local_variables(frame), frame.f_back
         if caller is None or not (place := self._stack.locate(caller)).is_watched:
@@ -98,7 +98,7 @@ class ModuleWriter(Writer):
         # Only torch's own frames lie between a compiled module's call and its code.
         module = place.owner.module if place.owner.is_starting else None
         if module is not None:
-            place.owner.is_whole = True
+            place.owner.runs_children_unseen = True
             if compiled.is_call_in_place(caller):
                 self.before_module(module, args, caller)
             op = compiled_op(type(module), wrappers.class_name(type(module)), is_torchs=False)
@@ -106,28 +106,28 @@ class ModuleWriter(Writer):
             op = compiled_op(*compiled.describe(frame, variables["fn"]))
             if isinstance(receiver := getattr(variables["fn"], "__self__", None), nn.Module):
                 module = receiver
-                place.owner.is_whole |= place.owner.module is module
+                place.owner.runs_children_unseen |= place.owner.module is module
         tensors = [tensor for _, tensor in find_tensors((args, kwargs))]
-        started = self._ops.before_op(op, tensors, {}, caller)
-        return None if started is None else ClosedCall(started, module, args, caller)
+        pending = self._ops.before_op(op, tensors, {}, caller)
+        return None if pending is None else CompiledCall(pending, module, args, caller)
 
-    def after_compiled(self, call: ClosedCall, result: Any) -> None:
-        started, module, args, caller = call
+    def after_compiled(self, call: CompiledCall, result: Any) -> None:
+        pending, module, args, caller = call
         self._stack.locate(caller)
         outputs = [tensor for _, tensor in find_tensors(result)]
-        sharded = [] if module is None else self._inventory.slots_under(module)
+        sharded = [] if module is None else self._inventory.managed_under(module)
         # A compiled backward pass lists the weights that were read. Otherwise any may have been.
         is_listed = any(compiled.is_ahead_of_time(private.grad_fn_of(each)) for each in outputs)
         if sharded:  # autograd knows only the gathered copies, which are gone
-            is_listed = started.op.reads_closure = False
-            started.edges.extend(map(self._origins.unwatched_slot, sharded))
+            is_listed = pending.op.reads_closure = False
+            pending.edges.extend(map(self._origins.unwatched_slot, sharded))
         if module is not None:
             shards = {id(slot.shard) for slot in sharded}
             for tensor in (*module.parameters(), *module.buffers()):
                 if not ((is_listed and tensor.requires_grad) or id(tensor) in shards):
-                    started.edges.append(self._origins.read(tensor, started.place))
+                    pending.edges.append(self._origins.read(tensor, pending.place))
         count = self._producers.op_count
-        self._ops.after_op(started, () if started.op.is_custom else args, {}, outputs)
+        self._ops.after_op(pending, () if pending.op.is_custom else args, {}, outputs)
         node = self._recording.nodes[-1]
         if is_listed and node.block is None and self._producers.op_count > count:
             node.block = Block(node.op, node.source, node.location, True, differentiable=True)
@@ -172,6 +172,6 @@ class ModuleWriter(Writer):
             node.role = Role.IDENTITY
             entry = self._producers.entry(tensor)
             if entry is not None:
-                entry.detour = (len(self._recording.nodes) - 1, 0)
+                entry.identity_edge = (len(self._recording.nodes) - 1, 0)
         if not tensors:
             self._producers.add_op("no tensors", [], place)

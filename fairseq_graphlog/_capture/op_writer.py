@@ -15,9 +15,9 @@ from .._data.recording import Role
 from .arguments import describe_arguments
 from .compat import private, saved
 from .compat.fused import FUSED_OPS
-from .compat.shards import Slot
+from .compat.shards import ManagedWeight
 from .failures import FailureWatch
-from .ops import Op, Started, tensors_in
+from .ops import Op, PendingOp, tensors_in
 from .parts import Parts, Writer
 from .results import Results
 from .scopes.literals import Literals
@@ -37,33 +37,33 @@ class OpWriter(Writer):
 
     def before_op(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], frame: FrameType
-    ) -> Started | None:
+    ) -> PendingOp | None:
         place = self._stack.locate(frame)
         if op.is_backward:
             while place.code.is_library and place.parent is not None:
                 place = place.parent  # torch.autograd.backward's own frame is unwatched
             self.before_backward(args[0], place.frame)
-            return Started(op, place, [], [], []) if place.is_watched else None
+            return PendingOp(op, place, [], [], []) if place.is_watched else None
         if not place.is_watched:
             return None
         if place.block is None:
             self._stack.grad_enabled = torch.is_grad_enabled()
         tensors, written = op.reads(args, kwargs), op.writes(args, kwargs)
-        if place.in_machinery and not any(map(self._is_activation, tensors)):
+        if place.in_wrapper_code and not any(map(self._is_activation, tensors)):
             return None
-        if place.in_machinery and op.name == "view_as" and place.block is None:
+        if place.in_wrapper_code and op.name == "view_as" and place.block is None:
             return None  # autograd's own, for a Function that hands its input back
         gradients = self._origins.gradients
         if not gradients.is_empty and gradients.concern(tensors, written):
-            return Started(op, place, [], [], [], is_on_gradients=True)
+            return PendingOp(op, place, [], [], [], is_on_gradients=True)
         read = self._origins.read
         edges = [read(tensor, place) for tensor in tensors]
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             self._results.differentiated(edges[:count], edges[count:])
-        started = Started(op, place, tensors, edges, written, target=op.target(args, kwargs))
-        self._probes.before_op(started)
-        return started
+        pending = PendingOp(op, place, tensors, edges, written, target=op.target(args, kwargs))
+        self._probes.before_op(pending)
+        return pending
 
     def before_backward(self, losses: Any, frame: FrameType) -> None:
         place = self._stack.locate(frame)
@@ -74,7 +74,7 @@ class OpWriter(Writer):
 
     def after_op(
         self,
-        started: Started,
+        pending: PendingOp,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         result: Any,
@@ -82,15 +82,15 @@ class OpWriter(Writer):
     ) -> None:
         """Add the op's node. `variant` tells apart ops that one Python call ran unseen."""
         self._probes.after_op()
-        op, place, tensors, edges, written, is_on_gradients, _ = started
+        op, place, tensors, edges, written, is_on_gradients, _ = pending
         producers = self._producers
         if op.is_backward:
             return self._probes.after_backward()
         if is_on_gradients:
             return self._origins.gradients.add(tensors_in([result]))
         if op.role is Role.EXIT:
-            return self._add_exit(started, result)
-        if place.in_machinery and op.name == "detach" and place.block is not None:
+            return self._add_exit(pending, result)
+        if place.in_wrapper_code and op.name == "detach" and place.block is not None:
             self._origins.unread(tensors, edges)  # the Function only hooks into the backward pass
             return self.alias(tensors[0], result)
         outputs = [result] if isinstance(result, Tensor) else tensors_in([result])
@@ -115,9 +115,9 @@ class OpWriter(Writer):
         node = producers.add_op(op.name, edges, place, variant)
         node.inferred = bool(exits)
         node.may_unpack = not op.is_compiled and saved.may_unpack()
-        place.owner.is_whole |= op.name in FUSED_OPS
+        place.owner.runs_children_unseen |= op.name in FUSED_OPS
         node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
-        node.arguments = self._arguments(started, args, kwargs)
+        node.arguments = self._arguments(pending, args, kwargs)
         # Below autograd, where unseen ops are caught, versions are not yet final.
         producers.bind_outputs(
             outputs,
@@ -125,13 +125,13 @@ class OpWriter(Writer):
             versioned=not variant,
             is_ready=not op.is_collective,
         )
-        self._probes.on_op(node, started, args, kwargs, outputs)
+        self._probes.on_op(node, pending, args, kwargs, outputs)
         return None
 
     def op_raised(
-        self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
+        self, pending: PendingOp, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
     ) -> None:
-        self._failures.note(started, self._arguments(started, args, kwargs), error)
+        self._failures.note(pending, self._arguments(pending, args, kwargs), error)
 
     def gradient_taken(self, owner: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and is_parameter(owner):
@@ -145,10 +145,10 @@ class OpWriter(Writer):
             twin.writes_known = entry.writes_known
 
     def _arguments(
-        self, started: Started, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, pending: PendingOp, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Arguments:
-        may_show = functools.partial(self._literals.include, place=started.place)
-        return describe_arguments(started.op, args, kwargs, may_show)
+        may_show = functools.partial(self._literals.include, place=pending.place)
+        return describe_arguments(pending.op, args, kwargs, may_show)
 
     def _is_activation(self, tensor: Tensor) -> bool:
         """Sharding's work on weights is not drawn. Its casts and collectives of the batch are."""
@@ -173,17 +173,17 @@ class OpWriter(Writer):
         if op.reads_closure or (kwargs and any(map(callable, kwargs.values()))):
             for grad_fn in dict.fromkeys(filter(None, map(private.grad_fn_of, outputs))):
                 edges += self._origins.differentiated_from(grad_fn, place)
-        if self._inventory.slots:
+        if self._inventory.managed:
             edges += map(self._origins.slot_edge, self._packed_weights(args, place))
         return edges
 
-    def _packed_weights(self, args: Sequence[Any], place: StackFrame) -> list[Slot]:
-        slots = self._inventory.packed_slots(place.owner.module)
+    def _packed_weights(self, args: Sequence[Any], place: StackFrame) -> list[ManagedWeight]:
+        slots = self._inventory.packed_weights(place.owner.module)
         flat = (item for each in args for item in (each if type(each) is list else [each]))
         return slots if slots and any(isinstance(each, torch.ScriptObject) for each in flat) else []
 
-    def _add_exit(self, started: Started, result: object) -> None:
-        op, place, tensors, edges, *_ = started
+    def _add_exit(self, pending: PendingOp, result: object) -> None:
+        op, place, tensors, edges, *_ = pending
         node = self._producers.add_op(op.name, edges, place)
         node.role, node.device = Role.EXIT, short_name(tensors[0].device)
         if type(result) is float:
@@ -199,5 +199,5 @@ def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:
     if args and (not data or (len(data) < len(args) and type(data[0]) in (int, torch.Size))):
         return False
     values = data[0] if data and isinstance(data[0], (list, tuple)) else data[:1]
-    literals = (place.own_code() or place).code.literals()
+    literals = (place.user_frame() or place).code.literals()
     return not data or not all(id(value) in literals for value in values)

@@ -157,7 +157,7 @@ def compiled_op(func: Callable[..., Any], name: str, is_torchs: bool) -> Op:
     return op
 
 
-class Started(NamedTuple):
+class PendingOp(NamedTuple):
     """An op that is about to run."""
 
     op: Op

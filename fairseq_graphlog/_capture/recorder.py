@@ -18,7 +18,7 @@ from .module_writer import ModuleWriter
 from .op_writer import OpWriter
 from .parts import Parts
 from .probes import PROBES
-from .probes.closed import settle_closed_parts
+from .probes.opaque import mark_unmeasured
 from .probes.probe import Context, Probes
 from .results import Results
 from .scopes.inventory import Inventory
@@ -43,8 +43,8 @@ class Recorder:
             model,
             lambda tensor: producers.edge_of(tensor),
             lambda tensor: producers.is_weight(tensor),
-            inventory.slots,
-            inventory.slot_nodes,
+            inventory.managed,
+            inventory.managed_nodes,
             hooks,
         )
         probes = self.probes = Probes(context, (*PROBES, *settings.extra_probes))
@@ -93,7 +93,7 @@ class Recorder:
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")
         probes.conclude(modules)
-        settle_closed_parts(recording)
+        mark_unmeasured(recording)
         return recording
 
     def close(self) -> None:

@@ -21,12 +21,12 @@ from .._undo import Undo
 from . import settings
 from .arguments import dropped_arguments
 from .compat import compiled, private
+from .compat.dispatch import DispatchMode, dispatch_mode_is_safe
 from .compat.fused import keep_fused_paths
-from .compat.gaps import GapMode, gaps_can_be_watched
 from .compat.hooks import hook_modules, silence_compile_warning
 from .compat.swapping import forget_before_a_swap
 from .dataflow.indexing import indexing_is_hidden
-from .module_writer import ClosedCall
+from .module_writer import CompiledCall
 from .ops import Op
 from .probes.probe import remove_hooks
 from .recorder import Recorder
@@ -43,7 +43,7 @@ class _Aside(NamedTuple):
     """What to put back when the compiled code that is running has ended."""
 
     frame: FrameType
-    call: ClosedCall | None
+    call: CompiledCall | None
     modes_above: int | None  # None if our mode was off the stack anyway
     gaps_were_on: bool
 
@@ -61,8 +61,8 @@ class Watcher(TorchFunctionMode):
         self._aside: _Aside | None = None
         self._recorder: Recorder
         self._has_stopped = False  # at a fault, at the limit on ops, or at the end
-        watches_gaps = not options.is_real_step and gaps_can_be_watched()
-        self._gaps = GapMode(self._run_unseen) if watches_gaps else None
+        watches_gaps = not options.is_real_step and dispatch_mode_is_safe()
+        self._gaps = DispatchMode(self._run_unseen) if watches_gaps else None
         self._fault: Exception | None = None
         self._listening = False
         self._thread = threading.get_ident()
@@ -75,7 +75,7 @@ class Watcher(TorchFunctionMode):
         undo = self._attached
         handles: list[Any] = []
         undo.add(remove_hooks, handles)
-        with private.unobserved():
+        with private.disable_torch_function():
             self._recorder = Recorder(self._model, self._options, frame, handles)
         silence_compile_warning(undo)
         forget_before_a_swap(self._forget, undo)
@@ -140,7 +140,7 @@ class Watcher(TorchFunctionMode):
         try:
             if fault is not None:
                 raise RuntimeError(f"recording failed: {fault!r}") from fault
-            with private.unobserved():
+            with private.disable_torch_function():
                 return self._recorder.finish(error)
         finally:
             self._recorder.close()
@@ -227,15 +227,15 @@ class Watcher(TorchFunctionMode):
         self._listening = False  # what the op itself calls is part of the op
         try:
             self._announce(op, args, kwargs)
-            started = self._record(self._recorder.ops.before_op, op, args, kwargs, frame)
-            if started is None:
+            pending = self._record(self._recorder.ops.before_op, op, args, kwargs, frame)
+            if pending is None:
                 return func(*args, **kwargs)
             try:
                 result = func(*args, **kwargs)
             except Exception as error:
-                self._record(self._recorder.ops.op_raised, started, args, kwargs, error)
+                self._record(self._recorder.ops.op_raised, pending, args, kwargs, error)
                 raise
-            self._record(self._recorder.ops.after_op, started, args, kwargs, result, variant)
+            self._record(self._recorder.ops.after_op, pending, args, kwargs, result, variant)
             return result
         finally:
             self._listening = True
@@ -267,7 +267,7 @@ class Watcher(TorchFunctionMode):
         was_listening, self._listening = self._listening, False
         try:
             if not self._recorder.is_full():
-                with private.unobserved():
+                with private.disable_torch_function():
                     return method(*args)
         except Exception as fault:  # noqa: BLE001 - raised again by stop()
             self._fault = _without_variables(fault)
@@ -321,7 +321,7 @@ class Watcher(TorchFunctionMode):
             self._unseen_in_a_row += 1
             return self._run(op, func, args, kwargs, frame, self._unseen_in_a_row)
         # torch makes these for itself, as when it saves a tensor for the backward pass.
-        with private.unobserved():
+        with private.disable_torch_function():
             copy = func(*args, **kwargs)
         self._record(self._recorder.ops.alias, args[0], copy)
         return copy

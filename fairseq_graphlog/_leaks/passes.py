@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._capture.binding import BoundCall
 from .._capture.containers import find_tensors, main_output
 from .._capture.generators import advance_generators
-from .._capture.ops import Started
+from .._capture.ops import PendingOp
 from .._capture.probes.probe import Context, Probe
 from .._capture.settings import Timing
 from .._capture.tensors import shape_of
@@ -112,7 +112,7 @@ class KeyProbe(Probe):
         self._maker = KeyMaker()
         self._ops: dict[int, OpKey] = {}
 
-    def before_op(self, started: Started) -> None:
+    def before_op(self, started: PendingOp) -> None:
         self._module = self._names.get(id(started.place.owner.module))
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:

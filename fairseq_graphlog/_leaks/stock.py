@@ -70,7 +70,7 @@ def methods_in(source: str, module: str) -> Iterator[Method]:
                 yield Method(owner.name, node.name, span, checksum)
 
 
-@private.by_class
+@private.cached_by_class
 def _stock_methods(kind: type) -> list[tuple[str, Method]]:
     """Return those of a class's own methods that are as published, with their file's name."""
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import record, trace
-from fairseq_graphlog._capture.compat.gaps import gaps_can_be_watched
+from fairseq_graphlog._capture.compat.dispatch import dispatch_mode_is_safe
 from fairseq_graphlog._capture.dataflow.indexing import indexing_is_hidden
 from tests.support.events import drawn
 from tests.support.models import line_of, needs_torchscript, net, rows, step, traced
@@ -26,7 +26,7 @@ def recorded(model, *args):
 
 
 def skip_if_blind(watch):
-    if watch is traced_without_grad and not gaps_can_be_watched():
+    if watch is traced_without_grad and not dispatch_mode_is_safe():
         pytest.skip("with autograd off, old torch shows nothing of TorchScript or C++")
 
 
@@ -260,7 +260,7 @@ def test_a_graph_holds_no_values():
 
 def test_recent_torch_is_not_taken_for_old():
     is_recent = torch.__version__ >= "2.10"
-    assert not is_recent or (gaps_can_be_watched() and not indexing_is_hidden())
+    assert not is_recent or (dispatch_mode_is_safe() and not indexing_is_hidden())
 
 
 def test_a_method_that_calls_its_own_module_stays_one_call():

@@ -370,7 +370,7 @@ def allocations(monkeypatch):
     watch = Allocations()
     # The statistics step out of dispatch modes, and now step into this one instead.
     monkeypatch.setattr(summaries, "private", SimpleNamespace(**vars(private)))
-    summaries.private.undispatched = lambda: watch
+    summaries.private.disable_torch_dispatch = lambda: watch
     return watch
 
 

@@ -11,16 +11,16 @@ from types import CodeType
 from typing import Collection, Iterator
 
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
-_NEVER_GO_ON = frozenset(
+_NO_FALL_THROUGH = frozenset(
     {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_ABSOLUTE"}
     | {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 )
 _SEE_ALL_VARIABLES = frozenset({"locals", "vars", "eval", "exec"})
 _OPEN_A_BLOCK = frozenset({"SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH"})  # up to Python 3.10
-_LEAVE_A_WITH = frozenset({"WITH_EXCEPT_START", "WITH_CLEANUP_START"})
+_EXIT_A_WITH = frozenset({"WITH_EXCEPT_START", "WITH_CLEANUP_START"})
 
 
-class Fate(Enum):
+class ResultUse(Enum):
     """What becomes of a result."""
 
     USED = "used"  # or it may be
@@ -29,7 +29,7 @@ class Fate(Enum):
 
 
 @functools.lru_cache(maxsize=1024)
-def fate_of_result(code: CodeType, offset: int) -> tuple[Fate, str]:
+def use_of_result(code: CodeType, offset: int) -> tuple[ResultUse, str]:
     """Return the fate of what the instruction at `offset` gives, and the variable that takes it."""
     steps, offsets = _instructions(code)
     at = bisect.bisect_right(offsets, offset)
@@ -38,17 +38,17 @@ def fate_of_result(code: CodeType, offset: int) -> tuple[Fate, str]:
         at += 1
     following = steps[min(at, len(steps) - 1)]
     if following.opname == "POP_TOP":
-        return Fate.DROPPED, ""
+        return ResultUse.DROPPED, ""
     if following.opname == "RETURN_VALUE":
-        return Fate.RETURNED, ""
+        return ResultUse.RETURNED, ""
     if following.opname != "STORE_FAST" or not _SEE_ALL_VARIABLES.isdisjoint(code.co_names):
-        return Fate.USED, ""
+        return ResultUse.USED, ""
     variable = following.argval
     reads = _reads(code, at + 1, variable)
     if not reads:  # a leading underscore is how Python's users say that they mean it
-        return Fate.USED if variable.startswith("_") else Fate.DROPPED, variable
+        return ResultUse.USED if variable.startswith("_") else ResultUse.DROPPED, variable
     is_returned = all(steps[each + 1].opname == "RETURN_VALUE" for each in reads)
-    return Fate.RETURNED if is_returned else Fate.USED, variable
+    return ResultUse.RETURNED if is_returned else ResultUse.USED, variable
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,7 +61,7 @@ def with_blocks(code: CodeType, offset: int) -> frozenset[int]:
     for at in handlers:  # a handler lies inside the blocks around its own
         handlers += [each for each in _handlers(code, steps[at].offset) if each not in handlers]
     return frozenset(
-        at for at in handlers if any(step.opname in _LEAVE_A_WITH for step in steps[at : at + 2])
+        at for at in handlers if any(step.opname in _EXIT_A_WITH for step in steps[at : at + 2])
     )
 
 
@@ -121,7 +121,7 @@ def _reads(code: CodeType, start: int, variable: str) -> list[int]:
                 reads.append(at)
         if step.opcode in _JUMPS:
             pending.append(bisect.bisect_left(offsets, step.argval))
-        if step.opname not in _NEVER_GO_ON:
+        if step.opname not in _NO_FALL_THROUGH:
             pending.append(at + 1)
     return reads
 

@@ -20,20 +20,20 @@ FUSED_OPS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 _overrides: Any = torch.overrides
 _original = _overrides.has_torch_function
 _lock = threading.RLock()
-_overlooked: list[object] = []
+_ignored_modes: list[object] = []
 
 
 def keep_fused_paths(mode: object, undo: Undo) -> None:
-    undo.add(_stop_overlooking, mode)
+    undo.add(_stop_ignoring, mode)
     with _lock:
-        _overlooked.append(mode)
+        _ignored_modes.append(mode)
         _overrides.has_torch_function = _has_torch_function
 
 
-def _stop_overlooking(mode: object) -> None:
+def _stop_ignoring(mode: object) -> None:
     with _lock:
-        _overlooked[:] = [each for each in _overlooked if each is not mode]
-        if not _overlooked:
+        _ignored_modes[:] = [each for each in _ignored_modes if each is not mode]
+        if not _ignored_modes:
             _overrides.has_torch_function = _original
 
 
@@ -42,9 +42,9 @@ def _has_torch_function(args: Iterable[object]) -> bool:
         plain = (torch.Tensor, torch.nn.Parameter)
         return any(type(each) not in plain and hasattr(each, "__torch_function__") for each in args)
     modes = private.active_modes()
-    if any(mode not in _overlooked for mode in modes):
+    if any(mode not in _ignored_modes for mode in modes):
         return bool(_original(args))
-    with private.modes_set_aside():
+    with private.without_modes():
         return bool(_original(args))
 
 

@@ -18,11 +18,11 @@ _C: Any = torch._C
 _overrides: Any = torch.overrides
 
 
-def _never(*args: Any) -> bool:
+def _always_false(*args: Any) -> bool:
     return False
 
 
-class _Undispatched:
+class _DisableDispatch:
     """The guard of older torch, as a context manager."""
 
     def __enter__(self) -> None:
@@ -32,23 +32,23 @@ class _Undispatched:
         del self._guard
 
 
-unobserved: Callable[[], ContextManager[None]] = _C.DisableTorchFunction
+disable_torch_function: Callable[[], ContextManager[None]] = _C.DisableTorchFunction
 # Our own ops must not reach a dispatch mode, such as a FLOP counter. Older torch has only a guard.
-undispatched: Callable[[], ContextManager[None]] = (
-    _C._DisableTorchDispatch if hasattr(_C._DisableTorchDispatch, "__enter__") else _Undispatched
+disable_torch_dispatch: Callable[[], ContextManager[None]] = (
+    _C._DisableTorchDispatch if hasattr(_C._DisableTorchDispatch, "__enter__") else _DisableDispatch
 )
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_compiling", None
-) or getattr(torch._utils, "is_compiling", _never)
+) or getattr(torch._utils, "is_compiling", _always_false)
 # is_compiling also holds in code that really runs while something is being compiled.
 is_traced_by_dynamo: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", is_compiling
 )
-is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _never)
+is_jit_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", _always_false)
 is_transformed: Callable[[Tensor], bool] = getattr(
-    getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _never
+    getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _always_false
 )
-has_dispatch_mode: Callable[[], int] = getattr(_C, "_len_torch_dispatch_stack", _never)
+has_dispatch_mode: Callable[[], int] = getattr(_C, "_len_torch_dispatch_stack", _always_false)
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 _storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", None) or (
     lambda tensor: tensor._storage()
@@ -71,7 +71,7 @@ _STORAGES_KEEP_THEIR_OBJECT = weakref.ref(_storage_of(_EMPTY))() is not None
 weak_storage: Callable[[Any], Any] = weakref.ref if _STORAGES_KEEP_THEIR_OBJECT else StorageWeakRef
 
 
-def by_class(work_out: Callable[[type], _T]) -> Callable[[type], _T]:
+def cached_by_class(work_out: Callable[[type], _T]) -> Callable[[type], _T]:
     """Remember a fact about each class."""
     return functools.lru_cache(maxsize=1024)(work_out)
 
@@ -81,7 +81,7 @@ def is_freed(weak: Any) -> bool:
     return _STORAGES_KEEP_THEIR_OBJECT and weak() is None
 
 
-def first_byte(tensor: Tensor) -> int:
+def data_address(tensor: Tensor) -> int:
     """Return where a tensor's values begin, or a number of its own if that is not known."""
     return tensor.data_ptr() if type(tensor) is Tensor and has_storage(tensor) else id(tensor)
 
@@ -111,7 +111,7 @@ def inner_tensor(tensor: Tensor) -> Tensor:
         tensor = local_part(tensor)
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             tensor = tensor.elem  # type: ignore[attr-defined]
-    return untransformed(tensor)
+    return without_transforms(tensor)
 
 
 def is_partial(tensor: Tensor) -> bool:
@@ -158,7 +158,7 @@ def qualified_name(func: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def untransformed(tensor: Tensor) -> Tensor:
+def without_transforms(tensor: Tensor) -> Tensor:
     """Return the tensor inside the wrappers of vmap and its kin."""
     while is_transformed(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
@@ -238,7 +238,7 @@ def remove_mode(mode: object) -> int | None:
 
 
 @contextlib.contextmanager
-def modes_set_aside() -> Iterator[None]:
+def without_modes() -> Iterator[None]:
     modes = [_overrides._pop_mode() for _ in active_modes()]
     try:
         yield

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils import _python_dispatch, checkpoint
 
-from .private import by_class
+from .private import cached_by_class
 
 CHECKPOINT = inspect.unwrap(checkpoint.checkpoint).__code__
 
@@ -90,7 +90,7 @@ def saved_indices(function: Any) -> list[Tensor]:
     return indices
 
 
-@by_class
+@cached_by_class
 def _raw_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith(_RAW))
 

@@ -17,7 +17,7 @@ from . import private, wrappers
 
 
 @dataclass(eq=False)
-class Slot:
+class ManagedWeight:
     """One weight as it was written, and the parameter that holds this rank's part of it."""
 
     owners: list[tuple[nn.Module, str]]  # each module and attribute; several if it is tied
@@ -28,7 +28,7 @@ class Slot:
     select: Callable[[Tensor], Tensor] = private.local_part
     is_sharded: bool = True
 
-    def stand_ins(self) -> Iterator[Tensor]:
+    def current_tensors(self) -> Iterator[Tensor]:
         """Yield the tensors that the modules use as this weight just now."""
         for module, name in self.owners:
             for store in (private.parameters_of(module), vars(module)):
@@ -36,16 +36,16 @@ class Slot:
                     yield store[name]
 
 
-def find_slots(layers: Sequence[Sequence[nn.Module]]) -> list[Slot]:
-    """Return the slots of these modules, each given with its wrappers, parents first."""
-    slots: dict[object, Slot] = {}
+def find_managed_weights(layers: Sequence[Sequence[nn.Module]]) -> list[ManagedWeight]:
+    """Return the found of these modules, each given with its wrappers, parents first."""
+    found: dict[object, ManagedWeight] = {}
     swapped: set[int] = set()  # fully_shard swaps all the parameters under a module
     for *outer, module in layers:
-        if not (swapped or _may_have_slots(outer, module)):
+        if not (swapped or _may_have_managed(outer, module)):
             continue
         for wrapper in outer:
             for flat in _flat_parameters(wrapper):
-                slots.update(
+                found.update(
                     ((id(flat), i), each) for i, each in enumerate(_unflatten(flat, outer))
                 )
         if any(map(_is_fully_sharded, (*outer, module))):
@@ -55,19 +55,23 @@ def find_slots(layers: Sequence[Sequence[nn.Module]]) -> list[Slot]:
                 continue
             if id(module) in swapped or _is_split(weight):
                 shape = tuple(getattr(weight, "_orig_size", weight.shape))
-                slot = slots.setdefault(id(weight), Slot([], shape, weight, weight.requires_grad))
-                slot.owners.append((module, name))
+                managed = found.setdefault(
+                    id(weight), ManagedWeight([], shape, weight, weight.requires_grad)
+                )
+                managed.owners.append((module, name))
         for name, weight in _packed_weights(module).items():
-            slot = Slot([(module, name)], tuple(weight.shape), weight, False, is_sharded=False)
-            slots[id(module), name] = slot
-    return list(slots.values())
+            managed = ManagedWeight(
+                [(module, name)], tuple(weight.shape), weight, False, is_sharded=False
+            )
+            found[id(module), name] = managed
+    return list(found.values())
 
 
 def _is_fully_sharded(module: nn.Module) -> bool:
     return wrappers.is_mixed_in(type(module)) and hasattr(module, "reshard")
 
 
-def _may_have_slots(outer: Sequence[nn.Module], module: nn.Module) -> bool:
+def _may_have_managed(outer: Sequence[nn.Module], module: nn.Module) -> bool:
     """Most modules have none, and a large model has many modules."""
     if outer or wrappers.is_mixed_in(type(module)) or _is_quantized(type(module)):
         return True
@@ -102,7 +106,7 @@ def is_packing(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def sharding_kept(layers: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
+def sharding_restored(layers: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
     """Undo what a forward pass leaves for its backward pass to tidy. It starts no collective."""
     with contextlib.ExitStack() as undo:
         for *outer, module in layers:
@@ -152,7 +156,7 @@ def _flat_parameters(wrapper: nn.Module) -> list[Any]:
     return [each for each in found if is_flat(each)]
 
 
-def _unflatten(flat: Any, wrapped_in: Sequence[nn.Module]) -> Iterator[Slot]:
+def _unflatten(flat: Any, wrapped_in: Sequence[nn.Module]) -> Iterator[ManagedWeight]:
     is_torchs = hasattr(flat, "_shapes")
     shapes = flat._shapes if is_torchs else flat._param_shapes
     sizes = list(map(math.prod, shapes))
@@ -173,7 +177,7 @@ def _unflatten(flat: Any, wrapped_in: Sequence[nn.Module]) -> Iterator[Slot]:
     originals = getattr(flat, "_params", None) or [flat] * len(sizes)
     for held_by, shape, span, original in zip(owners, shapes, spans, originals):
         select = functools.partial(_part, *span, flat.numel())
-        yield Slot(held_by, tuple(shape), flat, original.requires_grad, select)
+        yield ManagedWeight(held_by, tuple(shape), flat, original.requires_grad, select)
 
 
 def _part(start: int, size: int, shard_size: int, shard: Tensor) -> Tensor:
@@ -182,7 +186,7 @@ def _part(start: int, size: int, shard_size: int, shard: Tensor) -> Tensor:
     return shard.data[max(start, 0) : max(start + size, 0) if is_shard else 0]
 
 
-@private.by_class
+@private.cached_by_class
 def _is_quantized(kind: type) -> bool:
     return str(kind.__module__).startswith(("torch.ao.nn.", "torch.nn.quantized."))
 

@@ -14,29 +14,29 @@ from ..._undo import Undo
 
 _utils: Any = torch.utils
 _lock = threading.RLock()
-_forgetters: list[Callable[[Tensor], None]] = []
+_callbacks: list[Callable[[Tensor], None]] = []
 
 
 def forget_before_a_swap(forget: Callable[[Tensor], None], undo: Undo) -> None:
     """Callers may have imported the function by name, so stand in for the module that it asks."""
-    if getattr(_utils, "weakref", None) in (weakref, _STAND_IN):
+    if getattr(_utils, "weakref", None) in (weakref, _PATCHED_WEAKREF):
         undo.add(_remove, forget)
         with _lock:
-            _forgetters.append(forget)
-            _utils.weakref = _STAND_IN
+            _callbacks.append(forget)
+            _utils.weakref = _PATCHED_WEAKREF
 
 
 def _remove(forget: Callable[[Tensor], None]) -> None:
     with _lock:
-        _forgetters[:] = [each for each in _forgetters if each is not forget]
-        if not _forgetters:
+        _callbacks[:] = [each for each in _callbacks if each is not forget]
+        if not _callbacks:
             _utils.weakref = weakref
 
 
 def _references_of_others(tensor: Tensor) -> list[Any]:
-    for forget in _forgetters[:]:
+    for forget in _callbacks[:]:
         forget(tensor)
     return weakref.getweakrefs(tensor)
 
 
-_STAND_IN = types.SimpleNamespace(**{**vars(weakref), "getweakrefs": _references_of_others})
+_PATCHED_WEAKREF = types.SimpleNamespace(**{**vars(weakref), "getweakrefs": _references_of_others})

@@ -26,7 +26,7 @@ _INNER = {
 }
 # `fully_shard` and `replicate` put one of these before a module's own class.
 _MIXINS = {("torch", "FSDPModule"), ("torch", "ReplicateModule"), ("torch", "DDP")}
-_MACHINERY = tuple(
+_WRAPPER_CODE = tuple(
     f"/{path}".replace("/", os.sep)
     for path in (
         "torch/distributed/fsdp/", "torch/distributed/_composable/", "torch/distributed/tensor/",
@@ -37,13 +37,13 @@ _MACHINERY = tuple(
         "deepspeed/utils/nvtx.py",
     )
 )  # fmt: skip
-_LAYERS_AMONG_IT = tuple(
+_LAYERS_IN_WRAPPER_CODE = tuple(
     f"/deepspeed/runtime/{path}".replace("/", os.sep)
     for path in ("zero/linear.py", "zero/tiling.py", "pipe/module.py", "domino/")
 )
 
 
-def layers_of(module: nn.Module) -> list[nn.Module]:
+def chain_of(module: nn.Module) -> list[nn.Module]:
     """Return this module and, if it is a wrapper, all inside it down to the plain one."""
     layers = [module]
     while (name := _inner_name(type(layers[-1]))) and name in private.children_of(layers[-1]):
@@ -52,43 +52,43 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    return module if not _inner_name(type(module)) else layers_of(module)[-1]
+    return module if not _inner_name(type(module)) else chain_of(module)[-1]
 
 
 def without_replicas(model: nn.Module) -> nn.Module:
     """Return what an nn.DataParallel would run in threads, one for each of its devices."""
     is_parallel = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
-    return layers_of(model)[1] if is_parallel and _inner_name(type(model)) else model
+    return chain_of(model)[1] if is_parallel and _inner_name(type(model)) else model
 
 
 def inner_attribute(wrapper: nn.Module) -> str:
     return _inner_name(type(wrapper))
 
 
-@private.by_class
+@private.cached_by_class
 def class_name(kind: type) -> str:
     """Return the name of the class that the user chose."""
     return kind.__bases__[1].__name__ if is_mixed_in(kind) else kind.__name__
 
 
-@private.by_class
+@private.cached_by_class
 def is_mixed_in(kind: type) -> bool:
     return len(kind.__bases__) == 2 and _key(kind.__bases__[0]) in _MIXINS
 
 
-def is_machinery(file: str) -> bool:
+def is_wrapper_code(file: str) -> bool:
     """Tell whether this file's code gathers, scatters or replays tensors on a model's behalf."""
-    is_listed = any(path in file for path in _MACHINERY)
-    return is_listed and not any(path in file for path in _LAYERS_AMONG_IT)
+    is_listed = any(path in file for path in _WRAPPER_CODE)
+    return is_listed and not any(path in file for path in _LAYERS_IN_WRAPPER_CODE)
 
 
-def only_passes_on(grad_fn: object) -> bool:
+def is_wrapper_function(grad_fn: object) -> bool:
     """Tell whether this is a Function with which sharding hooks into the backward pass."""
     forward = getattr(getattr(grad_fn, "_forward_cls", None), "forward", None)
-    return is_machinery(getattr(getattr(forward, "__code__", None), "co_filename", ""))
+    return is_wrapper_code(getattr(getattr(forward, "__code__", None), "co_filename", ""))
 
 
-@private.by_class
+@private.cached_by_class
 def _inner_name(kind: type) -> str:
     # A user's subclass with a forward of its own does more than wrap.
     for cls in kind.__mro__:

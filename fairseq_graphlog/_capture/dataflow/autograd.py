@@ -120,5 +120,5 @@ class AutogradWatch:
     @never_compiled
     def _on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None:
-            with private.unobserved():
+            with private.disable_torch_function():
                 self._probes.on_weight_gradient(index, weight, gradient)

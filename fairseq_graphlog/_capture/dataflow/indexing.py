@@ -65,7 +65,7 @@ def holder_of_values(producers: Producers, tensor: Tensor, place: StackFrame) ->
     if tensor.is_meta or not _is_dense(tensor) or not tensor.numel():
         return None
     sample = tensor.flatten()[:: -(-tensor.numel() // _SAMPLE_SIZE)]
-    current = place.own_code()
+    current = place.user_frame()
     while current is not None and not current.is_outside:
         for _, other in find_tensors(local_variables(current.frame), _NEARBY_ITEMS):
             is_alike = (other.dtype, other.device) == (tensor.dtype, tensor.device)

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from ..._data.graph import Edge, Kind
 from ..._data.recording import Condition, Role
 from ..compat import private, wrappers
-from ..compat.shards import Slot
+from ..compat.shards import ManagedWeight
 from ..containers import Path, find_tensors
 from ..scopes.code import block_variables, local_variables
 from ..scopes.inventory import Inventory
@@ -47,7 +47,7 @@ class Origins:
     def read(self, tensor: Tensor, place: StackFrame) -> Edge:
         """Return the output that holds the tensor's present values."""
         entry = self.settle(tensor, place)
-        edge, entry.detour = entry.detour or entry.edge, None
+        edge, entry.identity_edge = entry.identity_edge or entry.edge, None
         return edge
 
     def unread(self, tensors: Sequence[Tensor], edges: Sequence[Edge]) -> None:
@@ -55,7 +55,7 @@ class Origins:
         for tensor, edge in zip(tensors, edges):
             entry = self._producers.entry(tensor)
             if entry is not None and edge != entry.edge:
-                entry.detour = edge
+                entry.identity_edge = edge
 
     def is_settled(self, tensor: Tensor) -> bool:
         entry = self._producers.entry(tensor)
@@ -136,7 +136,10 @@ class Origins:
 
     def _explain(self, tensor: Tensor, place: StackFrame) -> Entry:
         producers = self._producers
-        if self._inventory.slots and (slot := self._inventory.slot_of(tensor)) is not None:
+        if (
+            self._inventory.managed
+            and (slot := self._inventory.managed_weight_of(tensor)) is not None
+        ):
             return self._bind_stand_in(tensor, slot, place)
         inner = tensor if is_parameter(tensor) else private.inner_tensor(tensor)
         if inner is not tensor and (
@@ -151,7 +154,9 @@ class Origins:
             known = self._autograd.claimed(grad_fn, tensor.output_nr)
             if known is not None:  # another output of an op that is already drawn
                 return producers.bind(tensor, known)
-            if wrappers.only_passes_on(grad_fn) and (shared := self._shared_values(tensor, place)):
+            if wrappers.is_wrapper_function(grad_fn) and (
+                shared := self._shared_values(tensor, place)
+            ):
                 return self._alias(tensor, shared[-1])
             self._add_unseen(tensor, grad_fn, place)
         elif shared := self._shared_values(tensor, place):
@@ -172,19 +177,19 @@ class Origins:
         assert entry is not None
         return entry
 
-    def slot_edge(self, slot: Slot) -> Edge:
-        if slot not in self._inventory.slot_nodes:
-            self._inventory.add_slot(slot, self._producers.recording)
-        return self._inventory.slot_nodes[slot], 0
+    def slot_edge(self, slot: ManagedWeight) -> Edge:
+        if slot not in self._inventory.managed_nodes:
+            self._inventory.add_managed(slot, self._producers.recording)
+        return self._inventory.managed_nodes[slot], 0
 
-    def unwatched_slot(self, slot: Slot) -> Edge:
+    def unwatched_slot(self, slot: ManagedWeight) -> Edge:
         """Return the edge of a weight whose gradient will arrive unseen, and so is no finding."""
         edge = self.slot_edge(slot)
         if slot.is_trainable:
             self._nodes[edge[0]].gradient = Condition.FINITE
         return edge
 
-    def _bind_stand_in(self, tensor: Tensor, slot: Slot, place: StackFrame) -> Entry:
+    def _bind_stand_in(self, tensor: Tensor, slot: ManagedWeight, place: StackFrame) -> Entry:
         """Sharding gives a module a new tensor for each call, and all are the one weight."""
         edge = self.slot_edge(slot)
         node = self._nodes[edge[0]]
@@ -288,7 +293,7 @@ class Origins:
             self._producers.bind_outputs([tensor], differentiate=False)
         else:
             if edges[0] != entry.edge:
-                entry.edge, entry.detour = edges[0], None
+                entry.edge, entry.identity_edge = edges[0], None
             entry.version, entry.writes_known = version, len(memory.writes)
             return entry
         node.tracked, node.grad_enabled = tensor.requires_grad, True
@@ -308,7 +313,7 @@ class Origins:
         entry = self._catch_up(tensor, entry, version, place)
         # A kernel that fills an empty tensor hides its inputs, but autograd knows them.
         hidden = self._not_upstream(self.differentiated_from(grad_fn, place), entry.edge[0])
-        if hidden and not wrappers.only_passes_on(grad_fn):
+        if hidden and not wrappers.is_wrapper_function(grad_fn):
             kernel = self._producers.add_op(node.block.name, [entry.edge, *hidden], place)
             kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
             kernel.source, kernel.location = node.block.source, node.block.location
@@ -346,7 +351,7 @@ def _settled_grad_fn(tensor: Tensor) -> Any:
 
 def _variable_name(tensor: Tensor, place: StackFrame) -> Path:
     """Return what the user's code calls this tensor."""
-    variables = local_variables((place.own_code() or place).frame)
+    variables = local_variables((place.user_frame() or place).frame)
     for name, value in variables.items():
         if value is tensor:
             return (name,)

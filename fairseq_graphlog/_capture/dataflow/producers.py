@@ -22,7 +22,7 @@ from .storage import Region, Storage, Write
 class Entry:
     """What was true of a tensor when it was last seen."""
 
-    __slots__ = ("detour", "edge", "memory", "tensor", "version", "writes_known")
+    __slots__ = ("identity_edge", "edge", "memory", "tensor", "version", "writes_known")
 
     def __init__(
         self, tensor: Callable[[], Tensor | None], edge: Edge, memory: Storage, version: int | None
@@ -32,7 +32,7 @@ class Entry:
         self.memory = memory
         self.version = version
         self.writes_known = len(memory.writes)
-        self.detour: Edge | None = None  # a module that handed it back; for its next reader
+        self.identity_edge: Edge | None = None  # a module that handed it back; for its next reader
 
 
 class Producers:
@@ -58,7 +58,7 @@ class Producers:
 
     def edge_of(self, tensor: Tensor) -> Edge | None:
         entry = self.entry(tensor)
-        return None if entry is None else entry.detour or entry.edge
+        return None if entry is None else entry.identity_edge or entry.edge
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Tell whether this is a parameter, or shares a parameter's storage."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from .axes import SoftmaxAxes
 from .dropped import DroppedResults
 from .flops import Flops
-from .history import KeptHistory
 from .inputs import ModuleInputs
 from .kept import KeptBytes
 from .modes import Modes
@@ -13,6 +12,7 @@ from .no_grad import NoGradBlocks
 from .optimizers import Optimizers
 from .overwrites import Overwrites
 from .probe import Probe
+from .retained import RetainedGraphs
 from .sizes import OutputSizes
 from .statistics import Statistics
 from .timing import Times
@@ -32,7 +32,7 @@ PROBES: tuple[type[Probe], ...] = (
     Optimizers,
     Modes,
     DroppedResults,
-    KeptHistory,
+    RetainedGraphs,
     NoGradBlocks,
     Overwrites,
     SoftmaxAxes,

@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 from torch import Tensor
 
 from ..._data.recording import RecordedNode
-from ..ops import Started
+from ..ops import PendingOp
 from .probe import Probe
 
 _SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "gumbel_softmax"})
@@ -22,7 +22,7 @@ class SoftmaxAxes(Probe):
     def on_op(
         self,
         node: RecordedNode,
-        started: Started,
+        pending: PendingOp,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         outputs: Sequence[Tensor],

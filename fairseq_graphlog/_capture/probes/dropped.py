@@ -13,8 +13,8 @@ from torch import nn
 from ..._data.observations import Dropped
 from ..._data.recording import RecordedNode, Role
 from ..._data.walk import upstream_of
-from ..compat.bytecode import Fate, fate_of_result
-from ..ops import Started
+from ..compat.bytecode import ResultUse, use_of_result
+from ..ops import PendingOp
 from ..scopes.stack import StackFrame
 from .probe import Context, Probe
 
@@ -42,13 +42,13 @@ class DroppedResults(Probe):
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
 
-    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
-        if started.written or started.op.is_custom:
+    def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
+        if pending.written or pending.op.is_custom:
             return
-        place = started.place
+        place = pending.place
         site = place.site()
         if site not in self._known:
-            self._known[site] = self._caller(place.own_code()), list(_helpers_of_torch(place))
+            self._known[site] = self._caller(place.user_frame()), list(_helpers_of_torch(place))
         self._of_op[len(self.context.recording.nodes) - 1] = self._known[site]
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
@@ -59,16 +59,16 @@ class DroppedResults(Probe):
             if index in read or not node.inputs or node.module is None or node.role is Role.EXIT:
                 continue
             innermost, helpers = self._of_op.get(index, (None, ()))
-            if any(fate_of_result(*each)[0] is not Fate.RETURNED for each in helpers):
+            if any(use_of_result(*each)[0] is not ResultUse.RETURNED for each in helpers):
                 continue  # it never came to the model's code, as a loss scaler's sums do not
             caller = innermost
             while caller is not None:
-                fate, variable = fate_of_result(caller.code, caller.offset)
-                if fate is Fate.DROPPED:
+                fate, variable = use_of_result(caller.code, caller.offset)
+                if fate is ResultUse.DROPPED:
                     call = self._ops_of_call(index, caller)
                     dropped = Dropped(index, call, *caller.place, variable, caller is not innermost)
                     recording.observations.dropped.append(dropped)
-                caller = caller.outer if fate is Fate.RETURNED else None
+                caller = caller.outer if fate is ResultUse.RETURNED else None
 
     def _caller(self, place: StackFrame | None) -> _Caller | None:
         new: list[tuple[int, StackFrame]] = []
@@ -97,7 +97,7 @@ class DroppedResults(Probe):
 
 def _helpers_of_torch(place: StackFrame) -> Iterator[tuple[CodeType, int]]:
     """Yield torch's own calls between an op and the user's code, but for those of its layers."""
-    user = place.own_code()
+    user = place.user_frame()
     current: StackFrame | None = place
     while user is not None and current is not None and current is not user:
         if current.owner is user.owner and not current.code.is_decorator:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._data.metrics import FLOPS
 from ..._data.recording import RecordedNode
-from ..ops import Started
+from ..ops import PendingOp
 from . import formulas
 from .probe import Probe
 
@@ -21,11 +21,11 @@ class Flops(Probe):
     def on_op(
         self,
         node: RecordedNode,
-        started: Started,
+        pending: PendingOp,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         outputs: Sequence[Tensor],
     ) -> None:
-        flops, node.uncounted = formulas.count(started.op, args, kwargs, outputs[0])
+        flops, node.uncounted = formulas.count(pending.op, args, kwargs, outputs[0])
         if flops is not None:
             node.metrics[FLOPS.name] = flops

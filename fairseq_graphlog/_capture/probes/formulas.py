@@ -60,7 +60,7 @@ def _is_heavy(op: Op) -> bool:
 
 def _mapped_copies(result: Tensor) -> int:
     """Under vmap, an op sees one example's shapes and works on all."""
-    whole = private.untransformed(result)
+    whole = private.without_transforms(result)
     return 1 if whole is result else whole.numel() // (result.numel() or 1)
 
 

@@ -43,7 +43,7 @@ class GradientSums:
             return
         known.before = self._summariser.look(weight.grad)
         size = gradient.numel() * gradient.element_size()
-        with private.undispatched():
+        with private.disable_torch_dispatch():
             if size <= self._room and (values := _dense(gradient)) is not None:
                 self._room -= size
                 known.own_sum = values.clone()
@@ -56,7 +56,7 @@ class GradientSums:
         if type(gradient) is Tensor and weight.grad is not None:
             known.latest = self._summariser.look_at_sum(weight.grad, gradient)
         if known.own_sum is not None:
-            with private.undispatched():
+            with private.disable_torch_dispatch():
                 values = _dense(gradient)
                 known.own_sum = None if values is None else known.own_sum.add_(values)
 

@@ -52,7 +52,7 @@ class ModuleInputs(Probe):
                     recording.handed[owner] = self._handed[id(modules[owner])]
 
 
-@private.by_class
+@private.cached_by_class
 def _parameter_names(kind: type) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
     names = code.co_varnames[1 : code.co_argcount] if code else ()

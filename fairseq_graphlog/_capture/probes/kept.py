@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._data.metrics import KEPT_BYTES
 from ..._data.recording import RecordedNode
 from ..compat import private, saved
-from ..ops import Started, names, tensors_in
+from ..ops import PendingOp, names, tensors_in
 from ..scopes.code import local_variables
 from ..scopes.stack import StackFrame
 from ..tensors import short_name
@@ -43,11 +43,11 @@ class KeptBytes(Probe):
         self._is_packed |= len(tensors) < len(contents)
         self._count(node, tensors)
 
-    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
-        if started.written and node.tracked:
-            self._count(node, _saved_by_write(started))
+    def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
+        if pending.written and node.tracked:
+            self._count(node, _saved_by_write(pending))
         # A checkpoint that is not reentrant keeps its arguments where autograd does not show them.
-        frame: StackFrame | None = started.place if self._is_packed else None
+        frame: StackFrame | None = pending.place if self._is_packed else None
         self._is_packed, outermost = False, None
         while frame is not None:
             outermost = frame if frame.code.code is saved.CHECKPOINT else outermost
@@ -76,10 +76,10 @@ class KeptBytes(Probe):
                 node.metrics[KEPT_BYTES.name] = earlier + storage.nbytes()
 
 
-def _saved_by_write(started: Started) -> list[Tensor]:
+def _saved_by_write(pending: PendingOp) -> list[Tensor]:
     """A write to a view hides its function inside one that shows nothing of what it saved."""
-    if private.base_of(started.written[0]) is None:
+    if private.base_of(pending.written[0]) is None:
         return []
-    if started.op.name in _SAVE_THEIR_RESULT:
-        return started.written
-    return [each for each in started.tensors if not each.is_floating_point()]  # masks and indices
+    if pending.op.name in _SAVE_THEIR_RESULT:
+        return pending.written
+    return [each for each in pending.tensors if not each.is_floating_point()]  # masks and indices

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..._data.recording import RecordedNode
 from ..compat.bytecode import is_argument_of
-from ..ops import Started, tensors_in
+from ..ops import PendingOp, tensors_in
 from ..scopes.code import local_variables
 from ..scopes.models import Models
 from ..scopes.stack import ModuleCall
@@ -53,18 +53,18 @@ class Modes(Probe):
             tensors = [*tensors_in([*args, *kwargs.values()]), *module.parameters()]
             self._note_off(module, setting[0], tensors)
 
-    def before_op(self, started: Started) -> None:
+    def before_op(self, pending: PendingOp) -> None:
         """A dropout that is off hands its input back, and so never comes to `on_op`."""
-        module = started.place.owner.module if started.op.name in _DROPOUTS else None
+        module = pending.place.owner.module if pending.op.name in _DROPOUTS else None
         if module is not None and not module.training:
-            given = _arguments_of(started.op.func)
+            given = _arguments_of(pending.op.func)
             if _is_positive(given.get("p")) and not given.get("training"):
-                self._note_off(module, _DROPOUT, started.tensors)
+                self._note_off(module, _DROPOUT, pending.tensors)
 
     def on_op(
         self,
         node: RecordedNode,
-        started: Started,
+        pending: PendingOp,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         outputs: Sequence[Tensor],
@@ -78,14 +78,14 @@ class Modes(Probe):
             return
         if not _is_positive(rate):
             return
-        call: ModuleCall | None = started.place.owner
+        call: ModuleCall | None = pending.place.owner
         while call is not None and (call.module is None or call.module.training):
             call = call.parent
         recording = self.context.recording
         if call is not None:
             recording.observations.dropouts_in_eval.append(len(recording.nodes) - 1)
         else:
-            self._on.add(id(started.place.owner.module))
+            self._on.add(id(pending.place.owner.module))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         seen, model = self.context.recording.observations, self.context.model

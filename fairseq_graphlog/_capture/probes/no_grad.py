@@ -13,7 +13,7 @@ import torch
 from ..._data.graph import Kind
 from ..._data.recording import RecordedNode
 from ..compat.bytecode import with_blocks
-from ..ops import Started
+from ..ops import PendingOp
 from ..scopes.stack import StackFrame
 from .probe import Context, Probe
 
@@ -44,7 +44,7 @@ class NoGradBlocks(Probe):
         if self._last is not None and torch.is_grad_enabled():
             self._last = None
 
-    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         if node.grad_enabled:
             self._last = None
             return
@@ -53,7 +53,7 @@ class NoGradBlocks(Probe):
         if not any(each.tracked and each.kind is Kind.OP for each in sources):
             return
         index = first = len(recording.nodes) - 1
-        now = _surroundings(started.place)
+        now = _surroundings(pending.place)
         if self._last is not None:
             earlier, before = self._last
             if not (before.has_own_statement(now) and now.has_own_statement(before)):

@@ -67,7 +67,9 @@ class Optimizers(Probe):
         seen.waiting = self._waiting(optimizers if named else None)
         if not optimizers:
             return
-        shards = {index for slot, index in self.context.slot_nodes.items() if slot.is_sharded}
+        shards = {
+            index for managed, index in self.context.managed_nodes.items() if managed.is_sharded
+        }
         unheld = {} if self._trains_copies or shards else self._without(self._weights, optimizers)
         seen.updated = shards | (self._weights.keys() - unheld.keys())
         if unheld and (unheld := self._without(unheld, live_optimizers())):
@@ -109,7 +111,9 @@ class Optimizers(Probe):
             return
         # This runs inside the user's step. A fault leaves the probe unsure, and so silent.
         was_unsure, self._trains_copies = self._trains_copies, True
-        with contextlib.suppress(Exception), private.unobserved(), private.undispatched():
+        with contextlib.suppress(
+            Exception
+        ), private.disable_torch_function(), private.disable_torch_dispatch():
             unread = (each for each in held_by([optimizer]) if id(each) not in self._read)
             gradients = (each.grad for each in unread if id(each) not in self._own)
             self._trains_copies = was_unsure or any(g is not None and g.any() for g in gradients)

@@ -20,7 +20,7 @@ from ..._data.observations import Overwrite
 from ..._data.recording import RecordedNode
 from ..compat import private, saved
 from ..compat.optimizers import StepHook, held_by
-from ..ops import Started
+from ..ops import PendingOp
 from ..scopes.code import Code, local_variables
 from .probe import Context, Probe
 
@@ -62,21 +62,21 @@ class Overwrites(Probe):
     def on_op(
         self,
         node: RecordedNode,
-        started: Started,
+        pending: PendingOp,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         outputs: Sequence[Tensor],
     ) -> None:
-        if node.writes or started.written:
+        if node.writes or pending.written:
             index = len(self.context.recording.nodes) - 1
-            self._note_writes(started.written or outputs, Overwrite(index))
-            if node.tracked and started.written:
-                self._guess_saved(index, started.written[0], started.tensors)
+            self._note_writes(pending.written or outputs, Overwrite(index))
+            if node.tracked and pending.written:
+                self._guess_saved(index, pending.written[0], pending.tensors)
         elif node.op == "data":
             self._unversioned[id(outputs[0])] = outputs[0]
         elif node.op in _RENORMALISE:
             index = len(self.context.recording.nodes) - 1
-            self._note_writes(started.op.may_change(args, kwargs), Overwrite(index))
+            self._note_writes(pending.op.may_change(args, kwargs), Overwrite(index))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
@@ -115,9 +115,9 @@ class Overwrites(Probe):
 
     def _after_step(self, optimizer: Optimizer) -> None:
         # This runs inside the user's step. A fault leaves the write without a name.
-        with contextlib.suppress(Exception), private.unobserved():
+        with contextlib.suppress(Exception), private.disable_torch_function():
             if (caller := self._caller_of_step(optimizer)) is not None:
-                _, source, location = self._code(caller).spot(caller)
+                _, source, location = self._code(caller).position(caller)
                 self._note_writes(held_by([optimizer]), Overwrite(None, source, location))
 
     def _caller_of_step(self, optimizer: Optimizer) -> FrameType | None:

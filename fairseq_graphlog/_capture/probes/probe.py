@@ -12,8 +12,8 @@ from ..._data.recording import RecordedNode, Recording
 from ..._log import logger
 
 if TYPE_CHECKING:
-    from ..compat.shards import Slot
-    from ..ops import Started
+    from ..compat.shards import ManagedWeight
+    from ..ops import PendingOp
     from ..settings import Settings
 
 
@@ -25,8 +25,8 @@ class Context(NamedTuple):
     model: nn.Module
     edge_of: Callable[[Tensor], Edge | None]  # the output that last held this tensor
     is_weight: Callable[[Tensor], bool]  # it is a parameter, or a view of one
-    slots: Sequence[Slot]  # the weights that are sharded or packed
-    slot_nodes: Mapping[Slot, int]
+    managed: Sequence[ManagedWeight]  # the weights that are sharded or packed
+    managed_nodes: Mapping[ManagedWeight, int]
     hooks: list[Any]  # handles, which are removed when the step ends
 
 
@@ -41,7 +41,7 @@ class Probe:
     def is_wanted(self) -> bool:
         return True
 
-    def before_op(self, started: Started) -> None:
+    def before_op(self, pending: PendingOp) -> None:
         """Called just before an op runs."""
 
     def after_op(self) -> None:
@@ -50,7 +50,7 @@ class Probe:
     def on_op(
         self,
         node: RecordedNode,
-        started: Started,
+        pending: PendingOp,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         outputs: Sequence[Tensor],

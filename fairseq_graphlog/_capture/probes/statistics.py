@@ -16,8 +16,8 @@ from ..._data.metrics import Metric
 from ..._data.recording import BackwardOp, Condition, RecordedNode, Role
 from ..compat import private, scalers
 from ..compat.compiled import never_compiled
-from ..compat.shards import Slot
-from ..ops import Started
+from ..compat.shards import ManagedWeight
+from ..ops import PendingOp
 from .gradient_sums import GradientSums
 from .privacy import MIN_ELEMENTS, dominated_by_few_inputs, made_of_few_values
 from .probe import Context, Probe
@@ -47,9 +47,11 @@ class Statistics(Probe):
         self._produced: list[tuple[int, Summary]] = []
         self._latest: dict[int, tuple[int, int, Summary]] = {}  # produced at each address
         self._scale: Summary | float | None = context.settings.loss_scale
-        self._sharded = [slot for slot in context.slots if slot.is_sharded and self.is_wanted()]
+        self._sharded = [
+            managed for managed in context.managed if managed.is_sharded and self.is_wanted()
+        ]
         self._weight_parts = self._look_at_parts(lambda shard: shard)
-        self._gradient_parts: dict[Slot, Summary] = {}
+        self._gradient_parts: dict[ManagedWeight, Summary] = {}
 
     def is_wanted(self) -> bool:
         return self.context.settings.is_real_step
@@ -57,10 +59,10 @@ class Statistics(Probe):
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         self._values.add(edge, tensor, is_view)
 
-    def on_op(self, node: RecordedNode, started: Started, args: Sequence[Any], *_: Any) -> None:
-        self._values.were_read(started)
+    def on_op(self, node: RecordedNode, pending: PendingOp, args: Sequence[Any], *_: Any) -> None:
+        self._values.were_read(pending)
         if node.op in ("mul", "rmul") and len(args) == 2:
-            scale = scalers.loss_scale(started.place.frame, args)
+            scale = scalers.loss_scale(pending.place.frame, args)
             if scale is not None:
                 self._scale = self._summariser.look(scale) if isinstance(scale, Tensor) else scale
 
@@ -115,9 +117,9 @@ class Statistics(Probe):
     def _conclude_outputs(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
         nodes = recording.nodes
-        for slot, summary in self._weight_parts.items():
-            if slot in self.context.slot_nodes:
-                nodes[self.context.slot_nodes[slot]].values = summary.condition
+        for managed, summary in self._weight_parts.items():
+            if managed in self.context.managed_nodes:
+                nodes[self.context.managed_nodes[managed]].values = summary.condition
         self._values.conclude()
         few = made_of_few_values(nodes)
         dominated = dominated_by_few_inputs(nodes, few, self._values.summaries)
@@ -151,17 +153,17 @@ class Statistics(Probe):
         weights: dict[int, Summary | None] = {}
         gradients: dict[int, Summary | None] = {}
         # Of a sharded weight this rank's part counts, not what was gathered.
-        sharded = {self.context.slot_nodes.get(slot): slot for slot in self._sharded}
+        sharded = {self.context.managed_nodes.get(managed): managed for managed in self._sharded}
         for index, node in enumerate(self.context.recording.nodes):
             if node.parameter is None or node.shapes[0] is None:  # no part of the model, or lazy
                 continue
-            if (slot := sharded.get(index)) is None:
+            if (managed := sharded.get(index)) is None:
                 size, whole = math.prod(node.shapes[0]), self._values.summaries.get((index, 0))
                 weights[index] = whole if whole and whole.count == size else None
                 gradients[index] = sums.get(index, _Absent(size))
-            elif part := self._weight_parts.get(slot):
+            elif part := self._weight_parts.get(managed):
                 weights[index] = part
-                gradients[index] = self._gradient_parts.get(slot, _Absent(part.count))
+                gradients[index] = self._gradient_parts.get(managed, _Absent(part.count))
         self._pool(metrics.WEIGHT_RMS, weights, 1)
         self._pool(metrics.GRADIENT_RMS, gradients, scale)
         if unknown := sum(each is None for each in gradients.values()):
@@ -170,18 +172,20 @@ class Statistics(Probe):
                 "passes, that of a large one is known only if its `.grad` was cleared first."
             )
 
-    def _look_at_parts(self, pick: Callable[[Tensor], Tensor | None]) -> dict[Slot, Summary]:
-        wholes = ((slot, pick(slot.shard)) for slot in self._sharded)
+    def _look_at_parts(
+        self, pick: Callable[[Tensor], Tensor | None]
+    ) -> dict[ManagedWeight, Summary]:
+        wholes = ((managed, pick(managed.shard)) for managed in self._sharded)
         parts = ((s, self._look(s.select(whole))) for s, whole in wholes if whole is not None)
-        return {slot: summary for slot, summary in parts if summary and summary.count}
+        return {managed: summary for managed, summary in parts if summary and summary.count}
 
     def _look(self, tensor: Tensor) -> Summary | None:
-        with private.unobserved():
+        with private.disable_torch_function():
             return self._summariser.look(tensor)
 
     def _as_produced(self, index: int, gradient: Tensor) -> Summary | None:
         """Most weights have one reader, and get the very tensor that its backward pass made."""
-        latest = self._latest.pop(private.first_byte(gradient), None)
+        latest = self._latest.pop(private.data_address(gradient), None)
         if latest is None or type(gradient) is not Tensor:
             return None
         reader, version, summary = latest
@@ -198,15 +202,17 @@ class Statistics(Probe):
     def _after_function(
         self, index: int, produced: Sequence[Tensor | None], received: Sequence[Tensor | None]
     ) -> None:
-        with contextlib.suppress(Exception), private.unobserved():  # this is the backward pass
-            passed_on = {private.first_byte(each) for each in received if each is not None}
+        with contextlib.suppress(
+            Exception
+        ), private.disable_torch_function():  # this is the backward pass
+            passed_on = {private.data_address(each) for each in received if each is not None}
             for gradient in produced:
-                if gradient is None or private.first_byte(gradient) in passed_on:
+                if gradient is None or private.data_address(gradient) in passed_on:
                     continue
                 if summary := self._summariser.look(gradient):
                     self._produced.append((index, summary))
                     version = private.version_of(gradient)
-                    self._latest[private.first_byte(gradient)] = (index, version, summary)
+                    self._latest[private.data_address(gradient)] = (index, version, summary)
 
     def _look_at_unused_weights(self, modules: Mapping[str, nn.Module]) -> None:
         summaries = self._values.summaries

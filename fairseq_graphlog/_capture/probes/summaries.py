@@ -67,7 +67,7 @@ class Summariser:
         """Return None for a tensor that has no real values to look at."""
         if not (tensor.is_floating_point() or tensor.is_complex()) or private.is_partial(tensor):
             return None
-        with private.undispatched():
+        with private.disable_torch_dispatch():
             values = plain_values(tensor)
             if values is None:
                 return None
@@ -76,7 +76,7 @@ class Summariser:
 
     def look_at_sum(self, one: Tensor, other: Tensor) -> Summary | None:
         """Sum up `one + other`, which is never held whole."""
-        with private.undispatched():
+        with private.disable_torch_dispatch():
             if one.is_sparse and other.is_sparse:
                 return self.look(one.data + other.data)
             terms = [each for each in map(plain_values, (one, other)) if each is not None]
@@ -86,7 +86,7 @@ class Summariser:
 
     def count_nonzero(self, summary: Summary, tensor: Tensor) -> None:
         """Complete the summary that `look` gave for this tensor."""
-        with private.undispatched(), contextlib.suppress(RuntimeError, TypeError):
+        with private.disable_torch_dispatch(), contextlib.suppress(RuntimeError, TypeError):
             values = plain_values(tensor)
             if values is None:
                 return
@@ -148,7 +148,7 @@ def starts_with_nonzero(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     if not (is_plain and is_immediate(tensor) and private.has_storage(tensor) and tensor.numel()):
         return False
-    with private.unobserved(), private.undispatched():
+    with private.disable_torch_function(), private.disable_torch_dispatch():
         return not private.is_transformed(tensor) and tensor.data.as_strided((), ()).item() != 0
 
 

@@ -13,7 +13,7 @@ from ..._data.metrics import BACKWARD_MS, FORWARD_MS
 from ..._data.recording import RecordedNode
 from ..compat import private
 from ..compat.compiled import never_compiled
-from ..ops import Started
+from ..ops import PendingOp
 from ..settings import Timing
 from .probe import Context, Probe
 
@@ -98,9 +98,9 @@ class Times(Probe):
             self.context.recording.notes.append(_NOTES[timing])
         return timing not in (Timing.OFF, Timing.UNWANTED)
 
-    def before_op(self, started: Started) -> None:
-        device = "cpu" if started.target is None else _device_name(started.target)
-        for tensor in (*started.tensors, *started.written):
+    def before_op(self, pending: PendingOp) -> None:
+        device = "cpu" if pending.target is None else _device_name(pending.target)
+        for tensor in (*pending.tensors, *pending.written):
             if not tensor.is_cpu:
                 device = str(tensor.device)
                 break

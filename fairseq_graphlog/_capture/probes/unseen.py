@@ -10,7 +10,7 @@ from torch import nn
 from ..._data.graph import Kind, lineage
 from ..._data.recording import Condition, RecordedNode, calls_under
 from ..compat import private
-from ..ops import Started
+from ..ops import PendingOp
 from .probe import Context, Probe
 
 _MAX_NAMED = 3
@@ -29,13 +29,13 @@ class UnseenModules(Probe):
     def on_call_elsewhere(self, module: nn.Module) -> None:
         self._elsewhere[private.identity_of(module)] = private.is_replica(module)
 
-    def before_op(self, started: Started) -> None:
-        if started.op.is_compiled and started.op.is_custom:
-            self._callers[id(started.place.owner.module)] += 1
+    def before_op(self, pending: PendingOp) -> None:
+        if pending.op.is_compiled and pending.op.is_custom:
+            self._callers[id(pending.place.owner.module)] += 1
 
-    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
-        if started.op.is_compiled and started.op.is_custom and node.tracked:
-            self._callers[id(started.place.owner.module)] -= 1
+    def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
+        if pending.op.is_compiled and pending.op.is_custom and node.tracked:
+            self._callers[id(pending.place.owner.module)] -= 1
             self._listed.update(source for source, _ in node.inputs)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:

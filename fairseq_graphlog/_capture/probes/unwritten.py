@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._data.graph import Edge
 from ..._data.metrics import OUTPUT_MAX, OUTPUT_RMS, OUTPUT_ZEROS
 from ..._data.recording import RecordedNode, Role
-from ..ops import Started
+from ..ops import PendingOp
 from .probe import Context, Probe
 from .summaries import Summariser, Summary
 
@@ -38,9 +38,9 @@ class UnwrittenMemory(Probe):
             if node.inputs[0][0] in self._unwritten and not (node.writes or node.inputs[1:]):
                 self._unwritten.add(index)
 
-    def on_op(self, node: RecordedNode, started: Started, *_: Any) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         if self._unwritten and len(self.context.recording.nodes) - 1 not in self._looks:
-            for edge, tensor in zip(started.edges, started.tensors):
+            for edge, tensor in zip(pending.edges, pending.tensors):
                 if (index := self._behind_identities(edge[0])) in self._unwritten:
                     self._look(index, tensor)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._data.graph import Edge, Kind
 from ..._data.recording import Condition, RecordedNode, Role
-from ..ops import Started, names
+from ..ops import PendingOp, names
 from .summaries import Summariser, Summary
 
 # Their result is a whole tensor, of which they may have written one row.
@@ -41,10 +41,10 @@ class Values:
         if not (is_view and node.inputs and self._can_skip(edge, tensor)):
             self._look(edge, tensor)
 
-    def were_read(self, started: Started) -> None:
+    def were_read(self, pending: PendingOp) -> None:
         """Catch up with a tensor that was filled piece by piece, now that an op has read it all."""
-        if self._postponed and not (self._latest_is_view or started.op.name in _PARTIAL_READS):
-            for edge, tensor in zip(started.edges, started.tensors):
+        if self._postponed and not (self._latest_is_view or pending.op.name in _PARTIAL_READS):
+            for edge, tensor in zip(pending.edges, pending.tensors):
                 if edge in self._postponed:
                     self._postponed.remove(edge)
                     self._skipped.remove(edge)

@@ -76,8 +76,8 @@ class Code:
         self.code = code
         self.name = code.co_name
         self.id = stable_hash(f"{_path_in_package(code.co_filename)}:{code.co_firstlineno}")
-        self.is_machinery = wrappers.is_machinery(code.co_filename)
-        self.is_library = self.is_machinery or _is_library(code.co_filename)
+        self.is_wrapper_code = wrappers.is_wrapper_code(code.co_filename)
+        self.is_library = self.is_wrapper_code or _is_library(code.co_filename)
         self.is_decorator = not code.co_argcount and bool(code.co_flags & inspect.CO_VARARGS)
         self.is_resumable = bool(code.co_flags & _RESUMABLE)
         self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
@@ -85,22 +85,22 @@ class Code:
         may_have_receiver = first == "self" or self.name == "forward"
         self.receiver = first if may_have_receiver and not self.is_resumable else None
         self.may_run_compiled = compiled.is_wrapper(code)
-        self._spots: dict[int, tuple[int, str, str]] = {}
+        self._by_offset: dict[int, tuple[int, str, str]] = {}
         self._positions: list[Any] | None = None
 
-    def spot(self, frame: FrameType) -> tuple[int, str, str]:
+    def position(self, frame: FrameType) -> tuple[int, str, str]:
         """Return a hash of the expression that the frame is at, its source and its location."""
         offset = frame.f_lasti
-        spot = self._spots.get(offset)
-        if spot is None:
+        position = self._by_offset.get(offset)
+        if position is None:
             location = f"{_path_in_package(self.code.co_filename)}:{frame.f_lineno}"
             source = location.rpartition("/")[2]
-            spot = self._spots[offset] = (
+            position = self._by_offset[offset] = (
                 hash((self.id, self._expression(offset))),
                 source,
                 location,
             )
-        return spot
+        return position
 
     @functools.cached_property
     def constants(self) -> frozenset[object]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..._data.graph import Kind, ModuleInfo, lineage
 from ..._data.recording import RecordedNode, Recording
 from ..compat import private, shards, wrappers
-from ..compat.shards import Slot
+from ..compat.shards import ManagedWeight
 from ..tensors import describe, is_parameter, reference, short_name, size_of, strong
 
 _NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, float, type(None)})
@@ -47,13 +47,13 @@ class Inventory:
         self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
         self._settings: dict[int, list[Any]] = {}
         named = self.named_modules()
-        self.slots = shards.find_slots([each.layers for each in named.values()])
-        self.slot_nodes: dict[Slot, int] = {}
-        self._stand_ins: dict[int, Slot] = {}
-        self._slots_of: dict[int, dict[str, Slot]] = collections.defaultdict(dict)
-        for slot in self.slots:
-            for module, attribute in slot.owners:
-                self._slots_of[id(module)][attribute] = slot
+        self.managed = shards.find_managed_weights([each.layers for each in named.values()])
+        self.managed_nodes: dict[ManagedWeight, int] = {}
+        self._current_tensors: dict[int, ManagedWeight] = {}
+        self._managed_by_module: dict[int, dict[str, ManagedWeight]] = collections.defaultdict(dict)
+        for managed in self.managed:
+            for module, attribute in managed.owners:
+                self._managed_by_module[id(module)][attribute] = managed
         devices: collections.Counter[torch.device] = collections.Counter()
         for name, (layers, _) in named.items():
             module = layers[-1]
@@ -93,22 +93,32 @@ class Inventory:
         if not self.is_registered(tensor):
             self._held.pop(id(tensor), None)
 
-    def slot_of(self, tensor: Tensor) -> Slot | None:
+    def managed_weight_of(self, tensor: Tensor) -> ManagedWeight | None:
         """Return the sharded weight that a module now uses this tensor for."""
         for is_stale in (True, False):
-            slot = self._stand_ins.get(id(tensor))
-            if slot is not None and any(each is tensor for each in slot.stand_ins()):
-                return slot
+            managed = self._current_tensors.get(id(tensor))
+            if managed is not None and any(each is tensor for each in managed.current_tensors()):
+                return managed
             if is_stale:
-                self._stand_ins = {id(t): each for each in self.slots for t in each.stand_ins()}
+                self._current_tensors = {
+                    id(t): each for each in self.managed for t in each.current_tensors()
+                }
         return None
 
-    def slots_under(self, module: nn.Module) -> list[Slot]:
-        modules = module.modules() if self.slots else ()
-        return [slot for each in modules for slot in self._slots_of.get(id(each), {}).values()]
+    def managed_under(self, module: nn.Module) -> list[ManagedWeight]:
+        modules = module.modules() if self.managed else ()
+        return [
+            managed
+            for each in modules
+            for managed in self._managed_by_module.get(id(each), {}).values()
+        ]
 
-    def packed_slots(self, module: nn.Module | None) -> list[Slot]:
-        return [each for each in self._slots_of.get(id(module), {}).values() if not each.is_sharded]
+    def packed_weights(self, module: nn.Module | None) -> list[ManagedWeight]:
+        return [
+            each
+            for each in self._managed_by_module.get(id(module), {}).values()
+            if not each.is_sharded
+        ]
 
     def name_held(self, tensor: Tensor, node: RecordedNode) -> None:
         """Have the node of a parameter, buffer or attribute named."""
@@ -137,7 +147,7 @@ class Inventory:
                 node = self._node_of(weight, recording)
                 node.kind, node.module, node.name = Kind.PARAMETER, name, attribute
                 node.parameter = owned[id(weight)] = f"{name}.{attribute}" if name else attribute
-                if isinstance(weight, Slot):
+                if isinstance(weight, ManagedWeight):
                     size, is_trainable = math.prod(weight.shape), weight.is_trainable
                     info.is_sharded |= weight.is_sharded
                 else:
@@ -164,7 +174,7 @@ class Inventory:
             pending = [(prefix, prefix, root)]
             while pending:
                 name, wrapped_name, outer = pending.pop()
-                layers = wrappers.layers_of(outer)
+                layers = wrappers.chain_of(outer)
                 if id(layers[-1]) in seen or (shards.is_packing(outer) and name):
                     continue
                 seen.add(id(layers[-1]))
@@ -180,18 +190,18 @@ class Inventory:
                 ]
         return named
 
-    def _weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor | Slot]]:
-        slots = self._slots_of.get(id(module), {})
+    def _weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor | ManagedWeight]]:
+        weights = self._managed_by_module.get(id(module), {})
         for attribute, parameter in private.parameters_of(module).items():
-            if parameter is not None and attribute not in slots and not shards.is_flat(parameter):
+            if parameter is not None and attribute not in weights and not shards.is_flat(parameter):
                 yield attribute, parameter
-        yield from slots.items()
+        yield from weights.items()
 
-    def _node_of(self, weight: Tensor | Slot, recording: Recording) -> RecordedNode:
-        if isinstance(weight, Slot):
-            if weight not in self.slot_nodes:
-                self.add_slot(weight, recording)
-            return recording.nodes[self.slot_nodes[weight]]
+    def _node_of(self, weight: Tensor | ManagedWeight, recording: Recording) -> RecordedNode:
+        if isinstance(weight, ManagedWeight):
+            if weight not in self.managed_nodes:
+                self.add_managed(weight, recording)
+            return recording.nodes[self.managed_nodes[weight]]
         if id(weight) in self._drawn:
             return self._drawn[id(weight)][1]
         node = RecordedNode("parameter", tracked=weight.requires_grad)
@@ -199,11 +209,11 @@ class Inventory:
         recording.nodes.append(node)
         return node
 
-    def add_slot(self, slot: Slot, recording: Recording) -> None:
-        node = RecordedNode("parameter", Kind.CONSTANT, "weight", tracked=slot.is_trainable)
-        node.shapes, node.dtypes = (slot.shape,), (short_name(slot.shard.dtype),)
-        node.device = short_name(slot.shard.device) if slot.is_sharded else "cpu"
-        self.slot_nodes[slot] = len(recording.nodes)
+    def add_managed(self, managed: ManagedWeight, recording: Recording) -> None:
+        node = RecordedNode("parameter", Kind.CONSTANT, "weight", tracked=managed.is_trainable)
+        node.shapes, node.dtypes = (managed.shape,), (short_name(managed.shard.dtype),)
+        node.device = short_name(managed.shard.device) if managed.is_sharded else "cpu"
+        self.managed_nodes[managed] = len(recording.nodes)
         recording.nodes.append(node)
 
 

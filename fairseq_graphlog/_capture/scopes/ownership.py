@@ -66,7 +66,7 @@ class _CallNamer:
         if key not in self._routes:
             self._routes[key] = _route(outer, names[id(outer)], module, name)
         call.module, call.route = name, self._routes[key]
-        if entry.is_whole:
+        if entry.runs_children_unseen:
             recording.modules_run.update(names[id(m)] for m in module.modules() if id(m) in names)
         if call.children and name not in recording.modules_run:
             recording.modules_run.update(lineage(name))
@@ -75,7 +75,7 @@ class _CallNamer:
 def _needs_every_gradient(wrapper: nn.Module) -> bool:
     return any(
         not (each.find_unused_parameters or getattr(each, "static_graph", False))
-        for each in wrappers.layers_of(wrapper)
+        for each in wrappers.chain_of(wrapper)
         if isinstance(each, nn.parallel.DistributedDataParallel)
     )
 

@@ -37,7 +37,7 @@ class ModuleCall:
     first_node: int = 0
     entered_by: nn.Module | None = None  # the outermost of its wrappers, or the module itself
     is_starting: bool = False  # it has not yet come to torch's _call_impl
-    is_whole: bool = False  # it did its children's work without calling them
+    runs_children_unseen: bool = False  # it did its children's work without calling them
     exits: list[int] = field(default_factory=list)  # tensors that left torch
     joined_exits: dict[int, int] = field(default_factory=dict)  # the latest, by site
 
@@ -46,7 +46,7 @@ class StackFrame:
     """A live frame, with what it inherits from the frames that called it."""
 
     __slots__ = (
-        "block", "call", "code", "depth", "frame", "helpers", "in_machinery", "in_optimizer",
+        "block", "call", "code", "depth", "frame", "helpers", "in_wrapper_code", "in_optimizer",
         "is_outside", "owner", "parent", "path", "route", "unwatched", "user",
     )  # fmt: skip
 
@@ -58,7 +58,9 @@ class StackFrame:
         self.depth: int = parent.depth + 1 if parent else 0
         self.path: int = hash((parent.site(), id(code))) if parent else 0
         # Like `path`, but only from the module's own call on, so other recordings have it too.
-        self.route: int = parent.position() if parent and parent.code.name != "_call_impl" else 0
+        self.route: int = (
+            parent.relative_site() if parent and parent.code.name != "_call_impl" else 0
+        )
         self.call: Call = parent.call if parent else top.call
         self.owner: ModuleCall = parent.owner if parent else top
         self.helpers: int = parent.helpers if parent else 0  # boxed since the module's call
@@ -67,28 +69,28 @@ class StackFrame:
         # An optimizer's closure is the user's step again.
         self.in_optimizer: bool = parent is not None and parent.in_optimizer and code.is_library
         # Sharding and its kin, down to the next module or to the user's code.
-        self.in_machinery: bool = code.is_machinery or (
-            parent is not None and parent.in_machinery and (code.is_library or code.is_decorator)
+        self.in_wrapper_code: bool = code.is_wrapper_code or (
+            parent is not None and parent.in_wrapper_code and (code.is_library or code.is_decorator)
         )
         # The nearest caller outside torch. Not `self`: a cycle would keep the frame alive.
-        self.user: StackFrame | None = parent.own_code() if parent else None
+        self.user: StackFrame | None = parent.user_frame() if parent else None
 
     def site(self) -> int:
-        return hash((self.path, self.code.spot(self.frame)[0]))
+        return hash((self.path, self.code.position(self.frame)[0]))
 
-    def position(self) -> int:
-        return hash((self.route, self.code.spot(self.frame)[0]))
+    def relative_site(self) -> int:
+        return hash((self.route, self.code.position(self.frame)[0]))
 
     def op_site(self, op: str, variant: int = 0) -> int:
-        return hash((self.position(), stable_hash(op), variant))
+        return hash((self.relative_site(), stable_hash(op), variant))
 
-    def own_code(self) -> StackFrame | None:
+    def user_frame(self) -> StackFrame | None:
         return self.user if self.code.is_library else self
 
     def source(self) -> tuple[str, str]:
         """Return the user's `file:line`, bare and with the file's path inside its package."""
-        place = self.own_code() or self
-        return place.code.spot(place.frame)[1:]
+        place = self.user_frame() or self
+        return place.code.position(place.frame)[1:]
 
     @property
     def is_watched(self) -> bool:
@@ -185,7 +187,7 @@ class CallStack:
                     self._enter_module(place, module, receiver)
                     place.owner.is_starting = True
                 return
-            place.in_machinery = code.is_machinery
+            place.in_wrapper_code = code.is_wrapper_code
             # One of a module's own methods may call it anew, as in `self(batch)`.
             is_new_call = code.name == "_call_impl" and not place.owner.is_starting
             if is_new_call or receiver is not place.owner.module:
@@ -218,11 +220,11 @@ class CallStack:
         self.module_calls.append(place.owner)
 
     def _enter_function(self, place: StackFrame, name: str) -> None:
-        if not place.in_machinery:
+        if not place.in_wrapper_code:
             self._open(place, Call(name, is_unit=True))
         if place.block is None:
             place.block = Block(name, *(place.parent or place).source(), self.grad_enabled)
-            place.block.differentiable = place.in_machinery and self.grad_enabled
+            place.block.differentiable = place.in_wrapper_code and self.grad_enabled
 
     def _open(self, place: StackFrame, call: Call) -> None:
         call.site = hash((place.route, place.code.id))

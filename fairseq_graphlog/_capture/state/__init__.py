@@ -30,7 +30,7 @@ class ModelState:
         self._layers = self._save_modules(modules)
         self._others = HeldObjects(others, self._seen)
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(shards.sharding_kept(self._layers))
+        self._undo.enter_context(shards.sharding_restored(self._layers))
         # Sharding swaps these weights and their storage itself, and must find them as it left them.
         self._slots = [slot for slot in shards.find_slots(self._layers) if slot.is_sharded]
         sharded = {id(each) for slot in self._slots for each in (slot.shard, *slot.stand_ins())}
@@ -55,7 +55,7 @@ class ModelState:
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Copy the values of the model's tensors that share memory with these."""
-        with private.unobserved():
+        with private.disable_torch_function():
             for tensor in tensors:
                 for saved in self._by_storage.get(layout_of(tensor)[0], ()):
                     saved.copy_values()
@@ -81,7 +81,7 @@ class ModelState:
         """Save these modules and any in their containers. Return each one's `layers_of`."""
         pending, known, layers = list(modules), set(map(id, modules)), []
         for module in pending:
-            layers.append(wrappers.layers_of(module))
+            layers.append(wrappers.chain_of(module))
             if len(layers[-1]) == 1:  # not a wrapper
                 saved = self._modules[id(module)] = SavedModule(module, self._seen)
                 for hidden in saved.held.modules:

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from ..ops import Started
+from ..ops import PendingOp
 from ..probes.probe import Context, Probe
 
 _torch: Any = torch  # these functions have no types in older releases
@@ -24,7 +24,7 @@ class _ClearsCache(Probe):
         super().__init__(context)
         self._undo: contextlib.ExitStack | None = undo
 
-    def before_op(self, started: Started) -> None:
+    def before_op(self, started: PendingOp) -> None:
         if self._undo is not None and _torch.is_autocast_cache_enabled():
             self._undo.callback(_torch.clear_autocast_cache)
             self._undo = None

@@ -167,13 +167,13 @@ def _is_table(container: Any) -> bool:
     return first is not None and type(first) in SCALARS
 
 
-@private.by_class
+@private.cached_by_class
 def _base_of(kind: type) -> Any:
     """Return the built-in container that a class is or extends, or None."""
     return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
 
 
-@private.by_class
+@private.cached_by_class
 def _is_shared(kind: type) -> bool:
     package = str(kind.__module__).partition(".")[0]
     return issubclass(kind, (*NEVER_OPENED, *_SHARED)) or package in _FRAMEWORKS

@@ -23,13 +23,13 @@ if hasattr(_C, "_TorchDispatchModeKey"):  # those then add nothing, but take lon
 
 
 @functools.lru_cache(maxsize=None)
-def gaps_can_be_watched() -> bool:
+def dispatch_mode_is_safe() -> bool:
     """Older torch cannot make a tensor of a given class while a dispatch mode is on."""
 
     class Subclass(torch.Tensor):
         """Any subclass will do."""
 
-    mode = GapMode(lambda func, args, kwargs, frame: func(*args, **kwargs))
+    mode = DispatchMode(lambda func, args, kwargs, frame: func(*args, **kwargs))
     try:
         mode.resume()
         torch.Tensor([0.0]).as_subclass(Subclass)
@@ -40,7 +40,7 @@ def gaps_can_be_watched() -> bool:
     return True
 
 
-class GapMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     """Hands each of the dispatcher's ops to a function."""
 
     def __init__(self, run: Callable[..., Any]) -> None:

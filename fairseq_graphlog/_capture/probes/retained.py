@@ -12,7 +12,7 @@ from ..compat import private
 from .probe import Context, Probe
 
 
-class KeptHistory(Probe):
+class RetainedGraphs(Probe):
     """Looks at the buffers, and at the plain attributes that the step found in place and read."""
 
     def __init__(self, context: Context) -> None:

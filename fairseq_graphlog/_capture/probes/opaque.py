@@ -11,7 +11,7 @@ from ..._data.recording import Block, RecordedNode, Recording, Role
 _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
 
 
-def settle_closed_parts(recording: Recording) -> None:
+def mark_unmeasured(recording: Recording) -> None:
     blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
     closed, seen, counted = set(), set(), set()
     untimed: set[str] = set()
