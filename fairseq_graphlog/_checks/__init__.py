@@ -1,4 +1,4 @@
-"""One kind of finding to a file. A check is a pure function of the recording."""
+"""The checks, one file for each kind of finding. A check reads a recording and never changes it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from . import (
 
 Check = Callable[[Recording], Iterable[Diagnosis]]
 
-# The order is that of the report, and changes nothing else.
+# Findings are reported in this order. No check depends on another.
 CHECKS: tuple[Check, ...] = (
     nan.check,
     no_gradient.check,
@@ -48,14 +48,9 @@ def diagnose(recording: Recording, notes: list[str] | None = None) -> list[Diagn
         try:
             diagnoses += list(check(recording))
         except Exception as fault:  # noqa: BLE001 - the graph and the other findings still hold
-            name = _name(check)
+            name = check.__module__.rpartition(".")[2].replace("_", " ")
             logger.warning("the check `%s` failed (%r), and is left out", name, fault)
             logger.debug("the fault's traceback", exc_info=True)
             if notes is not None:
                 notes.append(f"The check `{name}` failed, and is left out.")
     return diagnoses
-
-
-def _name(check: Check) -> str:
-    """Name a check after its file, which is named after its kind of finding."""
-    return str(getattr(check, "__module__", "")).rpartition(".")[2].replace("_", " ")

@@ -1,4 +1,4 @@
-"""Finds where the way from a parameter to the loss is cut."""
+"""Finds the *cut* for each parameter without a gradient: where its path to the loss breaks."""
 
 from __future__ import annotations
 
@@ -7,77 +7,78 @@ from typing import NamedTuple
 
 from .._data.graph import Kind, Status
 from .._data.recording import RecordedNode, Recording, Role
-from .._data.usage import no_grad_stops, parameter_usage, passes_gradient
+from .._data.usage import detaches, no_grad_entries, parameter_usage, passes_gradient
 from .._data.walk import upstream_of
-from .._data.work import Work
-
-_NOWHERE = -1  # autograd had a path, yet no gradient came down it
+from .._data.weight_uses import WeightUses
 
 
 class Cut(NamedTuple):
-    """The last op that a parameter's values reach with a gradient, or the first without."""
+    """The first op that passes no gradient back, or the last op of a path that leads nowhere."""
 
     node: int
     reaches_loss: bool  # the values go on to the loss, though no gradient comes back
 
 
-def starved_by_cut(recording: Recording) -> dict[Cut, list[int]]:
-    """Group the parameters that were used, and should have got a gradient but did not."""
+_UNBROKEN = Cut(-1, True)  # autograd had a path to the loss, yet no gradient came down it
+
+
+def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:
+    """Group the trainable parameters that were used but got no gradient by their cut."""
     usage = parameter_usage(recording) if recording.is_whole_step else {}
     nodes = recording.nodes
-    starved = [i for i, use in usage.items() if use is Status.OK and nodes[i].gradient is None]
+    missed = [i for i, status in usage.items() if nodes[i].gradient is None and status is Status.OK]
     by_cut = collections.defaultdict(list)
-    cuts = _cuts(recording) if starved else []
-    for index in starved:
-        if (cut := cuts[index]) is not None:
-            by_cut[cut].append(index)
+    cuts = _find_cuts(recording) if missed else {}
+    for index in missed:
+        if cuts.get(index, _UNBROKEN) != _UNBROKEN:
+            by_cut[cuts[index]].append(index)
     return dict(sorted(by_cut.items()))
 
 
-def is_closed(node: RecordedNode) -> bool:
-    """Tell whether this stands for code that is only assumed to read all its module's weights."""
+def is_hidden_code(node: RecordedNode) -> bool:
+    """Tell whether a node stands for code, such as compiled code, whose ops cannot be seen."""
     return node.role is Role.OPAQUE and node.block is None
 
 
-def was_for_skipped_layers(recording: Recording, cut: Cut) -> bool:
+def feeds_skipped_layers(recording: Recording, cut: Cut) -> bool:
     """Tell whether a result went to a module that skipped all its layers, as LayerDrop may."""
     return not cut.reaches_loss and any(cut.node in nodes for nodes in recording.handed.values())
 
 
-def _cuts(recording: Recording) -> list[Cut | None]:
-    nodes, work = recording.nodes, Work(recording)
-    stops = no_grad_stops(recording)
+def _find_cuts(recording: Recording) -> dict[int, Cut]:
+    """Give each node that could get a gradient the likeliest of the cuts that come after it."""
+    nodes, uses, entries = recording.nodes, WeightUses(recording), no_grad_entries(recording)
     losses = {index for index, _ in recording.losses}
-    useful = upstream_of(nodes, losses)
-    cuts: list[Cut | None] = [None] * len(nodes)
+    before_loss = upstream_of(nodes, losses)
+    cuts: dict[int, Cut] = {}
     for index in reversed(range(len(nodes))):
-        node = nodes[index]
-        if index in losses or not (passes_gradient(node) or node.kind is Kind.PARAMETER):
+        is_parameter = nodes[index].kind is Kind.PARAMETER
+        if index in losses or not (is_parameter or passes_gradient(nodes[index])):
             continue
         found = []
-        is_weight = node.kind is Kind.PARAMETER
-        readers = work.readers_of(index) if is_weight else recording.readers[index]
+        readers = uses.users_of(index) if is_parameter else recording.readers[index]
         for reader in readers:
             if not passes_gradient(nodes[reader]):
-                found += [Cut(stops.get(reader, reader), True)] * (reader in useful)
-            elif (cut := cuts[reader]) is not None:
-                found.append(cut)
-            elif reader in useful:
-                hides_cut = nodes[reader].block is not None or is_closed(nodes[reader])
-                found.append(Cut(reader if hides_cut else _NOWHERE, True))
-        if not found and is_weight:
-            found = [Cut(stops.get(each, each), False) for each in readers]
-        best = max(found, key=lambda cut: _blame(recording, cut), default=Cut(index, False))
-        cuts[index] = None if best.node == _NOWHERE else best
+                if reader in before_loss:
+                    found.append(Cut(entries.get(reader, reader), True))
+            elif cuts.get(reader, _UNBROKEN) != _UNBROKEN:
+                found.append(cuts[reader])
+            elif reader in before_loss:
+                may_hide_cut = nodes[reader].block is not None or is_hidden_code(nodes[reader])
+                found.append(Cut(reader, True) if may_hide_cut else _UNBROKEN)
+        if not found and is_parameter:
+            found = [Cut(entries.get(each, each), False) for each in readers]
+        cuts[index] = max(found, key=lambda cut: _rank(recording, cut), default=Cut(index, False))
     return cuts
 
 
-def _blame(recording: Recording, cut: Cut) -> tuple[bool, int, int]:
-    """Rank cuts: one on the way to the loss, then a deliberate one, then the latest."""
-    if cut.node == _NOWHERE:
-        return cut.reaches_loss, 1, cut.node
+def _rank(recording: Recording, cut: Cut) -> tuple[bool, int, int]:
+    """Prefer a cut on the way to the loss, then a deliberate one, then the latest."""
     node = recording.nodes[cut.node]
-    if passes_gradient(node):
-        return cut.reaches_loss, 0, cut.node
-    is_deliberate = node.role in (Role.DETACH, Role.EXIT) or not node.grad_enabled
-    return cut.reaches_loss, 3 if is_deliberate else 2, cut.node
+    if cut == _UNBROKEN:
+        certainty = 1
+    elif passes_gradient(node):
+        certainty = 0
+    else:
+        certainty = 3 if detaches(node) or not node.grad_enabled else 2
+    return cut.reaches_loss, certainty, cut.node

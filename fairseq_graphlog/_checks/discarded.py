@@ -1,62 +1,56 @@
-"""`discarded`: the model throws a result away, and goes on with what it was computed from."""
+"""`discarded`: the model throws an op's result away, and continues with the op's input."""
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Iterable
 
+from .._data.families import MOVES
 from .._data.findings import Diagnosis
 from .._data.observations import Dropped
 from .._data.recording import Recording
-from . import ops
-from .cuts import starved_by_cut
-from .wording import Remark, culprit, once_per_line
+from .cuts import parameters_by_cut
+from .dataflow import leading_to_outputs, sources_of
+from .wording import OpProblem, culprit, merge_op_problems
 
 
-def check(recording: Recording) -> Iterator[Diagnosis]:
-    is_whole = recording.failure is None and recording.cut_short_at is None
-    remarks = _remarks(recording) if is_whole and recording.observations.dropped else ()
-    return once_per_line(recording, "discarded", remarks)
-
-
-def _remarks(recording: Recording) -> Iterator[Remark]:
-    nodes, useful = recording.nodes, ops.useful(recording)
-    starving = {cut.node for cut in starved_by_cut(recording)}  # those are `no gradient`
-    # For each node, the nearest one among it and its sources that does lead somewhere.
-    goes_on: list[int | None] = []
+def check(recording: Recording) -> Iterable[Diagnosis]:
+    is_complete = recording.failure is None and recording.cut_short_at is None
+    if not (is_complete and recording.observations.dropped):
+        return []
+    nodes, used = recording.nodes, leading_to_outputs(recording)
+    cuts = {cut.node for cut in parameters_by_cut(recording)}  # `no gradient` reports those
+    nearest_used = {index: index for index in used}  # for other nodes, the closest one upstream
     for index, node in enumerate(nodes):
-        found = (
-            goes_on[i] for n, (i, _) in enumerate(node.inputs) if not (n and nodes[i].parameter)
-        )
-        goes_on.append(
-            index if index in useful else next((i for i in found if i is not None), None)
-        )
-    for dropped in recording.observations.dropped:
-        kept = goes_on[dropped.node]
-        # A call may be made for what its hooks or attributes catch on the way.
-        if kept is None or dropped.node in starving or not useful.isdisjoint(dropped.call):
-            continue
-        # Anything but a bare op is a slip only if its result could have taken its input's place.
-        is_bare = not (dropped.variable or dropped.was_returned)
-        # A function that returns a detached value, as a meter does, is called for what it notes.
-        if dropped.was_returned and nodes[kept].tracked and not nodes[dropped.node].tracked:
-            continue
-        if is_bare or _could_replace(recording, dropped.node, kept):
-            yield _remark(recording, dropped)
+        for position, source in enumerate(sources_of(node)):
+            if source in nearest_used and (position == 0 or not nodes[source].parameter):
+                nearest_used.setdefault(index, nearest_used[source])
+    problems = [
+        _describe(recording, dropped)
+        for dropped in recording.observations.dropped
+        if dropped.node in nearest_used and dropped.node not in cuts
+        if used.isdisjoint(dropped.call)  # or the call was for what its hooks catch on the way
+        if _is_mistake(recording, dropped, nearest_used[dropped.node])
+    ]
+    return merge_op_problems(recording, "discarded", problems)
 
 
-def _could_replace(recording: Recording, result: int, kept: int) -> bool:
-    new, old = recording.nodes[result], recording.nodes[kept]
+def _is_mistake(recording: Recording, dropped: Dropped, kept: int) -> bool:
+    """A bare op always is. Any other result must be fit to replace `kept`, which is read later."""
+    if not (dropped.variable or dropped.was_returned):
+        return True
+    new, old = recording.nodes[dropped.node], recording.nodes[kept]
+    if dropped.was_returned and old.tracked and not new.tracked:
+        return False  # a function that returns a detached value, as a meter does, has side effects
     is_alike = new.shapes[:1] == old.shapes[:1] and new.dtypes[:1] == old.dtypes[:1]
-    return is_alike and new.op not in ops.MOVES and recording.readers[kept][-1] > result
+    return is_alike and new.op not in MOVES and recording.readers[kept][-1] > dropped.node
 
 
-def _remark(recording: Recording, dropped: Dropped) -> Remark:
-    place = culprit(recording, dropped.node, in_backward=False)
+def _describe(recording: Recording, dropped: Dropped) -> OpProblem:
+    place = culprit(recording, dropped.node)
     place = place._replace(source=dropped.source, location=dropped.location)
+    fate, advice = "is thrown away", "Assign the result to a variable, and use it"
     if dropped.variable:
-        fate = f"goes into `{dropped.variable}`, which is never read,"
-        mend = f"Did you mean to use `{dropped.variable}`?"
-    else:
-        fate, mend = "is thrown away,", "Assign the result"
-    message = f"the result of {place.text} {fate} while its input goes on unchanged. {mend}"
-    return Remark(place, message, (dropped.node,))
+        fate = f"goes into `{dropped.variable}`, which is never read"
+        advice = f"Did you mean to use `{dropped.variable}`?"
+    message = f"the result of {place.text} {fate}, and its input is used unchanged. {advice}"
+    return OpProblem(place, message, (dropped.node,))

@@ -2,72 +2,68 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Iterable
 
 from .._data.findings import Diagnosis
 from .._data.graph import Kind
 from .._data.observations import Overwrite
 from .._data.recording import Recording
+from .dataflow import sources_of
 from .wording import Culprit, culprit, diagnosis, shortened
 
-_ROOM = 8, 400  # for a list of tensors: how many, and in how many characters
+_MAX_TENSORS, _MAX_WIDTH = 8, 400  # in a list of tensors
 
 
-def check(recording: Recording) -> Iterator[Diagnosis]:
-    failure = recording.failure
+def check(recording: Recording) -> Iterable[Diagnosis]:
+    failure, seen = recording.failure, recording.observations
     if failure is None:
-        return
-    node = recording.nodes[failure.node]
-    place = culprit(recording, failure.node, failure.in_backward)
-    seen = recording.observations
+        return []
+    node, causes = recording.nodes[failure.node], [failure.node]
+    place, error = culprit(recording, failure.node, failure.in_backward), failure.error.rstrip(".")
     if seen.blocking_setting:
         where = place.location if node.op == "raise" else place.text
         message = (
-            f"the step failed: {failure.error.rstrip('.')}. The device reports errors late, so the"
-            f" cause may be any op up to {where}. Run it with {seen.blocking_setting} to name it"
+            f"the step failed: {error}. The device reports errors late, so the cause may be any op"
+            f" up to {where}. Rerun with {seen.blocking_setting} to find that op"
         )
-        yield diagnosis(recording, "failed", Culprit(""), message, causes=[failure.node])
-        return
+        return [diagnosis(recording, "failed", Culprit(""), message, causes)]
     if node.op == "raise":
-        subject = f"{place.module or 'the step'} raised at {place.location}"
+        parts = [f"{place.module or 'the step'} raised at {place.location}: {error}"]
     else:
-        subject = f"{'the backward pass of ' if failure.in_backward else ''}{place.text} failed"
-    parts = [f"{subject}: {failure.error.rstrip('.')}"]
-    causes = [failure.node]
+        subject = f"the backward pass of {place.text}" if failure.in_backward else place.text
+        parts = [f"{subject} failed: {error}"]
     if seen.overwrite is not None:
-        parts.append(_overwritten(recording, seen.overwrite))
+        parts.append(_describe_overwrite(recording, seen.overwrite))
         if seen.overwrite.node is not None and seen.overwrite.node != failure.node:
             causes.append(seen.overwrite.node)
     if failure.operands:
-        parts.append(f"Its inputs: {shortened(failure.operands, *_ROOM)}")
-    devices = failure.operand_devices or {recording.nodes[i].device for i, _ in node.inputs}
-    if devices - {recording.home_device}:
-        parts += _strays(recording, {source for source, _ in node.inputs})
-    yield diagnosis(recording, "failed", place, ". ".join(parts), causes=causes)
+        parts.append(f"Its inputs: {shortened(failure.operands, _MAX_TENSORS, _MAX_WIDTH)}")
+    home, operands = recording.home_device, set(sources_of(node))
+    devices = failure.operand_devices or {recording.nodes[i].device for i in operands}
+    if home and devices - {home} and (strays := _on_other_devices(recording, operands)):
+        parts.append(f"The rest is on {home}, but {shortened(strays, _MAX_TENSORS, _MAX_WIDTH)}")
+    return [diagnosis(recording, "failed", place, ". ".join(parts), causes)]
 
 
-def _overwritten(recording: Recording, write: Overwrite) -> str:
+def _describe_overwrite(recording: Recording, write: Overwrite) -> str:
     if write.node is None:
         return (
-            f"The optimizer's step at {write.location} changed a weight that it needs."
-            " Run this backward pass before that step, or the forward pass after it"
+            f"The optimizer's step at {write.location} changed a weight that this backward pass"
+            " needs. Run the backward pass before that step, or the forward pass after it"
         )
-    writer = culprit(recording, write.node, in_backward=False)
     return (
-        f"{writer.text} wrote in place to a tensor that it needs."
-        " Use the form that makes a new tensor, or write to a `clone()`"
+        f"{culprit(recording, write.node).text} wrote in place to a tensor that this backward pass"
+        " needs. Use the out-of-place op, or write to a `clone()`"
     )
 
 
-def _strays(recording: Recording, operands: set[int]) -> list[str]:
-    """Name the parameters and buffers that are on another device than the rest."""
+def _on_other_devices(recording: Recording, operands: set[int]) -> list[str]:
+    """List the parameters and buffers that are not on the model's device, the operands first."""
     strays = [
         (index not in operands, node.parameter or f"{node.module}.{node.name}".lstrip("."), node)
         for index, node in enumerate(recording.nodes)
         if node.kind in (Kind.PARAMETER, Kind.CONSTANT) and node.module is not None
-        if recording.home_device and node.device != recording.home_device
+        if node.device != recording.home_device
     ]
     strays.sort(key=lambda stray: (stray[0], stray[2].parameter is None))
-    names = [f"{name} is on {node.device}" for _, name, node in strays]
-    listed = shortened(names, *_ROOM)
-    return [f"The rest is on {recording.home_device}, but {listed}"] if names else []
+    return [f"{name} is on {node.device}" for _, name, node in strays]

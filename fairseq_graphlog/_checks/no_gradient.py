@@ -3,67 +3,59 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator
+from typing import Iterable
 
-from .._data.findings import INFO, Diagnosis
+from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.recording import Recording, Role
 from .._data.usage import is_under_no_grad, passes_gradient
-from .cuts import Cut, is_closed, starved_by_cut, was_for_skipped_layers
-from .wording import Blame, by_line
+from .cuts import Cut, feeds_skipped_layers, is_hidden_code, parameters_by_cut
+from .wording import GradientProblem, merge_gradient_problems
 
-_UNCUT = "Remove the cut, or freeze these weights"
-_WAITING = "They have an optimizer of their own, which took no step here, so that may be meant"
+_REMOVE_CUT = "Remove the cut, or freeze these weights"
+_WAITING = "These weights have their own optimizer, which did not step, so this may be intended"
+_HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
 
 
-def check(recording: Recording) -> Iterator[Diagnosis]:
-    blamed = []
-    waiting = recording.observations.waiting
-    for cuts in _by_cause(recording):
+def check(recording: Recording) -> Iterable[Diagnosis]:
+    problems, seen = [], recording.observations
+    # The cuts of one no_grad block are one cause. Any other cut is a cause of its own.
+    causes: dict[Cut | int, dict[Cut, list[int]]] = collections.defaultdict(dict)
+    for cut, parameters in parameters_by_cut(recording).items():
+        if not feeds_skipped_layers(recording, cut):
+            is_no_grad = is_under_no_grad(recording.nodes[cut.node])
+            causes[seen.no_grad_blocks.get(cut.node, cut) if is_no_grad else cut][cut] = parameters
+    for cuts in causes.values():
         first, *others = sorted(cuts, key=lambda cut: (not cut.reaches_loss, cut.node))
-        starved = [index for parameters in cuts.values() for index in parameters]
-        blame = _blame(recording, first, starved)._replace(further_causes=[e.node for e in others])
-        if due := [index for index in starved if index not in waiting]:
-            blamed.append(blame._replace(victims=due))
-        if spared := [index for index in starved if index in waiting]:
-            blamed.append(blame._replace(victims=spared, mend=_WAITING, level=INFO))
-    return by_line(recording, "no gradient", "no gradient reaches {}", blamed)
+        reason, advice = _explain(recording, first)
+        level, further = INFO if advice is _HIDDEN else WARNING, [cut.node for cut in others]
+        victims = [index for parameters in cuts.values() for index in parameters]
+        if due := [index for index in victims if index not in seen.waiting]:
+            problems.append(GradientProblem(first.node, due, reason, advice, level, further))
+        if waiting := [index for index in victims if index in seen.waiting]:
+            problems.append(GradientProblem(first.node, waiting, reason, _WAITING, INFO, further))
+    return merge_gradient_problems(recording, "no gradient", "no gradient reaches {}", problems)
 
 
-def _by_cause(recording: Recording) -> list[dict[Cut, list[int]]]:
-    """Put the cuts of one no_grad block together. Any other cut stands alone."""
-    blocks = recording.observations.no_grad_blocks
-    causes: dict[object, dict[Cut, list[int]]] = collections.defaultdict(dict)
-    for cut, parameters in starved_by_cut(recording).items():
-        if not was_for_skipped_layers(recording, cut):
-            is_off = is_under_no_grad(recording.nodes[cut.node])
-            causes[blocks.get(cut.node, cut) if is_off else cut][cut] = parameters
-    return list(causes.values())
-
-
-def _blame(recording: Recording, cut: Cut, parameters: list[int]) -> Blame:
+def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
+    """Return why no gradient passes a cut, and what to do."""
     node = recording.nodes[cut.node]
-    if cut.reaches_loss and is_closed(node) and passes_gradient(node):
-        mend = "That code is closed to a recorded step; `trace` shows the inside"
-        return Blame(cut.node, parameters, "it is unused, or cut off inside", mend, INFO)
-    return Blame(cut.node, parameters, *_reason_and_mend(recording, cut))
-
-
-def _reason_and_mend(recording: Recording, cut: Cut) -> tuple[str, str]:
-    node = recording.nodes[cut.node]
-    readers = (recording.nodes[each] for each in recording.readers[cut.node])
-    leaves_torch = any(reader.role is Role.EXIT for reader in readers)
+    leaves_torch = any(recording.nodes[i].role is Role.EXIT for i in recording.readers[cut.node])
     if not cut.reaches_loss:
         user = "only Python code" if leaves_torch else "nothing"
-        return f"{user} uses the result of", "Let it count in the loss, or freeze these weights"
+        return f"{user} uses the result of", "Use it in the loss, or freeze these weights"
+    if is_hidden_code(node) and passes_gradient(node):
+        return "the weights are unused, or cut off from the loss, inside", _HIDDEN
     if node.role is Role.EXIT or (node.role is Role.DETACH and leaves_torch):
-        return "a tensor is rebuilt from the Python or numpy values taken at", "Stay in torch"
+        advice = "Compute it with torch ops, which autograd can follow"
+        return "a tensor is rebuilt from the Python or numpy values taken at", advice
     if node.role is Role.DETACH:
-        return "the path to the loss is cut by", _UNCUT
+        return "the path to the loss is cut by", _REMOVE_CUT
     if is_under_no_grad(node):
-        return "the path to the loss is cut by no_grad, starting with", _UNCUT
+        return "the path to the loss is cut by no_grad, starting with", _REMOVE_CUT
     if node.block is not None and not node.block.differentiable:
-        mend = "Hand it one that does, or checkpoint with `use_reentrant=False`"
-        return "no input requires a gradient, so autograd skips", mend
+        advice = "Pass it an input that does, or checkpoint with `use_reentrant=False`"
+        return "no input requires a gradient, so autograd skips", advice
     if passes_gradient(node):
-        return "the path to the loss is cut inside", _UNCUT
-    return "there is no derivative of", "Use a soft form of it, or a straight-through estimate"
+        return "the path to the loss is cut inside", _REMOVE_CUT
+    advice = "Use a differentiable approximation, or a straight-through estimator"
+    return "there is no derivative of", advice

@@ -3,37 +3,36 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator, Sequence
+from typing import Iterable, Sequence
 
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.observations import Unheld
 from .._data.recording import Recording
 from .wording import culprit, diagnosis, name_owners, shortened
 
-# What is said of each sort of weight, after its name.
+# The advice for each way in which a weight can miss its optimizer.
 _REGISTERED = (
     "Build the optimizer after the last change to the model, from all its parameters, "
-    "or freeze what is not to train"
+    "or freeze those that should not train"
 )
-_HIDDEN = (
-    "`parameters()` cannot find what is kept in a plain attribute, list or dict: "
+_UNREGISTERED = (
+    "`parameters()` cannot find weights that are kept in a plain attribute, list or dict: "
     "use nn.Parameter, nn.ModuleList or nn.ModuleDict"
 )
 _DERIVED = (
     "A cast or any other op turns a parameter into a plain tensor: "
     "apply it inside nn.Parameter(...)"
 )
-_NAMELESS = "A layer that is made in `forward` is new in each step: make it in `__init__`"
-_OUTSIDE = "Add them to the optimizer, or freeze them if they are not to train"
+_TEMPORARY = "A layer created in `forward` gets new weights in each step: create it in `__init__`"
+_OUTSIDE_MODEL = "Add them to the optimizer, or freeze them if they should not train"
 
 
-def check(recording: Recording) -> Iterator[Diagnosis]:
-    groups = collections.defaultdict(list)
+def check(recording: Recording) -> Iterable[Diagnosis]:
+    by_advice = collections.defaultdict(list)
     for weight in recording.observations.unheld:
         if _gets_gradient(recording, weight.node):
-            groups[_mend(recording, weight)].append(weight)
-    for mend, weights in groups.items():
-        yield _describe(recording, weights, mend)
+            by_advice[_advice(recording, weight)].append(weight)
+    return [_describe(recording, weights, advice) for advice, weights in by_advice.items()]
 
 
 def _gets_gradient(recording: Recording, index: int) -> bool:
@@ -43,35 +42,26 @@ def _gets_gradient(recording: Recording, index: int) -> bool:
     return any(nodes[each].tracked and nodes[each].gradient is not None for each in readers)
 
 
-def _mend(recording: Recording, weight: Unheld) -> str:
+def _advice(recording: Recording, weight: Unheld) -> str:
     if recording.nodes[weight.node].parameter:
         return _REGISTERED
     if weight.name:
-        return _DERIVED if weight.is_derived else _HIDDEN
-    readers = recording.readers[weight.node]
-    return _NAMELESS if any(recording.nodes[i].module is not None for i in readers) else _OUTSIDE
+        return _DERIVED if weight.is_derived else _UNREGISTERED
+    in_model = any(recording.nodes[i].module is not None for i in recording.readers[weight.node])
+    return _TEMPORARY if in_model else _OUTSIDE_MODEL
 
 
-def _describe(recording: Recording, weights: Sequence[Unheld], mend: str) -> Diagnosis:
-    indices = [weight.node for weight in weights]
-    readers = list(dict.fromkeys(recording.readers[index][0] for index in indices))
-    place = culprit(recording, readers[0], in_backward=False)
+def _describe(recording: Recording, weights: Sequence[Unheld], advice: str) -> Diagnosis:
+    victims = [weight.node for weight in weights]
+    readers = list(dict.fromkeys(recording.readers[index][0] for index in victims))
+    place = culprit(recording, readers[0])
     names = [weight.name for weight in weights if weight.name]
-    listed = name_owners(recording, indices) if mend is _REGISTERED else names
-    subject = shortened([name or "the model" for name in listed])
-    if subject:
-        what = f"no optimizer holds {subject}, though a gradient comes back from {place.text}"
+    if owners := name_owners(recording, victims) if advice is _REGISTERED else names:
+        subject = shortened([name or "the model" for name in owners])
+        message = f"no optimizer holds {subject}, though a gradient comes back from {place.text}"
     else:
-        what = f"no optimizer holds the weights of {place.text}, though they get a gradient"
-    # What the loss alone uses, such as a network that judges the output, is often left unfrozen.
-    is_unsure = mend is _OUTSIDE or recording.observations.may_miss_optimizers
-    return diagnosis(
-        recording,
-        "not optimized",
-        place,
-        f"{what}. {mend}",
-        causes=readers,
-        victims=indices,
-        affected=names,
-        level=INFO if is_unsure else WARNING,
-    )
+        message = f"no optimizer holds the weights of {place.text}, though they get a gradient"
+    # Weights that only the loss uses, as in a perceptual loss, are often left unfrozen.
+    is_unsure = advice is _OUTSIDE_MODEL or recording.observations.may_miss_optimizers
+    message, level = f"{message}. {advice}", INFO if is_unsure else WARNING
+    return diagnosis(recording, "not optimized", place, message, readers, victims, level, names)

@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Iterable
 
 from .._data.findings import INFO, WARNING, Diagnosis
-from .._data.graph import Kind, Status
+from .._data.graph import Status
 from .._data.recording import Recording
 from .._data.usage import modules_that_ran, parameter_usage
-from .cuts import starved_by_cut, was_for_skipped_layers
-from .wording import Culprit, diagnosis, name_owners, shortened
-
-_MAX_LAYERS = 3
+from .cuts import feeds_skipped_layers, parameters_by_cut
+from .wording import MAX_LISTED, Culprit, diagnosis, name_owners, shortened
 
 
-def check(recording: Recording) -> Iterator[Diagnosis]:
+def check(recording: Recording) -> Iterable[Diagnosis]:
     if not recording.is_whole_step:
-        return
+        return []
     nodes, usage = recording.nodes, parameter_usage(recording)
-    unused = [
-        index
-        for index, use in usage.items()
-        if use is Status.NOT_RUN and nodes[index].tracked and nodes[index].gradient is None
-    ]
-    for cut, parameters in starved_by_cut(recording).items():
-        if was_for_skipped_layers(recording, cut):
+    trainable = [index for index in usage if nodes[index].tracked]
+    unused = [i for i in trainable if nodes[i].gradient is None and usage[i] is Status.NOT_RUN]
+    ran = modules_that_ran(recording, usage) if unused else set()
+    in_running_layers = [index for index in unused if nodes[index].module in ran]
+    for cut, parameters in parameters_by_cut(recording).items():
+        if feeds_skipped_layers(recording, cut):
             unused += parameters
     if not unused:
-        return
+        return []
     unused.sort()
-    ran = modules_that_ran(recording, usage)
-    spare = [i for i in unused if nodes[i].module in ran and usage[i] is Status.NOT_RUN]
-    idle = sorted({*unused} - {*spare})
-    total = sum(node.kind is Kind.PARAMETER and node.tracked for node in nodes)
-    verb = "were" if unused[1:] else "was"
-    message = f"{len(unused):,} of the {total:,} trainable parameters {verb} not used in this step"
-    owners = name_owners(recording, idle, usage) if idle else []
-    if idle:
-        first = [_with_weights(recording, each, idle) for each in owners[:_MAX_LAYERS]]
-        message += f": {shortened(first + owners[_MAX_LAYERS:], _MAX_LAYERS)}"
-    if spare:
-        whose = "their layers" if spare[1:] else "its layer"
-        message += f"; and, though {whose} did run, " if idle else f", though {whose} did run: "
-        message += shortened([nodes[index].parameter or "" for index in spare], 2)
+    in_idle_layers = sorted(set(unused).difference(in_running_layers))
+    message = f"{len(unused):,} of the {len(trainable):,} trainable parameters"
+    message += f" {'were' if len(unused) > 1 else 'was'} not used in this step"
+    owners = name_owners(recording, in_idle_layers, usage) if in_idle_layers else []
+    if owners:
+        first = [_with_weights(recording, each, in_idle_layers) for each in owners[:MAX_LISTED]]
+        message += f": {shortened(first + owners[MAX_LISTED:])}"
+    if in_running_layers:
+        whose = "their layers" if len(in_running_layers) > 1 else "its layer"
+        message += f"; and, though {whose} did run, " if owners else f", though {whose} did run: "
+        message += shortened([nodes[index].parameter or "" for index in in_running_layers], 2)
     if recording.unused_breaks_ddp:
         message += (
             '. Under DistributedDataParallel they cause "Expected to have finished reduction":'
@@ -52,11 +46,10 @@ def check(recording: Recording) -> Iterator[Diagnosis]:
     is_module = bool(owners) and owners[0] in recording.modules
     place = Culprit(owners[0] if is_module else nodes[unused[0]].module or "")
     level = WARNING if recording.unused_breaks_ddp else INFO  # LayerDrop looks the same
-    yield diagnosis(recording, "not run", place, message, victims=unused, level=level)
+    return [diagnosis(recording, "not run", place, message, victims=unused, level=level)]
 
 
 def _with_weights(recording: Recording, owner: str, unused: list[int]) -> str:
     """Name a layer with its own weights, as in `head (weight, bias)`."""
-    nodes = (recording.nodes[index] for index in unused)
-    names = [node.name for node in nodes if node.module == owner]
+    names = [recording.nodes[i].name for i in unused if recording.nodes[i].module == owner]
     return f"{owner or 'the model'} ({shortened(names)})" if names else owner or "the model"

@@ -1,224 +1,243 @@
-"""`scale`: values explode, or gradients vanish, beyond what any healthy model shows."""
+"""`scale`: activations explode, or gradients vanish, beyond what any healthy model shows.
+
+A tensor's *size* is its RMS here. A *layer* is an op that applies weights to the data.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Iterator, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
+from .._data.families import SCALINGS, SHIFT_INVARIANT, SUMS, names
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Kind
 from .._data.metrics import GRADIENT_RMS, OUTPUT_RMS, WEIGHT_RMS
 from .._data.recording import RecordedNode, Recording
-from .._data.usage import passes_gradient
-from . import ops
+from .._data.usage import nodes_of_kind, passes_gradient
+from .dataflow import computed_from_inputs, is_weight, leading_to_outputs, sources_of, value_origins
 from .wording import culprit, diagnosis, name_owners, shortened
 
-# Pretrained T5 reaches an RMS of some hundreds, with weights below 30.
-_LOUD, _LARGE, _HUGE = 1e3, 1e4, 1e5
-# A weight's gradient, as a share of those of the layers after it.
-_FAINT, _VANISHED = 1e-6, 1e-7
+# Sizes of activations. Pretrained T5 reaches some hundreds, with weights below 30.
+_LARGE, _EXPLODED_INFO, _EXPLODED_WARNING = 1e3, 1e4, 1e5
+# The size of a layer's gradient, as a share of a later layer's.
+_VANISHED_INFO, _VANISHED_WARNING = 1e-6, 1e-7
 _SMALL_WEIGHT = 1e-3  # as a layer scale starts out
-_JUMP, _DRIFT = 100, 10  # factors: of one op that is to blame, and of the first sign of many
+# Factors between two sizes: the first sign of growth, one op's sudden jump, and a cancellation.
+_GROWTH, _JUMP, _CANCELLATION = 10, 100, 1e4
 
-# Any other op that gives huge values from small ones is taken to apply a mask.
-_AMPLIFIERS = ops.SCALINGS | ops.names(
+# Any other op that turns small values into large ones is taken to apply a mask.
+_AMPLIFIERS = SCALINGS | names(
     "matmul mm bmm einsum linear conv1d conv2d conv3d pow square exp expm1 cosh sinh reciprocal "
     "sqrt prod cumprod sum cumsum"
 )
-_NORMALISERS = ops.IGNORE_SHIFTS | ops.names("normalize rms_norm cosine_similarity")
+_NORMALISERS = SHIFT_INVARIANT | names("normalize rms_norm cosine_similarity")
+
+
+class _Activation(NamedTuple):
+    """A result that depends on weights."""
+
+    size: float  # if it holds a mask such as -1e9, the size from before the mask
+    largest_operand: int | None
+    weights: list[int]  # those that its own op applies
 
 
 def check(recording: Recording) -> Iterator[Diagnosis]:
-    if OUTPUT_RMS.name in recording.metrics:
-        yield from _explosion(recording)
-    if recording.is_whole_step:
-        yield from _vanishing(recording)
+    rms = OUTPUT_RMS.name
+    sizes = (node.metrics[rms] for node in recording.nodes if rms in node.metrics)
+    if rms in recording.metrics and any(_LARGE <= size < math.inf for size in sizes):
+        yield from _exploding_values(recording)
+    if recording.is_whole_step and _has_small_gradient(recording):
+        yield from _vanishing_gradients(recording)
 
 
-class _Growth:
-    """The size of each result that the weights have had a part in, and where it came from."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.sizes: dict[int, float] = {}
-        self.parents: dict[int, int] = {}  # the largest operand
-        self.weights: dict[int, list[int]] = {}
-        self.masked: set[int] = set()  # they count with the size that they had before the mask
-        nodes, roots = recording.nodes, ops.unmoved(recording.nodes)
-        for index in sorted(ops.useful(recording)):
-            if not ops.is_weight(nodes[roots[index]]):
-                sources = (roots[source] for source, _ in nodes[index].inputs)
-                self._add(index, nodes[index], [i for i in sources if ops.is_weight(nodes[i])])
-
-    def _add(self, index: int, node: RecordedNode, weights: list[int]) -> None:
-        sources = [source for source, _ in node.inputs if source in self.sizes]
-        parent = max(sources, key=self.sizes.__getitem__, default=None)
-        before = 0.0 if parent is None else self.sizes[parent]
+def _activations(recording: Recording) -> dict[int, _Activation]:
+    """Return the results that depend on weights and lead to the loss, in the order they ran."""
+    nodes, origins = recording.nodes, value_origins(recording.nodes)
+    found: dict[int, _Activation] = {}
+    masked: set[int] = set()
+    for index in sorted(leading_to_outputs(recording)):
+        node = nodes[index]
+        weights = [origins[i] for i in sources_of(node) if is_weight(nodes[origins[i]])]
+        operands = [source for source in sources_of(node) if source in found]
+        if is_weight(nodes[origins[index]]) or not (weights or operands):
+            continue
+        largest = max(operands, key=lambda each: found[each].size, default=None)
+        before = 0.0 if largest is None else found[largest].size
         size = node.metrics.get(OUTPUT_RMS.name, before)  # views and small tensors have none
-        if not (weights or sources):
-            return
-        can_amplify = node.op in _AMPLIFIERS or (bool(weights) and node.op not in ops.SUMS)
-        is_sudden = size > _DRIFT * before and not can_amplify
-        is_quiet = size <= _LOUD and OUTPUT_RMS.name in node.metrics
-        holds_mask = node.is_dominated or not (is_quiet or self.masked.isdisjoint(sources))
-        if holds_mask or not size < math.inf or (is_sudden and size > _LOUD):
-            self.masked.add(index)
-        self.sizes[index] = before if index in self.masked else size
-        self.weights[index] = weights
-        if parent is not None:
-            self.parents[index] = parent
+        can_amplify = node.op in _AMPLIFIERS or (bool(weights) and node.op not in SUMS)
+        adds_mask = not can_amplify and size > max(_LARGE, _GROWTH * before)
+        is_small_again = size <= _LARGE and OUTPUT_RMS.name in node.metrics
+        keeps_mask = not is_small_again and not masked.isdisjoint(operands)
+        if adds_mask or keeps_mask or node.is_dominated or not math.isfinite(size):
+            masked.add(index)
+        found[index] = _Activation(before if index in masked else size, largest, weights)
+    return found
 
 
-def _explosion(recording: Recording) -> Iterator[Diagnosis]:
-    nodes = recording.nodes
-    if not any(_LOUD <= node.metrics.get(OUTPUT_RMS.name, 0) < math.inf for node in nodes):
-        return
-    growth = _Growth(recording)
-    sizes, peaks = growth.sizes, []
-    # Squares and scores may be large for a moment. What a layer reads or gives may not.
-    for index, weights in growth.weights.items():
-        parent = growth.parents.get(index, index)
+def _exploding_values(recording: Recording) -> Iterator[Diagnosis]:
+    """Judge only what layers read and return. Squares and scores may be large in between."""
+    nodes, activations = recording.nodes, _activations(recording)
+    peaks = []  # whether it deserves a warning, the size, and the node
+    for index, (size, largest, weights) in activations.items():
+        operand = index if largest is None else largest
+        leaves_model = nodes[index].module is None and nodes[operand].module is not None
         if weights:
-            has_huge_weights = sizes[index] >= _LOUD and _has_huge_matrix(weights, nodes)
-            peak = max(parent, index, key=sizes.__getitem__)
-            peaks.append((has_huge_weights or sizes[peak] >= _HUGE, sizes[peak], -peak))
-        elif nodes[index].module is None and nodes[parent].module is not None:
-            # The model's own result may be in any unit, or a loss that is a sum.
-            is_measured = OUTPUT_RMS.name in nodes[parent].metrics
-            peaks.append((False, sizes[parent] * is_measured, -parent))
-    is_huge, size, peak = max(peaks, default=(False, 0, 0))
-    if is_huge or size >= _LARGE:
-        chain = [-peak]
-        while chain[-1] in growth.parents:
-            chain.append(growth.parents[chain[-1]])
-        chain = [index for index in reversed(chain) if sizes[index]]
-        yield _exploded(recording, growth, chain, WARNING if is_huge else INFO)
+            is_large = size >= _LARGE and any(_is_large_matrix(nodes[each]) for each in weights)
+            peak = operand if activations[operand].size >= size else index
+            size = activations[peak].size
+            peaks.append((is_large or size >= _EXPLODED_WARNING, size, peak))
+        elif leaves_model and OUTPUT_RMS.name in nodes[operand].metrics:
+            # The model's own result may be in any unit, or be a summed loss, so it is only info.
+            peaks.append((False, activations[operand].size, operand))
+    is_warning, size, peak = max(peaks, key=lambda p: (p[0], p[1], -p[2]), default=(False, 0, 0))
+    if is_warning or size >= _EXPLODED_INFO:
+        yield _describe_explosion(recording, activations, peak, WARNING if is_warning else INFO)
+
+
+def _describe_explosion(
+    recording: Recording, activations: dict[int, _Activation], peak: int, level: str
+) -> Diagnosis:
+    """Follow the largest operands back from the peak, and blame the op where the growth starts."""
+    nodes, path = recording.nodes, [peak]
+    while (largest := activations[path[-1]].largest_operand) is not None:
+        path.append(largest)
+    path = [index for index in reversed(path) if activations[index].size]
+    sizes = [1.0, *(activations[index].size for index in path)]  # the inputs are not measured
+    at = _start_of_growth(sizes)
+    cause = path[at - 1]
+    place = culprit(recording, cause)
+    message = f"values explode to an RMS of {sizes[-1]:.2g}, starting with {place.text}, which "
+    message += f"takes them from {sizes[at - 1]:.2g} to" if at > 1 else "outputs an RMS of"
+    message += f" {sizes[at]:.2g}"
+    weight_sizes = (nodes[i].metrics.get(WEIGHT_RMS.name, 0) for i in activations[cause].weights)
+    if weight_size := max(weight_sizes, default=0):
+        message += f" with weights of RMS {weight_size:.2g}"
+    message += ". Check the initialisation, and "
+    message += "add a normalisation layer there" if at > 1 else "normalise the input"
+    return diagnosis(recording, "scale", place, message, [cause], level=level)
 
 
 def _is_matrix(node: RecordedNode) -> bool:
     return sum(size > 1 for size in node.shapes[0] or ()) > 1
 
 
-def _has_huge_matrix(weights: Sequence[int], nodes: Sequence[RecordedNode]) -> bool:
-    sizes = (nodes[i].metrics.get(WEIGHT_RMS.name, 0) for i in weights if _is_matrix(nodes[i]))
-    return any(size >= _LOUD for size in sizes)
+def _is_large_matrix(node: RecordedNode) -> bool:
+    return _is_matrix(node) and node.metrics.get(WEIGHT_RMS.name, 0) >= _LARGE
 
 
-def _start(sizes: Sequence[float]) -> int:
+def _start_of_growth(sizes: Sequence[float]) -> int:
     """Return the position at which a series begins to grow: at its largest jump, if it has one."""
-    steps = [after / before for before, after in zip(sizes, sizes[1:])]
-    if max(steps) >= _JUMP and max(steps) ** 2 >= sizes[-1] / sizes[0]:
-        return steps.index(max(steps)) + 1
-    return next((at for at, size in enumerate(sizes) if size > _DRIFT * sizes[0]), len(steps))
+    factors = [after / before for before, after in zip(sizes, sizes[1:])]
+    if max(factors) >= _JUMP and max(factors) ** 2 >= sizes[-1] / sizes[0]:
+        return factors.index(max(factors)) + 1
+    return next((at for at, size in enumerate(sizes) if size > _GROWTH * sizes[0]), len(factors))
 
 
-def _exploded(recording: Recording, growth: _Growth, chain: list[int], level: str) -> Diagnosis:
-    nodes = recording.nodes
-    sizes = [1.0, *(growth.sizes[index] for index in chain)]  # the inputs are not measured
-    at = _start(sizes)
-    index = chain[at - 1]
-    place = culprit(recording, index, in_backward=False)
-    message = f"values explode to an RMS of {sizes[-1]:.2g}, starting with {place.text}, which "
-    message += f"takes them from {sizes[at - 1]:.2g} to" if at > 1 else "gives"
-    message += f" {sizes[at]:.2g}"
-    weights = growth.weights[index]
-    if weight_rms := max((nodes[i].metrics.get(WEIGHT_RMS.name, 0) for i in weights), default=0):
-        message += f" with weights of RMS {weight_rms:.2g}"
-    message += f". Check the initialisation, and normalise {'there' if at > 1 else 'the input'}"
-    return diagnosis(recording, "scale", place, message, causes=[index], level=level)
+def _has_small_gradient(recording: Recording) -> bool:
+    """Tell whether any matrix's gradient is small enough to be worth walking the graph."""
+    parameters = (recording.nodes[i] for i in nodes_of_kind(recording, Kind.PARAMETER))
+    trained = [node for node in parameters if node.gradient is not None]
+    sizes = [node.metrics.get(GRADIENT_RMS.name, 0.0) for node in trained]
+    largest = max([0.0, *sizes, *[op.rms for op in recording.backward_ops]])
+    limit = _VANISHED_INFO * min(largest, 1.0)
+    return any(_is_matrix(node) for node, rms in zip(trained, sizes) if not limit < rms < math.inf)
 
 
-def _layers(nodes: Sequence[RecordedNode]) -> dict[int, list[int]]:
-    """Map each op at which trained weights meet the data to those weights."""
-    layers: dict[int, list[int]] = {}
-    data: set[int] = set()
-    weights: dict[int, int] = {}  # for what is made of weights alone, the first of them
-    for index, node in enumerate(nodes):
-        found = [weights[source] for source, _ in node.inputs if source in weights]
+def _layers(recording: Recording) -> dict[int, list[int]]:
+    """Map each layer to those of its weights that got a gradient."""
+    data, layers = computed_from_inputs(recording), {}
+    weight_behind: dict[int, int] = {}  # for what is computed from weights alone, the first of them
+    for index, node in enumerate(recording.nodes):
+        weights = [weight_behind[source] for source, _ in node.inputs if source in weight_behind]
         if node.kind is Kind.PARAMETER and node.gradient is not None:
-            weights[index] = index
-        elif node.kind is Kind.INPUT or any(source in data for source, _ in node.inputs):
-            data.add(index)
-            if found and passes_gradient(node):
-                layers[index] = found
-        elif found and passes_gradient(node):
-            weights[index] = found[0]
+            weight_behind[index] = index
+        elif weights and passes_gradient(node):
+            if index in data:
+                layers[index] = weights
+            else:
+                weight_behind[index] = weights[0]
     return layers
 
 
-def _vanishing(recording: Recording) -> Iterator[Diagnosis]:
-    """Blame only the trunk: a faint branch, with healthy gradients before it, is common."""
-    nodes, layers = recording.nodes, _layers(recording.nodes)
-    given = [(op.node, op.rms) for op in recording.backward_ops]
+def _gradient_sizes(recording: Recording, layers: dict[int, list[int]]) -> list[float]:
+    """Return, for each op, the size of the largest gradient that its backward pass produced."""
+    nodes, measured = recording.nodes, [(op.node, op.rms) for op in recording.backward_ops]
     for index, weights in layers.items():
-        given += [(index, nodes[each].metrics.get(GRADIENT_RMS.name, 0.0)) for each in weights]
-    flow = [0.0] * len(nodes)  # the largest gradient that each op gave
-    for index, rms in given:
-        if flow[index] < rms < math.inf:
-            flow[index] = rms
-    if min((flow[i] for i in layers if flow[i]), default=1) > _FAINT * max(flow, default=0):
-        return
-    # The largest flow of a layer at or before each node, and at or after it.
-    before = [flow[i] if i in layers else 0.0 for i in range(len(nodes))]
+        measured += [(index, nodes[each].metrics.get(GRADIENT_RMS.name, 0.0)) for each in weights]
+    sizes = [0.0] * len(nodes)
+    for index, size in measured:
+        if sizes[index] < size < math.inf:
+            sizes[index] = size
+    return sizes
+
+
+def _vanishing_gradients(recording: Recording) -> Iterator[Diagnosis]:
+    """Find layers whose gradient, like that of all layers before them, is far below a later one's.
+
+    A side branch with a small gradient is common, so one with healthy layers before it is fine.
+    """
+    nodes, layers = recording.nodes, _layers(recording)
+    sizes = _gradient_sizes(recording, layers)
+    # The largest gradient of a layer at or before each node, and at or after it.
+    before = [sizes[i] if i in layers else 0.0 for i in range(len(nodes))]
     after = before.copy()
-    for index, node in enumerate(nodes):
-        if passes_gradient(node):
-            before[index] = max([before[index], *(before[i] for i, _ in node.inputs)])
-    for index in reversed(range(len(nodes))):
-        for source, _ in nodes[index].inputs if passes_gradient(nodes[index]) else ():
-            after[source] = max(after[source], after[index])
+    passing = (index for index, node in enumerate(nodes) if passes_gradient(node))
+    edges = [(source, reader) for reader in passing for source, _ in nodes[reader].inputs]
+    for source, reader in edges:
+        before[reader] = max(before[reader], before[source])
+    for source, reader in reversed(edges):
+        after[source] = max(after[source], after[reader])
     shares = {
         index: before[index] / after[index]
         for index, weights in layers.items()
-        if flow[index] and before[index] <= _FAINT * min(after[index], 1.0)
+        if sizes[index] and before[index] <= _VANISHED_INFO * min(after[index], 1.0)
         if any(_is_matrix(nodes[each]) for each in weights)  # a bias may cancel by construction
     }
-    if shares:
-        chain = [min(shares, key=shares.__getitem__)]
-        while not (chain[-1] in layers and flow[chain[-1]] == after[chain[-1]]):
-            readers = (i for i in recording.readers[chain[-1]] if passes_gradient(nodes[i]))
-            chain.append(max(readers, key=lambda i: (after[i], flow[i])))
+    if not shares:
+        return
+    path = [min(shares, key=shares.__getitem__)]  # from the worst layer to the healthy later one
+    while not (path[-1] in layers and sizes[path[-1]] == after[path[-1]]):
+        readers = (i for i in recording.readers[path[-1]] if passes_gradient(nodes[i]))
+        path.append(max(readers, key=lambda i: (after[i], sizes[i])))
+    path.reverse()
+    if not _cancels(recording, path, sizes):
         victims = sorted({weight for index in shares for weight in layers[index]})
-        if not _cancels(recording, chain[::-1], flow):
-            measured = [(index, flow[index]) for index in reversed(chain) if flow[index]]
-            yield _vanished(recording, measured, victims, layers)
+        yield _describe_vanishing(
+            recording, layers, {i: sizes[i] for i in path if sizes[i]}, victims
+        )
 
 
-def _cancels(recording: Recording, chain: list[int], flow: list[float]) -> bool:
-    """Tell whether the loss is blind to its input by construction, as the sum of a layer norm is.
-
-    What is left of the gradient is then rounding: behind a norm, or where two ways meet.
-    """
-    last, may_cancel = flow[chain[0]], False
-    for index in chain:
-        is_norm = recording.nodes[index].op in _NORMALISERS
-        may_cancel |= is_norm or len(recording.readers[index]) > 1
-        if flow[index]:
-            if may_cancel and flow[index] * _LARGE < last:
-                return True
-            last, may_cancel = flow[index], is_norm  # its own weights' gradient hides the drop
-    return False
-
-
-def _vanished(
-    recording: Recording,
-    chain: list[tuple[int, float]],
-    victims: list[int],
-    layers: dict[int, list[int]],
+def _describe_vanishing(
+    recording: Recording, layers: dict[int, list[int]], path: dict[int, float], victims: list[int]
 ) -> Diagnosis:
-    nodes = recording.nodes
-    at = _start([1 / size for _, size in chain])
-    # Behind a small weight that gets a gradient of its own, they grow as it does.
-    firsts = ((index, nodes[layers[index][0]]) for index, _ in chain if index in layers)
-    gates = [i for i, node in firsts if 0 < node.metrics.get(WEIGHT_RMS.name, 1) < _SMALL_WEIGHT]
-    index = gates[0] if gates else chain[at][0]
-    (_, first), (_, last) = chain[0], chain[-1]
-    place = culprit(recording, index)
+    """Blame the op where the gradient starts to shrink. `path` has its size at each op."""
+    sizes = list(path.values())
+    first, last, start = sizes[0], sizes[-1], _start_of_growth([1 / size for size in sizes])
+    # Behind a small weight that is learning, such as a layer scale, gradients will grow with it.
+    weights = ((index, recording.nodes[layers[index][0]]) for index in path if index in layers)
+    gates = [i for i, node in weights if 0 < node.metrics.get(WEIGHT_RMS.name, 1) < _SMALL_WEIGHT]
+    cause = gates[0] if gates else list(path)[start]
+    place = culprit(recording, cause, in_backward=True)
     message = (
         f"the gradient vanishes on its way back to {shortened(name_owners(recording, victims))},"
         f" from an RMS of {first:.2g} to {last:.2g}, starting with {place.text}."
         " Check the initialisation, or add residual connections or normalisation"
     )
-    level = WARNING if last <= _VANISHED * first and not gates else INFO
-    return diagnosis(
-        recording, "scale", place, message, causes=[index], victims=victims, level=level
-    )
+    level = WARNING if last <= _VANISHED_WARNING * first and not gates else INFO
+    return diagnosis(recording, "scale", place, message, [cause], victims, level)
+
+
+def _cancels(recording: Recording, path: list[int], sizes: list[float]) -> bool:
+    """Tell whether the gradient along a path is zero but for rounding, as for a layer norm's sum.
+
+    It then drops at once, behind a normalisation or where the gradients of two readers are added.
+    """
+    last, may_cancel = sizes[path[0]], False
+    for index in path:
+        is_norm = recording.nodes[index].op in _NORMALISERS
+        may_cancel |= is_norm or len(recording.readers[index]) > 1
+        if sizes[index]:
+            if may_cancel and sizes[index] * _CANCELLATION < last:
+                return True
+            last, may_cancel = sizes[index], is_norm  # its own weights' gradient hides the drop
+    return False

@@ -1,4 +1,4 @@
-"""The families of ops that move or copy values and compute nothing. Ops go by their names."""
+"""Families of ops, by the names under which they are recorded."""
 
 from __future__ import annotations
 
@@ -30,10 +30,22 @@ SELECTIONS = names(
 )
 # The first operand in several pieces.
 SPLITS = names("chunk split unbind")
-# The values of several operands in one tensor.
-JOINS = names("cat concat stack pad setitem copy index_copy index_put slice_scatter select_scatter")
+# All the values of several operands, side by side.
+CONCATS = names("cat concat stack hstack vstack")
+# Values of several operands in one tensor.
+JOINS = CONCATS | names("pad setitem copy index_copy index_put slice_scatter select_scatter")
 
 # They keep every value of their one operand.
 LAYOUT = RESHAPES | TRANSPOSES | COPIES | CASTS | REPEATS
 # They pass on values of their first operand, all or some.
 MOVES = LAYOUT | DETACHES | SELECTIONS | SPLITS
+
+# The families above compute nothing. These do.
+SUMS = names("add sub subtract")
+SCALINGS = names("mul multiply div divide truediv true_divide")
+# Adding the same number to all their inputs does not change their result.
+SHIFT_INVARIANT = names(
+    "softmax log_softmax _softmax _log_softmax gumbel_softmax cross_entropy cross_entropy_loss "
+    "batch_norm instance_norm layer_norm group_norm native_batch_norm native_layer_norm "
+    "native_group_norm"
+)

@@ -1,4 +1,4 @@
-"""What a check says, and the nodes that it is about."""
+"""What a check reports, and the nodes that the report is about."""
 
 from __future__ import annotations
 
@@ -11,7 +11,20 @@ INFO = "info"
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong with the model, and where."""
+    """One problem that was found in the model, and where. See `Graph.findings`.
+
+    Attributes:
+        kind: The stable name of the problem, such as "no gradient" or "NaN".
+        module: The module to blame, as in `named_modules()`. "" is the model, or code outside it.
+        op: The op to blame, such as "detach", or "" if no single op is.
+        source: The file and line of that op, such as "model.py:32", or "".
+        message: What was observed, where, and what to do. Its wording may change.
+        level: "warning", or "info" for what may be intended.
+        affected: The full names of all the parameters that the problem affects.
+
+    Example:
+        >>> [each.message for each in graph.findings if each.level == "warning"]
+    """
 
     kind: str
     module: str
@@ -19,12 +32,12 @@ class Finding:
     source: str
     message: str
     level: str = WARNING
-    affected: tuple[str, ...] = ()  # the full names of the parameters that suffer
+    affected: tuple[str, ...] = ()
 
 
 class Diagnosis(NamedTuple):
     """A finding, with its nodes as indices into the recording."""
 
     finding: Finding
-    causes: tuple[int, ...] = ()  # the op that the message names comes first
-    victims: tuple[int, ...] = ()  # parameters
+    causes: tuple[int, ...] = ()  # the ops to blame; the one that the message names comes first
+    victims: tuple[int, ...] = ()  # the affected parameters

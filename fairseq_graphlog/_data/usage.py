@@ -1,81 +1,91 @@
-"""Which weights a step trained, which it left frozen and which it never read."""
+"""Which weights a step trained, which it left frozen and which it never used."""
 
 from __future__ import annotations
 
 from .graph import Kind, Status, lineage
 from .recording import RecordedNode, Recording, Role
-from .work import Work
+from .weight_uses import WeightUses
 
-_REAL_DTYPES = ("float", "bfloat", "complex")
+
+def nodes_of_kind(recording: Recording, kind: Kind) -> list[int]:
+    return [index for index, node in enumerate(recording.nodes) if node.kind is kind]
 
 
 def parameter_usage(recording: Recording) -> dict[int, Status]:
     """Map each parameter's node to `OK`, `FROZEN` or `NOT_RUN`."""
-    nodes = recording.nodes
-    autograd_was_on = any(node.tracked for node in nodes if node.kind is Kind.OP)
-    stops: dict[int, int] | None = None
-    usage = {}
-    work = Work(recording)
-    for index, node in enumerate(nodes):
-        if node.kind is not Kind.PARAMETER:
+    nodes, readers, uses = recording.nodes, recording.readers, WeightUses(recording)
+    usage = dict.fromkeys(nodes_of_kind(recording, Kind.PARAMETER), Status.OK)
+    used_under_no_grad, is_whole_step = {}, recording.is_whole_step
+    for index in usage:
+        node = nodes[index]
+        if not node.tracked:
+            usage[index] = Status.FROZEN
+        # Settle the common case quickly: it got a gradient, or would have in a backward pass.
+        is_trained = readers[index] and (
+            node.gradient is not None or (not is_whole_step and nodes[readers[index][0]].tracked)
+        )
+        if is_trained or node.is_unseen:
             continue
-        readers = work.readers_of(index)
-        usage[index] = Status.OK if node.tracked else Status.FROZEN
-        if node.is_unseen:
-            continue
-        if not readers:
+        if not (users := uses.users_of(index)):
             usage[index] = Status.NOT_RUN if recording.cut_short_at is None else Status.OK
-        elif node.gradient is None and all(is_under_no_grad(nodes[each]) for each in readers):
-            stops = no_grad_stops(recording) if stops is None else stops
-            if autograd_was_on and stops.keys().isdisjoint(readers):
+        elif all(is_under_no_grad(nodes[each]) for each in users):
+            used_under_no_grad[index] = users
+        elif uses.is_updated_by_hand(index):
+            usage[index] = Status.FROZEN  # as a teacher that averages its student
+    # A module under no_grad is frozen, unless it cuts off trainable layers before it.
+    if used_under_no_grad and any(node.tracked and node.kind is Kind.OP for node in nodes):
+        cutting = no_grad_entries(recording).keys()
+        for index, users in used_under_no_grad.items():
+            if cutting.isdisjoint(users):
                 usage[index] = Status.FROZEN
-        elif work.is_in_doubt(index) and work.is_applied_without_grad(index):
-            usage[index] = Status.FROZEN  # a teacher that is updated through `.data`
     return usage
 
 
 def modules_that_ran(recording: Recording, usage: dict[int, Status]) -> set[str]:
-    """Leave out the modules that were entered only to look at their weights, as by `state_dict`."""
-    nodes, ran = recording.nodes, set(recording.modules_run)
-    looked_at = [i for i, use in usage.items() if use is Status.NOT_RUN and recording.readers[i]]
-    if looked_at:
-        used = (nodes[i].module or "" for i, use in usage.items() if use is not Status.NOT_RUN)
-        busy = {each for name in (*used, *Work(recording).called_modules) for each in lineage(name)}
-        ran -= {each for i in looked_at for each in lineage(nodes[i].module or "")} - busy
-    return ran
+    """Return the modules that ran, but not those entered only to read weights, as `state_dict`."""
+    nodes, not_run = recording.nodes, Status.NOT_RUN
+    only_read = [i for i, status in usage.items() if status is not_run and recording.readers[i]]
+    if not only_read:
+        return set(recording.modules_run)
+    used = {nodes[i].module for i, status in usage.items() if status is not not_run}
+    busy = {m for name in used | WeightUses(recording).called_modules for m in lineage(name or "")}
+    idle = {module for i in only_read for module in lineage(nodes[i].module or "")} - busy
+    return recording.modules_run - idle
 
 
-def no_grad_stops(recording: Recording) -> dict[int, int]:
-    """Map each op under no_grad to the op at which a trainable path entered no_grad."""
+def no_grad_entries(recording: Recording) -> dict[int, int]:
+    """Map each op under no_grad that reads trainable layers' output to the first op that did."""
     nodes = recording.nodes
-    stops: dict[int, int] = {}
-    trained: set[int] = set()  # carries a gradient for some parameter
+    entries: dict[int, int] = {}
+    trainable: set[int] = set()  # a gradient could flow from these back to a parameter
     for index, node in enumerate(nodes):
         sources = [source for source, _ in node.inputs]
         if node.kind is Kind.PARAMETER and node.tracked:
-            trained.add(index)
+            trainable.add(index)
         elif passes_gradient(node):
-            if not trained.isdisjoint(sources):
-                trained.add(index)
+            if not trainable.isdisjoint(sources):
+                trainable.add(index)
         elif is_under_no_grad(node):
-            earlier = next((stops[each] for each in sources if each in stops), None)
-            if earlier is not None:
-                stops[index] = earlier
-            elif any(each in trained and nodes[each].kind is Kind.OP for each in sources):
-                stops[index] = index
-    return stops
+            if earlier := [entries[each] for each in sources if each in entries]:
+                entries[index] = earlier[0]
+            elif any(each in trainable and nodes[each].kind is Kind.OP for each in sources):
+                entries[index] = index
+    return entries
 
 
 def is_under_no_grad(node: RecordedNode) -> bool:
-    if node.kind is not Kind.OP or node.tracked:
-        return False
-    return not (node.grad_enabled if node.block is None else node.block.grad_enabled)
+    """Tell whether the user's code, and not a custom Function, switched autograd off for an op."""
+    return not (node.tracked or (node.block or node).grad_enabled) and node.kind is Kind.OP
 
 
 def passes_gradient(node: RecordedNode) -> bool:
-    if node.tracked:
-        return True
-    if node.block is None or not node.block.differentiable:
-        return False
-    is_real = any(dtype.startswith(_REAL_DTYPES) for dtype in node.dtypes)
-    return is_real and node.role not in (Role.DETACH, Role.EXIT)
+    """Tell whether a gradient can flow back through a node, also as part of a custom Function."""
+    if node.tracked or node.block is None or not node.block.differentiable:
+        return node.tracked
+    is_float = any(dtype.startswith(("float", "bfloat", "complex")) for dtype in node.dtypes)
+    return is_float and not detaches(node)
+
+
+def detaches(node: RecordedNode) -> bool:
+    """Tell whether an op leaves autograd on purpose, as `detach`, `item` and `numpy` do."""
+    return node.role in (Role.DETACH, Role.EXIT)

@@ -46,6 +46,8 @@ def test_only_the_first_operand_wants_logits(position, count):
         "dropout": (nn.Softmax(-1), lambda p: cross_entropy(functional.dropout(p))),
         "temperature": (nn.Softmax(-1), lambda p: cross_entropy(p / 2 + 1e-8)),
         "ensemble": (nn.Softmax(-1), lambda p: cross_entropy(torch.stack([p, p / 2]).mean(0))),
+        "broadcast": (nn.Softmax(-1), lambda p: cross_entropy(p.broadcast_to(2, 24, 16)[0])),
+        "vstack": (nn.Softmax(-1), lambda p: cross_entropy(torch.vstack([p[:8], p[8:]]))),
         "log_softmax": (nn.Softmax(-1), lambda p: functional.nll_loss(p.log_softmax(1), labels())),
         "nll_loss": (nn.Softmax(-1), lambda p: functional.nll_loss(p, labels())),
         "kl_div": (nn.Softmax(-1), lambda p: functional.kl_div(p, rows().abs(), reduction="sum")),
