@@ -32,7 +32,7 @@ def _packages() -> list[Any]:
 
 
 def _has_submodule(package: str, part: str) -> bool:
-    """Check without importing, since a file of the user's may have the package's name."""
+    """Check without importing, since the user may have a file of the package's name."""
     try:
         spec = importlib.util.find_spec(package)
     except ValueError:  # a module without a __spec__

@@ -17,7 +17,7 @@ class ParamGroups(NamedTuple):
 def checkable_optimizers(
     optimizers: Iterable[Any], *models: nn.Module
 ) -> Callable[[], Sequence[Any]] | None:
-    """Return `Settings.optimizers`, or None where an optimizer may hold copies of the weights."""
+    """Return a value for `Settings.optimizers`: None if one may hold copies of the weights."""
     weights = [weight for model in models for weight in model.parameters()]
     own = set(map(id, weights))
     may_have_copies = any(each.dtype in (torch.float16, torch.bfloat16) for each in weights)

@@ -211,7 +211,7 @@ def test_bad_input_gets_one_line(fairseq, tmp_path):
             "not a fairseq checkpoint .* a bare state dict",
         ),
         ([published(fairseq, "lstm", "weights under a key")], "a bare state dict"),
-        ([published(fairseq, "lstm", "one tensor")], "not a fairseq checkpoint .* only a Tensor"),
+        ([published(fairseq, "lstm", "one tensor")], "not a fairseq .* only a Tensor"),
         ([alone], r"dict\.de\.txt.* put its dictionaries beside it, or pass .*--data"),
         ([alone, "-o", tmp_path / "link.json"], "is the checkpoint itself"),
         ([checkpoint, "--data", tmp_path / "nowhere"], "there is no folder"),

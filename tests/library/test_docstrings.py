@@ -13,11 +13,9 @@ import pytest
 import fairseq_graphlog
 from tests.support.runs import CHECKOUT, ENVIRONMENT
 
-PENDING = {"trace", "add_graph", "record", "check_leaks"}
-
 
 def public_names():
-    for name in sorted({*fairseq_graphlog.__all__} - PENDING):
+    for name in fairseq_graphlog.__all__:
         yield name
         if inspect.isclass(value := getattr(fairseq_graphlog, name)):
             yield from (f"{name}.{each}" for each in vars(value) if not each.startswith("_"))
@@ -57,4 +55,5 @@ def test_each_argument_is_described(name):
     value = find(name)
     parameters = inspect.signature(value.fget if isinstance(value, property) else value).parameters
     public = [each for each in parameters if each != "self" and not each.startswith("_")]
-    assert re.findall(r"^    (\w+): ", inspect.getdoc(value), re.MULTILINE) == public
+    section = inspect.getdoc(value).partition("\nArgs:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^    (\w+): ", section, re.MULTILINE) == public

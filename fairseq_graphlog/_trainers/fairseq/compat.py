@@ -110,7 +110,7 @@ def load_model(path: str, state: Mapping[str, Any], cfg: Any) -> tuple[Any, Any,
 
     is_flat = isinstance(cfg, argparse.Namespace)
     task = _task_with_labels(cfg) if is_flat else None
-    unread = [{**state, "cfg": cfg, "args": cfg if is_flat else None}]  # `args` would win
+    unread = [{**state, "cfg": cfg, "args": cfg if is_flat else None}]  # fairseq prefers `args`
     original = checkpoint_utils.load_checkpoint_to_cpu
 
     # Before 2021 the state can't be passed in. A model may read other files as it is built.

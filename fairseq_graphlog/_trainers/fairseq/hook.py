@@ -34,7 +34,7 @@ def hook_for(trainer: Any, updates: frozenset[int]) -> TrainHook | None:
 
 
 class TrainHook:
-    """Records one trainer's steps. It holds no reference to the trainer, so that can be freed."""
+    """Records one trainer's steps. It holds no reference to it, so the trainer can be freed."""
 
     def __init__(self, steps: StepLogger, is_master: bool) -> None:
         self._steps = steps

@@ -27,7 +27,7 @@ class LoadedCheckpoint(NamedTuple):
 
 
 def build(path: Path, state: dict[str, Any], data: str | None, scratch: Path) -> LoadedCheckpoint:
-    """Build with the dictionaries in `data`, or else beside the file or in its training data."""
+    """Build with the dictionaries in `data`, else those beside the file or its training data."""
     _check_registered(path, state["cfg"])
     trained_on = str(compat.setting(state["cfg"], "task.data") or "")
     failure = f"could not build the model of {path}"

@@ -121,7 +121,7 @@ def allow_fairseq_types() -> Iterator[None]:
 
 
 def _saved_types() -> Iterator[Any]:
-    """Yield the allowed types. Only data holders: a pickle can call any, and some write files."""
+    """Yield only types that hold data: a pickle can call them, and some of fairseq's write."""
     yield from (argparse.Namespace, collections.defaultdict, dict, list, tuple, int, float, bool)
     yield from (str, (int, "builtins.long"), (str, "builtins.unicode"), (typing.Any, "typing.Any"))
     yield from ((getattr(typing, name), f"typing.{name}") for name in _GENERICS)
