@@ -39,10 +39,7 @@ def grouped_children(graph: GraphData, box: Box, group_modules: bool = True) -> 
     if len(children) + len(roles["unused"]) <= _SMALL_BOX:
         return box.children
     if not all(map(_is_plain, children)):
-        target = _TARGET_OF_ROOT if is_root else _TARGET
-        if _has_hub(dependencies(nodes, children)):
-            target = _SMALL_BOX
-        children = _group_plain_ops(nodes, children, len(children) - target)
+        children = _group_plain_ops(nodes, children, _TARGET_OF_ROOT if is_root else _TARGET)
     limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
     is_list = box.kind is BoxKind.CONTAINER and all(map(has_modules, children))
     while len(children) > limit and not is_list and (group_modules or not box.has_modules):
@@ -96,12 +93,15 @@ def _is_plain(child: Child) -> bool:
     return isinstance(child, int) or (child.kind is BoxKind.FUNCTION and not child.has_modules)
 
 
-def _group_plain_ops(nodes: Sequence[Node], children: list[Child], excess: int) -> list[Child]:
-    """Group the largest connected sets of ops between modules, until the excess is gone."""
-    sets = []
+def _group_plain_ops(nodes: Sequence[Node], children: list[Child], target: int) -> list[Child]:
+    """Group the largest connected sets of ops between modules, until few children are left."""
+    reads = dependencies(nodes, children)
+    excess = len(children) - (_SMALL_BOX if _has_hub(reads) else target)
+    runs: list[int] = []  # neighbouring ops share a number, and each module has its own
     for is_plain, run in itertools.groupby(children, _is_plain):
-        members = list(run)
-        sets += _connected(nodes, members) if is_plain else [[child] for child in members]
+        first = len(runs)
+        runs += [first if is_plain else first + offset for offset, _ in enumerate(run)]
+    sets = _connected(nodes, children, reads, runs)
     for members in sorted(sets, key=len, reverse=True):
         if excess > 0:
             excess -= len(members) - 1
@@ -112,17 +112,17 @@ def _group_plain_ops(nodes: Sequence[Node], children: list[Child], excess: int) 
 def _group_neighbours(nodes: Sequence[Node], children: list[Child], limit: int) -> list[Child]:
     """Cut the children into even slices, and group what is connected within each."""
     size = math.ceil(len(children) / math.ceil(len(children) / _GROUP_SIZE))
-    slices = [children[start : start + size] for start in range(0, len(children), size)]
-    sets = [members for each in slices for members in _connected(nodes, each)]
-    if len(sets) > max(limit, len(children) * 3 // 4):
-        sets = slices  # too few are connected for that to make room
+    slices = [position // size for position in range(len(children))]
+    sets = _connected(nodes, children, dependencies(nodes, children), slices)
+    if len(sets) > max(limit, len(children) * 3 // 4):  # too few are connected to make room
+        sets = [children[start : start + size] for start in range(0, len(children), size)]
     return [_group(nodes, members) for members in sets]
 
 
-def _connected(nodes: Sequence[Node], children: list[Child]) -> list[list[Child]]:
-    """Split children into sets with no edge between them. Views of one buffer stay together."""
-    if len(children) == 1:
-        return [children]
+def _connected(
+    nodes: Sequence[Node], children: list[Child], reads: list[set[int]], runs: list[int]
+) -> list[list[Child]]:
+    """Split each run of children into connected sets. Views of one buffer count as connected."""
     leader = list(range(len(children)))
 
     def find(position: int) -> int:
@@ -131,12 +131,13 @@ def _connected(nodes: Sequence[Node], children: list[Child]) -> list[list[Child]
             position = leader[position]
         return position
 
-    first_reader: dict[int, int] = {}
-    for position, (child, reads) in enumerate(zip(children, dependencies(nodes, children))):
+    first_reader: dict[tuple[int, int], int] = {}
+    for position, (child, sources, run) in enumerate(zip(children, reads, runs)):
         if (buffer := sole_buffer(nodes, child)) is not None:
-            reads.add(first_reader.setdefault(buffer, position))
-        for earlier in reads:
-            leader[find(position)] = find(earlier)
+            sources = {first_reader.setdefault((buffer, run), position)}
+        for earlier in sources:
+            if runs[earlier] == run:
+                leader[find(position)] = find(earlier)
     sets = collections.defaultdict(list)
     for position, child in enumerate(children):
         sets[find(position)].append(child)

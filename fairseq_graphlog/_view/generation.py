@@ -1,4 +1,7 @@
-"""Generation, such as a beam search: one node inside a training step, few outputs outside one."""
+"""Shortens generation, such as a beam search.
+
+Inside a training step it becomes one node. Outside one, its many outputs are merged.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ LOSS = ("loss",)  # the path of that output
 
 
 def collapse_generation(recording: Recording) -> None:
-    """Find the innermost functions that feed the model its own output with autograd off."""
+    """Make one node of each innermost function that feeds the model its own output, untracked."""
     replaced: dict[int, int] = {}
     if recording.losses:  # otherwise the generation is what the user wants to see
         _visit(recording, recording.root, replaced)
@@ -22,7 +25,7 @@ def collapse_generation(recording: Recording) -> None:
 
 
 def merge_results(recording: Recording, has_search: bool) -> None:
-    """Draw all losses as one, and all `hypotheses/tokens`, which a search may have numbered."""
+    """Merge outputs with the same path: all losses, and a search's `hypotheses/<n>/tokens`."""
     first: dict[tuple[str, ...], tuple[RecordedNode, dict[Edge, None]]] = {}
     for node in recording.nodes:
         if node.kind is Kind.OUTPUT and (has_search or len(node.path) > 1 or node.path == LOSS):
@@ -48,44 +51,47 @@ def _visit(recording: Recording, call: Call, replaced: dict[int, int]) -> None:
 
 
 def _runs_without_autograd(recording: Recording, members: list[int]) -> bool:
-    nodes = [recording.nodes[index] for index in members]
-    if any(node.status.is_fault and node.status is not Status.NOT_FINITE for node in nodes):
-        return False
-    if any(node.tracked or node.block is not None for node in nodes):
-        return False
-    return not any(node.grad_enabled and node.module is not None for node in nodes)
+    """Tell whether autograd is off for these ops, and none has a fault that must stay in sight."""
+    return not any(
+        node.tracked
+        or node.block is not None
+        or (node.grad_enabled and node.module is not None)
+        or node.status.rank > Status.NOT_FINITE.rank
+        for node in map(recording.nodes.__getitem__, members)
+    )
 
 
 def _feeds_back(recording: Recording, call: Call, members: list[int]) -> bool:
     """Tell whether a module's call depends on an earlier call of the same module."""
-    entry_of = {index: entry for entry in _entries(call) for index in nodes_under(entry)}
+    call_of = {index: outer for outer in _module_calls(call) for index in nodes_under(outer)}
     earliest: dict[int, dict[str | None, Call]] = {}  # for each node, the calls upstream of it
     for index in members:
         upstream: dict[str | None, Call] = {}
-        entry = entry_of.get(index)
+        outer = call_of.get(index)
         for source, _ in recording.nodes[index].inputs:
             for module, earlier in earliest.get(source, {}).items():
-                if entry is not None and module == entry.module and earlier is not entry:
+                if outer is not None and module == outer.module and earlier is not outer:
                     return True
                 upstream[module] = earlier
-        if entry is not None:
-            upstream[entry.module] = entry
+        if outer is not None:
+            upstream[outer.module] = outer
         earliest[index] = upstream
     return False
 
 
-def _entries(call: Call) -> list[Call]:
+def _module_calls(call: Call) -> list[Call]:
     """Return the outermost calls of the model's modules."""
-    entries = []
+    calls = []
     for child in call.children:
         if isinstance(child, Call):
-            entries += [child] if child.module is not None else _entries(child)
-    return entries
+            calls += [child] if child.module is not None else _module_calls(child)
+    return calls
 
 
 def _collapse(
     recording: Recording, call: Call, members: list[int], replaced: dict[int, int]
 ) -> int:
+    """Replace a call's ops by one node, and return its index."""
     inside = set(members)
     nodes = [recording.nodes[index] for index in members]
     inputs: list[Edge] = [edge for node in nodes for edge in node.inputs if edge[0] not in inside]

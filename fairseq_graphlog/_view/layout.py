@@ -13,6 +13,7 @@ from .nesting import Entry, SharedBox, dependencies, nest
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
 _BOOKKEEPING = SharedBox("bookkeeping", BoxKind.BOOKKEEPING)
 _MIN_BOX_SIZE = 3
+_FAULTS = {status for status in Status if status.is_fault and status is not Status.NOT_FINITE}
 
 
 def lay_out(recording: Recording) -> Box:
@@ -39,13 +40,11 @@ class _Layout:
         outputs = [index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT]
         if not outputs or self._recording.failure is not None:
             return set(range(len(nodes)))
-        notable = [
-            index
-            for index in nodes_under(self._recording.root)
-            if nodes[index].status.rank > Status.NOT_FINITE.rank
-            or any(nodes[i].status is not Status.NOT_RUN for i in parameters_of(nodes, index))
-        ]
-        return upstream_of(nodes, outputs + notable)
+        ops = nodes_under(self._recording.root)
+        weights = {i for i, n in enumerate(nodes) if n.parameter and n.status is not Status.NOT_RUN}
+        seeds = [index for index in ops for source, _ in nodes[index].inputs if source in weights]
+        seeds += [index for index in ops if nodes[index].status in _FAULTS]
+        return upstream_of(nodes, outputs + seeds)
 
     def _find_idle(self) -> dict[str, list[Entry]]:
         """Return the unused parameters and modules, by the nearest module above them that ran."""
@@ -146,6 +145,8 @@ class _Layout:
     def _arrange_root(self, items: list[Entry]) -> list[Child]:
         """Put the ops around the model in `prepare` if they feed it, and else in a last box."""
         is_model = [bool(item.route) or self._is_model(item.child) for item in items]
+        if all(is_model):
+            return self._arrange(items)
         feeds_model = list(is_model)
         reads = dependencies(self._nodes, [item.child for item in items])
         for position in reversed(range(len(items))):
@@ -184,9 +185,8 @@ class _Layout:
 
     def _set_bookkeeping_aside(self, items: list[Entry]) -> list[Entry]:
         """Route the bookkeeping into a box, unless it is a single op or all there is."""
-        if len(items) < 2:
+        if len(items) < 2 or not any(aside := [*map(self._is_bookkeeping, items)]):
             return items
-        aside = [self._is_bookkeeping(item) for item in items]
         count = sum(len(nodes_under(item.child)) for item, flag in zip(items, aside) if flag)
         if count < 2 or all(aside):
             return items
@@ -195,12 +195,10 @@ class _Layout:
         ]
 
     def _is_bookkeeping(self, item: Entry) -> bool:
-        if item.route or has_modules(item.child):
+        if item.route or item.child in self._useful or has_modules(item.child):
             return False
-        return not any(
-            index in self._useful or self._nodes[index].kind is not Kind.OP
-            for index in nodes_under(item.child)
-        )
+        ops = nodes_under(item.child)
+        return self._useful.isdisjoint(ops) and all(self._nodes[i].kind is Kind.OP for i in ops)
 
 
 def _containers(module: str, route: tuple[str, ...]) -> tuple[SharedBox, ...]:

@@ -1,4 +1,4 @@
-"""Folds the passes of a loop into one, so long as they use the same weights."""
+"""Folds the passes of a loop into one, if they use the same weights."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from .._data.metrics import merge_into
 from .._data.recording import Call, Recording, nodes_under
 from .._data.walk import parameters_of
 from .generation import merge_results
-from .passes import MIN_PASSES, NO_WEIGHTS, Item, Passes, Token, matched
+from .passes import MIN_PASSES, NO_WEIGHTS, Item, Passes, Token, align_passes
 from .way_back import draw_ways_back
 
-# Up to this length only a recurrence folds, and only if that suggests no path that was not there.
+# Up to this many passes only a recurrence folds, and only if that draws no false path.
 # A search, which feeds the model its own output with autograd off, folds from two passes up.
 _SHORT_LOOP = 8
 
 
 def fold_loops(recording: Recording) -> None:
+    """Replace each loop in a draft by one call, whose ops stand for those of all its passes."""
     folder = _Folder(recording)
     folder.visit(recording.root)
     draw_ways_back(recording, folder.redirect_edges())
@@ -39,6 +40,7 @@ class _Folder:
         self.has_search = False
 
     def visit(self, call: Call, in_forward: bool = False) -> None:
+        """Fold the loops in a call, the innermost first."""
         in_forward |= call.module is not None and call.through_forward
         for child in call.children:
             if isinstance(child, Call):
@@ -69,7 +71,7 @@ class _Folder:
                 carried[index] = sorted({slot for source, slot in fitted if source == index})
         return carried
 
-    def _find(self, index: int) -> int:
+    def _kept_node(self, index: int) -> int:
         while index in self._merged_into:
             index = self._merged_into[index]
         return index
@@ -88,9 +90,9 @@ class _Folder:
             self._tokens[item] = token
         return token
 
-    def _fold(self, items: list[Item], driver: str | None = None) -> list[Item]:
-        """`driver` is the name of the function that these ran in, if that is outside `forward`."""
-        may_search = driver is not None and self._is_inference
+    def _fold(self, items: list[Item], function: str | None = None) -> list[Item]:
+        """Fold the loops among a call's children. Outside `forward`, `function` is its name."""
+        may_search = function is not None and self._is_inference
         if len(items) < (2 if may_search else MIN_PASSES):
             return items
         nodes = self._nodes
@@ -113,7 +115,7 @@ class _Folder:
             if len(passes) > _SHORT_LOOP or (
                 not self._are_separate_uses(passes) and (is_search or self._adds_no_path(passes))
             ):
-                name = f"{driver} loop" if driver and runs_model else "loop"
+                name = f"{function} loop" if function and runs_model else "loop"
                 site = hash((tokens[position], "loop"))
                 folded.append(Call(name, site, self._merge(passes), passes=len(passes)))
                 self.has_search |= is_search
@@ -122,12 +124,10 @@ class _Folder:
             position = bounds[-1]
         return folded
 
-    def _match(self, passes: Sequence[Sequence[Item]]) -> list[list[Item]]:
-        return matched([[(self._token(item), item) for item in each] for each in passes])
-
     def _merge(self, passes: Sequence[Sequence[Item]]) -> list[Item]:
+        """Return one pass that has each op of any pass once."""
         merged = []
-        for first, *others in self._match(passes):
+        for first, *others in align_passes(self._nodes, passes, self._token):
             if isinstance(first, Call):
                 calls = [first, *(each for each in others if isinstance(each, Call))]
                 first.children = self._merge([each.children for each in calls])
@@ -140,6 +140,7 @@ class _Folder:
         return merged
 
     def _absorb(self, index: int, other_index: int) -> None:
+        """Let a node also stand for the same op of a later pass."""
         node, other = self._nodes[index], self._nodes[other_index]
         self._merged_into[other_index] = index
         members = self._members[index]
@@ -157,7 +158,7 @@ class _Folder:
     def _steps(self, passes: Sequence[Sequence[Item]]) -> list[list[int]]:
         """Return the ops that each node of the folded loop would stand for."""
         steps = []
-        for same in self._match(passes):
+        for same in align_passes(self._nodes, passes, self._token):
             calls = [each.children for each in same if isinstance(each, Call)]
             if calls:
                 steps += self._steps(calls)
@@ -167,12 +168,12 @@ class _Folder:
         return steps
 
     def _are_separate_uses(self, passes: Sequence[Sequence[Item]]) -> bool:
-        """Tell whether the passes apply weights, but never to what an earlier pass's made."""
+        """Tell whether the passes use weights, but never on what an earlier pass's weights made."""
         first_pass: dict[int, int] = {}  # for each op, the first pass whose weights led to it
         for number, each in enumerate(passes):
             for index in (index for item in each for index in nodes_under(item)):
                 members = [index, *self._members.get(index, ())]
-                sources = {self._find(s) for m in members for s, _ in self._nodes[m].inputs}
+                sources = {self._kept_node(s) for m in members for s, _ in self._nodes[m].inputs}
                 origins = [first_pass[source] for source in sources if source in first_pass]
                 if parameters_of(self._nodes, index) and not self._nodes[index].is_summary:
                     if min(origins, default=number) < number:
@@ -185,30 +186,31 @@ class _Folder:
     def _adds_no_path(self, passes: Sequence[Sequence[Item]]) -> bool:
         """Tell whether each reader of the loop would keep exactly the sources that it has."""
         nodes = self._nodes
-        consumers = self._recording.readers
+        readers_of = self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
         bits: dict[int, int] = {}
-        true: dict[int, int] = {}  # each op's outside sources, as a bit mask
+        # The sources outside the loop that reach each op, and each folded node, as bit masks.
+        real: dict[int, int] = {}
         folded: dict[int, int] = collections.defaultdict(int)
         links = set()
         for index in sorted(step_of):
-            true[index] = 0
+            real[index] = 0
             for source, _ in nodes[index].inputs:
                 if source in step_of:
-                    true[index] |= true[source]
+                    real[index] |= real[source]
                     links.add((step_of[source], step_of[index]))
                 elif nodes[source].kind in (Kind.OP, Kind.INPUT):
-                    true[index] |= 1 << bits.setdefault(self._find(source), len(bits))
-            folded[step_of[index]] |= true[index]
+                    real[index] |= 1 << bits.setdefault(self._kept_node(source), len(bits))
+            folded[step_of[index]] |= real[index]
         while any(folded[source] & ~folded[target] for source, target in links):
             for source, target in sorted(links):
                 folded[target] |= folded[source]
-        readers = {c for index in step_of for c in consumers[index] if c not in step_of}
+        readers = {i for index in step_of for i in readers_of[index] if i not in step_of}
         for reader in readers:
             actual = suggested = 0
             for source, _ in nodes[reader].inputs:
                 if source in step_of:
-                    actual |= true[source]
+                    actual |= real[source]
                     suggested |= folded[step_of[source]]
             if actual != suggested:
                 return False

@@ -57,8 +57,8 @@ def nest(nodes: Sequence[Node], items: list[Entry]) -> list[Child]:
     """Put the entries into their shared boxes, in an order in which every edge leads forwards."""
     if not any(item.route for item in items):
         return [item.child for item in items]
-    reads = dependencies(nodes, [item.child for item in items])
-    groups = _gather(items, reads)
+    children = [item.child for item in items]
+    groups = _gather(items, None if _are_together(items) else dependencies(nodes, children))
     counts = collections.Counter(group.shared for group in groups)
     split = [box for box, n in counts.items() if n > 1 and box and box.kind is BoxKind.CONTAINER]
     for shared in split:
@@ -68,7 +68,17 @@ def nest(nodes: Sequence[Node], items: list[Entry]) -> list[Child]:
     return [_build(nodes, group, items) for group in _in_order(groups)]
 
 
-def _gather(items: list[Entry], reads: list[set[int]]) -> list[_Group]:
+def _are_together(items: list[Entry]) -> bool:
+    """Tell whether each box's members are neighbours already, so that edges don't matter."""
+    labels = (
+        route[0].label if route else child.label if isinstance(child, Box) else child
+        for route, child in items
+    )
+    counts = collections.Counter(label for label, _ in itertools.groupby(labels))
+    return all(counts[route[0].label] == 1 for route, _ in items if route)
+
+
+def _gather(items: list[Entry], reads: list[set[int]] | None) -> list[_Group]:
     """Let each child join the latest box of its route, unless that would make a cycle."""
     groups: list[_Group] = []
     group_of: list[_Group] = []
@@ -76,7 +86,7 @@ def _gather(items: list[Entry], reads: list[set[int]]) -> list[_Group]:
     wanted = {route[0].label for route, _ in items if route}
     bits = (1 << number for number in itertools.count())
     for position, (route, child) in enumerate(items):
-        sources = {group_of[each] for each in reads[position]}
+        sources = {group_of[each] for each in reads[position]} if reads else set()
         group = latest.get(route[0].label) if route else None
         if group is None or any(each.upstream & group.bit for each in sources):
             group = _Group(route[0] if route else None)

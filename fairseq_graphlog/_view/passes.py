@@ -1,22 +1,24 @@
-"""Finds the passes of a loop among a call's children, and the steps that they share."""
+"""Finds the passes of a loop among a call's children, and pairs the ops of those passes."""
 
 from __future__ import annotations
 
 import bisect
-from typing import FrozenSet, Hashable, Sequence, Tuple, Union
+from typing import Callable, FrozenSet, Hashable, Sequence, Tuple, Union
 
+from .._data.graph import Node
+from .._data.identity import KeyMaker, OpKey, align_all
 from .._data.recording import Call
 
 Item = Union[Call, int]
 MIN_PASSES = 3
 NO_WEIGHTS: frozenset[Hashable] = frozenset()
-# Equal for the same step of different passes: the site of its code, and its weights, which are
-# the outermost modules and the parameters that it uses.
+# What an op or a call has in common with itself in other passes: its site in the code, and its
+# weights, which are the parameters and the outermost modules that it uses.
 Token = Tuple[int, FrozenSet[Hashable]]
 
 
 class Passes:
-    """Reads a row of tokens as loops whose passes use the same weights."""
+    """Finds the loops in a row of tokens: stretches that repeat with the same weights."""
 
     def __init__(self, tokens: Sequence[Token]) -> None:
         self._tokens = tokens
@@ -52,6 +54,7 @@ class Passes:
         return []
 
     def weights(self, start: int, end: int) -> frozenset[Hashable]:
+        """Return all the weights that the tokens from `start` up to `end` use."""
         span = bisect.bisect_left(self._weighted, start), bisect.bisect_left(self._weighted, end)
         if span not in self._unions:
             used = (self._tokens[each][1] for each in self._weighted[span[0] : span[1]])
@@ -59,10 +62,10 @@ class Passes:
         return self._unions[span]
 
     def _end_of_last_pass(self, first: int, start: int) -> int:
-        """Nothing marks it: the pass goes on while its steps are the loop's.
+        """Return where the last pass ends, which is after the last token that is the loop's.
 
-        It may take a branch that no other did, as a search does at its longest. Steps
-        without weights are such a branch if a step that the pass still lacks follows them.
+        That pass may take a branch that no other did, as a search does at its length limit. New
+        tokens without weights count as such a branch if one that the pass still lacks follows.
         """
         tokens = self._tokens
         known = set(tokens[first:start])
@@ -80,24 +83,22 @@ class Passes:
         return end
 
 
-def matched(passes: Sequence[Sequence[tuple[Token, Item]]]) -> list[list[Item]]:
-    """Group the items that are the same step. One that a later pass adds keeps its place."""
-    steps: dict[Hashable, list[Item]] = {}
-    follower: dict[Hashable, Hashable] = {None: None}
-    for each in passes:
-        seen: dict[Token, int] = {}
-        previous: Hashable = None
-        for token, item in each:
-            count = seen[token] = seen.get(token, 0) + 1
-            step = (token, count)
-            if step in steps:
-                steps[step].append(item)
-            else:
-                steps[step] = [item]
-                follower[step], follower[previous] = follower[previous], step
-            previous = step
-    ordered = []
-    previous = None
-    while (previous := follower[previous]) is not None:
-        ordered.append(steps[previous])
-    return ordered
+def align_passes(
+    nodes: Sequence[Node], passes: Sequence[Sequence[Item]], token_of: Callable[[Item], Token]
+) -> list[list[Item]]:
+    """Group the items that are the same op or call in different passes."""
+    tokens = [tuple(map(token_of, items)) for items in passes]
+    if tokens.count(tokens[0]) == len(tokens):  # the usual case, and much quicker
+        return [list(same) for same in zip(*passes)]
+    aligned = align_all(_keys(nodes, *each) for each in zip(passes, tokens))
+    return [[passes[number][at] for number, at in group.items()] for group in aligned]
+
+
+def _keys(nodes: Sequence[Node], items: Sequence[Item], tokens: Sequence[Token]) -> list[OpKey]:
+    maker = KeyMaker()
+    return [
+        maker.key(nodes[item].module, nodes[item].op, token)
+        if isinstance(item, int)
+        else maker.key(item.module, item.name, token)
+        for item, token in zip(items, tokens)
+    ]

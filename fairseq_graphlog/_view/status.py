@@ -35,21 +35,27 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
             for index in indices:
                 if given is not None and given.rank > nodes[index].status.rank:
                     nodes[index].status = given
-    _spread(draft, modules_that_ran(recording, usage))
+    _spread_to_modules(draft, modules_that_ran(recording, usage))
+    if not {nodes[index].status for index in usage} <= {Status.OK, Status.NOT_RUN}:
+        _spread_to_ops(draft)
+    # The module of a cause gets its status only now, or all the module's ops would take it.
+    for node in nodes:
+        if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
+            draft.modules[node.module].status = node.status
     for finding, causes, _ in diagnoses:
         if (finding.kind, finding.level) == (Status.NAN.value, WARNING) and causes:
             mark_not_finite(draft, recording, causes[0])
 
 
-def _spread(recording: Recording, ran: set[str]) -> None:
-    """Pass each parameter's status on to its modules, and theirs to their ops."""
+def _spread_to_modules(recording: Recording, ran: set[str]) -> None:
+    """Give each module the status of its parameters, or else that of its parent."""
     nodes = recording.nodes
     # The statuses of the used parameters under each module.
     held: dict[str, set[Status]] = collections.defaultdict(set)
-    for node in nodes:
-        if node.kind is Kind.PARAMETER and node.status is not Status.NOT_RUN:
-            for module in lineage(node.module or ""):
-                held[module].add(node.status)
+    for owner, status in {(n.module, n.status) for n in nodes if n.kind is Kind.PARAMETER}:
+        if status is not Status.NOT_RUN:
+            for module in lineage(owner or ""):
+                held[module].add(status)
     ran.update(held)
     if recording.cut_short_at is not None:
         ran.update(recording.modules)
@@ -70,6 +76,11 @@ def _spread(recording: Recording, ran: set[str]) -> None:
         elif name:
             parent = recording.modules.get(name.rpartition(".")[0])
             info.status = parent.status if parent is not None else Status.OK
+
+
+def _spread_to_ops(recording: Recording) -> None:
+    """Give each op the status of its weights, or else that of its module."""
+    nodes = recording.nodes
     for index, node in enumerate(nodes):
         if node.kind is not Kind.OP or node.status is not Status.OK:
             continue
@@ -80,10 +91,6 @@ def _spread(recording: Recording, ran: set[str]) -> None:
             node.status = recording.modules[node.module].status
         if node.status in (Status.NOT_RUN, Status.NAN):
             node.status = Status.OK
-    # Show where the causes lie, after their statuses have stopped spreading.
-    for node in nodes:
-        if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
-            recording.modules[node.module].status = node.status
 
 
 def _common_status(statuses: set[Status]) -> Status:

@@ -20,7 +20,7 @@ def place_tensors(nodes: Sequence[RecordedNode], root: Box) -> None:
         source: index for index in reversed(readers + outputs) for source, _ in nodes[index].inputs
     }
     added: dict[Box, list[int]] = {}
-    for index in sorted(first_reader, reverse=True):
+    for index in sorted(first_reader.keys() - box_of.keys(), reverse=True):
         node, reader = nodes[index], first_reader[index]
         if node.is_used_weight:
             if node.module is None:

@@ -1,4 +1,4 @@
-"""Gives a node to the state that an op hands to itself in a folded loop.
+"""Adds a `next_pass` node where an op of a folded loop reads its own earlier output.
 
 TensorBoard drops an edge from a node to itself, and a closed box would hide it.
 """
@@ -14,7 +14,7 @@ NEXT_PASS = "next_pass"
 
 
 def draw_ways_back(recording: Recording, carried: Mapping[int, Sequence[int]]) -> None:
-    """Lead these outputs of each op through the end of its innermost loop, and back to it."""
+    """Lead each op's carried outputs to a node at the end of its innermost loop, and back."""
 
     def visit(call: Call, module: str | None, ways: Call, loop_module: str | None) -> None:
         if call.module is not None:

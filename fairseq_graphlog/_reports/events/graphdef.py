@@ -10,29 +10,29 @@ from typing import Any, Callable
 from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
 from ..._data.metrics import Metric, Unit, format_value
 from . import stored, wire
-from .marks import Alert, alerts, clusters
+from .marks import WarningNode, colours, warning_nodes
 from .scopes import RECORD_NODE, Scopes
 
 _PRODUCER = 22  # the GraphDef version that torch's own writer declares
-# Drawn as a note beside its readers. With no reader, it is not drawn at all.
-_NOTE = "Const"
-_TAKEN_FOR_A_NOTE = re.compile("Const|Summary$")
+# TensorBoard draws these op types small, beside their neighbours, or not at all if they have none.
+_CONSTANT = "Const"
+_SPECIAL_OP_TYPES = re.compile("Const|Summary$")
 _COLOUR = "_XlaCluster"  # the one attribute that TensorBoard offers to colour by
 _MAX_INT = 2**63 - 1
 _MAX_TEXT_BYTES = 1000  # the server drops a longer attribute
-_look_of = operator.attrgetter(
+_shared_fields = operator.attrgetter(
     "op", "kind", "device", "shapes", "dtypes", "source", "arguments.text", "repeats",
     "inferred", "status",
 )  # fmt: skip
 
 
 def graph_def(graph: GraphData, scopes: Scopes) -> bytes:
-    warnings = alerts(graph)
-    drawn = _nodes(graph, scopes.names, clusters(graph, warnings)) or [_head("nothing_ran", "note")]
-    drawn += [_alert(each, scopes.names) for each in warnings]
+    warnings = warning_nodes(graph)
+    drawn = _nodes(graph, scopes.names, colours(graph, warnings)) or [_head("nothing_ran", "note")]
+    drawn += [_warning(each, scopes.names) for each in warnings]
     version = _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
     record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph, scopes))
-    drawn.append(_head(RECORD_NODE, _NOTE) + version + _entry(stored.RECORD_ATTRIBUTE, record))
+    drawn.append(_head(RECORD_NODE, _CONSTANT) + version + _entry(stored.RECORD_ATTRIBUTE, record))
     versions = wire.message(wire.GRAPH_VERSIONS, wire.number(wire.VERSIONS_PRODUCER, _PRODUCER))
     return b"".join([*(wire.message(wire.GRAPH_NODE, each) for each in drawn), versions])
 
@@ -43,8 +43,8 @@ def device_name(device: str) -> str:
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
 
-def _nodes(graph: GraphData, names: dict[int, str], cluster_of: list[str]) -> list[bytes]:
-    """Serialised messages merge when they are joined, so what nodes share is built once."""
+def _nodes(graph: GraphData, names: dict[int, str], colour_of: list[str]) -> list[bytes]:
+    """Return each node's message. Joined messages merge, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
     entries = {name: _card_entry(metric) for name, metric in graph.metrics.items()}
@@ -58,7 +58,7 @@ def _nodes(graph: GraphData, names: dict[int, str], cluster_of: list[str]) -> li
         parts = [
             wire.text(wire.NODE_NAME, name),
             owners.get(node.module, b""),
-            _shared_part(_look_of(node), index in read, cluster_of[index]),
+            _shared_part(_shared_fields(node), index in read, colour_of[index]),
         ]
         for source, slot in node.inputs:
             name = names[source]
@@ -73,6 +73,7 @@ def _nodes(graph: GraphData, names: dict[int, str], cluster_of: list[str]) -> li
 
 
 def _parameter(name: str, owner: ModuleInfo, module: str | None) -> bytes:
+    """Return the attribute with a parameter's name, as `named_parameters()` gives it."""
     if owner.is_sharded:  # named_parameters() may have only a flat shard in its place
         return _text_attribute("parameter", name) + _attribute(
             "statistics", "of the part that this rank holds"
@@ -82,17 +83,18 @@ def _parameter(name: str, owner: ModuleInfo, module: str | None) -> bytes:
     return _text_attribute("parameter", name)
 
 
-def _alert(alert: Alert, names: dict[int, str]) -> bytes:
-    finding = alert.finding
-    parts = [_head(alert.name, finding.level)]
-    parts += [wire.text(wire.NODE_INPUT, names[index]) for index in alert.joined]
+def _warning(warning: WarningNode, names: dict[int, str]) -> bytes:
+    finding = warning.finding
+    parts = [_head(warning.name, finding.level)]
+    parts += [wire.text(wire.NODE_INPUT, names[index]) for index in warning.inputs]
     for number, text in enumerate(_pieces(finding.message), 1):
         parts.append(_attribute("message" if number == 1 else f"message({number})", text))
     parts.append(_attribute("source", finding.source) if finding.source else b"")
-    return b"".join([*parts, _attribute(_COLOUR, alert.cluster)])
+    return b"".join([*parts, _attribute(_COLOUR, warning.colour)])
 
 
 def _pieces(text: str) -> list[str]:
+    """Cut a text into pieces that each fit into an attribute."""
     rest, pieces = text.encode("utf-8", "backslashreplace"), []
     while rest:
         pieces.append(rest[:_MAX_TEXT_BYTES].decode(errors="ignore"))  # whole characters only
@@ -105,18 +107,18 @@ def _head(name: str, op: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_part(look: tuple[Any, ...], is_read: bool, cluster: str) -> bytes:
-    op, kind, device, shapes, dtypes, source, arguments, repeats, inferred, status = look
+def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str) -> bytes:
+    op, kind, device, shapes, dtypes, source, arguments, repeats, inferred, status = fields
     attributes = {
         # TensorBoard shows `_output_shapes` only on edges, and a weight has no edge.
-        "shape": ", ".join(map(format_shape, shapes[:4])) + ", ..." * (len(shapes) > 4),
+        "shape": ", ".join(map(format_shape, shapes[:4])) + (", ..." if shapes[4:] else ""),
         "dtype": ", ".join(dict.fromkeys(dtypes)),
         "source": source,
         "arguments": arguments,
         "repeats": repeats if repeats > 1 else None,
         "inferred": inferred,
         "status": status.value,
-        _COLOUR: cluster,
+        _COLOUR: colour,
     }
     parts = [wire.text(wire.NODE_OP, _op_type(op, kind, is_read)), _shapes(shapes)]
     parts.append(wire.text(wire.NODE_DEVICE, device_name(device)) if device else b"")
@@ -125,14 +127,14 @@ def _shared_part(look: tuple[Any, ...], is_read: bool, cluster: str) -> bytes:
 
 def _op_type(op: str, kind: Kind, is_read: bool) -> str:
     if kind in (Kind.PARAMETER, Kind.CONSTANT) and is_read:
-        return _NOTE
+        return _CONSTANT
     if kind is Kind.CONSTANT:
         return "tensor"
-    return _TAKEN_FOR_A_NOTE.sub(lambda match: match[0].lower(), op)
+    return _SPECIAL_OP_TYPES.sub(lambda match: match[0].lower(), op)
 
 
 def _card_entry(metric: Metric) -> Callable[[float], bytes]:
-    """Return what writes this metric's values. Counts and sizes recur, and times nearly do."""
+    """Return a function that writes a metric's attribute, cached if its values recur."""
     name, unit = metric.name, metric.unit
 
     def entry(value: float) -> bytes:
@@ -161,7 +163,7 @@ def _text_attribute(key: str, value: str) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def _text_opening(key: str, length: int) -> bytes:
-    """Return all that comes before a text of this length."""
+    """Return the bytes of an attribute that come before a text of this length."""
     whole = _entry(key, wire.message(wire.ATTRIBUTE_STRING, bytes(length)))
     return whole[: len(whole) - length]
 

@@ -9,26 +9,26 @@ from ..._data.findings import WARNING, Finding
 from ..._data.graph import GraphData, Kind, Status, lineage
 from .scopes import FINDINGS_SCOPE, Names
 
-# Only a cause ever has one of these, so the status tells it from its victims.
+# Only a cause ever has one of these statuses, so it needs no colour of its own.
 _CAUSES_ONLY = (Status.NAN.value, Status.FAILED.value)
-_MOST_STAND_INS = 3
+_MOST_PARAMETERS = 3
 
 
-class Alert(NamedTuple):
-    """The node of a warning."""
+class WarningNode(NamedTuple):
+    """The node that stands for a warning in the box `findings`."""
 
     name: str
     finding: Finding
-    joined: list[int]  # its causes, or what stands in for them
-    is_caused: bool
+    inputs: list[int]  # its causes, or else other nodes that it is about
+    has_causes: bool
 
     @property
-    def cluster(self) -> str:
+    def colour(self) -> str:
         kind = self.finding.kind
-        return f"cause: {kind}" if self.is_caused and kind not in _CAUSES_ONLY else kind
+        return f"cause: {kind}" if self.has_causes and kind not in _CAUSES_ONLY else kind
 
 
-def alerts(graph: GraphData) -> list[Alert]:
+def warning_nodes(graph: GraphData) -> list[WarningNode]:
     warnings = {n: each for n, each in enumerate(graph.findings) if each.level == WARNING}
     causes = collections.defaultdict(list)
     for index, node in enumerate(graph.nodes if warnings else ()):
@@ -36,21 +36,21 @@ def alerts(graph: GraphData) -> list[Alert]:
             causes[number].append(index)
     names = Names()
     return [
-        Alert(
+        WarningNode(
             f"{FINDINGS_SCOPE}/{names.take(finding.kind)}",
             finding,
-            causes.get(number) or _stand_ins(graph, finding),
+            causes.get(number) or _related_nodes(graph, finding),
             number in causes,
         )
         for number, finding in warnings.items()
     ]
 
 
-def clusters(graph: GraphData, warnings: Sequence[Alert]) -> list[str]:
+def colours(graph: GraphData, warnings: Sequence[WarningNode]) -> list[str]:
     """Return each node's colour. A closed box is striped with those of the nodes in it.
 
-    Spare weights of a module that ran, and idle modules without any, get none: a healthy
-    model has plenty of both.
+    Unused weights of a module that ran get none, and nor do unused modules without weights:
+    a healthy model has plenty of both.
     """
     words = {status: status.value for status in Status}
     found = [words[node.status] for node in graph.nodes]
@@ -60,17 +60,17 @@ def clusters(graph: GraphData, warnings: Sequence[Alert]) -> list[str]:
             owner = graph.modules[node.module or ""]
             if node.kind is Kind.MODULE or owner.status is not Status.NOT_RUN:
                 found[index] = ""
-    for alert in reversed(warnings):
-        for index in alert.joined if alert.is_caused else ():
-            found[index] = alert.cluster
+    for warning in reversed(warnings):
+        for index in warning.inputs if warning.has_causes else ():
+            found[index] = warning.colour
     return found
 
 
-def _stand_ins(graph: GraphData, finding: Finding) -> list[int]:
-    """Return a few of the parameters that suffer, or else the last node of the module."""
+def _related_nodes(graph: GraphData, finding: Finding) -> list[int]:
+    """Return a few of the parameters that a finding affects, or else its module's last node."""
     nodes, affected = graph.nodes, set(finding.affected)
-    victims = [index for index, node in enumerate(nodes) if node.parameter in affected]
-    if victims:
-        return victims[:_MOST_STAND_INS]
+    weights = [index for index, node in enumerate(nodes) if node.parameter in affected]
+    if weights:
+        return weights[:_MOST_PARAMETERS]
     inside = (i for i, node in enumerate(nodes) if finding.module in lineage(node.module or ""))
     return list(inside)[-1:]

@@ -42,7 +42,7 @@ def with_graph_def(metadata: bytes, definition: bytes) -> bytes:
 
 
 def _timed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
-    """Lay the ops end to end: TensorBoard times a box from its first start to its last end."""
+    """Yield each op's stats, end to end in time: a box lasts from its first op to its last."""
     clock = 1  # a start or a length of zero counts as unknown
     for node, size in zip(nodes, sizes):
         micros = max(1, _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000))
@@ -51,13 +51,14 @@ def _timed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
 
 
 def _untimed(nodes: list[Node], names: list[str], sizes: list[float]) -> Iterator[bytes]:
-    """TensorBoard draws a box without bytes as unused, and so an op without bytes or outputs."""
+    """Yield each op's stats. What TensorBoard would draw as unused is given one byte."""
     scopes = [name.rpartition("/")[0] for name in names]
     shown = {"", *(scope for scope, size in zip(scopes, sizes) if size)}
     for position, (node, scope, size) in enumerate(zip(nodes, scopes, sizes)):
         outputs = _outputs(node.shapes)
+        # That is a box without bytes, and an op without bytes or outputs.
         needs_a_byte = not size and (scope not in shown or not outputs)
-        yield _memory(1 if needs_a_byte else size) + outputs + _NO_TIME * (position == 0)
+        yield _memory(1 if needs_a_byte else size) + outputs + (b"" if position else _NO_TIME)
         shown.add(scope)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
 
 from ..._data.graph import GraphData
+from ..._data.text import listed
 from ..._log import logger
 from ..table import printable
 from . import stored, wire
@@ -49,7 +50,8 @@ def read_graph(path: Path, step: int | None = None, tag: str | None = None) -> G
     graphs, damage = _only_run(path)
     matching = [each for each in graphs if step in (None, each.step) and tag in (None, each.tag)]
     if not matching:
-        wanted = [f"step {step}"] * (step is not None) + [f"tag {tag!r}"] * (tag is not None)
+        choices = {f"step {step}": step, f"tag {tag!r}": tag}
+        wanted = [text for text, value in choices.items() if value is not None]
         there = (f"step {g.step}" + (f" tag {g.tag!r}" if g.tag else "") for g in graphs)
         raise _refusal(
             f"no graph with {' and '.join(wanted)} in {path}; it has {_some(there)}"
@@ -84,6 +86,7 @@ def last_graph_step(folder: str | os.PathLike[str]) -> int | None:
 
 
 def _only_run(path: Path) -> tuple[list[_Written], list[_Damage]]:
+    """Return the graphs of the one run under a path, and the damaged places. Refuse several."""
     runs: dict[Path, list[_Written]] = {}
     damage: list[_Damage] = []
     for folder, files in _folders(path):
@@ -118,13 +121,13 @@ def _folders(path: Path) -> Iterator[tuple[Path, list[Path]]]:
 
 
 def _event_files(folder: Path, names: list[str]) -> list[Path]:
-    """Their names hold the time when they were begun, so the oldest comes first."""
+    """Return a folder's event files, the oldest first: their names begin with their time."""
     files = (folder / name for name in sorted(names) if NAME_PART in name)
     return [file for file in files if file.is_file()]
 
 
 def _is_events(file: Path) -> bool:
-    """Leave out what only has such a name, as an event file's checksum or archive does."""
+    """Tell an event file from one that only has such a name, as its checksum or archive does."""
     try:
         return has_records(file)
     except OSError:
@@ -145,6 +148,7 @@ def _contents(file: Path) -> Iterator[_Written | _Damage]:
 
 
 def _graphs_in(event: bytes, place: tuple[Path, int]) -> Iterator[_Written]:
+    """Yield our graphs in one event: the run's own, or those under tags."""
     definitions: dict[str | None, bytes] = {None: wire.find_message(event, wire.EVENT_GRAPH_DEF)}
     for value in wire.messages(wire.find_message(event, wire.EVENT_SUMMARY), wire.SUMMARY_VALUE):
         plugin = wire.find_message(value, wire.VALUE_METADATA, wire.METADATA_PLUGIN)
@@ -183,9 +187,7 @@ def _why_no_graph(path: Path) -> str:
 
 
 def _some(items: Iterable[str]) -> str:
-    listed = list(dict.fromkeys(items))
-    more = len(listed) - _MOST_LISTED
-    return ", ".join(listed[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+    return listed(list(dict.fromkeys(items)), _MOST_LISTED)
 
 
 def _refusal(message: str) -> UnreadableGraphError:

@@ -1,7 +1,7 @@
 """Frames events as the records of an event file.
 
 Both writers take a record's CRC-32C byte by byte in Python, which for a graph costs about
-as much as recording it. Here numpy does it for many stretches of the record at once.
+as much as recording it. Here numpy does it for many blocks of the record at once.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ FOOTER = struct.Struct("<I")
 
 _ALL_BITS = 0xFFFFFFFF
 _MASK_DELTA = 0xA282EAD8
-_STRETCH = 128
+_BLOCK = 256  # bytes
+_CHUNK = 128 * _BLOCK  # the bytes that numpy takes at once
+_ROW_STARTS = np.arange(_BLOCK) * 256
 _POLYNOMIAL = 0x82F63B78
 
 
@@ -43,13 +45,14 @@ def header(length: int) -> bytes:
 
 def checksum(data: bytes) -> int:
     """Return the masked CRC-32C that event files use."""
-    whole = len(data) - len(data) % _STRETCH
+    whole = len(data) - len(data) % _BLOCK
     crc = _ALL_BITS
-    if whole:
-        stretches = np.frombuffer(data, np.uint8, whole).reshape(-1, _STRETCH)
-        first, second, third, fourth = _carry_tables()
-        # A CRC is linear: each stretch's own, plus what the one before turns into over it.
-        for own in _advance(np.zeros(len(stretches), np.uint32), stretches).tolist():
+    for start in range(0, whole, _CHUNK):
+        table, (first, second, third, fourth) = _block_tables()
+        blocks = np.frombuffer(data, np.uint8, min(_CHUNK, whole - start), start)
+        shares = table.take(blocks.reshape(-1, _BLOCK) + _ROW_STARTS)
+        # A CRC is linear: a block's is the XOR of its bytes' shares and the previous CRC's.
+        for own in np.bitwise_xor.reduce(shares, axis=1).tolist():
             carried = first[crc & 255] ^ second[crc >> 8 & 255] ^ third[crc >> 16 & 255]
             crc = own ^ carried ^ fourth[crc >> 24]
     for byte in data[whole:]:
@@ -58,14 +61,11 @@ def checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _ALL_BITS
 
 
-def _advance(crcs: Any, stretches: Any) -> Any:
-    for column in np.ascontiguousarray(stretches.T):
-        crcs = _TABLE.take(crcs.astype(np.uint8) ^ column) ^ crcs >> 8
-    return crcs
-
-
 @functools.lru_cache(maxsize=None)
-def _carry_tables() -> list[list[int]]:
-    """Return what each value of each byte of a CRC becomes over a stretch of zeros."""
-    values, zeros = np.arange(256, dtype=np.uint32), np.zeros((256, _STRETCH), np.uint8)
-    return [_advance(values << shift, zeros).tolist() for shift in (0, 8, 16, 24)]
+def _block_tables() -> tuple[Any, list[list[int]]]:
+    """Return what each value at each position adds to a block's CRC, and the first four rows."""
+    rows = [_TABLE]
+    while len(rows) < _BLOCK:
+        rows.append(_TABLE.take(rows[-1] & 255) ^ rows[-1] >> 8)
+    table = np.stack(rows[::-1])
+    return table, table[:4].tolist()

@@ -1,4 +1,4 @@
-"""Walks an event file's records, past the scalars and over any damage, to those of graphs."""
+"""Finds the records of graphs in an event file, skipping scalars and damaged stretches."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ NAME_PART = "tfevents"  # TensorBoard reads the files that have this in their na
 MAX_EVENT_BYTES = 2**30
 
 _OUR_MARK = b"_graphlog_"
-_ANY_GRAPHS_MARK = b"_output_shapes"  # all over a graph, so it outlasts damage to our own
+_ANY_GRAPHS_MARK = b"_output_shapes"  # it is all over a graph, so damage rarely hides it
 _CHUNK = 2**20
 _SMALL = 128  # a scalar's event is shorter than this
 # The upper half of a header's length, where its checksum follows.
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 
 def scan(file: Path) -> Iterator[Piece]:
-    """The half record that a killed job leaves at the end is no damage."""
+    """Yield the graphs and the damage in a file. A killed job's last half record is neither."""
     with file.open("rb") as stream:
         size = os.fstat(stream.fileno()).st_size
         position = 0
@@ -49,7 +49,7 @@ def scan(file: Path) -> Iterator[Piece]:
 
 
 def has_records(file: Path) -> bool:
-    """Tell whether this is an event file, however damaged. Under another name, by its start."""
+    """Tell whether a file has any record. If its name lacks `tfevents`, read only its start."""
     with file.open("rb") as stream:
         end = os.fstat(stream.fileno()).st_size if NAME_PART in file.name else _CHUNK
         return _next_header(stream, 0, end) < end or _OUR_MARK in _read(stream, 0, _CHUNK)
@@ -79,6 +79,7 @@ def _small_records() -> re.Pattern[bytes]:
 
 
 def _examine(stream: BinaryIO, position: int, length: int) -> Iterator[Piece]:
+    """Yield a record if it may hold a graph, or its problem if it cannot be read."""
     event = _read(stream, position + HEADER.size, length if length <= MAX_EVENT_BYTES else _CHUNK)
     if _OUR_MARK not in event and _ANY_GRAPHS_MARK not in event:
         return
@@ -109,7 +110,7 @@ def _next_header(stream: BinaryIO, position: int, size: int) -> int:
 
 
 def _is_blank(stream: BinaryIO, position: int, size: int) -> bool:
-    """A machine that lost power may leave zeros where the last writes should be."""
+    """Tell whether the rest of a file is zeros, as after a machine lost power."""
     chunks = (_read(stream, start, _CHUNK) for start in range(position, size, _CHUNK))
     return not any(chunk.strip(b"\0") for chunk in chunks)
 

@@ -28,8 +28,8 @@ RECORD_ATTRIBUTE = "_graphlog_record"
 TAGGED_GRAPH_PLUGIN = "graph_run_metadata"
 MAX_RECORD_BYTES = 512 * 2**20  # as JSON; room for the most ops that are ever recorded
 
-_SIP = 2**14  # unpacks to 17 MB at most
-# What a record of the wrong form leads to.
+_CHUNK = 2**14  # unpacks to 17 MB at most
+# The errors that a malformed record can cause.
 _DAMAGE = (
     zlib.error, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError,
 )  # fmt: skip
@@ -62,7 +62,7 @@ def encode(graph: GraphData, scopes: Scopes) -> bytes:
     # One list for each field is quickest to write, and compresses best.
     columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
     columns["name"] = [scopes.names[index] for index in range(len(nodes))]
-    columns["status"] = list(map(_first_word, columns["status"]))
+    columns["status"] = list(map(_format_1_status, columns["status"]))
     columns["arguments"] = [each.text for each in columns["arguments"]]
     blank = [None] * len(nodes)
     for metric, (name, factor, absent) in _COLUMNS.items():
@@ -71,7 +71,7 @@ def encode(graph: GraphData, scopes: Scopes) -> bytes:
     record = {
         "nodes": columns,
         "modules": {
-            name: {**_pick(info, _MODULE_FIELDS), "status": _first_word(info.status)}
+            name: {**_pick(info, _MODULE_FIELDS), "status": _format_1_status(info.status)}
             for name, info in graph.modules.items()
         },
         "boxes": {
@@ -113,11 +113,11 @@ def decode(version: int, data: bytes) -> GraphData:
 
 
 def _unpacked(data: bytes) -> bytes:
-    """Measure it first, and keep none of it: a few megabytes can unpack to gigabytes."""
+    """Decompress a record, after measuring it: a few megabytes can unpack to gigabytes."""
     packed = base64.b64decode(data)
     unpacker, size = zlib.decompressobj(), 0
-    for start in range(0, len(packed), _SIP):
-        size += len(unpacker.decompress(packed[start : start + _SIP]))
+    for start in range(0, len(packed), _CHUNK):
+        size += len(unpacker.decompress(packed[start : start + _CHUNK]))
         if size > MAX_RECORD_BYTES:
             raise UnreadableGraphError(
                 f"the graph's record is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
@@ -130,8 +130,8 @@ def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: fields[name] for name in names}
 
 
-def _first_word(status: Status) -> Status:
-    """Format 1 has no word for what a NaN spoiled, and its first writer left that `ok`."""
+def _format_1_status(status: Status) -> Status:
+    """Return a status that release 0.1 knows. It had `ok` where there is now `not finite`."""
     return Status.OK if status is Status.NOT_FINITE else status
 
 

@@ -16,7 +16,7 @@ from ..table import printable, rows
 
 # An underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|#!~]|_(?:(?<![^\W_]_)|(?![^\W_]))")
-_WEIGHTY = (FLOPS, FORWARD_MS, KEPT_BYTES)
+_COST_METRICS = (FLOPS, FORWARD_MS, KEPT_BYTES)
 _HEAVIEST = 5
 _BRIEF = 160  # characters of a finding that is no warning
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
@@ -45,8 +45,8 @@ def markdown(graph: GraphData, step: int) -> str:
 
 
 def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
-    """Rank modules by their largest share of any total, without what their children hold."""
-    shown = [each.name for each in _WEIGHTY if breakdown.whole.metrics.get(each.name)]
+    """Return a table of the modules with the largest share of any total, children aside."""
+    shown = [each.name for each in _COST_METRICS if breakdown.whole.metrics.get(each.name)]
     modules = breakdown.modules
     parents = [(name, name.rpartition(".")[0]) for name in modules if name]
     share: dict[str, float] = {}
@@ -66,7 +66,7 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
-    shown = [each.name for each in _WEIGHTY if each.name in graph.metrics]
+    shown = [each.name for each in _COST_METRICS if each.name in graph.metrics]
     lines = (
         [
             _escaped(row.name),

@@ -85,7 +85,7 @@ def _check_metrics(graph: GraphData) -> None:
 
 
 def _are_measured(values: Mapping[str, Any], metrics: Mapping[str, Metric]) -> bool:
-    """Only a statistic may be NaN or infinite."""
+    """Tell whether these are numbers of known metrics. Only a statistic may be NaN or inf."""
     for name, value in values.items():
         if name not in metrics or type(value) not in (int, float):
             return False

@@ -39,7 +39,7 @@ def check_destination(writer: Any, tag: str | None, step: int) -> None:
 def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
-    """Return once the events are in the file: the process may be about to die."""
+    """Write a graph's events, and flush them at once: the process may be about to die."""
     scopes = scopes_of(graph)
     definition, metadata = graph_def(graph, scopes), run_metadata(graph, scopes)
     events = []
