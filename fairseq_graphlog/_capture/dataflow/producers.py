@@ -22,7 +22,7 @@ from .storage import Region, Storage, Write
 class Entry:
     """What was true of a tensor when it was last seen."""
 
-    __slots__ = ("identity_edge", "edge", "memory", "tensor", "version", "writes_known")
+    __slots__ = ("edge", "identity_edge", "memory", "tensor", "version", "writes_known")
 
     def __init__(
         self, tensor: Callable[[], Tensor | None], edge: Edge, memory: Storage, version: int | None

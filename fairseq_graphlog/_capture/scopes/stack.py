@@ -46,8 +46,21 @@ class StackFrame:
     """A live frame, with what it inherits from the frames that called it."""
 
     __slots__ = (
-        "block", "call", "code", "depth", "frame", "helpers", "in_wrapper_code", "in_optimizer",
-        "is_outside", "owner", "parent", "path", "route", "unwatched", "user",
+        "block",
+        "call",
+        "code",
+        "depth",
+        "frame",
+        "helpers",
+        "in_optimizer",
+        "in_wrapper_code",
+        "is_outside",
+        "owner",
+        "parent",
+        "path",
+        "route",
+        "unwatched",
+        "user",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: Code, parent: StackFrame | None, top: ModuleCall):
