@@ -23,7 +23,12 @@ class Finding:
         affected: The full names of all the parameters that the problem affects.
 
     Example:
-        >>> [each.message for each in graph.findings if each.level == "warning"]
+        >>> import torch, fairseq_graphlog
+        >>> model = torch.nn.Linear(4, 2)
+        >>> with fairseq_graphlog.record(model) as recording:
+        ...     model(torch.ones(3, 4)).mul(0).sum().backward()
+        >>> [(each.kind, each.op, each.affected) for each in recording.graph.findings]
+        [('zero gradient', 'mul', ('weight', 'bias'))]
     """
 
     kind: str

@@ -57,6 +57,18 @@ def test_the_op_that_made_it(fault, op, words):
     assert "diverged" not in finding.message
 
 
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        (lambda h: (h - 99).log(), "a clamp or an epsilon"),
+        (lambda h: h.masked_fill(h < 99, -torch.inf).softmax(-1), "a fully masked row"),
+    ],
+)
+def test_the_advice_fits_the_cause(fault, advice):
+    (finding,) = search(fault)
+    assert advice in finding.message
+
+
 def test_a_nan_that_was_there_before_the_step():
     (finding,) = search(torch.tanh, rows() / 0 * 0)
     assert "the input x already held a NaN" in finding.message
