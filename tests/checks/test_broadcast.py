@@ -72,7 +72,7 @@ def test_a_ranking_loss_with_one_added_axis_is_only_info():
         "ranking": lambda out, y: ((out - out.T) * (y[:, None] - y).sign()).exp().mean(),
         "both sides": lambda out, y: (out[:, 0, None] - y.exp()[None]).square().mean(),
         "both, unsqueezed": lambda out, y: (out.flatten().unsqueeze(1) * y.view(1, -1)).sum(),
-        "both, unflattened": lambda out, y: (out[:, 0].unflatten(0, (24, 1)) * y[None]).sum(),
+        "unflattened": lambda out, y: (out.ravel().unflatten(0, (24, 1)) * y.view(1, -1)).sum(),
         "nearest": lambda out, y: (out - y).abs().min(1).values.mean(),
         "distances": lambda out, y: (out**2 + y**2 - 2 * out @ y[None]).mean(),
         "contrastive": lambda out, y: functional.cross_entropy(out * y, torch.arange(24)),
