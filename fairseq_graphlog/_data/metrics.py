@@ -63,6 +63,15 @@ def merge_into(
             values[name] = value
 
 
+def short_count(number: float, thousands: str = "K") -> str:
+    """Write a count with three digits, as in `4.21M`."""
+    for prefix in ("", thousands, "M", "G", "T", "P"):
+        if number < 999.5:
+            return f"{number:.3g}{prefix}"
+        number /= 1000
+    return f"{number:.3g}E"
+
+
 def format_value(value: float, unit: Unit) -> str:
     if unit is Unit.BYTES:
         power = min(max(int(value).bit_length() - 1, 0) // 10, len(_BYTE_UNITS) - 1)

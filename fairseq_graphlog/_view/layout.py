@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import itertools
 
 from .._data.graph import Box, BoxKind, Child, Kind, Status, has_modules, lineage
 from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
-from .._data.walk import parameters_of, upstream_of
+from .._data.walk import parameters_of, reachable, upstream_of
 from .generation import LOSS
 from .nesting import Entry, SharedBox, dependencies, nest
 
@@ -66,10 +67,8 @@ class _Layout:
             route = _containers(name, labels)
             if not children:
                 idle[host].append(Entry(route, len(self._nodes)))
-                node = RecordedNode(
-                    info.type, Kind.MODULE, labels[-1], module=name, status=info.status
-                )
-                self._nodes.append(node)
+                self._nodes.append(RecordedNode(info.type, Kind.MODULE, labels[-1], module=name))
+                self._nodes[-1].status = Status.NOT_RUN
             elif name == host and len(children) >= _MIN_BOX_SIZE:
                 idle[host].append(Entry((), Box("not used", BoxKind.GROUP, [*children])))
             elif name == host:
@@ -89,21 +88,16 @@ class _Layout:
             if isinstance(child, int):
                 items.append(Entry((), child))
             elif child.passes:
-                items.append(Entry((), self._loop(child)))
+                label, inside = f"{child.name} x{child.passes}", self._items(child)
+                items.append(Entry((), Box(label, BoxKind.LOOP, self._arrange(inside))))
             elif child.module and child.route:
-                items.append(self._module(child, child.module))
+                idle = self._idle.pop(child.module, [])
+                children = self._arrange(self._items(child) + idle)
+                box = Box(child.route[-1], BoxKind.MODULE, children, child.module)
+                items.append(Entry(_containers(child.module, child.route), box))
             else:
                 items += self._function(child, is_method=call.module is not None)
         return items
-
-    def _module(self, call: Call, name: str) -> Entry:
-        idle = self._idle.pop(name, [])
-        children = self._arrange(self._items(call) + idle)
-        box = Box(call.route[-1], BoxKind.MODULE, children, name)
-        return Entry(_containers(name, call.route), box)
-
-    def _loop(self, call: Call) -> Box:
-        return Box(f"{call.name} x{call.passes}", BoxKind.LOOP, self._arrange(self._items(call)))
 
     def _function(self, call: Call, is_method: bool) -> list[Entry]:
         """Box a helper function, unless it is trivial or would hide modules."""
@@ -126,9 +120,8 @@ class _Layout:
         return any(nodes[i].writes and parameters_of(nodes, i) for i in nodes_under(call))
 
     def _is_model(self, child: Child) -> bool:
-        return has_modules(child) or any(
-            self._nodes[i].module is not None for i in nodes_under(child)
-        )
+        nodes = self._nodes
+        return has_modules(child) or any(nodes[i].module is not None for i in nodes_under(child))
 
     def _arrange(self, items: list[Entry]) -> list[Child]:
         """Return a box's children. A function that is all there is in a box gets no box itself."""
@@ -147,18 +140,16 @@ class _Layout:
         is_model = [bool(item.route) or self._is_model(item.child) for item in items]
         if all(is_model):
             return self._arrange(items)
-        feeds_model = list(is_model)
         reads = dependencies(self._nodes, [item.child for item in items])
-        for position in reversed(range(len(items))):
-            if feeds_model[position]:
-                for earlier in reads[position]:
-                    feeds_model[earlier] = True
-        rest = [item for item, feeds in zip(items, feeds_model) if not feeds]
-        body = [
-            item if inside or self._is_summary(item.child) else Entry((_PREPARE,), item.child)
-            for item, inside, feeds in zip(items, is_model, feeds_model)
-            if feeds
-        ]
+        feeding = reachable(itertools.compress(range(len(items)), is_model), reads.__getitem__)
+        body, rest = [], []
+        for position, item in enumerate(items):
+            if position not in feeding:
+                rest.append(item)
+            elif is_model[position] or self._is_summary(item.child):
+                body.append(item)
+            else:
+                body.append(Entry((_PREPARE,), item.child))
         children = self._arrange(body)
         if rest:
             label, kind = "finish", BoxKind.GROUP
@@ -172,9 +163,7 @@ class _Layout:
     def _has_loss(self, rest: list[Entry]) -> bool:
         """Tell whether a loss was differentiated or named, or else whether it could have been."""
         recording = self._recording
-        if recording.losses or any(
-            node.kind is Kind.OUTPUT and node.path == LOSS for node in self._nodes
-        ):
+        if recording.losses or any(n.kind is Kind.OUTPUT and n.path == LOSS for n in self._nodes):
             return True
         ended_early = recording.failure is not None or recording.cut_short_at is not None
         ops = (self._nodes[index] for item in rest for index in nodes_under(item.child))

@@ -10,6 +10,7 @@ from typing import NamedTuple, Sequence
 
 from .._data.graph import SLOTS, Box, BoxKind, Child, Node, has_modules
 from .._data.recording import nodes_under
+from .._data.walk import reachable
 
 
 class SharedBox(NamedTuple):
@@ -107,12 +108,9 @@ def _gather(items: list[Entry], reads: list[set[int]] | None) -> list[_Group]:
 
 def _mark_downstream(start: _Group, upstream: int) -> None:
     """Add these bits to a group's `upstream`, and to that of each group that it leads to."""
-    pending = [start]
-    while pending:
-        group = pending.pop()
-        if upstream & ~group.upstream:
+    if upstream & ~start.upstream:
+        for group in reachable([start], lambda g: [x for x in g.feeds if upstream & ~x.upstream]):
             group.upstream |= upstream
-            pending += group.feeds
 
 
 def _keep_whole(items: list[Entry], shared: SharedBox) -> list[Entry]:

@@ -74,8 +74,7 @@ def _spread_to_modules(recording: Recording, ran: set[str]) -> None:
         elif name in held:
             info.status = _common_status(held[name])
         elif name:
-            parent = recording.modules.get(name.rpartition(".")[0])
-            info.status = parent.status if parent is not None else Status.OK
+            info.status = recording.modules[name.rpartition(".")[0]].status
 
 
 def _spread_to_ops(recording: Recording) -> None:

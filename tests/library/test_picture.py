@@ -12,6 +12,7 @@ from torch import nn
 from fairseq_graphlog import Graph, load, trace
 from fairseq_graphlog._data.errors import InputError
 from fairseq_graphlog._reports.picture import graphviz, looks
+from fairseq_graphlog._reports.picture.layers import Item, find_stacks
 from tests.support.models import line_of, net, rows, step
 from tests.support.pictures import Picture, needs_graphviz, page_data
 
@@ -258,3 +259,28 @@ def test_a_file_of_the_first_release_has_a_picture_and_a_page(tmp_path):
     assert any("no gradient" in picture.details(box) for box in picture.boxes)
     graph.save(tmp_path / "old.html")
     assert all(page_data(tmp_path / "old.html")["layouts"])
+
+
+@pytest.mark.parametrize(
+    ("names", "stacks"),
+    [
+        ("0 1 2 head", [["0", "1", "2"], ["head"]]),
+        ("fc1 fc2", [["fc1"], ["fc2"]]),
+        ("fc fc1 fc2 fc3", [["fc"], ["fc1", "fc2", "fc3"]]),
+        ("a.0 relu a.1 relu a.2", [["a.0 relu", "a.1 relu"], ["a.2"]]),
+    ],
+)
+def test_like_layers_are_found_among_their_siblings(names, stacks):
+    names = names.split()
+    found = find_stacks([Item(name, "the same contents") for name in names])
+    assert [[" ".join(names[i] for i in layer) for layer in stack] for stack in found] == stacks
+
+
+def test_an_op_that_only_a_later_layer_runs_is_drawn_in_the_first():
+    def forward(self, x):
+        x = self.inner(x)
+        return x.t().t() if self.is_last else x
+
+    layers = [net(forward, inner=block(), is_last=number == 2) for number in range(3)]
+    model = net(lambda self, x: self.head(self.body(x)), "head", body=stack(layers))
+    assert ("add", "head") in Picture(trace(model, rows()), depth=4).arrows

@@ -184,7 +184,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
         read_tree(nodes, boxes),
         tuple(Finding(*(each[name] for name in _FINDING_FIELDS)) for each in record["findings"]),
         record["cut_short_at"],
-        has_grouped_order=bool(record.get("extras", {}).get("has_grouped_order", True)),
+        has_grouped_order=True,
     )
 
 
@@ -195,6 +195,7 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     graph.is_first_release = extras.get("is_first_release", was_rewritten)
     for node, name in zip(graph.nodes, extras.get("names", ())):
         node.name, node.path = name, node.path and (*node.path[:-1], name)
+    graph.has_grouped_order = bool(extras.get("has_grouped_order", True))
     for fields in extras["metrics"]:
         name, title, unit, merge, per_module = (fields[each] for each in _METRIC_FIELDS)
         graph.metrics[name] = Metric(name, title, Unit(unit), Merge(merge), per_module)

@@ -9,7 +9,7 @@ from typing import Iterable
 
 from ..._data.findings import WARNING
 from ..._data.graph import GraphData, Status, format_shape
-from ..._data.metrics import FLOPS, FORWARD_MS, KEPT_BYTES, Unit, format_value
+from ..._data.metrics import FLOPS, FORWARD_MS, KEPT_BYTES, Unit, format_value, short_count
 from ..._view.totals import Breakdown, Totals, add_up
 from ..notes import notes
 from ..table import printable, rows
@@ -19,7 +19,6 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|#!~]|_(?:(?<![^\W_]_)|(?![^\W_]))")
 _COST_METRICS = (FLOPS, FORWARD_MS, KEPT_BYTES)
 _HEAVIEST = 5
 _BRIEF = 160  # characters of a finding that is no warning
-_PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
 def markdown(graph: GraphData, step: int) -> str:
@@ -98,13 +97,8 @@ def _numbers(graph: GraphData, totals: Totals, shown: list[str]) -> list[str]:
 def _short(value: float | None, unit: Unit) -> str:
     if value is None:
         return ""
-    if unit is not Unit.COUNT:
-        return format_value(value, unit).replace(" ", "\N{NO-BREAK SPACE}")
-    for prefix in _PREFIXES:
-        if value < 999.5 or prefix == _PREFIXES[-1]:
-            break
-        value /= 1000
-    return f"{value:.3g}{prefix}"
+    text = short_count(value, "k") if unit is Unit.COUNT else format_value(value, unit)
+    return text.replace(" ", "\N{NO-BREAK SPACE}")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,7 +54,7 @@ class Flow:
                 if start is not end or (source == target and start.kind is Kind.OP):
                     back = source >= target and not is_weight and bool(start.nodes and end.nodes)
                     shape = None if is_weight else arrow.shape
-                    add(arrows, start, end, Arrow(shape, back, arrow.is_mask))
+                    add_arrow(arrows, start, end, Arrow(shape, back, arrow.is_mask))
         return arrows
 
     def _sources(
@@ -109,7 +109,7 @@ def _drawn_ends(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[in
     return source, target
 
 
-def add(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
+def add_arrow(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
     """Add an arrow. Of several tensors between two parts, it shows activations before a mask."""
     known = arrows.get((start, end), arrow)
     arrows[start, end] = max(
@@ -139,7 +139,9 @@ def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
             if before.is_mask and values and ends[start]:
                 continue  # the mask shows elsewhere
             for end, after in out.items():
-                add(arrows, start, end, after._replace(is_mask=before.is_mask or after.is_mask))
+                add_arrow(
+                    arrows, start, end, after._replace(is_mask=before.is_mask or after.is_mask)
+                )
                 starts[end][start] = ends[start][end] = None
 
 

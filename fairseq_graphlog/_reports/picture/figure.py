@@ -8,8 +8,7 @@ import re
 from dataclasses import dataclass
 
 from ..._data.graph import BoxKind, GraphData, Kind
-from . import arrows as arrows_of
-from .arrows import Arrows, Flow
+from .arrows import Arrows, Flow, add_arrow, bypass, thin_out
 from .opening import Opener, Overview
 from .parts import Part, Parts
 
@@ -67,9 +66,9 @@ class Composer:
             top.label = top.module or top.label
             figure.parts = [*(top.parts if opener.for_page else [top]), *self._stubs(top, shown)]
         figure.arrows = self._flow.arrows(shown, opener.twins)
-        arrows_of.bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
+        bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
         _stack_inputs_and_outputs(figure)
-        if dropped := arrows_of.thin_out(figure.arrows):
+        if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         _drop_loose_ends(figure.parts, {part for ends in figure.arrows for part in ends})
         return figure
@@ -131,7 +130,7 @@ def _stack_inputs_and_outputs(figure: Figure) -> None:
     figure.parts = list({folded.get(part, part): None for part in figure.parts})
     arrows, figure.arrows = figure.arrows, {}
     for (start, end), arrow in arrows.items():
-        arrows_of.add(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
+        add_arrow(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
 
 
 def _ranged(names: list[str]) -> str:

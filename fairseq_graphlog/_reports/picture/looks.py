@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..._data.graph import BoxKind, GraphData, Kind, Status, format_shape
+from ..._data.metrics import short_count
 from ..table import printable
 from .figure import Figure
 from .parts import Part
@@ -79,14 +80,6 @@ def shape_labels(figure: Figure) -> dict[tuple[Part, Part], str]:
 def clipped(text: str) -> str:
     text, half = printable(text), _LONGEST_LINE // 2
     return text if len(text) <= _LONGEST_LINE else f"{text[:half]}…{text[1 - half :]}"
-
-
-def short_count(number: float) -> str:
-    for prefix in ("", "K", "M", "G", "T"):
-        if number < 999.5:
-            return f"{number:.3g}{prefix}"
-        number /= 1000
-    return f"{number:.3g}P"
 
 
 def _ties(part: Part) -> str:
