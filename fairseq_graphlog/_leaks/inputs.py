@@ -19,9 +19,10 @@ def is_mask(tensor: Tensor) -> bool:
 
 
 def are_lengths(tensor: Tensor, sequence: Tensor) -> bool:
+    """Tell whether `tensor` looks like the length of each example of `sequence`."""
     size, length = sequence.shape[:2]
-    is_list = tensor.shape == (size,) and not tensor.is_floating_point()
-    return is_list and int(tensor.max()) == length
+    is_int_vector = tensor.shape == (size,) and not tensor.is_floating_point()
+    return is_int_vector and int(tensor.max()) == length
 
 
 def aligned_with(inputs: Inputs, name: str) -> Inputs:
@@ -36,13 +37,13 @@ def padding_mask(tensor: Tensor, pad: float) -> Tensor:
 
 
 def end_runs(is_padding: Tensor) -> tuple[Tensor, Tensor]:
-    """Count each example's leading and trailing padding. One of nothing else counts as unpadded."""
+    """Count each row's leading and trailing padding. A row that is all padding counts as none."""
     runs = is_padding.long() * ~is_padding.all(1, keepdim=True)
     return runs.cumprod(1).sum(1), runs.flip(1).cumprod(1).sum(1)
 
 
 def unpadded_spans(inputs: Inputs, name: str, pad_values: Mapping[str, float]) -> list[range]:
-    """Return each example's positions that no input marks as padding. In doubt, fewer."""
+    """Return each example's positions that no input marks, or seems to mark, as padding."""
     size, length = inputs[name].shape[:2]
     starts, stops = torch.zeros(size, dtype=torch.long), torch.full((size,), length)
     for key, tensor in aligned_with(inputs, name).items():

@@ -32,7 +32,7 @@ def final_states(trial: Trial, padded: Pass, growth: float) -> tuple[str, ...]:
         old, new = original.shapes[name], padded.shapes[name]
         return any(new[x] - old[x] >= int(old[x] * growth) for x in time_axes.get(name, ()))
 
-    # A sum that a loop builds up takes more steps as the input grows.
+    # A sum that a loop accumulates is no state: it takes more steps as the input grows.
     return tuple(
         name
         for name in (trial.leaking if correct else ())
@@ -42,18 +42,15 @@ def final_states(trial: Trial, padded: Pass, growth: float) -> tuple[str, ...]:
 
 
 def _correct_outputs(trial: Trial) -> list[str]:
-    """Return the main output if it does not leak, else those that later layers make and do not."""
+    """Return the main output. If that leaks, return the leak-free outputs of later layers."""
     original = trial.baseline.original
     main, nodes = next(iter(original.outputs)), original.recording.nodes
     correct = [name for name in trial.changes if name not in trial.leaking]
     if main in correct:
         return [main]
     earlier = _sources(original, [main])
-    return [
-        x
-        for x in correct
-        if any(parameters_of(nodes, i) for i in _sources(original, [x]) - earlier)
-    ]
+    later = {name: _sources(original, [name]) - earlier for name in correct}
+    return [name for name, ops in later.items() if any(parameters_of(nodes, i) for i in ops)]
 
 
 def _sources(run: Pass, outputs: Iterable[str]) -> set[int]:

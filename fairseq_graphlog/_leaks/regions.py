@@ -29,7 +29,7 @@ def resized_axes(base: Pass, resized: Pass) -> Axes:
 
 
 def axes_of_size(base: Pass, size: int) -> Axes:
-    """Guess those axes by size, for a model that takes no other. Side outputs get no guess."""
+    """Return the axes of this size, in each op's results and the main output, as a guess."""
     return {
         key: tuple(axis for axis, each in enumerate(shape) if each == size)
         for key, shape in base.shapes.items()
@@ -39,7 +39,7 @@ def axes_of_size(base: Pass, size: int) -> Axes:
 
 @dataclass(frozen=True)
 class Region:
-    """The elements that a change to the batch must leave alone."""
+    """The examples and positions that must stay the same when the batch is changed."""
 
     shapes: Mapping[Key, tuple[int, ...]]  # in the original pass
     batch_size: int
@@ -59,7 +59,7 @@ class Region:
             return []
         views = [tensor]
         for axis in sorted({*batch, *time}, reverse=True):
-            is_ambiguous = axis in time and shape[axis] == self.batch_size  # both are as long
+            is_ambiguous = axis in time and shape[axis] == self.batch_size  # time or batch?
             narrow = self._examples if axis in batch and not is_ambiguous else self._positions
             views = [x for view in views for x in narrow(view, axis, shape[axis], axis in time)]
         return [view for view in views if view.numel()]

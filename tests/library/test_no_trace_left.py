@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fairseq_graphlog import check_leaks, trace
+from fairseq_graphlog._capture.state import ModelState
 from tests.support.models import net, rows, step
 
 CHANGES = {
@@ -92,6 +93,29 @@ def test_a_parameter_is_copied_only_when_it_is_written_to():
     with Spy():
         trace(model, rows())
     assert copied == [(4,)]
+
+
+def test_a_weight_that_cannot_be_copied_is_an_error_even_if_the_model_catches_it(monkeypatch):
+    def forward(self, x):
+        with contextlib.suppress(MemoryError):
+            self.a.bias.data.add_(1)
+        return self.a(x)
+
+    def out_of_memory(*args):
+        raise MemoryError
+
+    monkeypatch.setattr(ModelState, "before_write", out_of_memory)
+    with pytest.raises(MemoryError):
+        trace(net(forward, "a"), rows())
+
+
+@pytest.mark.parametrize(("depth", "calls"), [(10, []), (11, ["called"])])
+def test_containers_are_put_back_down_to_ten_levels(depth, calls):
+    memory = innermost = []
+    for _ in range(depth - 1):
+        memory = [memory]
+    trace(net(lambda self, x: innermost.append("called"), memory=memory), rows())
+    assert innermost == calls
 
 
 def test_a_flag_goes_back_with_the_weights_that_it_describes():

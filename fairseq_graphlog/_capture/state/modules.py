@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Collection, Container, Iterator
 
 from torch import Tensor, nn
@@ -84,8 +85,9 @@ class SavedModule:
         if not (self.parameters or self.buffers or self.held.tensors):
             return
         parameters = private.parameters_of(module)
-        if any(name not in parameters and id(x) in saved for name, x in self.parameters.items()):
-            self._restore_structure()
+        for name, tensor in self.parameters.items():
+            if name not in parameters and id(tensor) in saved:
+                self._restore_structure()
         stores = [(parameters, self.parameters), (private.buffers_of(module), self.buffers)]
         if self.held.tensors:  # an empty one stands for a cache that is yet to be made
             stores.append(
@@ -136,12 +138,9 @@ class SavedModule:
 
 def _own_values(attributes: dict[str, Any]) -> list[Any]:
     """Return the attributes that may hold state: not torch's own, nor scalars or tuples of them."""
-    return [
-        value
-        for name, value in attributes.items()
-        if name not in _TORCH_ATTRIBUTES and type(value) not in SCALARS
-        if type(value) is not tuple or not SCALARS.issuperset(map(type, value))
-    ]
+    values = map(attributes.get, itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes))
+    others = [value for value in values if type(value) not in SCALARS]
+    return [x for x in others if type(x) is not tuple or not SCALARS.issuperset(map(type, x))]
 
 
 def _holds_new_weights(value: Any, known: Container[int]) -> bool:
