@@ -32,8 +32,8 @@ class ModelState:
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(shards.sharding_restored(self._layers))
         # Sharding swaps these weights and their storage itself, and must find them as it left them.
-        self._slots = [slot for slot in shards.find_slots(self._layers) if slot.is_sharded]
-        sharded = {id(each) for slot in self._slots for each in (slot.shard, *slot.stand_ins())}
+        self._sharded = [x for x in shards.find_managed_weights(self._layers) if x.is_sharded]
+        sharded = {id(each) for x in self._sharded for each in (x.shard, *x.current_tensors())}
         self._tensors: dict[int, SavedTensor] = {}
         self._by_storage: dict[object, list[SavedTensor]] = {}
         self._gradients: list[SavedTensor | None] = []
@@ -119,8 +119,8 @@ class ModelState:
             known.update(map(id, (*each.parameters.values(), *each.buffers.values())))
             known.update(map(id, each.held.tensors))
         sharded = collections.defaultdict(list)
-        for slot in self._slots:
-            for owner, name in slot.owners:
+        for weight in self._sharded:
+            for owner, name in weight.owners:
                 sharded[id(owner)].append(name)
         grown = [key for key, each in self._modules.items() if each.has_new_layers()]
         around_new_layers = reachable(grown, parents.__getitem__)
