@@ -11,6 +11,7 @@ from typing import Iterator
 from ._undo import Undo
 
 _NEVER = 1_000_000_007
+_YOUNG_OBJECTS = 20_000
 _STACK_FACTOR = 2
 _MAX_RECURSION_LIMIT = 2**31 - 1
 
@@ -38,7 +39,7 @@ def raise_limits(undo: Undo) -> None:
         is_first = not _users
         _users.add(undo)
         if is_first:
-            _postpone_full_collections()
+            _collect_less_often()
             _deepen_stack()
 
 
@@ -49,21 +50,21 @@ def _leave(user: Undo) -> None:
             _limits.close()
 
 
-def _postpone_full_collections() -> None:
-    """Our many small objects would set off walks of the whole process. Young garbage still goes."""
-    young, middle, usual = gc.get_threshold()
+def _collect_less_often() -> None:
+    """Keep our many small objects from setting off the collector. Young garbage still goes."""
+    usual = gc.get_threshold()
+    raised = (usual[0] and max(usual[0], _YOUNG_OBJECTS), usual[1], _NEVER)
 
-    def reset() -> None:
-        young, middle, now = gc.get_threshold()
-        if now == _NEVER:  # otherwise the step has chosen its own
-            gc.set_threshold(young, middle, usual)
+    def reset() -> None:  # but for what the step has set itself
+        choices = zip(gc.get_threshold(), raised, usual)
+        gc.set_threshold(*(before if now == ours else now for now, ours, before in choices))
 
     _limits.add(reset)
-    gc.set_threshold(young, middle, _NEVER)
+    gc.set_threshold(*raised)
 
 
 def _deepen_stack() -> None:
-    """With hooks on, each module call takes a frame more, which a recursive model may not have."""
+    """Raise the recursion limit: with hooks on, each module call takes one frame more."""
     usual = sys.getrecursionlimit()
     raised = min(usual * _STACK_FACTOR, _MAX_RECURSION_LIMIT)
 

@@ -27,14 +27,15 @@ class Session:
     """
 
     def __init__(self, model: Any, settings: Settings) -> None:
-        self._watcher = Watcher(check_model(model), settings)
+        self._model, self._settings = check_model(model), settings
+        self._watcher: Watcher | None = None
         self._undo = Undo()
 
     def start(self, frame: FrameType) -> None:
+        """Begin to record. `frame` is the code that runs the step."""
         try:
             raise_limits(self._undo)
-            self._undo.add(self._watcher.detach)
-            self._watcher.start(frame)
+            self._watcher = Watcher(self._model, self._settings, frame, self._undo)
         except BaseException:
             self.close()
             raise
@@ -44,12 +45,15 @@ class Session:
         self._undo.close()
 
     def stop_recording(self, error: BaseException | None = None) -> Recording:
-        try:
-            return self._watcher.stop(error)
-        finally:
+        """End the step, and return its recording. `error` is what the step raised, if anything."""
+        with headroom():
             self.close()
+            watcher, self._watcher = self._watcher, None  # it holds the step's frames
+            assert watcher is not None
+            return watcher.finish(error)
 
     def stop(self, error: BaseException | None = None) -> GraphData:
+        """End the step, run the checks, and return its graph."""
         with headroom():
             return graph_of(self.stop_recording(error))
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from .._data.arguments import Arguments
 from .._data.graph import Edge, format_shape
 from .._data.recording import Call, Failure, RecordedNode, Recording
+from .._data.text import one_line
 from .dataflow.autograd import AutogradWatch
 from .dataflow.producers import Producers
 from .ops import PendingOp
 from .scopes.stack import CallStack
 from .tensors import shape_of, short_name
 
-_MAX_MESSAGE = 300
 _STALE = re.compile(
     r"modified by an inplace operation.* is at version (\d+); expected version (\d+)"
 )
@@ -51,8 +51,8 @@ class FailureWatch:
             tensors = []
         else:
             node = RecordedNode(op.name, inputs=tuple(dict.fromkeys(edges)))
-            node.source, node.location = place.source()
-            node.arguments, node.site = arguments, place.op_site(op.name)
+            node.site, node.source, node.location = place.op_position(op.name)
+            node.arguments = arguments
             node.device = short_name(tensors[0].device) if tensors else ""
         operands = [
             (edge, f"{short_name(t.dtype)} {format_shape(shape_of(t))}", short_name(t.device))
@@ -61,6 +61,7 @@ class FailureWatch:
         self._last = _Raised(_identify(error), place.call, node, operands)
 
     def conclude(self, error: Exception, stack: CallStack) -> Failure:
+        """Describe the error that ended the step, and add a node for where it was raised."""
         nodes, traceback = self._nodes, error.__traceback__
         raised = self._last if self._last and self._last.error in _causes(error) else None
         in_backward = raised is not None and raised.node is None
@@ -81,7 +82,7 @@ class FailureWatch:
         self._seen.blocking_setting = _blocking_setting(error)
         return Failure(
             index,
-            _first_line(error),
+            _message(error),
             in_backward,
             [_operand(nodes[edge[0]], text, device) for edge, text, device in operands],
             {device for _, _, device in operands},
@@ -102,6 +103,7 @@ def _causes(error: BaseException) -> list[tuple[int, str]]:
 
 
 def _stale_versions(error: Exception) -> tuple[int, int] | None:
+    """Return the versions, as saved and as found, if autograd says a tensor was overwritten."""
     found = _STALE.search(str(error))
     return (int(found[2]), int(found[1])) if found else None
 
@@ -120,9 +122,9 @@ def _operand(source: RecordedNode, text: str, device: str) -> str:
     return f"{source.name} {text} on {device}".lstrip()
 
 
-def _first_line(error: Exception) -> str:
+def _message(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
     # TorchScript puts the cause last. Printed tensors would put values into the graph.
     line = lines[-1] if "TorchScript" in lines[0] else lines[0]
     line = line.partition("tensor(")[0].partition(" Hint: enable anomaly detection")[0]
-    return f"{type(error).__name__}: {line[:_MAX_MESSAGE]}".rstrip(": ")
+    return one_line(error, line.rstrip(": "))

@@ -16,7 +16,7 @@ from .op_writer import OpWriter
 from .ops import PendingOp, compiled_op, tensors_in
 from .parts import Parts, Writer
 from .results import Results
-from .scopes.code import local_variables
+from .scopes.code import local_variable, local_variables
 from .scopes.models import Models
 from .scopes.stack import StackFrame
 from .tensors import describe, shape_of
@@ -34,7 +34,7 @@ class CompiledCall(NamedTuple):
 
 
 class ModuleWriter(Writer):
-    """Its methods must be called with torch functions unobserved."""
+    """Is called before and after each module and compiled call, with torch functions disabled."""
 
     def __init__(self, parts: Parts, model: nn.Module, ops: OpWriter, results: Results) -> None:
         super().__init__(parts)
@@ -48,19 +48,20 @@ class ModuleWriter(Writer):
 
     def before_module(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
         """Account for new tensors among the arguments in the caller, where they were made."""
-        kwargs = local_variables(frame).get("kwargs") or {}
+        kwargs = local_variable(frame, "kwargs") or {}
         module = wrappers.unwrapped(module)
         is_model = id(module) in self._models
-        self._origins.model_was_called |= is_model
-        # The rest of a long list is settled where it is read, if it ever is.
+        self._origins.inputs.model_was_called |= is_model
+        # The rest of a long list is looked at where it is read, if it ever is.
         tensors = tensors_in([*args, *kwargs.values()] if kwargs else args, longest=_FEW_TENSORS)
-        if is_model or not all(map(self._origins.is_settled, tensors)):
-            self._settle_in_caller(BoundCall(module, args, kwargs), tensors, frame)
+        if is_model or not all(map(self._origins.is_current, tensors)):
+            self._add_arguments_to_caller(BoundCall(module, args, kwargs), tensors, frame)
         self._probes.on_module_call(module, args, kwargs)
 
     def after_module(
         self, module: nn.Module, args: tuple[Any, ...], output: Any, frame: FrameType
     ) -> None:
+        """Account for a module's results, and give it a node if it ran no op that was seen."""
         place = self._stack.locate(frame)
         owner = place.owner
         outer, module = module, wrappers.unwrapped(module)
@@ -68,17 +69,17 @@ class ModuleWriter(Writer):
             is_empty = owner.first_node == len(self._recording.nodes)
             outputs = find_tensors(output)
             tensors = [tensor for _, tensor in outputs]
-            is_closed = private.is_scripted(module)
-            owner.runs_children_unseen |= is_closed
-            if is_closed and not all(map(self._producers.entry, tensors)):
-                kwargs = local_variables(frame).get("kwargs") or {}
-                self._add_whole(module, (args, kwargs), tensors, place)
+            is_scripted = private.is_scripted(module)
+            owner.runs_children_unseen |= is_scripted
+            if is_scripted and not all(map(self._tensors.get, tensors)):
+                kwargs = local_variable(frame, "kwargs") or {}
+                self._add_opaque(module, (args, kwargs), tensors, place)
             elif is_empty:
                 self._add_identity(tensors, place)
             for tensor in tensors:
-                self._origins.settle(tensor, place)
+                self._origins.refresh(tensor, place)
             if tensors:
-                owner.exits = []  # otherwise they may be what it returns
+                owner.exits = {}  # otherwise they may be what it returns
                 if id(module) not in self.output_shapes:
                     main = main_output(output, tensors)
                     self.output_shapes[id(module)] = shape_of(main)
@@ -112,6 +113,7 @@ class ModuleWriter(Writer):
         return None if pending is None else CompiledCall(pending, module, args, caller)
 
     def after_compiled(self, call: CompiledCall, result: Any) -> None:
+        """Add the node of a compiled call, which reads its arguments and its module's weights."""
         pending, module, args, caller = call
         self._stack.locate(caller)
         outputs = [tensor for _, tensor in find_tensors(result)]
@@ -120,9 +122,9 @@ class ModuleWriter(Writer):
         is_listed = any(compiled.is_ahead_of_time(private.grad_fn_of(each)) for each in outputs)
         if sharded:  # autograd knows only the gathered copies, which are gone
             is_listed = pending.op.reads_closure = False
-            pending.edges.extend(map(self._origins.unwatched_slot, sharded))
+            pending.edges.extend(self._inventory.managed_edge(each, False) for each in sharded)
         if module is not None:
-            shards = {id(slot.shard) for slot in sharded}
+            shards = {id(each.shard) for each in sharded}
             for tensor in (*module.parameters(), *module.buffers()):
                 if not ((is_listed and tensor.requires_grad) or id(tensor) in shards):
                     pending.edges.append(self._origins.read(tensor, pending.place))
@@ -134,7 +136,9 @@ class ModuleWriter(Writer):
         if module is not None and compiled.is_call_in_place(caller):
             self.after_module(module, args, result, caller)
 
-    def _settle_in_caller(self, call: BoundCall, tensors: list[Tensor], frame: FrameType) -> None:
+    def _add_arguments_to_caller(
+        self, call: BoundCall, tensors: list[Tensor], frame: FrameType
+    ) -> None:
         place = self._stack.locate(frame)
         caller = place.owner.caller
         if not place.is_watched or caller is None or place.call.children:
@@ -143,12 +147,12 @@ class ModuleWriter(Writer):
         if id(call.model) in self._models:
             self._origins.add_inputs(call.named_inputs(), caller)
         for tensor in tensors:
-            self._origins.settle(tensor, caller)
+            self._origins.refresh(tensor, caller)
         # The module's own ops must follow those that were just put in its caller.
         caller.call.children.append(caller.call.children.pop(position))
         place.owner.first_node = len(self._recording.nodes)
 
-    def _add_whole(
+    def _add_opaque(
         self, module: nn.Module, arguments: object, outputs: Sequence[Tensor], place: StackFrame
     ) -> None:
         """Draw a module that cannot be opened as one node, which may read all that it has."""
@@ -158,20 +162,20 @@ class ModuleWriter(Writer):
         name = getattr(module, "original_name", None) or type(module).__name__
         node = self._producers.add_op(name, edges, place)
         node.role, node.uncounted = Role.OPAQUE, True
-        self._producers.bind_outputs([each for each in outputs if not self._producers.entry(each)])
+        self._producers.bind_outputs([each for each in outputs if not self._tensors.get(each)])
 
     def _add_identity(self, tensors: Sequence[Tensor], place: StackFrame) -> None:
         """Draw a module that did nothing, between its input and that tensor's next reader."""
-        known = [tensor for tensor in tensors if self._producers.entry(tensor)]
-        for slot, tensor in enumerate(known):
+        known = [tensor for tensor in tensors if self._tensors.get(tensor)]
+        for number, tensor in enumerate(known):
             edge = self._origins.read(tensor, place)
-            node = self._producers.add_op("identity", [edge], place, slot)
+            node = self._producers.add_op("identity", [edge], place, number)
             describe(node, [tensor])
             source = self._recording.nodes[edge[0]]
             node.tracked = source.tracked
             node.role = Role.IDENTITY
-            entry = self._producers.entry(tensor)
-            if entry is not None:
-                entry.identity_edge = (len(self._recording.nodes) - 1, 0)
+            tracked = self._tensors.get(tensor)
+            if tracked is not None:
+                tracked.identity_edge = (len(self._recording.nodes) - 1, 0)
         if not tensors:
             self._producers.add_op("no tensors", [], place)

@@ -20,24 +20,24 @@ from .failures import FailureWatch
 from .ops import Op, PendingOp, tensors_in
 from .parts import Parts, Writer
 from .results import Results
-from .scopes.literals import Literals
+from .scopes.literals import may_show
 from .scopes.stack import StackFrame
 from .tensors import is_parameter, short_name
 
 
 class OpWriter(Writer):
-    """Its methods must be called with torch functions unobserved."""
+    """Is called before and after each op, with torch functions disabled."""
 
     def __init__(self, parts: Parts, failures: FailureWatch, results: Results) -> None:
         super().__init__(parts)
         self._failures = failures
         self._results = results
-        self._literals = Literals(parts.inventory.settings_of)
         self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
 
     def before_op(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], frame: FrameType
     ) -> PendingOp | None:
+        """Find an op's inputs before it can change them. Return None if it is not to be drawn."""
         place = self._stack.locate(frame)
         if op.is_backward:
             while place.code.is_library and place.parent is not None:
@@ -54,22 +54,23 @@ class OpWriter(Writer):
         if place.in_wrapper_code and op.name == "view_as" and place.block is None:
             return None  # autograd's own, for a Function that hands its input back
         gradients = self._origins.gradients
-        if not gradients.is_empty and gradients.concern(tensors, written):
+        if not gradients.is_empty and gradients.are_operands(tensors, written):
             return PendingOp(op, place, [], [], [], is_on_gradients=True)
         read = self._origins.read
         edges = [read(tensor, place) for tensor in tensors]
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             self._results.differentiated(edges[:count], edges[count:])
-        pending = PendingOp(op, place, tensors, edges, written, target=op.target(args, kwargs))
+        pending = PendingOp(op, place, tensors, edges, written, False, op.target(args, kwargs))
         self._probes.before_op(pending)
         return pending
 
     def before_backward(self, losses: Any, frame: FrameType) -> None:
+        """Note the tensors from which a backward pass starts."""
         place = self._stack.locate(frame)
         if self._settings.is_real_step and place.is_watched:
             self._recording.losses += [
-                self._origins.settle(t, place).edge for t in tensors_in([losses])
+                self._origins.refresh(t, place).edge for t in tensors_in([losses])
             ]
 
     def after_op(
@@ -95,22 +96,25 @@ class OpWriter(Writer):
             return self.alias(tensors[0], result)
         outputs = [result] if isinstance(result, Tensor) else tensors_in([result])
         if op.is_custom:  # its name says nothing of what it writes
-            written = [*written, *(t for t in tensors if producers.has_changed(t))]
+            written = [*written, *(t for t in tensors if self._tensors.has_changed(t))]
         if op.is_one_by_one and len(outputs) == len(tensors):
-            for slot, (tensor, edge, output) in enumerate(zip(tensors, edges, outputs)):
+            for number, (tensor, edge, output) in enumerate(zip(tensors, edges, outputs)):
                 if output is not tensor:
-                    producers.add_op(op.name, [edge], place, slot)
+                    producers.add_op(op.name, [edge], place, number)
                     producers.bind_outputs([output])
             return None
         if written:
             outputs += [t for t in written if not any(t is each for each in outputs)]
-        if not written or len(outputs) > len(written):
+        if len(outputs) > len(written) and any(map(self._tensors.get, outputs)):
             # An input that is handed back unchanged is still its producer's.
-            outputs = [t for t in outputs if not producers.entry(t) or any(t is w for w in written)]
+            outputs = [
+                t for t in outputs if not self._tensors.get(t) or any(t is w for w in written)
+            ]
         if not outputs:
             return self._origins.unread(tensors, edges)
-        inferred = op.is_from_values and not tensors and _are_computed_values(args, place)
-        exits = self._origins.exits(outputs[0], place) if inferred else []
+        exits = []
+        if op.is_from_values and not tensors and _are_computed_values(args, place):
+            exits = self._origins.round_trip_sources(outputs[0], place)
         edges = edges + exits + self._other_sources(op, args, kwargs, outputs, place)
         node = producers.add_op(op.name, edges, place, variant)
         node.inferred = bool(exits)
@@ -134,28 +138,28 @@ class OpWriter(Writer):
         self._failures.note(pending, self._arguments(pending, args, kwargs), error)
 
     def gradient_taken(self, owner: Tensor, gradient: Tensor | None) -> None:
+        """Note that the code has read `owner.grad`."""
         if gradient is not None and is_parameter(owner):
             self._origins.gradients.add([gradient])
 
     def alias(self, tensor: Tensor, copy: Tensor) -> None:
         """Treat `copy`, which torch made of `tensor` for its own use, as the same tensor."""
-        entry = self._producers.entry(tensor)
-        if entry is not None and copy is not tensor:
-            twin = self._producers.bind(copy, entry.edge, versioned=False)
-            twin.writes_known = entry.writes_known
+        tracked = self._tensors.get(tensor)
+        if tracked is not None and copy is not tensor:
+            twin = self._tensors.bind(copy, tracked.edge, versioned=False)
+            twin.writes_known = tracked.writes_known
 
     def _arguments(
         self, pending: PendingOp, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Arguments:
-        may_show = functools.partial(self._literals.include, place=pending.place)
-        return describe_arguments(pending.op, args, kwargs, may_show)
+        is_shown = functools.partial(may_show, self._inventory, pending.place)
+        return describe_arguments(pending.op, args, kwargs, is_shown)
 
     def _is_activation(self, tensor: Tensor) -> bool:
-        """Sharding's work on weights is not drawn. Its casts and collectives of the batch are."""
-        producers = self._producers
+        """Tell whether a tensor comes from the batch. A wrapper's work is drawn only on these."""
         inner = private.inner_tensor(tensor)
-        is_known = producers.entry(tensor) or producers.memory(inner)
-        return bool(is_known) and not (is_parameter(tensor) or producers.is_weight(inner))
+        is_known = self._tensors.get(tensor) or self._tensors.storage_of(inner)
+        return bool(is_known) and not (is_parameter(tensor) or self._tensors.is_weight(inner))
 
     def _other_sources(
         self,
@@ -172,9 +176,9 @@ class OpWriter(Writer):
             edges += [(self._items[key][1], 0) for key in given if key in self._items]
         if op.reads_closure or (kwargs and any(map(callable, kwargs.values()))):
             for grad_fn in dict.fromkeys(filter(None, map(private.grad_fn_of, outputs))):
-                edges += self._origins.differentiated_from(grad_fn, place)
+                edges += self._origins.autograd_inputs(grad_fn, place)
         if self._inventory.managed:
-            edges += map(self._origins.slot_edge, self._packed_weights(args, place))
+            edges += map(self._inventory.managed_edge, self._packed_weights(args, place))
         return edges
 
     def _packed_weights(self, args: Sequence[Any], place: StackFrame) -> list[ManagedWeight]:
@@ -183,6 +187,7 @@ class OpWriter(Writer):
         return slots if slots and any(isinstance(each, torch.ScriptObject) for each in flat) else []
 
     def _add_exit(self, pending: PendingOp, result: object) -> None:
+        """Add the node of an op that hands values to Python or numpy, such as `item`."""
         op, place, tensors, edges, *_ = pending
         node = self._producers.add_op(op.name, edges, place)
         node.role, node.device = Role.EXIT, short_name(tensors[0].device)
@@ -190,7 +195,7 @@ class OpWriter(Writer):
             self._items[id(result)] = (result, len(self._recording.nodes) - 1)
         # A single integer is a size or an index far more often than it is data.
         if tensors[0].dim() or tensors[0].is_floating_point() or op.name in ("numpy", "tolist"):
-            place.owner.exits.append(len(self._recording.nodes) - 1)
+            place.owner.exits[len(self._recording.nodes) - 1] = place.site()
 
 
 def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:
@@ -199,5 +204,5 @@ def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:
     if args and (not data or (len(data) < len(args) and type(data[0]) in (int, torch.Size))):
         return False
     values = data[0] if data and isinstance(data[0], (list, tuple)) else data[:1]
-    literals = (place.user_frame() or place).code.literals()
+    literals = (place.user_frame() or place).code.literal_ids()
     return not data or not all(id(value) in literals for value in values)

@@ -66,7 +66,7 @@ _UPDATES_STATISTICS = names("batch_norm instance_norm native_batch_norm")
 
 
 class Op:
-    """The facts about one torch function."""
+    """The facts about one torch function. A *query* only asks about a tensor, and is not drawn."""
 
     def __init__(self, func: Callable[..., Any], name: str = "") -> None:
         self.func = func
@@ -118,6 +118,7 @@ class Op:
         return tensors_in(values)
 
     def writes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """Return the tensors that the call changes in place."""
         if self._in_place or (kwargs and kwargs.get("inplace") is True):
             return tensors_in(args[:1] or list(kwargs.values())[:1])
         if self._gathers_to_one:
@@ -139,7 +140,7 @@ class Op:
         return None
 
     def may_change(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-        """Return every tensor that the call could alter, or lay open to being altered."""
+        """Return every tensor that the call could alter, or expose to later changes."""
         if self.is_custom or self.name in ("numpy", "array", "dlpack"):
             return tensors_in([*args, *kwargs.values()])
         if self.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:

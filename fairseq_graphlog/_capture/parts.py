@@ -1,4 +1,4 @@
-"""The objects that the recorder's halves share."""
+"""The objects that the recorder's writers share."""
 
 from __future__ import annotations
 
@@ -31,4 +31,5 @@ class Writer:
     def __init__(self, parts: Parts) -> None:
         self._recording, self._settings, self._stack = parts.recording, parts.settings, parts.stack
         self._inventory, self._producers = parts.inventory, parts.producers
+        self._tensors = parts.producers.tensors
         self._origins, self._probes = parts.origins, parts.probes

@@ -1,4 +1,4 @@
-"""Sets up the parts that record one step, and concludes their work."""
+"""Sets up the parts that record one step, and completes the recording at its end."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from . import settings as _settings
 from .dataflow.autograd import AutogradWatch
 from .dataflow.origins import Origins
 from .dataflow.producers import Producers
+from .dataflow.table import TensorTable
 from .failures import FailureWatch
 from .module_writer import ModuleWriter
 from .op_writer import OpWriter
@@ -28,29 +29,26 @@ from .settings import Settings
 
 
 class Recorder:
-    """Its methods must be called with torch functions unobserved."""
+    """Builds the recording of one step. Call its methods with torch functions disabled.
+
+    No part refers back to one that holds it, so the model is freed without the garbage collector.
+    """
 
     def __init__(
         self, model: nn.Module, settings: Settings, frame: FrameType, hooks: list[Any]
     ) -> None:
         """`hooks` gets the handle of each hook that is attached, for the caller to remove."""
+        self.max_ops = _settings.MAX_OPS
         recording = Recording()
         stack = CallStack(recording, settings.ignored, not settings.is_real_step)
-        inventory = Inventory(model, settings.companions)
-        context = Context(
-            recording,
-            settings,
-            model,
-            lambda tensor: producers.edge_of(tensor),
-            lambda tensor: producers.is_weight(tensor),
-            inventory.managed,
-            inventory.managed_nodes,
-            hooks,
-        )
-        probes = self.probes = Probes(context, (*PROBES, *settings.extra_probes))
+        inventory = Inventory(model, settings.companions, recording)
+        tensors = TensorTable(recording.nodes, inventory)
+        context = Context(recording, settings, model, inventory, tensors, hooks)
+        wanted = [kind for kind in PROBES if settings.is_real_step or not kind.needs_real_step]
+        probes = self.probes = Probes(context, (*wanted, *settings.extra_probes))
         autograd = self.autograd = AutogradWatch(probes)
-        producers = self._producers = Producers(recording, autograd, inventory, probes)
-        origins = Origins(producers, autograd, inventory, lambda: stack.top)
+        producers = self.producers = Producers(recording, tensors, autograd, probes)
+        origins = Origins(producers, autograd, inventory, stack)
         parts = self._parts = Parts(
             recording, settings, stack, inventory, producers, origins, probes
         )
@@ -61,32 +59,28 @@ class Recorder:
         stack.start(frame)
         if settings.inputs is not None:
             origins.add_inputs(settings.inputs(), stack.locate(frame))
-            origins.batch_is_named = True
+            origins.inputs.are_named = True
 
-    def is_full(self) -> bool:
-        """Tell whether the limit on ops is reached, and if so, cut the recording short."""
-        if self._producers.op_count < _settings.MAX_OPS:
-            return False
-        self._parts.recording.cut_short_at = _settings.MAX_OPS
-        return True
+    def cut_short(self) -> None:
+        self._parts.recording.cut_short_at = self.max_ops
 
     def forget(self, tensor: Tensor) -> None:
         """Drop every weak reference to a tensor. Its next reader finds its origin anew."""
-        for holder in (self._producers, self._parts.inventory, self._parts.origins.gradients):
+        parts = self._parts
+        for holder in (self.producers.tensors, parts.inventory, parts.origins.gradients):
             holder.forget(tensor)
 
     def release_frames(self) -> None:
         self._parts.stack.unwind(0)
 
     def finish(self, error: BaseException | None) -> Recording:
+        """Add the outputs, the names and the probes' results. `error` is what ended the step."""
         recording, _, stack, inventory, _, _, probes = self._parts
         if isinstance(error, Exception) and recording.cut_short_at is None:
             recording.failure = self._failures.conclude(error, stack)
         self._results.add_outputs(is_complete=error is None and recording.cut_short_at is None)
         self.release_frames()
-        named = inventory.named_modules()
-        modules = {name: each.layers[-1] for name, each in named.items()}
-        inventory.label(recording, named)
+        modules = inventory.describe_modules()
         for name, module in modules.items():
             recording.modules[name].output_shape = self.modules.output_shapes.get(id(module))
         assign_modules(recording, stack.module_calls, modules, inventory.companions.values())
@@ -95,10 +89,3 @@ class Recorder:
         probes.conclude(modules)
         mark_unmeasured(recording)
         return recording
-
-    def close(self) -> None:
-        """Let go of the model at once: the parts form cycles, which would await the collector."""
-        self.release_frames()
-        parts = self._parts
-        for part in (parts.stack, parts.inventory, parts.producers, parts.probes):
-            vars(part).clear()

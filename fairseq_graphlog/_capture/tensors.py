@@ -49,6 +49,7 @@ def short_name(value: torch.dtype | torch.device) -> str:
 
 
 def describe(node: Node, outputs: Sequence[Tensor]) -> None:
+    """Give a node the shapes, dtypes and device of its outputs."""
     if len(outputs) == 1:
         (only,) = outputs
         # The sizes of a subclass may be symbolic, or missing.
@@ -64,7 +65,7 @@ def describe(node: Node, outputs: Sequence[Tensor]) -> None:
 def _shared(
     shape: Shape, dtype: torch.dtype, device: torch.device
 ) -> tuple[tuple[Shape], tuple[str], str]:
-    """Most nodes look alike, and a large graph is quicker to walk if they share these."""
+    """Return the same tuples for nodes that look alike, which makes a large graph smaller."""
     return (None if shape is None else tuple(shape),), (short_name(dtype),), short_name(device)
 
 
@@ -74,4 +75,5 @@ def strong(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def reference(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """Refer to a tensor weakly, unless it is a parameter."""
     return strong(tensor) if is_parameter(tensor) else weakref.ref(tensor)

@@ -15,7 +15,7 @@ from .._capture.containers import find_tensors, main_output
 from .._capture.generators import advance_generators
 from .._capture.ops import PendingOp
 from .._capture.probes.probe import Context, Probe
-from .._capture.settings import Timing
+from .._capture.step import Timing
 from .._capture.tensors import shape_of
 from .._data.graph import Edge, Kind
 from .._data.identity import KeyMaker, OpKey

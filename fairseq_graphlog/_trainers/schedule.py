@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._capture.settings import Timing
+from .._capture.step import Timing
 from .._log import logger
 
 _WARM_STEP = 10  # counted from 1, in this process

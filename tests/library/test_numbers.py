@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture.compat import private
 from fairseq_graphlog._capture.probes import gradient_sums, summaries, timing
-from fairseq_graphlog._capture.settings import Settings, Timing
+from fairseq_graphlog._capture.settings import Settings
+from fairseq_graphlog._capture.step import Timing
 from fairseq_graphlog._graph import Graph
 from fairseq_graphlog._session import Session
 from tests.support.events import drawn
@@ -480,9 +481,9 @@ def test_the_results_are_fetched_after_every_stream_that_computes_one(monkeypatc
     monkeypatch.setattr(summaries, "is_immediate", lambda tensor: False)
     summariser = summaries.Summariser()
     monkeypatch.setattr(private, "current_stream", lambda device: side)
-    summary = summariser.look(torch.ones(4))
+    summary = summariser.summarise(torch.ones(4))
     monkeypatch.setattr(private, "current_stream", lambda device: main)
-    summariser.settle()
+    summariser.fetch()
     assert (waits, summary.norm) == ([(main, side)], 2)
 
 
@@ -589,7 +590,7 @@ def test_a_statistic_of_few_elements_would_be_a_value_and_is_left_out():
     assert not [key for node in drawn(graph).nodes.values() for key in node.attr if "rms" in key]
 
 
-def test_a_flop_counter_does_not_see_our_looks():
+def test_a_flop_counter_does_not_see_our_summaries():
     counters = pytest.importorskip("torch.utils.flop_counter")
     model, x, totals = nn.Linear(4, 16), rows(8), []
     for run in (step, lambda model, x: model(x).sum().backward()):

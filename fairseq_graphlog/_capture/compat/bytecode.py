@@ -30,7 +30,7 @@ class ResultUse(Enum):
 
 @functools.lru_cache(maxsize=1024)
 def use_of_result(code: CodeType, offset: int) -> tuple[ResultUse, str]:
-    """Return the fate of what the instruction at `offset` gives, and the variable that takes it."""
+    """Return how the result of the instruction at `offset` is used, and the variable it goes to."""
     steps, offsets = _instructions(code)
     at = bisect.bisect_right(offsets, offset)
     at += steps[at - 1].opname == "PRECALL"  # Python 3.11 may make the call from there

@@ -1,4 +1,4 @@
-"""Tells a recording when compiled code starts and ends, so that it can step aside meanwhile.
+"""Tells a recording when compiled code starts and ends, so that it can detach meanwhile.
 
 Dynamo guards on the stack of modes and on the global module hooks. With ours in place it would
 compile again, and perhaps other code. Each compiled callable switches dynamo on and off through one
@@ -13,14 +13,12 @@ import threading
 from types import CodeType, FrameType
 from typing import Any, Callable, Protocol, TypeVar
 
-from torch import nn
-
 from ..._undo import Undo
+from . import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 _OPERATORS = ("torch._higher_order_ops.", "torch.nn.attention.")
-_CALL_IN_PLACE = getattr(getattr(nn.Module, "_wrapped_call_impl", None), "__code__", None)
 
 
 class Listener(Protocol):
@@ -46,6 +44,7 @@ def never_compiled(hook: _Function) -> _Function:
 
 
 def listen(listener: Listener, undo: Undo) -> None:
+    """Call the listener around each compiled call, until `undo` closes."""
     undo.add(_stop_listening, listener)
     with _lock:
         _listeners.append(listener)
@@ -60,7 +59,7 @@ def _stop_listening(listener: Listener) -> None:
 
 
 def look_for_dynamo() -> None:
-    """Importing dynamo takes seconds, so wait until somebody else has."""
+    """Patch dynamo if somebody has imported it by now. Importing it here would take seconds."""
     if _is_patched or not _listeners or not hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
         return
     with _lock:
@@ -143,11 +142,11 @@ def describe(frame: FrameType, function: Any) -> tuple[Any, str, bool]:
 
 def is_call_in_place(frame: FrameType) -> bool:
     """Tell whether this frame calls a module after `Module.compile()`, which runs no hook first."""
-    return frame.f_code is _CALL_IN_PLACE
+    return frame.f_code is private.CALL_WRAPPER
 
 
 def on_return(frame: FrameType, use: Callable[[Any], object]) -> None:
-    """Hand over the result of a frame that is about to return, unless a profiler is in the way."""
+    """Call `use` with the result of a frame that is about to return, unless a profiler is on."""
     if sys.getprofile() is not None:
         return  # autograd's edges will have to do
 

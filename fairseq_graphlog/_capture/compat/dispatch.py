@@ -24,7 +24,7 @@ if hasattr(_C, "_TorchDispatchModeKey"):  # those then add nothing, but take lon
 
 @functools.lru_cache(maxsize=None)
 def dispatch_mode_is_safe() -> bool:
-    """Older torch cannot make a tensor of a given class while a dispatch mode is on."""
+    """Tell whether a tensor of a given class can be made under a dispatch mode. Old torch fails."""
 
     class Subclass(torch.Tensor):
         """Any subclass will do."""
@@ -65,7 +65,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         self.resume()
 
     def pause(self) -> bool:
-        """Step aside for an op that the function mode sees, unless another mode is on top."""
+        """Leave the stack of modes and return True, unless another mode is on top."""
         if _dispatch._get_current_dispatch_mode() is not self:
             return False
         _pop()

@@ -1,7 +1,7 @@
 """Keeps the fused path of torch's attention modules, whose results differ from the plain one.
 
 They refuse it whenever `torch.overrides.has_torch_function` sees a mode, so during a real
-step that function overlooks ours. Stepping out of the mode in a module hook would miss a
+step that function ignores ours. Stepping out of the mode in a module hook would miss a
 direct call of `.forward()`, and an exception would leave the rest of the step unwatched.
 """
 
@@ -24,6 +24,7 @@ _ignored_modes: list[object] = []
 
 
 def keep_fused_paths(mode: object, undo: Undo) -> None:
+    """Have `has_torch_function` ignore this mode until `undo` closes."""
     undo.add(_stop_ignoring, mode)
     with _lock:
         _ignored_modes.append(mode)

@@ -33,7 +33,8 @@ class StepHook:
         self.listener = listener
         self.thread = threading.get_ident()
 
-    def attach(self) -> None:
+    def attach(self, handles: list[Any]) -> None:
+        handles.append(self)  # first, so that an interrupt cannot leave it attached
         with _lock:
             _attached[self] = None
             if _original is not None:

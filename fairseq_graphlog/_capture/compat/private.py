@@ -60,9 +60,11 @@ sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
-# The closure in which newer torch runs a module's hooks.
+CALL_IMPL = nn.Module._call_impl.__code__
+# Newer torch enters that through a wrapper, and runs a module's hooks in a closure.
+CALL_WRAPPER = getattr(getattr(nn.Module, "_wrapped_call_impl", None), "__code__", None)
 HOOK_RUNNER = next(
-    (c for c in nn.Module._call_impl.__code__.co_consts if getattr(c, "co_name", "") == "inner"),
+    (c for c in CALL_IMPL.co_consts if getattr(c, "co_name", "") == "inner"),
     None,
 )
 _EMPTY = torch.empty(0, device="cpu")
@@ -71,9 +73,9 @@ _STORAGES_KEEP_THEIR_OBJECT = weakref.ref(_storage_of(_EMPTY))() is not None
 weak_storage: Callable[[Any], Any] = weakref.ref if _STORAGES_KEEP_THEIR_OBJECT else StorageWeakRef
 
 
-def cached_by_class(work_out: Callable[[type], _T]) -> Callable[[type], _T]:
-    """Remember a fact about each class."""
-    return functools.lru_cache(maxsize=1024)(work_out)
+def cached_by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """Cache a function of a class."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def is_freed(weak: Any) -> bool:
@@ -87,7 +89,7 @@ def data_address(tensor: Tensor) -> int:
 
 
 def is_allocated(tensor: Tensor) -> bool:
-    """Sharding frees a weight's storage under its tensors, and reading those would crash."""
+    """Tell whether a tensor can be read. Sharding frees a weight's storage under its tensors."""
     try:
         return (
             tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
@@ -106,7 +108,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def inner_tensor(tensor: Tensor) -> Tensor:
-    """Return the plain tensor inside a distributed one, or inside vmap's and its kin's."""
+    """Return the plain tensor inside a distributed one, or inside a functorch wrapper."""
     if type(tensor) is not Tensor:
         tensor = local_part(tensor)
         if type(tensor).__name__ == "AsyncCollectiveTensor":
@@ -159,7 +161,7 @@ def qualified_name(func: object) -> str | None:
 
 
 def without_transforms(tensor: Tensor) -> Tensor:
-    """Return the tensor inside the wrappers of vmap and its kin."""
+    """Return the tensor inside the wrappers of functorch's transforms, such as vmap."""
     while is_transformed(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
@@ -185,6 +187,16 @@ def grad_fn_of(tensor: Tensor) -> Any:
         return tensor.grad_fn
     except RuntimeError:  # a view made under no_grad, and written to since
         return None
+
+
+def safe_grad_fn_of(tensor: Tensor) -> Any:
+    """Return `grad_fn`, but None for a view of memory that has been written to.
+
+    Asking such a view rebuilds its history, which reorders the sums of the backward pass.
+    """
+    if not tensor.requires_grad or (base_of(tensor) is not None and version_of(tensor)):
+        return None
+    return grad_fn_of(tensor)
 
 
 def predecessors(grad_fn: Any) -> tuple[tuple[Any, int], ...]:

@@ -8,7 +8,7 @@ import itertools
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -36,11 +36,11 @@ class ManagedWeight:
                     yield store[name]
 
 
-def find_managed_weights(layers: Sequence[Sequence[nn.Module]]) -> list[ManagedWeight]:
-    """Return the found of these modules, each given with its wrappers, parents first."""
+def find_managed_weights(chains: Iterable[Sequence[nn.Module]]) -> list[ManagedWeight]:
+    """Return the managed weights of these modules, each given with its wrappers, parents first."""
     found: dict[object, ManagedWeight] = {}
     swapped: set[int] = set()  # fully_shard swaps all the parameters under a module
-    for *outer, module in layers:
+    for *outer, module in chains:
         if not (swapped or _may_have_managed(outer, module)):
             continue
         for wrapper in outer:
@@ -72,14 +72,13 @@ def _is_fully_sharded(module: nn.Module) -> bool:
 
 
 def _may_have_managed(outer: Sequence[nn.Module], module: nn.Module) -> bool:
-    """Most modules have none, and a large model has many modules."""
+    """Rule out an ordinary module quickly."""
     if outer or wrappers.is_mixed_in(type(module)) or _is_quantized(type(module)):
         return True
-    return any(
-        type(w) is not nn.Parameter or vars(w)
-        for w in private.parameters_of(module).values()
-        if w is not None
-    )
+    for weight in private.parameters_of(module).values():
+        if weight is not None and (type(weight) is not nn.Parameter or vars(weight)):
+            return True
+    return False
 
 
 def partitioned_shape(parameter: Tensor) -> tuple[int, ...] | None:
@@ -93,7 +92,7 @@ def is_flat(parameter: Tensor) -> bool:
 
 
 def is_packing(module: nn.Module) -> bool:
-    """Tell whether this is only the box in which a quantized layer keeps its weights."""
+    """Tell whether this is only the container in which a quantized layer keeps its weights."""
     kind = type(module)
     if kind is nn.ModuleList:
         members = private.children_of(module).values()
@@ -106,10 +105,10 @@ def is_packing(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def sharding_restored(layers: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
-    """Undo what a forward pass leaves for its backward pass to tidy. It starts no collective."""
+def sharding_restored(chains: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
+    """Reshard after a forward pass that gets no backward pass. It starts no collective."""
     with contextlib.ExitStack() as undo:
-        for *outer, module in layers:
+        for *outer, module in chains:
             if _is_fully_sharded(first := (*outer, module)[0]):
                 _keep_fully_sharded(first, undo)
             for wrapper in outer:

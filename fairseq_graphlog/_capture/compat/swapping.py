@@ -18,7 +18,8 @@ _callbacks: list[Callable[[Tensor], None]] = []
 
 
 def forget_before_a_swap(forget: Callable[[Tensor], None], undo: Undo) -> None:
-    """Callers may have imported the function by name, so stand in for the module that it asks."""
+    """Call `forget` with each tensor that is about to be swapped, until `undo` closes."""
+    # Callers may have imported the function by name, so replace the module that it asks.
     if getattr(_utils, "weakref", None) in (weakref, _PATCHED_WEAKREF):
         undo.add(_remove, forget)
         with _lock:

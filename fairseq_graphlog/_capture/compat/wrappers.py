@@ -45,10 +45,10 @@ _LAYERS_IN_WRAPPER_CODE = tuple(
 
 def chain_of(module: nn.Module) -> list[nn.Module]:
     """Return this module and, if it is a wrapper, all inside it down to the plain one."""
-    layers = [module]
-    while (name := _inner_name(type(layers[-1]))) and name in private.children_of(layers[-1]):
-        layers.append(private.children_of(layers[-1])[name])
-    return layers
+    chain = [module]
+    while (name := _inner_name(type(module))) and name in private.children_of(module):
+        chain.append(module := private.children_of(module)[name])
+    return chain
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -73,6 +73,7 @@ def class_name(kind: type) -> str:
 
 @private.cached_by_class
 def is_mixed_in(kind: type) -> bool:
+    """Tell whether `fully_shard` or `replicate` made this class from the user's."""
     return len(kind.__bases__) == 2 and _key(kind.__bases__[0]) in _MIXINS
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterator, Sequence
+from typing import Any, Optional, Sequence
 
 from torch import Tensor
 
 from ..._data.graph import Edge
-from ..compat import private, saved
+from ..compat import compiled, private, saved
 from ..compat.compiled import never_compiled
 from ..compat.hooks import ParameterHook
-from ..probes.probe import Probes
+from ..probes.probe import BackwardFunction, Probes, remove_hooks
+
+_Gradients = Sequence[Optional[Tensor]]
 
 # These take no time, save nothing and change no value. So no probe is told of them.
 _ONLY_RESTRIDE = frozenset(
@@ -25,51 +27,49 @@ _UNWATCHED = (
 
 
 class AutogradWatch:
-    """Hooks sit on autograd's nodes: `Tensor.register_hook` on a view can crash torch."""
+    """Knows which recorded output each `grad_fn` differentiates, and hooks it for the probes.
+
+    The hooks sit on autograd's functions, since `Tensor.register_hook` on a view can crash torch.
+    """
 
     def __init__(self, probes: Probes) -> None:
         self.last_reached: int | None = None  # the node that the backward pass came to last
         self._probes = probes
         self._hooks = probes.context.hooks
-        self._watches = probes.context.settings.is_real_step
-        # The marks live in the nodes' metadata, since holding a node would keep its
-        # saved tensors alive.
-        self._key, self._offered = object(), object()
+        self._watches = probes.context.step.is_real_step
+        # Keys into the functions' own metadata: holding a function would keep its tensors alive.
+        self._edges, self._is_hooked = object(), object()
 
-    def stop_watching(self) -> None:
-        """Take every hook off autograd's graph, and add no more. Edges are still followed."""
-        if self._watches:
+    def stop_if_compiled(self) -> None:
+        """Take every hook off autograd's graph if compiled autograd is on, and add no more."""
+        if self._watches and compiled.compiles_backward():
             self._watches = False
-            self._probes.close()
+            remove_hooks(self._hooks)
             recording = self._probes.context.recording
             recording.backward_is_unwatched = True
             recording.note_gap(_UNWATCHED)
 
-    def claim(self, grad_fn: Any, output_nr: int, edge: Edge, watch: bool = True) -> None:
+    def link(self, grad_fn: Any, output_nr: int, edge: Edge, watch: bool = True) -> None:
         """Note that this output of an autograd function is that output of a recorded node."""
-        marks = grad_fn.metadata.get(self._key)
-        if marks is None:
-            if watch and self._watches:
-                hook = functools.partial(self._on_gradients, edge[0])
-                self._hooks.append(grad_fn.register_prehook(hook))
-                for function in self._unclaimed(grad_fn):
-                    is_idle = type(function).__name__ in _ONLY_RESTRIDE
-                    if not is_idle and self._offered not in function.metadata:
-                        function.metadata[self._offered] = True
-                        self._probes.on_autograd_function(edge[0], function)
-            else:
-                private.predecessors(grad_fn)
-            marks = grad_fn.metadata[self._key] = {}
-        marks.setdefault(output_nr, edge)
+        metadata = grad_fn.metadata
+        if self._edges in metadata:
+            metadata[self._edges].setdefault(output_nr, edge)
+            return
+        if watch and self._watches:
+            for function in self._unlinked(grad_fn):
+                self._hook(function, edge[0], is_first=function is grad_fn)
+        else:
+            private.predecessors(grad_fn)
+        metadata[self._edges] = {output_nr: edge}
 
-    def claimed(self, grad_fn: Any, output_nr: int) -> Edge | None:
-        marks: dict[int, Edge] | None = grad_fn.metadata.get(self._key)
-        return marks.get(output_nr, next(iter(marks.values()))) if marks else None
+    def linked(self, grad_fn: Any, output_nr: int) -> Edge | None:
+        edges: dict[int, Edge] | None = grad_fn.metadata.get(self._edges)
+        return edges.get(output_nr, next(iter(edges.values()))) if edges else None
 
     def sources(self, grad_fn: Any) -> list[Edge | Tensor]:
         """Follow ops that were not seen back to recorded nodes and to leaf tensors."""
         found: list[Edge | Tensor] = []
-        for unseen in self._unclaimed(grad_fn):
+        for unseen in self._unlinked(grad_fn):
             if type(unseen).__name__ in ("IndexBackward0", "IndexPutBackward0"):
                 found += saved.saved_indices(unseen)
             for previous, output_nr in unseen.next_functions:
@@ -77,7 +77,7 @@ class AutogradWatch:
                     continue
                 if hasattr(previous, "variable"):
                     found.append(previous.variable)
-                elif (edge := self.claimed(previous, output_nr)) is not None:
+                elif (edge := self.linked(previous, output_nr)) is not None:
                     found.append(edge)
         return found
 
@@ -90,32 +90,60 @@ class AutogradWatch:
             self._hooks.append(hook)
             hook.attach()
         elif (grad_fn := private.grad_fn_of(weight)) is not None:
-            self.claim(grad_fn, weight.output_nr, (index, 0), watch=False)
+            self.link(grad_fn, weight.output_nr, (index, 0), watch=False)
             pick = functools.partial(self._on_view_gradients, index, weight.output_nr)
             self._hooks.append(grad_fn.register_prehook(pick))
         return True
 
-    def _unclaimed(self, grad_fn: Any) -> Iterator[Any]:
-        visited = {grad_fn}
-        pending = [grad_fn]
-        while pending:
-            current = pending.pop()
-            yield current
+    def _unlinked(self, grad_fn: Any) -> list[Any]:
+        """Return a function, and those before it up to any that a node already stands for."""
+        found, visited, pending = [], {grad_fn}, [grad_fn]
+        while pending:  # not `reachable`: the order of a node's inputs depends on this one
+            found.append(current := pending.pop())
             for previous, _ in private.predecessors(current):
                 if previous is None or previous in visited or hasattr(previous, "variable"):
                     continue
                 visited.add(previous)
-                if self._key not in previous.metadata:
+                if self._edges not in previous.metadata:
                     pending.append(previous)
+        return found
+
+    def _hook(self, function: Any, index: int, is_first: bool) -> None:
+        """Hook one of a node's functions. The first to run gets the gradients of its outputs."""
+        name = type(function).__name__
+        if name in _ONLY_RESTRIDE or self._is_hooked in function.metadata:
+            if is_first:
+                hook = functools.partial(self._before_function, index, None)
+                self._hooks.append(function.register_prehook(hook))
+            return
+        function.metadata[self._is_hooked] = True
+        described = BackwardFunction(index, name)
+        before = functools.partial(self._before_function, index if is_first else None, described)
+        after = functools.partial(self._after_function, described)
+        self._hooks.append(function.register_prehook(before))
+        self._hooks.append(function.register_hook(after))
+        may_unpack = self._probes.context.recording.nodes[index].may_unpack
+        self._probes.on_saved(index, saved.saved_by(function, may_unpack))
 
     @never_compiled
-    def _on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
-        self.last_reached = index
-        self._probes.on_gradients(index, gradients)
+    def _before_function(
+        self, index: int | None, function: BackwardFunction | None, gradients: _Gradients
+    ) -> None:
+        if index is not None:
+            self.last_reached = index
+            self._probes.on_gradients(index, gradients)
+        if function is not None:
+            self._probes.before_backward_function(function)
 
     @never_compiled
-    def _on_view_gradients(self, index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
-        self._probes.on_gradients(index, gradients[slot : slot + 1])
+    def _after_function(
+        self, function: BackwardFunction, produced: _Gradients, received: _Gradients
+    ) -> None:
+        self._probes.after_backward_function(function, produced, received)
+
+    @never_compiled
+    def _on_view_gradients(self, index: int, output_nr: int, gradients: _Gradients) -> None:
+        self._probes.on_gradients(index, gradients[output_nr : output_nr + 1])
 
     @never_compiled
     def _on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor | None) -> None:

@@ -28,7 +28,7 @@ class GradientTensors:
     def forget(self, tensor: Tensor) -> None:
         self._known.pop(id(tensor), None)
 
-    def concern(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> bool:
+    def are_operands(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> bool:
         """Tell whether an op works on gradients, and autograd does not follow its result."""
         if torch.is_grad_enabled() and any(each.requires_grad for each in read):
             return False

@@ -18,16 +18,17 @@ from ..containers import find_tensors
 from ..scopes.code import local_variables
 from ..scopes.stack import StackFrame
 from ..tensors import short_name
+from .inputs import NEARBY_ITEMS
 from .producers import Producers
+from .table import TensorTable
 
 _RECENT_NODES = 64
 _SAMPLE_SIZE = 16
-_NEARBY_ITEMS = 500
 
 
 @functools.lru_cache(maxsize=None)
 def indexing_is_hidden() -> bool:
-    """The first call must come before a recording starts."""
+    """Tell whether `x[i]` bypasses a function mode. Call it once before any recording starts."""
     seen = []
 
     class Listener(TorchFunctionMode):
@@ -45,12 +46,12 @@ def indexing_is_hidden() -> bool:
     return Tensor.__getitem__ not in seen  # a dispatch mode of the user's may call other functions
 
 
-def vanished_results(producers: Producers, tensor: Tensor, since: int) -> list[Edge]:
+def freed_unread_results(producers: Producers, tensor: Tensor, since: int) -> list[Edge]:
     """Return recent results of this dtype that were freed though no op was seen to read them."""
-    nodes = producers.recording.nodes
+    nodes = producers.nodes
     recent = range(max(since, len(nodes) - _RECENT_NODES), len(nodes))
     read = {source for index in recent for source, _ in nodes[index].inputs}
-    alive = {entry.edge[0] for entry in producers.live_entries()}
+    alive = {tracked.edge[0] for tracked in producers.tensors.alive()}
     return [
         (index, 0)
         for index in recent
@@ -60,17 +61,17 @@ def vanished_results(producers: Producers, tensor: Tensor, since: int) -> list[E
     ]
 
 
-def holder_of_values(producers: Producers, tensor: Tensor, place: StackFrame) -> Tensor | None:
+def variable_with_values(tensors: TensorTable, tensor: Tensor, place: StackFrame) -> Tensor | None:
     """Return the nearest variable that holds the values which this tensor may be picked from."""
     if tensor.is_meta or not _is_dense(tensor) or not tensor.numel():
         return None
     sample = tensor.flatten()[:: -(-tensor.numel() // _SAMPLE_SIZE)]
     current = place.user_frame()
     while current is not None and not current.is_outside:
-        for _, other in find_tensors(local_variables(current.frame), _NEARBY_ITEMS):
+        for _, other in find_tensors(local_variables(current.frame), NEARBY_ITEMS):
             is_alike = (other.dtype, other.device) == (tensor.dtype, tensor.device)
             is_large = _is_dense(other) and other.numel() >= tensor.shape[1:].numel()
-            could_be = is_alike and is_large and not other.requires_grad and producers.entry(other)
+            could_be = is_alike and is_large and not other.requires_grad and tensors.get(other)
             if could_be and all(bool((other == value).any()) for value in sample):
                 return other
         current = current.user

@@ -35,7 +35,7 @@ class Region(NamedTuple):
         return start, start + sum(stride * (count - 1) for stride, count in steps)
 
     def overlaps(self, other: Region) -> bool:
-        """Err on the side of True; slices along any one dimension are told apart."""
+        """Tell whether they may share a byte. Slices along any one dimension are told apart."""
         for period in {0, *(stride for stride, _ in self.steps + other.steps if stride > 1)}:
             (start, end), (other_start, other_end) = self.span(period), other.span(period)
             wraps = period and max(end, other_end) >= period
@@ -44,6 +44,7 @@ class Region(NamedTuple):
         return True
 
     def covers(self, other: Region) -> bool:
+        """Tell whether each byte of the other region is surely one of this region's."""
         filled = 1
         for stride, count in sorted(self.steps):
             if count > 1 and stride != filled:
@@ -70,6 +71,7 @@ class _WriteIndex:
         self._count = 0
 
     def near(self, region: Region, writes: Sequence[Write]) -> list[int]:
+        """Return the positions in `writes` of those that may overlap the region, in order."""
         for number in range(self._count, len(writes)):
             self._add(writes[number].region, number)
         self._count = len(writes)
@@ -117,12 +119,12 @@ class Storage:
         region = Region.of(tensor)
         edges = [last]
         if region is None or len(self.writes) - writes_known <= _FEW_WRITES:
-            news = self.writes[writes_known:]
+            later = self.writes[writes_known:]
         else:
             self._index = self._index or _WriteIndex()
             near = self._index.near(region, self.writes)
-            news = [self.writes[number] for number in near if number >= writes_known]
-        for edge, written in news:
+            later = [self.writes[number] for number in near if number >= writes_known]
+        for edge, written in later:
             if region is None or written is None:
                 edges.append(edge)
             elif written.covers(region):

@@ -14,10 +14,9 @@ _SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "gumbel_softmax"})
 
 
 class SoftmaxAxes(Probe):
-    """Counts from the end, since views mostly join or split the leading axes."""
+    """Notes each axis, counted from the end, since views mostly join or split the leading axes."""
 
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
+    needs_real_step = True
 
     def on_op(
         self,

@@ -33,14 +33,13 @@ class _Caller(NamedTuple):
 class DroppedResults(Probe):
     """Notes the callers of each op as it runs, and reads their code only if it stays unread."""
 
+    needs_real_step = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._callers: dict[int, _Caller | None] = {}  # by the site of a frame
         self._known: dict[int, tuple[_Caller | None, _Helpers]] = {}  # likewise
         self._of_op: dict[int, tuple[_Caller | None, _Helpers]] = {}  # by node
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         if pending.written or pending.op.is_custom:
@@ -54,23 +53,23 @@ class DroppedResults(Probe):
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
         nodes = recording.nodes
-        read = {source for node in nodes for source, _ in node.inputs}
-        for index, node in enumerate(nodes):
-            if index in read or not node.inputs or node.module is None or node.role is Role.EXIT:
+        for index, (node, readers) in enumerate(zip(nodes, recording.readers)):
+            if readers or not node.inputs or node.module is None or node.role is Role.EXIT:
                 continue
             innermost, helpers = self._of_op.get(index, (None, ()))
             if any(use_of_result(*each)[0] is not ResultUse.RETURNED for each in helpers):
                 continue  # it never came to the model's code, as a loss scaler's sums do not
             caller = innermost
             while caller is not None:
-                fate, variable = use_of_result(caller.code, caller.offset)
-                if fate is ResultUse.DROPPED:
+                use, variable = use_of_result(caller.code, caller.offset)
+                if use is ResultUse.DROPPED:
                     call = self._ops_of_call(index, caller)
                     dropped = Dropped(index, call, *caller.place, variable, caller is not innermost)
                     recording.observations.dropped.append(dropped)
-                caller = caller.outer if fate is ResultUse.RETURNED else None
+                caller = caller.outer if use is ResultUse.RETURNED else None
 
     def _caller(self, place: StackFrame | None) -> _Caller | None:
+        """Return the chain of the model's own expressions that led to this place."""
         new: list[tuple[int, StackFrame]] = []
         caller = None
         while place is not None and place.owner.module is not None:
@@ -86,6 +85,8 @@ class DroppedResults(Probe):
         return caller
 
     def _ops_of_call(self, last: int, call: _Caller) -> frozenset[int]:
+        """Return the ops inside a call that led to its result."""
+
         def is_inside(index: int) -> bool:
             caller = self._of_op.get(index, (None, ()))[0]
             while caller is not None and caller is not call:

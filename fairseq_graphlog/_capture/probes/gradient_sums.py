@@ -26,7 +26,7 @@ class _Gradient:
 
 
 class GradientSums:
-    """Autograd adds the passes up in `.grad`, which is their sum only if it began at zero."""
+    """Follows each weight's gradient. `.grad` is the passes' sum only if it began at zero."""
 
     def __init__(self, summariser: Summariser) -> None:
         self._summariser = summariser
@@ -38,10 +38,11 @@ class GradientSums:
         return index not in self._gradients or weight.grad is None
 
     def begin(self, index: int, weight: Tensor, gradient: Tensor, summary: Summary | None) -> None:
+        """Take in a weight's first gradient, before autograd adds it to `.grad`."""
         known = self._gradients[index] = _Gradient(summary, was_set=weight.grad is not None)
         if weight.grad is None:
             return
-        known.before = self._summariser.look(weight.grad)
+        known.before = self._summariser.summarise(weight.grad)
         size = gradient.numel() * gradient.element_size()
         with private.disable_torch_dispatch():
             if size <= self._room and (values := _dense(gradient)) is not None:
@@ -54,20 +55,20 @@ class GradientSums:
         known.passes += 1
         known.latest = None
         if type(gradient) is Tensor and weight.grad is not None:
-            known.latest = self._summariser.look_at_sum(weight.grad, gradient)
+            known.latest = self._summariser.summarise_sum(weight.grad, gradient)
         if known.own_sum is not None:
             with private.disable_torch_dispatch():
                 values = _dense(gradient)
                 known.own_sum = None if values is None else known.own_sum.add_(values)
 
-    def settle(self) -> dict[int, Summary | None]:
+    def totals(self) -> dict[int, Summary | None]:
         """Return the summary of each weight's sum, or None where it cannot be known."""
         own = {
-            index: self._summariser.look(each.own_sum)
+            index: self._summariser.summarise(each.own_sum)
             for index, each in self._gradients.items()
             if each.passes > 1 and each.own_sum is not None
         }
-        self._summariser.settle()
+        self._summariser.fetch()
         sums = {}
         for index, each in self._gradients.items():
             was_zero = each.before is not None and each.before.condition is Condition.ZERO

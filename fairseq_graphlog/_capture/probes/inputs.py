@@ -32,14 +32,15 @@ class ModuleInputs(Probe):
         nodes = {}
         for name, value in (*zip(_parameter_names(type(module)), args), *kwargs.items()):
             if isinstance(value, Tensor):
-                if (edge := self.context.edge_of(value)) is not None:
+                if (edge := self.context.tensors.edge_of(value)) is not None:
                     nodes[name] = edge[0]
             elif value is not None:
                 for path, tensor in find_tensors(value, _ITEMS_PER_ARGUMENT):
-                    if (edge := self.context.edge_of(tensor)) is not None:
+                    if (edge := self.context.tensors.edge_of(tensor)) is not None:
                         nodes["/".join((name, *path))] = edge[0]
         self._first.setdefault(key, nodes)
-        if any(isinstance(each, nn.ModuleList) for each in private.children_of(module).values()):
+        children = private.children_of(module).values()
+        if children and any(isinstance(each, nn.ModuleList) for each in children):
             self._handed.setdefault(key, set()).update(nodes.values())
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:

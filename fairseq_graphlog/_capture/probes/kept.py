@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from ..._data.metrics import KEPT_BYTES
 from ..._data.recording import RecordedNode
-from ..compat import private, saved
+from ..compat import private
+from ..compat.saved import CHECKPOINT, CheckpointCaches
 from ..ops import PendingOp, names, tensors_in
 from ..scopes.code import local_variables
 from ..scopes.stack import StackFrame
@@ -24,24 +25,21 @@ class KeptBytes(Probe):
     """Counts each storage once, under the first op that saves it, and leaves weights out."""
 
     metrics = (KEPT_BYTES,)
+    needs_real_step = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._counted: dict[int, Any] = {}  # a weak reference to each storage, by its address
         self._is_packed = False  # the last op's saved tensors went into some hook's keeping
         self._saw_autograd = False
-        self._caches = saved.CheckpointCaches()
+        self._caches = CheckpointCaches()
 
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
-
-    def on_autograd_function(self, index: int, function: Any) -> None:
+    def on_saved(self, index: int, saved: Sequence[Any]) -> None:
         self._saw_autograd = True
-        node = self.context.recording.nodes[index]
-        contents = saved.saved_by(function, node.may_unpack)
-        tensors = tensors_in(contents)
-        self._is_packed |= len(tensors) < len(contents)
-        self._count(node, tensors)
+        if saved:
+            tensors = tensors_in(saved)
+            self._is_packed |= len(tensors) < len(saved)
+            self._count(self.context.recording.nodes[index], tensors)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         if pending.written and node.tracked:
@@ -50,7 +48,7 @@ class KeptBytes(Probe):
         frame: StackFrame | None = pending.place if self._is_packed else None
         self._is_packed, outermost = False, None
         while frame is not None:
-            outermost = frame if frame.code.code is saved.CHECKPOINT else outermost
+            outermost = frame if frame.code.code is CHECKPOINT else outermost
             frame = frame.parent
         if outermost is not None:
             self._count(node, tensors_in(local_variables(outermost.frame).get("args", ()), 0))
@@ -71,13 +69,13 @@ class KeptBytes(Probe):
             if key in self._counted and not private.is_freed(self._counted[key]):
                 continue
             self._counted[key] = private.weak_storage(storage)
-            if not self.context.is_weight(whole):
+            if not self.context.tensors.is_weight(whole):
                 earlier = node.metrics.get(KEPT_BYTES.name, 0)
                 node.metrics[KEPT_BYTES.name] = earlier + storage.nbytes()
 
 
 def _saved_by_write(pending: PendingOp) -> list[Tensor]:
-    """A write to a view hides its function inside one that shows nothing of what it saved."""
+    """Return what a write to a view is known to save. Autograd hides that."""
     if private.base_of(pending.written[0]) is None:
         return []
     if pending.op.name in _SAVE_THEIR_RESULT:

@@ -29,16 +29,15 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class Modes(Probe):
-    """A layer counts as switched off only outside no_grad and the frozen parts of a model."""
+    """Notes each such layer's mode. Under no_grad and in frozen parts, eval mode is no matter."""
+
+    needs_real_step = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._off: dict[int, str] = {}  # these three are by the module's id
         self._on: set[int] = set()
         self._in_eval: set[int] = set()
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
 
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -54,7 +53,7 @@ class Modes(Probe):
             self._note_off(module, setting[0], tensors)
 
     def before_op(self, pending: PendingOp) -> None:
-        """A dropout that is off hands its input back, and so never comes to `on_op`."""
+        """Notice a dropout that is off. It returns its input, and so never comes to `on_op`."""
         module = pending.place.owner.module if pending.op.name in _DROPOUTS else None
         if module is not None and not module.training:
             given = _arguments_of(pending.op.func)

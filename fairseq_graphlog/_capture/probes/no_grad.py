@@ -1,4 +1,4 @@
-"""Which ops ran in the same block without autograd, be it no_grad, inference mode or their kin.
+"""Which ops ran in the same block without autograd, such as no_grad or inference mode.
 
 Entering such a block is no op, so it cannot be seen. Two ops are in different blocks if autograd
 was on between them, or if the code left one `with` statement and entered another.
@@ -25,7 +25,7 @@ class _Surroundings(NamedTuple):
     statements: dict[tuple[int, int], int]  # with the call whose code each is in
 
     def has_own_statement(self, other: _Surroundings) -> bool:
-        """What a layer does inside its own call says nothing of the block that it is called in."""
+        """Tell whether a call that both ops are in has a `with` around this op alone."""
         own = (call for key, call in self.statements.items() if key not in other.statements)
         return not other.calls.isdisjoint(own)
 
@@ -33,12 +33,11 @@ class _Surroundings(NamedTuple):
 class NoGradBlocks(Probe):
     """Looks only at the ops that cut a gradient's path, which most steps have none of."""
 
+    needs_real_step = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._last: tuple[int, _Surroundings] | None = None  # with the first op of its block
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
 
     def on_module_call(self, *_: Any) -> None:
         if self._last is not None and torch.is_grad_enabled():

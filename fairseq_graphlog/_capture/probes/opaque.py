@@ -1,4 +1,4 @@
-"""Keeps numbers that belong to a closed part as a whole from being read as those of its modules."""
+"""Marks the numbers that a module lacks because it ran inside compiled or checkpointed code."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
 
 
 def mark_unmeasured(recording: Recording) -> None:
+    """Fill in each module's `unmeasured`, so that no report shows an unknown sum as zero."""
     blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
-    closed, seen, counted = set(), set(), set()
+    opaque, seen, counted = set(), set(), set()
     untimed: set[str] = set()
     for node in recording.nodes:
         if node.kind is Kind.OP:
@@ -23,20 +24,20 @@ def mark_unmeasured(recording: Recording) -> None:
             if node.block is not None:
                 blocks[node.block].append(node)
             if node.role is Role.OPAQUE and node.module is not None:
-                closed.add(node.module)
+                opaque.add(node.module)
                 if FORWARD_MS.name not in node.metrics:  # it ran before we knew of it
                     untimed.update(lineage(node.module))
     for nodes in blocks.values():
-        _lift(recording, nodes)
+        _move_to_enclosing_module(recording, nodes)
     sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
     for name in untimed if FORWARD_MS.name in sums else ():
         recording.modules[name].unmeasured += (FORWARD_MS.name,)
-    if closed:
+    if opaque:
         seen = {module for each in seen for module in lineage(each)}
-        for name in closed.difference(*map(lineage, counted)):
+        for name in opaque.difference(*map(lineage, counted)):
             recording.modules[name].unmeasured += (FLOPS.name,)
         for name in recording.modules_run - seen:
-            if not closed.isdisjoint(lineage(name)):
+            if not opaque.isdisjoint(lineage(name)):
                 recording.modules[name].unmeasured = sums
     unseen = [name for name, info in recording.modules.items() if info.is_unseen]
     around = {module for name in unseen for module in lineage(name)}
@@ -47,8 +48,8 @@ def mark_unmeasured(recording: Recording) -> None:
         recording.modules[name].unmeasured = sums
 
 
-def _lift(recording: Recording, nodes: list[RecordedNode]) -> None:
-    """A reentrant checkpoint has one backward pass, which autograd books on its last op."""
+def _move_to_enclosing_module(recording: Recording, nodes: list[RecordedNode]) -> None:
+    """Book a reentrant checkpoint's one backward pass on the module around all its ops."""
     lineages = [lineage(node.module or "") for node in nodes]
     shared = set(lineages[0]).intersection(*lineages)
     around = max(shared, key=len)

@@ -1,4 +1,4 @@
-"""Which of the weights that the step read are in no optimizer, or in one that sat it out."""
+"""Which of the weights that the step read are in no optimizer, or in one that did not step."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ class _Weight(NamedTuple):
     identity: int
     leaves: list[Tensor]  # where its gradient ends up
     is_parameter: bool
-    stamp: list[tuple[int, int]]  # of the leaves, when it was first read
+    versions: list[tuple[int, int]]  # of the leaves, when it was first read
 
 
 class Optimizers(Probe):
-    """Says nothing unless a trainer names its optimizers, or one steps during the recording."""
+    """Compares weights with optimizers, if a trainer names those or one steps while recording."""
+
+    needs_real_step = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -41,13 +43,7 @@ class Optimizers(Probe):
         self._stepped: dict[int, Any] = {}
         self._trains_copies = False
         self._read: set[int] = set()  # the ids of the weights' leaves
-        if self.is_wanted():
-            hook = StepHook(self._after_step)
-            context.hooks.append(hook)  # first, so that an interrupt cannot leave it attached
-            hook.attach()
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
+        StepHook(self._after_step).attach(context.hooks)
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
@@ -55,11 +51,11 @@ class Optimizers(Probe):
             leaves = _leaves(tensor)
             self._read.update(map(id, leaves))
             self._weights[edge[0]] = _Weight(
-                id(tensor), leaves, is_parameter(tensor), _stamp(leaves)
+                id(tensor), leaves, is_parameter(tensor), _versions(leaves)
             )
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        recording, named = self.context.recording, self.context.settings.optimizers
+        recording, named = self.context.recording, self.context.step.optimizers
         optimizers = list(named() if named else self._stepped.values())
         if not recording.is_whole_step:
             return
@@ -68,13 +64,15 @@ class Optimizers(Probe):
         if not optimizers:
             return
         shards = {
-            index for managed, index in self.context.managed_nodes.items() if managed.is_sharded
+            index
+            for managed, index in self.context.inventory.managed_nodes.items()
+            if managed.is_sharded
         }
         unheld = {} if self._trains_copies or shards else self._without(self._weights, optimizers)
         seen.updated = shards | (self._weights.keys() - unheld.keys())
         if unheld and (unheld := self._without(unheld, live_optimizers())):
             seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START
-            hidden = dict(_unregistered(modules))
+            hidden = dict(_unregistered_tensors(modules))
             for index, weight in unheld.items():
                 name = recording.nodes[index].parameter or hidden.get(weight.identity, "")
                 if name or weight.is_parameter:
@@ -84,30 +82,37 @@ class Optimizers(Probe):
     def _waiting(self, named: list[Any] | None) -> set[int]:
         """Return the weights without a gradient whose optimizer left this step to another."""
         nodes = self.context.recording.nodes
-        starved = {
+        without_gradient = {
             weight.identity: index
             for index, weight in self._weights.items()
             if weight.is_parameter and nodes[index].gradient is None
         }
-        if not starved or self._trains_copies:
+        if not without_gradient or self._trains_copies:
             return set()
         optimizers = live_optimizers() if named is None else named
         held = [set(map(id, held_by([each]))) for each in optimizers]
         active = set(map(id, held_by(self._stepped.values())))
         if not active:  # the step is yet to come, for the optimizers that have a gradient to apply
-            fed = {w.identity for i, w in self._weights.items() if nodes[i].gradient is not None}
-            active = active.union(*(each for each in held if not fed.isdisjoint(each)))
+            with_gradient = {
+                w.identity for i, w in self._weights.items() if nodes[i].gradient is not None
+            }
+            active = active.union(*(each for each in held if not with_gradient.isdisjoint(each)))
         # An optimizer that holds copies may be at work for weights that it does not list.
         if all(map(active.isdisjoint, held)):
             return set()
-        return {starved[key] for each in held for key in each - active if key in starved}
+        return {
+            without_gradient[key]
+            for each in held
+            for key in each - active
+            if key in without_gradient
+        }
 
     def _after_step(self, optimizer: Any) -> None:
         """Look for master copies and flat parameters: they have gradients, yet were never read."""
         if id(optimizer) in self._stepped:
             return
         self._stepped[id(optimizer)] = optimizer
-        if self.context.settings.optimizers is not None:  # a trainer has ruled them out
+        if self.context.step.optimizers is not None:  # a trainer has ruled them out
             return
         # This runs inside the user's step. A fault leaves the probe unsure, and so silent.
         was_unsure, self._trains_copies = self._trains_copies, True
@@ -128,15 +133,18 @@ class Optimizers(Probe):
         weights = {index: each for index, each in weights.items() if each.identity not in held}
         if not weights:
             return {}
-        storages, laid_open = set(map(_storage, held.values())), self._laid_open()
+        storages, written_through_data = (
+            set(map(_storage, held.values())),
+            self._written_through_data(),
+        )
         return {
             index: weight
             for index, weight in weights.items()
             if weight.leaves and storages.isdisjoint(map(_storage, weight.leaves))
-            if index not in laid_open and weight.stamp == _stamp(weight.leaves)
+            if index not in written_through_data and weight.versions == _versions(weight.leaves)
         }
 
-    def _laid_open(self) -> set[int]:
+    def _written_through_data(self) -> set[int]:
         """Return the nodes whose `.data` was taken to be written to, which changes no version."""
         nodes = self.context.recording.nodes
         read = {source for node in nodes if not node.writes for source, _ in node.inputs}
@@ -147,7 +155,7 @@ class Optimizers(Probe):
         return {source for node in aliases for source, _ in node.inputs}
 
 
-def _stamp(tensors: list[Tensor]) -> list[tuple[int, int]]:
+def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
     return [(_storage(each), private.version_of(each)) for each in tensors]
 
 
@@ -171,7 +179,7 @@ def _leaves(tensor: Tensor) -> list[Tensor]:
     return [each.variable for each in functions if hasattr(each, "variable")]
 
 
-def _unregistered(modules: Mapping[str, nn.Module]) -> Iterator[tuple[int, str]]:
+def _unregistered_tensors(modules: Mapping[str, nn.Module]) -> Iterator[tuple[int, str]]:
     """Yield the id and the name of each tensor that a module holds without torch's knowing."""
     registries = set(vars(nn.Module()))
     for name, module in modules.items():

@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 
 from ..._data.observations import Overwrite
 from ..._data.recording import RecordedNode
-from ..compat import private, saved
+from ..compat import private
 from ..compat.optimizers import StepHook, held_by
 from ..ops import PendingOp
-from ..scopes.code import Code, local_variables
+from ..scopes.code import Code, local_variable
 from .probe import Context, Probe
 
 _RENORMALISE = ("embedding", "embedding_bag")  # with max_norm, they write to their table
@@ -36,7 +36,9 @@ class _Write(NamedTuple):
 
 
 class Overwrites(Probe):
-    """Holds numbers only. What an op saved stays alive, so its address is not used again."""
+    """Keeps addresses, not tensors. What an op saved stays alive, so no address is reused."""
+
+    needs_real_step = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -46,16 +48,10 @@ class Overwrites(Probe):
         # What `.data` gives shares the memory, but counts versions of its own.
         self._unversioned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._codes: dict[CodeType, Code] = {}
-        if self.is_wanted():
-            hook = StepHook(self._after_step)
-            context.hooks.append(hook)  # first, so that an interrupt cannot leave it attached
-            hook.attach()
+        StepHook(self._after_step).attach(context.hooks)
 
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
-
-    def on_autograd_function(self, index: int, function: Any) -> None:
-        for each in saved.saved_by(function, self.context.recording.nodes[index].may_unpack):
+    def on_saved(self, index: int, saved: Sequence[Any]) -> None:
+        for each in saved:
             if isinstance(each, Tensor) and (address := _address(each)):
                 self._saved.append((index, address, private.version_of(each)))
 
@@ -103,7 +99,7 @@ class Overwrites(Probe):
                 self._writes[_address(tensor)].append(write)
 
     def _guess_saved(self, index: int, target: Tensor, operands: Sequence[Tensor]) -> None:
-        """A write to a view hides its function inside one that shows nothing of what it saved."""
+        """Assume that a write to a view saved all its operands, since autograd hides which."""
         if private.base_of(target) is None:
             return
         self._guessed.add(index)
@@ -127,7 +123,7 @@ class Overwrites(Probe):
         while frame is not None:
             code = self._code(frame)
             is_step = code.name == "step" and code.receiver
-            receiver = local_variables(frame).get("self") if is_step else None
+            receiver = local_variable(frame, "self") if is_step else None
             if isinstance(receiver, Optimizer) and receiver.param_groups is optimizer.param_groups:
                 caller = None
             elif caller is None and not code.is_library:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+import weakref
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
@@ -10,30 +11,35 @@ from ..._data.graph import Edge
 from ..._data.metrics import Metric
 from ..._data.recording import RecordedNode, Recording
 from ..._log import logger
-
-if TYPE_CHECKING:
-    from ..compat.shards import ManagedWeight
-    from ..ops import PendingOp
-    from ..settings import Settings
+from ..dataflow.table import TensorTable
+from ..ops import PendingOp
+from ..scopes.inventory import Inventory
+from ..step import StepInfo
 
 
 class Context(NamedTuple):
     """What a probe may know of the recording in progress."""
 
     recording: Recording
-    settings: Settings
+    step: StepInfo
     model: nn.Module
-    edge_of: Callable[[Tensor], Edge | None]  # the output that last held this tensor
-    is_weight: Callable[[Tensor], bool]  # it is a parameter, or a view of one
-    managed: Sequence[ManagedWeight]  # the weights that are sharded or packed
-    managed_nodes: Mapping[ManagedWeight, int]
+    inventory: Inventory
+    tensors: TensorTable
     hooks: list[Any]  # handles, which are removed when the step ends
+
+
+class BackwardFunction(NamedTuple):
+    """One of autograd's functions, and the node that it differentiates."""
+
+    node: int
+    name: str  # as in `AddmmBackward0`
 
 
 class Probe:
     """Measures one thing as a step passes. It must change nothing, and keep no tensor alive."""
 
     metrics: tuple[Metric, ...] = ()
+    needs_real_step = False  # if so, it is left out of a call that is made only to be drawn
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -60,8 +66,19 @@ class Probe:
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         """Called for each output of each node, the inputs and weights too."""
 
-    def on_autograd_function(self, index: int, function: Any) -> None:
-        """Called for each of autograd's functions that differentiate this node."""
+    def on_saved(self, index: int, saved: Sequence[Any]) -> None:
+        """Called for each of a node's backward functions, with what it saved, packed or not."""
+
+    def before_backward_function(self, function: BackwardFunction) -> None:
+        """Called in the backward pass, just before one of those functions runs."""
+
+    def after_backward_function(
+        self,
+        function: BackwardFunction,
+        produced: Sequence[Tensor | None],
+        received: Sequence[Tensor | None],
+    ) -> None:
+        """Called as soon as it has returned, with the gradients that it gave and got."""
 
     def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
         """Called in the backward pass with the gradients of this node's outputs."""
@@ -106,6 +123,7 @@ class Probes(Probe):
         self._subscribe()
 
     def conclude(self, modules: Mapping[str, nn.Module]) -> None:
+        """Finish the probes, and take out the numbers of those that failed."""
         self.finish(modules)
         recording = self.context.recording
         recording.metrics = {each.name: each for probe in self._running for each in probe.metrics}
@@ -113,10 +131,6 @@ class Probes(Probe):
             for holder in (*recording.nodes, *recording.modules.values()):
                 for metric in probe.metrics:
                     holder.metrics.pop(metric.name, None)  # type: ignore[attr-defined]
-
-    def close(self) -> None:
-        """Remove all hooks."""
-        remove_hooks(self.context.hooks)
 
     def _subscribe(self) -> None:
         for event in _EVENTS:
@@ -128,16 +142,19 @@ class Probes(Probe):
             setattr(self, event, self._broadcast(listeners))
 
     def _broadcast(self, listeners: list[Callable[..., None]]) -> Callable[..., None]:
+        probes = weakref.proxy(self)  # which holds `send`
+
         def send(*args: Any) -> None:
             for listener in listeners:
                 try:
                     listener(*args)
                 except Exception as fault:  # noqa: BLE001 - this may be a backward pass
-                    self._drop(listener.__self__, fault)  # type: ignore[attr-defined]
+                    probes.drop(listener.__self__, fault)  # type: ignore[attr-defined]
 
         return send
 
-    def _drop(self, probe: Probe, fault: Exception) -> None:
+    def drop(self, probe: Probe, fault: Exception) -> None:
+        """Stop calling a probe that has raised."""
         if probe in self._running:
             self._running.remove(probe)
             self._failed.append(probe)

@@ -15,13 +15,12 @@ from .probe import Context, Probe
 class RetainedGraphs(Probe):
     """Looks at the buffers, and at the plain attributes that the step found in place and read."""
 
+    needs_real_step = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        buffers = context.model.buffers() if self.is_wanted() else ()
-        self._had_history = {id(each) for each in buffers if each.requires_grad}
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
+        registered = context.inventory.registered.items()
+        self._had_history = {key for key, (each, _, _) in registered if each.requires_grad}
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
@@ -36,7 +35,7 @@ class RetainedGraphs(Probe):
     def _note(self, module: str, attribute: str, value: object, is_buffer: bool) -> None:
         if not isinstance(value, Tensor) or not value.requires_grad or value.is_leaf:
             return
-        recording, edge = self.context.recording, self.context.edge_of(value)
+        recording, edge = self.context.recording, self.context.tensors.edge_of(value)
         writer = edge[0] if edge and recording.nodes[edge[0]].kind is Kind.OP else None
         # A write through a view leaves no op of the buffer's own, only a history that is new.
         if writer is not None or (is_buffer and id(value) not in self._had_history):

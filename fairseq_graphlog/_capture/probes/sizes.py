@@ -10,7 +10,7 @@ from .probe import Probe
 
 
 class OutputSizes(Probe):
-    """A view, or a write in place, counts 0."""
+    """Counts the bytes of each output. A view, or a write in place, counts 0."""
 
     metrics = (OUTPUT_BYTES,)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import math
 from typing import Any, Callable, Mapping, Sequence
 
@@ -14,13 +13,13 @@ from ..._data import metrics
 from ..._data.graph import Edge, Kind, lineage
 from ..._data.metrics import Metric
 from ..._data.recording import BackwardOp, Condition, RecordedNode, Role
+from ..._data.walk import Readers, readers_of
 from ..compat import private, scalers
-from ..compat.compiled import never_compiled
 from ..compat.shards import ManagedWeight
 from ..ops import PendingOp
 from .gradient_sums import GradientSums
 from .privacy import MIN_ELEMENTS, dominated_by_few_inputs, made_of_few_values
-from .probe import Context, Probe
+from .probe import BackwardFunction, Context, Probe
 from .summaries import Summariser, Summary, starts_with_nonzero
 from .values import Values
 
@@ -33,9 +32,10 @@ class _Absent(Summary):
 
 
 class Statistics(Probe):
-    """Looks at each tensor as it appears, before a later op can write to it."""
+    """Summarises each tensor as it appears, before a later op can write to it."""
 
     metrics = (*_OF_OUTPUTS, metrics.WEIGHT_RMS, metrics.GRADIENT_RMS)
+    needs_real_step = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -46,15 +46,11 @@ class Statistics(Probe):
         self._received: list[tuple[int, Summary]] = []
         self._produced: list[tuple[int, Summary]] = []
         self._latest: dict[int, tuple[int, int, Summary]] = {}  # produced at each address
-        self._scale: Summary | float | None = context.settings.loss_scale
-        self._sharded = [
-            managed for managed in context.managed if managed.is_sharded and self.is_wanted()
-        ]
-        self._weight_parts = self._look_at_parts(lambda shard: shard)
+        self._readers: Readers | None = None  # as of the present backward pass
+        self._scale: Summary | float | None = context.step.loss_scale
+        self._sharded = [managed for managed in context.inventory.managed if managed.is_sharded]
+        self._weight_parts = self._summarise_shards(lambda shard: shard)
         self._gradient_parts: dict[ManagedWeight, Summary] = {}
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         self._values.add(edge, tensor, is_view)
@@ -64,49 +60,63 @@ class Statistics(Probe):
         if node.op in ("mul", "rmul") and len(args) == 2:
             scale = scalers.loss_scale(pending.place.frame, args)
             if scale is not None:
-                self._scale = self._summariser.look(scale) if isinstance(scale, Tensor) else scale
+                self._scale = (
+                    self._summariser.summarise(scale) if isinstance(scale, Tensor) else scale
+                )
 
     def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
-        edge = self.context.edge_of(main_output)
+        edge = self.context.tensors.edge_of(main_output)
         summary = self._values.summaries.get(edge) if edge else None
         if summary is None or summary.count != main_output.numel() or not _has_peak(summary):
-            summary = self._summariser.look(main_output, peak=True)
+            summary = self._summariser.summarise(main_output, peak=True)
         if summary is not None:
             if summary.nonzero is None:  # else its child returned it too
                 self._summariser.count_nonzero(summary, main_output)
             self._results[id(module)] = edge, summary
 
-    def on_autograd_function(self, index: int, function: Any) -> None:
-        if type(function).__name__ not in _ONLY_RESHAPE:
-            hook = functools.partial(self._after_function, index)
-            self.context.hooks.append(function.register_hook(hook))
+    def after_backward_function(
+        self,
+        function: BackwardFunction,
+        produced: Sequence[Tensor | None],
+        received: Sequence[Tensor | None],
+    ) -> None:
+        if function.name in _ONLY_RESHAPE:
+            return
+        with contextlib.suppress(Exception), private.disable_torch_function():
+            passed_on = [private.data_address(each) for each in received if each is not None]
+            for gradient in produced:
+                if gradient is None or (address := private.data_address(gradient)) in passed_on:
+                    continue
+                if summary := self._summariser.summarise(gradient):
+                    self._produced.append((function.node, summary))
+                    self._latest[address] = (function.node, private.version_of(gradient), summary)
 
     def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
         node = self.context.recording.nodes[index]
         for gradient in gradients:
             if gradient is not None and node.gradient is not Condition.FINITE:
-                is_settled = node.kind is Kind.OP and starts_with_nonzero(gradient)
-                summary = None if is_settled else self._look(gradient)
+                is_nonzero = node.kind is Kind.OP and starts_with_nonzero(gradient)
+                summary = None if is_nonzero else self._summarise(gradient)
                 node.gradient = Condition.FINITE if summary is None else Condition.ZERO
                 self._received += [(index, summary)] if summary else []
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
         self.context.recording.nodes[index].gradient = Condition.FINITE
         if self._gradients.is_first(index, weight):
-            summary = self._as_produced(index, gradient) or self._look(gradient)
+            summary = self._as_produced(index, gradient) or self._summarise(gradient)
             self._gradients.begin(index, weight, gradient, summary)
         else:
             self._gradients.add(index, weight, gradient)
 
     def after_backward(self) -> None:
         self._latest.clear()
-        vars(self).pop("_readers", None)
-        self._gradient_parts.update(self._look_at_parts(lambda shard: shard.grad))
+        self._readers = None
+        self._gradient_parts.update(self._summarise_shards(lambda shard: shard.grad))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        recording, settings = self.context.recording, self.context.settings
-        self._look_at_unused_weights(modules)
-        gradients = self._gradients.settle()
+        recording, settings = self.context.recording, self.context.step
+        self._summarise_unused_weights(modules)
+        gradients = self._gradients.totals()
         scale = self._scale.norm if isinstance(self._scale, Summary) else self._scale
         recording.overflow_is_fatal = settings.overflow_is_fatal
         recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
@@ -118,23 +128,23 @@ class Statistics(Probe):
         recording = self.context.recording
         nodes = recording.nodes
         for managed, summary in self._weight_parts.items():
-            if managed in self.context.managed_nodes:
-                nodes[self.context.managed_nodes[managed]].values = summary.condition
+            if managed in self.context.inventory.managed_nodes:
+                nodes[self.context.inventory.managed_nodes[managed]].values = summary.condition
         self._values.conclude()
         few = made_of_few_values(nodes)
         dominated = dominated_by_few_inputs(nodes, few, self._values.summaries)
         for index in dominated:
             nodes[index].is_dominated = True
-        secret = dominated.union(few)
-        for (index, port), summary in self._values.summaries.items():
+        withheld = dominated.union(few)
+        for (index, number), summary in self._values.summaries.items():
             node = nodes[index]
-            is_shown = node.role is not Role.UNINITIALISED and index not in secret
-            if port == 0 and node.kind is Kind.OP and is_shown:
+            is_shown = node.role is not Role.UNINITIALISED and index not in withheld
+            if number == 0 and node.kind is Kind.OP and is_shown:
                 node.metrics.update(_of_output(summary))
         for name, module in modules.items():
             if id(module) in self._results:
                 edge, summary = self._results[id(module)]
-                if edge is None or edge[0] not in secret:
+                if edge is None or edge[0] not in withheld:
                     recording.modules[name].metrics.update(_of_output(summary))
 
     def _conclude_backward(self, gradients: Mapping[int, Summary | None], scale: float) -> None:
@@ -153,7 +163,9 @@ class Statistics(Probe):
         weights: dict[int, Summary | None] = {}
         gradients: dict[int, Summary | None] = {}
         # Of a sharded weight this rank's part counts, not what was gathered.
-        sharded = {self.context.managed_nodes.get(managed): managed for managed in self._sharded}
+        sharded = {
+            self.context.inventory.managed_nodes.get(managed): managed for managed in self._sharded
+        }
         for index, node in enumerate(self.context.recording.nodes):
             if node.parameter is None or node.shapes[0] is None:  # no part of the model, or lazy
                 continue
@@ -172,54 +184,38 @@ class Statistics(Probe):
                 "passes, that of a large one is known only if its `.grad` was cleared first."
             )
 
-    def _look_at_parts(
+    def _summarise_shards(
         self, pick: Callable[[Tensor], Tensor | None]
     ) -> dict[ManagedWeight, Summary]:
         wholes = ((managed, pick(managed.shard)) for managed in self._sharded)
-        parts = ((s, self._look(s.select(whole))) for s, whole in wholes if whole is not None)
+        parts = ((s, self._summarise(s.select(whole))) for s, whole in wholes if whole is not None)
         return {managed: summary for managed, summary in parts if summary and summary.count}
 
-    def _look(self, tensor: Tensor) -> Summary | None:
+    def _summarise(self, tensor: Tensor) -> Summary | None:
         with private.disable_torch_function():
-            return self._summariser.look(tensor)
+            return self._summariser.summarise(tensor)
 
     def _as_produced(self, index: int, gradient: Tensor) -> Summary | None:
-        """Most weights have one reader, and get the very tensor that its backward pass made."""
+        """Reuse the summary of the very tensor that a weight's one reader made as its gradient."""
         latest = self._latest.pop(private.data_address(gradient), None)
         if latest is None or type(gradient) is not Tensor:
             return None
         reader, version, summary = latest
         is_same = (version, summary.count) == (private.version_of(gradient), gradient.numel())
         reads_it = (index, 0) in self.context.recording.nodes[reader].inputs
-        return summary if is_same and reads_it and self._readers[index] == 1 else None
+        return summary if is_same and reads_it and self._has_one_reader(index) else None
 
-    @functools.cached_property
-    def _readers(self) -> Mapping[int, int]:
-        nodes = self.context.recording.nodes
-        return collections.Counter(source for node in nodes for source, _ in node.inputs)
+    def _has_one_reader(self, index: int) -> bool:
+        if self._readers is None:
+            self._readers = readers_of(self.context.recording.nodes)
+        return len(self._readers[index]) == 1
 
-    @never_compiled
-    def _after_function(
-        self, index: int, produced: Sequence[Tensor | None], received: Sequence[Tensor | None]
-    ) -> None:
-        with contextlib.suppress(
-            Exception
-        ), private.disable_torch_function():  # this is the backward pass
-            passed_on = {private.data_address(each) for each in received if each is not None}
-            for gradient in produced:
-                if gradient is None or private.data_address(gradient) in passed_on:
-                    continue
-                if summary := self._summariser.look(gradient):
-                    self._produced.append((index, summary))
-                    version = private.version_of(gradient)
-                    self._latest[private.data_address(gradient)] = (index, version, summary)
-
-    def _look_at_unused_weights(self, modules: Mapping[str, nn.Module]) -> None:
+    def _summarise_unused_weights(self, modules: Mapping[str, nn.Module]) -> None:
         summaries = self._values.summaries
         for index, node in enumerate(self.context.recording.nodes):
             if node.parameter and (index, 0) not in summaries and node.module is not None:
                 weight = private.parameters_of(modules[node.module]).get(node.name)
-                if weight is not None and (summary := self._summariser.look(weight)):
+                if weight is not None and (summary := self._summariser.summarise(weight)):
                     summaries[index, 0] = summary
 
     def _pool(self, metric: Metric, parts: Mapping[int, Summary | None], scale: float) -> None:
@@ -232,27 +228,31 @@ class Statistics(Probe):
         for name, info in recording.modules.items():
             for weight in info.tied_to:
                 holders[weight].update(lineage(name))
-        pools = collections.defaultdict(list)
+        norms: dict[str, list[float]] = collections.defaultdict(list)
+        counts: dict[str, int] = collections.defaultdict(int)
         unknown: set[str] = set()
+        measured: set[str] = set()
         for index, summary in parts.items():
             node = recording.nodes[index]
-            owners = lineage(node.module or "")
-            if len(owners) > 1 and recording.modules[owners[-2]].is_companion:
-                owners = owners[:-1]
-            modules = holders[node.parameter or ""].union(owners)
+            modules = lineage(node.module or "")
+            if len(modules) > 1 and recording.modules[modules[-2]].is_companion:
+                modules = modules[:-1]
+            if node.parameter in holders:
+                modules = tuple(holders[node.parameter].union(modules))
             if summary is None or not summary.has_rms:
-                unknown |= modules
+                unknown.update(modules)
                 continue
-            if summary.count >= MIN_ELEMENTS and type(summary) is Summary:
-                node.metrics[metric.name] = summary.rms / scale
+            if type(summary) is Summary:
+                measured.update(modules)
+                if summary.count >= MIN_ELEMENTS:
+                    node.metrics[metric.name] = summary.rms / scale
             for module in modules:
-                pools[module].append(summary)
-        for module, pool in pools.items():
-            count = sum(each.count for each in pool)
-            is_measured = module not in unknown and any(type(each) is Summary for each in pool)
-            if is_measured and count >= MIN_ELEMENTS:
-                norm = math.hypot(*(each.norm for each in pool))
-                recording.modules[module].metrics[metric.name] = norm / math.sqrt(count) / scale
+                norms[module].append(summary.norm)
+                counts[module] += summary.count
+        for module in measured - unknown:
+            if counts[module] >= MIN_ELEMENTS:
+                rms = math.hypot(*norms[module]) / math.sqrt(counts[module])
+                recording.modules[module].metrics[metric.name] = rms / scale
 
 
 def _has_peak(summary: Summary) -> bool:

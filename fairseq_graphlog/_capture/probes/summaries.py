@@ -1,11 +1,11 @@
-"""Sums up a tensor's values, with no copy of it and without making a GPU wait."""
+"""Summarises a tensor's values, with no copy of it and without making a GPU wait."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import math
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -13,13 +13,14 @@ from torch import Tensor
 from ..._data.recording import Condition
 from ..compat import private
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _CHUNK = 1 << 19  # elements: they stay in the cache, and a float32 sum of them is accurate
 _DEVICE_CHUNK = 1 << 21  # elements that an accelerator may copy at a time
 _SQUARES_ARE_SAFE = (1e-12, 1e15)  # float32 holds the sum of squares of values of such an RMS
 
 
 class Summary:
-    """A tensor's numbers. On an accelerator they are pending until `Summariser.settle`."""
+    """A tensor's numbers. On an accelerator they are pending until `Summariser.fetch`."""
 
     __slots__ = ("count", "is_pending", "nonzero", "norm", "peak")
 
@@ -63,8 +64,13 @@ class Summariser:
         self._pending: list[_Pending] = []
         self._streams: dict[Any, torch.device] = {}  # those that compute the pending results
 
-    def look(self, tensor: Tensor, peak: bool = False) -> Summary | None:
-        """Return None for a tensor that has no real values to look at."""
+    def summarise(self, tensor: Tensor, peak: bool = False) -> Summary | None:
+        """Return a tensor's numbers, or None if it has no floating-point values to read."""
+        if _is_ordinary(tensor):
+            summary = Summary(tensor.numel())
+            with private.disable_torch_dispatch():
+                _summarise_now(summary, [tensor.data], peak)
+            return summary
         if not (tensor.is_floating_point() or tensor.is_complex()) or private.is_partial(tensor):
             return None
         with private.disable_torch_dispatch():
@@ -72,20 +78,20 @@ class Summariser:
             if values is None:
                 return None
             values, repeats = _without_repeats(values)
-            return self._summarise([values], private.local_part(tensor).numel(), repeats, peak)
+            return self._of_terms([values], private.local_part(tensor).numel(), repeats, peak)
 
-    def look_at_sum(self, one: Tensor, other: Tensor) -> Summary | None:
-        """Sum up `one + other`, which is never held whole."""
+    def summarise_sum(self, one: Tensor, other: Tensor) -> Summary | None:
+        """Summarise `one + other`, which is never held whole."""
         with private.disable_torch_dispatch():
             if one.is_sparse and other.is_sparse:
-                return self.look(one.data + other.data)
+                return self.summarise(one.data + other.data)
             terms = [each for each in map(plain_values, (one, other)) if each is not None]
             if [each.shape for each in terms] != [other.shape] * 2:
                 return None
-            return self._summarise(terms, other.numel(), 1, peak=False)
+            return self._of_terms(terms, other.numel(), 1, peak=False)
 
     def count_nonzero(self, summary: Summary, tensor: Tensor) -> None:
-        """Complete the summary that `look` gave for this tensor."""
+        """Complete the summary that `summarise` gave for this tensor."""
         with private.disable_torch_dispatch(), contextlib.suppress(RuntimeError, TypeError):
             values = plain_values(tensor)
             if values is None:
@@ -99,7 +105,7 @@ class Summariser:
                 signs = (chunk.sign() for chunk in _flat([values]))
                 summary.nonzero = repeats * sum(each.dot(each).item() for each in signs)
 
-    def settle(self) -> None:
+    def fetch(self) -> None:
         """Fetch all the results, with one transfer for each device and dtype."""
         for stream, device in self._streams.items():
             private.current_stream(device).wait_stream(stream)
@@ -113,7 +119,7 @@ class Summariser:
                 setattr(each.summary, each.field, value * each.factor)
                 each.summary.is_pending = False
 
-    def _summarise(
+    def _of_terms(
         self, terms: Sequence[Tensor], count: int, repeats: int, peak: bool
     ) -> Summary | None:
         summary = Summary(count)
@@ -121,7 +127,7 @@ class Summariser:
             if not terms[0].numel():
                 summary.peak = 0.0
             elif is_immediate(terms[0]):
-                _look_now(summary, terms, peak)
+                _summarise_now(summary, terms, peak)
                 summary.norm *= math.sqrt(repeats)
             else:
                 norm, largest = _norms(terms)
@@ -143,6 +149,20 @@ def is_immediate(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether a tensor is dense float32 on the CPU, and so needs none of the special cases."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype is torch.float32
+        and is_immediate(tensor)
+        and private.has_storage(tensor)
+        and not (tensor.is_nested or private.is_transformed(tensor))
+        and tensor.is_contiguous()
+        and private.is_allocated(tensor)
+        and tensor.numel() > 0
+    )
+
+
 def starts_with_nonzero(tensor: Tensor) -> bool:
     """Read the first value, if that takes no wait. It nearly always shows that not all are zero."""
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
@@ -155,7 +175,7 @@ def starts_with_nonzero(tensor: Tensor) -> bool:
 def plain_values(tensor: Tensor) -> Tensor | None:
     """Return a dense tensor with these values and no history, or None if they can't be read."""
     tensor = private.local_part(tensor)
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+    if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_nested:
         return None
     # Autograd would no longer add in place to a gradient whose storage Python has seen.
     if not (private.has_storage(tensor) or tensor.is_sparse) or private.is_transformed(tensor):
@@ -195,7 +215,8 @@ def _norm(values: Tensor, order: float) -> Tensor:
     return result
 
 
-def _look_now(summary: Summary, terms: Sequence[Tensor], peak: bool) -> None:
+def _summarise_now(summary: Summary, terms: Sequence[Tensor], peak: bool) -> None:
+    """Fill in a summary on the CPU. Values whose squares leave float32's range are scaled first."""
     squares = largest = 0.0
     for chunk in _flat(terms):
         squares += chunk.dot(chunk).item()
@@ -217,17 +238,24 @@ def _largest(chunk: Tensor) -> float:
     return max(-low.item(), high.item())
 
 
-def _flat(terms: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yield the terms' sum in flat chunks, in any order, as real numbers of at least float32."""
-    for piece in _pieces(terms, _CHUNK):
-        chunk = piece[0] if len(piece) == 1 else piece[0] + piece[1]
-        if chunk.is_complex():
-            chunk = chunk.abs()
-        if not chunk.is_contiguous():  # only gaps and overlaps force a copy
-            strides = chunk.stride()
-            chunk = chunk.permute(sorted(range(len(strides)), key=strides.__getitem__)[::-1])
-        chunk = chunk.reshape(-1)
-        yield chunk.float() if chunk.element_size() < 4 else chunk
+def _flat(terms: Sequence[Tensor]) -> Iterable[Tensor]:
+    """Return the terms' sum in flat chunks, in any order, as real numbers of at least float32."""
+    first = terms[0]
+    if len(terms) > 1 or first.dtype is not torch.float32 or not first.is_contiguous():
+        return map(_flat_sum, _pieces(terms, _CHUNK))
+    flat = first if first.dim() == 1 else first.view(-1)
+    return (flat,) if flat.numel() <= _CHUNK else flat.chunk(math.ceil(flat.numel() / _CHUNK))
+
+
+def _flat_sum(terms: Sequence[Tensor]) -> Tensor:
+    chunk = terms[0] if len(terms) == 1 else terms[0] + terms[1]
+    if chunk.is_complex():
+        chunk = chunk.abs()
+    if not chunk.is_contiguous():  # only gaps and overlaps force a copy
+        strides = chunk.stride()
+        chunk = chunk.permute(sorted(range(len(strides)), key=strides.__getitem__)[::-1])
+    chunk = chunk.reshape(-1)
+    return chunk.float() if chunk.element_size() < 4 else chunk
 
 
 def _pieces(tensors: Sequence[Tensor], size: int) -> Iterator[Sequence[Tensor]]:

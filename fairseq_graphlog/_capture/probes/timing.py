@@ -11,11 +11,11 @@ from torch import nn
 
 from ..._data.metrics import BACKWARD_MS, FORWARD_MS
 from ..._data.recording import RecordedNode
+from ..._data.text import first_line
 from ..compat import private
-from ..compat.compiled import never_compiled
 from ..ops import PendingOp
-from ..settings import Timing
-from .probe import Context, Probe
+from ..step import Timing
+from .probe import BackwardFunction, Context, Probe
 
 # The GPU spins this long before the first event, so that the op is launched when the clock starts.
 _SPIN_CYCLES = 400_000
@@ -78,12 +78,12 @@ def _clock(device: str) -> _HostClock | _CudaClock:
 
 
 def _device_name(target: Any) -> str:
-    """A bare number names a GPU."""
+    """Name a device that was given in any form. A bare number is a GPU."""
     return f"cuda:{target}" if isinstance(target, int) else str(target)
 
 
 class Times(Probe):
-    """A fault in any clock costs all the times, since shares of a part would mislead."""
+    """Times each op. A fault in any clock drops all times, since shares of a part would mislead."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -93,7 +93,7 @@ class Times(Probe):
         self._problem = ""
 
     def is_wanted(self) -> bool:
-        timing = self.context.settings.timing
+        timing = self.context.step.timing
         if timing is Timing.OFF:
             self.context.recording.notes.append(_NOTES[timing])
         return timing not in (Timing.OFF, Timing.UNWANTED)
@@ -111,31 +111,26 @@ class Times(Probe):
 
     def on_op(self, node: RecordedNode, *_: Any) -> None:
         # If nothing foretold the device, the host's clock has only seen it work off its queue.
-        is_sound = (
+        is_valid = (
             node.device in _ON_THE_HOST or self._last_op is None or self._last_op[0].is_queued
         )
-        if self._last_op is not None and is_sound:
+        if self._last_op is not None and is_valid:
             self._spans.append((node, FORWARD_MS.name, *self._last_op))
 
-    def on_autograd_function(self, index: int, function: Any) -> None:
+    def before_backward_function(self, function: BackwardFunction) -> None:
         nodes = self.context.recording.nodes
-        node, key = nodes[index], object()
+        node = nodes[function.node]
         device = node.device
         if device == "cpu":  # the gradient of a copy to the host is a copy to the device
-            device = next((nodes[i].device for i, _ in node.inputs if nodes[i].tracked), device)
-        hooks = self.context.hooks
-        hooks.append(
-            function.register_prehook(functools.partial(self._before_function, key, device))
-        )
-        hooks.append(function.register_hook(functools.partial(self._after_function, key, node)))
+            for source, _ in node.inputs:
+                if nodes[source].tracked:
+                    device = nodes[source].device
+                    break
+        self._start(function, device)
 
-    @never_compiled
-    def _before_function(self, key: object, device: str, *_: object) -> None:
-        self._start(key, device)
-
-    @never_compiled
-    def _after_function(self, key: object, node: RecordedNode, *_: object) -> None:
-        if (span := self._stop(key)) is not None:
+    def after_backward_function(self, function: BackwardFunction, *_: Any) -> None:
+        if (span := self._stop(function)) is not None:
+            node = self.context.recording.nodes[function.node]
             self._spans.append((node, BACKWARD_MS.name, *span))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
@@ -154,11 +149,11 @@ class Times(Probe):
             node.metrics[name] = node.metrics.get(name, 0) + milliseconds
             names.add(name)
         self.metrics = (FORWARD_MS, BACKWARD_MS) if BACKWARD_MS.name in names else (FORWARD_MS,)
-        if self.context.settings.timing in _NOTES:
-            recording.notes.append(_NOTES[self.context.settings.timing])
+        if self.context.step.timing in _NOTES:
+            recording.notes.append(_NOTES[self.context.step.timing])
 
     def _give_up(self, fault: Exception) -> None:
-        self._problem = str(fault).partition("\n")[0] or type(fault).__name__
+        self._problem = first_line(fault) or type(fault).__name__
 
     def _start(self, key: object, device: str) -> None:
         if not self._problem:

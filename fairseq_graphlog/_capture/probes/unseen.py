@@ -9,6 +9,7 @@ from torch import nn
 
 from ..._data.graph import Kind, lineage
 from ..._data.recording import Condition, RecordedNode, calls_under
+from ..._data.text import listed
 from ..compat import private
 from ..ops import PendingOp
 from .probe import Context, Probe
@@ -59,20 +60,19 @@ class UnseenModules(Probe):
             self._mark(hidden)
 
     def _mark(self, unseen: Mapping[str, bool]) -> None:
-        """`unseen` tells for each module whether autograd listed the weights that were used."""
+        """Mark modules and their weights. The values say if autograd listed the weights used."""
         recording = self.context.recording
         for name in unseen:
             recording.modules[name].is_unseen = True
-        read = {source for node in recording.nodes for source, _ in node.inputs}
         for index, node in enumerate(recording.nodes):
             is_listed = unseen.get(node.module or "")
-            is_unread = node.kind is Kind.PARAMETER and index not in read
+            is_unread = node.kind is Kind.PARAMETER and not recording.readers[index]
             if is_unread and is_listed is not None and not (node.tracked and is_listed):
                 node.is_unseen = True
                 node.gradient = Condition.FINITE if node.tracked else None  # so it is no finding
 
     def _in_other_threads(self, modules: Mapping[str, nn.Module]) -> list[str]:
-        """A replica's original seems to have run here, since its wrapper did."""
+        """Return the modules that ran only there. A replica's original merely seems to run here."""
         ran_here = self.context.recording.modules_run
         called = {
             name
@@ -91,11 +91,11 @@ class UnseenModules(Probe):
         recording = self.context.recording
         called = {call.module for call in calls_under(recording.root)}
         trainable: set[str] = set()
-        listed: set[str] = set()
+        used: set[str] = set()
         for index, node in enumerate(recording.nodes):
             if node.kind is Kind.PARAMETER and node.tracked:
                 trainable.update(lineage(node.module or ""))
-                listed.update(lineage(node.module or "") if index in self._listed else ())
+                used.update(lineage(node.module or "") if index in self._listed else ())
         # For each module whose children are within reach: did autograd follow the calls?
         reach: dict[str | None, bool] = {}
         if id(None) in self._callers:  # the code around the model
@@ -109,7 +109,7 @@ class UnseenModules(Probe):
                 continue
             elif name in recording.modules_run:  # as a list of layers, some of which were called
                 reach[name] = is_followed
-            elif name in listed or not (is_followed and name in trainable):
+            elif name in used or not (is_followed and name in trainable):
                 reach[name] = unseen[name] = is_followed
         return unseen
 
@@ -117,5 +117,4 @@ class UnseenModules(Probe):
 def _outermost(names: Sequence[str]) -> str:
     known = set(names)
     tops = [name or "the model" for name in names if known.isdisjoint(lineage(name)[1:])]
-    rest = len(tops) - _MAX_NAMED
-    return ", ".join(tops[:_MAX_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+    return listed(tops, _MAX_NAMED)

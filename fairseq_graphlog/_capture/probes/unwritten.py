@@ -17,56 +17,57 @@ from .summaries import Summariser, Summary
 class UnwrittenMemory(Probe):
     """Replaces what `Statistics` saw in such memory, which may be anything, with what was used."""
 
+    needs_real_step = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._summariser = Summariser()
-        self._looks: dict[int, list[Summary]] = {}  # for each node that stands for such memory
+        self._summaries: dict[int, list[Summary]] = {}  # for each node that stands for such memory
         self._unwritten: set[int] = set()  # those of them that no recorded write has reached
         self._results: dict[int, Summary] = {}  # of the modules that returned one, by their id
-
-    def is_wanted(self) -> bool:
-        return self.context.settings.is_real_step
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         index = edge[0]
         node = self.context.recording.nodes[index]
         if node.role is Role.UNINITIALISED:
-            self._looks[index] = []
+            self._summaries[index] = []
             self._unwritten.add(index)
-        elif is_view and node.inputs and node.inputs[0][0] in self._looks:
-            self._looks[index] = []
+        elif is_view and node.inputs and node.inputs[0][0] in self._summaries:
+            self._summaries[index] = []
             if node.inputs[0][0] in self._unwritten and not (node.writes or node.inputs[1:]):
                 self._unwritten.add(index)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
-        if self._unwritten and len(self.context.recording.nodes) - 1 not in self._looks:
+        if self._unwritten and len(self.context.recording.nodes) - 1 not in self._summaries:
             for edge, tensor in zip(pending.edges, pending.tensors):
                 if (index := self._behind_identities(edge[0])) in self._unwritten:
-                    self._look(index, tensor)
+                    self._summarise(index, tensor)
 
     def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
-        edge = self.context.edge_of(main_output) if self._looks else None
-        if edge and (index := self._behind_identities(edge[0])) in self._looks:
-            summary = self._look(index, main_output)
+        edge = self.context.tensors.edge_of(main_output) if self._summaries else None
+        if edge and (index := self._behind_identities(edge[0])) in self._summaries:
+            summary = self._summarise(index, main_output)
             if summary is not None and index in self._unwritten:
                 self._summariser.count_nonzero(summary, main_output)
                 self._results[id(module)] = summary
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        if not self._looks:
+        if not self._summaries:
             return
-        self._summariser.settle()
+        self._summariser.fetch()
         recording = self.context.recording
         nodes = recording.nodes
-        seen = {index: [each.condition for each in looks] for index, looks in self._looks.items()}
+        seen = {
+            index: [each.condition for each in found] for index, found in self._summaries.items()
+        }
         for index in reversed(seen):
             node = nodes[index]
             if index in self._unwritten:
                 node.values = max(seen[index], default=None)
                 node.metrics.pop(OUTPUT_RMS.name, None)
                 node.metrics.pop(OUTPUT_MAX.name, None)
-            elif self._looks[index]:
-                node.values = self._looks[index][-1].condition
+            elif self._summaries[index]:
+                node.values = self._summaries[index][-1].condition
             if node.inputs and node.inputs[0][0] in seen and node.values is not None:
                 seen[node.inputs[0][0]].append(node.values)  # a view speaks for its base
         for node in nodes:
@@ -76,10 +77,10 @@ class UnwrittenMemory(Probe):
             if id(module) in self._results:
                 _correct(recording.modules[name].metrics, self._results[id(module)])
 
-    def _look(self, index: int, tensor: Tensor) -> Summary | None:
-        summary = self._summariser.look(tensor, peak=True)
+    def _summarise(self, index: int, tensor: Tensor) -> Summary | None:
+        summary = self._summariser.summarise(tensor, peak=True)
         if summary is not None:
-            self._looks[index].append(summary)
+            self._summaries[index].append(summary)
         return summary
 
     def _behind_identities(self, index: int) -> int:

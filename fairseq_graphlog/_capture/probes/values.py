@@ -39,25 +39,26 @@ class Values:
         node = self._nodes[edge[0]]
         self._latest_is_view = is_view
         if not (is_view and node.inputs and self._can_skip(edge, tensor)):
-            self._look(edge, tensor)
+            self._summarise(edge, tensor)
 
     def were_read(self, pending: PendingOp) -> None:
-        """Catch up with a tensor that was filled piece by piece, now that an op has read it all."""
+        """Summarise a tensor that was filled piece by piece, once an op has read all of it."""
         if self._postponed and not (self._latest_is_view or pending.op.name in _PARTIAL_READS):
             for edge, tensor in zip(pending.edges, pending.tensors):
                 if edge in self._postponed:
                     self._postponed.remove(edge)
                     self._skipped.remove(edge)
-                    self._look(edge, tensor)
+                    self._summarise(edge, tensor)
 
     def conclude(self) -> None:
-        """Give each node its condition. The summaries must be settled."""
+        """Give each node its condition. The summaries must have been fetched."""
         nodes = self._nodes
         for index, node in enumerate(nodes):
             if node.role is Role.IDENTITY:
                 node.values = nodes[node.inputs[0][0]].values
                 continue
-            for edge in [(index, slot) for slot in range(len(node.shapes))]:
+            for number in range(len(node.shapes)):
+                edge = (index, number)
                 if edge in self._views_of_pending and self._are_finite(node.inputs):
                     self.summaries.pop(edge, None)  # as on a CPU, which would not have read it
                     node.values = Condition.FINITE
@@ -66,12 +67,12 @@ class Values:
                 elif edge in self._skipped:
                     node.values = self._inherited(node)
 
-    def _look(self, edge: Edge, tensor: Tensor) -> None:
-        if summary := self._summariser.look(tensor, peak=self._nodes[edge[0]].kind is Kind.OP):
+    def _summarise(self, edge: Edge, tensor: Tensor) -> None:
+        if summary := self._summariser.summarise(tensor, peak=self._nodes[edge[0]].kind is Kind.OP):
             self.summaries[edge] = summary
 
     def _can_skip(self, edge: Edge, tensor: Tensor) -> bool:
-        """Decide on a view, or on the result of a write in place."""
+        """Tell whether a view, or the result of a write in place, needs no summary of its own."""
         node = self._nodes[edge[0]]
         source = node.inputs[0]
         is_partial = node.op in _PARTIAL_WRITES
@@ -98,9 +99,8 @@ class Values:
 
     def _are_finite(self, edges: Sequence[Edge]) -> bool:
         """Tell whether these are known by now to be finite, and not all zeros."""
-        return self._condition(edges[0]) is Condition.FINITE and all(
-            self._condition(each) in (Condition.ZERO, Condition.FINITE) for each in edges[1:]
-        )
+        first, *others = map(self._condition, edges)
+        return first is Condition.FINITE and {Condition.ZERO, Condition.FINITE}.issuperset(others)
 
     def _condition(self, edge: Edge) -> Condition | None:
         summary = self.summaries.get(edge)

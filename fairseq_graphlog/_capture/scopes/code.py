@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 import sys
 import zlib
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Iterable
+from typing import Any, Callable
 
 import torch
 
@@ -34,16 +35,26 @@ def block_variables(frame: FrameType) -> dict[str, Any]:
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
     """Copy a frame's variables without keeping them alive or disturbing its `locals()`."""
+    variables: dict[str, Any] = _from_locals(frame, dict) or {}
+    return variables
+
+
+def local_variable(frame: FrameType, name: str) -> Any:
+    """Return one of a frame's variables, or None."""
+    return _from_locals(frame, operator.methodcaller("get", name))
+
+
+def _from_locals(frame: FrameType, take: Callable[[Any], Any]) -> Any:
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
-        return dict(frame.f_locals)
+        return take(frame.f_locals)
     if not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
-        return {}
+        return None
     snapshot = frame.f_locals
-    variables = dict(snapshot)
+    taken = take(snapshot)
     if sys.gettrace() is None:  # a debugger would write the emptied snapshot back
         snapshot.clear()
-    return variables
+    return taken
 
 
 def _is_library(file: str) -> bool:
@@ -70,7 +81,7 @@ def stable_hash(text: str) -> int:
 
 
 class Code:
-    """What is known of a function's code, worked out once."""
+    """Facts about a function's code. `is_library` means torch, a wrapper, Python or ourselves."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
@@ -104,15 +115,19 @@ class Code:
 
     @functools.cached_property
     def constants(self) -> frozenset[object]:
-        return typed(self.code.co_consts)
+        """The numbers and strings that are written out in the code, each with its type."""
+        found = ((type(each), each) for each in self._literals() if isinstance(each, _SHOWN_KINDS))
+        return frozenset(found)
 
-    def literals(self) -> set[int]:
-        """Return the ids of the constants that are written out in the code."""
+    def literal_ids(self) -> set[int]:
+        return set(map(id, self._literals()))
+
+    def _literals(self) -> list[object]:
         constants = self.code.co_consts
-        nested = (item for each in constants if isinstance(each, tuple) for item in each)
-        return {*map(id, constants), *map(id, nested)}
+        return [*constants, *(x for each in constants if type(each) is tuple for x in each)]
 
     def _expression(self, offset: int) -> object:
+        """Identify the expression at an offset. All of a library function counts as one."""
         # From 3.11 on, a call's offset shifts once the interpreter has specialised it.
         if sys.version_info >= (3, 11) and not self.is_library:
             if self._positions is None:
@@ -121,13 +136,3 @@ class Code:
             if position[-1] is not None:
                 return position
         return 0 if self.is_library else offset
-
-
-def typed(values: Iterable[Any]) -> frozenset[object]:
-    """Return the numbers and strings among these values, also in sequences, each with its type."""
-    found = set()
-    for value in values:
-        for each in value if type(value) in (tuple, list, torch.Size) else (value,):
-            if isinstance(each, _SHOWN_KINDS):
-                found.add((type(each), each))
-    return frozenset(found)

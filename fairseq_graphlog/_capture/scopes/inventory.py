@@ -3,229 +3,214 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..._data.graph import Kind, ModuleInfo, lineage
-from ..._data.recording import RecordedNode, Recording
+from ..._data.graph import Edge, Kind, ModuleInfo, lineage
+from ..._data.recording import Condition, RecordedNode, Recording
 from ..compat import private, shards, wrappers
 from ..compat.shards import ManagedWeight
-from ..tensors import describe, is_parameter, reference, short_name, size_of, strong
+from ..tensors import describe, is_parameter, reference, short_name, size_of
+from .tree import ModuleTree
 
-_NEVER_TENSORS = frozenset({collections.OrderedDict, dict, set, bool, int, float, type(None)})
-_SETTINGS = frozenset({int, float, str, tuple, list, torch.Size})
+_SCALARS = frozenset({int, float, str})
+_SEQUENCES = (tuple, list, torch.Size)
+_ORDINARY = _SCALARS | {collections.OrderedDict, dict, set, bool, type(None)}
 _MAX_LISTED = 64
 
 
-class _Held(NamedTuple):
-    """A tensor that a module had before the step began."""
+class _Attribute(NamedTuple):
+    """A tensor that a module had as a plain attribute before the step began."""
 
-    tensor: Callable[[], Tensor | None]
+    tensor: Callable[[], Tensor | None]  # weakly: one that the step replaces must be free to go
     module: str
-    attribute: str
-    is_registered: bool
-
-
-class Named(NamedTuple):
-    """A module as it was written."""
-
-    layers: list[nn.Module]  # its wrappers from the outside in, then itself
-    wrapped_name: str
+    name: str
 
 
 class Inventory:
-    """Names are given out at the end, so that what the call itself creates has one too."""
+    """Notes what the model holds before the step, and names its modules and weights after it.
 
-    def __init__(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
-        self._model = model
+    The names are given at the end, so that what the step itself creates has one too.
+    """
+
+    def __init__(
+        self, model: nn.Module, companions: Mapping[str, nn.Module], recording: Recording
+    ) -> None:
         self.companions = {name: wrappers.unwrapped(each) for name, each in companions.items()}
-        self._companions = companions
-        self._held: dict[int, _Held] = {}
-        self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
+        self._recording = recording
+        self._tree = ModuleTree(model, companions)
+        # Each parameter and buffer by its id, with its module and attribute.
+        self.registered: dict[int, tuple[Tensor, str, str]] = {}
+        self._attributes: dict[int, _Attribute] = {}
         self._settings: dict[int, list[Any]] = {}
-        named = self.named_modules()
-        self.managed = shards.find_managed_weights([each.layers for each in named.values()])
+        self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
+        for name, module in self._tree.modules.items():
+            self._note_contents(name, module)
+        devices = collections.Counter([each.device for each, _, _ in self.registered.values()])
+        self.home_device = str(max(devices, key=devices.__getitem__, default=""))
+
+        self.managed = shards.find_managed_weights(self._tree.chains.values())
         self.managed_nodes: dict[ManagedWeight, int] = {}
-        self._current_tensors: dict[int, ManagedWeight] = {}
-        self._managed_by_module: dict[int, dict[str, ManagedWeight]] = collections.defaultdict(dict)
+        self._managed_by_tensor: dict[int, ManagedWeight] = {}
+        self._managed_by_module: dict[int, dict[str, ManagedWeight]] = {}
         for managed in self.managed:
             for module, attribute in managed.owners:
-                self._managed_by_module[id(module)][attribute] = managed
-        devices: collections.Counter[torch.device] = collections.Counter()
-        for name, (layers, _) in named.items():
-            module = layers[-1]
-            self._settings[id(module)] = _plain_values(module)
-            for store in (private.parameters_of(module), private.buffers_of(module)):
-                for attribute, tensor in store.items():
-                    if tensor is not None:
-                        held = _Held(strong(tensor), name, attribute, True)
-                        self._held.setdefault(id(tensor), held)
-                        devices[tensor.device] += 1
-            if _NEVER_TENSORS.issuperset(map(type, vars(module).values())):
-                continue
-            for attribute, value in vars(module).items():
-                if type(value) not in _NEVER_TENSORS and isinstance(value, Tensor):
-                    # An attribute that the step replaces must be free to go.
-                    self._held.setdefault(
-                        id(value), _Held(reference(value), name, attribute, False)
-                    )
-        self.home_device = str(max(devices, key=devices.__getitem__, default=""))
+                self._managed_by_module.setdefault(id(module), {})[attribute] = managed
+
+    @property
+    def modules(self) -> Mapping[str, nn.Module]:
+        """The model's modules and then the companions', without their wrappers."""
+        return self._tree.modules
 
     def settings_of(self, module: nn.Module) -> list[Any]:
         """Return a module's numbers and strings; the model's as they were before the step."""
-        settings = self._settings.get(id(module))
-        return _plain_values(module) if settings is None else settings
+        if id(module) not in self._settings:
+            self._settings[id(module)] = _plain_values(module)
+        return self._settings[id(module)]
 
     def was_held(self, tensor: Tensor) -> bool:
         """Tell whether the model had this tensor before the step began."""
-        held = self._held.get(id(tensor))
-        return held is not None and held.tensor() is tensor
+        if id(tensor) in self.registered:
+            return True
+        attribute = self._attributes.get(id(tensor))
+        return attribute is not None and attribute.tensor() is tensor
 
     def is_registered(self, tensor: Tensor) -> bool:
         """Tell whether this is a parameter or a buffer."""
-        held = self._held.get(id(tensor))
-        return is_parameter(tensor) or (held is not None and held.is_registered)
+        return id(tensor) in self.registered or is_parameter(tensor)
 
     def forget(self, tensor: Tensor) -> None:
-        if not self.is_registered(tensor):
-            self._held.pop(id(tensor), None)
+        if not is_parameter(tensor):
+            self._attributes.pop(id(tensor), None)
+
+    def name_node(self, tensor: Tensor, node: RecordedNode) -> None:
+        """Name the node of a parameter, buffer or attribute."""
+        if self.is_registered(tensor):
+            self._drawn[id(tensor)] = (tensor, node)
+        if self.was_held(tensor):
+            held = self.registered.get(id(tensor)) or self._attributes[id(tensor)]
+            node.module, node.name = held[1:]
 
     def managed_weight_of(self, tensor: Tensor) -> ManagedWeight | None:
         """Return the sharded weight that a module now uses this tensor for."""
-        for is_stale in (True, False):
-            managed = self._current_tensors.get(id(tensor))
+        for may_be_stale in (True, False):
+            managed = self._managed_by_tensor.get(id(tensor))
             if managed is not None and any(each is tensor for each in managed.current_tensors()):
                 return managed
-            if is_stale:
-                self._current_tensors = {
+            if may_be_stale:
+                self._managed_by_tensor = {
                     id(t): each for each in self.managed for t in each.current_tensors()
                 }
         return None
 
     def managed_under(self, module: nn.Module) -> list[ManagedWeight]:
+        """Return the managed weights of a module and of those inside it."""
         modules = module.modules() if self.managed else ()
-        return [
-            managed
-            for each in modules
-            for managed in self._managed_by_module.get(id(each), {}).values()
-        ]
+        return [w for each in modules for w in self._managed_by_module.get(id(each), {}).values()]
 
     def packed_weights(self, module: nn.Module | None) -> list[ManagedWeight]:
-        return [
-            each
-            for each in self._managed_by_module.get(id(module), {}).values()
-            if not each.is_sharded
-        ]
+        """Return the weights that a quantized layer keeps packed."""
+        own = self._managed_by_module.get(id(module), {})
+        return [each for each in own.values() if not each.is_sharded]
 
-    def name_held(self, tensor: Tensor, node: RecordedNode) -> None:
-        """Have the node of a parameter, buffer or attribute named."""
-        if self.is_registered(tensor):
-            self._drawn[id(tensor)] = (tensor, node)
-        if self.was_held(tensor):
-            _, node.module, node.name, _ = self._held[id(tensor)]
+    def managed_edge(self, managed: ManagedWeight, is_watched: bool = True) -> Edge:
+        """Return a managed weight's node, and add it first if need be.
 
-    def label(self, recording: Recording, named: Mapping[str, Named]) -> None:
-        """Describe the modules, name the parameters, and add those that went unused."""
+        Unless it `is_watched`, its gradient will arrive unseen, and is taken to be healthy.
+        """
+        nodes = self._recording.nodes
+        if managed not in self.managed_nodes:
+            node = RecordedNode("parameter", Kind.CONSTANT, "weight", tracked=managed.is_trainable)
+            node.shapes, node.dtypes = (managed.shape,), (short_name(managed.shard.dtype),)
+            node.device = short_name(managed.shard.device) if managed.is_sharded else "cpu"
+            self.managed_nodes[managed] = len(nodes)
+            nodes.append(node)
+        if managed.is_trainable and not is_watched:
+            nodes[self.managed_nodes[managed]].gradient = Condition.FINITE
+        return self.managed_nodes[managed], 0
+
+    def describe_modules(self) -> Mapping[str, nn.Module]:
+        """Fill in the recording's modules, name the parameters, and add those that went unused."""
+        tree, infos = self._tree, self._recording.modules
+        tree.refresh()
         companions = set(map(id, self.companions.values()))
-        names = {id(layers[-1]): name for name, (layers, _) in named.items()}
-        owned: dict[int, str] = {}  # the full name of each weight
-        for name, (layers, wrapped_name) in named.items():
-            module = layers[-1]
-            if name.rpartition(".")[0] not in recording.modules:  # setattr allows dots in a name
+        full_names: dict[int, str] = {}  # of each weight
+        for name, module in tree.modules.items():
+            if name.rpartition(".")[0] not in infos:  # setattr allows dots in a name
                 for ancestor in lineage(name)[:0:-1]:
-                    recording.modules.setdefault(ancestor, ModuleInfo(""))
-            info = recording.modules[name] = ModuleInfo(wrappers.class_name(type(module)))
+                    infos.setdefault(ancestor, ModuleInfo(""))
+            info = infos[name] = ModuleInfo(wrappers.class_name(type(module)))
             info.is_companion = id(module) in companions
-            info.wrapped_name = wrapped_name if wrapped_name != name else ""
+            info.wrapped_name = tree.wrapped_names.get(name, "")
             for attribute, weight in self._weights(module):
-                if id(weight) in owned:
-                    info.tied_to += (owned[id(weight)],)
+                if id(weight) in full_names:
+                    info.tied_to += (full_names[id(weight)],)
                     continue
-                node = self._node_of(weight, recording)
+                node = self._count_weight(weight, info)
                 node.kind, node.module, node.name = Kind.PARAMETER, name, attribute
-                node.parameter = owned[id(weight)] = f"{name}.{attribute}" if name else attribute
-                if isinstance(weight, ManagedWeight):
-                    size, is_trainable = math.prod(weight.shape), weight.is_trainable
-                    info.is_sharded |= weight.is_sharded
-                else:
-                    size, is_trainable = size_of(weight), weight.requires_grad or node.tracked
-                    if (shape := shards.partitioned_shape(weight)) is not None:
-                        node.shapes, size = (shape,), math.prod(shape)
-                info.parameters += size
-                info.trainable += size * is_trainable
-            for child in private.children_of(module).values():  # it may have an earlier parent
-                home = name if child is None else names.get(id(wrappers.unwrapped(child)), name)
-                if name not in lineage(home):
-                    weights = (w for each in child.modules() for _, w in self._weights(each))
-                    info.tied_to += tuple(owned[id(w)] for w in weights if id(w) in owned)
+                node.parameter = full_names[id(weight)] = (
+                    f"{name}.{attribute}" if name else attribute
+                )
+            for child in tree.shared_children(name):
+                weights = (id(w) for each in child.modules() for _, w in self._weights(each))
+                info.tied_to += tuple(full_names[key] for key in weights if key in full_names)
+        return tree.modules
 
-    def named_modules(self) -> dict[str, Named]:
-        """Return what `named_modules()` would for the plain model, then the companions."""
-        named: dict[str, Named] = {}
-        seen: set[int] = set()
-        roots = [("", self._model), *self._companions.items()]
-        for prefix, root in roots:
-            if prefix and next(root.parameters(), None) is None:
-                continue
-            prefix = f"({prefix})" if prefix and prefix in named else prefix
-            pending = [(prefix, prefix, root)]
-            while pending:
-                name, wrapped_name, outer = pending.pop()
-                layers = wrappers.chain_of(outer)
-                if id(layers[-1]) in seen or (shards.is_packing(outer) and name):
-                    continue
-                seen.add(id(layers[-1]))
-                for wrapper in layers[:-1]:
-                    wrapped_name = _joined(wrapped_name, wrappers.inner_attribute(wrapper))
-                while name in named:  # setattr allows an empty name, and dots
-                    name += "_"
-                named[name] = Named(layers, wrapped_name)
-                pending += [
-                    (_joined(name, attribute), _joined(wrapped_name, attribute), child)
-                    for attribute, child in reversed(private.children_of(layers[-1]).items())
-                    if child is not None
-                ]
-        return named
+    def _note_contents(self, name: str, module: nn.Module) -> None:
+        for store in (private.parameters_of(module), private.buffers_of(module)):
+            for attribute, tensor in store.items():
+                if tensor is not None:
+                    self.registered.setdefault(id(tensor), (tensor, name, attribute))
+        values = vars(module).values()
+        kinds = list(map(type, values))
+        if _ORDINARY.issuperset(kinds):  # as most modules are: no loop in Python is needed
+            is_scalar = map(_SCALARS.__contains__, kinds)
+            self._settings[id(module)] = list(itertools.compress(values, is_scalar))
+            return
+        self._settings[id(module)] = _plain_values(module)
+        for attribute, value in vars(module).items():
+            if type(value) not in _ORDINARY and isinstance(value, Tensor):
+                self._attributes.setdefault(
+                    id(value), _Attribute(reference(value), name, attribute)
+                )
 
-    def _weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor | ManagedWeight]]:
-        weights = self._managed_by_module.get(id(module), {})
-        for attribute, parameter in private.parameters_of(module).items():
-            if parameter is not None and attribute not in weights and not shards.is_flat(parameter):
-                yield attribute, parameter
-        yield from weights.items()
+    def _weights(self, module: nn.Module) -> list[tuple[str, Tensor | ManagedWeight]]:
+        managed = self._managed_by_module.get(id(module), {})
+        plain = [
+            (attribute, parameter)
+            for attribute, parameter in private.parameters_of(module).items()
+            if parameter is not None and attribute not in managed and not shards.is_flat(parameter)
+        ]
+        return [*plain, *managed.items()]
 
-    def _node_of(self, weight: Tensor | ManagedWeight, recording: Recording) -> RecordedNode:
+    def _count_weight(self, weight: Tensor | ManagedWeight, info: ModuleInfo) -> RecordedNode:
+        """Add a weight's size to its module's, and return its node. An unused one gets it now."""
+        nodes = self._recording.nodes
         if isinstance(weight, ManagedWeight):
-            if weight not in self.managed_nodes:
-                self.add_managed(weight, recording)
-            return recording.nodes[self.managed_nodes[weight]]
-        if id(weight) in self._drawn:
-            return self._drawn[id(weight)][1]
-        node = RecordedNode("parameter", tracked=weight.requires_grad)
-        describe(node, [weight])
-        recording.nodes.append(node)
+            node = nodes[self.managed_edge(weight)[0]]
+            size, is_trainable = math.prod(weight.shape), weight.is_trainable
+            info.is_sharded |= weight.is_sharded
+        else:
+            if id(weight) in self._drawn:
+                node = self._drawn[id(weight)][1]
+            else:
+                nodes.append(node := RecordedNode("parameter", tracked=weight.requires_grad))
+                describe(node, [weight])
+            size, is_trainable = size_of(weight), weight.requires_grad or node.tracked
+            if (shape := shards.partitioned_shape(weight)) is not None:
+                node.shapes, size = (shape,), math.prod(shape)
+        info.parameters += size
+        info.trainable += size if is_trainable else 0
         return node
-
-    def add_managed(self, managed: ManagedWeight, recording: Recording) -> None:
-        node = RecordedNode("parameter", Kind.CONSTANT, "weight", tracked=managed.is_trainable)
-        node.shapes, node.dtypes = (managed.shape,), (short_name(managed.shard.dtype),)
-        node.device = short_name(managed.shard.device) if managed.is_sharded else "cpu"
-        self.managed_nodes[managed] = len(recording.nodes)
-        recording.nodes.append(node)
 
 
 def _plain_values(module: nn.Module) -> list[Any]:
-    found = [value for value in vars(module).values() if type(value) in _SETTINGS]
-    return [
-        each
-        for value in found
-        for each in (value[:_MAX_LISTED] if isinstance(value, (list, tuple)) else (value,))
-        if isinstance(each, (int, float, str))
-    ]
-
-
-def _joined(prefix: str, attribute: str) -> str:
-    return f"{prefix}.{attribute}" if prefix else attribute
+    """Return the numbers and strings among a module's attributes, also inside sequences."""
+    found = [value for value in vars(module).values() if type(value) in _SCALARS]
+    for value in [value for value in vars(module).values() if type(value) in _SEQUENCES]:
+        found += [each for each in value[:_MAX_LISTED] if isinstance(each, (int, float, str))]
+    return found

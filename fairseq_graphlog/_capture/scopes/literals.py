@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable
+from typing import Any
 
-from torch import nn
-
-from .code import typed
+from .inventory import Inventory
 from .stack import StackFrame
 
 
-class Literals:
-    """Only these may be shown among an op's arguments."""
+def may_show(inventory: Inventory, place: StackFrame, value: Any) -> bool:
+    """Tell whether a number or a string may be shown among the arguments of an op in this place.
 
-    def __init__(self, settings_of: Callable[[nn.Module], list[Any]]) -> None:
-        self._settings_of = settings_of
-        self._settings: dict[int, frozenset[object]] = {}
-
-    def include(self, value: Any, place: StackFrame) -> bool:
-        """Look from the op's own frame out to that of its module's call, or of the user's line."""
-        owner = place.owner
-        key = (type(value), value)
-        frame: StackFrame | None = place
-        while frame is not None and frame.owner is owner:
-            if key in frame.code.constants:
-                return True
-            is_last = owner.module is None and not frame.code.is_library
-            frame = None if is_last else frame.parent
-        settings = self._settings.get(id(owner.module))
-        if settings is None:
-            values = [] if owner.module is None else self._settings_of(owner.module)
-            settings = self._settings[id(owner.module)] = typed(values)
-        return key in settings or (type(value) is float and not math.isfinite(value))
+    Literals are sought from the op's own frame out to its module's call, or to the user's line.
+    """
+    owner, kind = place.owner, type(value)
+    key = (kind, value)
+    frame: StackFrame | None = place
+    while frame is not None and frame.owner is owner:
+        if key in frame.code.constants:
+            return True
+        is_last = owner.module is None and not frame.code.is_library
+        frame = None if is_last else frame.parent
+    settings = () if owner.module is None else inventory.settings_of(owner.module)
+    if value in settings and key in zip(map(type, settings), settings):
+        return True
+    return kind is float and not math.isfinite(value)

@@ -25,7 +25,7 @@ def assign_modules(
         namer.name(each)
     for name, module in modules.items():
         is_bare = not (recording.modules[name].parameters or private.children_of(module))
-        if is_bare and not private.parameters_of(module) and not _can_run(type(module), module):
+        if is_bare and not private.parameters_of(module) and not _has_forward(module):
             recording.modules_run.add(name)
     _assign(recording, recording.root, None)
 
@@ -46,6 +46,7 @@ class _CallNamer:
         self._routes: dict[tuple[int, int], tuple[str, ...]] = {}
 
     def name(self, entry: ModuleCall) -> None:
+        """Name one call, and note which modules ran in it."""
         recording, names = self._recording, self._names
         module, call = entry.module, entry.call
         assert module is not None
@@ -80,9 +81,9 @@ def _needs_every_gradient(wrapper: nn.Module) -> bool:
     )
 
 
-def _can_run(kind: type, module: nn.Module) -> bool:
+def _has_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or any(
-        "forward" in vars(cls) for cls in kind.__mro__ if cls is not nn.Module
+        "forward" in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module
     )
 
 
@@ -106,6 +107,7 @@ def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> t
 
 
 def _assign(recording: Recording, call: Call, module: str | None) -> None:
+    """Give the ops in a call their module, and drop the calls inside it that ran none."""
     if call.module is not None and module is None and not call.through_forward:
         # A helper such as get_normalized_probs is the criterion's work, not the model's.
         uses_weights = any(parameters_of(recording.nodes, index) for index in nodes_under(call))

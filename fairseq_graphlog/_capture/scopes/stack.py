@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from ..._data.graph import SLOTS
 from ..._data.recording import Block, Call, Recording
 from ..compat import private, wrappers
-from .code import DISPATCH_FILES, Code, local_variables, stable_hash
+from .code import DISPATCH_FILES, Code, local_variable, stable_hash
 
 _CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
 _ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
@@ -38,76 +38,74 @@ class ModuleCall:
     entered_by: nn.Module | None = None  # the outermost of its wrappers, or the module itself
     is_starting: bool = False  # it has not yet come to torch's _call_impl
     runs_children_unseen: bool = False  # it did its children's work without calling them
-    exits: list[int] = field(default_factory=list)  # tensors that left torch
-    joined_exits: dict[int, int] = field(default_factory=dict)  # the latest, by site
+    # The ops that handed values to Python or numpy, each with its frame's site.
+    exits: dict[int, int] = field(default_factory=dict)
+    used_exits: dict[int, int] = field(default_factory=dict)  # by site, the latest that came back
 
 
 class StackFrame:
-    """A live frame, with what it inherits from the frames that called it."""
+    """A live Python frame, with what it inherits from its callers. An op's is called its place."""
 
     __slots__ = (
-        "block",
-        "call",
-        "code",
-        "depth",
-        "frame",
-        "helpers",
-        "in_optimizer",
-        "in_wrapper_code",
-        "is_outside",
-        "owner",
-        "parent",
-        "path",
-        "route",
-        "unwatched",
-        "user",
+        "block", "call", "code", "depth", "frame", "helpers", "in_optimizer", "in_wrapper_code",
+        "is_ignored", "is_outside", "owner", "parent", "path", "path_in_module", "user",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: Code, parent: StackFrame | None, top: ModuleCall):
-        self.frame = frame
-        self.code = code
-        self.parent = parent
+        self.frame, self.code, self.parent = frame, code, parent
         self.is_outside = False  # it called the code that runs the step
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.path: int = hash((parent.site(), id(code))) if parent else 0
-        # Like `path`, but only from the module's own call on, so other recordings have it too.
-        self.route: int = (
-            parent.relative_site() if parent and parent.code.name != "_call_impl" else 0
-        )
-        self.call: Call = parent.call if parent else top.call
-        self.owner: ModuleCall = parent.owner if parent else top
-        self.helpers: int = parent.helpers if parent else 0  # boxed since the module's call
-        self.block: Block | None = parent.block if parent else None
-        self.unwatched: bool = parent is not None and parent.unwatched
+        self.call: Call  # where its ops go
+        self.owner: ModuleCall  # the innermost call of a module
+        self.block: Block | None
+        self.user: StackFrame | None  # the nearest caller that is no library code
+        self.depth: int
+        self.helpers: int  # the functions that got a call of their own since the module's
+        self.path: int  # a hash of the calls that led here
+        self.path_in_module: int  # of those since the module's call: other recordings have it too
+        self.is_ignored: bool
+        self.in_optimizer: bool
+        self.in_wrapper_code: bool = code.is_wrapper_code
+        if parent is None:
+            self.call, self.owner, self.block, self.user = top.call, top, None, None
+            self.depth = self.helpers = self.path = self.path_in_module = 0
+            self.is_ignored = self.in_optimizer = False
+            return
+        self.call, self.owner, self.block = parent.call, parent.owner, parent.block
+        self.user = parent.user if parent.code.is_library else parent
+        self.depth, self.helpers = parent.depth + 1, parent.helpers
+        called_at = parent.code.position(parent.frame)[0]
+        self.path = hash((parent.path, called_at, id(code)))
+        is_forward = parent.code.name == "_call_impl"
+        self.path_in_module = 0 if is_forward else hash((parent.path_in_module, called_at))
+        self.is_ignored = parent.is_ignored
         # An optimizer's closure is the user's step again.
-        self.in_optimizer: bool = parent is not None and parent.in_optimizer and code.is_library
-        # Sharding and its kin, down to the next module or to the user's code.
-        self.in_wrapper_code: bool = code.is_wrapper_code or (
-            parent is not None and parent.in_wrapper_code and (code.is_library or code.is_decorator)
-        )
-        # The nearest caller outside torch. Not `self`: a cycle would keep the frame alive.
-        self.user: StackFrame | None = parent.user_frame() if parent else None
+        self.in_optimizer = parent.in_optimizer and code.is_library
+        # A wrapper's work reaches down to the next module, or to the user's code.
+        if parent.in_wrapper_code and (code.is_library or code.is_decorator):
+            self.in_wrapper_code = True
+
+    @property
+    def is_watched(self) -> bool:
+        return not (self.is_ignored or self.in_optimizer)
 
     def site(self) -> int:
+        """Return a hash of the present expression and all the calls that led to it."""
         return hash((self.path, self.code.position(self.frame)[0]))
 
-    def relative_site(self) -> int:
-        return hash((self.route, self.code.position(self.frame)[0]))
-
-    def op_site(self, op: str, variant: int = 0) -> int:
-        return hash((self.relative_site(), stable_hash(op), variant))
+    def op_position(self, op: str, variant: int = 0) -> tuple[int, str, str]:
+        """Return the `site`, `source` and `location` for the node of an op that runs here."""
+        expression, source, location = self.code.position(self.frame)
+        if self.code.is_library and self.user is not None:
+            _, source, location = self.user.code.position(self.user.frame)
+        return hash((self.path_in_module, expression, stable_hash(op), variant)), source, location
 
     def user_frame(self) -> StackFrame | None:
+        """Return this frame, or if it runs library code, the nearest caller that does not."""
         return self.user if self.code.is_library else self
 
     def source(self) -> tuple[str, str]:
         """Return the user's `file:line`, bare and with the file's path inside its package."""
-        place = self.user_frame() or self
-        return place.code.position(place.frame)[1:]
-
-    @property
-    def is_watched(self) -> bool:
-        return not (self.unwatched or self.in_optimizer)
+        return self.op_position("")[1:]
 
 
 class CallStack:
@@ -136,7 +134,7 @@ class CallStack:
             current = current.f_back
         for each in reversed(frames):
             place = self._push(each)
-            place.is_outside, place.route = each is not frame, 0
+            place.is_outside, place.path_in_module = each is not frame, 0
         self._top_depth = len(frames) - 1
 
     @property
@@ -145,19 +143,24 @@ class CallStack:
         return self._places[min(self._top_depth, len(self._places) - 1)]
 
     def locate(self, frame: FrameType) -> StackFrame:
-        new = []
+        """Bring the mirror up to date with the stack above this frame, and return its top."""
+        new: list[FrameType] = []
         current: FrameType | None = frame
         # The op's own frames say nothing, and would keep its arguments alive.
         while current is not None and current.f_code.co_filename in DISPATCH_FILES:
             current = current.f_back
         while current is not None and id(current) not in self._live:
-            if current.f_code is not private.HOOK_RUNNER:  # it adds nothing to its caller
+            code = current.f_code  # two of the three frames of a module's call add nothing
+            is_hop = code is private.CALL_WRAPPER and new and new[-1].f_code is private.CALL_IMPL
+            if not (is_hop or code is private.HOOK_RUNNER):
                 new.append(current)
             current = current.f_back
-        self.unwind(0 if current is None else self._live[id(current)].depth + 1)
+        depth = 0 if current is None else self._live[id(current)].depth + 1
+        if depth < len(self._places):
+            self.unwind(depth)
         for each in reversed(new):
             place = self._push(each)
-            if not place.unwatched:
+            if not place.is_ignored:
                 self._classify(place)
         return self._places[-1]
 
@@ -170,7 +173,7 @@ class CallStack:
             owner = place.owner
             if owner.parent is not None and owner.caller is place.parent:
                 owner.caller = None
-                owner.parent.exits += owner.exits
+                owner.parent.exits.update(owner.exits)
 
     def _push(self, frame: FrameType) -> StackFrame:
         code = self._codes.get(id(frame.f_code))
@@ -183,16 +186,17 @@ class CallStack:
         return place
 
     def _classify(self, place: StackFrame) -> None:
+        """Decide whether a new frame enters a module, a Function or a helper, or is ignored."""
         code = place.code
         # Without a callback, dynamo's wrapper only switches compiling off.
-        runs_compiled = code.may_run_compiled and local_variables(place.frame).get("callback")
+        runs_compiled = code.may_run_compiled and local_variable(place.frame, "callback")
         if code.code is _AUTOGRAD_BACKWARD or (runs_compiled and not self._opens_compiled):
-            place.unwatched = True
+            place.is_ignored = True
             return
-        receiver = code.receiver and local_variables(place.frame).get(code.receiver)
+        receiver = code.receiver and local_variable(place.frame, code.receiver)
         if isinstance(receiver, nn.Module):
             if code.name in _SET_UP_METHODS:
-                place.unwatched = True
+                place.is_ignored = True
                 return
             module = wrappers.unwrapped(receiver)
             if module is not receiver:  # a wrapper's call is that of the module inside it
@@ -218,7 +222,7 @@ class CallStack:
         elif isinstance(receiver, torch.optim.Optimizer):
             place.in_optimizer = True
         elif isinstance(receiver, self._ignored):
-            place.unwatched = True
+            place.is_ignored = True
         if code.is_named and code.name not in _ENTRY_METHODS and place.helpers < _MAX_HELPERS:
             place.helpers += 1
             self._open(place, Call(code.name))
@@ -228,7 +232,7 @@ class CallStack:
         self._open(place, Call(name, through_forward=name in _ENTRY_METHODS))
         place.owner = ModuleCall(module, place.call, place.parent, place.owner, len(self._nodes))
         place.owner.entered_by = outermost
-        place.helpers = place.route = 0
+        place.helpers = place.path_in_module = 0
         place.owner.is_starting = name in _CALL_WRAPPERS
         self.module_calls.append(place.owner)
 
@@ -240,7 +244,7 @@ class CallStack:
             place.block.differentiable = place.in_wrapper_code and self.grad_enabled
 
     def _open(self, place: StackFrame, call: Call) -> None:
-        call.site = hash((place.route, place.code.id))
+        call.site = hash((place.path_in_module, place.code.id))
         place.call.children.append(call)
         place.call = call
 

@@ -141,7 +141,7 @@ class _RecurrentStates(Probe):
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         for saved in self._modules:
-            for edge in map(self.context.edge_of, saved.filled_attributes()):
+            for edge in map(self.context.tensors.edge_of, saved.filled_attributes()):
                 saved.keeps_batch |= edge is not None and edge[0] in self._from_batch
 
     @functools.cached_property

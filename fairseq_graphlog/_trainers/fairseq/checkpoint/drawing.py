@@ -13,7 +13,8 @@ from fairseq import utils
 from fairseq.data import data_utils
 
 from ...._capture.containers import find_tensors
-from ...._capture.settings import Settings, Timing
+from ...._capture.settings import Settings
+from ...._capture.step import Timing
 from ...._data.errors import InputError
 from ...._data.graph import GraphData
 from ...._data.text import listed

@@ -1,0 +1,29 @@
+"""What the caller knows about the step that is recorded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Callable, Sequence
+
+
+class Timing(Enum):
+    """Whether a step is timed, and what is known of how warm it is."""
+
+    UNWANTED = "unwanted"  # nobody will look for times
+    OFF = "off"  # it is too cold
+    MAYBE_COLD = "maybe cold"
+    WARM = "warm"
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """The part of a recording's settings that probes see."""
+
+    # The step is the user's own: it keeps its bits, and its gradients and values are watched.
+    # Otherwise it is a call of ours, in which fused and compiled parts are opened.
+    is_real_step: bool = True
+    timing: Timing = Timing.MAYBE_COLD
+    optimizers: Callable[[], Sequence[Any]] | None = None  # all of them, if a trainer knows
+    loss_scale: float | None = None  # of a trainer's own scaler; torch's GradScaler is seen
+    overflow_is_fatal: bool = False  # the trainer has given up on this batch
