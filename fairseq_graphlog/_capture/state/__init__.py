@@ -17,7 +17,7 @@ from ..probes.probe import Context, Probe
 from ..tensors import is_lazy
 from .modules import SavedModule
 from .objects import HeldObjects, Snapshot
-from .tensors import SavedTensor, layout_of
+from .tensors import SavedTensor, storage_key
 
 
 class ModelState:
@@ -57,7 +57,7 @@ class ModelState:
         """Copy the values of the model's tensors that share memory with these."""
         with private.disable_torch_function():
             for tensor in tensors:
-                for saved in self._by_storage.get(layout_of(tensor)[0], ()):
+                for saved in self._by_storage.get(storage_key(tensor), ()):
                     saved.copy_values()
 
     def before_backward(self) -> None:

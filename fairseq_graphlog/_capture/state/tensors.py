@@ -16,7 +16,7 @@ class SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.data = tensor.data  # an alias, which outlives `tensor.data = ...`
-        self.layout = layout_of(tensor)
+        self.layout = _layout(tensor)
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
         self.version = private.version_of(tensor)
@@ -38,7 +38,7 @@ class SavedTensor:
         if values is not None and changed:
             with torch.inference_mode(data.is_inference()):
                 _without_repeats(data, data).copy_(_without_repeats(values, data))
-        if layout_of(tensor) != self.layout:
+        if _layout(tensor) != self.layout:
             tensor.data, changed = data, True
         if not (self.requires_grad or tensor.is_leaf) and private.base_of(tensor) is None:
             tensor.detach_()  # a buffer that was updated in place from an activation
@@ -50,14 +50,18 @@ class SavedTensor:
         return changed
 
 
-def layout_of(tensor: Tensor) -> tuple[object, ...]:
-    """Return a key of the tensor's storage, followed by how its values lie in that storage."""
+def storage_key(tensor: Tensor) -> int:
+    """Return a number that the tensors with this one's storage share."""
     storage = private.storage_of(tensor)
-    if storage is None:
-        return (id(tensor),)
-    if tensor.is_nested:
-        return (private.address_of(storage),)
-    return private.address_of(storage), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor) if storage is None else int(private.address_of(storage))
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    """Return the `storage_key`, followed by how the values lie in that storage."""
+    key = storage_key(tensor)
+    if key == id(tensor) or tensor.is_nested:
+        return (key,)
+    return key, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _without_repeats(tensor: Tensor, like: Tensor) -> Tensor:
