@@ -44,6 +44,10 @@ def report(measure: str, ours: float, theirs: float, unit: str, verdict: str) ->
     print(f"{measure}: {ours:,.0f} {unit} against {theirs:,.0f} {unit}, {verdict}", flush=True)
 
 
+def report_times(measure: str, ours: float, theirs: float) -> None:
+    report(measure, ours * 1e3, theirs * 1e3, "ms", f"{ours / theirs:.2f} times")
+
+
 def transformer(folder: str) -> None:
     model, sample = models.fairseq_job("transformer")[2], models.sample(2, 16)
     wrapped, inputs = models.LogitsOnly(model), tuple(sample["net_input"].values())
@@ -51,12 +55,15 @@ def transformer(folder: str) -> None:
     for layer in model.encoder.layers:
         layer.can_use_fastpath = False
     with SummaryWriter(folder) as writer:
-        ours, theirs = median_seconds(
+        ours, forward, theirs = median_seconds(
             15,
             lambda: add_graph(writer, model, sample),
+            lambda: model(**sample["net_input"]),
             lambda: (writer.add_graph(wrapped, inputs), writer.flush()),
         )
-    measure = "add_graph, transformer, 2 x 16, against SummaryWriter.add_graph"
+    measure = "add_graph, transformer, 2 x 16, against"
+    report_times(f"{measure} a forward pass", ours, forward)
+    measure += " SummaryWriter.add_graph"
     report(measure, ours * 1e3, theirs * 1e3, "ms", f"{theirs / ours:.1f} times faster")
 
 
@@ -73,21 +80,33 @@ def lstm(folder: str) -> None:
     report(measure, ours * 1e3, theirs * 1e3, "ms", f"{theirs / ours:.2f} times faster")
 
 
-def _trainer_step(folder: str, logged_updates: range) -> Callable[[], object]:
+def _trainer_step(
+    folder: str, logged_updates: range, size: tuple[int, int] = (16, 32)
+) -> Callable[[], object]:
     install()
     cfg, task, model = models.fairseq_job("transformer")
     cfg.common.log_graph_at, cfg.common.tensorboard_logdir = list(logged_updates), folder
     trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
-    sample = models.sample(16, 32)
+    sample = models.sample(*size)
     return lambda: trainer.train_step([sample])
 
 
-def step(folder: str) -> None:
-    train = _trainer_step(folder, range(0, 100, 2))
-    ours, plain = median_seconds(40, train, train)
+def step(folder: str, size: tuple[int, int] = (16, 32)) -> None:
+    train = _trainer_step(folder, range(0, 100, 2), size)
+    ours, plain = median_seconds(20, train, train)
     assert os.listdir(os.path.join(folder, "train")), "nothing was recorded"
-    measure = "recorded training step, 16 x 32, against a plain one"
-    report(measure, ours * 1e3, plain * 1e3, "ms", f"{ours / plain:.3f} times")
+    report_times(f"recorded training step, {size[0]} x {size[1]}, against a plain one", ours, plain)
+
+
+def small_step(folder: str) -> None:
+    step(folder, (4, 16))
+
+
+def tiny_ops(folder: str) -> None:
+    """The worst case: the ops cost next to nothing, so the time is all ours."""
+    model, batch = models.deep(500)
+    times = median_seconds(15, _stepping(model, batch), lambda: model(batch).sum().backward())
+    report_times("recorded step of 1,000 tiny ops, against a plain one", *times)
 
 
 def _peak_megabytes(folder: str, logged_updates: range) -> float:
@@ -146,7 +165,7 @@ def scaling(folder: str) -> None:
             calls = [_drawing(writer, *build(size)) for size in (5000, 500)]
             large, small = median_seconds(9, *calls)
             measure = f"ten times the ops, {name}"
-            report(measure, large * 1e3, small * 1e3, "ms", f"{large / small:.1f} times")
+            report_times(measure, large, small)
             large, small = map(_traced_kilobytes, calls)
             report(measure, large, small, "kB", f"{large / small:.1f} times")
 
@@ -163,7 +182,7 @@ def shapes(folder: str) -> None:
     for build, size in builds:
         large, small = median_seconds(5, *(_stepping(*build(each)) for each in (10 * size, size)))
         measure = f"ten times the size, {build.__name__.replace('_', ' ')}"
-        report(measure, large * 1e3, small * 1e3, "ms", f"{large / small:.1f} times")
+        report_times(measure, large, small)
 
 
 def page(folder: str) -> None:
@@ -203,7 +222,7 @@ def _quieten() -> None:
 
 
 def main() -> None:
-    every = (transformer, lstm, step, memory, copies, scaling, shapes, page)
+    every = (transformer, lstm, step, small_step, tiny_ops, memory, copies, scaling, shapes, page)
     every += (gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []

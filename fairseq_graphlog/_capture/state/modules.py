@@ -36,6 +36,8 @@ class SavedModule:
     def filled_attributes(self) -> Iterator[Tensor]:
         """Yield the tensors in plain attributes that were None or empty."""
         now = vars(self.module)
+        if are_same(self.attributes.values(), now.values()):
+            return
         for name, old in self.attributes.items():
             is_empty = old is None or (type(old) is Tensor and not old.numel())
             if is_empty and isinstance(new := now.get(name), Tensor):
