@@ -46,7 +46,10 @@ def align(a: Sequence[OpKey], b: Sequence[OpKey], *, same_code: bool = True) -> 
     """
     if same_code:
         return [(group.get(0), group.get(1)) for group in align_all([a, b])]
-    matcher = difflib.SequenceMatcher(None, [k[:2] for k in a], [k[:2] for k in b], autojunk=False)
+    names_a, names_b = [key[:2] for key in a], [key[:2] for key in b]
+    if names_a == names_b:  # the usual case, and difflib is quadratic in repeated names
+        return [(index, index) for index in range(len(a))]
+    matcher = difflib.SequenceMatcher(None, names_a, names_b, autojunk=False)
     matches: list[Match] = []
     for kind, start, end, b_start, b_end in matcher.get_opcodes():
         if kind == "equal":

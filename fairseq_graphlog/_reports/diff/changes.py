@@ -1,43 +1,54 @@
-"""One line of a diff, and how the lines of many layers become one."""
+"""One line of a diff, and how the lines of repeated layers become one."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
-from typing import Iterable, Sequence
+from typing import Iterable
 
-_MAX_LISTED = 10
+from ..._data.text import listed, ranges
+
+MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
 class Change:
-    """One difference, from the first graph to the second. "" is the model itself."""
+    """One difference from the first graph to the second, as `Graph.diff` returns it.
+
+    Attributes:
+        module: The name of the module that changed. "" is the model and the code around it.
+        message: What changed. If other modules changed in the same way, it ends with their names.
+    """
 
     module: str
     message: str
 
 
+def change_in(module: str | None, message: str) -> Change:
+    """Return a change of this module. None stands for the code around the model."""
+    return Change(module or "", f"outside the model, {message}" if module is None else message)
+
+
 def merge_alike(changes: Iterable[Change]) -> list[Change]:
-    """Keep the first of the changes that read the same, and have it name the others' modules."""
+    """Keep the first of the changes with the same message, and have it name the others' modules."""
     alike: dict[str, dict[str, None]] = {}
     for change in changes:
         alike.setdefault(change.message, {})[change.module] = None
     return [
-        Change(first, f"{message}; likewise in {listed(_ranges(others))}" if others else message)
+        Change(first, f"{message}; likewise in {_with_ranges(others)}" if others else message)
         for message, (first, *others) in alike.items()
     ]
-
-
-def listed(words: Sequence[str]) -> str:
-    rest = len(words) - _MAX_LISTED
-    return ", ".join(words[:_MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def is_number(part: str) -> bool:
     return part.isascii() and part.isdigit()
 
 
-def _ranges(names: Iterable[str]) -> list[str]:
+def without_numbers(module: str) -> tuple[str, ...]:
+    """Return what the names of a module in each of the repeated layers have in common."""
+    return tuple(part for part in module.split(".") if not is_number(part))
+
+
+def _with_ranges(names: Iterable[str]) -> str:
     """Write `layers.1.fc`, `layers.2.fc` and `layers.3.fc` as `layers.1-3.fc`."""
     numbers: dict[tuple[str, str], list[int]] = {}
     for name in names:
@@ -48,12 +59,8 @@ def _ranges(names: Iterable[str]) -> list[str]:
         else:
             around = ".".join([*parts[:at], ""]), ".".join(["", *parts[at + 1 :]])
             numbers.setdefault(around, []).append(int(parts[at]))
-    return [f"{head}{_spans(sorted(each))}{tail}" for (head, tail), each in numbers.items()]
-
-
-def _spans(numbers: Sequence[int]) -> str:
-    spans = []
-    for _, group in itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0]):
-        first, *rest = (number for _, number in group)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{{{','.join(spans)}}}" if spans[1:] else "".join(spans)
+    words = []
+    for (head, tail), each in numbers.items():
+        spans = ",".join(ranges(sorted(each)))
+        words.append(f"{head}{{{spans}}}{tail}" if "," in spans else f"{head}{spans}{tail}")
+    return listed(words, MAX_LISTED)

@@ -1,4 +1,4 @@
-"""Findings that came or went."""
+"""Findings that only one of the graphs has."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Iterator
 
 from ..._data.findings import Finding
 from ..._data.graph import Status
-from .changes import Change, is_number
+from .changes import Change, without_numbers
 from .pair import Pair, Side
 
 _FIRST_KINDS = frozenset(each.value for each in Status)  # release 0.1 looked for no others
@@ -26,19 +26,19 @@ def compare(pair: Pair) -> Iterator[Change]:
 def _has(side: Side, finding: Finding) -> bool:
     if finding.kind != Status.NOT_RUN.value:
         return _key(finding) in map(_key, side.graph.findings)
-    # It lists unused weights, and which module it names means little.
+    # This kind lists unused weights, so compare those and not the module that it names.
     used = {node.parameter for node in side.nodes if node.status is not Status.NOT_RUN}
     kinds = {each.kind for each in side.graph.findings}
     return finding.kind in kinds and used.isdisjoint(finding.affected)
 
 
 def _key(finding: Finding) -> tuple[str, ...]:
-    """Lines move, wording changes, and LayerDrop decides which layer is named first."""
-    place = (part for part in finding.module.split(".") if not is_number(part))
-    return finding.kind, finding.op, *place
+    """Identify a finding without its line, wording or layer number, which vary between runs."""
+    return finding.kind, finding.op, *without_numbers(finding.module)
 
 
 def _could_have(pair: Pair, other: Side, finding: Finding) -> bool:
+    """Tell whether the other graph would show this finding if its step had the same fault."""
     if finding.kind == Status.NOT_RUN.value and pair.skipped_layers:
         return False
     if other.is_old and finding.kind not in _FIRST_KINDS:

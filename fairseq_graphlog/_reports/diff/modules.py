@@ -20,13 +20,14 @@ def compare(pair: Pair) -> Iterator[Change]:
         if old.type != new.type:
             yield Change(name, f"is a {new.type} in place of a {old.type}")
         runs = after.ran(name)
-        if before.ran(name) != runs and pair.is_whole and name not in pair.skipped_layers:
+        if before.ran(name) != runs and pair.is_complete and name not in pair.skipped_layers:
             toggled.add(name)
             if toggled.isdisjoint(lineage(name)[1:]):
                 yield Change(name, "now runs" if runs else "no longer runs")
 
 
 def _only_in(side: Side, other: Side, verb: str, tie: str) -> Iterator[Change]:
+    """Report the outermost modules that the other graph lacks."""
     totals, aliases = add_up(side.graph).modules, _aliases(other)
     for name, info in side.modules.items():
         if name in other.modules or lineage(name)[1] not in other.modules:

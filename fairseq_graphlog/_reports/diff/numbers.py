@@ -13,8 +13,8 @@ _MAX_MODULES = 10
 _NOTABLE = math.log(1.05)
 
 
-def compare(before: GraphData, after: GraphData) -> list[Change]:
-    """Rank by the largest ratio. A module that only holds others would repeat what they say."""
+def moved_numbers(before: GraphData, after: GraphData) -> list[Change]:
+    """Rank the modules by their largest ratio, leaving out those that only hold others."""
     metrics = [
         metric
         for name, metric in after.metrics.items()
@@ -46,6 +46,7 @@ def compare(before: GraphData, after: GraphData) -> list[Change]:
 
 
 def _distance(was: float, now: float) -> float:
+    """Return the size of the log of the ratio; infinity if only one is zero or not finite."""
     if was == now or (math.isnan(was) and math.isnan(now)):
         return 0.0
     if all(0 < each < math.inf for each in (was, now)):

@@ -1,94 +1,113 @@
-"""The arguments of an op that are settings, as opposed to sizes that the batch decides."""
+"""Compares the arguments of an op that are settings, and not sizes that the batch decides."""
 
 from __future__ import annotations
 
 import itertools
-import re
-from typing import Iterator, Sequence
+import math
+from typing import Any, Iterator, Sequence
 
+from ..._data.arguments import format_argument
+from ..._data.families import RESHAPES, names
 from ..._data.graph import Node
+from ..._data.walk import parameters_of
 from .pair import Pair, Side
-from .sequences import RESHAPES, Step
+from .steps import AlignedSteps, Step
 
-_COMMA = re.compile(r", (?![^\[]*\])")  # but not inside a list
-_NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(?:e[-+]?\d+)?")
 _AXES = frozenset({"dim", "dim0", "dim1", "dims", "start_dim", "end_dim", "axis", "diagonal"})
 _OF_THE_MACHINE = frozenset({"device", "dtype", "non_blocking", "pin_memory", "memory_format"})
 _OF_THE_MASK = frozenset({"is_causal", "enable_gqa"})  # an explicit mask makes these needless
 _OPERANDS = frozenset({"other", ""})
+_CAN_SPLIT_AN_AXIS = RESHAPES - names("flatten squeeze unsqueeze")
 
 
 def changed_settings(pair: Pair, before: Step, after: Step) -> Iterator[str]:
+    """Say which settings of an op changed, if any did."""
     if before.node is None or after.node is None or not (before.is_useful or after.is_useful):
         return
     if after.name == "generation":  # it stands for a search, whose length is no setting
         return
     old, new = _arguments(before.node), _arguments(after.node)
-    has_one_mask = pair.masks_may_differ and before.reads_auxiliary != after.reads_auxiliary
+    has_one_mask = pair.masks_may_differ and before.reads_mask != after.reads_mask
     found = []
-    for label in {**new, **old}:
-        was, now = old.get(label), new.get(label)
-        if was == now or label in _OF_THE_MACHINE or (has_one_mask and label in _OF_THE_MASK):
+    for name in {**new, **old}:
+        was, now = old.get(name, ()), new.get(name, ())
+        if name in _OF_THE_MACHINE or (has_one_mask and name in _OF_THE_MASK):
             continue
-        if was is None or now is None:
-            shown_by = pair.after if was is None else pair.before
-            is_change = bool(label) and _is_never_hidden(pair, shown_by, was or now or "")
+        if _text(was) == _text(now):
+            continue
+        if was and now:
+            is_change = _is_setting(pair, name, before, after, was, now)
         else:
-            is_change = "?" not in was + now and _is_setting(pair, label, before, after, was, now)
+            shown_by = pair.before if was else pair.after
+            is_change = bool(name) and _is_never_hidden(pair, shown_by, (was or now)[0])
         if is_change:
-            found.append(f"{label} {was or 'default'} -> {now or 'default'}".lstrip())
+            found.append(f"{name} {_text(was)} -> {_text(now)}".lstrip())
     if found:
         yield f"`{after.name}` has {', '.join(found)}"
 
 
-def _is_never_hidden(pair: Pair, shown_by: Side, value: str) -> bool:
-    """Tell whether the other graph would have shown this too, had the op been given it."""
-    if shown_by.is_old and not (pair.before.is_old and pair.after.is_old):
-        return value == "True"
-    # A number may have been a tensor there, or a list too long to show.
-    return value.isidentifier() and value not in ("False", "inf", "nan")
-
-
-def changed_splits(before: Sequence[Step], after: Sequence[Step]) -> Iterator[str]:
-    """Attention that is written by hand shows its heads only in how it cuts its features."""
-    old, new = _splits(before), _splits(after)
+def changed_heads(pair: Pair, steps: AlignedSteps) -> Iterator[str]:
+    """Say if features are split differently. Only that shows hand-written attention's heads."""
+    old, new = _splits(pair.before, steps.before), _splits(pair.after, steps.after)
     for width in sorted(old.keys() & new.keys()):
         if old[width] != new[width]:
             was, now = (f"{width // each[width]} x {each[width]}" for each in (old, new))
             yield f"splits its {width} features into {now} in place of {was}"
 
 
-def _splits(steps: Sequence[Step]) -> dict[int, int]:
-    """Map the size of a last axis to the smallest part that a reshape cuts it into."""
+def _splits(side: Side, steps: Sequence[Step]) -> dict[int, int]:
+    """Map the size of a last axis to the smallest part that a reshape splits it into."""
     splits: dict[int, int] = {}
     for step in steps:
-        if step.name in RESHAPES and step.node and step.operand and step.operand.shapes:
-            whole, parts = step.operand.shapes[0] or (), (*step.node.shapes, None)[0] or ()
-            is_cut = len(whole) > 1 and len(parts) > 2 and 0 < parts[-1] <= whole[-1]
-            if is_cut and whole[-1] % parts[-1] == 0 and whole != parts and parts[-1] > 1:
+        if step.node and step.node.inputs and step.name in _CAN_SPLIT_AN_AXIS:
+            operand = side.nodes[step.node.inputs[0][0]]
+            whole, parts = ((n.shapes[0] or ()) if n.shapes else () for n in (operand, step.node))
+            is_split = len(whole) > 1 and len(parts) > 2 and 1 < parts[-1] <= whole[-1]
+            if is_split and whole[-1] % parts[-1] == 0 and whole != parts:
                 splits[whole[-1]] = min(parts[-1], splits.get(whole[-1], whole[-1]))
     return splits
 
 
-def _arguments(node: Node) -> dict[str, str]:
-    """Return the values by their labels. Those without one share the label ""."""
-    found: dict[str, list[str]] = {}
-    for item in filter(None, _COMMA.split(node.arguments.text)):
-        label, _, value = item.partition("=")
-        is_labelled = label.isidentifier() and bool(value)
-        found.setdefault(label if is_labelled else "", []).append(value if is_labelled else item)
-    return {label: ", ".join(values) for label, values in found.items()}
+def _arguments(node: Node) -> dict[str, tuple[Any, ...]]:
+    """Return the values by their names. All unnamed ones are under ""."""
+    found: dict[str, tuple[Any, ...]] = {}
+    for name, value in node.arguments:
+        found[name] = (*found.get(name, ()), value)
+    return found
 
 
-def _is_setting(pair: Pair, label: str, before: Step, after: Step, was: str, now: str) -> bool:
-    old, new = ([float(each) for each in _NUMBER.findall(text)] for text in (was, now))
-    if label in _AXES or not (old or new):
+def _text(values: tuple[Any, ...]) -> str:
+    return ", ".join(map(format_argument, values)) or "default"
+
+
+def _scalars(value: Any) -> list[Any]:
+    """Flatten lists and slices."""
+    return [x for each in value for x in _scalars(each)] if isinstance(value, tuple) else [value]
+
+
+def _is_never_hidden(pair: Pair, shown_by: Side, value: Any) -> bool:
+    """Tell whether the other graph would show this value too, had the op been given it."""
+    if shown_by.is_old and not (pair.before.is_old and pair.after.is_old):
+        return value is True
+    # A number may have been a tensor there, or a list too long to show.
+    return value is True or (isinstance(value, str) and value.isidentifier())
+
+
+def _is_setting(pair: Pair, name: str, before: Step, after: Step, was: Any, now: Any) -> bool:
+    """Tell whether two values of an argument differ for another reason than the batch."""
+    if None in _scalars((was, now)):  # a withheld number
+        return False
+    old, new = (
+        [x for x in _scalars(value) if type(x) in (int, float) and -math.inf < x < math.inf]
+        for value in (was, now)
+    )
+    if name in _AXES or not (old or new):
         return True
     if after.is_layout:  # x[:, 0] and x[:, -1]
         return len(old) == len(new) and {*old, *new} <= {0, -1}
-    if after.reads_weights:
+    if parameters_of(pair.after.nodes, after.node_index):
         return True
-    if pair.has_old_file and label in _OPERANDS and after.node and after.node.module is None:
+    if pair.has_old_file and name in _OPERANDS and after.key.module is None:
         return False  # a count of tokens, or a loss scale
     # In an old file every size shows, and in a new one a size that happens to equal a setting.
     sizes = _batch_sizes(pair.before, before), _batch_sizes(pair.after, after)
@@ -97,8 +116,10 @@ def _is_setting(pair: Pair, label: str, before: Step, after: Step, was: str, now
 
 
 def _batch_sizes(side: Side, step: Step) -> set[float]:
-    shapes = [*side.inputs.values()]
-    shapes += [shape for node in (step.node, step.operand) if node for shape in node.shapes]
+    """Return the numbers that code may derive from the shapes of the batch and of this op."""
+    node = side.nodes[step.node_index]
+    shapes = [*side.inputs.values(), *node.shapes]
+    shapes += [shape for source, _ in node.inputs[:1] for shape in side.nodes[source].shapes]
     sizes = {size + more for shape in shapes for size in shape or () for more in (-1, 0, 1)}
     sizes |= {a * b for shape in shapes for a, b in itertools.combinations(shape or (), 2)}
     scales = (size**power for size in sizes if size > 0 for power in (1, -1, 0.5, -0.5))

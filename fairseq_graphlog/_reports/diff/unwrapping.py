@@ -29,6 +29,7 @@ class Unwrapped(NamedTuple):
 
 
 def unwrapped(graph: GraphData, other: GraphData) -> Unwrapped:
+    """Return the graph as today's release would name it. `other` fills in what it does not say."""
     if not graph.is_first_release:
         return Unwrapped(graph)
     names, wrappers = _plain_names(graph, other)
@@ -46,27 +47,27 @@ def unwrapped(graph: GraphData, other: GraphData) -> Unwrapped:
         if old not in wrappers:
             name = names[old]
             around = {graph.modules[each].type for each in lineage(old) if each in wrappers}
-            twin = other.modules.get(name, info)
-            ties = tuple(_weight(each, names) for each in info.tied_to)
-            modules[name] = replace(info, type=_plain_type(info, twin), tied_to=ties)
+            counterpart = other.modules.get(name, info)
+            ties = tuple(_plain_weight(each, names) for each in info.tied_to)
+            modules[name] = replace(info, type=_plain_type(info, counterpart), tied_to=ties)
             if around & _FLATTEN:
                 flattened.add(name)
                 # It could not tell whether such weights were used, only whether ops ran.
                 if name not in called or info.status is Status.NO_GRADIENT:
-                    modules[name].status = twin.status
+                    modules[name].status = counterpart.status
             is_sharded = name in flattened or info.type == _SHARDED_PREFIX + modules[name].type
             if is_sharded or _COMPILES in around or not unchecked.isdisjoint(lineage(name)):
                 unchecked.add(name)
     plain = replace(
         graph,
         modules=modules,
-        nodes=[_node(node, names, wrappers, modules) for node in graph.nodes],
-        root=_box(graph.root, names),
+        nodes=[_plain_node(node, names, wrappers, modules) for node in graph.nodes],
+        root=_plain_box(graph.root, names),
         findings=tuple(
             replace(
                 each,
                 module=names.get(each.module, each.module),
-                affected=tuple(_weight(weight, names) for weight in each.affected),
+                affected=tuple(_plain_weight(weight, names) for weight in each.affected),
             )
             for each in graph.findings
         ),
@@ -83,8 +84,8 @@ def _plain_names(graph: GraphData, other: GraphData) -> tuple[dict[str, str], se
         if old:
             is_inner = parent in wrappers
             names[old] = names[parent] if is_inner else f"{names[parent]}.{attribute}".lstrip(".")
-        twin = None if other.is_first_release else other.modules.get(names[old])
-        is_users_class = twin is not None and twin.type == info.type
+        counterpart = None if other.is_first_release else other.modules.get(names[old])
+        is_users_class = counterpart is not None and counterpart.type == info.type
         if (info.type in _WRAPPERS and not is_users_class) or old in known:
             if children[old] == 1:
                 wrappers.add(old)
@@ -105,23 +106,28 @@ def _wrappers_in(graph: GraphData) -> set[str]:
     return found
 
 
-def _plain_type(info: ModuleInfo, twin: ModuleInfo) -> str:
-    return twin.type if any(info.type == each + twin.type for each in _PREFIXES) else info.type
+def _plain_type(info: ModuleInfo, counterpart: ModuleInfo) -> str:
+    return (
+        counterpart.type
+        if any(info.type == each + counterpart.type for each in _PREFIXES)
+        else info.type
+    )
 
 
-def _weight(name: str, names: dict[str, str]) -> str:
+def _plain_weight(name: str, names: dict[str, str]) -> str:
     module, _, attribute = name.rpartition(".")
     return f"{names.get(module, module)}.{attribute}".lstrip(".")
 
 
-def _box(box: Box, names: dict[str, str]) -> Box:
-    children = [each if isinstance(each, int) else _box(each, names) for each in box.children]
+def _plain_box(box: Box, names: dict[str, str]) -> Box:
+    children = [each if isinstance(each, int) else _plain_box(each, names) for each in box.children]
     return Box(box.label, box.kind, children, box.module and names[box.module])
 
 
-def _node(
+def _plain_node(
     node: Node, names: dict[str, str], wrappers: set[str], modules: dict[str, ModuleInfo]
 ) -> Node:
+    """Return a node with the plain model's names."""
     if node.module is None:
         return node
     module, op = names[node.module], node.op
@@ -129,5 +135,8 @@ def _node(
         # Compiled code is now named after its module. A wrapper's other ops are not drawn.
         op = modules[module].type if op == _COMPILES else "identity"
     return replace(
-        node, op=op, module=module, parameter=node.parameter and _weight(node.parameter, names)
+        node,
+        op=op,
+        module=module,
+        parameter=node.parameter and _plain_weight(node.parameter, names),
     )

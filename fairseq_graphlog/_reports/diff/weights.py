@@ -1,15 +1,18 @@
-"""Weights that came, went, or changed their shape, dtype, tie or freezing."""
+"""Weights that were added, removed, tied or frozen, or that have another shape or dtype."""
 
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Iterator, Mapping
 
 from ..._data.graph import Kind, Node, Status, format_shape, lineage
-from .changes import Change, listed
+from ..._data.text import listed
+from .changes import MAX_LISTED, Change
 from .pair import Pair, Side
 
 _Weights = Mapping[str, Mapping[str, Node]]  # by module, then by attribute
+_listed = functools.partial(listed, limit=MAX_LISTED)
 
 
 def compare(pair: Pair) -> Iterator[Change]:
@@ -22,9 +25,9 @@ def compare(pair: Pair) -> Iterator[Change]:
             if old[key].shapes != new[key].shapes
         ]
         if shapes:
-            yield Change(name, listed(shapes))
-        yield from _ties(pair, name, old, new)
-    yield from _states(pair, before, after)
+            yield Change(name, _listed(shapes))
+        yield from _lost_and_gained(pair, name, old, new)
+    yield from _frozen_or_cast(pair, before, after)
 
 
 def _weights(side: Side, left_out: frozenset[str]) -> _Weights:
@@ -41,10 +44,10 @@ def _shape(node: Node) -> str:
     return format_shape(node.shapes[0] if node.shapes else None)
 
 
-def _ties(
+def _lost_and_gained(
     pair: Pair, name: str, old: Mapping[str, Node], new: Mapping[str, Node]
 ) -> Iterator[Change]:
-    """A weight has one owner, so tying it looks like its loss."""
+    """Report lost and gained weights. A weight has one owner, so a tied one looks lost."""
     was, now = (each.modules[name].tied_to for each in (pair.before, pair.after))
     made, undone = [each for each in now if each not in was], [e for e in was if e not in now]
     for own, others, ties, tie, verb in (
@@ -53,16 +56,16 @@ def _ties(
     ):
         keys = sorted(own.keys() - others.keys())
         if keys and ties:
-            yield Change(name, f"{listed(keys)} {tie} {listed(ties)}")
+            yield Change(name, f"{_listed(keys)} {tie} {_listed(ties)}")
         elif keys:
-            yield Change(name, f"{verb} {listed([f'{key} {_shape(own[key])}' for key in keys])}")
+            yield Change(name, f"{verb} {_listed([f'{key} {_shape(own[key])}' for key in keys])}")
     # An old file's ties are only worked out from what ran.
     if made and undone and old.keys() == new.keys() and not pair.has_old_file:
-        yield Change(name, f"is tied to {listed(made)} in place of {listed(undone)}")
+        yield Change(name, f"is tied to {_listed(made)} in place of {_listed(undone)}")
 
 
-def _states(pair: Pair, before: _Weights, after: _Weights) -> Iterator[Change]:
-    """Name the largest modules all of whose weights were frozen, thawed or cast alike."""
+def _frozen_or_cast(pair: Pair, before: _Weights, after: _Weights) -> Iterator[Change]:
+    """Name the largest modules all of whose weights were frozen, unfrozen or cast alike."""
     freezing: dict[tuple[str, str], str] = {}
     casts: dict[tuple[str, str], str] = {}
     for name in pair.shared:
@@ -87,7 +90,7 @@ def _states(pair: Pair, before: _Weights, after: _Weights) -> Iterator[Change]:
 
 
 def _is_frozen(side: Side, module: str, weight: Node) -> bool | None:
-    """Return None for a weight that the step did not use, unless it can never be trained."""
+    """Tell whether a weight is frozen. None if the step did not use it, and so does not show it."""
     if weight.status is not Status.NOT_RUN:
         return weight.status is Status.FROZEN
     return None if side.modules[module].trainable else True
