@@ -1,1 +1,1 @@
-"""What a drawn graph is turned into. No report changes it."""
+"""Turns a graph into event files, tables, pictures, pages and diffs. None of these changes it."""

@@ -66,7 +66,7 @@ def _node(name: str, node: Node) -> dict[str, Any]:
 
 
 def _finite(fields: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN and no infinity, and most of its readers refuse them."""
+    """Replace NaN and infinity by None, since JSON has neither."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in fields.items()
@@ -77,8 +77,5 @@ def _cell(name: str, value: Any) -> Any:
     if name == "output_shape" and value is not None:
         return format_shape(value)
     text = " ".join(value) if isinstance(value, tuple) else value
-    return (
-        f"'{text}"
-        if isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA_STARTS)
-        else text
-    )
+    is_formula = isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{text}" if is_formula else text

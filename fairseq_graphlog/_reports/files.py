@@ -23,7 +23,7 @@ def format_of(path: Path) -> str:
 
 
 def save(graph: GraphData, path: Path, depth: int | None = None, module: str | None = None) -> None:
-    """Leave the file as it is unless all of the new content could be made."""
+    """Write the graph to a file. If making the content fails, the file stays as it was."""
     path.write_bytes(content(graph, format_of(path), depth, module))
 
 

@@ -14,7 +14,23 @@ from .._view.totals import add_up
 
 @dataclass(frozen=True)
 class ModuleRecord:
-    """A module with all that lies under it. What was not measured is None."""
+    """One module and all modules under it, as in `Graph.modules`. What was not measured is None.
+
+    Attributes:
+        name: As in `named_modules()`, without wrappers such as DDP. "" is the model.
+        type: The name of its class.
+        status: "ok", "frozen", "not run", "no gradient", "zero gradient", "NaN", "not finite"
+            or "failed".
+        output_shape: Of its first output that is not a mask, a length or a scalar.
+        parameters, trainable: Numbers of elements. A tied weight counts under its first owner.
+        tied_to: The weights that it shares with an earlier owner outside it.
+        flops: Of the forward pass. A multiply-add counts 2.
+        forward_ms, backward_ms: Time on the device that did the work.
+        kept_bytes: What its ops saved for the backward pass.
+        output_rms, output_max, output_zeros: That output's root mean square, largest magnitude
+            and share of zeros.
+        weight_rms, gradient_rms: The root mean square of its parameters and of their gradients.
+    """
 
     name: str
     type: str
@@ -51,6 +67,7 @@ def field_names(graph: GraphData) -> list[str]:
 
 
 def check_fields(graph: GraphData, names: Iterable[str]) -> None:
+    """Raise InputError for a name that is no field of this graph's records."""
     known = field_names(graph)
     for name in names:
         if name not in known:
@@ -90,7 +107,7 @@ def find_module(graph: GraphData, name: str) -> str:
 
 
 def _sort_key(value: Any) -> Any:
-    return float("inf") if value != value else value  # a NaN is the most remarkable
+    return float("inf") if value != value else value  # a NaN sorts as the largest
 
 
 def _record_type(graph: GraphData) -> Any:
@@ -100,7 +117,7 @@ def _record_type(graph: GraphData) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def _with_fields(names: tuple[str, ...]) -> Any:
-    """A graph may carry metrics that are not listed above."""
+    """Return a subclass of ModuleRecord with these further metrics, which a graph may carry."""
     if not names:
         return ModuleRecord
     fields: Any = [(name, "float | None", None) for name in names]

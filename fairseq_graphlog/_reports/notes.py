@@ -20,14 +20,14 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
         if node.uncounted:
             uncounted[node.op] += node.repeats
     if uncounted:
-        listed = ", ".join(f"{op} x{count}" for op, count in uncounted.most_common())
-        lines.append(f"FLOPs not counted for: {listed}.")
+        text = ", ".join(f"{op} x{count}" for op, count in uncounted.most_common())
+        lines.append(f"FLOPs not counted for: {text}.")
     untimed = (node.op for node in nodes if node.uncounted and FORWARD_MS.name not in node.metrics)
-    if FORWARD_MS.name in graph.metrics and (listed := ", ".join(dict.fromkeys(untimed))):
-        lines.append(f"The forward times leave out: {listed}.")
-    if lenders := _lenders(graph, breakdown):
+    if FORWARD_MS.name in graph.metrics and (text := ", ".join(dict.fromkeys(untimed))):
+        lines.append(f"The forward times leave out: {text}.")
+    if modules := _applied_elsewhere(graph, breakdown):
         lines.append(
-            f"The FLOPs and time of {', '.join(lenders)} count under the module that applies "
+            f"The FLOPs and time of {', '.join(modules)} count under the module that applies "
             "their weights."
         )
     if inferred := sum(node.repeats for node in nodes if node.inferred):
@@ -41,15 +41,17 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
     return [*lines, *graph.notes]
 
 
-def _lenders(graph: GraphData, breakdown: Breakdown) -> list[str]:
-    """Name the modules that ran no op, though a heavy op elsewhere read their matrix."""
+def _applied_elsewhere(graph: GraphData, breakdown: Breakdown) -> list[str]:
+    """Name the modules that ran no op, but whose weight another module multiplied by."""
     labels: dict[str, None] = {}
     for node in graph.nodes:
         if node.metrics.get(FLOPS.name):
             for source, _ in node.inputs:
                 weight = graph.nodes[source]
                 owner = weight.module or ""
-                is_lent = weight.kind is Kind.PARAMETER and owner not in lineage(node.module or "")
-                if is_lent and breakdown.modules[owner].last_position < 0:
+                is_foreign = weight.kind is Kind.PARAMETER and owner not in lineage(
+                    node.module or ""
+                )
+                if is_foreign and breakdown.modules[owner].last_position < 0:
                     labels[owner.rpartition(".")[2]] = None
     return list(labels)[:8]

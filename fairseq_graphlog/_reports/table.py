@@ -40,7 +40,7 @@ def text_table(
     extra_columns: Sequence[str] = (),
 ) -> str:
     breakdown = add_up(graph)
-    check_fields(graph, [*extra_columns, *[sort] * (sort is not None)])  # type: ignore[list-item]
+    check_fields(graph, extra_columns if sort is None else [*extra_columns, sort])
     names = dict.fromkeys([*USUAL_COLUMNS[:-1], *extra_columns, sort or "name", "status"])
     known = columns(graph, breakdown)
     shown = [known.get(name, Column(name, lambda row: "")) for name in names]
@@ -58,6 +58,7 @@ def text_table(
 def rows(
     graph: GraphData, breakdown: Breakdown, depth: int | None = None, sort: str | None = None
 ) -> list[Row]:
+    """Return a row for each module, then one for the code outside the model, and the total."""
     if sort is None:
         names = [n for n in graph.modules if depth is None or not n or n.count(".") < depth]
     else:
@@ -88,12 +89,12 @@ def columns(graph: GraphData, breakdown: Breakdown) -> Mapping[str, Column]:
         return Column(graph.metrics[name].title, cell, is_numeric=True)
 
     def status(row: Row) -> str:
-        info = graph.modules.get(row.name)
-        ties = info.tied_to if info is not None else ()
-        words = [row.status.value] * (row.status is not Status.OK)
+        ties = graph.modules[row.name].tied_to if row.name in graph.modules else ()
+        words = [] if row.status is Status.OK else [row.status.value]
         if row.is_unseen:
             words.append("not seen")
-        words += [f"tied to {ties[0]}" + (f" +{len(ties) - 1}" if ties[1:] else "")] if ties else []
+        if ties:
+            words.append(f"tied to {ties[0]}" + (f" +{len(ties) - 1}" if ties[1:] else ""))
         return ", ".join(words)
 
     return {
@@ -126,6 +127,7 @@ def _padded(cell: str, width: int, column: Column) -> str:
 
 
 def _width(text: str) -> int:
+    """Return how many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
     wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text)
