@@ -242,6 +242,16 @@ BETWEEN_LAYERS = [
         CALLS + "y = self.head(a); return {}", "y", "a",
         ": its output now comes from layers.0 in place of head",
     ),
+    (
+        "for layer in self.layers: h = layer(x, memory, padding);x = {}; return x",
+        "x - h", "h - x",
+        ": the 1st `sub` now reads (layers.0, embed) in place of (embed, layers.0), "
+        "and likewise 2 more times",
+    ),
+    (
+        CHAIN.replace("padding);", "padding){};"), "", ".half().float()",
+        f": now casts the output of layers.0 {ROUNDED}, and likewise 2 more times",
+    ),
     (CHAIN + "{}", "", ".half()", ": now casts the output of head to float16"),
 ]  # fmt: skip
 
@@ -251,6 +261,14 @@ BETWEEN_LAYERS = [
 def test_wiring_between_layers(template, old, new, line, batch):
     before = graph_of(MIX, template.format(old))
     assert lines(before, graph_of(MIX, template.format(new), **batch)) == [line]
+
+
+@BATCHES
+def test_a_cast_of_the_state_in_a_folded_loop(batch):
+    code = RECURRENCE.format("h").replace("(h, c))", "(h{}, c))")
+    assert edited(code, "", ".half().float()", **batch) == [
+        f"layers.0: now casts the output of cell {ROUNDED}; likewise in layers.1-2"
+    ]
 
 
 def test_a_mask_that_an_op_no_longer_gets():

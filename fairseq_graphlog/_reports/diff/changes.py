@@ -28,6 +28,11 @@ def change_in(module: str | None, message: str) -> Change:
     return Change(module or "", f"outside the model, {message}" if module is None else message)
 
 
+def again(count: int) -> str:
+    """Return the end of a message whose line of code makes this many further, like changes."""
+    return f", and likewise {count:,} more time{'s' if count > 1 else ''}" if count else ""
+
+
 def merge_alike(changes: Iterable[Change]) -> list[Change]:
     """Keep the first of the changes with the same message, and have it name the others' modules."""
     alike: dict[str, dict[str, None]] = {}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..._data.families import LAYOUT
 from ..._data.graph import Edge, Node
+from ..._view.way_back import NEXT_PASS
 from .pair import Side
 
 _MAX_VISITED = 256  # nodes for one operand, which keeps the cost linear
@@ -82,6 +83,8 @@ class Tracer:
             elif index not in visited:
                 visited[index] = nodes[index]
                 edges = [e for e in nodes[index].inputs if e[0] in activations or not is_activation]
+                if nodes[index].op == NEXT_PASS:  # it hands on each of its inputs
+                    edges = edges[slot : slot + 1]
                 branches |= len(edges) != 1
                 pending += reversed(edges)
         way = None if branches else tuple(reversed(visited.values()))

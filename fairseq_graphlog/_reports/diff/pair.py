@@ -73,11 +73,16 @@ class Side:
 
     def is_list(self, name: str) -> bool:
         """Tell whether a module is a list or a dict of modules, or has numbered, like children."""
-        children = self.children[name]
-        return self.modules[name].type in _COLLECTIONS or (
-            all(is_number(each.rpartition(".")[2]) for each in children)
-            and len({self.modules[each].type for each in children}) == 1
-        )
+        return name in self._lists
+
+    @functools.cached_property
+    def _lists(self) -> set[str]:
+        found = {name for name, info in self.modules.items() if info.type in _COLLECTIONS}
+        for name, children in self.children.items():
+            is_numbered = all(is_number(each.rpartition(".")[2]) for each in children)
+            if is_numbered and len({self.modules[each].type for each in children}) == 1:
+                found.add(name)
+        return found
 
     def _is_real(self, index: int) -> bool:
         """Tell whether a node holds real numbers, also if they are quantized to integers."""

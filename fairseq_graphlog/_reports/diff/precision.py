@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator
+from typing import Hashable, Iterator
 
-from ..._data.families import CASTS
-from ..._data.graph import Kind, lineage
+from ..._data.families import CASTS, names
+from ..._data.graph import Edge, Kind
 from ..._data.metrics import FLOPS
-from .changes import Change, change_in
+from .changes import Change, again, change_in
 from .dataflow import Dataflow, unchanged_operands
 from .naming import Namer, ancestry
 from .operands import Operand, Reader
@@ -22,6 +22,7 @@ _WIDER = {
     "float64": {"complex128"},
     "complex64": {"complex128"},
 }
+_CAN_CAST = CASTS | names("copy")
 _MOST = 0.75  # of the layers with weights must compute in a dtype for it to be the run's
 
 
@@ -35,10 +36,8 @@ def compare(pair: Pair, flow: Dataflow) -> Iterator[Change]:
             yield Change("", f"now computes in {now} in place of {was}")
     if explained:  # in a run of another precision, the code's casts to float32 have other effects
         explained.add("float32")
-    namer = Namer(flow.new)
+    yield from _cast_changes(flow, explained)
     for old, new in flow.readers.values():
-        for before, after in _changed_casts(old, new, explained):
-            yield _cast_change(pair.after, namer, before, after)
         was, now = float_dtype(old.node), float_dtype(new.node)
         # Autocast has other rules on another kind of device.
         is_same_device = old.node.device.partition(":")[0] == new.node.device.partition(":")[0]
@@ -72,15 +71,15 @@ class _Casts:
         self.producer, self.start = operand.producers[0], operand.dtype
         casts, end = [], self.start
         for node in operand.way or ():
-            if node.op in CASTS and node.dtypes and node.dtypes[0] != end:
+            if node.op in _CAN_CAST and node.dtypes and node.dtypes[0] != end:
                 end = node.dtypes[0]
-                casts.append((end, node.module))
+                casts.append((end, node))
         # A dtype on the way matters only if it loses more than the first and the last do.
         kept = [each for each in casts if not (_holds(each[0], self.start) or _holds(each[0], end))]
         if kept or end != self.start:
             kept.append(casts[-1])
         self.dtypes = list(dict.fromkeys(dtype for dtype, _ in kept))
-        self.module = kept[0][1] if kept else None
+        self.first = kept[0][1] if kept else None
         self.is_lossless = all(_holds(dtype, self.start) for dtype in self.dtypes)
 
     def __str__(self) -> str:
@@ -105,14 +104,28 @@ def _changed_casts(
                 yield before, after
 
 
-def _cast_change(side: Side, namer: Namer, before: _Casts, after: _Casts) -> Change:
-    module = after.module if after.dtypes else before.module
-    module = module and next(each for each in lineage(module) if each in side.modules)
+def _cast_changes(flow: Dataflow, explained: set[str]) -> Iterator[Change]:
+    """Give one change for each line of code that casts otherwise."""
+    by_line: dict[Hashable, dict[Edge, Change]] = {}
+    namer, side = Namer(flow.new), flow.new.side
+    for old, new in flow.readers.values():
+        for before, after in _changed_casts(old, new, explained):
+            cast = after.first or before.first
+            assert cast is not None
+            module = next(x for x in ancestry(cast.module) if x is None or x in side.modules)
+            change = change_in(module, _cast_message(side, namer, module, before, after))
+            by_line.setdefault((cast.module, cast.source), {})[after.producer] = change
+    for first, *others in (each.values() for each in by_line.values()):
+        yield Change(first.module, first.message + again(len(others)))
+
+
+def _cast_message(
+    side: Side, namer: Namer, module: str | None, before: _Casts, after: _Casts
+) -> str:
     name, node = namer.tensor(after.producer, module), side.nodes[after.producer[0]]
     is_made_here = node.kind is Kind.OP and module in ancestry(node.module)
     if is_made_here and not (node.module == module and node.shapes[1:]):
         name = f"the output of {name}"
     if not after.dtypes:
-        return change_in(module, f"no longer casts {name} {before}")
-    earlier = f"; it was cast {before}" if before.dtypes else ""
-    return change_in(module, f"now casts {name} {after}{earlier}")
+        return f"no longer casts {name} {before}"
+    return f"now casts {name} {after}" + (f"; it was cast {before}" if before.dtypes else "")

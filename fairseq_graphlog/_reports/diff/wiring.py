@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Hashable, Iterator, Sequence
 
 from ..._data.graph import Edge, Kind
-from .changes import Change
+from .changes import Change, again
 from .dataflow import Dataflow, is_commutative, unchanged_operands
 from .naming import call_text
 from .operands import Operand, Reader
@@ -17,12 +17,20 @@ from .wiring_messages import Messages, Rewiring, axis_ops
 
 def compare(pair: Pair, aligned: AlignedModules, flow: Dataflow) -> Iterator[Change]:
     same_axes = {module for module, steps in aligned.items() if _has_same_axis_ops(steps)}
-    messages = Messages(flow, {module for module, steps in aligned.items() if steps.is_reordered})
+    by_line: dict[Hashable, list[tuple[int, Rewiring]]] = {}
     for index, (old, new) in flow.readers.items():
         if not any(each.is_unknown for each in old.operands + new.operands):
-            found = _replaced(pair, old, new) or _swapped(old, new)
+            found = _replaced(pair, old, new) or _swapped(index, old, new)
             if rewiring := found or _transposed(old, new, same_axes):
-                messages.add(index, rewiring)
+                line = new.node.module, new.node.op, new.node.position
+                by_line.setdefault(line, []).append((index, rewiring))
+    messages = Messages(flow, {module for module, steps in aligned.items() if steps.is_reordered})
+    for (index, first), *others in by_line.values():
+        # Two ops that traded operands are both told. The later passes of a loop are only counted.
+        traded = [each for each in others if each[1].producers == first.producers]
+        messages.add(index, first, again(len(others) - len(traded)))
+        for each in traded:
+            messages.add(*each)
     return messages.changes()
 
 
@@ -38,11 +46,17 @@ def _replaced(pair: Pair, old: Reader, new: Reader) -> Rewiring | None:
     return Rewiring(lost, gained) if lost or gained else None
 
 
-def _swapped(old: Reader, new: Reader) -> Rewiring | None:
+def _swapped(index: int, old: Reader, new: Reader) -> Rewiring | None:
     """Find the operands that changed places."""
     if is_commutative(new.node) or new.node.kind is Kind.OUTPUT:
         return None
     was, now, shared = old.operands, new.operands, _producers(old) & _producers(new)
+    if (
+        old.is_in_loop or new.is_in_loop
+    ):  # a folded loop keeps no place for the state that it carries
+        was, now = (
+            [x for x in each if all(i < index for i, _ in x.producers)] for each in (was, now)
+        )
     if len(was) != len(now):  # a mask, a bias, or what the later passes of a loop read
         was, now = _each_once(was, shared), _each_once(now, shared)
     moved = [
@@ -92,7 +106,9 @@ def _only_in(pair: Pair, reader: Reader, other: Reader) -> list[Operand]:
 
 def _is_surely_absent(pair: Pair, operand: Operand, reader: Reader, other: Reader) -> bool:
     """Tell whether the other graph's op lacks this operand because its code differs."""
-    alike = (each for each in other.operands if each.is_activation == operand.is_activation)
+    alike = [each for each in other.operands if each.is_activation == operand.is_activation]
+    if pair.after.nodes[operand.producers[0][0]].parameter:  # an unseen copy looks like a constant
+        alike = other.operands
     if reader.is_in_loop or other.is_in_loop or not all(each.producers for each in alike):
         return False
     is_index = other.node.op in ("getitem", "setitem")  # old torch gives it no edge

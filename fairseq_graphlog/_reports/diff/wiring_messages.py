@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Hashable, Iterator, NamedTuple
 
-from ..._data.graph import Kind, Node
+from ..._data.graph import Edge, Kind, Node
 from ..._data.text import listed
 from .changes import MAX_LISTED, Change, change_in, without_numbers
 from .dataflow import Dataflow
@@ -21,6 +21,10 @@ class Rewiring(NamedTuple):
     gained: list[Operand]
     is_swap: bool = False  # they are the same, in another order
     is_of_axes: bool = False  # they differ only in their transposes
+
+    @property
+    def producers(self) -> set[Edge]:
+        return {edge for operand in self.lost + self.gained for edge in operand.producers}
 
 
 def axis_ops(operand: Operand) -> list[Node]:
@@ -38,8 +42,8 @@ class Messages:
         # The readers by their module, what they now read, and whether that is outside the module.
         self._readers: dict[tuple[str | None, str, bool], dict[str, None]] = {}
 
-    def add(self, index: int, rewiring: Rewiring) -> None:
-        """Note the rewiring of this node of the second graph."""
+    def add(self, index: int, rewiring: Rewiring, ending: str = "") -> None:
+        """Note the rewiring of this node of the second graph. `ending` is added to its message."""
         module = self._side.nodes[index].module
         lost, gained = ([x.producers[0][0] for x in each if x.producers] for each in rewiring[:2])
         producers = [self._side.nodes[each] for each in lost + gained]
@@ -57,10 +61,10 @@ class Messages:
         is_other_op = is_other_op and all(each.kind is Kind.OP for each in producers)
         if is_elsewhere and is_other_op and not self._side.is_list(source or ""):
             was, now = self._names(rewiring, source)
-            message = f"its output now comes from {now} in place of {was}"
+            message = f"its output now comes from {now} in place of {was}{ending}"
             self._outputs.append(change_in(source, message))
         else:
-            self._add_reader(index, rewiring, scope)
+            self._add_reader(index, rewiring, scope, ending)
 
     def changes(self) -> Iterator[Change]:
         yield from self._outputs
@@ -76,7 +80,7 @@ class Messages:
                 message = first_messages.setdefault(alike, message)
             yield change_in(module, message)
 
-    def _add_reader(self, index: int, rewiring: Rewiring, scope: str | None) -> None:
+    def _add_reader(self, index: int, rewiring: Rewiring, scope: str | None, ending: str) -> None:
         """Name the op as a part of `scope`, or of its own layer if that is one of a list there."""
         module = self._side.nodes[index].module
         while scope and scope != module and self._side.is_list(scope):
@@ -90,7 +94,7 @@ class Messages:
         else:
             what = f"now also reads {now}" if now else f"no longer reads {was}"
         who = self._namer.reader(index, home, exact=rewiring.is_swap)
-        self._readers.setdefault((home, what, home != scope), {})[who] = None
+        self._readers.setdefault((home, what + ending, home != scope), {})[who] = None
 
     def _takes(self, module: str | None, producers: list[int]) -> bool:
         """Tell whether a module is called as before, with all of these among its arguments."""
