@@ -56,4 +56,5 @@ def test_each_argument_is_described(name):
     parameters = inspect.signature(value.fget if isinstance(value, property) else value).parameters
     public = [each for each in parameters if each != "self" and not each.startswith("_")]
     section = inspect.getdoc(value).partition("\nArgs:\n")[2].partition("\n\n")[0]
-    assert re.findall(r"^    (\w+): ", section, re.MULTILINE) == public
+    entries = re.findall(r"^    (\w[\w, ]*): ", section, re.MULTILINE)  # "a, b: As for trace."
+    assert [name for entry in entries for name in entry.split(", ")] == public
