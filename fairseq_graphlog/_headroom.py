@@ -5,19 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-import threading
 from typing import Iterator
 
-from ._undo import Undo
+from ._undo import SharedPatch, Undo
 
 _NEVER = 1_000_000_007
 _YOUNG_OBJECTS = 20_000
 _STACK_FACTOR = 2
 _MAX_RECURSION_LIMIT = 2**31 - 1
-
-_lock = threading.RLock()
-_limits = Undo()
-_users: set[Undo] = set()
 
 
 @contextlib.contextmanager
@@ -34,23 +29,11 @@ def headroom() -> Iterator[None]:
 
 def raise_limits(undo: Undo) -> None:
     """Raise the limits until `undo` closes. They are the process's: the last user resets them."""
-    undo.add(_leave, undo)
-    with _lock:
-        is_first = not _users
-        _users.add(undo)
-        if is_first:
-            _collect_less_often()
-            _deepen_stack()
+    _COLLECTOR.use(undo, undo)
+    _STACK.use(undo, undo)
 
 
-def _leave(user: Undo) -> None:
-    with _lock:
-        _users.discard(user)
-        if not _users:
-            _limits.close()
-
-
-def _collect_less_often() -> None:
+def _collect_less_often(undo: Undo) -> None:
     """Keep our many small objects from setting off the collector. Young garbage still goes."""
     usual = gc.get_threshold()
     raised = (usual[0] and max(usual[0], _YOUNG_OBJECTS), usual[1], _NEVER)
@@ -59,11 +42,11 @@ def _collect_less_often() -> None:
         choices = zip(gc.get_threshold(), raised, usual)
         gc.set_threshold(*(before if now == ours else now for now, ours, before in choices))
 
-    _limits.add(reset)
+    undo.add(reset)
     gc.set_threshold(*raised)
 
 
-def _deepen_stack() -> None:
+def _deepen_stack(undo: Undo) -> None:
     """Raise the recursion limit: with hooks on, each module call takes one frame more."""
     usual = sys.getrecursionlimit()
     raised = min(usual * _STACK_FACTOR, _MAX_RECURSION_LIMIT)
@@ -73,5 +56,8 @@ def _deepen_stack() -> None:
             with contextlib.suppress(RecursionError):  # this thread is deeper than that by now
                 sys.setrecursionlimit(usual)
 
-    _limits.add(reset)
+    undo.add(reset)
     sys.setrecursionlimit(raised)
+
+
+_COLLECTOR, _STACK = SharedPatch(_collect_less_often), SharedPatch(_deepen_stack)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from typing import Any, Callable
 
@@ -20,6 +21,11 @@ class Undo:
     def add(self, step: Callable[..., object], *args: Any) -> None:
         self._steps.append(functools.partial(step, *args))
 
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute, and add the step that restores it."""
+        self.add(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
     def close(self) -> None:
         """Run the steps, the latest first. One that is interrupted runs once more."""
         try:
@@ -36,6 +42,31 @@ class Undo:
                 self._steps.pop()()
             except Exception:  # noqa: BLE001 - the caller raises the first
                 continue
+
+
+class SharedPatch:
+    """A change to the process that lasts as long as any recording, in any thread, needs it."""
+
+    def __init__(self, apply: Callable[[Undo], object]) -> None:
+        """`apply` makes the change, and adds the steps that take it back to the given `Undo`."""
+        self.users: list[Any] = []
+        self.lock = threading.RLock()
+        self.undo = Undo()
+        self._apply = apply
+
+    def use(self, user: object, undo: Undo) -> None:
+        """Keep the change in place until `undo` closes."""
+        undo.add(self._release, user)
+        with self.lock:
+            self.users = [*self.users, user]  # a new list, since other threads may be reading it
+            if len(self.users) == 1:
+                self._apply(self.undo)
+
+    def _release(self, user: object) -> None:
+        with self.lock:
+            self.users = [each for each in self.users if each is not user]
+            if not self.users:
+                self.undo.close()
 
 
 class SureExit:

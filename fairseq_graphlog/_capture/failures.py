@@ -44,7 +44,7 @@ class FailureWatch:
         self._last: _Raised | None = None
 
     def note(self, pending: PendingOp, arguments: Arguments, error: Exception) -> None:
-        op, place, tensors, edges, *_ = pending
+        op, _, _, place, tensors, edges, *_ = pending
         node = None
         is_backward = op.is_backward or (op.is_autograd_grad and _stale_versions(error))
         if is_backward and self._autograd.last_reached is not None:

@@ -125,7 +125,7 @@ class RecordingMode(TorchFunctionMode):
         try:
             if op.is_backward or op.is_autograd_grad:
                 self._before_autograd(op.is_backward)
-            if self._settings.before_write is not None:
+            if self._settings.before_write is not None and (kwargs or not op.is_pure):
                 self._announce_writes(self._settings.before_write, op, args, kwargs)
             pending = guard.call(writer.before_op, op, args, kwargs, frame)
             if pending is None:
@@ -133,9 +133,9 @@ class RecordingMode(TorchFunctionMode):
             try:
                 result = func(*args, **kwargs)
             except Exception as error:
-                guard.call(writer.op_raised, pending, args, kwargs, error)
+                guard.call(writer.op_raised, pending, error)
                 raise
-            guard.call(writer.after_op, pending, args, kwargs, result, variant)
+            guard.call(writer.after_op, pending, result, variant)
             return result
         finally:
             guard.is_on = True

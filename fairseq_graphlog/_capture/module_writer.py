@@ -129,7 +129,7 @@ class ModuleWriter(Writer):
                 if not ((is_listed and tensor.requires_grad) or id(tensor) in shards):
                     pending.edges.append(self._origins.read(tensor, pending.place))
         count = self._producers.op_count
-        self._ops.after_op(pending, () if pending.op.is_custom else args, {}, outputs)
+        self._ops.after_op(pending._replace(args=() if pending.op.is_custom else args), outputs)
         node = self._recording.nodes[-1]
         if is_listed and node.block is None and self._producers.op_count > count:
             node.block = Block(node.op, node.source, node.location, True, differentiable=True)

@@ -43,25 +43,26 @@ class OpWriter(Writer):
             while place.code.is_library and place.parent is not None:
                 place = place.parent  # torch.autograd.backward's own frame is unwatched
             self.before_backward(args[0], place.frame)
-            return PendingOp(op, place, [], [], []) if place.is_watched else None
+            return PendingOp(op, args, kwargs, place, [], [], []) if place.is_watched else None
         if not place.is_watched:
             return None
         if place.block is None:
             self._stack.grad_enabled = torch.is_grad_enabled()
-        tensors, written = op.reads(args, kwargs), op.writes(args, kwargs)
+        tensors = op.reads(args, kwargs)
+        written = op.writes(args, kwargs) if kwargs or not op.is_pure else []
         if place.in_wrapper_code and not any(map(self._is_activation, tensors)):
             return None
         if place.in_wrapper_code and op.name == "view_as" and place.block is None:
             return None  # autograd's own, for a Function that hands its input back
         gradients = self._origins.gradients
         if not gradients.is_empty and gradients.are_operands(tensors, written):
-            return PendingOp(op, place, [], [], [], is_on_gradients=True)
+            return PendingOp(op, args, kwargs, place, [], [], [], is_on_gradients=True)
         read = self._origins.read
         edges = [read(tensor, place) for tensor in tensors]
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             self._results.differentiated(edges[:count], edges[count:])
-        pending = PendingOp(op, place, tensors, edges, written, False, op.target(args, kwargs))
+        pending = PendingOp(op, args, kwargs, place, tensors, edges, written)
         self._probes.before_op(pending)
         return pending
 
@@ -73,17 +74,10 @@ class OpWriter(Writer):
                 self._origins.refresh(t, place).edge for t in tensors_in([losses])
             ]
 
-    def after_op(
-        self,
-        pending: PendingOp,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        result: Any,
-        variant: int = 0,
-    ) -> None:
+    def after_op(self, pending: PendingOp, result: Any, variant: int = 0) -> None:
         """Add the op's node. `variant` tells apart ops that one Python call ran unseen."""
         self._probes.after_op()
-        op, place, tensors, edges, written, is_on_gradients, _ = pending
+        op, args, _, place, tensors, edges, written, is_on_gradients = pending
         producers = self._producers
         if op.is_backward:
             return self._probes.after_backward()
@@ -115,13 +109,13 @@ class OpWriter(Writer):
         exits = []
         if op.is_from_values and not tensors and _are_computed_values(args, place):
             exits = self._origins.round_trip_sources(outputs[0], place)
-        edges = edges + exits + self._other_sources(op, args, kwargs, outputs, place)
+        edges = edges + exits + self._other_sources(pending, outputs)
         node = producers.add_op(op.name, edges, place, variant)
         node.inferred = bool(exits)
         node.may_unpack = not op.is_compiled and saved.may_unpack()
         place.owner.runs_children_unseen |= op.name in FUSED_OPS
         node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
-        node.arguments = self._arguments(pending, args, kwargs)
+        node.arguments = self._arguments(pending)
         # Below autograd, where unseen ops are caught, versions are not yet final.
         producers.bind_outputs(
             outputs,
@@ -129,13 +123,11 @@ class OpWriter(Writer):
             versioned=not variant,
             is_ready=not op.is_collective,
         )
-        self._probes.on_op(node, pending, args, kwargs, outputs)
+        self._probes.on_op(node, pending, outputs)
         return None
 
-    def op_raised(
-        self, pending: PendingOp, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
-    ) -> None:
-        self._failures.note(pending, self._arguments(pending, args, kwargs), error)
+    def op_raised(self, pending: PendingOp, error: Exception) -> None:
+        self._failures.note(pending, self._arguments(pending), error)
 
     def gradient_taken(self, owner: Tensor, gradient: Tensor | None) -> None:
         """Note that the code has read `owner.grad`."""
@@ -149,11 +141,9 @@ class OpWriter(Writer):
             twin = self._tensors.bind(copy, tracked.edge, versioned=False)
             twin.writes_known = tracked.writes_known
 
-    def _arguments(
-        self, pending: PendingOp, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Arguments:
+    def _arguments(self, pending: PendingOp) -> Arguments:
         is_shown = functools.partial(may_show, self._inventory, pending.place)
-        return describe_arguments(pending.op, args, kwargs, is_shown)
+        return describe_arguments(pending.op, pending.args, pending.kwargs, is_shown)
 
     def _is_activation(self, tensor: Tensor) -> bool:
         """Tell whether a tensor comes from the batch. A wrapper's work is drawn only on these."""
@@ -161,15 +151,9 @@ class OpWriter(Writer):
         is_known = self._tensors.get(tensor) or self._tensors.storage_of(inner)
         return bool(is_known) and not (is_parameter(tensor) or self._tensors.is_weight(inner))
 
-    def _other_sources(
-        self,
-        op: Op,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-        place: StackFrame,
-    ) -> list[Edge]:
+    def _other_sources(self, pending: PendingOp, outputs: Sequence[Tensor]) -> list[Edge]:
         """Return what an op read besides its tensors: a float, a closure, packed weights."""
+        op, args, kwargs, place = pending[:4]
         edges: list[Edge] = []
         if self._items:
             given = map(id, (*args, *kwargs.values()))
@@ -182,13 +166,15 @@ class OpWriter(Writer):
         return edges
 
     def _packed_weights(self, args: Sequence[Any], place: StackFrame) -> list[ManagedWeight]:
-        slots = self._inventory.packed_weights(place.owner.module)
+        packed = self._inventory.packed_weights(place.owner.module)
         flat = (item for each in args for item in (each if type(each) is list else [each]))
-        return slots if slots and any(isinstance(each, torch.ScriptObject) for each in flat) else []
+        return (
+            packed if packed and any(isinstance(each, torch.ScriptObject) for each in flat) else []
+        )
 
     def _add_exit(self, pending: PendingOp, result: object) -> None:
         """Add the node of an op that hands values to Python or numpy, such as `item`."""
-        op, place, tensors, edges, *_ = pending
+        op, _, _, place, tensors, edges, *_ = pending
         node = self._producers.add_op(op.name, edges, place)
         node.role, node.device = Role.EXIT, short_name(tensors[0].device)
         if type(result) is float:

@@ -63,6 +63,9 @@ _COLLECTIVE_NAMESPACES = (
     "_c10d_functional_autograd::",
 )
 _UPDATES_STATISTICS = names("batch_norm instance_norm native_batch_norm")
+RENORMALISING = names("embedding embedding_bag")  # with max_norm, they write to their table
+_SHARE_MEMORY = names("numpy array dlpack")
+_MAY_WRITE = _UPDATES_STATISTICS | _SHARE_MEMORY | names("data detach")
 
 
 class Op:
@@ -105,6 +108,8 @@ class Op:
         self._ignores_first = name in _IGNORES_FIRST or (is_c10d and name in _GATHERS)
         self._reads_only_first = name in _READS_ONLY_FIRST
         self._lends_device = name in ("to", "cuda", "type_as") or self._ignores_first
+        # Without keywords such as `out`, such an op changes nothing. Most are like that.
+        self.is_pure = not (self._in_place or self.is_custom or self.name in _MAY_WRITE)
 
     def reads(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return the tensors whose values count, not those that lend a shape or dtype."""
@@ -141,9 +146,9 @@ class Op:
 
     def may_change(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return every tensor that the call could alter, or expose to later changes."""
-        if self.is_custom or self.name in ("numpy", "array", "dlpack"):
+        if self.is_custom or self.name in _SHARE_MEMORY:
             return tensors_in([*args, *kwargs.values()])
-        if self.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        if self.name in RENORMALISING and kwargs.get("max_norm") is not None:
             return tensors_in(args)
         if self.name in _UPDATES_STATISTICS:
             return [t for t in tensors_in([*args[1:], *kwargs.values()]) if not t.requires_grad]
@@ -154,7 +159,7 @@ def compiled_op(func: Callable[..., Any], name: str, is_torchs: bool) -> Op:
     """Describe a call of compiled code. Only a function of torch's own means what its name says."""
     op = Op(func, name if is_torchs else "compiled")
     op.name, op.role, op.is_compiled, op.is_custom = name, Role.OPAQUE, True, not is_torchs
-    op.reads_closure = True
+    op.reads_closure, op.is_pure = True, False
     return op
 
 
@@ -162,12 +167,13 @@ class PendingOp(NamedTuple):
     """An op that is about to run."""
 
     op: Op
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
     place: StackFrame
     tensors: list[Tensor]  # those that it reads
     edges: list[Edge]  # where each of them comes from
     written: list[Tensor]
     is_on_gradients: bool = False  # as clipping is; such an op is not drawn
-    target: Any = None  # the device on which it is asked to put its result
 
 
 def tensors_in(values: Iterable[Any], depth: int = 3, longest: int = sys.maxsize) -> list[Tensor]:

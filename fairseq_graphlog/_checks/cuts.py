@@ -42,7 +42,9 @@ def is_hidden_code(node: RecordedNode) -> bool:
 
 def feeds_skipped_layers(recording: Recording, cut: Cut) -> bool:
     """Tell whether a result went to a module that skipped all its layers, as LayerDrop may."""
-    return not cut.reaches_loss and any(cut.node in nodes for nodes in recording.handed.values())
+    return not cut.reaches_loss and any(
+        cut.node in nodes for nodes in recording.idle_list_inputs.values()
+    )
 
 
 def _find_cuts(recording: Recording) -> dict[int, Cut]:

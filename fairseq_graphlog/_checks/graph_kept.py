@@ -6,7 +6,7 @@ from typing import Iterable
 
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Kind
-from .._data.observations import Kept
+from .._data.observations import Retained
 from .._data.recording import Recording
 from .._data.usage import detaches
 from .._data.walk import downstream_of
@@ -14,11 +14,11 @@ from .wording import Culprit, OpProblem, culprit, merge_op_problems
 
 
 def check(recording: Recording) -> Iterable[Diagnosis]:
-    if not recording.observations.kept:
+    if not recording.observations.retained:
         return []
     nodes, problems = recording.nodes, []
     old_values = {(n.module, n.name): i for i, n in enumerate(nodes) if n.kind is Kind.CONSTANT}
-    for kept in recording.observations.kept:
+    for kept in recording.observations.retained:
         old = old_values.get((kept.module, kept.attribute))
         if kept.is_buffer:
             problems.append(_describe(recording, kept, WARNING))
@@ -38,7 +38,7 @@ def _chains_to(recording: Recording, old: int, new: int) -> bool:
     return new in downstream_of(recording.readers, [old], keeps_history)
 
 
-def _describe(recording: Recording, kept: Kept, level: str) -> OpProblem:
+def _describe(recording: Recording, kept: Retained, level: str) -> OpProblem:
     causes = () if kept.node is None else (kept.node,)
     place = culprit(recording, causes[0]) if causes else Culprit(kept.module)
     name = f"{kept.module}.{kept.attribute}".lstrip(".")

@@ -29,9 +29,9 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
         reason, advice = _explain(recording, first)
         level, further = INFO if advice is _HIDDEN else WARNING, [cut.node for cut in others]
         victims = [index for parameters in cuts.values() for index in parameters]
-        if due := [index for index in victims if index not in seen.waiting]:
+        if due := [index for index in victims if index not in seen.awaiting_step]:
             problems.append(GradientProblem(first.node, due, reason, advice, level, further))
-        if waiting := [index for index in victims if index in seen.waiting]:
+        if waiting := [index for index in victims if index in seen.awaiting_step]:
             problems.append(GradientProblem(first.node, waiting, reason, _WAITING, INFO, further))
     return merge_gradient_problems(recording, "no gradient", "no gradient reaches {}", problems)
 

@@ -6,7 +6,7 @@ import collections
 from typing import Iterable, Sequence
 
 from .._data.findings import INFO, WARNING, Diagnosis
-from .._data.observations import Unheld
+from .._data.observations import Unoptimized
 from .._data.recording import Recording
 from .wording import culprit, diagnosis, name_owners, shortened
 
@@ -29,7 +29,7 @@ _OUTSIDE_MODEL = "Add them to the optimizer, or freeze them if they should not t
 
 def check(recording: Recording) -> Iterable[Diagnosis]:
     by_advice = collections.defaultdict(list)
-    for weight in recording.observations.unheld:
+    for weight in recording.observations.unoptimized:
         if _gets_gradient(recording, weight.node):
             by_advice[_advice(recording, weight)].append(weight)
     return [_describe(recording, weights, advice) for advice, weights in by_advice.items()]
@@ -42,7 +42,7 @@ def _gets_gradient(recording: Recording, index: int) -> bool:
     return any(nodes[each].tracked and nodes[each].gradient is not None for each in readers)
 
 
-def _advice(recording: Recording, weight: Unheld) -> str:
+def _advice(recording: Recording, weight: Unoptimized) -> str:
     if recording.nodes[weight.node].parameter:
         return _REGISTERED
     if weight.name:
@@ -51,7 +51,7 @@ def _advice(recording: Recording, weight: Unheld) -> str:
     return _TEMPORARY if in_model else _OUTSIDE_MODEL
 
 
-def _describe(recording: Recording, weights: Sequence[Unheld], advice: str) -> Diagnosis:
+def _describe(recording: Recording, weights: Sequence[Unoptimized], advice: str) -> Diagnosis:
     victims = [weight.node for weight in weights]
     readers = list(dict.fromkeys(recording.readers[index][0] for index in victims))
     place = culprit(recording, readers[0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Unheld(NamedTuple):
+class Unoptimized(NamedTuple):
     """A weight that no optimizer holds."""
 
     node: int
@@ -25,7 +25,7 @@ class Dropped(NamedTuple):
     was_returned: bool = False  # by a function that may have been called for its side effects
 
 
-class Kept(NamedTuple):
+class Retained(NamedTuple):
     """A tensor that a module still holds after the step, with its history."""
 
     node: int | None  # the op that wrote it, if that is known
@@ -44,12 +44,12 @@ class Overwrite(NamedTuple):
 
 @dataclass
 class Observations:
-    """Each group of fields is filled by one probe, or the file that it names."""
+    """Each group of fields is filled by the file under `_capture/` that is named above it."""
 
     # probes/optimizers.py
     updated: set[int] = field(default_factory=set)  # weights that are known to take a step
-    waiting: set[int] = field(default_factory=set)  # their optimizer left the step to another
-    unheld: list[Unheld] = field(default_factory=list)
+    awaiting_step: set[int] = field(default_factory=set)  # another optimizer stepped, not theirs
+    unoptimized: list[Unoptimized] = field(default_factory=list)
     may_miss_optimizers: bool = False
 
     # probes/modes.py
@@ -63,8 +63,8 @@ class Observations:
     # probes/dropped.py
     dropped: list[Dropped] = field(default_factory=list)
 
-    # probes/history.py
-    kept: list[Kept] = field(default_factory=list)
+    # probes/retained.py
+    retained: list[Retained] = field(default_factory=list)
 
     # probes/no_grad.py: for an op that reads a trained value, the first such op of its block
     no_grad_blocks: dict[int, int] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from .walk import Readers, readers_of
 
 
 class Condition(IntEnum):
-    """The most remarkable value in a tensor."""
+    """What a tensor holds: only zeros, finite values, an infinity, or a NaN. The worst counts."""
 
     ZERO = 0
     FINITE = 1
@@ -58,7 +58,7 @@ class RecordedNode(Node):
     role: Role = Role.PLAIN
     is_summary: bool = False  # stands for many recorded ops
     writes: bool = False  # in place
-    tracked: bool = False  # autograd follows its result
+    tracked: bool = False  # its result requires a gradient
     grad_enabled: bool = True
     is_unseen: bool = False  # a weight that may have been used where no op can be seen
     may_unpack: bool = False  # no hook packed what it saved, so a look at that runs no code
@@ -115,7 +115,8 @@ class Recording:
     root: Call = field(default_factory=lambda: Call(""))
     modules: dict[str, ModuleInfo] = field(default_factory=dict)
     modules_run: set[str] = field(default_factory=set)
-    handed: dict[str, set[int]] = field(default_factory=dict)  # to each module with layers
+    # The nodes that were passed to each module that ran none of its list of layers.
+    idle_list_inputs: dict[str, set[int]] = field(default_factory=dict)
     losses: list[Edge] = field(default_factory=list)
     backward_ops: list[BackwardOp] = field(default_factory=list)  # in the order they ran
     failure: Failure | None = None

@@ -6,7 +6,7 @@ from torch import nn
 
 from fairseq_graphlog._checks import graph_kept
 from fairseq_graphlog._data.graph import Kind
-from fairseq_graphlog._data.observations import Kept
+from fairseq_graphlog._data.observations import Retained
 from tests.support.recordings import Sketch
 from tests.support.silent_bugs import Step, between, chain, each_of, lin, rows, training
 
@@ -20,7 +20,7 @@ def test_a_plain_attribute_counts_only_if_it_grows(is_buffer, grows, count):
     sketch = Sketch()
     old = sketch.op("constant", kind=Kind.CONSTANT, module="", name="state")
     new = sketch.op("add", sketch.input(), *[old] * grows)
-    sketch.recording.observations.kept.append(Kept(new, "", "state", is_buffer))
+    sketch.recording.observations.retained.append(Retained(new, "", "state", is_buffer))
     assert [each.causes for each in graph_kept.check(sketch.done())] == [(new,)] * count
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks import not_optimized
-from fairseq_graphlog._data.observations import Unheld
+from fairseq_graphlog._data.observations import Unoptimized
 from fairseq_graphlog._session import Session
 from tests.support.models import line_of
 from tests.support.recordings import Sketch
@@ -24,7 +24,10 @@ def test_only_an_unheld_weight_with_a_gradient_is_blamed():
     weights = [sketch.weight("a.w"), sketch.weight("b.w"), sketch.weight("c.w", gradient=None)]
     ops = [sketch.op("linear", sketch.input(), each) for each in weights]
     sketch.loss(sketch.op("add", *ops[:2]))
-    sketch.recording.observations.unheld += [Unheld(weights[1], "b.w"), Unheld(weights[2], "c.w")]
+    sketch.recording.observations.unoptimized += [
+        Unoptimized(weights[1], "b.w"),
+        Unoptimized(weights[2], "c.w"),
+    ]
     ((finding, causes, victims),) = not_optimized.check(sketch.done())
     assert (finding.affected, causes, victims) == (("b.w",), (ops[1],), (weights[1],))
 

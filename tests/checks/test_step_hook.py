@@ -31,10 +31,7 @@ def test_a_recording_leaves_nothing_behind():
 
 def test_a_hook_may_be_removed_at_any_time_and_hears_only_its_own_thread():
     stepper, heard, before = optimizer(), [], state()
-    first, second = StepHook(heard.append), StepHook(heard.append)
-    first.remove()
-    first.attach([])
-    second.attach([])
+    first, second = StepHook(heard.append, []), StepHook(heard.append, [])
     first.remove()
     first.remove()
     thread = threading.Thread(target=optimizer().step)

@@ -9,11 +9,10 @@ and would miss compiled functions.
 from __future__ import annotations
 
 import sys
-import threading
 from types import CodeType, FrameType
 from typing import Any, Callable, Protocol, TypeVar
 
-from ..._undo import Undo
+from ..._undo import SharedPatch, Undo
 from . import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -29,9 +28,7 @@ class Listener(Protocol):
     def compiled_code_ends(self, frame: FrameType) -> None: ...
 
 
-_lock = threading.RLock()
-_listeners: list[Listener] = []
-_patch = Undo()
+_patch = SharedPatch(lambda undo: None)  # it waits for `look_for_dynamo`
 _is_patched = False
 _running: set[int] = set()  # the ids of the wrappers' frames
 _never_compiled: list[CodeType] = []
@@ -45,24 +42,15 @@ def never_compiled(hook: _Function) -> _Function:
 
 def listen(listener: Listener, undo: Undo) -> None:
     """Call the listener around each compiled call, until `undo` closes."""
-    undo.add(_stop_listening, listener)
-    with _lock:
-        _listeners.append(listener)
+    _patch.use(listener, undo)
     look_for_dynamo()
-
-
-def _stop_listening(listener: Listener) -> None:
-    with _lock:
-        _listeners[:] = [each for each in _listeners if each is not listener]
-        if not _listeners:
-            _patch.close()
 
 
 def look_for_dynamo() -> None:
     """Patch dynamo if somebody has imported it by now. Importing it here would take seconds."""
-    if _is_patched or not _listeners or not hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
+    if _is_patched or not _patch.users or not hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
         return
-    with _lock:
+    with _patch.lock:
         if not _is_patched:
             _patch_dynamo(sys.modules[_EVAL_FRAME])
 
@@ -78,11 +66,11 @@ def _patch_dynamo(eval_frame: Any) -> None:
         try:
             if id(frame) in _running:
                 _running.remove(id(frame))
-                for listener in _listeners[:]:
+                for listener in _patch.users:
                     listener.compiled_code_ends(frame)
             elif callback is not None and is_wrapper(frame.f_code):
                 _running.add(id(frame))
-                for listener in _listeners[::-1]:
+                for listener in _patch.users[::-1]:
                     listener.compiled_code_starts(frame)
         finally:
             original(callback)
@@ -99,7 +87,7 @@ def _patch_dynamo(eval_frame: Any) -> None:
         skip = eval_frame.FrameAction.SKIP
         for code in _never_compiled:
             eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
-    _patch.add(restore)
+    _patch.undo.add(restore)
     _is_patched = True
     setattr(eval_frame, name, switch)
 
@@ -119,8 +107,7 @@ def run_eagerly(undo: Undo) -> None:
         undo.add(dynamo.eval_frame._set_stance, dynamo.eval_frame._stance)
         dynamo.set_stance("force_eager")
     elif hasattr(dynamo.config, "disable"):
-        undo.add(setattr, dynamo.config, "disable", dynamo.config.disable)
-        dynamo.config.disable = True
+        undo.replace(dynamo.config, "disable", True)
 
 
 def is_wrapper(code: CodeType) -> bool:

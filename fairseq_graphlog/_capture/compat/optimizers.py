@@ -10,42 +10,34 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._undo import SharedPatch, Undo
 from . import private
 from .compiled import never_compiled
 
 # An empty method that torch calls after every `step`, for its profiler to see.
 _MARKER = "_optimizer_step_code"
-_original = getattr(Optimizer, _MARKER, None)
-_attached: dict[StepHook, None] = {}  # of all recordings
-_lock = threading.RLock()
+_original: Any = getattr(Optimizer, _MARKER, None)
+_patch = SharedPatch(lambda undo: undo.replace(Optimizer, _MARKER, _after_step))
 _eval_frame = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 _set_compiler: Callable[[Any], Any] = getattr(_eval_frame, "set_eval_frame", lambda _: None)
 
 
 class StepHook:
-    """Calls a listener after each optimizer step of this thread, from `attach` until `remove`.
+    """Calls a listener after each optimizer step of this thread, until it is removed.
 
     torch's global optimizer hooks won't do: adding or removing one makes a step raise that is
     walking them in another thread. And torch 1.13 has none.
     """
 
-    def __init__(self, listener: Callable[[Optimizer], None]) -> None:
+    def __init__(self, listener: Callable[[Optimizer], None], handles: list[Any]) -> None:
+        """Attach the hook, and add it to `handles`, whose owner will call `remove`."""
         self.listener = listener
         self.thread = threading.get_ident()
-
-    def attach(self, handles: list[Any]) -> None:
+        undo = Undo()
+        self.remove = undo.close
         handles.append(self)  # first, so that an interrupt cannot leave it attached
-        with _lock:
-            _attached[self] = None
-            if _original is not None:
-                setattr(Optimizer, _MARKER, _after_step)
-
-    def remove(self) -> None:
-        """May be called at any time, and more than once."""
-        with _lock:
-            _attached.pop(self, None)
-            if not _attached and getattr(Optimizer, _MARKER, None) is _after_step:
-                setattr(Optimizer, _MARKER, _original)
+        if _original is not None:
+            _patch.use(self, undo)
 
 
 @never_compiled
@@ -53,13 +45,12 @@ def _after_step(self: Optimizer) -> None:
     if not private.is_compiling():
         compiler = _set_compiler(None)  # inside a compiled step, it would compile the listeners
         try:
-            for hook in tuple(_attached):
+            for hook in _patch.users:
                 if hook.thread == threading.get_ident():
                     hook.listener(self)
         finally:
             _set_compiler(compiler)
-    if _original is not None:
-        _original(self)
+    _original(self)
 
 
 def held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Sequence
 
 from torch import Tensor
 
@@ -18,16 +18,9 @@ class SoftmaxAxes(Probe):
 
     needs_real_step = True
 
-    def on_op(
-        self,
-        node: RecordedNode,
-        pending: PendingOp,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         if node.op in _SOFTMAXES and (shape := node.shapes[0]):
-            axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            axis = pending.kwargs.get("dim", pending.args[1] if pending.args[1:] else None)
             if type(axis) is int:
                 recording = self.context.recording
                 from_end = axis % len(shape) - len(shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Sequence
 
 from torch import Tensor
 
@@ -18,14 +18,7 @@ class Flops(Probe):
 
     metrics = (FLOPS,)
 
-    def on_op(
-        self,
-        node: RecordedNode,
-        pending: PendingOp,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-    ) -> None:
-        flops, node.uncounted = formulas.count(pending.op, args, kwargs, outputs[0])
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
+        flops, node.uncounted = formulas.count(pending.op, pending.args, pending.kwargs, outputs[0])
         if flops is not None:
             node.metrics[FLOPS.name] = flops

@@ -24,6 +24,7 @@ _HEAVY = names(
     "_flash_attention_forward _efficient_attention_forward _weight_int8pack_mm _weight_int4pack_mm "
     "_weight_int4pack_mm_for_cpu linear_cross_entropy"
 )
+_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _LIGHT = frozenset({"linalg_norm", "linalg_vector_norm", "fft_fftshift", "fft_ifftshift"})
 
 
@@ -38,14 +39,8 @@ def count(
         return None, True  # its work depends on how many elements are set
     try:
         return 2 * int(formula(result, *args, **kwargs)) * _mapped_copies(result), False
-    except (
-        TypeError,
-        ValueError,
-        LookupError,
-        RuntimeError,
-        AttributeError,
-    ):  # nested tensors, a rare form
-        return None, True
+    except (TypeError, ValueError, LookupError, RuntimeError, AttributeError):
+        return None, True  # nested tensors, or a rare form of the call
 
 
 def _is_sparse(tensor: Tensor) -> bool:
@@ -64,53 +59,33 @@ def _mapped_copies(result: Tensor) -> int:
     return 1 if whole is result else whole.numel() // (result.numel() or 1)
 
 
-def _formula(*names: str) -> Callable[[_Formula], _Formula]:
+def _formula(ops: str) -> Callable[[_Formula], _Formula]:
+    """Register a formula for these ops, whose names are separated by spaces."""
+
     def register(formula: _Formula) -> _Formula:
-        _FORMULAS.update(dict.fromkeys(names, formula))
+        _FORMULAS.update(dict.fromkeys(names(ops), formula))
         return formula
 
     return register
 
 
 @_formula(
-    "linear",
-    "matmul",
-    "linalg_matmul",
-    "mm",
-    "bmm",
-    "mv",
-    "dot",
-    "vdot",
-    "inner",
-    "_int_mm",
-    "_scaled_mm",
-    "scaled_mm",
+    "linear matmul linalg_matmul mm bmm mv dot vdot inner _int_mm _scaled_mm scaled_mm "
+    "quantized::linear quantized::linear_dynamic quantized::linear_dynamic_fp16 "
+    "quantized::linear_relu quantized::linear_relu_dynamic quantized::linear_relu_dynamic_fp16"
 )
 def _product(out: Tensor, input: Tensor, *_: Any, **__: Any) -> int:
     return out.numel() * input.shape[-1]
 
 
-@_formula("grouped_mm", "_grouped_mm", "_scaled_grouped_mm", "transformers::grouped_mm_fallback")
+@_formula("grouped_mm _grouped_mm _scaled_grouped_mm transformers::grouped_mm_fallback")
 def _grouped_product(out: Tensor, left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
     # Between two matrices it is the summed dimension that is split into groups.
     groups = len(out) if left.dim() == right.dim() == 2 else 1
     return out.numel() * left.shape[-1] // groups
 
 
-@_formula(
-    *(
-        f"quantized::linear{fused}{kind}"
-        for fused in ("", "_relu")
-        for kind in ("", "_dynamic", "_dynamic_fp16")
-    )
-)
-def _quantized_linear(out: Tensor, input: Tensor, *_: Any, **__: Any) -> int:
-    return out.numel() * input.shape[-1]
-
-
-@_formula(
-    *(f"quantized::conv{dims}d{kind}" for dims in "123" for kind in ("", "_relu", "_dynamic"))
-)
+@_formula(" ".join(f"quantized::conv{n}d{end}" for n in "123" for end in ("", "_relu", "_dynamic")))
 def _quantized_convolution(out: Tensor, input: Tensor, packed: Any, *_: Any, **__: Any) -> int:
     return _convolution(out, input, packed.weight())
 
@@ -120,7 +95,7 @@ def _reflected_product(out: Tensor, right: Tensor, left: Tensor) -> int:
     return out.numel() * left.shape[-1]
 
 
-@_formula("addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_")
+@_formula("addmm addmm_ baddbmm baddbmm_ addmv addmv_")
 def _added_product(out: Tensor, input: Tensor, *factors: Tensor, **named: Any) -> int:
     left = (
         factors[0] if factors else next(named[k] for k in ("mat1", "batch1", "mat") if k in named)
@@ -128,7 +103,7 @@ def _added_product(out: Tensor, input: Tensor, *factors: Tensor, **named: Any) -
     return out.numel() * left.shape[-1]
 
 
-@_formula("addbmm", "addbmm_")
+@_formula("addbmm addbmm_")
 def _summed_products(out: Tensor, input: Tensor, batch1: Tensor, *_: Any, **__: Any) -> int:
     return out.numel() * batch1.shape[0] * batch1.shape[-1]
 
@@ -164,17 +139,17 @@ def _sizes_by_letter(term: str, tensor: Tensor) -> dict[str, int]:
     return dict([*zip(head, tensor.shape), *zip(reversed(tail), reversed(tensor.shape))])
 
 
-@_formula("conv1d", "conv2d", "conv3d")
+@_formula("conv1d conv2d conv3d")
 def _convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
     return out.numel() * math.prod(weight.shape[1:])
 
 
-@_formula("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+@_formula("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _transposed_convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
     return input.numel() * math.prod(weight.shape[1:])
 
 
-@_formula("convolution", "_convolution")
+@_formula("convolution _convolution")
 def _any_convolution(out: Tensor, input: Tensor, weight: Tensor, *options: Any) -> int:
     transposed = options[4]
     return (_transposed_convolution if transposed else _convolution)(out, input, weight)
@@ -186,13 +161,9 @@ def _time_major_convolution(out: Tensor, input: Tensor, weight: Tensor, *_: Any,
 
 
 @_formula(
-    "scaled_dot_product_attention",
-    "_scaled_dot_product_attention",
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-    "flex_attention",
+    "scaled_dot_product_attention _scaled_dot_product_attention "
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention flex_attention"
 )
 def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:
     return math.prod(out.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
@@ -229,7 +200,7 @@ def _projected_attention(query: Tensor, key: Tensor, value: Tensor, keys: int) -
     return projections + 2 * query.numel() * keys
 
 
-@_formula("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
+@_formula("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def _cell(
     out: Tensor, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *_: Any, **__: Any
 ) -> int:
@@ -246,19 +217,14 @@ def _cudnn_recurrent(out: Tensor, input: Tensor, weights: Sequence[Tensor], *_: 
     return math.prod(input.shape[:-1]) * sum(each.numel() for each in weights if each.dim() == 2)
 
 
-@_formula("quantized_lstm", "quantized_gru")
+@_formula("quantized_lstm quantized_gru")
 def _quantized_recurrent(out: Tensor, input: Tensor, *rest: Any, **_: Any) -> int:
     cells = rest[2 if isinstance(rest[1], Tensor) else 1]
     packed = (each for cell in cells for each in cell.__getstate__()[0][4])
     return math.prod(input.shape[:-1]) * sum(map(_packed_size, packed))
 
 
-@_formula(
-    *(
-        f"quantized::quantized_{kind}_cell_dynamic"
-        for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    )
-)
+@_formula(" ".join(f"quantized::quantized_{kind}_cell_dynamic" for kind in _CELLS))
 def _quantized_cell(out: Tensor, input: Tensor, hx: Any, w_ih: Any, w_hh: Any, *_: Any) -> int:
     return math.prod(input.shape[:-1]) * (_packed_size(w_ih) + _packed_size(w_hh))
 
@@ -267,7 +233,7 @@ def _packed_size(packed: Any) -> int:
     return int(packed.__getstate__()[0][0].numel())
 
 
-@_formula("lstm", "gru", "rnn_tanh", "rnn_relu")
+@_formula("lstm gru rnn_tanh rnn_relu")
 def _recurrent(out: Tensor, input: Tensor, *rest: Any) -> int:
     is_packed = input.dim() == 2
     matrices = [weight for weight in rest[2 if is_packed else 1] if weight.dim() == 2]

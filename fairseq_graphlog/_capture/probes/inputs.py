@@ -1,4 +1,4 @@
-"""Which tensors each module was handed, and under which names."""
+"""Which tensors each module was given, and under which names."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ class ModuleInputs(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: dict[int, dict[str, int]] = {}
-        self._handed: dict[int, set[int]] = {}  # only for modules that have a list of layers
+        self._all_inputs: dict[int, set[int]] = {}  # only for modules that have a list of layers
 
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         key = id(module)
-        if key in self._first and key not in self._handed:
+        if key in self._first and key not in self._all_inputs:
             return
         nodes = {}
         for name, value in (*zip(_parameter_names(type(module)), args), *kwargs.items()):
@@ -41,7 +41,7 @@ class ModuleInputs(Probe):
         self._first.setdefault(key, nodes)
         children = private.children_of(module).values()
         if children and any(isinstance(each, nn.ModuleList) for each in children):
-            self._handed.setdefault(key, set()).update(nodes.values())
+            self._all_inputs.setdefault(key, set()).update(nodes.values())
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
@@ -49,8 +49,8 @@ class ModuleInputs(Probe):
             recording.modules[name].inputs = self._first.get(id(module), {})
             if isinstance(module, nn.ModuleList) and len(module) and name:
                 owner = lineage(name)[1]
-                if name not in recording.modules_run and id(modules.get(owner)) in self._handed:
-                    recording.handed[owner] = self._handed[id(modules[owner])]
+                if name not in recording.modules_run and id(modules.get(owner)) in self._all_inputs:
+                    recording.idle_list_inputs[owner] = self._all_inputs[id(modules[owner])]
 
 
 @private.cached_by_class

@@ -60,14 +60,8 @@ class Modes(Probe):
             if _is_positive(given.get("p")) and not given.get("training"):
                 self._note_off(module, _DROPOUT, pending.tensors)
 
-    def on_op(
-        self,
-        node: RecordedNode,
-        pending: PendingOp,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
+        args, kwargs = pending.args, pending.kwargs
         if node.op in _DROPOUTS:
             given = {**dict(zip(("input", "p", "train"), args)), **kwargs}
             rate = given.get("p") if given.get("training", given.get("train")) else None

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+import types
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
 from ..._data.graph import Edge, Kind
-from ..._data.observations import Unheld
+from ..._data.observations import Unoptimized
 from ..._data.recording import Role
 from ..compat import private
 from ..compat.optimizers import StepHook, held_by, live_optimizers
+from ..containers import Contents, contents_of, walk
 from ..tensors import is_lazy, is_parameter
 from .probe import Context, Probe
 
-_MAX_DEPTH = 3  # of the plain containers that are searched for a weight
-_MAX_ITEMS = 1000
+# How far a module's plain attributes are searched for a weight.
+_MAX_DEPTH, _MAX_ITEMS = 4, 5000
 _FROZEN_AT_START = 1000  # some Pythons freeze a few hundred objects of their own
 _MAX_HISTORY = 16  # autograd's functions between a parameter and a tensor that was meant to be one
 
@@ -43,7 +45,7 @@ class Optimizers(Probe):
         self._stepped: dict[int, Any] = {}
         self._trains_copies = False
         self._read: set[int] = set()  # the ids of the weights' leaves
-        StepHook(self._after_step).attach(context.hooks)
+        StepHook(self._after_step, context.hooks)
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
@@ -60,7 +62,7 @@ class Optimizers(Probe):
         if not recording.is_whole_step:
             return
         seen = recording.observations
-        seen.waiting = self._waiting(optimizers if named else None)
+        seen.awaiting_step = self._waiting(optimizers if named else None)
         if not optimizers:
             return
         shards = {
@@ -68,16 +70,18 @@ class Optimizers(Probe):
             for managed, index in self.context.inventory.managed_nodes.items()
             if managed.is_sharded
         }
-        unheld = {} if self._trains_copies or shards else self._without(self._weights, optimizers)
-        seen.updated = shards | (self._weights.keys() - unheld.keys())
-        if unheld and (unheld := self._without(unheld, live_optimizers())):
+        unoptimized = (
+            {} if self._trains_copies or shards else self._without(self._weights, optimizers)
+        )
+        seen.updated = shards | (self._weights.keys() - unoptimized.keys())
+        if unoptimized and (unoptimized := self._without(unoptimized, live_optimizers())):
             seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START
             hidden = dict(_unregistered_tensors(modules))
-            for index, weight in unheld.items():
+            for index, weight in unoptimized.items():
                 name = recording.nodes[index].parameter or hidden.get(weight.identity, "")
                 if name or weight.is_parameter:
                     is_derived = id(weight.leaves[0]) != weight.identity
-                    seen.unheld.append(Unheld(index, name, is_derived))
+                    seen.unoptimized.append(Unoptimized(index, name, is_derived))
 
     def _waiting(self, named: list[Any] | None) -> set[int]:
         """Return the weights without a gradient whose optimizer left this step to another."""
@@ -183,24 +187,19 @@ def _unregistered_tensors(modules: Mapping[str, nn.Module]) -> Iterator[tuple[in
     """Yield the id and the name of each tensor that a module holds without torch's knowing."""
     registries = set(vars(nn.Module()))
     for name, module in modules.items():
-        prefix = f"{name}." if name else ""
-        for attribute, value in (*vars(module).items(), *private.buffers_of(module).items()):
-            if attribute not in registries:
-                yield from _named_tensors(prefix + attribute, value, _MAX_DEPTH)
+        held = {**vars(module), **private.buffers_of(module)}
+        root = types.SimpleNamespace(**{k: v for k, v in held.items() if k not in registries})
+        paths = {id(root): name}
+        for container, key, item, depth in walk(root, _contents, _MAX_ITEMS):
+            if depth > _MAX_DEPTH:
+                break
+            if id(item) not in paths:
+                is_item = isinstance(container, (dict, list, tuple, set))
+                step = f"[{key!r}]" if is_item else f".{key}"
+                paths[id(item)] = (paths[id(container)] + step).lstrip(".")
+                if issubclass(type(item), Tensor):
+                    yield id(item), paths[id(item)]
 
 
-def _named_tensors(name: str, value: object, depth: int) -> Iterator[tuple[int, str]]:
-    kind = type(value)
-    parts: Iterable[tuple[str, object]] = ()
-    if issubclass(kind, Tensor):
-        yield id(value), name
-    elif isinstance(value, nn.Module):
-        parts, depth = ((f".{key}", each) for key, each in value.named_parameters()), 1
-    elif isinstance(value, dict):
-        parts = ((f"[{key!r}]", each) for key, each in value.items())
-    elif isinstance(value, (list, tuple, set)):
-        parts = ((f"[{key}]", each) for key, each in enumerate(value))
-    elif not issubclass(kind, type) and type(getattr(value, "__dict__", None)) is dict:
-        parts = ((f".{key}", each) for key, each in vars(value).items())
-    for _, (suffix, part) in zip(range(_MAX_ITEMS if depth else 0), parts):
-        yield from _named_tensors(name + suffix, part, depth - 1)
+def _contents(value: Any) -> Contents:
+    return value.named_parameters() if isinstance(value, nn.Module) else contents_of(value)

@@ -20,11 +20,9 @@ from ..._data.observations import Overwrite
 from ..._data.recording import RecordedNode
 from ..compat import private
 from ..compat.optimizers import StepHook, held_by
-from ..ops import PendingOp
+from ..ops import RENORMALISING, PendingOp
 from ..scopes.code import Code, local_variable
 from .probe import Context, Probe
-
-_RENORMALISE = ("embedding", "embedding_bag")  # with max_norm, they write to their table
 
 
 class _Write(NamedTuple):
@@ -48,21 +46,14 @@ class Overwrites(Probe):
         # What `.data` gives shares the memory, but counts versions of its own.
         self._unversioned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._codes: dict[CodeType, Code] = {}
-        StepHook(self._after_step).attach(context.hooks)
+        StepHook(self._after_step, context.hooks)
 
     def on_saved(self, index: int, saved: Sequence[Any]) -> None:
         for each in saved:
             if isinstance(each, Tensor) and (address := _address(each)):
                 self._saved.append((index, address, private.version_of(each)))
 
-    def on_op(
-        self,
-        node: RecordedNode,
-        pending: PendingOp,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         if node.writes or pending.written:
             index = len(self.context.recording.nodes) - 1
             self._note_writes(pending.written or outputs, Overwrite(index))
@@ -70,9 +61,9 @@ class Overwrites(Probe):
                 self._guess_saved(index, pending.written[0], pending.tensors)
         elif node.op == "data":
             self._unversioned[id(outputs[0])] = outputs[0]
-        elif node.op in _RENORMALISE:
+        elif node.op in RENORMALISING:
             index = len(self.context.recording.nodes) - 1
-            self._note_writes(pending.op.may_change(args, kwargs), Overwrite(index))
+            self._note_writes(pending.op.may_change(pending.args, pending.kwargs), Overwrite(index))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording

@@ -53,14 +53,7 @@ class Probe:
     def after_op(self) -> None:
         """Called as soon as it has returned."""
 
-    def on_op(
-        self,
-        node: RecordedNode,
-        pending: PendingOp,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         """Called once that op has its node, if it gets one."""
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:

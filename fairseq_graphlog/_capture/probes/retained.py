@@ -7,7 +7,7 @@ from typing import Mapping
 from torch import Tensor, nn
 
 from ..._data.graph import Kind
-from ..._data.observations import Kept
+from ..._data.observations import Retained
 from ..compat import private
 from .probe import Context, Probe
 
@@ -39,4 +39,4 @@ class RetainedGraphs(Probe):
         writer = edge[0] if edge and recording.nodes[edge[0]].kind is Kind.OP else None
         # A write through a view leaves no op of the buffer's own, only a history that is new.
         if writer is not None or (is_buffer and id(value) not in self._had_history):
-            recording.observations.kept.append(Kept(writer, module, attribute, is_buffer))
+            recording.observations.retained.append(Retained(writer, module, attribute, is_buffer))

@@ -55,10 +55,10 @@ class Statistics(Probe):
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         self._values.add(edge, tensor, is_view)
 
-    def on_op(self, node: RecordedNode, pending: PendingOp, args: Sequence[Any], *_: Any) -> None:
+    def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         self._values.were_read(pending)
-        if node.op in ("mul", "rmul") and len(args) == 2:
-            scale = scalers.loss_scale(pending.place.frame, args)
+        if node.op in ("mul", "rmul") and len(pending.args) == 2:
+            scale = scalers.loss_scale(pending.place.frame, pending.args)
             if scale is not None:
                 self._scale = (
                     self._summariser.summarise(scale) if isinstance(scale, Tensor) else scale

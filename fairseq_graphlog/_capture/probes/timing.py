@@ -99,7 +99,8 @@ class Times(Probe):
         return timing not in (Timing.OFF, Timing.UNWANTED)
 
     def before_op(self, pending: PendingOp) -> None:
-        device = "cpu" if pending.target is None else _device_name(pending.target)
+        target = pending.op.target(pending.args, pending.kwargs)
+        device = "cpu" if target is None else _device_name(target)
         for tensor in (*pending.tensors, *pending.written):
             if not tensor.is_cpu:
                 device = str(tensor.device)

@@ -89,11 +89,11 @@ class Inventory:
 
     def name_node(self, tensor: Tensor, node: RecordedNode) -> None:
         """Name the node of a parameter, buffer or attribute."""
-        if self.is_registered(tensor):
-            self._drawn[id(tensor)] = (tensor, node)
-        if self.was_held(tensor):
-            held = self.registered.get(id(tensor)) or self._attributes[id(tensor)]
-            node.module, node.name = held[1:]
+        key = id(tensor)
+        if key in self.registered or is_parameter(tensor):
+            self._drawn[key] = (tensor, node)
+        if key in self.registered or self.was_held(tensor):
+            node.module, node.name = (self.registered.get(key) or self._attributes[key])[1:]
 
     def managed_weight_of(self, tensor: Tensor) -> ManagedWeight | None:
         """Return the sharded weight that a module now uses this tensor for."""
