@@ -271,6 +271,13 @@ def test_a_cast_of_the_state_in_a_folded_loop(batch):
     ]
 
 
+def test_a_cast_that_moved_within_its_line():
+    assert edited("return f(x){}", ".half().float().relu()", ".relu().half().float()") == [
+        f"layers.0: no longer casts the output of f {ROUNDED}; likewise in layers.1-2",
+        f"layers.0: now casts the output of `relu` {ROUNDED}; likewise in layers.1-2",
+    ]
+
+
 def test_a_mask_that_an_op_no_longer_gets():
     assert edited("return attention(x, x, x{})[0]", ", padding", "") == [
         "layers.0: attention no longer reads its input padding; likewise in layers.1-2"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._data.graph import GraphData
-from . import findings, modules, ops, precision, weights, wiring
+from . import findings, modules, ops, precision, wiring
 from .changes import Change, merge_alike
 from .dataflow import Dataflow
 from .numbers import moved_numbers
@@ -20,7 +20,6 @@ def changes(before: GraphData, after: GraphData) -> list[Change]:
     flow = Dataflow(pair, aligned)
     found = [
         *modules.compare(pair),
-        *weights.compare(pair),
         *ops.compare(pair, aligned),
         *wiring.compare(pair, aligned, flow),
         *precision.compare(pair, flow),

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterable
 
+from ..._data.graph import Node
 from ..._data.text import listed, ranges
 
-MAX_LISTED = 10
+_MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Change:
 def change_in(module: str | None, message: str) -> Change:
     """Return a change of this module. None stands for the code around the model."""
     return Change(module or "", f"outside the model, {message}" if module is None else message)
+
+
+def call_text(node: Node) -> str:
+    return f"`{node.op}({node.arguments})`" if node.arguments else f"`{node.op}`"
+
+
+def joined(words: Iterable[str]) -> str:
+    return listed(list(words), _MAX_LISTED)
 
 
 def again(count: int) -> str:
@@ -68,4 +77,4 @@ def _with_ranges(names: Iterable[str]) -> str:
     for (head, tail), each in numbers.items():
         spans = ",".join(ranges(sorted(each)))
         words.append(f"{head}{{{spans}}}{tail}" if "," in spans else f"{head}{spans}{tail}")
-    return listed(words, MAX_LISTED)
+    return joined(words)

@@ -1,29 +1,34 @@
-"""Modules that were added, removed, replaced or left out of the step."""
+"""Modules and weights that were added, removed, replaced, tied, frozen or left out of the step."""
 
 from __future__ import annotations
 
-from typing import Iterator
+import collections
+from typing import Iterator, Mapping
 
-from ..._data.graph import BoxKind, enclosing, lineage
+from ..._data.graph import BoxKind, Kind, Node, Status, enclosing, format_shape, lineage
 from ..._view.totals import add_up
-from .changes import Change
+from .changes import Change, joined
 from .pair import Pair, Side
+
+_Weights = Mapping[str, Mapping[str, Node]]  # by module, then by attribute
 
 
 def compare(pair: Pair) -> Iterator[Change]:
-    before, after = pair.before, pair.after
-    yield from _only_in(after, before, "added", "is no longer tied to")
-    yield from _only_in(before, after, "removed", "is now tied to")
+    yield from _only_in(pair.after, pair.before, "added", "is no longer tied to")
+    yield from _only_in(pair.before, pair.after, "removed", "is now tied to")
+    before, after = (_weights(side, pair.flattened) for side in (pair.before, pair.after))
     toggled = set()
     for name in pair.shared:
-        old, new = before.modules[name], after.modules[name]
-        if old.type != new.type:
-            yield Change(name, f"is a {new.type} in place of a {old.type}")
-        runs = after.ran(name)
-        if before.ran(name) != runs and pair.is_complete and name not in pair.skipped_layers:
+        was, now = pair.before.modules[name].type, pair.after.modules[name].type
+        if was != now:
+            yield Change(name, f"is a {now} in place of a {was}")
+        runs = pair.after.ran(name)
+        if pair.before.ran(name) != runs and pair.is_complete and name not in pair.skipped_layers:
             toggled.add(name)
             if toggled.isdisjoint(lineage(name)[1:]):
                 yield Change(name, "now runs" if runs else "no longer runs")
+        yield from _changed_weights(pair, name, before[name], after[name])
+    yield from _frozen_or_cast(pair, before, after)
 
 
 def _only_in(side: Side, other: Side, verb: str, tie: str) -> Iterator[Change]:
@@ -48,3 +53,72 @@ def _aliases(side: Side) -> dict[str, str]:
             caller = next(x.module for x in enclosing(parents, box) if x.module is not None)
             aliases[f"{caller}.{box.label}" if caller else box.label] = box.module
     return aliases
+
+
+def _weights(side: Side, left_out: set[str]) -> _Weights:
+    weights: dict[str, dict[str, Node]] = collections.defaultdict(dict)
+    for node in side.nodes:
+        if node.kind is Kind.PARAMETER and node.parameter:
+            module, _, attribute = node.parameter.rpartition(".")
+            if module not in left_out:
+                weights[module][attribute] = node
+    return weights
+
+
+def _shape(node: Node) -> str:
+    return format_shape(node.shapes[0] if node.shapes else None)
+
+
+def _changed_weights(
+    pair: Pair, name: str, old: Mapping[str, Node], new: Mapping[str, Node]
+) -> Iterator[Change]:
+    """Report resized, lost and gained weights. A weight has one owner, so a tied one looks lost."""
+    resized = [key for key in sorted(old.keys() & new.keys()) if old[key].shapes != new[key].shapes]
+    if resized:
+        yield Change(name, joined(f"{x} {_shape(old[x])} -> {_shape(new[x])}" for x in resized))
+    was, now = (each.modules[name].tied_to for each in (pair.before, pair.after))
+    made, undone = [each for each in now if each not in was], [e for e in was if e not in now]
+    for own, others, ties, tie, verb in (
+        (old, new, made, "is now tied to", "loses"),
+        (new, old, undone, "is no longer tied to", "gains"),
+    ):
+        keys = sorted(own.keys() - others.keys())
+        if keys and ties:
+            yield Change(name, f"{joined(keys)} {tie} {joined(ties)}")
+        elif keys:
+            yield Change(name, f"{verb} {joined(f'{key} {_shape(own[key])}' for key in keys)}")
+    # An old file's ties are only worked out from what ran.
+    if made and undone and old.keys() == new.keys() and not pair.has_old_file:
+        yield Change(name, f"is tied to {joined(made)} in place of {joined(undone)}")
+
+
+def _frozen_or_cast(pair: Pair, before: _Weights, after: _Weights) -> Iterator[Change]:
+    """Name the largest modules all of whose weights were frozen, unfrozen or cast alike."""
+    freezing: dict[tuple[str, str], str] = {}
+    casts: dict[tuple[str, str], str] = {}
+    for name in pair.shared:
+        for key in sorted(before[name].keys() & after[name].keys()):
+            old, new = before[name][key], after[name][key]
+            was, now = _is_frozen(pair.before, name, old), _is_frozen(pair.after, name, new)
+            if was is not None and now is not None:
+                freezing[name, key] = "" if was == now else "frozen" if now else "trained"
+            cast = f"{'/'.join(new.dtypes)} in place of {'/'.join(old.dtypes)}"
+            casts[name, key] = "" if old.dtypes == new.dtypes else cast
+    for states in (freezing, casts):
+        under = collections.defaultdict(set)
+        for (name, _), state in states.items():
+            for module in lineage(name):
+                under[module].add(state)
+        for (name, key), state in states.items():
+            whole = [module for module in lineage(name) if under[module] == {state}]
+            if state and whole:
+                yield Change(whole[-1], f"its weights are now {state}")
+            elif state:
+                yield Change(name, f"{key} is now {state}")
+
+
+def _is_frozen(side: Side, module: str, weight: Node) -> bool | None:
+    """Tell whether a weight is frozen. None if the step did not use it, and so does not show it."""
+    if weight.status is not Status.NOT_RUN:
+        return weight.status is Status.FROZEN
+    return None if side.modules[module].trainable else True

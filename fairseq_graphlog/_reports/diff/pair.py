@@ -11,7 +11,7 @@ from ..._data.metrics import FLOPS
 from ..._data.walk import downstream_of, parameters_of, readers_of, upstream_of
 from ..events.scopes import in_grouped_order
 from .changes import is_number
-from .unwrapping import unwrapped
+from .unwrapping import Unwrapped
 
 _LOOKUPS = frozenset({"embedding", "index_select"})  # they turn indices into activations
 _FLOATS = ("float", "bfloat", "complex")
@@ -52,14 +52,23 @@ class Side:
         skipped = set()
         for name, info in self.modules.items():
             if name and info.status is Status.NOT_RUN:
-                is_list = bool(self.children[name]) and self.is_list(name)
+                is_list = bool(self.children[name]) and name in self.lists
                 if lineage(name)[1] in skipped or self.is_layer(name) or is_list:
                     skipped.add(name)
         return skipped
 
     @functools.cached_property
+    def op_numbers(self) -> dict[int, int]:
+        """For each op of which its module has several, which of them it is, from 1."""
+        alike = collections.defaultdict(list)
+        for index in sorted(self.activations):
+            alike[self.nodes[index].module, self.nodes[index].op].append(index)
+        return {
+            i: number for each in alike.values() if each[1:] for number, i in enumerate(each, 1)
+        }
+
     def may_branch(self) -> bool:
-        """Whether Python code may have looked at the batch, as in `if mask.any()`."""
+        """Tell whether Python code may have looked at the batch, as in `if mask.any()`."""
         nodes = (self.nodes[index] for index in self.masks)
         return any(n.kind is Kind.OP and (n.shapes == ((),) or not n.shapes) for n in nodes)
 
@@ -71,12 +80,9 @@ class Side:
         parent, _, attribute = name.rpartition(".")
         return is_number(attribute) or (bool(name) and self.modules[parent].type in _COLLECTIONS)
 
-    def is_list(self, name: str) -> bool:
-        """Tell whether a module is a list or a dict of modules, or has numbered, like children."""
-        return name in self._lists
-
     @functools.cached_property
-    def _lists(self) -> set[str]:
+    def lists(self) -> set[str]:
+        """The lists and dicts of modules, and the modules with numbered, like children."""
         found = {name for name, info in self.modules.items() if info.type in _COLLECTIONS}
         for name, children in self.children.items():
             is_numbered = all(is_number(each.rpartition(".")[2]) for each in children)
@@ -97,18 +103,19 @@ class Pair:
     def __init__(self, before: GraphData, after: GraphData) -> None:
         if before.has_grouped_order or after.has_grouped_order:
             before, after = in_grouped_order(before), in_grouped_order(after)
-        one, other = unwrapped(before, after), unwrapped(after, before)
-        before, after = one.graph, other.graph
+        one, other = Unwrapped(before, after), Unwrapped(after, before)
         # What both files lack makes no difference between them.
         self.flattened = one.flattened ^ other.flattened
         self.unchecked = one.unchecked ^ other.unchecked
-        old, new = self.before, self.after = Side(before, after), Side(after, before)
-        self.shared = [name for name in after.modules if name in before.modules]
+        old = self.before = Side(one.graph, other.graph)
+        new = self.after = Side(other.graph, one.graph)
+        self.shared = [name for name in new.modules if name in old.modules]
         self.skipped_layers = old.skipped_layers | new.skipped_layers
         self.has_old_file = old.is_old or new.is_old
-        self.is_complete = _is_complete(before) and _is_complete(after)
+        has_failed = any(x.kind == Status.FAILED.value for x in before.findings + after.findings)
+        self.is_complete = before.cut_short_at is after.cut_short_at is None and not has_failed
         self.batches_match = old.inputs == new.inputs and bool(old.inputs)
-        self.masks_may_differ = old.may_branch or new.may_branch or not self.batches_match
+        self.masks_may_differ = old.may_branch() or new.may_branch() or not self.batches_match
 
 
 def float_dtype(node: Node) -> str:
@@ -118,8 +125,3 @@ def float_dtype(node: Node) -> str:
 
 def _inputs(graph: GraphData) -> dict[tuple[str, ...], Shape]:
     return {n.path: n.shapes[0] for n in graph.nodes if n.kind is Kind.INPUT and n.shapes}
-
-
-def _is_complete(graph: GraphData) -> bool:
-    has_failed = any(each.kind == Status.FAILED.value for each in graph.findings)
-    return graph.cut_short_at is None and not has_failed

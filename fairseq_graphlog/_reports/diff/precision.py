@@ -6,12 +6,11 @@ import collections
 from typing import Hashable, Iterator
 
 from ..._data.families import CASTS, names
-from ..._data.graph import Edge, Kind
+from ..._data.graph import Edge, Kind, Node
 from ..._data.metrics import FLOPS
 from .changes import Change, again, change_in
-from .dataflow import Dataflow, unchanged_operands
+from .dataflow import Dataflow, Operand, Tracer, unchanged_operands
 from .naming import Namer, ancestry
-from .operands import Operand, Reader
 from .pair import Pair, Side, float_dtype
 
 # For each dtype, the others that hold all of its values.
@@ -32,7 +31,7 @@ def compare(pair: Pair, flow: Dataflow) -> Iterator[Change]:
     was, now = _dtype_of_run(pair.before), _dtype_of_run(pair.after)
     if was and now and was != now:
         explained |= {was, now}
-        if not of_weights:  # otherwise weights.py says so
+        if not of_weights:  # otherwise modules.py says so
             yield Change("", f"now computes in {now} in place of {was}")
     if explained:  # in a run of another precision, the code's casts to float32 have other effects
         explained.add("float32")
@@ -90,42 +89,33 @@ def _holds(wide: str, narrow: str) -> bool:
     return wide == narrow or wide in _WIDER.get(narrow, ())
 
 
-def _changed_casts(
-    old: Reader, new: Reader, explained: set[str]
-) -> Iterator[tuple[_Casts, _Casts]]:
-    for was, now in unchanged_operands(old, new):
-        # If the producers differ in dtype, the change lies upstream.
-        if was.dtype == now.dtype and (was.is_activation or was.dtype in _WIDER):
+def _cast_changes(flow: Dataflow, explained: set[str]) -> Iterator[Change]:
+    """Give one change for the tensors that a line of code now casts in the same, other way."""
+    by_line: dict[Hashable, dict[Edge, Change]] = collections.defaultdict(dict)
+    for old, new in flow.readers.values():
+        for was, now in unchanged_operands(old, new):
+            # If the producers differ in dtype, the change lies upstream.
+            if was.dtype != now.dtype or not (was.is_activation or was.dtype in _WIDER):
+                continue
             before, after = _Casts(was), _Casts(now)
             is_explained = {was.dtype, *before.dtypes, *after.dtypes} <= explained
             is_lossless = before.is_lossless and after.is_lossless
             op_widens_anyway = is_lossless and old.node.dtypes == new.node.dtypes
-            if before.dtypes != after.dtypes and not is_explained and not op_widens_anyway:
-                yield before, after
-
-
-def _cast_changes(flow: Dataflow, explained: set[str]) -> Iterator[Change]:
-    """Give one change for each line of code that casts otherwise."""
-    by_line: dict[Hashable, dict[Edge, Change]] = {}
-    namer, side = Namer(flow.new), flow.new.side
-    for old, new in flow.readers.values():
-        for before, after in _changed_casts(old, new, explained):
             cast = after.first or before.first
-            assert cast is not None
-            module = next(x for x in ancestry(cast.module) if x is None or x in side.modules)
-            change = change_in(module, _cast_message(side, namer, module, before, after))
-            by_line.setdefault((cast.module, cast.source), {})[after.producer] = change
+            if cast and before.dtypes != after.dtypes and not (is_explained or op_widens_anyway):
+                line = cast.module, cast.source, str(before), str(after)
+                by_line[line][after.producer] = _cast_change(flow.new, cast, before, after)
     for first, *others in (each.values() for each in by_line.values()):
         yield Change(first.module, first.message + again(len(others)))
 
 
-def _cast_message(
-    side: Side, namer: Namer, module: str | None, before: _Casts, after: _Casts
-) -> str:
-    name, node = namer.tensor(after.producer, module), side.nodes[after.producer[0]]
+def _cast_change(tracer: Tracer, cast: Node, before: _Casts, after: _Casts) -> Change:
+    module = next(x for x in ancestry(cast.module) if x is None or x in tracer.side.modules)
+    name, node = Namer(tracer, module).tensor(after.producer), tracer.side.nodes[after.producer[0]]
     is_made_here = node.kind is Kind.OP and module in ancestry(node.module)
     if is_made_here and not (node.module == module and node.shapes[1:]):
         name = f"the output of {name}"
     if not after.dtypes:
-        return f"no longer casts {name} {before}"
-    return f"now casts {name} {after}" + (f"; it was cast {before}" if before.dtypes else "")
+        return change_in(module, f"no longer casts {name} {before}")
+    ending = f"; it was cast {before}" if before.dtypes else ""
+    return change_in(module, f"now casts {name} {after}{ending}")

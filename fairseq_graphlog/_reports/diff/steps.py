@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Container, Dict, Hashable, NamedTuple, Optional, Sequence
+from typing import Dict, Hashable, NamedTuple, Optional, Sequence
 
 from ..._data import families
 from ..._data.families import names
@@ -50,6 +50,10 @@ class Step(NamedTuple):
         return self.key.op in _LAYOUT
 
     @property
+    def is_repeated(self) -> bool:
+        return self.key.occurrence > 0 or (self.node is not None and self.node.repeats > 1)
+
+    @property
     def applies_mask(self) -> bool:
         return self.reads_mask and self.key.op in _CAN_APPLY_A_MASK
 
@@ -72,36 +76,25 @@ class AlignedSteps:
     def __init__(self, pair: Pair, before: list[Step], after: list[Step]) -> None:
         self.before, self.after = before, after
         self.old, self.new = first_pass(before), first_pass(after)
-        old_masks, new_masks = (
-            collections.Counter(s.name for s in steps if s.applies_mask and pair.masks_may_differ)
-            for steps in (self.old, self.new)
-        )
+        # Where one batch multiplies by its lengths, another may multiply by a plain number.
+        more_masking: collections.Counter[str] = collections.Counter()
         if pair.masks_may_differ:
-            old_readers, new_readers = (
-                sorted(s.name for s in steps if s.reads_mask) for steps in (self.old, self.new)
-            )
-            with_layout = pair.batches_match and old_readers == new_readers
-            self.old, self.new = (
-                first_pass(
-                    [s for s in steps if not s.applies_mask and (with_layout or not s.is_layout)]
-                )
-                for steps in (before, after)
-            )
+            more_masking.update(step.name for step in self.new if step.applies_mask)
+            more_masking.subtract(step.name for step in self.old if step.applies_mask)
+            was, now = (sorted(s.name for s in x if s.reads_mask) for x in (self.old, self.new))
+            if not (pair.batches_match and was == now):
+                before, after = ([s for s in each if not s.is_layout] for each in (before, after))
+            self.old, self.new = (first_pass(without_masks(each)) for each in (before, after))
         self.pairs: list[tuple[Step, Step]] = []
         self.edits: list[Edit] = []
-        # Where one batch multiplies by its lengths, another may multiply by a plain number.
-        self._align(new_masks - old_masks, old_masks - new_masks)
-
-    def _align(self, may_go: Container[str], may_come: Container[str]) -> None:
-        matches = matched_steps(self.old, self.new)
-        for is_paired, run in itertools.groupby(matches, all):
+        for is_paired, run in itertools.groupby(matched(self.old, self.new), all):
+            old, new = (list(filter(None, each)) for each in zip(*run))
             if is_paired:
-                self.pairs += [(old, new) for old, new in run if old and new]
-                continue
-            old, new = zip(*run)
-            removed = [s for s in old if s and s.is_useful and s.name not in may_go]
-            added = [s for s in new if s and s.is_useful and s.name not in may_come]
-            self.edits.append(Edit(removed, added, self.pairs[-1][1] if self.pairs else None))
+                self.pairs += zip(old, new)
+            else:
+                removed = [s for s in old if s.is_useful and more_masking[s.name] <= 0]
+                added = [s for s in new if s.is_useful and more_masking[s.name] >= 0]
+                self.edits.append(Edit(removed, added, self.pairs[-1][1] if self.pairs else None))
 
     @property
     def is_reordered(self) -> bool:
@@ -132,12 +125,14 @@ def align_modules(pair: Pair) -> AlignedModules:
     return aligned
 
 
-def matched_steps(
-    old: Sequence[Step], new: Sequence[Step]
-) -> list[tuple[Step | None, Step | None]]:
+def matched(old: Sequence[Step], new: Sequence[Step]) -> list[tuple[Step | None, Step | None]]:
     """Pair steps by their names and order, since the source may have been edited."""
     matches = align([step.key for step in old], [step.key for step in new], same_code=False)
     return [(None if a is None else old[a], None if b is None else new[b]) for a, b in matches]
+
+
+def without_masks(steps: Sequence[Step]) -> list[Step]:
+    return [step for step in steps if not step.applies_mask]
 
 
 def first_pass(steps: Sequence[Step]) -> list[Step]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 from dataclasses import replace
-from typing import NamedTuple
 
+from ..._data.findings import Finding
 from ..._data.graph import Box, GraphData, Kind, ModuleInfo, Node, Status, lineage
 
 _COMPILES = "OptimizedModule"
@@ -20,59 +20,74 @@ _SHARDED_PREFIX = "FSDP"  # `fully_shard` and `replicate` put one before a class
 _PREFIXES = (_SHARDED_PREFIX, "Replicate", "DDP")
 
 
-class Unwrapped(NamedTuple):
-    """A graph with the plain model's names, and the modules of which it knows too little."""
+class Unwrapped:
+    """A graph as today's release would name it. `other` fills in what an old file does not say."""
 
-    graph: GraphData
-    flattened: frozenset[str] = frozenset()  # their weights were one flat tensor, or a part of it
-    unchecked: frozenset[str] = frozenset()  # their gradients could not be followed
+    def __init__(self, graph: GraphData, other: GraphData) -> None:
+        self.graph = graph
+        self.flattened: set[str] = set()  # modules whose weights were part of one flat tensor
+        self.unchecked: set[str] = set()  # modules whose gradients could not be followed
+        if graph.is_first_release:
+            self._names, self._wrappers = _plain_names(graph, other)
+            self._modules = self._plain_modules(graph, other)
+            self.graph = replace(
+                graph,
+                modules=self._modules,
+                nodes=list(map(self._plain_node, graph.nodes)),
+                root=self._plain_box(graph.root),
+                findings=tuple(map(self._plain_finding, graph.findings)),
+            )
 
-
-def unwrapped(graph: GraphData, other: GraphData) -> Unwrapped:
-    """Return the graph as today's release would name it. `other` fills in what it does not say."""
-    if not graph.is_first_release:
-        return Unwrapped(graph)
-    names, wrappers = _plain_names(graph, other)
-    called = {
-        each
-        for side, plain_name in ((graph, names), (other, {}))
-        for node in side.nodes
-        if node.kind is Kind.OP and node.module is not None
-        for each in lineage(plain_name.get(node.module, node.module))
-    }
-    modules: dict[str, ModuleInfo] = {}
-    flattened: set[str] = set()
-    unchecked: set[str] = set()
-    for old, info in graph.modules.items():
-        if old not in wrappers:
-            name = names[old]
-            around = {graph.modules[each].type for each in lineage(old) if each in wrappers}
+    def _plain_modules(self, graph: GraphData, other: GraphData) -> dict[str, ModuleInfo]:
+        with_ops = {self._names[name] for name in _modules_with_ops(graph)}
+        called = {each for name in with_ops | _modules_with_ops(other) for each in lineage(name)}
+        modules = {}
+        for old, info in graph.modules.items():
+            if old in self._wrappers:
+                continue
+            name = self._names[old]
+            around = {graph.modules[each].type for each in self._wrappers & set(lineage(old))}
             counterpart = other.modules.get(name, info)
-            ties = tuple(_plain_weight(each, names) for each in info.tied_to)
-            modules[name] = replace(info, type=_plain_type(info, counterpart), tied_to=ties)
+            plain = modules[name] = replace(info, tied_to=self._plain_weights(*info.tied_to))
+            if any(info.type == prefix + counterpart.type for prefix in _PREFIXES):
+                plain.type = counterpart.type
             if around & _FLATTEN:
-                flattened.add(name)
+                self.flattened.add(name)
                 # It could not tell whether such weights were used, only whether ops ran.
                 if name not in called or info.status is Status.NO_GRADIENT:
-                    modules[name].status = counterpart.status
-            is_sharded = name in flattened or info.type == _SHARDED_PREFIX + modules[name].type
-            if is_sharded or _COMPILES in around or not unchecked.isdisjoint(lineage(name)):
-                unchecked.add(name)
-    plain = replace(
-        graph,
-        modules=modules,
-        nodes=[_plain_node(node, names, wrappers, modules) for node in graph.nodes],
-        root=_plain_box(graph.root, names),
-        findings=tuple(
-            replace(
-                each,
-                module=names.get(each.module, each.module),
-                affected=tuple(_plain_weight(weight, names) for weight in each.affected),
-            )
-            for each in graph.findings
-        ),
-    )
-    return Unwrapped(plain, frozenset(flattened), frozenset(unchecked))
+                    plain.status = counterpart.status
+            is_sharded = name in self.flattened or info.type == _SHARDED_PREFIX + plain.type
+            if is_sharded or _COMPILES in around or not self.unchecked.isdisjoint(lineage(name)):
+                self.unchecked.add(name)
+        return modules
+
+    def _plain_weights(self, *names: str) -> tuple[str, ...]:
+        parts = (name.rpartition(".") for name in names)
+        return tuple(
+            f"{self._names.get(owner, owner)}.{key}".lstrip(".") for owner, _, key in parts
+        )
+
+    def _plain_node(self, node: Node) -> Node:
+        if node.module is None:
+            return node
+        module, op = self._names[node.module], node.op
+        if node.kind is Kind.OP and node.module in self._wrappers:
+            # Compiled code is now named after its module. A wrapper's other ops are not drawn.
+            op = self._modules[module].type if op == _COMPILES else "identity"
+        parameter = node.parameter and self._plain_weights(node.parameter)[0]
+        return replace(node, op=op, module=module, parameter=parameter)
+
+    def _plain_box(self, box: Box) -> Box:
+        children = [x if isinstance(x, int) else self._plain_box(x) for x in box.children]
+        return Box(box.label, box.kind, children, box.module and self._names[box.module])
+
+    def _plain_finding(self, finding: Finding) -> Finding:
+        module = self._names.get(finding.module, finding.module)
+        return replace(finding, module=module, affected=self._plain_weights(*finding.affected))
+
+
+def _modules_with_ops(graph: GraphData) -> set[str]:
+    return {node.module for node in graph.nodes if node.kind is Kind.OP and node.module is not None}
 
 
 def _plain_names(graph: GraphData, other: GraphData) -> tuple[dict[str, str], set[str]]:
@@ -104,39 +119,3 @@ def _wrappers_in(graph: GraphData) -> set[str]:
             outside = lineage(graph.modules[parent].wrapped_name or parent) if name else ()
             found.update(set(lineage(info.wrapped_name)[1:]).difference(outside))
     return found
-
-
-def _plain_type(info: ModuleInfo, counterpart: ModuleInfo) -> str:
-    return (
-        counterpart.type
-        if any(info.type == each + counterpart.type for each in _PREFIXES)
-        else info.type
-    )
-
-
-def _plain_weight(name: str, names: dict[str, str]) -> str:
-    module, _, attribute = name.rpartition(".")
-    return f"{names.get(module, module)}.{attribute}".lstrip(".")
-
-
-def _plain_box(box: Box, names: dict[str, str]) -> Box:
-    children = [each if isinstance(each, int) else _plain_box(each, names) for each in box.children]
-    return Box(box.label, box.kind, children, box.module and names[box.module])
-
-
-def _plain_node(
-    node: Node, names: dict[str, str], wrappers: set[str], modules: dict[str, ModuleInfo]
-) -> Node:
-    """Return a node with the plain model's names."""
-    if node.module is None:
-        return node
-    module, op = names[node.module], node.op
-    if node.kind is Kind.OP and node.module in wrappers:
-        # Compiled code is now named after its module. A wrapper's other ops are not drawn.
-        op = modules[module].type if op == _COMPILES else "identity"
-    return replace(
-        node,
-        op=op,
-        module=module,
-        parameter=node.parameter and _plain_weight(node.parameter, names),
-    )
