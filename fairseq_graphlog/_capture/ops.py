@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from types import FunctionType
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
@@ -113,7 +115,11 @@ class Op:
 
     def reads(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return the tensors whose values count, not those that lend a shape or dtype."""
-        values = [*args, *(v for k, v in kwargs.items() if k != "out")] if kwargs else args
+        values = args
+        if kwargs:
+            is_builtin = type(self.func) is not FunctionType  # others put them in order themselves
+            keys = _in_schema_order(self.name, *kwargs) if is_builtin else kwargs
+            values = [*args, *[kwargs[key] for key in keys if key != "out"]]
         if self._reads_only_first or self._gathers_to_one:
             values = values[:1]
         elif self._ignores_first or (self.name == "setitem" and _selects_everything(args[1])):
@@ -188,6 +194,16 @@ def tensors_in(values: Iterable[Any], depth: int = 3, longest: int = sys.maxsize
         elif isinstance(value, slice):
             found += tensors_in((value.start, value.stop, value.step))
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_schema_order(name: str, *keywords: str) -> Sequence[str]:
+    """Sort a built-in op's keywords, so that the order of its inputs is not how they were typed."""
+    for schema in private.operator_schemas(name):
+        order = ["input" if each.name == "self" else each.name for each in schema.arguments]
+        if set(order).issuperset(keywords):
+            return sorted(keywords, key=order.index)
+    return keywords
 
 
 def _role(name: str) -> Role:

@@ -40,7 +40,7 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    return type(tensor) not in _PLAIN and isinstance(tensor, _LAZY)  # which is slow
+    return isinstance(tensor, _LAZY)
 
 
 @functools.lru_cache(maxsize=None)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from fairseq_graphlog import trace
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks import CHECKS, diagnose
 from fairseq_graphlog._data.graph import Kind
@@ -129,3 +130,12 @@ def test_neither_a_check_nor_the_view_changes_the_recording(forward):
     assert diagnoses
     build_graph(recording, diagnoses)
     assert repr(recording) == before
+
+
+def test_the_order_in_which_keywords_are_typed_does_not_order_the_inputs():
+    def graph(subtract):
+        return trace(net(lambda self, x: subtract(self.a(x), self.b(x)), "a", "b"), rows())
+
+    plain = graph(lambda a, b: torch.sub(a, b))
+    assert plain.diff(graph(lambda a, b: torch.sub(other=b, input=a))) == ()
+    assert plain.diff(graph(lambda a, b: torch.sub(other=a, input=b))) != ()
