@@ -51,6 +51,7 @@ class Status(str, Enum):
         return self.rank > Status.NOT_RUN.rank
 
 
+_WEIGHTS = (Kind.PARAMETER, Kind.CONSTANT)
 _STATUS_RANKS = {status: rank for rank, status in enumerate(Status)}
 
 
@@ -91,7 +92,7 @@ class Node:
     @property
     def is_used_weight(self) -> bool:
         """Tell whether this is a parameter or a constant that the step used."""
-        return self.kind in (Kind.PARAMETER, Kind.CONSTANT) and self.status is not Status.NOT_RUN
+        return self.kind in _WEIGHTS and self.status is not Status.NOT_RUN
 
     @property
     def position(self) -> Hashable:
@@ -136,7 +137,9 @@ class Box:
         found, pending = [], [self]
         while pending:
             found.append(box := pending.pop())
-            pending += [child for child in reversed(box.children) if isinstance(child, Box)]
+            for child in reversed(box.children):
+                if isinstance(child, Box):
+                    pending.append(child)
         return found
 
     def parents(self) -> dict[Child, Box]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Mapping, MutableMapping
+from typing import Callable, Mapping, MutableMapping
 
 
 class Unit(str, Enum):
@@ -73,11 +73,18 @@ def short_count(number: float, thousands: str = "K") -> str:
 
 
 def format_value(value: float, unit: Unit) -> str:
-    if unit is Unit.BYTES:
-        power = min(max(int(value).bit_length() - 1, 0) // 10, len(_BYTE_UNITS) - 1)
-        return f"{value / 1024**power:.{1 if power else 0}f} {_BYTE_UNITS[power]}"
-    if unit is Unit.MILLISECONDS:
-        return f"{value:,.2f} ms"
-    if unit is Unit.SHARE:
-        return f"{value:.1%}"
-    return f"{value:,}" if unit is Unit.COUNT else f"{value:.3g}"
+    return FORMATTERS[unit](value)
+
+
+def _format_bytes(value: float) -> str:
+    power = min(max(int(value).bit_length() - 1, 0) // 10, len(_BYTE_UNITS) - 1)
+    return f"{value / 1024**power:.{1 if power else 0}f} {_BYTE_UNITS[power]}"
+
+
+FORMATTERS: dict[Unit, Callable[[float], str]] = {
+    Unit.COUNT: "{:,}".format,
+    Unit.MILLISECONDS: "{:,.2f} ms".format,
+    Unit.BYTES: _format_bytes,
+    Unit.MAGNITUDE: "{:.3g}".format,
+    Unit.SHARE: "{:.1%}".format,
+}

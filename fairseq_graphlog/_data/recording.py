@@ -149,15 +149,19 @@ class Recording:
         self.gaps.append(note)
 
     def draft(self) -> Recording:
-        """Return a copy whose nodes, calls and modules may be changed."""
-        nodes = [RecordedNode(*_node_fields(node)) for node in self.nodes]
-        for node in nodes:
-            node.metrics = node.metrics.copy()
-        modules = {name: ModuleInfo(**vars(info)) for name, info in self.modules.items()}
-        for info in modules.values():
-            info.inputs, info.metrics = info.inputs.copy(), info.metrics.copy()
-        shared = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        return Recording(**{**shared, "nodes": nodes, "modules": modules, "root": _copy(self.root)})
+        """Return a copy for the view to work on. Its calls may be changed in place.
+
+        Most nodes and modules stay as they are, so it shares those: change a node through `edit`,
+        and replace a module's entry.
+        """
+        nodes, modules = self.nodes.copy(), self.modules.copy()
+        return dataclasses.replace(self, nodes=nodes, modules=modules, root=_copy(self.root))
+
+    def edit(self, index: int) -> RecordedNode:
+        """Replace a node of a draft by a copy, and return that to be changed."""
+        node = self.nodes[index] = RecordedNode(*_node_fields(self.nodes[index]))
+        node.metrics = node.metrics.copy()
+        return node
 
 
 def nodes_under(item: Call | Box | int) -> list[int]:
@@ -181,7 +185,9 @@ def calls_under(call: Call) -> Iterator[Call]:
     while pending:
         current = pending.pop()
         yield current
-        pending += [child for child in reversed(current.children) if isinstance(child, Call)]
+        for child in reversed(current.children):
+            if isinstance(child, Call):
+                pending.append(child)
 
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(RecordedNode)))

@@ -12,6 +12,10 @@ from .._data.graph import GraphData, Node, format_shape, lineage
 from .events.scopes import scopes_of
 from .modules import ModuleRecord, field_names
 
+_NODE_FIELDS = (
+    "op", "kind", "module", "parameter", "shapes", "dtypes", "device", "source", "arguments",
+    "repeats", "inferred", "status", "causes",
+)  # fmt: skip
 # A spreadsheet takes a cell that begins with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -46,23 +50,9 @@ def csv_text(graph: GraphData, records: Sequence[ModuleRecord]) -> str:
 
 
 def _node(name: str, node: Node) -> dict[str, Any]:
-    return {
-        "name": name,
-        "op": node.op,
-        "kind": node.kind.value,
-        "module": node.module,
-        "parameter": node.parameter,
-        "shapes": node.shapes,
-        "dtypes": node.dtypes,
-        "device": node.device,
-        "source": node.source,
-        "arguments": node.arguments.text,
-        "repeats": node.repeats,
-        "inferred": node.inferred,
-        "status": node.status.value,
-        "causes": node.causes,
-        "metrics": _finite(node.metrics),
-    }
+    fields = {each: getattr(node, each) for each in _NODE_FIELDS}
+    fields["arguments"] = node.arguments.text
+    return {"name": name, **fields, "metrics": _finite(node.metrics)}
 
 
 def _finite(fields: dict[str, Any]) -> dict[str, Any]:

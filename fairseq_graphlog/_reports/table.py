@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import unicodedata
 from typing import Callable, Mapping, NamedTuple, Sequence
 
-from .._data.graph import GraphData, Status, format_shape
+from .._data.graph import GraphData, Kind, Status, format_shape, lineage
 from .._data.metrics import FLOPS, FORWARD_MS, format_value
 from .._view.totals import Breakdown, Totals, add_up
 from .modules import check_fields, chosen_records
-from .notes import notes
 
 TIME_SHARE = "time"  # of the forward pass
 USUAL_COLUMNS = ("name", "type", "output_shape", "parameters", FLOPS.name, TIME_SHARE, "status")
@@ -108,6 +108,60 @@ def columns(graph: GraphData, breakdown: Breakdown) -> Mapping[str, Column]:
         TIME_SHARE: Column("Time", share, True),
         "status": Column("Status", status),
     }
+
+
+def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
+    """Return the lines that go with a table: its totals, then what its numbers leave out."""
+    whole = breakdown.whole
+    lines = [f"{whole.parameters:,} parameters, {whole.trainable:,} of them trainable."]
+    if FLOPS.name in breakdown.modules[""].metrics:
+        lines[0] += f" {whole.metrics[FLOPS.name]:,} FLOPs in the forward pass."
+    uncounted: collections.Counter[str] = collections.Counter()
+    untimed: dict[str, None] = {}
+    inferred = unknown = 0
+    for node in graph.nodes:
+        if node.uncounted:
+            uncounted[node.op] += node.repeats
+            if FORWARD_MS.name not in node.metrics:
+                untimed[node.op] = None
+        if node.inferred:
+            inferred += node.repeats
+        if node.source and node.kind is Kind.CONSTANT:
+            unknown += 1
+    if uncounted:
+        text = ", ".join(f"{op} x{count}" for op, count in uncounted.most_common())
+        lines.append(f"FLOPs not counted for: {text}.")
+    if untimed and FORWARD_MS.name in graph.metrics:
+        lines.append(f"The forward times leave out: {', '.join(untimed)}.")
+    if modules := _applied_elsewhere(graph, breakdown):
+        lines.append(
+            f"The FLOPs and time of {', '.join(modules)} count under the module that applies "
+            "their weights."
+        )
+    if inferred:
+        lines.append(f"Tensors whose origin is inferred: {inferred}.")
+    if unknown:
+        lines.append(f"Tensors of unknown origin, drawn as constants: {unknown}.")
+    if any(info.is_sharded for info in graph.modules.values()):
+        lines.append("The statistics of sharded weights and gradients are of this rank's part.")
+    if graph.cut_short_at is not None:
+        lines.append(f"The graph is cut short: recording stopped after {graph.cut_short_at:,} ops.")
+    return [*lines, *graph.notes]
+
+
+def _applied_elsewhere(graph: GraphData, breakdown: Breakdown) -> list[str]:
+    """Name the modules that ran no op, but whose weight another module multiplied by."""
+    labels: dict[str, None] = {}
+    for node in graph.nodes:
+        if node.metrics.get(FLOPS.name):
+            for source, _ in node.inputs:
+                weight = graph.nodes[source]
+                if weight.kind is Kind.PARAMETER and weight.module != node.module:
+                    owner = weight.module or ""
+                    is_foreign = owner not in lineage(node.module or "")
+                    if is_foreign and breakdown.modules[owner].last_position < 0:
+                        labels[owner.rpartition(".")[2]] = None
+    return list(labels)[:8]
 
 
 def printable(text: str) -> str:

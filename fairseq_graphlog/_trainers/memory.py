@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._data.graph import GraphData, lineage
-from .._data.metrics import Unit, format_value
-from .._reports.modules import module_records
+from .._data.graph import GraphData
+from .._data.metrics import KEPT_BYTES, Unit, format_value
+from .._view.totals import add_up
 
 _MAX_LISTED = 3
 
@@ -17,13 +17,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def memory_summary(graph: GraphData) -> str:
     """Name the modules that kept most for the backward pass, or return "" if that is unknown."""
-    kept = {name: each.kept_bytes or 0 for name, each in module_records(graph).items()}
+    modules = add_up(graph).modules
+    kept = {name: totals.metrics.get(KEPT_BYTES.name, 0) for name, totals in modules.items()}
     total = kept[""]
     if not total:
         return ""
     children: dict[str, list[str]] = {name: [] for name in kept}
     for name in filter(None, kept):
-        children[next(each for each in lineage(name)[1:] if each in kept)].append(name)
+        children[name.rpartition(".")[0]].append(name)
 
     def parts(name: str) -> list[str]:
         """Split a module into its children if it keeps a large share, mostly through them."""
@@ -38,5 +39,5 @@ def memory_summary(graph: GraphData) -> str:
     return f"{summary}, most of all in {listed}" if listed else summary
 
 
-def _size(count: int) -> str:
+def _size(count: float) -> str:
     return format_value(count, Unit.BYTES)

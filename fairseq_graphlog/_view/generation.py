@@ -9,6 +9,7 @@ from .._data.arguments import Argument, Arguments
 from .._data.graph import Edge, Kind, Status
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
+from .._data.usage import nodes_of_kind
 
 LOSS = ("loss",)  # the path of that output
 
@@ -19,7 +20,7 @@ def collapse_generation(recording: Recording) -> None:
     if recording.losses:  # otherwise the generation is what the user wants to see
         _visit(recording, recording.root, replaced)
     if replaced:
-        for node in recording.nodes:
+        for node in map(recording.edit, range(len(recording.nodes))):
             edges = [(replaced[s], 0) if s in replaced else (s, slot) for s, slot in node.inputs]
             node.inputs = tuple(dict.fromkeys(edges))
 
@@ -27,8 +28,8 @@ def collapse_generation(recording: Recording) -> None:
 def merge_results(recording: Recording, has_search: bool) -> None:
     """Merge outputs with the same path: all losses, and a search's `hypotheses/<n>/tokens`."""
     first: dict[tuple[str, ...], tuple[RecordedNode, dict[Edge, None]]] = {}
-    for node in recording.nodes:
-        if node.kind is Kind.OUTPUT and (has_search or len(node.path) > 1 or node.path == LOSS):
+    for node in map(recording.edit, nodes_of_kind(recording, Kind.OUTPUT)):
+        if has_search or len(node.path) > 1 or node.path == LOSS:
             if has_search and not node.path[-1].isdigit():
                 node.path = tuple(part for part in node.path if not part.isdigit())
             kept, edges = first.setdefault(node.path, (node, {}))

@@ -7,6 +7,7 @@ import itertools
 
 from .._data.graph import Box, BoxKind, Child, Kind, Status, has_modules, lineage
 from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
+from .._data.usage import nodes_of_kind
 from .._data.walk import parameters_of, reachable, upstream_of
 from .generation import LOSS
 from .nesting import Entry, SharedBox, dependencies, nest
@@ -38,30 +39,32 @@ class _Layout:
     def _find_useful(self) -> set[int]:
         """Return all nodes but the bookkeeping, which feeds no result, fault or use of weights."""
         nodes = self._nodes
-        outputs = [index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT]
-        if not outputs or self._recording.failure is not None:
+        seeds = nodes_of_kind(self._recording, Kind.OUTPUT)
+        if not seeds or self._recording.failure is not None:
             return set(range(len(nodes)))
-        ops = nodes_under(self._recording.root)
-        weights = {i for i, n in enumerate(nodes) if n.parameter and n.status is not Status.NOT_RUN}
-        seeds = [index for index in ops for source, _ in nodes[index].inputs if source in weights]
-        seeds += [index for index in ops if nodes[index].status in _FAULTS]
-        return upstream_of(nodes, outputs + seeds)
+        for index in nodes_under(self._recording.root):
+            if nodes[index].status in _FAULTS:
+                seeds.append(index)
+            for source, _ in nodes[index].inputs:
+                if nodes[source].parameter and nodes[source].status is not Status.NOT_RUN:
+                    seeds.append(index)
+                    break
+        return upstream_of(nodes, seeds)
 
     def _find_idle(self) -> dict[str, list[Entry]]:
         """Return the unused parameters and modules, by the nearest module above them that ran."""
         recording = self._recording
-        boxed = {call.module for call in calls_under(recording.root)} | {""}
-        parents = {name.rpartition(".")[0] for name in recording.modules if name}
         unused = collections.defaultdict(list)
         for index, node in enumerate(self._nodes):
-            if node.kind is Kind.PARAMETER and node.status is Status.NOT_RUN:
+            if node.status is Status.NOT_RUN and node.kind is Kind.PARAMETER:
                 unused[node.module].append(index)
+        boxed = {call.module for call in calls_under(recording.root)} | {""}
+        parents = {name.rpartition(".")[0] for name in recording.modules if name}
         idle: dict[str, list[Entry]] = collections.defaultdict(list)
         for name, info in recording.modules.items():
-            children = unused.get(name, [])
-            is_idle_leaf = info.status is Status.NOT_RUN and name not in parents
-            if not children and not is_idle_leaf:
+            if name not in unused and (info.status is not Status.NOT_RUN or name in parents):
                 continue
+            children = unused[name]
             host = next(each for each in lineage(name) if each in boxed)
             labels = tuple(name[len(host) :].strip(".").split("."))
             route = _containers(name, labels)
@@ -125,11 +128,11 @@ class _Layout:
 
     def _arrange(self, items: list[Entry]) -> list[Child]:
         """Return a box's children. A function that is all there is in a box gets no box itself."""
-        while len(items) == 1 and not items[0].route:
+        if len(items) == 1 and not items[0].route:
             only = items[0].child
             if isinstance(only, int) or only.kind is not BoxKind.FUNCTION:
-                break
-            items = [Entry((), child) for child in only.children]
+                return [only]
+            return self._arrange([Entry((), child) for child in only.children])
         for item in items:
             if isinstance(item.child, Box) and item.child.kind is BoxKind.FUNCTION:
                 item.child.children = self._arrange([Entry((), c) for c in item.child.children])
@@ -140,8 +143,11 @@ class _Layout:
         is_model = [bool(item.route) or self._is_model(item.child) for item in items]
         if all(is_model):
             return self._arrange(items)
-        reads = dependencies(self._nodes, [item.child for item in items])
-        feeding = reachable(itertools.compress(range(len(items)), is_model), reads.__getitem__)
+        feeding = set(itertools.compress(range(len(items)), is_model))
+        end = max(feeding, default=-1) + 1  # what ran after the model cannot feed it
+        if len(feeding) < end:
+            reads = dependencies(self._nodes, [item.child for item in items[:end]])
+            feeding = reachable(feeding, reads.__getitem__)
         body, rest = [], []
         for position, item in enumerate(items):
             if position not in feeding:
@@ -174,17 +180,18 @@ class _Layout:
 
     def _set_bookkeeping_aside(self, items: list[Entry]) -> list[Entry]:
         """Route the bookkeeping into a box, unless it is a single op or all there is."""
-        if len(items) < 2 or not any(aside := [*map(self._is_bookkeeping, items)]):
+        aside = [item.child not in self._useful and self._is_bookkeeping(item) for item in items]
+        if all(aside) or not any(aside):
             return items
         count = sum(len(nodes_under(item.child)) for item, flag in zip(items, aside) if flag)
-        if count < 2 or all(aside):
+        if count < 2:
             return items
         return [
             Entry((_BOOKKEEPING,), item.child) if flag else item for item, flag in zip(items, aside)
         ]
 
     def _is_bookkeeping(self, item: Entry) -> bool:
-        if item.route or item.child in self._useful or has_modules(item.child):
+        if item.route or has_modules(item.child):
             return False
         ops = nodes_under(item.child)
         return self._useful.isdisjoint(ops) and all(self._nodes[i].kind is Kind.OP for i in ops)

@@ -10,7 +10,7 @@ from .._data.metrics import merge_into
 from .._data.recording import Call, Recording, nodes_under
 from .._data.walk import parameters_of
 from .generation import merge_results
-from .passes import MIN_PASSES, NO_WEIGHTS, Item, Passes, Token, align_passes
+from .passes import NO_WEIGHTS, Item, Passes, Token, align_passes
 from .way_back import draw_ways_back
 
 # Up to this many passes only a recurrence folds, and only if that draws no false path.
@@ -45,7 +45,8 @@ class _Folder:
         for child in call.children:
             if isinstance(child, Call):
                 self.visit(child, in_forward)
-        call.children = self._fold(call.children, None if in_forward else call.name.strip("_"))
+        if len(call.children) > 1:
+            call.children = self._fold(call.children, None if in_forward else call.name.strip("_"))
 
     def redirect_edges(self) -> dict[int, list[int]]:
         """Point each edge at the first pass. Return the outputs that each op hands to itself."""
@@ -66,7 +67,7 @@ class _Folder:
                         sources.add(source)
                         edges[source, slot] = None
             fitted = [(s, slot if slot < len(nodes[s].shapes) else 0) for s, slot in edges]
-            node.inputs = [edge for edge in fitted if edge[0] != index]
+            self._recording.edit(index).inputs = [edge for edge in fitted if edge[0] != index]
             if index in sources:
                 carried[index] = sorted({slot for source, slot in fitted if source == index})
         return carried
@@ -93,8 +94,6 @@ class _Folder:
     def _fold(self, items: list[Item], function: str | None = None) -> list[Item]:
         """Fold the loops among a call's children. Outside `forward`, `function` is its name."""
         may_search = function is not None and self._is_inference
-        if len(items) < (2 if may_search else MIN_PASSES):
-            return items
         nodes = self._nodes
         sites = {nodes[item].site if isinstance(item, int) else item.site for item in items}
         if len(sites) == len(items):
@@ -133,6 +132,7 @@ class _Folder:
                 first.children = self._merge([each.children for each in calls])
                 first.passes = max(each.passes for each in calls)
             else:
+                self._recording.edit(first)
                 for other in others:
                     assert isinstance(other, int)
                     self._absorb(first, other)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import heapq
 import itertools
+import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Sequence
 
@@ -41,24 +42,24 @@ class _Group:
 
 def dependencies(nodes: Sequence[Node], children: Sequence[Child]) -> list[set[int]]:
     """Return, for each child, the earlier children that it reads, other than for their weights."""
-    contents = [nodes_under(child) for child in children]
-    position_of = {index: position for position, each in enumerate(contents) for index in each}
-    return [
-        {
-            position_of[source]
-            for index in each
-            for source, _ in nodes[index].inputs
-            if position_of.get(source, position) < position and not nodes[source].is_used_weight
-        }
-        for position, each in enumerate(contents)
-    ]
+    position_of: dict[int, int] = {}  # of the nodes in the earlier children
+    found = []
+    for position, child in enumerate(children):
+        inside, reads = nodes_under(child), set()
+        for index in inside:
+            for source, _ in nodes[index].inputs:
+                if source in position_of and not nodes[source].is_used_weight:
+                    reads.add(position_of[source])
+        position_of.update(dict.fromkeys(inside, position))
+        found.append(reads)
+    return found
 
 
 def nest(nodes: Sequence[Node], items: list[Entry]) -> list[Child]:
     """Put the entries into their shared boxes, in an order in which every edge leads forwards."""
-    if not any(item.route for item in items):
-        return [item.child for item in items]
     children = [item.child for item in items]
+    if not any(map(operator.attrgetter("route"), items)):
+        return children
     groups = _gather(items, None if _are_together(items) else dependencies(nodes, children))
     counts = collections.Counter(group.shared for group in groups)
     split = [box for box, n in counts.items() if n > 1 and box and box.kind is BoxKind.CONTAINER]

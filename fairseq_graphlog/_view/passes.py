@@ -10,7 +10,7 @@ from .._data.identity import KeyMaker, OpKey, align_all
 from .._data.recording import Call
 
 Item = Union[Call, int]
-MIN_PASSES = 3
+_MIN_PASSES = 3
 NO_WEIGHTS: frozenset[Hashable] = frozenset()
 # What an op or a call has in common with itself in other passes: its site in the code, and its
 # weights, which are the parameters and the outermost modules that it uses.
@@ -37,7 +37,7 @@ class Passes:
         if second is None or (not may_be_two and self._recurs_at[second] is None):
             return []
         common = widest = self.weights(first, second)
-        fewest = 2 if may_be_two and common else MIN_PASSES
+        fewest = 2 if may_be_two and common else _MIN_PASSES
         while (end := self._recurs_at[bounds[-1]]) is not None:
             weights = self.weights(bounds[-1], end)
             if weights != widest:

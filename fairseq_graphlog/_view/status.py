@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from typing import Sequence
 
 from .._data.findings import WARNING, Diagnosis
 from .._data.graph import Kind, Status, lineage
-from .._data.recording import Recording, Role
+from .._data.recording import Condition, Recording, Role
 from .._data.usage import modules_that_ran, parameter_usage
 from .._data.walk import parameters_of
-from .not_finite import mark_not_finite
 
 # The kinds of warning that give a status: to their causes, and to the parameters they affect.
 _STATUSES = {
     "no gradient": (Status.NO_GRADIENT, Status.NO_GRADIENT),
     "zero gradient": (Status.ZERO_GRADIENT, Status.ZERO_GRADIENT),
-    "NaN": (Status.NAN, None),  # `mark_not_finite` chooses among them
+    "NaN": (Status.NAN, None),  # `_mark_not_finite` chooses among them
     "failed": (Status.FAILED, None),
 }
 
@@ -26,35 +26,45 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
     nodes = draft.nodes
     usage = parameter_usage(recording)
     for index, status in usage.items():
-        nodes[index].status = status
+        if status is not Status.OK:
+            draft.edit(index).status = status
     for number, (finding, causes, victims) in enumerate(diagnoses):
         for index in causes:
-            nodes[index].causes += (number,)
+            draft.edit(index).causes += (number,)
         statuses = _STATUSES.get(finding.kind, ()) if finding.level == WARNING else ()
         for indices, given in zip((causes, victims), statuses):
             for index in indices:
                 if given is not None and given.rank > nodes[index].status.rank:
-                    nodes[index].status = given
-    _spread_to_modules(draft, modules_that_ran(recording, usage))
-    if not {nodes[index].status for index in usage} <= {Status.OK, Status.NOT_RUN}:
+                    draft.edit(index).status = given
+    own = {(nodes[index].module or "", nodes[index].status) for index in usage}
+    _spread_to_modules(draft, own, modules_that_ran(recording, usage))
+    if not {status for _, status in own} <= {Status.OK, Status.NOT_RUN}:
         _spread_to_ops(draft)
     # The module of a cause gets its status only now, or all the module's ops would take it.
-    for node in nodes:
+    for index in sorted({index for each in diagnoses for index in (*each.causes, *each.victims)}):
+        node = nodes[index]
         if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
-            draft.modules[node.module].status = node.status
+            _set_module_status(draft, node.module, node.status)
     for finding, causes, _ in diagnoses:
         if (finding.kind, finding.level) == (Status.NAN.value, WARNING) and causes:
-            mark_not_finite(draft, recording, causes[0])
+            _mark_not_finite(draft, recording, causes[0])
 
 
-def _spread_to_modules(recording: Recording, ran: set[str]) -> None:
+def _set_module_status(draft: Recording, name: str, status: Status) -> None:
+    if draft.modules[name].status is not status:
+        draft.modules[name] = dataclasses.replace(draft.modules[name], status=status)
+
+
+def _spread_to_modules(recording: Recording, own: set[tuple[str, Status]], ran: set[str]) -> None:
     """Give each module the status of its parameters, or else that of its parent."""
     nodes = recording.nodes
     # The statuses of the used parameters under each module.
     held: dict[str, set[Status]] = collections.defaultdict(set)
-    for owner, status in {(n.module, n.status) for n in nodes if n.kind is Kind.PARAMETER}:
+    for owner, status in own:
         if status is not Status.NOT_RUN:
-            for module in lineage(owner or ""):
+            for module in lineage(owner):
+                if status in held[module]:  # and so in all modules above it
+                    break
                 held[module].add(status)
     ran.update(held)
     if recording.cut_short_at is not None:
@@ -70,11 +80,12 @@ def _spread_to_modules(recording: Recording, ran: set[str]) -> None:
     }
     for name, info in recording.modules.items():
         if name and name not in ran and (info.parameters or hidden.isdisjoint(lineage(name))):
-            info.status = Status.NOT_RUN
+            status = Status.NOT_RUN
         elif name in held:
-            info.status = _common_status(held[name])
-        elif name:
-            info.status = recording.modules[name.rpartition(".")[0]].status
+            status = _common_status(held[name])
+        else:
+            status = recording.modules[name.rpartition(".")[0]].status
+        _set_module_status(recording, name, status)
 
 
 def _spread_to_ops(recording: Recording) -> None:
@@ -83,13 +94,12 @@ def _spread_to_ops(recording: Recording) -> None:
     for index, node in enumerate(nodes):
         if node.kind is not Kind.OP or node.status is not Status.OK:
             continue
-        weights = {nodes[each].status for each in parameters_of(nodes, index)}
-        if weights:
-            node.status = _common_status(weights)
-        elif node.module is not None:
-            node.status = recording.modules[node.module].status
-        if node.status in (Status.NOT_RUN, Status.NAN):
-            node.status = Status.OK
+        if weights := {nodes[each].status for each in parameters_of(nodes, index)}:
+            status = _common_status(weights)
+        else:
+            status = Status.OK if node.module is None else recording.modules[node.module].status
+        if status not in (Status.OK, Status.NOT_RUN, Status.NAN):
+            recording.edit(index).status = status
 
 
 def _common_status(statuses: set[Status]) -> Status:
@@ -97,3 +107,44 @@ def _common_status(statuses: set[Status]) -> Status:
     if Status.OK in statuses or Status.NAN in statuses:
         return Status.OK
     return max(statuses, key=lambda status: status.rank)
+
+
+def _mark_not_finite(draft: Recording, recording: Recording, cause: int) -> None:
+    """Mark what the cause of a NaN warning reached. Without a warning, such values do no harm."""
+    reached = _not_finite_forward(recording, cause) or _not_finite_backward(recording)
+    for index in reached:
+        node = draft.nodes[index]
+        if not node.status.is_fault and node.status is not Status.NOT_RUN:
+            draft.edit(index).status = Status.NOT_FINITE
+    owners = {draft.nodes[index].module for index in reached}
+    for name in {each for owner in owners if owner is not None for each in lineage(owner)}:
+        if draft.modules[name].status in (Status.OK, Status.FROZEN):
+            _set_module_status(draft, name, Status.NOT_FINITE)
+
+
+def _not_finite_forward(recording: Recording, cause: int) -> set[int]:
+    """Return the nodes with a NaN or the cause's infinity, and their weights with bad gradients."""
+    nodes = recording.nodes
+    if not _is_nan_or_inf(nodes[cause].values):
+        return set()
+    found = {cause}
+    for index, node in enumerate(nodes):
+        follows = any(source in found for source, _ in node.inputs)
+        has_nan = node.values is Condition.NAN and node.role is not Role.UNINITIALISED
+        if has_nan or (follows and (node.kind is Kind.OUTPUT or _is_nan_or_inf(node.values))):
+            found.add(index)
+    if recording.losses and found.isdisjoint(index for index, _ in recording.losses):
+        found |= _not_finite_backward(recording)  # only the forward pass masks it away
+    operands = {source for index in found for source, _ in nodes[index].inputs}
+    weights = (index for index in operands if nodes[index].kind is Kind.PARAMETER)
+    return found | {index for index in weights if _is_nan_or_inf(nodes[index].gradient)}
+
+
+def _not_finite_backward(recording: Recording) -> set[int]:
+    weights = (i for i, node in enumerate(recording.nodes) if node.kind is Kind.PARAMETER)
+    found = {index for index in weights if _is_nan_or_inf(recording.nodes[index].gradient)}
+    return found | {op.node for op in recording.backward_ops if _is_nan_or_inf(op.produced)}
+
+
+def _is_nan_or_inf(condition: Condition | None) -> bool:
+    return condition is not None and condition >= Condition.INFINITE

@@ -49,6 +49,7 @@ def add_up(graph: GraphData) -> Breakdown:
     outside = Totals(metrics=dict(zeros))
     boxes = (box for box in graph.root.walk() if box.kind is BoxKind.BOOKKEEPING)
     bookkeeping = {index for box in boxes for index in nodes_under(box)}
+    failed = []
     for position, node in enumerate(graph.nodes):
         if node.kind is Kind.OP:
             own = outside if node.module is None else modules[node.module]
@@ -57,6 +58,8 @@ def add_up(graph: GraphData) -> Breakdown:
                     own.metrics[name] += value
             if node.shapes and position not in bookkeeping:
                 own.shape, own.last_position = node.shapes[0], position
+            elif not node.shapes and node.status is Status.FAILED:
+                failed.append(position)
     for name, info in reversed(graph.modules.items()):  # children before their parents
         if name:
             (outside if info.is_companion else modules[name.rpartition(".")[0]]).add(modules[name])
@@ -65,22 +68,22 @@ def add_up(graph: GraphData) -> Breakdown:
     for metric in graph.modules[""].unmeasured:  # what was not measured must not read as zero
         if not summed.get(metric):
             summed.pop(metric, None)
-    tied_to, crashed = _ties(graph), _crashed(graph)
+    for name, weights in _ties(graph).items():
+        modules[name].tied_to = tuple(weights)
+    crashed = _crashed(graph, failed)
     for name, info in graph.modules.items():
         totals = modules[name]
         totals.metrics.update(info.metrics)
         for metric in info.unmeasured:
             totals.metrics.pop(metric, None)
-        totals.tied_to = tuple(tied_to.get(name, ()))
         # A module that was never called, as a list of layers is not, keeps its last op's shape.
         if info.output_shape is not None or name in crashed:
             totals.shape = info.output_shape
     return Breakdown(modules, outside, Totals(model.parameters, model.trainable, summed))
 
 
-def _crashed(graph: GraphData) -> set[str]:
-    """Return the modules that an exception of the forward pass went through."""
-    failed = [i for i, n in enumerate(graph.nodes) if n.status is Status.FAILED and not n.shapes]
+def _crashed(graph: GraphData, failed: list[int]) -> set[str]:
+    """Return the modules that the exceptions of these ops went through."""
     parents = graph.root.parents() if failed else {}
     found: set[str] = set()
     for index in failed:

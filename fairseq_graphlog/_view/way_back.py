@@ -34,7 +34,7 @@ def draw_ways_back(recording: Recording, carried: Mapping[int, Sequence[int]]) -
 
 
 def _add_way(recording: Recording, index: int, slots: Sequence[int], module: str | None) -> int:
-    op, way = recording.nodes[index], len(recording.nodes)
+    op, way = recording.edit(index), len(recording.nodes)
     recording.nodes.append(
         RecordedNode(
             NEXT_PASS,

@@ -168,7 +168,8 @@ def test_graphs_are_on_disk_at_once_and_tags_keep_them_apart(tmp_path, make_writ
 
 def test_records_are_framed_as_tensorboardx_frames_them(tmp_path):
     rng = random.Random(0)
-    payloads = [bytes(rng.choices(range(256), k=size)) for size in (0, 1, 127, 128, 129, 5000)]
+    sizes = (0, 1, 127, 128, 129, 205, 206, 414, 415, 5000, 70_000)
+    payloads = [bytes(rng.choices(range(256), k=size)) for size in sizes]
     writer = RecordWriter(str(tmp_path / "records"))
     for payload in payloads:
         writer.write(payload)

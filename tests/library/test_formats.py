@@ -106,7 +106,9 @@ def test_format_1s_keys_are_those_that_its_first_reader_takes():
 
 
 def test_format_1s_words_are_those_that_its_first_reader_knows():
-    statuses = dict.fromkeys(map(stored._format_1_status, stored.Status))
+    columns = {"status": list(stored.Status)}
+    stored._take_not_finite(columns)
+    statuses = dict.fromkeys(columns["status"])
     assert [[each.value for each in kind] for kind in (stored.Kind, statuses, stored.BoxKind)] == [
         ["op", "input", "output", "parameter", "constant", "module"],
         ["ok", "frozen", "not run", "zero gradient", "no gradient", "NaN", "failed"],

@@ -8,7 +8,7 @@ import re
 from typing import Any, Callable
 
 from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
-from ..._data.metrics import Metric, Unit, format_value
+from ..._data.metrics import FORMATTERS, Metric, Unit
 from . import stored, wire
 from .marks import WarningNode, colours, warning_nodes
 from .scopes import RECORD_NODE, Scopes
@@ -34,35 +34,33 @@ def graph_def(graph: GraphData, scopes: Scopes) -> bytes:
     record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph, scopes))
     drawn.append(_head(RECORD_NODE, _CONSTANT) + version + _entry(stored.RECORD_ATTRIBUTE, record))
     versions = wire.message(wire.GRAPH_VERSIONS, wire.number(wire.VERSIONS_PRODUCER, _PRODUCER))
-    return b"".join([*(wire.message(wire.GRAPH_NODE, each) for each in drawn), versions])
+    return wire.repeated(wire.GRAPH_NODE, drawn) + versions
 
 
-@functools.lru_cache(maxsize=None)
 def device_name(device: str) -> str:
     kind, _, index = device.partition(":")
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
 
-def _nodes(graph: GraphData, names: dict[int, str], colour_of: list[str]) -> list[bytes]:
+def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -> list[bytes]:
     """Return each node's message. Joined messages merge, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
     entries = {name: _card_entry(metric) for name, metric in graph.metrics.items()}
     owners: dict[str | None, bytes] = {
-        name: _text_attribute("module", info.wrapped_name or name) + _attribute("class", info.type)
+        name: _attribute("module", info.wrapped_name or name) + _attribute("class", info.type)
         for name, info in graph.modules.items()
     }
+    encoded = [names[index].encode() for index in range(len(nodes))]
+    own_name = wire.each_message(wire.NODE_NAME, encoded)
+    as_input = wire.each_message(wire.NODE_INPUT, encoded)
     drawn = []
-    for index, name in names.items():
+    for index in names:
         node = nodes[index]
-        parts = [
-            wire.text(wire.NODE_NAME, name),
-            owners.get(node.module, b""),
-            _shared_part(_shared_fields(node), index in read, colour_of[index]),
-        ]
+        shared = _shared_part(_shared_fields(node), index in read, colour_of.get(index))
+        parts = [own_name[index], owners.get(node.module, b""), shared]
         for source, slot in node.inputs:
-            name = names[source]
-            parts.append(wire.text(wire.NODE_INPUT, f"{name}:{slot}" if slot else name))
+            parts.append(_input(f"{names[source]}:{slot}") if slot else as_input[source])
         if node.parameter is not None:
             parts.append(_parameter(node.parameter, graph.modules[node.module or ""], node.module))
         for name, value in node.metrics.items():
@@ -72,21 +70,24 @@ def _nodes(graph: GraphData, names: dict[int, str], colour_of: list[str]) -> lis
     return drawn
 
 
+def _input(name: str) -> bytes:
+    return wire.text(wire.NODE_INPUT, name)
+
+
 def _parameter(name: str, owner: ModuleInfo, module: str | None) -> bytes:
     """Return the attribute with a parameter's name, as `named_parameters()` gives it."""
     if owner.is_sharded:  # named_parameters() may have only a flat shard in its place
-        return _text_attribute("parameter", name) + _attribute(
-            "statistics", "of the part that this rank holds"
-        )
+        caveat = _attribute("statistics", "of the part that this rank holds")
+        return _attribute("parameter", name) + caveat
     if owner.wrapped_name:
         name = f"{owner.wrapped_name}.{name[len(module or '') :].lstrip('.')}"
-    return _text_attribute("parameter", name)
+    return _attribute("parameter", name)
 
 
 def _warning(warning: WarningNode, names: dict[int, str]) -> bytes:
     finding = warning.finding
     parts = [_head(warning.name, finding.level)]
-    parts += [wire.text(wire.NODE_INPUT, names[index]) for index in warning.inputs]
+    parts += [_input(names[index]) for index in warning.inputs]
     for number, text in enumerate(_pieces(finding.message), 1):
         parts.append(_attribute("message" if number == 1 else f"message({number})", text))
     parts.append(_attribute("source", finding.source) if finding.source else b"")
@@ -107,7 +108,7 @@ def _head(name: str, op: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str) -> bytes:
+def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str | None) -> bytes:
     op, kind, device, shapes, dtypes, source, arguments, repeats, inferred, status = fields
     attributes = {
         # TensorBoard shows `_output_shapes` only on edges, and a weight has no edge.
@@ -118,7 +119,7 @@ def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str) -> bytes:
         "repeats": repeats if repeats > 1 else None,
         "inferred": inferred,
         "status": status.value,
-        _COLOUR: colour,
+        _COLOUR: status.value if colour is None else colour,
     }
     parts = [wire.text(wire.NODE_OP, _op_type(op, kind, is_read)), _shapes(shapes)]
     parts.append(wire.text(wire.NODE_DEVICE, device_name(device)) if device else b"")
@@ -134,31 +135,18 @@ def _op_type(op: str, kind: Kind, is_read: bool) -> str:
 
 
 def _card_entry(metric: Metric) -> Callable[[float], bytes]:
-    """Return a function that writes a metric's attribute, cached if its values recur."""
+    """Return a function that writes a metric's attribute. Many nodes have the same value."""
     name, unit = metric.name, metric.unit
-
-    def entry(value: float) -> bytes:
-        if unit is Unit.COUNT:
-            return _attribute(name, int(value))
-        return _text_attribute(name, format_value(value, unit))
-
-    if unit in (Unit.MAGNITUDE, Unit.SHARE):
-        return entry
-    cached = functools.lru_cache(maxsize=None)(entry)
-    return (lambda value: cached(round(value, 2))) if unit is Unit.MILLISECONDS else cached
+    shown: Callable[[float], str | int] = int if unit is Unit.COUNT else FORMATTERS[unit]
+    return functools.lru_cache(maxsize=None)(lambda value: _attribute(name, shown(value)))
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
 def _attribute(key: str, value: str | int | bool) -> bytes:
     if isinstance(value, str):
-        return _text_attribute(key, value)
+        payload = value.encode("utf-8", "backslashreplace")
+        return _text_opening(key, len(payload)) + payload
     field = wire.ATTRIBUTE_BOOL if isinstance(value, bool) else wire.ATTRIBUTE_INT
     return _entry(key, wire.number(field, min(value, _MAX_INT)))
-
-
-def _text_attribute(key: str, value: str) -> bytes:
-    payload = value.encode("utf-8", "backslashreplace")
-    return _text_opening(key, len(payload)) + payload
 
 
 @functools.lru_cache(maxsize=4096)
@@ -173,9 +161,8 @@ def _entry(key: str, value: bytes) -> bytes:
     return wire.message(wire.NODE_ATTRIBUTE, pair)
 
 
-@functools.lru_cache(maxsize=1024)
 def _shapes(shapes: tuple[Shape, ...]) -> bytes:
-    listed = b"".join(wire.message(wire.LIST_SHAPE, shape_message(each)) for each in shapes)
+    listed = wire.repeated(wire.LIST_SHAPE, map(shape_message, shapes))
     return _entry("_output_shapes", wire.message(wire.ATTRIBUTE_LIST, listed)) if shapes else b""
 
 
@@ -183,4 +170,4 @@ def shape_message(shape: Shape) -> bytes:
     if shape is None:
         return wire.number(wire.SHAPE_UNKNOWN_RANK, 1)
     sizes = (wire.number(wire.DIMENSION_SIZE, size) for size in shape)
-    return b"".join(wire.message(wire.SHAPE_DIMENSION, each) for each in sizes)
+    return wire.repeated(wire.SHAPE_DIMENSION, sizes)

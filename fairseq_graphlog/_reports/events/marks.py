@@ -46,14 +46,13 @@ def warning_nodes(graph: GraphData) -> list[WarningNode]:
     ]
 
 
-def colours(graph: GraphData, warnings: Sequence[WarningNode]) -> list[str]:
-    """Return each node's colour. A closed box is striped with those of the nodes in it.
+def colours(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, str]:
+    """Return each colour that is not its node's status. A closed box shows all those in it.
 
     Unused weights of a module that ran get none, and nor do unused modules without weights:
     a healthy model has plenty of both.
     """
-    words = {status: status.value for status in Status}
-    found = [words[node.status] for node in graph.nodes]
+    found = {}
     affected = {name for each in warnings for name in each.finding.affected}
     for index, node in enumerate(graph.nodes):
         if node.status is Status.NOT_RUN and node.parameter not in affected:

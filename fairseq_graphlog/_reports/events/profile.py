@@ -18,62 +18,48 @@ _NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH,
 
 
 def run_metadata(graph: GraphData, scopes: Scopes) -> bytes:
-    indices = [index for index in scopes.names if graph.nodes[index].kind in _RAN]
-    ran, names = [graph.nodes[i] for i in indices], [scopes.names[i] for i in indices]
+    nodes = graph.nodes
+    ran = {name: nodes[index] for index, name in scopes.names.items() if nodes[index].kind in _RAN}
     size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
-    sizes = [node.metrics.get(size, 0) for node in ran]
-    is_timed = FORWARD_MS.name in graph.metrics
-    described = _timed(ran, sizes) if is_timed else _untimed(ran, names, sizes)
+    describe = _timed if FORWARD_MS.name in graph.metrics else _untimed
+    named = wire.each_message(wire.STATS_NAME, map(str.encode, ran))
     by_device = collections.defaultdict(list)
-    for node, name, stats in zip(ran, names, described):
-        named = wire.text(wire.STATS_NAME, name) + stats
-        by_device[node.device or "cpu"].append(wire.message(wire.DEVICE_NODE_STATS, named))
+    for node, name, stats in zip(ran.values(), named, describe(ran, size)):
+        by_device[node.device or "cpu"].append(name + stats)
     devices = (
-        wire.text(wire.DEVICE_NAME, device_name(device)) + b"".join(stats)
+        wire.text(wire.DEVICE_NAME, device_name(device))
+        + wire.repeated(wire.DEVICE_NODE_STATS, stats)
         for device, stats in by_device.items()
     )
-    step = b"".join(wire.message(wire.STEP_DEVICE, each) for each in devices)
-    return wire.message(wire.RUN_STEP_STATS, step)
+    return wire.message(wire.RUN_STEP_STATS, wire.repeated(wire.STEP_DEVICE, devices))
 
 
-def with_graph_def(metadata: bytes, definition: bytes) -> bytes:
-    graph = wire.message(wire.FUNCTION_GRAPH_DEF, definition)
-    return metadata + wire.message(wire.RUN_FUNCTION_GRAPHS, graph)
-
-
-def _timed(nodes: list[Node], sizes: list[float]) -> Iterator[bytes]:
+def _timed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
     """Yield each op's stats, end to end in time: a box lasts from its first op to its last."""
     clock = 1  # a start or a length of zero counts as unknown
-    for node, size in zip(nodes, sizes):
-        micros = max(1, _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000))
-        yield wire.number(wire.STATS_START, clock) + _length(micros) + _memory(size)
+    for node in ran.values():
+        micros = _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000) or 1
+        time = wire.number(wire.STATS_START, clock) + wire.number(wire.STATS_LENGTH, micros)
+        yield time + _memory(node.metrics.get(size, 0))
         clock += micros
 
 
-def _untimed(nodes: list[Node], names: list[str], sizes: list[float]) -> Iterator[bytes]:
+def _untimed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
     """Yield each op's stats. What TensorBoard would draw as unused is given one byte."""
-    scopes = [name.rpartition("/")[0] for name in names]
-    shown = {"", *(scope for scope, size in zip(scopes, sizes) if size)}
-    for position, (node, scope, size) in enumerate(zip(nodes, scopes, sizes)):
-        outputs = _outputs(node.shapes)
+    shown = {"", *(name.rpartition("/")[0] for name, node in ran.items() if node.metrics.get(size))}
+    for position, (name, node) in enumerate(ran.items()):
+        scope, outputs = name.rpartition("/")[0], _outputs(node.shapes)
         # That is a box without bytes, and an op without bytes or outputs.
-        needs_a_byte = not size and (scope not in shown or not outputs)
-        yield _memory(1 if needs_a_byte else size) + outputs + (b"" if position else _NO_TIME)
+        held = node.metrics.get(size) or (0 if scope in shown and outputs else 1)
+        yield _memory(held) + outputs + (b"" if position else _NO_TIME)
         shown.add(scope)
 
 
 @functools.lru_cache(maxsize=1024)
 def _outputs(shapes: tuple[Shape, ...]) -> bytes:
-    known = (
-        wire.message(wire.DESCRIPTION_SHAPE, shape_message(s)) for s in shapes if s is not None
-    )
-    described = (wire.message(wire.OUTPUT_DESCRIPTION, each) for each in known)
-    return b"".join(wire.message(wire.STATS_OUTPUT, each) for each in described)
-
-
-@functools.lru_cache(maxsize=1024)
-def _length(micros: int) -> bytes:
-    return wire.number(wire.STATS_LENGTH, micros)
+    known = (shape_message(shape) for shape in shapes if shape is not None)
+    described = wire.each_message(wire.DESCRIPTION_SHAPE, known)
+    return wire.repeated(wire.STATS_OUTPUT, wire.each_message(wire.OUTPUT_DESCRIPTION, described))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """Frames events as the records of an event file.
 
 Both writers take a record's CRC-32C byte by byte in Python, which for a graph costs about
-as much as recording it. Here numpy does it for many blocks of the record at once.
+as much as recording it. Here numpy first folds the record down to a few bytes.
 """
 
 from __future__ import annotations
@@ -17,21 +17,9 @@ FOOTER = struct.Struct("<I")
 
 _ALL_BITS = 0xFFFFFFFF
 _MASK_DELTA = 0xA282EAD8
-_BLOCK = 256  # bytes
-_CHUNK = 128 * _BLOCK  # the bytes that numpy takes at once
-_ROW_STARTS = np.arange(_BLOCK) * 256
 _POLYNOMIAL = 0x82F63B78
-
-
-def _crc_table() -> Any:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = table >> 1 ^ (table & 1) * np.uint32(_POLYNOMIAL)
-    return table
-
-
-_TABLE = _crc_table()
-_TABLE_AS_LIST: list[int] = _TABLE.tolist()
+# x^209 + x^144 + x^54 + x^39 + x^14 + 1 is a multiple of it. These are 209 minus the lower powers.
+_SHIFTS = (65, 155, 170, 195, 209)
 
 
 def record(data: bytes) -> bytes:
@@ -44,28 +32,36 @@ def header(length: int) -> bytes:
 
 
 def checksum(data: bytes) -> int:
-    """Return the masked CRC-32C that event files use."""
-    whole = len(data) - len(data) % _BLOCK
-    crc = _ALL_BITS
-    for start in range(0, whole, _CHUNK):
-        table, (first, second, third, fourth) = _block_tables()
-        blocks = np.frombuffer(data, np.uint8, min(_CHUNK, whole - start), start)
-        shares = table.take(blocks.reshape(-1, _BLOCK) + _ROW_STARTS)
-        # A CRC is linear: a block's is the XOR of its bytes' shares and the previous CRC's.
-        for own in np.bitwise_xor.reduce(shares, axis=1).tolist():
-            carried = first[crc & 255] ^ second[crc >> 8 & 255] ^ third[crc >> 16 & 255]
-            crc = own ^ carried ^ fourth[crc >> 24]
-    for byte in data[whole:]:
-        crc = _TABLE_AS_LIST[(crc ^ byte) & 255] ^ crc >> 8
+    """Return the masked CRC-32C that event files use.
+
+    That is the remainder of the data and four more bytes, with the first four bytes inverted.
+    """
+    dividend = np.frombuffer(bytearray().join([data, bytes(4)]), np.uint8)
+    dividend[:4] ^= 255
+    crc = 0
+    for byte in _folded(dividend).tolist():
+        crc = _remainder(crc & 255) ^ crc >> 8 ^ byte << 24
     crc ^= _ALL_BITS
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _ALL_BITS
 
 
+def _folded(data: Any) -> Any:
+    """Return at most 209 bytes that have the same remainder. `data` is overwritten.
+
+    Adding a multiple of the polynomial keeps the remainder. So the first bytes can be dropped if
+    they are XORed into the data at each of the `_SHIFTS`, counted in any power of two of bytes.
+    """
+    while len(data) > _SHIFTS[-1]:
+        unit = 2 ** (((len(data) - 1) // _SHIFTS[-1]).bit_length() - 1)  # the largest that fits
+        size = min(_SHIFTS[0] * unit, len(data) - _SHIFTS[-1] * unit)
+        for shift in _SHIFTS:
+            data[shift * unit : shift * unit + size] ^= data[:size]
+        data = data[size:]
+    return data
+
+
 @functools.lru_cache(maxsize=None)
-def _block_tables() -> tuple[Any, list[list[int]]]:
-    """Return what each value at each position adds to a block's CRC, and the first four rows."""
-    rows = [_TABLE]
-    while len(rows) < _BLOCK:
-        rows.append(_TABLE.take(rows[-1] & 255) ^ rows[-1] >> 8)
-    table = np.stack(rows[::-1])
-    return table, table[:4].tolist()
+def _remainder(byte: int) -> int:
+    for _ in range(8):
+        byte = byte >> 1 ^ (_POLYNOMIAL if byte & 1 else 0)
+    return byte

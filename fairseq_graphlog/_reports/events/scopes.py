@@ -7,7 +7,7 @@ import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from ..._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
-from ..._view.renumbering import renumbered
+from ..._view.build import renumbered
 from ..crowding import grouped_children, sole_buffer
 
 # Nodes that only TensorBoard's copy of the graph has.
@@ -64,7 +64,8 @@ def scopes_of(graph: GraphData) -> Scopes:
     # A module called `input`, `output` or `criterion` is renamed, and our box is not.
     ours = [box for box in body[-1:] if isinstance(box, Box) and box.label == "criterion"]
     fixed: dict[Child, str] = {b: b.label for b in (inputs, outputs, *ours) if b.module is None}
-    pending = _named(nodes, [inputs, *body, outputs], "", fixed)
+    labels = [node.name or _op_label(nodes, index) for index, node in enumerate(nodes)]
+    pending = _named(labels, [inputs, *body, outputs], "", fixed)
     while pending:
         child, name = pending.pop()
         if isinstance(child, int):
@@ -72,7 +73,7 @@ def scopes_of(graph: GraphData) -> Scopes:
         elif child.children:
             scopes.boxes[name] = child
             children = child.children if child in ungrouped else grouped_children(graph, child)
-            pending += _named(nodes, children, f"{name}/", {})
+            pending += _named(labels, children, f"{name}/", {})
     return scopes
 
 
@@ -116,26 +117,23 @@ def read_tree(nodes: Sequence[Node], boxes: Mapping[str, Box]) -> Box:
 
 
 def _named(
-    nodes: Sequence[Node], children: list[Child], prefix: str, fixed: dict[Child, str]
+    labels: list[str], children: list[Child], prefix: str, fixed: dict[Child, str]
 ) -> list[tuple[Child, str]]:
     """Return the children of one scope with their full names, the last child first."""
-    names = [_safe(c.label if isinstance(c, Box) else _label(nodes, c)) for c in children]
+    names = [_safe(labels[each] if isinstance(each, int) else each.label) for each in children]
     if not prefix or len(set(names)) < len(names):
         take = Names(fixed.values(), is_root=not prefix).take
         # Modules choose first, so that an op never takes a module's name.
         chosen = {each: take(name) for each, name in zip(children, names) if has_modules(each)}
         chosen.update(fixed)
         names = [chosen.get(each) or take(name) for each, name in zip(children, names)]
-    return [(child, prefix + name) for child, name in zip(children, names)][::-1]
+    return list(zip(children, map(prefix.__add__, names)))[::-1]
 
 
-def _label(nodes: Sequence[Node], index: int) -> str:
+def _op_label(nodes: Sequence[Node], index: int) -> str:
     """Name an op after a buffer that is its only input, since TensorBoard draws no such edge."""
-    node = nodes[index]
-    if node.name:
-        return node.name
     buffer = sole_buffer(nodes, index)
-    return node.op if buffer is None else f"{nodes[buffer].name}.{node.op}"
+    return nodes[index].op if buffer is None else f"{nodes[buffer].name}.{nodes[index].op}"
 
 
 @functools.lru_cache(maxsize=4096)

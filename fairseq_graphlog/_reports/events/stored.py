@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import itertools
 import json
 import operator
 import zlib
-from typing import Any
+from typing import Any, Iterable
 
 from ..._data.errors import InputError
 from ..._data.findings import Finding
@@ -58,29 +59,47 @@ class UnreadableGraphError(InputError):
 
 
 def encode(graph: GraphData, scopes: Scopes) -> bytes:
-    nodes = graph.nodes
     # One list for each field is quickest to write, and compresses best.
-    columns = {name: list(map(operator.attrgetter(name), nodes)) for name in _NODE_FIELDS}
-    columns["name"] = [scopes.names[index] for index in range(len(nodes))]
-    columns["status"] = list(map(_format_1_status, columns["status"]))
-    columns["arguments"] = [each.text for each in columns["arguments"]]
-    blank = [None] * len(nodes)
-    for metric, (name, factor, absent) in _COLUMNS.items():
-        values = [node.metrics.get(metric) for node in nodes] if metric in graph.metrics else blank
-        columns[name] = [absent if each is None else round(each * factor) for each in values]
-    record = {
-        "nodes": columns,
-        "modules": {
-            name: {**_pick(info, _MODULE_FIELDS), "status": _format_1_status(info.status)}
-            for name, info in graph.modules.items()
+    nodes = _columns(graph.nodes, _NODE_FIELDS)
+    modules = _columns(graph.modules.values(), _MODULE_FIELDS)
+    measured = [node.metrics for node in graph.nodes]
+    arguments = {each.text: each for each in nodes["arguments"]}
+    extras = {
+        "title": graph.title,
+        "notes": graph.notes,
+        "gaps": graph.gaps,
+        "has_grouped_order": graph.has_grouped_order,
+        "is_first_release": graph.is_first_release,
+        "arguments": {text: to_json(each) for text, each in arguments.items()},
+        "names": nodes["name"],
+        "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
+        "values": {
+            name: [each.get(name) for each in measured]
+            for name in graph.metrics
+            if name not in _COLUMNS
         },
+        "causes": [[index, node.causes] for index, node in enumerate(graph.nodes) if node.causes],
+        "modules": _columns(graph.modules.values(), _EXTRA_MODULE_FIELDS),
+        "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
+        "not_finite": [_take_not_finite(nodes), _take_not_finite(modules)],
+    }
+    nodes["name"] = [scopes.names[index] for index in range(len(graph.nodes))]
+    nodes["arguments"] = [each.text for each in nodes["arguments"]]
+    for metric, (name, factor, absent) in _COLUMNS.items():
+        nodes[name] = [absent] * len(measured)
+        if metric in graph.metrics:
+            nodes[name] = [round(m[metric] * factor) if metric in m else absent for m in measured]
+    rows = zip(*modules.values())
+    record = {
+        "nodes": nodes,
+        "modules": {name: dict(zip(modules, row)) for name, row in zip(graph.modules, rows)},
         "boxes": {
             name: {"kind": box.kind, "label": box.label, "module": box.module}
             for name, box in scopes.boxes.items()
         },
         "findings": [_pick(finding, _FINDING_FIELDS) for finding in graph.findings],
         "cut_short_at": graph.cut_short_at,
-        "extras": _extras(graph),
+        "extras": extras,
     }
     text = json.dumps(record, separators=(",", ":"), check_circular=False)
     return base64.b64encode(zlib.compress(text.encode(), 1))
@@ -126,40 +145,21 @@ def _unpacked(data: bytes) -> bytes:
 
 
 def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
-    fields = vars(source)
-    return {name: fields[name] for name in names}
+    return {name: getattr(source, name) for name in names}
 
 
-def _format_1_status(status: Status) -> Status:
-    """Return a status that release 0.1 knows. It had `ok` where there is now `not finite`."""
-    return Status.OK if status is Status.NOT_FINITE else status
+def _columns(items: Iterable[object], names: tuple[str, ...]) -> dict[str, Any]:
+    columns = zip(*map(operator.attrgetter(*names), items))
+    return dict(itertools.zip_longest(names, columns, fillvalue=()))
 
 
-def _extras(graph: GraphData) -> dict[str, Any]:
-    infos = graph.modules.values()
-    arguments = {node.arguments.text: node.arguments for node in graph.nodes}
-    return {
-        "title": graph.title,
-        "notes": graph.notes,
-        "gaps": graph.gaps,
-        "has_grouped_order": graph.has_grouped_order,
-        "is_first_release": graph.is_first_release,
-        "arguments": {text: to_json(each) for text, each in arguments.items()},
-        "names": [node.name for node in graph.nodes],
-        "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
-        "values": {
-            name: [node.metrics.get(name) for node in graph.nodes]
-            for name in graph.metrics
-            if name not in _COLUMNS
-        },
-        "causes": [[index, node.causes] for index, node in enumerate(graph.nodes) if node.causes],
-        "modules": {name: [vars(info)[name] for info in infos] for name in _EXTRA_MODULE_FIELDS},
-        "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
-        "not_finite": [
-            [index for index, node in enumerate(graph.nodes) if node.status is Status.NOT_FINITE],
-            [index for index, info in enumerate(infos) if info.status is Status.NOT_FINITE],
-        ],
-    }
+def _take_not_finite(columns: dict[str, Any]) -> list[int]:
+    """Replace the status `not finite` by `ok`, as release 0.1 had it, and return the positions."""
+    statuses = columns["status"]
+    if Status.NOT_FINITE not in statuses:
+        return []
+    columns["status"] = [Status.OK if each is Status.NOT_FINITE else each for each in statuses]
+    return [index for index, status in enumerate(statuses) if status is Status.NOT_FINITE]
 
 
 def _graph(record: dict[str, Any]) -> GraphData:

@@ -11,8 +11,7 @@ from ..._data.findings import WARNING
 from ..._data.graph import GraphData, Status, format_shape
 from ..._data.metrics import FLOPS, FORWARD_MS, KEPT_BYTES, Unit, format_value, short_count
 from ..._view.totals import Breakdown, Totals, add_up
-from ..notes import notes
-from ..table import printable, rows
+from ..table import notes, printable, rows
 
 # An underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|#!~]|_(?:(?<![^\W_]_)|(?![^\W_]))")
@@ -47,16 +46,19 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
     """Return a table of the modules with the largest share of any total, children aside."""
     shown = [each.name for each in _COST_METRICS if breakdown.whole.metrics.get(each.name)]
     modules = breakdown.modules
-    parents = [(name, name.rpartition(".")[0]) for name in modules if name]
+    parents = {name: name.rpartition(".")[0] for name in modules if name}
+    held: dict[str, float] = {name: totals.parameters for name, totals in modules.items()}
+    amounts: list[tuple[float, dict[str, float]]] = [(breakdown.whole.parameters or 1, held)]
+    for metric in shown:
+        held = {name: totals.metrics.get(metric, 0) for name, totals in modules.items()}
+        amounts.append((breakdown.whole.metrics[metric], held))
     share: dict[str, float] = {}
-    for metric in (None, *shown):
-        whole = _amount(breakdown.whole, metric) or 1
-        held = {name: _amount(totals, metric) for name, totals in modules.items()}
+    for whole, held in amounts:
         own = dict(held)
-        for name, parent in parents:
+        for name, parent in parents.items():
             own[parent] -= held[name]
-        for name, _ in parents:
-            if own[name] / whole > share.get(name, 0):
+        for name in parents:
+            if own[name] and own[name] / whole > share.get(name, 0):
                 share[name] = own[name] / whole
     names = heapq.nlargest(_HEAVIEST, share, key=share.__getitem__)
     lines = [[_escaped(name), *_numbers(graph, breakdown.modules[name], shown)] for name in names]
@@ -82,10 +84,6 @@ def _table(words: list[str], graph: GraphData, shown: list[str], lines: Iterable
     numeric = ["Parameters", *(_escaped(graph.metrics[name].title) for name in shown)]
     head = [[*words, *numeric], [":--"] * len(words) + ["--:"] * len(numeric)]
     return "\n".join([f"|{'|'.join(line)}|" for line in (*head, *lines)])
-
-
-def _amount(totals: Totals, metric: str | None) -> float:
-    return totals.parameters if metric is None else totals.metrics.get(metric, 0)
 
 
 def _numbers(graph: GraphData, totals: Totals, shown: list[str]) -> list[str]:

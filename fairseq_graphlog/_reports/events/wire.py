@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _DOUBLE = struct.Struct("<d")
@@ -38,6 +38,7 @@ SHAPE_DIMENSION, SHAPE_UNKNOWN_RANK = 2, 3
 DIMENSION_SIZE = 1
 
 
+@functools.lru_cache(maxsize=1024)
 def number(field: int, value: int) -> bytes:
     return _varint(field << 3 | _VARINT) + _varint(value % _INT64)
 
@@ -50,9 +51,16 @@ def message(field: int, payload: bytes) -> bytes:
     return _header(field, len(payload)) + payload
 
 
+def each_message(field: int, payloads: Iterable[bytes]) -> list[bytes]:
+    return [_header(field, len(payload)) + payload for payload in payloads]
+
+
+def repeated(field: int, payloads: Iterable[bytes]) -> bytes:
+    return b"".join(each_message(field, payloads))
+
+
 def text(field: int, value: str) -> bytes:
-    payload = value.encode("utf-8", "backslashreplace")
-    return _header(field, len(payload)) + payload
+    return message(field, value.encode("utf-8", "backslashreplace"))
 
 
 def messages(data: bytes, field: int) -> list[bytes]:
@@ -102,11 +110,7 @@ def _header(field: int, length: int) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _varint(value: int) -> bytes:
-    digits = []
-    while value > 0x7F:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes((*digits, value))
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from ..._data.graph import GraphData
 from ..._headroom import headroom
 from . import wire
 from .graphdef import graph_def
-from .profile import run_metadata, with_graph_def
+from .profile import run_metadata
 from .records import record
 from .scopes import scopes_of
 from .stored import TAGGED_GRAPH_PLUGIN
@@ -53,7 +53,8 @@ def write_graph(
     if as_run_graph or graph.title:
         events.append(_summary(_TEXT_TAG, "text", b"", text))
     if tag is not None:
-        tagged = with_graph_def(metadata, definition)
+        inside = wire.message(wire.FUNCTION_GRAPH_DEF, definition)
+        tagged = metadata + wire.message(wire.RUN_FUNCTION_GRAPHS, inside)
         events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", tagged))
         events.append(_summary(f"{_TEXT_TAG}/{tag}", "text", b"", text))
     when = wire.double(wire.EVENT_WALL_TIME, time.time()) + wire.number(wire.EVENT_STEP, int(step))

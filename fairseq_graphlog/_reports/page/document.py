@@ -11,9 +11,8 @@ import string
 from ..._data.findings import WARNING
 from ..._data.graph import GraphData
 from ..._view.totals import add_up
-from ..notes import notes
 from ..picture import looks
-from ..table import printable
+from ..table import notes, printable
 from .rows import Rows
 from .views import Views, json_number
 
