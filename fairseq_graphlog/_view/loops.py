@@ -7,7 +7,7 @@ from typing import Sequence
 
 from .._data.graph import Kind
 from .._data.metrics import merge_into
-from .._data.recording import Call, Recording, nodes_under
+from .._data.recording import Call, RecordedNode, Recording, nodes_under
 from .._data.walk import parameters_of
 from .generation import merge_results
 from .passes import NO_WEIGHTS, Item, Passes, Token, align_passes
@@ -32,10 +32,10 @@ class _Folder:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._nodes = recording.nodes
-        self._merged_into: dict[int, int] = {}
         self._tokens: dict[Item, Token] = {}
         # The later ops that a folded node stands for.
         self._members: dict[int, list[int]] = collections.defaultdict(list)
+        self._kept_as: dict[int, int] = {}  # the other way round
         self._is_inference = not any(node.tracked and node.kind is Kind.OP for node in self._nodes)
         self.has_search = False
 
@@ -51,10 +51,9 @@ class _Folder:
     def redirect_edges(self) -> dict[int, list[int]]:
         """Point each edge at the first pass. Return the outputs that each op hands to itself."""
         carried: dict[int, list[int]] = {}
-        if not self._merged_into:
+        nodes, kept_as = self._nodes, self._kept_as
+        if not kept_as:
             return carried
-        nodes = self._nodes
-        kept_as = {other: index for index, members in self._members.items() for other in members}
         for index, node in enumerate(nodes):
             if index in kept_as:
                 continue
@@ -71,11 +70,6 @@ class _Folder:
             if index in sources:
                 carried[index] = sorted({slot for source, slot in fitted if source == index})
         return carried
-
-    def _kept_node(self, index: int) -> int:
-        while index in self._merged_into:
-            index = self._merged_into[index]
-        return index
 
     def _token(self, item: Item) -> Token:
         token = self._tokens.get(item)
@@ -132,20 +126,19 @@ class _Folder:
                 first.children = self._merge([each.children for each in calls])
                 first.passes = max(each.passes for each in calls)
             else:
-                self._recording.edit(first)
+                node = self._recording.edit(first)
                 for other in others:
                     assert isinstance(other, int)
-                    self._absorb(first, other)
+                    self._absorb(node, first, other)
             merged.append(first)
         return merged
 
-    def _absorb(self, index: int, other_index: int) -> None:
+    def _absorb(self, node: RecordedNode, index: int, other_index: int) -> None:
         """Let a node also stand for the same op of a later pass."""
-        node, other = self._nodes[index], self._nodes[other_index]
-        self._merged_into[other_index] = index
-        members = self._members[index]
-        members.append(other_index)
-        members += self._members.pop(other_index, ())
+        other = self._nodes[other_index]
+        for member in (other_index, *self._members.pop(other_index, ())):
+            self._members[index].append(member)
+            self._kept_as[member] = index
         node.repeats += other.repeats
         merge_into(node.metrics, other.metrics, self._recording.metrics)
         node.uncounted |= other.uncounted
@@ -169,11 +162,12 @@ class _Folder:
 
     def _are_separate_uses(self, passes: Sequence[Sequence[Item]]) -> bool:
         """Tell whether the passes use weights, but never on what an earlier pass's weights made."""
+        kept_as = self._kept_as
         first_pass: dict[int, int] = {}  # for each op, the first pass whose weights led to it
         for number, each in enumerate(passes):
             for index in (index for item in each for index in nodes_under(item)):
                 members = [index, *self._members.get(index, ())]
-                sources = {self._kept_node(s) for m in members for s, _ in self._nodes[m].inputs}
+                sources = {kept_as.get(s, s) for m in members for s, _ in self._nodes[m].inputs}
                 origins = [first_pass[source] for source in sources if source in first_pass]
                 if parameters_of(self._nodes, index) and not self._nodes[index].is_summary:
                     if min(origins, default=number) < number:
@@ -185,8 +179,7 @@ class _Folder:
 
     def _adds_no_path(self, passes: Sequence[Sequence[Item]]) -> bool:
         """Tell whether each reader of the loop would keep exactly the sources that it has."""
-        nodes = self._nodes
-        readers_of = self._recording.readers
+        nodes, kept_as, readers_of = self._nodes, self._kept_as, self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
         bits: dict[int, int] = {}
         # The sources outside the loop that reach each op, and each folded node, as bit masks.
@@ -200,7 +193,7 @@ class _Folder:
                     real[index] |= real[source]
                     links.add((step_of[source], step_of[index]))
                 elif nodes[source].kind in (Kind.OP, Kind.INPUT):
-                    real[index] |= 1 << bits.setdefault(self._kept_node(source), len(bits))
+                    real[index] |= 1 << bits.setdefault(kept_as.get(source, source), len(bits))
             folded[step_of[index]] |= real[index]
         while any(folded[source] & ~folded[target] for source, target in links):
             for source, target in sorted(links):

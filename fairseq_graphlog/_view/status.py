@@ -22,7 +22,7 @@ _STATUSES = {
 
 
 def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Diagnosis]) -> None:
-    """Set `status` and `causes` in the draft, which is a copy of the recording."""
+    """Set `status` and `causes` in the recording's draft."""
     nodes = draft.nodes
     usage = parameter_usage(recording)
     for index, status in usage.items():
@@ -56,7 +56,10 @@ def _set_module_status(draft: Recording, name: str, status: Status) -> None:
 
 
 def _spread_to_modules(recording: Recording, own: set[tuple[str, Status]], ran: set[str]) -> None:
-    """Give each module the status of its parameters, or else that of its parent."""
+    """Give each module the status of its parameters, or else that of its parent.
+
+    `own` pairs each module with the statuses of the parameters that it holds directly.
+    """
     nodes = recording.nodes
     # The statuses of the used parameters under each module.
     held: dict[str, set[Status]] = collections.defaultdict(set)

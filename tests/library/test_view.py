@@ -27,8 +27,9 @@ def layer(sketch, name, *inputs, **weight):
 
 
 def statuses(recording, *diagnoses):
-    draft = recording.draft()
+    before, draft = repr(recording), recording.draft()
     set_statuses(draft, recording, diagnoses)
+    assert repr(recording) == before
     nodes = {index: node.status.value for index, node in enumerate(draft.nodes)}
     return draft, nodes, {name: info.status.value for name, info in draft.modules.items()}
 

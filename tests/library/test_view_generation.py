@@ -24,8 +24,10 @@ def back_translation(feeds_back=True, trains=True, **fields):
     with s.module("decoder"):
         result = s.op("linear", tokens, weight)
     (s.loss if trains else s.output)(result)
-    draft = s.done().draft()
+    recording = s.done()
+    before, draft = repr(recording), recording.draft()
     collapse_generation(draft)
+    assert repr(recording) == before
     return draft, [draft.nodes[index] for index in nodes_under(draft.root)]
 
 

@@ -16,8 +16,10 @@ from tests.support.recordings import Sketch
 
 
 def folded(sketch):
-    draft = sketch.done().draft()
+    recording = sketch.done()
+    before, draft = repr(recording), recording.draft()
     fold_loops(draft)
+    assert repr(recording) == before
     return draft
 
 

@@ -36,7 +36,7 @@ def checksum(data: bytes) -> int:
 
     That is the remainder of the data and four more bytes, with the first four bytes inverted.
     """
-    dividend = np.frombuffer(bytearray().join([data, bytes(4)]), np.uint8)
+    dividend = np.frombuffer(bytearray(data + bytes(4)), np.uint8)
     dividend[:4] ^= 255
     crc = 0
     for byte in _folded(dividend).tolist():

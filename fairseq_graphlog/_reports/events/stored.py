@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import itertools
 import json
 import operator
 import zlib
@@ -149,8 +148,8 @@ def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _columns(items: Iterable[object], names: tuple[str, ...]) -> dict[str, Any]:
-    columns = zip(*map(operator.attrgetter(*names), items))
-    return dict(itertools.zip_longest(names, columns, fillvalue=()))
+    rows = list(map(operator.attrgetter(*names), items))
+    return dict(zip(names, zip(*rows))) if rows else dict.fromkeys(names, ())
 
 
 def _take_not_finite(columns: dict[str, Any]) -> list[int]:
