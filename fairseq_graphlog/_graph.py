@@ -15,7 +15,7 @@ from ._reports.diff import Change, changes, moved_numbers
 from ._reports.events import writing
 from ._reports.events.reading import read_graph
 from ._reports.modules import ModuleRecord, module_records
-from ._reports.picture import dot
+from ._reports.picture.graphviz import GraphvizError
 from ._reports.table import text_table
 
 
@@ -151,7 +151,7 @@ class Graph:
     def _repr_svg_(self) -> str | None:
         try:
             return files.content(self._data, "svg").decode()
-        except dot.GraphvizError as error:
+        except GraphvizError as error:
             logger.warning("%s", error)
             return None
 

@@ -15,7 +15,7 @@ from ..picture.parts import Part
 _TITLE, _SMALL = (7.2, 17), (5.7, 13)  # a letter's width, and a line's height
 _PREAMBLE = """digraph { graph [ranksep=0.2, nodesep=0.3, newrank=true];
 node [shape=box, fixedsize=true, label=""]; edge [fontsize=11, arrowsize=0.7];"""
-_BATCH = 2000  # of `graphviz.size`, so that one slow figure costs few others their layout
+_BATCH = 2000  # of `Figure.size`, so that one slow figure costs few others their layout
 
 
 def source_of(figure: Figure, lines_of: Callable[[Part], Sequence[str]]) -> str:
@@ -25,9 +25,8 @@ def source_of(figure: Figure, lines_of: Callable[[Part], Sequence[str]]) -> str:
         title, *details = lines_of(part)
         widest = max([_letters(title) * _TITLE[0], *(_letters(x) * _SMALL[0] for x in details)])
         width = 16 * math.ceil((widest + (10 if part.is_open else 18)) / 16)
-        return (
-            f"width={width / 72:.3f}, height={(_TITLE[1] + _SMALL[1] * len(details) + 10) / 72:.3f}"
-        )
+        height = _TITLE[1] + _SMALL[1] * len(details) + 10
+        return f"width={width / 72:.3f}, height={height / 72:.3f}"
 
     body = dot.statements(figure, attributes, lambda shape: f'"{"0" * len(shape)}"')
     return "\n".join([_PREAMBLE, *body, "}"])
@@ -39,8 +38,6 @@ def lay_out(sizes: dict[str, int]) -> dict[str, Any]:
     for batch in _batches(sizes):
         try:
             text = graphviz.run("\n".join(batch), "-Tjson0").decode()
-        except graphviz.MissingError:
-            raise
         except graphviz.GraphvizError:
             continue  # the page lists these boxes' parts instead
         for source in batch:
@@ -87,12 +84,8 @@ def _geometry(drawn: dict[str, Any]) -> dict[str, Any]:
             path = [n for spot in (*curve, tip) for n in spot]
             label_at = point(edge["lp"]) if "lp" in edge else None
             arrows[int(edge["id"][1:])] = {"path": path, "labelAt": label_at}
-    return {
-        "size": [round(width), round(height)],
-        "boxes": boxes,
-        "frames": frames,
-        "arrows": arrows,
-    }
+    size = [round(width), round(height)]
+    return {"size": size, "boxes": boxes, "frames": frames, "arrows": arrows}
 
 
 def _letters(text: str) -> float:

@@ -3,28 +3,14 @@
 from __future__ import annotations
 
 import collections
-from typing import Hashable, TypedDict
+from typing import Hashable
 
 from ..._data.graph import GraphData, Kind, Status, format_shape, lineage
 from ..._data.metrics import merge_into
 from ..._view.totals import Breakdown
 from ..picture.layers import Item, find_stacks, stack_label, stem
 from ..table import printable
-from .views import Number, json_numbers
-
-
-class Row(TypedDict):
-    """One module in the table, or several like ones together."""
-
-    label: str
-    module: str  # the first of them
-    count: int
-    type: str
-    shape: str
-    status: str
-    ties: str
-    parameters: int
-    values: list[Number]
+from .views import Json, json_numbers
 
 
 class Rows:
@@ -45,10 +31,10 @@ class Rows:
             number = numbers.setdefault(contents, len(numbers))
             self._items[name] = Item(name.rpartition(".")[2], number)
 
-    def each(self) -> list[Row]:
+    def each(self) -> list[Json]:
         return [self._row(name, [name]) for name in self._names]
 
-    def folded(self) -> list[Row]:
+    def folded(self) -> list[Json]:
         """Return the rows with like layers together, whether they are neighbours or not."""
         rows = []
         pending = [(self._top, [self._top])]
@@ -93,23 +79,25 @@ class Rows:
         like = sum(stem(each) == stem(name) for each in self._children[name.rpartition(".")[0]])
         return like > 1 and longest(name) <= like
 
-    def _row(self, label: str, members: list[str]) -> Row:
+    def _row(self, label: str, members: list[str]) -> Json:
+        """Return the row of one module, or of several like ones together."""
         info, totals = self._graph.modules[members[0]], [self._totals[name] for name in members]
         values: dict[str, float] = {}
         for each in totals:
             merge_into(values, each.metrics, self._graph.metrics)
         shapes = {each.shape for each in totals}
-        return Row(
-            label=printable(label),
-            module=printable(members[0]),
-            count=len(members),
-            type=printable(info.type),
-            shape="" if None in shapes else "various" if len(shapes) > 1 else format_shape(*shapes),
-            status=info.status.value if info.status is not Status.OK else "",
-            ties=printable(", ".join(info.tied_to)),
-            parameters=sum(each.parameters for each in totals),
-            values=json_numbers(self._graph, values),
-        )
+        shape = "various" if len(shapes) > 1 else format_shape(*shapes)
+        return {
+            "label": printable(label),
+            "module": printable(members[0]),
+            "count": len(members),
+            "type": printable(info.type),
+            "shape": "" if None in shapes else shape,
+            "status": info.status.value if info.status is not Status.OK else "",
+            "ties": printable(", ".join(info.tied_to)),
+            "parameters": sum(each.parameters for each in totals),
+            "values": json_numbers(self._graph, values),
+        }
 
 
 def _join(parent: str, key: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Mapping, TypedDict, Union
+from typing import Any, Dict, Mapping
 
 from ..._data.graph import Box, GraphData, Kind, Status, format_shape
 from ..._data.metrics import Merge, merge_into
@@ -15,30 +15,7 @@ from ..picture.parts import Part
 from ..table import printable
 from . import layout
 
-Number = Union[float, str, None]
-
-
-class PartData(TypedDict):
-    """One part of a view."""
-
-    look: int  # in the page's `looks`
-    card: int  # in its `cards`
-    inner: int  # the view that a click opens, or -1
-    isOwn: bool  # it lies directly in the view's box
-    module: str
-    causes: tuple[int, ...]
-    values: list[Number]
-
-
-class View(TypedDict):
-    """The drawing of one box."""
-
-    label: str
-    parent: int  # -1 for the first view
-    layout: int  # in the page's `layouts`
-    arrows: int  # in its `arrows`
-    note: str
-    parts: list[PartData]
+Json = Dict[str, Any]
 
 
 class Pool:
@@ -80,12 +57,11 @@ class Views:
                 figure = composer.compose(Opener(parts, box, 0, for_page=True))
             self._views.append(self._view(box, parent, figure))
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> Json:
+        layouts = layout.lay_out(self._sizes)
         trouble = "Graphviz could not lay this box out in time."
-        try:
-            layouts = layout.lay_out(self._sizes)
-        except graphviz.MissingError:
-            layouts, trouble = {}, "Graphviz was not installed where this page was written."
+        if not graphviz.program():
+            trouble = "Graphviz was not installed where this page was written."
         return {
             "views": self._views,
             "looks": self._looks.values,
@@ -95,26 +71,27 @@ class Views:
             "trouble": f"There is no drawing: {trouble} The parts are listed instead.",
         }
 
-    def _view(self, box: Part, parent: int, figure: Figure) -> View:
+    def _view(self, box: Part, parent: int, figure: Figure) -> Json:
         source = layout.source_of(figure, self._lines)
-        self._sizes[source] = graphviz.size(figure)
+        self._sizes[source] = figure.size()
         labels = looks.shape_labels(figure)
         arrows = [{"style": x.style, "shape": labels.get(k, "")} for k, x in figure.arrows.items()]
         own = set(figure.parts)
-        return View(
-            label=printable(box.label),
-            parent=parent,
-            layout=self._sources.add(source),
-            arrows=self._arrows.add(arrows),
-            note=figure.note,
-            parts=[self._part_data(part, part in own) for part in figure.walk()],
-        )
+        return {
+            "label": printable(box.label),
+            "parent": parent,  # -1 for the first view
+            "layout": self._sources.add(source),
+            "arrows": self._arrows.add(arrows),
+            "note": figure.note,
+            "parts": [self._part_data(part, part in own) for part in figure.walk()],
+        }
 
     def _lines_of(self, part: Part) -> tuple[str, ...]:
-        title = " ".join(filter(None, [looks.title(part), looks.count(part)]))
+        count = f" × {len(part.copies)}" if part.copies else ""
+        title = looks.clipped(part.label) + count if part.label else count.lstrip()
         return (title, *looks.details(self._graph, part))
 
-    def _part_data(self, part: Part, is_own: bool) -> PartData:
+    def _part_data(self, part: Part, is_own: bool) -> Json:
         look = {
             "lines": self._lines(part),
             "kind": part.kind.value if part.nodes else "stub",
@@ -123,15 +100,15 @@ class Views:
         }
         # An open stack leads to the view that has all its layers.
         views = self._view_around if part.copies and part.is_open else self._view_of
-        return PartData(
-            look=self._looks.add(look),
-            card=self._cards.add(self._card(part)),
-            inner=views.get(part.box, -1),
-            isOwn=is_own and bool(part.nodes),
-            module=printable(part.module or ""),
-            causes=part.causes,
-            values=json_numbers(self._graph, self._metrics(part)),
-        )
+        return {
+            "look": self._looks.add(look),
+            "card": self._cards.add(self._card(part)),
+            "inner": views.get(part.box, -1),  # the view that a click opens
+            "isOwn": is_own and bool(part.nodes),  # it lies directly in the view's box
+            "module": printable(part.module or ""),
+            "causes": part.causes,
+            "values": json_numbers(self._graph, self._metrics(part)),
+        }
 
     def _card(self, part: Part) -> list[tuple[str, str]]:
         """Return the facts that show when the pointer is on a part, each with its heading."""
@@ -168,7 +145,7 @@ class Views:
         return values
 
 
-def json_numbers(graph: GraphData, values: Mapping[str, float]) -> list[Number]:
+def json_numbers(graph: GraphData, values: Mapping[str, float]) -> list[float | str | None]:
     """Return a value for each of the graph's metrics, but for the unmeasured ones at the end."""
     row = [json_number(values.get(name)) for name in graph.metrics]
     while row and row[-1] is None:
@@ -176,7 +153,7 @@ def json_numbers(graph: GraphData, values: Mapping[str, float]) -> list[Number]:
     return row
 
 
-def json_number(value: float | None) -> Number:
+def json_number(value: float | None) -> float | str | None:
     """Return a number as JSON can hold it, and as JavaScript's `Number` reads it."""
     if value is None or isinstance(value, int):
         return value

@@ -68,7 +68,7 @@ class Flow:
             for source, slot in self._nodes[reader].inputs:
                 node = self._nodes[source]
                 is_mask = node.dtypes[slot : slot + 1] == ("bool",)
-                arrow = arriving or Arrow((*node.shapes[slot : slot + 1], None)[0], False, False)
+                arrow = arriving or Arrow((*node.shapes[slot : slot + 1], None)[0])
                 arrow = arrow._replace(is_mask=True) if is_mask else arrow
                 source = self._detours.get((reader, source), source)
                 drawn = source
@@ -111,12 +111,8 @@ def _drawn_ends(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[in
 
 def add_arrow(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
     """Add an arrow. Of several tensors between two parts, it shows activations before a mask."""
-    known = arrows.get((start, end), arrow)
-    arrows[start, end] = max(
-        known,
-        arrow,
-        key=lambda each: (not each.leads_back, not each.is_mask, len(each.shape or ())),
-    )
+    both = arrows.get((start, end), arrow), arrow
+    arrows[start, end] = min(both, key=lambda x: (x.leads_back, x.is_mask, -len(x.shape or ())))
 
 
 def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
@@ -139,9 +135,8 @@ def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
             if before.is_mask and values and ends[start]:
                 continue  # the mask shows elsewhere
             for end, after in out.items():
-                add_arrow(
-                    arrows, start, end, after._replace(is_mask=before.is_mask or after.is_mask)
-                )
+                is_mask = before.is_mask or after.is_mask
+                add_arrow(arrows, start, end, after._replace(is_mask=is_mask))
                 starts[end][start] = ends[start][end] = None
 
 

@@ -14,10 +14,7 @@ from ..table import printable
 from . import graphviz, looks
 from .arrows import rows
 from .figure import Composer, Figure
-from .graphviz import GraphvizError
 from .parts import Part
-
-__all__ = ["FORMATS", "GraphvizError", "picture", "statements"]
 
 FORMATS = ("svg", "png", "pdf", "dot")
 
@@ -39,8 +36,8 @@ def picture(graph: GraphData, file_format: str, depth: int | None, module: str) 
     composer = Composer(graph)
     top = composer.parts.of_module(module)
     figure = composer.figure(top, depth)
-    if file_format != "dot":
-        graphviz.check_size(figure)
+    if file_format != "dot" and figure.size() > graphviz.LARGEST:
+        raise graphviz.GraphvizError(graphviz.TOO_LARGE)
     body = statements(
         figure, lambda part: _node(graph, part, depth is None), lambda shape: f'" {shape}"'
     )
@@ -102,14 +99,14 @@ def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
 
 def _node(graph: GraphData, part: Part, is_brief: bool) -> str:
     """Return a part's attributes. A brief one leaves out an op's arguments."""
-    title = _text(looks.title(part)) + (f" <b>{looks.count(part)}</b>" if part.copies else "")
-    details = looks.details(graph, part)
+    title = _text(looks.clipped(part.label))
+    title += f" <b>× {len(part.copies)}</b>" if part.copies else ""
     if is_brief and part.kind is Kind.OP and not part.causes:
-        title = _text(part.label.rstrip("_"))
-        details = looks.details(graph, dataclasses.replace(part, detail=""))
+        title, part = _text(part.label.rstrip("_")), dataclasses.replace(part, detail="")
     elif is_brief and part.label.isdecimal() and part.detail and not part.is_open:
         title = _text(looks.clipped(f"{part.label}: {part.detail}"))
-        details = looks.details(graph, dataclasses.replace(part, detail=""))
+        part = dataclasses.replace(part, detail="")
+    details = looks.details(graph, part)
     is_cause = bool(part.causes) and not part.is_open
     ink = "#ffffff" if is_cause else "#44546a"
     small = [f'<font point-size="8" color="{ink}">{_text(line)}</font>' for line in details]

@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-from dataclasses import dataclass
 
 from ..._data.graph import BoxKind, GraphData, Kind
-from .arrows import Arrows, Flow, add_arrow, bypass, thin_out
+from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
 from .opening import Opener, Overview
 from .parts import Part, Parts
 
@@ -19,7 +18,7 @@ _MAX_UNSTACKED = 8  # more inputs or outputs of one part are stacked whatever th
 _NUMBER = re.compile(r"([0-9]+)")
 
 
-@dataclass
+@dataclasses.dataclass
 class Figure:
     """One drawing, before its layout."""
 
@@ -32,6 +31,10 @@ class Figure:
 
     def leaves(self) -> list[Part]:
         return [part for part in self.walk() if not part.is_open]
+
+    def size(self) -> int:
+        """Estimate the work of a layout: the boxes, the arrows, and the rows that arrows skip."""
+        return len(self.walk()) + len(self.arrows) + sum(skipped_rows(self.arrows).values())
 
 
 class Composer:
@@ -70,7 +73,7 @@ class Composer:
         _stack_inputs_and_outputs(figure)
         if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
-        _drop_loose_ends(figure.parts, {part for ends in figure.arrows for part in ends})
+        figure.parts = _without_loose_ends(figure.parts, set().union(*figure.arrows))
         return figure
 
     def _stubs(self, top: Part, shown: dict[int, Part]) -> list[Part]:
@@ -142,18 +145,14 @@ def _ranged(names: list[str]) -> str:
     return "".join(a if a == b else f"{a}–{b}" for a, b in zip(first, last))
 
 
-def _drop_loose_ends(parts: list[Part], connected: set[Part]) -> None:
+def _without_loose_ends(parts: list[Part], connected: set[Part]) -> list[Part]:
     """Leave out the ops and inputs that no arrow touches, such as a batch's `id`."""
+    kept = []
     for part in parts:
         if part.is_open:
-            _drop_loose_ends(part.parts, connected)
+            part.parts = _without_loose_ends(part.parts, connected)
             part.is_open = bool(part.parts)
-
-    def is_loose(part: Part) -> bool:
-        if part.is_open or part.causes:
-            return False
-        return (
-            not part.nodes or part.is_minor or part.kind in (Kind.OP, Kind.INPUT, BoxKind.FUNCTION)
-        )
-
-    parts[:] = [part for part in parts if part in connected or not is_loose(part)]
+        is_plain = part.is_minor or part.kind in (Kind.OP, Kind.INPUT, BoxKind.FUNCTION)
+        if part in connected or part.is_open or part.causes or (part.nodes and not is_plain):
+            kept.append(part)
+    return kept

@@ -19,12 +19,9 @@ STATUS_FILLS = {
     Status.FAILED: "#ffc4c4",
 }
 _KIND_FILLS: dict[object, str] = {
-    Kind.INPUT: "#e3f2e1",
-    Kind.OUTPUT: "#e3f2e1",
+    **dict.fromkeys((Kind.INPUT, Kind.OUTPUT), "#e3f2e1"),
+    **dict.fromkeys((BoxKind.MODULE, BoxKind.CONTAINER, BoxKind.LOOP), "#dbe9fb"),
     Kind.PARAMETER: "#eef3fb",
-    BoxKind.MODULE: "#dbe9fb",
-    BoxKind.CONTAINER: "#dbe9fb",
-    BoxKind.LOOP: "#dbe9fb",
 }
 _SHORT_LINE = 32
 _LONGEST_LINE = 60
@@ -34,14 +31,6 @@ def fill(part: Part) -> str:
     if part.causes:
         return CAUSE
     return STATUS_FILLS.get(part.status) or _KIND_FILLS.get(part.kind, "#ffffff")
-
-
-def title(part: Part) -> str:
-    return clipped(part.label)
-
-
-def count(part: Part) -> str:
-    return f"× {len(part.copies)}" if part.copies else ""
 
 
 def details(graph: GraphData, part: Part) -> list[str]:

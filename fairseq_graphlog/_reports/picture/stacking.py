@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Hashable, Iterator, NamedTuple
 
-from ..._data.graph import Box, BoxKind, Child, Kind
+from ..._data.graph import BoxKind, Kind, enclosing
 from ..._data.identity import KeyMaker, OpKey, align
 from ..._data.walk import upstream_of
 from .layers import Item, find_stacks, stack_label
@@ -89,42 +89,34 @@ class Stacker:
 
         If the first lacks that op, the twin is its last op in the nearest box that both have.
         """
-        nodes, places, keys = self._keyed(first)
+        places, keys = self._keyed(first)
         last_op: dict[Hashable, int] = {}
-        for index, place in zip(nodes, places):
+        for index, place in zip(first.nodes, places):
             if self._nodes[index].kind is Kind.OP and index not in self._parts.hidden:
-                last_op.update(dict.fromkeys(_prefixes(place), index))
+                last_op.update(dict.fromkeys(_outwards(place), index))
         for other in others:
-            other_nodes, other_places, other_keys = self._keyed(other)
+            other_places, other_keys = self._keyed(other)
             for twin, own in align(keys, other_keys):
                 if own is not None and twin is not None:
-                    yield other_nodes[own], nodes[twin]
+                    yield other.nodes[own], first.nodes[twin]
                 elif own is not None:
-                    nearest = (last_op[x] for x in _prefixes(other_places[own]) if x in last_op)
-                    yield other_nodes[own], next(nearest, NOWHERE)
+                    nearest = (last_op[x] for x in _outwards(other_places[own]) if x in last_op)
+                    yield other.nodes[own], next(nearest, NOWHERE)
 
-    def _keyed(self, part: Part) -> tuple[list[int], list[tuple[str, ...]], list[OpKey]]:
-        """Return a part's nodes, the labels of the boxes that lead to each, and their keys.
+    def _keyed(self, part: Part) -> tuple[list[tuple[str, ...]], list[OpKey]]:
+        """Return the labels of the boxes around each node inside a part, and the nodes' keys.
 
         Like layers differ in their modules' names and may differ in their source lines, so those
         labels serve as an op's position.
         """
-        nodes, places = [], []
-        children = part.box.children if part.box else part.nodes
-        pending: list[tuple[Child, tuple[str, ...]]] = [(each, ()) for each in reversed(children)]
-        while pending:
-            child, place = pending.pop()
-            if isinstance(child, Box):
-                pending += [(each, (*place, child.label)) for each in reversed(child.children)]
-            else:
-                nodes.append(child)
-                places.append(place)
-        maker = KeyMaker()
-        return nodes, places, [maker.key(None, self._nodes[i].op, p) for i, p in zip(nodes, places)]
+        parents, maker = part.box.parents() if part.box else {}, KeyMaker()
+        places = [tuple(box.label for box in enclosing(parents, i))[:-1] for i in part.nodes]
+        return places, [maker.key(None, self._nodes[i].op, p) for i, p in zip(part.nodes, places)]
 
 
-def _prefixes(place: tuple[str, ...]) -> list[tuple[str, ...]]:
-    return [place[:length] for length in range(len(place), -1, -1)]
+def _outwards(place: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return a place, and then the place of each box around it."""
+    return [place[start:] for start in range(len(place) + 1)]
 
 
 def _nodes_of(parts: list[Part]) -> list[int]:
