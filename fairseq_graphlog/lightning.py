@@ -6,7 +6,7 @@ import sys as _sys
 import typing as _typing
 
 from ._trainers import lightning as _adapter
-from ._trainers import steps as _steps
+from ._trainers import schedule as _schedule
 
 if _typing.TYPE_CHECKING:
     from typing import Any, Iterable
@@ -32,7 +32,7 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
     """
 
     def __init__(self, at: int | str | Iterable[int] | None = None) -> None:
-        self._at = _steps.parse_steps(at, "at")
+        self._at = _schedule.parse_steps(at, "at")
         self._steps: StepLogger | None = None
         self._global_step: int | None = None
 

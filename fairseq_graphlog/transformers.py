@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing as _typing
 
-from ._trainers import steps as _steps
+from ._trainers import schedule as _schedule
 from ._trainers import transformers as _adapter
 
 if _typing.TYPE_CHECKING:
@@ -31,7 +31,7 @@ class GraphLogCallback(_adapter.TrainerCallback):
     """
 
     def __init__(self, at: int | str | Iterable[int] | None = None) -> None:
-        self._at = _steps.parse_steps(at, "at")
+        self._at = _schedule.parse_steps(at, "at")
         self._hook: _adapter.TrainHook | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,5 +1,78 @@
-"""The `fairseq-graphlog` command, with one file for each subcommand."""
+"""The `fairseq-graphlog` command. It runs a subcommand, and turns bad input into one line."""
 
-from .commands import main
+from __future__ import annotations
 
-__all__ = ["main"]
+import argparse
+import io
+import os
+import sys
+from typing import Callable, NamedTuple, Sequence
+
+from .._data.errors import InputError
+from .._reports.table import printable
+from .._trainers.fairseq.autoinstall import install
+from . import check, draw, logged
+from .options import PROGRAM, import_fairseq
+
+
+class _Command(NamedTuple):
+    """A subcommand. `run` takes its arguments, and returns the exit status."""
+
+    run: Callable[[list[str]], int]
+    help: str
+    error_status: int = 1
+
+
+def _train(arguments: list[str]) -> int:
+    sys.argv = [f"{PROGRAM} train", *arguments]
+    train = import_fairseq("train", "fairseq_cli.train")
+    install()
+    train.cli_main()
+    return 0
+
+
+_COMMANDS = {
+    "show": _Command(logged.show, "print a logged graph as a table, JSON or CSV"),
+    "export": _Command(
+        logged.export, "save a logged graph as a picture, an HTML page, JSON or CSV"
+    ),
+    "diff": _Command(logged.diff, "show what changed between two logged graphs", error_status=2),
+    "draw": _Command(draw.run, "draw the graph of a fairseq checkpoint"),
+    "check": _Command(
+        check.run, "check a fairseq training command in a short dry run", error_status=2
+    ),
+    "train": _Command(_train, "run fairseq-train with the plugin loaded"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = _parser().parse_args(arguments[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _COMMANDS[name].run(arguments[1:])
+    except BrokenPipeError:  # as under `| head`; Python would complain again on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (InputError, OSError, RecursionError, MemoryError) as error:
+        if name == "train" and not isinstance(error, InputError):
+            raise  # a training job's own error needs its traceback
+        print(f"{PROGRAM}: {printable(_reason(error))}", file=sys.stderr)
+        return _COMMANDS[name].error_status
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.strerror}: {error.filename}"
+    if isinstance(error, RecursionError):
+        return "the graph is nested too deeply"
+    return "the graph does not fit into memory" if isinstance(error, MemoryError) else str(error)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=PROGRAM, description="Log and view a model's graph.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.help)
+    return parser

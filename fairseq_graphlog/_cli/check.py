@@ -10,7 +10,6 @@ It saves no checkpoint and writes no log. The exit status is 0 if the run is hea
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import sys
 import traceback
@@ -36,8 +35,9 @@ def run(arguments: list[str]) -> int:
     with _stdout_to_stderr():
         import_fairseq("check", "fairseq_cli.train")
         require_support()
-        launch = importlib.import_module(".._trainers.fairseq.launch", __package__)
-        verdict: Verdict = launch.check_command(arguments)
+        from .._trainers.fairseq.launch import check_command
+
+        verdict = check_command(arguments)
     if verdict.error is not None and not isinstance(verdict.error, InputError):
         error = verdict.error
         traceback.print_exception(type(error), error, error.__traceback__)

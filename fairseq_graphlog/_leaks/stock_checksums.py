@@ -1,6 +1,6 @@
 """Checksums of the convolutional layers that fairseq has published.
 
-`make_checksums.py` writes this file.
+`scripts/make_checksums.py` writes this file.
 """
 
 _TABLE = """

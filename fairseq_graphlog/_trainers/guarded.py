@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 from .._log import logger
 
@@ -38,8 +38,13 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes[name] = before
 
 
+def intercepted(owner: Any, name: str, wrapper: Callable[..., Any]) -> ContextManager[None]:
+    """Route calls of `owner.name` through `wrapper(original, *args, **kwargs)` for the block."""
+    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Permanently route calls of `owner.name` through `wrapper(original, *args, **kwargs)`."""
+    """Intercept calls of `owner.name` for good. The owner may also be a class."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

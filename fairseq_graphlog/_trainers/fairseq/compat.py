@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..._data.errors import InputError
-from ..guarded import replaced, wrap
+from ..guarded import intercepted, wrap
 
 # What the hooks wrap or call outside their guards. fairseq 0.9 has neither of the first two.
 _REQUIRED = (
@@ -111,13 +111,12 @@ def load_model(path: str, state: Mapping[str, Any], cfg: Any) -> tuple[Any, Any,
     is_flat = isinstance(cfg, argparse.Namespace)
     task = _task_with_labels(cfg) if is_flat else None
     unread = [{**state, "cfg": cfg, "args": cfg if is_flat else None}]  # fairseq prefers `args`
-    original = checkpoint_utils.load_checkpoint_to_cpu
 
     # Before 2021 the state can't be passed in. A model may read other files as it is built.
-    def read(*args: Any, **kwargs: Any) -> Any:
+    def read(original: Any, *args: Any, **kwargs: Any) -> Any:
         return unread.pop() if unread else original(*args, **kwargs)
 
-    with replaced(checkpoint_utils, "load_checkpoint_to_cpu", read):
+    with intercepted(checkpoint_utils, "load_checkpoint_to_cpu", read):
         (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([path], task=task)
     return model, cfg, task
 

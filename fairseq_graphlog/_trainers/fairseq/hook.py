@@ -11,7 +11,7 @@ from fairseq import distributed_utils
 from fairseq import trainer as trainer_module
 
 from ..._log import logger
-from ..guarded import replaced
+from ..guarded import intercepted, replaced
 from ..schedule import RecordingRequest
 from ..step_logger import StepLogger
 from . import compat
@@ -49,15 +49,13 @@ class TrainHook:
         if self._is_in_step:  # under --amp, the step calls itself to try its batch again
             yield
             return
-        self._micro_batches = micro_batches
+        self._micro_batches, self._fatal_error_was_seen = micro_batches, False
+        # fairseq makes a NanDetector only to run a fatal batch once more.
+        detector = functools.partial(self._nan_detector, trainer)
         with contextlib.ExitStack() as changes:
             changes.enter_context(replaced(self, "_is_in_step", True))
-            changes.enter_context(replaced(self, "_fatal_error_was_seen", False))
-            # fairseq makes a NanDetector only to run a fatal batch once more.
-            detector = functools.partial(self._nan_detector, trainer, trainer_module.NanDetector)
-            changes.enter_context(replaced(trainer_module, "NanDetector", detector))
-            log_oom = functools.partial(self._log_oom, trainer._log_oom)
-            changes.enter_context(replaced(trainer, "_log_oom", log_oom))
+            changes.enter_context(intercepted(trainer_module, "NanDetector", detector))
+            changes.enter_context(intercepted(trainer, "_log_oom", self._log_oom))
             self._steps.schedule.begin_step(trainer.get_num_updates())
             if self._is_master and (request := self._steps.schedule.due()):
                 self._record_first_real_batch(trainer, request, changes)
@@ -70,16 +68,15 @@ class TrainHook:
     def _record_first_real_batch(
         self, trainer: Any, request: RecordingRequest, changes: contextlib.ExitStack
     ) -> None:
-        original = trainer.task.train_step
         patch = changes.enter_context(contextlib.ExitStack())
 
-        def train_step(*args: Any, **kwargs: Any) -> Any:
-            if _is_dummy(args, kwargs):
+        def train_step(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("ignore_grad", any(args[_IGNORE_GRAD_POSITION:][:1])):  # a dummy batch
                 return original(*args, **kwargs)
             patch.close()
             return self._run(trainer, request, functools.partial(original, *args, **kwargs))
 
-        patch.enter_context(replaced(trainer.task, "train_step", train_step))
+        patch.enter_context(intercepted(trainer.task, "train_step", train_step))
 
     def _run(self, trainer: Any, request: RecordingRequest, step: functools.partial[Any]) -> Any:
         def settings() -> Any:
@@ -108,18 +105,18 @@ class TrainHook:
     @contextlib.contextmanager
     def _recording_rerun(self, trainer: Any) -> Iterator[None]:
         """Record each micro-batch of the rerun, until one shows the cause."""
-        steps, original = self._steps, trainer.task.train_step
+        steps = self._steps
         request = steps.schedule.request(f"nan_{steps.schedule.update}")._replace(is_nan_rerun=True)
         reruns = 0
 
-        def train_step(*args: Any, **kwargs: Any) -> Any:
+        def train_step(original: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal reruns
             reruns += 1
             if steps.last_nan and steps.last_nan.tag == request.tag:
                 return original(*args, **kwargs)
             return self._run(trainer, request, functools.partial(original, *args, **kwargs))
 
-        with replaced(trainer.task, "train_step", train_step):
+        with intercepted(trainer.task, "train_step", train_step):
             yield
         is_explained = steps.last_nan and steps.last_nan.update == request.update
         if steps.last_recorded == request and not is_explained:
@@ -132,10 +129,6 @@ class TrainHook:
                 request.update,
                 reason,
             )
-
-
-def _is_dummy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("ignore_grad", any(args[_IGNORE_GRAD_POSITION:][:1])))
 
 
 def _only_ranks_disagree(trainer: Any) -> bool:

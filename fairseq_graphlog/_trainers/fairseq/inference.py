@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator, List, Mapping, Tuple
+from typing import Any, Callable, Iterator, List, Mapping, Sequence, Tuple
 
 from fairseq import checkpoint_utils, distributed_utils
 from fairseq.sequence_scorer import SequenceScorer
@@ -19,17 +19,16 @@ from ..._capture.scopes.models import Models
 from ..._capture.settings import Settings
 from ..._log import logger
 from ..destinations import TensorBoardRun
-from ..guarded import warn_on_error
+from ..guarded import replaced, warn_on_error, wrap
 from ..schedule import RecordingRequest
 from ..step_logger import StepLogger
 from . import compat
-from .losses import collect_losses
 from .mixin import named_inputs
+from .settings import collect_losses
 from .writer import logdir_of
 
 _Outputs = List[Tuple[Tuple[str, ...], Tensor]]
 
-_SEARCH_ARGUMENTS = ("generator", "models", "sample")
 _LOG_FORMAT = ("%(asctime)s | %(levelname)s | %(name)s | %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
@@ -46,32 +45,30 @@ class FirstBatch:
         if distributed_utils.is_master(compat.group(self._cfg, "distributed_training")):
             self._wrap(checkpoint_utils, "load_model_ensemble_and_task", self._load)
 
-    def _wrap(self, owner: Any, name: str, method: Callable[..., Any], *names: str) -> None:
-        """Route calls to `method(call, *names)`; `names` are those of the positional arguments."""
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return method(functools.partial(original, *args, **kwargs), *names)
-
         if name in vars(owner):
             self._hooks.callback(setattr, owner, name, original)
         else:
             self._hooks.callback(delattr, owner, name)
-        setattr(owner, name, call)
+        wrap(owner, name, wrapper)
 
-    def _load(self, load: functools.partial[Any]) -> Any:
+    def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._hooks.close()  # a model may load others, and so may --lm-path
-        loaded = load()
+        loaded = original(*args, **kwargs)
+        search = functools.partial(self._run, ("generator", "models", "sample"))
+        validate = functools.partial(self._run, ("sample", "model", "criterion"))
         with warn_on_error("record the graph"):
             self._task = loaded[2]
-            self._wrap(self._task, "inference_step", self._run, *_SEARCH_ARGUMENTS)
-            self._wrap(self._task, "valid_step", self._run, "sample", "model", "criterion")
-            self._wrap(SequenceScorer, "generate", self._run, *_SEARCH_ARGUMENTS)
+            self._wrap(self._task, "inference_step", search)
+            self._wrap(self._task, "valid_step", validate)
+            self._wrap(SequenceScorer, "generate", search)
         return loaded
 
-    def _run(self, step: functools.partial[Any], *names: str) -> Any:
-        given = {**dict(zip(names, step.args)), **step.keywords}
+    def _run(self, names: Sequence[str], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Record a call. `names` are those of its positional arguments."""
+        step = functools.partial(original, *args, **kwargs)
+        given = {**dict(zip(names, args)), **kwargs}
         if "sample" in given and not given["sample"]:  # an empty batch that pads a shard
             return step()
         self._hooks.close()
@@ -132,10 +129,6 @@ def _logging_to_stderr() -> Iterator[None]:
     """Log to stderr, since fairseq logs to the stream or file that holds the results."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter(*_LOG_FORMAT))
-    propagates, logger.propagate = logger.propagate, False
-    logger.addHandler(handler)
-    try:
+    handlers = [*logger.handlers, handler]
+    with replaced(logger, "propagate", False), replaced(logger, "handlers", handlers):
         yield
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = propagates

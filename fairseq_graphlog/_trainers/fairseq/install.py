@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import weakref
@@ -10,13 +11,18 @@ from typing import TYPE_CHECKING, Any, Callable
 from fairseq import utils
 
 from ..guarded import warn_on_error, wrap
+from ..schedule import parse_steps
 from . import autoinstall, compat
-from .flags import add_flags, requested_updates
 
 if TYPE_CHECKING:
     from .hook import TrainHook
 
 _PACKAGE = __name__.partition(".")[0]
+_HELP = "log the graph of the first and the tenth step to TensorBoard"
+_HELP_AT = (
+    "log the graph of the steps that begin after this many updates, such as 0,10000; "
+    "implies --log-graph"
+)
 # By trainer, since hydra's --multirun runs all its jobs in one process.
 _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictionary()
 
@@ -24,7 +30,7 @@ _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictio
 def hook_fairseq() -> None:
     """Patch fairseq. Use `autoinstall.install`, which calls this once and only warns on errors."""
     # These two come first, so that an unsupported fairseq still accepts the command line.
-    add_flags()
+    _add_flags()
     wrap(utils, "import_user_module", _import_user_module)
     compat.require_support()
     from fairseq import distributed_utils
@@ -34,6 +40,14 @@ def hook_fairseq() -> None:
     wrap(Trainer, "train_step", _train_step)
     # Each inference command begins by importing the user's code; not all use `call_main`.
     wrap(utils, "import_user_module", _hook_inference)
+
+
+def _add_flags() -> None:
+    switch = dataclasses.field(default=False, init=False, metadata={"help": _HELP})
+    steps = dataclasses.field(default=None, init=False, metadata={"help": _HELP_AT})
+    # The steps are not a list: fairseq would pass the text to eval().
+    flags = [("log_graph", bool, switch), ("log_graph_at", Any, steps)]
+    compat.add_common_options(dataclasses.fields(dataclasses.make_dataclass("Flags", flags)))
 
 
 def _import_user_module(original: Callable[[Any], None], args: Any) -> None:
@@ -53,10 +67,17 @@ def _hook_inference(original: Callable[[Any], None], args: Any) -> None:
             FirstBatch(cfg).install_hooks()
 
 
+def _requested_updates(cfg: Any) -> frozenset[int] | None:
+    """Return None if the flags are off, else the named updates: none for plain `--log-graph`."""
+    at = compat.setting(cfg, "common.log_graph_at")
+    updates = parse_steps(at, "--log-graph-at (common.log_graph_at)")
+    return updates if updates or compat.setting(cfg, "common.log_graph") else None
+
+
 def _is_flag_on(cfg: Any) -> bool:
     """Tell if logging is on. Exit on a bad `--log-graph-at`, before any work is done."""
     try:
-        return requested_updates(cfg) is not None
+        return _requested_updates(cfg) is not None
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
 
@@ -85,7 +106,7 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
 
 def _hook_for(trainer: Any) -> TrainHook | None:
     with warn_on_error("record the graph"):
-        if (updates := requested_updates(compat.config_of(trainer))) is not None:
+        if (updates := _requested_updates(compat.config_of(trainer))) is not None:
             from .hook import hook_for  # a run with the flag off never loads the recorder
 
             return hook_for(trainer, updates)

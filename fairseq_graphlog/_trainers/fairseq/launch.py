@@ -11,10 +11,12 @@ import sys
 import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
+from unittest import mock
 
 import torch
 from fairseq import checkpoint_utils, distributed_utils
 from fairseq_cli import train  # type: ignore[import-not-found]
+from torch import distributed
 
 from ..._data.errors import InputError
 from ..guarded import replaced
@@ -22,7 +24,6 @@ from . import compat
 from .autoinstall import install
 from .command_line import Command, as_one_hydra_job, read_command
 from .dry_run import Verdict, dry_run
-from .one_rank import one_rank_group
 
 # Each is changed only if this fairseq has it.
 _OVERRIDES: dict[str, dict[str, Any]] = {
@@ -44,6 +45,9 @@ _LOG_SETUP = (
     ("hydra.core.utils", "configure_log"),
     ("logging.config", "dictConfig"),
 )
+_AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+# The job may name a cluster's network interface, which this machine lacks.
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
 class _Done(Exception):
@@ -68,7 +72,9 @@ def check_command(arguments: list[str]) -> Verdict:
     with contextlib.ExitStack() as changes:
         for patch in patches:
             changes.enter_context(replaced(*patch))
-        changes.enter_context(_quiet())
+        changes.callback(logging.disable, logging.NOTSET)
+        if "LOGLEVEL" not in os.environ:  # fairseq logs its whole config and model
+            logging.disable(logging.INFO)
         try:
             entry_point()
         except SystemExit as stop:  # a parser has printed its reason by now
@@ -97,7 +103,7 @@ def _run_main(
     folders.append(Path.cwd())
     try:
         _restrict_to_dry_run(cfg, verdict)
-        with one_rank_group(torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")):
+        with _one_rank_group(torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")):
             main(cfg, **more)
     except _Done:
         pass
@@ -141,10 +147,16 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence fairseq, which logs its whole config and model, unless LOGLEVEL is set."""
-    logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.INFO)
-    try:
+def _one_rank_group(on_gpu: bool) -> Iterator[None]:
+    """Make a process group of one, for a model that asks for its rank, unless there is one."""
+    if not distributed.is_available() or distributed.is_initialized():
         yield
-    finally:
-        logging.disable(logging.NOTSET)
+        return
+    backend = "nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
+    with mock.patch.dict(os.environ, {**_AS_UNDER_TORCHRUN, **_LOOPBACK}):
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()

@@ -19,7 +19,7 @@ from ..._leaks.passes import Inputs, ModelRaised, Runner
 from ..._leaks.search import FUTURE, PADDING, Leak, find_leaks
 from ..._leaks.spec import BatchSpec
 from ..._leaks.stock import is_in_stock_layer
-from ..guarded import replaced
+from ..guarded import intercepted, replaced
 from . import compat
 
 # The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.
@@ -42,14 +42,12 @@ class ModelCall:
     def awaited(self) -> Iterator[None]:
         """Watch for that call, and for the sample that it was made from, during the block."""
         trainer = self._trainer
-        prepare = functools.partial(self._capture_sample, trainer._prepare_sample)
         with contextlib.ExitStack() as changes:
-            changes.enter_context(replaced(trainer, "_prepare_sample", prepare))
+            changes.enter_context(intercepted(trainer, "_prepare_sample", self._capture_sample))
             for module in trainer.get_model().modules():
                 if isinstance(module, BaseFairseqModel):
-                    changes.enter_context(
-                        replaced(module, "forward", self._capturing_forward(module))
-                    )
+                    forward = self._capturing_forward(module)
+                    changes.enter_context(replaced(module, "forward", forward))
             yield
 
     def leaks(self) -> tuple[list[Finding], list[str]]:

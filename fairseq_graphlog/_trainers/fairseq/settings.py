@@ -1,12 +1,15 @@
-"""Builds the recording's settings from fairseq's trainer."""
+"""Finds what a recording must know of a fairseq step: its inputs, optimizer and losses."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import contextlib
+from typing import Any, Callable, Iterator, Sequence
 
 from fairseq.nan_detector import NanDetector
 from fairseq.optim import FP16Optimizer
+from torch import Tensor, nn
 
+from ..._capture.containers import Path
 from ..._capture.settings import Settings
 from ..optimizers import ParamGroups, checkable_optimizers
 from . import compat
@@ -32,3 +35,18 @@ def _optimizers(trainer: Any) -> Callable[[], Sequence[Any]] | None:
     if isinstance(optimizer, FP16Optimizer):  # its groups hold fp32 copies of these
         optimizer = ParamGroups([{"params": optimizer.fp16_params}])
     return checkable_optimizers([optimizer], trainer.get_model(), trainer.get_criterion())
+
+
+@contextlib.contextmanager
+def collect_losses(criterion: nn.Module | None) -> Iterator[list[tuple[Path, Tensor]]]:
+    """Collect the losses of a step with no backward pass. A task with several returns a float."""
+    losses: list[tuple[Path, Tensor]] = []
+
+    def hook(module: nn.Module, args: Any, result: Any) -> None:
+        if isinstance(result, (tuple, list)) and result and isinstance(result[0], Tensor):
+            losses.append((("loss",), result[0]))
+
+    with contextlib.ExitStack() as hooks:
+        if isinstance(criterion, nn.Module):
+            hooks.callback(criterion.register_forward_hook(hook).remove)
+        yield losses

@@ -11,9 +11,8 @@ from fairseq import models, tasks
 
 from ...._data.errors import InputError
 from .. import compat
-from .paths import relocate_paths, task_name
 from .reading import allow_fairseq_types, as_input_error
-from .upgrading import upgrade, upgrade_on_load
+from .settings import relocate_paths, task_name, upgrade, upgrade_on_load
 
 
 class LoadedCheckpoint(NamedTuple):

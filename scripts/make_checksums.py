@@ -1,6 +1,6 @@
 """Writes `stock_checksums.py` from the history of a clone of fairseq.
 
-usage: python -m fairseq_graphlog._leaks.make_checksums CLONE
+usage: python -m scripts.make_checksums CLONE
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ import textwrap
 from pathlib import Path
 from typing import Iterator
 
-from .stock import methods_in
+from fairseq_graphlog._leaks import stock_checksums
+from fairseq_graphlog._leaks.stock import methods_in
 
 _HISTORY = ("HEAD", "--tags", "--full-history")
 _FOLDERS = ("fairseq/models", "fairseq/modules")
@@ -22,7 +23,7 @@ _FOLDERS = ("fairseq/models", "fairseq/modules")
 _TAKES_NO_MASK = re.compile(r"conv(?!e[rn])|group_?norm", re.IGNORECASE)
 _FILE = '''"""Checksums of the convolutional layers that fairseq has published.
 
-`make_checksums.py` writes this file.
+`scripts/make_checksums.py` writes this file.
 """
 
 _TABLE = """
@@ -40,7 +41,7 @@ def main(clone: str) -> None:
             with contextlib.suppress(SyntaxError):  # a commit that was broken
                 found.update(_checksums(_git(clone, "cat-file", "blob", blob), path))
     table = textwrap.fill(" ".join(sorted(found)), 100)
-    Path(__file__).with_name("stock_checksums.py").write_text(_FILE.format(table))
+    Path(stock_checksums.__file__).write_text(_FILE.format(table))
 
 
 def _checksums(source: str, path: str) -> Iterator[str]:

@@ -1,18 +1,20 @@
-"""Adapts the settings of a checkpoint from another version of fairseq to this one."""
+"""Adapts a checkpoint's settings to this version of fairseq, and its paths to this machine."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import json
 import os
 import typing
 from argparse import Namespace
-from typing import Any, Iterator
+from pathlib import Path
+from typing import Any, ContextManager, Iterator
 
 from fairseq import checkpoint_utils, models, registry, tasks
+from fairseq.tasks.speech_to_text import SpeechToTextTask
 from omegaconf import DictConfig, open_dict
 
-from ...guarded import replaced
+from ...guarded import intercepted
 from .. import compat
 
 
@@ -33,24 +35,21 @@ def upgrade(cfg: Any, prefix: str = "") -> list[str]:
         group = getattr(cfg, name, None)
         if isinstance(group, DictConfig) and getattr(group, "_name", None) in schemas:
             dropped += _drop_unknown(group, schemas[group["_name"]], f"{prefix}{name}.")
-    for name, nested in settings_in(getattr(cfg, "model", None)):
+    for name, nested in _settings_in(getattr(cfg, "model", None)):
         if isinstance(nested, DictConfig) and "model" in nested:
             dropped += upgrade(nested, f"{prefix}model.{name}.")
     return dropped
 
 
-@contextlib.contextmanager
-def upgrade_on_load(dropped: list[str]) -> Iterator[None]:
+def upgrade_on_load(dropped: list[str]) -> ContextManager[None]:
     """Also upgrade checkpoints that the model loads, such as the one it was fine-tuned from."""
-    original = checkpoint_utils.load_checkpoint_to_cpu
 
-    def read(path: str, *args: Any, **kwargs: Any) -> Any:
+    def read(original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
         state = original(path, *args, **kwargs)
         dropped.extend(upgrade(state.get("cfg"), f"{os.path.basename(path)}:"))
         return state
 
-    with replaced(checkpoint_utils, "load_checkpoint_to_cpu", read):
-        yield
+    return intercepted(checkpoint_utils, "load_checkpoint_to_cpu", read)
 
 
 def _mark_fine_tuning(cfg: DictConfig) -> None:
@@ -80,7 +79,50 @@ def _drop_unknown(group: DictConfig, schema: Any, prefix: str) -> Iterator[str]:
                 yield from _drop_unknown(value, kind, f"{prefix}{name}.")
 
 
-def settings_in(group: Any) -> Iterator[tuple[str, Any]]:
+def task_name(cfg: Any) -> Any:
+    return compat.setting(cfg, "task.task") or compat.setting(cfg, "task._name")
+
+
+def relocate_paths(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
+    """Set the data path to `folder`, and look for other missing files there and in `beside`."""
+    compat.overwrite(cfg, "data", folder)
+    task, model = compat.group(cfg, "task"), compat.group(cfg, "model")
+    places = [Path(folder.split(os.pathsep)[0]), beside]
+    for group, name, value in [*_texts(task), *_texts(model)]:
+        is_path = os.path.isabs(value) or name == "label_dir"
+        if name == "data" or not is_path or os.path.exists(value):
+            continue
+        found = [each / Path(value).name for each in places if (each / Path(value).name).exists()]
+        if found:
+            setattr(group, name, str(found[0]))
+        elif name == "config_yaml":
+            setattr(group, name, Path(value).name)
+        elif isinstance(group, Namespace) or name == "label_dir":
+            setattr(group, name, None)  # such as pretrained weights, which the checkpoint replaces
+    kind = tasks.TASK_REGISTRY.get(task_name(cfg))
+    if kind is SpeechToTextTask and not (places[0] / task.config_yaml).exists():
+        _write_speech_config(task, model, places[0], scratch / "config.yaml")
+
+
+def _texts(group: Any) -> Iterator[tuple[Any, str, str]]:
+    """Yield the group, name and value of each string setting, also in nested configs."""
+    for name, value in _settings_in(group):
+        if isinstance(value, str):
+            yield group, name, value
+        yield from _texts(value)
+
+
+def _write_speech_config(task: Any, model: Any, folder: Path, path: Path) -> None:
+    """Write a config.yaml, since speech models are published with only their vocabulary."""
+    found = sorted(folder.glob("dict*.txt")) or sorted(folder.glob("*.txt"))
+    if len(found) == 1:
+        sizes = ("input_feat_per_channel", "input_channels")
+        config = {name: getattr(model, name) for name in sizes if hasattr(model, name)}
+        path.write_text(json.dumps({**config, "vocab_filename": str(found[0].resolve())}))
+        task.config_yaml = str(path)
+
+
+def _settings_in(group: Any) -> Iterator[tuple[str, Any]]:
     """Yield each setting's name and value (None if unset), or nothing if this is no config."""
     if isinstance(group, (DictConfig, Namespace)):
         for name in compat.names_in(group):
