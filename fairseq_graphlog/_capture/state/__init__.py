@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from typing import Any, Collection, Mapping, Sequence
+from typing import Any, Collection, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -35,23 +35,19 @@ class ModelState:
         self._sharded = [x for x in shards.find_managed_weights(self._layers) if x.is_sharded]
         sharded = {id(each) for x in self._sharded for each in (x.shard, *x.current_tensors())}
         self._tensors: dict[int, SavedTensor] = {}
-        self._by_storage: dict[object, list[SavedTensor]] = {}
-        self._gradients: list[SavedTensor | None] = []
-        for module in self._modules.values():
-            for tensor in (*module.parameters.values(), *module.held.tensors):
-                if tensor is None or id(tensor) in sharded:
-                    continue
-                is_whole = shards.partitioned_shape(tensor) is None
-                if is_whole and (saved := self._save(tensor)) and saved.grad is not None:
-                    self._gradients.append(self._save(saved.grad))
-            for buffer in module.buffers.values():
-                if buffer is not None and (saved := self._save(buffer)):
-                    saved.copy_values()
-        for tensor in self._others.tensors:
-            self._save(tensor)
+        self._by_storage: dict[object, list[SavedTensor]] = collections.defaultdict(list)
+        saved = self._modules.values()
+        held = [x for each in saved for x in (*each.parameters.values(), *each.held.tensors)]
+        unsharded = [x for x in held if x is not None and id(x) not in sharded]
+        weights = self._save([x for x in unsharded if shards.partitioned_shape(x) is None])
+        self._gradients = self._save([each.grad for each in weights if each.grad is not None])
+        buffers = [x for each in saved for x in each.buffers.values() if x is not None]
+        for buffer in self._save(buffers):
+            buffer.copy_values()
+        self._save(self._others.tensors)
         # What the modules hold beside tensors, modules and containers, such as generators.
-        self.objects = [each for module in self._modules.values() for each in module.held.objects]
-        self.probe = functools.partial(_RecurrentStates, self._modules.values())
+        self.objects = [each for module in saved for each in module.held.objects]
+        self.probe = functools.partial(_RecurrentStates, saved)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Copy the values of the model's tensors that share memory with these."""
@@ -61,7 +57,7 @@ class ModelState:
                     saved.copy_values()
 
     def before_backward(self) -> None:
-        for saved in filter(None, self._gradients):
+        for saved in self._gradients:
             saved.copy_values()
 
     def restore(self) -> None:
@@ -78,7 +74,7 @@ class ModelState:
             snapshot.restore()
 
     def _save_modules(self, modules: Sequence[nn.Module]) -> list[list[nn.Module]]:
-        """Save these modules and any in their containers. Return each one's `layers_of`."""
+        """Save these modules and any in their containers. Return each one's `chain_of`."""
         pending, known, layers = list(modules), set(map(id, modules)), []
         for module in pending:
             layers.append(wrappers.chain_of(module))
@@ -90,12 +86,14 @@ class ModelState:
                     known.update(map(id, more))
         return layers
 
-    def _save(self, tensor: Tensor) -> SavedTensor | None:
-        saved = self._tensors.get(id(tensor))
-        if saved is None and not is_lazy(tensor):
-            saved = self._tensors[id(tensor)] = SavedTensor(tensor)
-            self._by_storage.setdefault(saved.layout[0], []).append(saved)
-        return saved
+    def _save(self, tensors: Iterable[Tensor]) -> list[SavedTensor]:
+        """Save each tensor that is neither lazy nor saved yet, and return the records of all."""
+        found = {id(tensor): tensor for tensor in tensors if not is_lazy(tensor)}
+        for key, tensor in found.items():
+            if key not in self._tensors:
+                saved = self._tensors[key] = SavedTensor(tensor)
+                self._by_storage[saved.layout[0]].append(saved)
+        return list(map(self._tensors.__getitem__, found))
 
     def _warn_of_lost_values(self) -> None:
         lost = {key for key, each in self._tensors.items() if each.is_lost() and each.data.numel()}

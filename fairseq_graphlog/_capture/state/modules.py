@@ -140,7 +140,10 @@ class SavedModule:
 
 def _own_values(attributes: dict[str, Any]) -> list[Any]:
     """Return the attributes that may hold state: not torch's own, nor scalars or tuples of them."""
-    values = map(attributes.get, itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes))
+    names = itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes)
+    values = list(map(attributes.get, names))
+    if SCALARS.issuperset(map(type, values)):  # as in most modules
+        return []
     others = [value for value in values if type(value) not in SCALARS]
     return [x for x in others if type(x) is not tuple or not SCALARS.issuperset(map(type, x))]
 
