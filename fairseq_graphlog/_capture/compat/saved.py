@@ -43,7 +43,7 @@ def saved_by(function: Any, may_unpack: bool) -> list[Any]:
             if _SHOWS_PACKED_DATA:
                 found += [each.data for each in raw] if isinstance(raw, tuple) else [raw.data]
             elif not may_unpack:
-                found += [_PACKED] * bool(raw)
+                found += [_PACKED] if raw else []
             else:
                 is_custom = isinstance(function, BackwardCFunction)
                 value = getattr(function, "saved_tensors" if is_custom else name[len("_raw") :])
