@@ -7,21 +7,22 @@ from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
-from .._data.graph import Shape
+from .._data.graph import Edge, Shape
 from .._data.recording import Block, Role
 from .binding import BoundCall
 from .compat import compiled, private, wrappers
-from .containers import find_tensors, main_output
+from .containers import Path, find_tensors, main_output
 from .op_writer import OpWriter
 from .ops import PendingOp, compiled_op, tensors_in
 from .parts import Parts, Writer
 from .results import Results
 from .scopes.code import local_variable, local_variables
 from .scopes.models import Models
-from .scopes.stack import StackFrame
+from .scopes.stack import ModuleCall, StackFrame
 from .tensors import describe, shape_of
 
 _FEW_TENSORS = 16
+_MOST_RESULTS = 64  # of one module, that are named
 
 
 class CompiledCall(NamedTuple):
@@ -39,6 +40,8 @@ class ModuleWriter(Writer):
     def __init__(self, parts: Parts, model: nn.Module, ops: OpWriter, results: Results) -> None:
         super().__init__(parts)
         self.output_shapes: dict[int, Shape] = {}  # by the module's id
+        self.outputs: dict[int, dict[str, Edge]] = {}
+        self._variables: dict[Edge, str] = {}  # what the modules that returned these called them
         self._ops = ops
         self._results = results
         members = dict(model.named_children()) if isinstance(model, Models) else {"": model}
@@ -62,7 +65,7 @@ class ModuleWriter(Writer):
         self, module: nn.Module, args: tuple[Any, ...], output: Any, frame: FrameType
     ) -> None:
         """Account for a module's results, and give it a node if it ran no op that was seen."""
-        place = self._stack.locate(frame)
+        latest, place = self._stack.latest, self._stack.locate(frame)
         owner = place.owner
         outer, module = module, wrappers.unwrapped(module)
         if place.is_watched and owner.module is module:
@@ -84,6 +87,8 @@ class ModuleWriter(Writer):
                     main = main_output(output, tensors)
                     self.output_shapes[id(module)] = shape_of(main)
                     self._probes.on_module_result(module, main)
+                    if main is not output:
+                        self.outputs[id(module)] = self._named(outputs, latest, owner)
             if (prefix := self._models.get(id(module))) is not None:
                 self._results.returned([((*prefix, *path), each) for path, each in outputs], place)
         is_done = not private.has_hooks_after_forward(outer)  # hooks run ops too
@@ -135,6 +140,25 @@ class ModuleWriter(Writer):
             node.block = Block(node.op, node.source, node.location, True, differentiable=True)
         if module is not None and compiled.is_call_in_place(caller):
             self.after_module(module, args, result, caller)
+
+    def _named(
+        self, outputs: Sequence[tuple[Path, Tensor]], latest: StackFrame | None, call: ModuleCall
+    ) -> dict[str, Edge]:
+        """Name each result by its path. An item of a tuple also gets the name of its variable."""
+        variables: dict[int, str] = {}
+        while latest is not None and call.caller is not None and latest.depth > call.caller.depth:
+            if latest.owner is call and latest.code.name == "forward" and latest.code.is_named:
+                variables = {id(each): name for name, each in local_variables(latest.frame).items()}
+            latest = latest.parent
+        named = {}
+        for path, tensor in outputs[:_MOST_RESULTS]:
+            if (edge := self._tensors.edge_of(tensor)) is not None:
+                name = "/".join(path)
+                variable = variables.get(id(tensor)) or self._variables.get(edge)
+                if variable and name.isdecimal():
+                    self._variables[edge], name = variable, f"{name} ({variable})"
+                named[name] = edge
+        return named
 
     def _add_arguments_to_caller(
         self, call: BoundCall, tensors: list[Tensor], frame: FrameType

@@ -83,6 +83,7 @@ class Recorder:
         modules = inventory.describe_modules()
         for name, module in modules.items():
             recording.modules[name].output_shape = self.modules.output_shapes.get(id(module))
+            recording.modules[name].outputs = self.modules.outputs.get(id(module), {})
         assign_modules(recording, stack.module_calls, modules, inventory.companions.values())
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")

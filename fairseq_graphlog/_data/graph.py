@@ -15,6 +15,8 @@ from .metrics import Metric
 Edge = Tuple[int, int]  # a node's index, and which of its outputs
 Shape = Optional[Tuple[int, ...]]  # None for a tensor that has no single shape
 
+RETURNED = "returned"  # the op of an output that only names a result on its way to the loss
+
 # For the dataclasses that a step makes by the thousand.
 SLOTS = {"slots": True} if sys.version_info >= (3, 10) else {}
 
@@ -116,6 +118,8 @@ class ModuleInfo:
     unmeasured: tuple[str, ...] = ()  # metrics whose sum would mislead, as inside compiled code
     tied_to: tuple[str, ...] = ()  # its weights that have another first owner
     inputs: dict[str, int] = field(default_factory=dict)  # its first call's nodes, by argument
+    # What that call returned, unless it is one bare tensor: `0 (logits)`, `1/attn`.
+    outputs: dict[str, Edge] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # those that are not sums
 
 
@@ -176,6 +180,17 @@ class GraphData:
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
     is_first_release: bool = False  # recorded by release 0.1, which showed wrappers and all numbers
     has_grouped_order: bool = False  # as in files up to release 0.2: see `in_grouped_order`
+
+
+def unread_inputs(graph: GraphData) -> list[int]:
+    """Return the inputs whose values no op read, if the whole step was seen."""
+    nodes, has_failed = graph.nodes, any(x.kind == Status.FAILED.value for x in graph.findings)
+    is_partly_unseen = any(info.is_unseen for info in graph.modules.values())
+    if has_failed or is_partly_unseen or graph.cut_short_at is not None:
+        return []
+    read = {source for node in nodes for source, _ in node.inputs}
+    ends = (child for child in graph.root.children if isinstance(child, int))
+    return [index for index in ends if nodes[index].kind is Kind.INPUT and index not in read]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ import json
 import math
 from typing import Any, Sequence
 
-from .._data.graph import GraphData, Node, format_shape, lineage
+from .._data.graph import GraphData, Node, format_shape, lineage, unread_inputs
 from .events.scopes import scopes_of
 from .modules import ModuleRecord, field_names
 
@@ -31,7 +31,8 @@ def json_text(graph: GraphData, records: Sequence[ModuleRecord], with_nodes: boo
         kept = {i for i, node in enumerate(graph.nodes) if top in lineage(node.module or "")}
         names = scopes_of(graph).names
         nodes = [(name, graph.nodes[index]) for index, name in names.items() if index in kept]
-        document["nodes"] = [_node(name, node) for name, node in nodes]
+        unread = {names[index] for index in unread_inputs(graph)}
+        document["nodes"] = [{**_node(name, n), "unread": name in unread} for name, n in nodes]
         document["edges"] = [
             {"source": names[source], "output": slot, "target": name}
             for name, node in nodes

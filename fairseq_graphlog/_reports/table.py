@@ -6,13 +6,14 @@ import collections
 import unicodedata
 from typing import Callable, Mapping, NamedTuple, Sequence
 
-from .._data.graph import GraphData, Kind, Status, format_shape, lineage
+from .._data.graph import GraphData, Kind, Status, format_shape, lineage, unread_inputs
 from .._data.metrics import FLOPS, FORWARD_MS, format_value
 from .._view.totals import Breakdown, Totals, add_up
 from .modules import check_fields, chosen_records
 
 TIME_SHARE = "time"  # of the forward pass
 USUAL_COLUMNS = ("name", "type", "output_shape", "parameters", FLOPS.name, TIME_SHARE, "status")
+_MOST_NAMES = 8  # in one note
 
 
 class Row(NamedTuple):
@@ -138,6 +139,9 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
             f"The FLOPs and time of {', '.join(modules)} count under the module that applies "
             "their weights."
         )
+    if unread := ["/".join(graph.nodes[index].path) for index in unread_inputs(graph)]:
+        more = f" and {len(unread) - _MOST_NAMES} more" if unread[_MOST_NAMES:] else ""
+        lines.append(f"Inputs that no recorded op read: {', '.join(unread[:_MOST_NAMES])}{more}.")
     if inferred:
         lines.append(f"Tensors whose origin is inferred: {inferred}.")
     if unknown:
@@ -161,7 +165,7 @@ def _applied_elsewhere(graph: GraphData, breakdown: Breakdown) -> list[str]:
                     is_foreign = owner not in lineage(node.module or "")
                     if is_foreign and breakdown.modules[owner].last_position < 0:
                         labels[owner.rpartition(".")[2]] = None
-    return list(labels)[:8]
+    return list(labels)[:_MOST_NAMES]
 
 
 def printable(text: str) -> str:

@@ -14,6 +14,7 @@ from .._data.usage import nodes_of_kind
 from .generation import collapse_generation
 from .layout import lay_out
 from .loops import fold_loops
+from .results import add_results
 from .status import set_statuses
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
@@ -24,6 +25,7 @@ def build_graph(
 ) -> GraphData:
     draft = recording.draft()
     set_statuses(draft, recording, diagnoses)
+    add_results(draft, recording)
     collapse_generation(draft)
     fold_loops(draft)
     root = lay_out(draft)
@@ -56,6 +58,7 @@ def renumbered(graph: GraphData, order: Iterable[int]) -> GraphData:
     modules = {name: ModuleInfo(**vars(info)) for name, info in graph.modules.items()}
     for info in modules.values():
         info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
+        info.outputs = {k: (numbers[i], n) for k, (i, n) in info.outputs.items() if i in numbers}
     return dataclasses.replace(graph, nodes=nodes, modules=modules, root=copy)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from typing import Sequence
 
 from .._data.graph import Kind
@@ -23,6 +24,7 @@ def fold_loops(recording: Recording) -> None:
     folder = _Folder(recording)
     folder.visit(recording.root)
     draw_ways_back(recording, folder.redirect_edges())
+    folder.redirect_results()
     merge_results(recording, folder.has_search)
 
 
@@ -70,6 +72,14 @@ class _Folder:
             if index in sources:
                 carried[index] = sorted({slot for source, slot in fitted if source == index})
         return carried
+
+    def redirect_results(self) -> None:
+        """Point what each module returned at the first pass."""
+        modules, kept_as = self._recording.modules, self._kept_as
+        for name, info in modules.items() if kept_as else ():
+            if info.outputs:
+                outputs = {key: (kept_as.get(i, i), n) for key, (i, n) in info.outputs.items()}
+                modules[name] = dataclasses.replace(info, outputs=outputs)
 
     def _token(self, item: Item) -> Token:
         token = self._tokens.get(item)

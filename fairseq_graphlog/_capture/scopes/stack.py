@@ -142,6 +142,11 @@ class CallStack:
         """The frame that began the recording or, if that has returned, the nearest that is left."""
         return self._places[min(self._top_depth, len(self._places) - 1)]
 
+    @property
+    def latest(self) -> StackFrame | None:
+        """The innermost frame that was last located. It may have returned since."""
+        return self._places[-1] if self._places else None
+
     def locate(self, frame: FrameType) -> StackFrame:
         """Bring the mirror up to date with the stack above this frame, and return its top."""
         new: list[FrameType] = []

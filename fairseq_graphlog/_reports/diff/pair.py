@@ -6,9 +6,10 @@ import collections
 import functools
 
 from ..._data.families import CASTS
-from ..._data.graph import GraphData, Kind, Node, Shape, Status, lineage
+from ..._data.graph import RETURNED, GraphData, Kind, Node, Shape, Status, lineage
 from ..._data.metrics import FLOPS
 from ..._data.walk import downstream_of, parameters_of, readers_of, upstream_of
+from ..._view.build import renumbered
 from ..events.scopes import in_grouped_order
 from .changes import is_number
 from .unwrapping import Unwrapped
@@ -101,6 +102,7 @@ class Pair:
     """A graph from before a change and one from after it."""
 
     def __init__(self, before: GraphData, after: GraphData) -> None:
+        before, after = _without_result_names(before), _without_result_names(after)
         if before.has_grouped_order or after.has_grouped_order:
             before, after = in_grouped_order(before), in_grouped_order(after)
         one, other = Unwrapped(before, after), Unwrapped(after, before)
@@ -121,6 +123,12 @@ class Pair:
 def float_dtype(node: Node) -> str:
     """Return the dtype of a node's first floating-point output, or "" if it has none."""
     return next((each for each in node.dtypes if each.startswith(_FLOATS)), "")
+
+
+def _without_result_names(graph: GraphData) -> GraphData:
+    """Leave out the outputs that only name a result. They are no part of the computation."""
+    kept = [i for i, n in enumerate(graph.nodes) if n.op != RETURNED or n.kind is not Kind.OUTPUT]
+    return graph if len(kept) == len(graph.nodes) else renumbered(graph, kept)
 
 
 def _inputs(graph: GraphData) -> dict[tuple[str, ...], Shape]:

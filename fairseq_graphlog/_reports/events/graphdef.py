@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 import re
-from typing import Any, Callable
+from typing import Any, Callable, Container
 
-from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
+from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape, unread_inputs
 from ..._data.metrics import FORMATTERS, Metric, Unit
 from . import stored, wire
 from .marks import WarningNode, colours, warning_nodes
@@ -28,7 +28,9 @@ _shared_fields = operator.attrgetter(
 
 def graph_def(graph: GraphData, scopes: Scopes) -> bytes:
     warnings = warning_nodes(graph)
-    drawn = _nodes(graph, scopes.names, colours(graph, warnings)) or [_head("nothing_ran", "note")]
+    unread = dict.fromkeys(unread_inputs(graph), "")  # and so without a colour
+    drawn = _nodes(graph, scopes.names, {**unread, **colours(graph, warnings)}, unread)
+    drawn = drawn or [_head("nothing_ran", "note")]
     drawn += [_warning(each, scopes.names) for each in warnings]
     version = _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
     record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph, scopes))
@@ -42,7 +44,9 @@ def device_name(device: str) -> str:
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
 
-def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -> list[bytes]:
+def _nodes(
+    graph: GraphData, names: dict[int, str], colour_of: dict[int, str], unread: Container[int]
+) -> list[bytes]:
     """Return each node's message. Joined messages merge, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
@@ -61,7 +65,9 @@ def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -
         parts = [own_name[index], owners.get(node.module, b""), shared]
         for source, slot in node.inputs:
             parts.append(_input(f"{names[source]}:{slot}") if slot else as_input[source])
-        if node.parameter is not None:
+        if index in unread:
+            parts.append(_attribute("unread", True))
+        elif node.parameter is not None:
             parts.append(_parameter(node.parameter, graph.modules[node.module or ""], node.module))
         for name, value in node.metrics.items():
             if name in entries:

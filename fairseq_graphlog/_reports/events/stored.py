@@ -47,7 +47,8 @@ _COLUMNS = {
     OUTPUT_BYTES.name: ("output_bytes", 1, 0),
 }
 _EXTRA_MODULE_FIELDS = (
-    "wrapped_name", "is_sharded", "is_unseen", "unmeasured", "tied_to", "inputs", "metrics",
+    "wrapped_name", "is_sharded", "is_unseen", "unmeasured", "tied_to", "inputs", "outputs",
+    "metrics",
 )  # fmt: skip
 _EXTRA_FINDING_FIELDS = ("level", "affected")
 _METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
@@ -214,6 +215,7 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
         for info, value in zip(graph.modules.values(), extras["modules"].get(name, ())):
             setattr(info, name, tuple(value) if type(getattr(info, name)) is tuple else value)
     for info in graph.modules.values():
+        info.outputs = {name: (index, slot) for name, (index, slot) in info.outputs.items()}
         info.metrics = {name: each for name, each in info.metrics.items() if name in graph.metrics}
     if len(extras["findings"]) != len(graph.findings):
         raise ValueError("its findings differ in number")

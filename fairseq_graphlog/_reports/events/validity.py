@@ -67,6 +67,9 @@ def _check_modules(graph: GraphData) -> None:
         _require(_are_counts([info.parameters, info.trainable]), "counts of parameters")
         _require(_are_shapes([info.output_shape]), "modules' shapes")
         _require(_are_counts(info.inputs.values(), len(graph.nodes)), "modules' inputs")
+        edges = info.outputs.values()
+        is_edge = _are_counts(_chain(edges)) and all(i < len(graph.nodes) for i, _ in edges)
+        _require(is_edge, "modules' outputs")
 
 
 def _check_boxes(graph: GraphData) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
-from ..._data.graph import Box, Kind, Shape, enclosing
+from ..._data.graph import RETURNED, Box, Kind, Shape, enclosing
 from .parts import Part, Parts
 from .stacking import NOWHERE, Twin
 
@@ -39,6 +39,9 @@ class Flow:
         for index, node in enumerate(self._nodes):
             if node.op == "identity" and node.kind is Kind.OP and node.inputs:
                 self._add_detours(index, node.inputs[0][0])
+        # The output that names each of the model's results. The criterion reads it from there.
+        ends = ((i, node) for i, node in enumerate(self._nodes) if node.kind is Kind.OUTPUT)
+        self._results = {e: i for i, node in ends if node.op == RETURNED for e in node.inputs}
 
     def arrows(self, shown: Mapping[int, Part], twins: Mapping[int, Twin]) -> Arrows:
         """Return the arrows of a figure. `shown` has the closed part that each node is drawn in."""
@@ -53,6 +56,7 @@ class Flow:
                     continue  # a tied weight, which the label names
                 if start is not end or (source == target and start.kind is Kind.OP):
                     back = source >= target and not is_weight and bool(start.nodes and end.nodes)
+                    back = back and self._nodes[source].kind is not Kind.OUTPUT
                     shape = None if is_weight else arrow.shape
                     add_arrow(arrows, start, end, Arrow(shape, back, arrow.is_mask))
         return arrows
@@ -70,7 +74,10 @@ class Flow:
                 is_mask = node.dtypes[slot : slot + 1] == ("bool",)
                 arrow = arriving or Arrow((*node.shapes[slot : slot + 1], None)[0])
                 arrow = arrow._replace(is_mask=True) if is_mask else arrow
+                result = self._results.get((source, slot), -1)
                 source = self._detours.get((reader, source), source)
+                is_outside = self._nodes[reader].module is None and source < reader != result
+                source = result if is_outside and result in shown else source
                 drawn = source
                 while drawn in twins:
                     drawn = twins[drawn].node

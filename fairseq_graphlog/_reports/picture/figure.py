@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import re
 
-from ..._data.graph import BoxKind, GraphData, Kind
+from ..._data.graph import BoxKind, GraphData, Kind, Status, unread_inputs
 from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
 from .opening import Opener, Overview
 from .parts import Part, Parts
@@ -74,6 +74,9 @@ class Composer:
         if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         figure.parts = _without_loose_ends(figure.parts, set().union(*figure.arrows))
+        if top.is_root and (unread := unread_inputs(self.parts.graph)):
+            label = ", ".join(self.parts[index].label for index in unread)
+            figure.parts.insert(0, Part(label, Kind.INPUT, nodes=unread, status=Status.NOT_RUN))
         return figure
 
     def _stubs(self, top: Part, shown: dict[int, Part]) -> list[Part]:

@@ -48,6 +48,8 @@ def details(graph: GraphData, part: Part) -> list[str]:
         is_node = len(part.nodes) == 1
         lines.append(f"cause: {kinds}" if is_node else f"cause inside: {kinds}")
         lines.append(graph.nodes[part.nodes[0]].source if is_node else "")
+    elif part.status is Status.NOT_RUN and part.kind is Kind.INPUT:
+        lines.append("not read")
     elif part.status is not Status.OK and not part.is_open:
         lines.append(part.status.value)
     return [clipped(line) for line in lines if line]
