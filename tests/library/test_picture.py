@@ -146,9 +146,10 @@ def test_a_modules_inputs_are_named_after_its_arguments():
     graph = trace(model, rows())
     picture = Picture(graph, module="mix")
     assert {("states", "fc"), ("memory", "mul")} <= set(picture.arrows)
-    assert picture.details("memory") == "from b"
+    assert picture.details("memory") == "[3, 4] · from b"
     graph._data.modules["mix"].inputs = {}  # as in a file of the first release
-    assert {("a", "fc"), ("b", "mul")} <= set(Picture(graph, module="mix").arrows)
+    arrows = Picture(graph, module="mix").arrows
+    assert {("output of a", "fc"), ("output of b", "mul")} <= set(arrows)
 
 
 def test_a_tied_weight_says_whose_it_is():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Tuple
+from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
-from ..._data.graph import RETURNED, Box, Kind, Shape, enclosing
+from ..._data.graph import RETURNED, Box, Edge, Kind, Shape, enclosing
 from .parts import Part, Parts
 from .stacking import NOWHERE, Twin
 
@@ -41,40 +41,59 @@ class Flow:
                 self._add_detours(index, node.inputs[0][0])
         # The output that names each of the model's results. The criterion reads it from there.
         ends = ((i, node) for i, node in enumerate(self._nodes) if node.kind is Kind.OUTPUT)
-        self._results = {e: i for i, node in ends if node.op == RETURNED for e in node.inputs}
+        self.results = {e: i for i, node in ends if node.op == RETURNED for e in node.inputs}
+        self.readers: list[list[tuple[int, int]]] = [[] for _ in self._nodes]  # each with a slot
+        for index in range(len(self._nodes)):
+            for source, slot in self.inputs(index):
+                self.readers[source].append((index, slot))
 
-    def arrows(self, shown: Mapping[int, Part], twins: Mapping[int, Twin]) -> Arrows:
+    def inputs(self, reader: int) -> list[Edge]:
+        """Return the edges into a node, as they are drawn."""
+        detours, edges = self._detours, self._nodes[reader].inputs
+        return [(detours[reader, s], 0) if (reader, s) in detours else (s, n) for s, n in edges]
+
+    def arrows(
+        self, shown: Mapping[int, Part], twins: Mapping[int, Twin], outputs: Mapping[Edge, Part]
+    ) -> Arrows:
         """Return the arrows of a figure. `shown` has the closed part that each node is drawn in."""
         arrows: Arrows = {}
-        for target in sorted({*shown, *twins}):
-            for source, arrow in self._sources(target, shown, twins):
+        for target in sorted({*(index for index in shown if shown[index].nodes), *twins}):
+            for source, arrow in self._sources(target, self._nodes[target].inputs, shown, twins):
                 start, end = map(shown.get, _drawn_ends(source, target, twins))
-                if start is None or end is None or not (start.nodes or end.nodes):
+                if start is None or end is None:
                     continue
                 is_weight = self._nodes[source].kind in (Kind.PARAMETER, Kind.CONSTANT)
                 if is_weight and start.kind not in (Kind.PARAMETER, Kind.CONSTANT):
                     continue  # a tied weight, which the label names
                 if start is not end or (source == target and start.kind is Kind.OP):
-                    back = source >= target and not is_weight and bool(start.nodes and end.nodes)
+                    back = source >= target and not is_weight and bool(start.nodes)
                     back = back and self._nodes[source].kind is not Kind.OUTPUT
                     shape = None if is_weight else arrow.shape
                     add_arrow(arrows, start, end, Arrow(shape, back, arrow.is_mask))
+        for edge, stub in outputs.items():
+            for source, arrow in self._sources(NOWHERE, [edge], shown, twins):
+                if start := shown.get(_drawn_ends(source, NOWHERE, twins)[0]):
+                    add_arrow(arrows, start, stub, arrow)
         return arrows
 
     def _sources(
-        self, target: int, shown: Mapping[int, Part], twins: Mapping[int, Twin]
+        self,
+        target: int,
+        edges: Sequence[Edge],
+        shown: Mapping[int, Part],
+        twins: Mapping[int, Twin],
     ) -> Iterator[tuple[int, Arrow]]:
-        """Yield the nearest drawn nodes that a node reads, each with what arrives from it."""
-        pending: list[tuple[int, Arrow | None]] = [(target, None)]
+        """Yield the nearest drawn nodes that these edges come from, with what arrives from each."""
+        pending: list[tuple[int, Sequence[Edge], Arrow | None]] = [(target, edges, None)]
         visited = set()
         while pending:
-            reader, arriving = pending.pop()
-            for source, slot in self._nodes[reader].inputs:
+            reader, edges, arriving = pending.pop()
+            for source, slot in edges:
                 node = self._nodes[source]
                 is_mask = node.dtypes[slot : slot + 1] == ("bool",)
                 arrow = arriving or Arrow((*node.shapes[slot : slot + 1], None)[0])
                 arrow = arrow._replace(is_mask=True) if is_mask else arrow
-                result = self._results.get((source, slot), -1)
+                result = self.results.get((source, slot), -1)
                 source = self._detours.get((reader, source), source)
                 is_outside = self._nodes[reader].module is None and source < reader != result
                 source = result if is_outside and result in shown else source
@@ -85,7 +104,7 @@ class Flow:
                     yield source, arrow
                 elif source not in visited:
                     visited.add(source)
-                    pending.append((source, arrow))
+                    pending.append((source, self._nodes[source].inputs, arrow))
 
     def _add_detours(self, identity: int, source: int) -> None:
         """Draw the later uses of a tensor from the `identity` of a module that returned it as is.

@@ -92,9 +92,10 @@ def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
         for (start, end), arrow in figure.arrows.items():
             if end in heads and (is_above or end not in frame.parts) and not arrow.leads_back:
                 yield start, frame, "weight=0"
-    for stub in figure.parts if figure.parts and figure.parts[0].is_open else ():
-        if stub.kind is Kind.INPUT and not stub.nodes:
-            yield stub, figure.parts[0], "weight=0"
+    inputs = [part for part in figure.parts if part.kind is Kind.INPUT and not part.nodes]
+    inside = [part for part in figure.parts if part.nodes]
+    for stub in inputs if len(inside) == 1 and inside[0].is_open else ():
+        yield stub, inside[0], "weight=0"
 
 
 def _node(graph: GraphData, part: Part, is_brief: bool) -> str:

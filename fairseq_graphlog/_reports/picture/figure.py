@@ -10,6 +10,7 @@ from ..._data.graph import BoxKind, GraphData, Kind, Status, unread_inputs
 from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
 from .opening import Opener, Overview
 from .parts import Part, Parts
+from .stubs import Stubs
 
 _COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
 _CROWDED = 90
@@ -43,7 +44,7 @@ class Composer:
     def __init__(self, graph: GraphData) -> None:
         self.parts = Parts(graph)
         self._flow = Flow(self.parts)
-        self._nodes = graph.nodes
+        self._stubs = Stubs(self.parts, self._flow)
 
     def figure(self, top: Part, depth: int | None, for_page: bool = False) -> Figure:
         """Open `top` down to a depth, or else as far as stays easy to read."""
@@ -65,10 +66,14 @@ class Composer:
         top = opener.top
         figure = Figure(top.parts, {})
         shown = {index: leaf for leaf in figure.leaves() for index in leaf.nodes}
+        outputs = {}
         if not top.is_root:
             top.label = top.module or top.label
-            figure.parts = [*(top.parts if opener.for_page else [top]), *self._stubs(top, shown)]
-        figure.arrows = self._flow.arrows(shown, opener.twins)
+            inputs, outputs = self._stubs.inputs(top), self._stubs.outputs(top)
+            shown.update(inputs)
+            inside = top.parts if opener.for_page else [top]
+            figure.parts = [*inputs.values(), *inside, *outputs.values()]
+        figure.arrows = self._flow.arrows(shown, opener.twins, outputs)
         bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
         _stack_inputs_and_outputs(figure)
         if dropped := thin_out(figure.arrows):
@@ -79,35 +84,6 @@ class Composer:
             figure.parts.insert(0, Part(label, Kind.INPUT, nodes=unread, status=Status.NOT_RUN))
         return figure
 
-    def _stubs(self, top: Part, shown: dict[int, Part]) -> list[Part]:
-        """Return a part for each tensor that enters a box, and one for all that leave it."""
-        inside = set(top.nodes)
-        arguments = collections.defaultdict(list)
-        if top.module is not None:
-            for name, index in self.parts.graph.modules[top.module].inputs.items():
-                arguments[index].append(name)
-        stubs, leaving = [], Part("output", Kind.OUTPUT)
-        for index in top.nodes:
-            for source, _ in self._nodes[index].inputs:
-                is_value = self._nodes[source].kind in (Kind.OP, Kind.INPUT)
-                if is_value and source not in inside and source not in shown:
-                    shown[source] = self._stub(source, arguments)
-                    stubs.append(shown[source])
-        for index in top.nodes:
-            for reader in self.parts.readers[index]:
-                if reader not in inside:
-                    shown.setdefault(reader, leaving)
-        return [*stubs, leaving]
-
-    def _stub(self, source: int, arguments: dict[int, list[str]]) -> Part:
-        node = self._nodes[source]
-        origin = self.parts[source].label if node.kind is Kind.INPUT else node.module or node.op
-        if source not in arguments and node.op == "identity" and node.inputs:
-            source = node.inputs[0][0]  # the same tensor, from before an idle module
-        label = ", ".join(arguments.get(source, ()))
-        detail = f"from {origin}" if label and label != origin else ""
-        return Part(label or origin, Kind.INPUT, detail=detail)
-
 
 def _stack_inputs_and_outputs(figure: Figure) -> None:
     """Stack the inputs or outputs whose names differ only in a number, as those of a cache do."""
@@ -116,9 +92,13 @@ def _stack_inputs_and_outputs(figure: Figure) -> None:
         neighbours[start].add(end)
         neighbours[end].add(start)
     by_name, by_place = collections.defaultdict(list), collections.defaultdict(list)
+    labels = collections.Counter(part.label for part in figure.parts)
     for part in figure.parts:
         if part.kind in (Kind.INPUT, Kind.OUTPUT) and not part.causes and part in neighbours:
-            by_name[part.kind, tuple(_NUMBER.split(part.label)[::2])].append(part)
+            # Stubs of the same name are unrelated, unless they also have the same neighbours.
+            near = frozenset(neighbours[part] if labels[part.label] > 1 else ())
+            stem = tuple(_NUMBER.split(part.label)[::2])
+            by_name[part.kind, stem, near, tuple(part.tensors.values())].append(part)
     groups = []
     for group in by_name.values():
         places = [frozenset(neighbours[part]) for part in group]
@@ -131,7 +111,10 @@ def _stack_inputs_and_outputs(figure: Figure) -> None:
     folded: dict[Part, Part] = {}
     for group in groups:
         label = _ranged([part.label for part in group])
-        stack = dataclasses.replace(group[0], label=label, detail="", copies=group)
+        details = {part.detail for part in group}
+        stack = dataclasses.replace(group[0], label=label, copies=group)
+        stack.detail = details.pop() if len(details) == 1 else ""
+        stack.tensors = {edge: shape for part in group for edge, shape in part.tensors.items()}
         folded.update(dict.fromkeys(group, stack))
     figure.parts = list({folded.get(part, part): None for part in figure.parts})
     arrows, figure.arrows = figure.arrows, {}

@@ -35,7 +35,8 @@ def fill(part: Part) -> str:
 
 def details(graph: GraphData, part: Part) -> list[str]:
     """Return the small lines under a part's title."""
-    lines = [part.detail, _numbers(part)]
+    shapes = ", ".join({format_shape(shape): None for shape in part.tensors.values()})
+    lines = [shapes, part.detail] if shapes else [part.detail, _numbers(part)]
     if part.kind is not Kind.PARAMETER and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
         lines = [" · ".join(lines)]
     lines.append("side by side" if part.side_by_side else "")
@@ -62,7 +63,8 @@ def shape_labels(figure: Figure) -> dict[tuple[Part, Part], str]:
     }
     labels = {}
     for (start, end), arrow in figure.arrows.items():
-        if arrow.shape and not arrow.leads_back and (start, arrow.shape) not in known:
+        is_said = start.tensors or end.tensors  # by a stub
+        if arrow.shape and not (arrow.leads_back or is_said or (start, arrow.shape) in known):
             known.add((start, arrow.shape))
             labels[start, end] = format_shape(arrow.shape)
     return labels

@@ -10,15 +10,15 @@ from typing import Iterable, Iterator
 from ..._data import families
 from ..._data.errors import InputError
 from ..._data.findings import WARNING
-from ..._data.graph import Box, BoxKind, Child, GraphData, Kind, Status, lineage
+from ..._data.graph import Box, BoxKind, Child, Edge, GraphData, Kind, Shape, Status, lineage
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
 from ..._view.totals import add_up
 from ..crowding import grouped_children
 from .layers import stem
 
-_LAYOUT_OPS = families.LAYOUT | families.INTEGER_CASTS | {"getitem"}
-_PACKING_OPS = _LAYOUT_OPS | families.JOINS | families.SPLITS
+LAYOUT_OPS = families.LAYOUT | families.INTEGER_CASTS | {"getitem"}
+_PACKING_OPS = LAYOUT_OPS | families.JOINS | families.SPLITS
 
 
 @dataclass(eq=False)
@@ -37,6 +37,7 @@ class Part:
     parameters: int = 0
     flops: int = 0
     tied_to: tuple[str, ...] = ()
+    tensors: dict[Edge, Shape] = field(default_factory=dict)  # of a stub, which has no nodes
     # A figure sets these, on its own copies of the parts.
     is_open: bool = False
     is_minor: bool = False  # left out unless it joins two paths
@@ -82,8 +83,11 @@ class Parts:
         self._paths: collections.Counter[tuple[Kind, str]] = collections.Counter()
         self._parts: dict[Child, Part] = {i: self._node_part(i) for i in range(len(graph.nodes))}
         self._groups: dict[tuple[int, ...], Part] = {}  # by their nodes
+        self.first_calls: dict[str, Box] = {}
         for box in reversed(graph.root.walk()):
             self._parts[box] = self._box_part(box)
+            if box.module is not None:
+                self.first_calls[box.module] = box
 
     def __getitem__(self, child: Child) -> Part:
         """Return the part for a node, for a box, or for a group that is not in the graph."""
@@ -94,7 +98,7 @@ class Parts:
 
     def of_module(self, module: str) -> Part:
         """Return the part for a module's first call."""
-        boxes = {box.module: box for box in reversed(self.graph.root.walk())}
+        boxes = self.first_calls
         if module in boxes:
             return self[boxes[module]]
         parent = next(each for each in lineage(module) if each in boxes)
@@ -155,7 +159,7 @@ class Parts:
         op, kinds = nodes[index].op, [nodes[source].kind for source, _ in nodes[index].inputs]
         if set(kinds) == {Kind.PARAMETER}:  # as when attention packs three biases into one
             return op in _PACKING_OPS
-        only_rearranges = op in _LAYOUT_OPS and kinds in ([Kind.OP], [Kind.INPUT])
+        only_rearranges = op in LAYOUT_OPS and kinds in ([Kind.OP], [Kind.INPUT])
         is_unread = not self.readers[index] and Kind.PARAMETER not in kinds
         return not kinds or only_rearranges or is_unread
 
