@@ -74,7 +74,7 @@ class Node:
 
     op: str
     kind: Kind = Kind.OP
-    name: str = ""  # of a tensor, as in `weight`. It need not be unique, and an op has none
+    name: str = ""  # of a tensor, as in `weight`. It need not be unique. Most ops have none
     inputs: Sequence[Edge] = ()
     shapes: tuple[Shape, ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -179,7 +179,7 @@ class GraphData:
     title: str = ""  # which step this is, as in "update 10"
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
     is_first_release: bool = False  # recorded by release 0.1, which showed wrappers and all numbers
-    has_grouped_order: bool = False  # as in files up to release 0.2: see `in_grouped_order`
+    has_grouped_order: bool = False  # as in files up to release 0.2: see `in_dataflow_order`
 
 
 def unread_inputs(graph: GraphData) -> list[int]:

@@ -1,4 +1,4 @@
-"""What probes saw that is not a number, for the checks that ask. Integers are nodes."""
+"""What probes saw that is not a number, for the checks and the view. Integers are nodes."""
 
 from __future__ import annotations
 
@@ -78,3 +78,6 @@ class Observations:
 
     # probes/axes.py
     softmax_axes: dict[int, int] = field(default_factory=dict)  # the last one is -1
+
+    # probes/variables.py: what the code calls some of the outputs that a loop carries
+    variables: dict[tuple[int, int], str] = field(default_factory=dict)

@@ -3,49 +3,57 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 from typing import Sequence
 
 from .._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
 from .._data.metrics import FLOPS, OUTPUT_BYTES
 from .._data.recording import nodes_under
+from .._data.walk import Readers
+from .._view.grouping import Grouping
 from .._view.nesting import dependencies
+from .._view.way_back import is_way_back
 
 _MAX_CHILDREN = 40
 _MAX_CHILDREN_OF_ROOT = 37  # TensorBoard's root also has the inputs, outputs and findings
+_MOST_CHILDREN = 200  # past this they are cut into parts, even if no true group is left
 _TARGET = 32  # plain ops are grouped until a box is down to this many children
 _TARGET_OF_ROOT = 16
 _GROUP_SIZE = 20
 _OPS_IN_LABEL = 2
 # A hub is a child with many edges. TensorBoard pulls it out to the side, unless its box is small.
-_SMALL_BOX = 14
+SMALL_BOX = 14
 _HUB_EDGES = 5
 
 
-def grouped_children(graph: GraphData, box: Box, group_modules: bool = True) -> list[Child]:
+def grouped_children(
+    graph: GraphData, readers: Readers, box: Box, group_modules: bool = True
+) -> list[Child]:
     """Return a box's children, some of them inside new groups if it is crowded.
 
-    A group may be crowded too, so pass it to this function in turn. Only neighbours are grouped:
-    children are in the order of their edges, so no cycle arises.
+    A group may be crowded too, so pass it to this function in turn. All that enters a group reaches
+    all that leaves it, so some boxes stay crowded.
     """
-    if len(box.children) <= _SMALL_BOX:
+    if len(box.children) <= SMALL_BOX:
         return box.children
     nodes, is_root = graph.nodes, box is graph.root
     roles: dict[str, list[Child]] = collections.defaultdict(list)
     for child in box.children:
         roles[_role(nodes[child]) if isinstance(child, int) else "work"].append(child)
-    children = roles["work"]
-    if len(children) + len(roles["unused"]) <= _SMALL_BOX:
+    children, ways = roles["work"], roles["way back"]
+    if len(children) + len(ways) + len(roles["unused"]) <= SMALL_BOX:
         return box.children
     if not all(map(_is_plain, children)):
-        children = _group_plain_ops(nodes, children, _TARGET_OF_ROOT if is_root else _TARGET)
-    limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
+        target = _TARGET_OF_ROOT if is_root else _TARGET
+        children = _group_plain_ops(nodes, readers, children, target, len(ways))
     is_list = box.kind is BoxKind.CONTAINER and all(map(has_modules, children))
-    while len(children) > limit and not is_list and (group_modules or not box.has_modules):
-        children = _group_neighbours(nodes, children, limit)
+    if not is_list and (group_modules or not box.has_modules):
+        limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
+        if box.kind is not BoxKind.GROUP and len(ways) > limit // 2:
+            ways = _group_ways_back(nodes, children, ways)
+        children = _group_any(nodes, readers, children, max(limit - len(ways), limit // 2))
     kept = _move_to_readers(nodes, roles["read"], box, children)
-    return [*roles["input"], *kept, *children, *roles["unused"], *roles["output"]]
+    return [*roles["input"], *kept, *children, *ways, *roles["unused"], *roles["output"]]
 
 
 def sole_buffer(nodes: Sequence[Node], child: Child) -> int | None:
@@ -58,7 +66,7 @@ def sole_buffer(nodes: Sequence[Node], child: Child) -> int | None:
 
 def _role(node: Node) -> str:
     if node.kind in (Kind.OP, Kind.MODULE):
-        return "work"
+        return "way back" if is_way_back(node) else "work"
     if node.kind in (Kind.INPUT, Kind.OUTPUT):
         return "input" if node.kind is Kind.INPUT else "output"
     return "read" if node.is_used_weight else "unused"
@@ -93,55 +101,59 @@ def _is_plain(child: Child) -> bool:
     return isinstance(child, int) or (child.kind is BoxKind.FUNCTION and not child.has_modules)
 
 
-def _group_plain_ops(nodes: Sequence[Node], children: list[Child], target: int) -> list[Child]:
-    """Group the largest connected sets of ops between modules, until few children are left."""
-    reads = dependencies(nodes, children)
-    excess = len(children) - (_SMALL_BOX if _has_hub(reads) else target)
-    runs: list[int] = []  # neighbouring ops share a number, and each module has its own
-    for is_plain, run in itertools.groupby(children, _is_plain):
-        first = len(runs)
-        runs += [first if is_plain else first + offset for offset, _ in enumerate(run)]
-    sets = _connected(nodes, children, reads, runs)
-    for members in sorted(sets, key=len, reverse=True):
+def _group_plain_ops(
+    nodes: Sequence[Node], readers: Readers, children: list[Child], target: int, ways: int
+) -> list[Child]:
+    """Group the largest connected sets of ops, until few children are left."""
+    excess = (
+        len(children) + ways - (SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
+    )
+    if excess <= 0:
+        return children
+    plain = (position for position, child in enumerate(children) if _is_plain(child))
+    sets: dict[int, list[Child]] = collections.defaultdict(list)
+    for group in Grouping(nodes, readers, children, plain).join().groups():
+        buffer = None if group[1:] else sole_buffer(nodes, children[group[0]])
+        sets[group[0] if buffer is None else ~buffer] += (children[each] for each in group)
+    for members in sorted(sets.values(), key=len, reverse=True):
         if excess > 0:
             excess -= len(members) - 1
             members[:] = [_group(nodes, list(members))]
-    return [child for members in sets for child in members]
+    return [child for members in sets.values() for child in members]
 
 
-def _group_neighbours(nodes: Sequence[Node], children: list[Child], limit: int) -> list[Child]:
-    """Cut the children into even slices, and group what is connected within each."""
-    size = math.ceil(len(children) / math.ceil(len(children) / _GROUP_SIZE))
-    slices = [position // size for position in range(len(children))]
-    sets = _connected(nodes, children, dependencies(nodes, children), slices)
-    if len(sets) > max(limit, len(children) * 3 // 4):  # too few are connected to make room
-        sets = [children[start : start + size] for start in range(0, len(children), size)]
-    return [_group(nodes, members) for members in sets]
+def _group_any(
+    nodes: Sequence[Node], readers: Readers, children: list[Child], limit: int
+) -> list[Child]:
+    """Make groups of even size, and groups of those, until few are left or none can be joined."""
+    while len(children) > limit:
+        count = len(children)
+        size = math.ceil(count / math.ceil(count / _GROUP_SIZE))
+        grouping = Grouping(nodes, readers, children, range(count)).join(size)
+        if len(grouping.groups()) > max(limit, count * 3 // 4):  # too few are connected
+            grouping.join(size, side_by_side=True)
+        children = [_group(nodes, [children[i] for i in each]) for each in grouping.groups()]
+        if len(children) == count:
+            break
+    if len(children) <= _MOST_CHILDREN:
+        return children
+    size = math.ceil(len(children) / _GROUP_SIZE)
+    parts = [children[start : start + size] for start in range(0, len(children), size)]
+    return [
+        Box(f"part {number} of {len(parts)}", BoxKind.GROUP, part)
+        for number, part in enumerate(parts, 1)
+    ]
 
 
-def _connected(
-    nodes: Sequence[Node], children: list[Child], reads: list[set[int]], runs: list[int]
-) -> list[list[Child]]:
-    """Split each run of children into connected sets. Views of one buffer count as connected."""
-    leader = list(range(len(children)))
-
-    def find(position: int) -> int:
-        while leader[position] != position:
-            leader[position] = leader[leader[position]]
-            position = leader[position]
-        return position
-
-    first_reader: dict[tuple[int, int], int] = {}
-    for position, (child, sources, run) in enumerate(zip(children, reads, runs)):
-        if (buffer := sole_buffer(nodes, child)) is not None:
-            sources = {first_reader.setdefault((buffer, run), position)}
-        for earlier in sources:
-            if runs[earlier] == run:
-                leader[find(position)] = find(earlier)
+def _group_ways_back(
+    nodes: Sequence[Node], children: list[Child], ways: list[Child]
+) -> list[Child]:
+    """Group the states that come from one child, as a decoder's cache does."""
+    reads = dependencies(nodes, [*children, *ways])[len(children) :]
     sets = collections.defaultdict(list)
-    for position, child in enumerate(children):
-        sets[find(position)].append(child)
-    return list(sets.values())
+    for way, sources in zip(ways, reads):
+        sets[frozenset(sources)].append(way)
+    return [_group(nodes, members) for members in sets.values()]
 
 
 def _group(nodes: Sequence[Node], children: list[Child]) -> Child:
@@ -172,7 +184,11 @@ def _label_of_ops(nodes: Sequence[Node], children: list[Child]) -> str:
     for child in children:
         if isinstance(child, int):
             has = nodes[child].metrics.get
-            ranks[nodes[child].op] = (True, not has(FLOPS.name), not has(OUTPUT_BYTES.name))
+            ranks[nodes[child].name or nodes[child].op] = (
+                True,
+                not has(FLOPS.name),
+                not has(OUTPUT_BYTES.name),
+            )
         else:
             ranks.update(dict.fromkeys(child.label.split(","), (False,)))
     has_more = ranks.pop("...", None) is not None or len(ranks) > _OPS_IN_LABEL

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 
 from .._data.graph import Box, BoxKind, Child, Kind, Status, has_modules, lineage
 from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
 from .._data.usage import nodes_of_kind
-from .._data.walk import parameters_of, reachable, upstream_of
+from .._data.walk import Readers, parameters_of, reachable, upstream_of
 from .generation import LOSS
-from .nesting import Entry, SharedBox, dependencies, nest
+from .grouping import Grouping
+from .nesting import Entry, SharedBox, dependencies, dissolve, nest
+from .way_back import is_way_back
 
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
 _BOOKKEEPING = SharedBox("bookkeeping", BoxKind.BOOKKEEPING)
@@ -91,7 +94,7 @@ class _Layout:
             if isinstance(child, int):
                 items.append(Entry((), child))
             elif child.passes:
-                label, inside = f"{child.name} x{child.passes}", self._items(child)
+                label, inside = f"{child.name} x{child.passes}", self._loop_items(child)
                 items.append(Entry((), Box(label, BoxKind.LOOP, self._arrange(inside))))
             elif child.module and child.route:
                 idle = self._idle.pop(child.module, [])
@@ -100,6 +103,19 @@ class _Layout:
                 items.append(Entry(_containers(child.module, child.route), box))
             else:
                 items += self._function(child, is_method=call.module is not None)
+        return items
+
+    def _loop_items(self, loop: Call) -> list[Entry]:
+        """Take apart each list whose members carry their own state, which its box would mix up."""
+        nodes, items = self._nodes, self._items(loop)
+        ways = (nodes[i] for i in loop.children if isinstance(i, int) and is_way_back(nodes[i]))
+        carried = {way.inputs[0][0] for way in ways}
+        lists = collections.Counter(
+            route[0] for route, child in items if route and carried.intersection(nodes_under(child))
+        )
+        for shared, count in lists.items():
+            if count > 1:
+                items = dissolve(items, shared)
         return items
 
     def _function(self, call: Call, is_method: bool) -> list[Entry]:
@@ -148,21 +164,22 @@ class _Layout:
         if len(feeding) < end:
             reads = dependencies(self._nodes, [item.child for item in items[:end]])
             feeding = reachable(feeding, reads.__getitem__)
-        body, rest = [], []
+        body: list[Entry] = []
+        rest, preparing = [], []
         for position, item in enumerate(items):
             if position not in feeding:
                 rest.append(item)
-            elif is_model[position] or self._is_summary(item.child):
-                body.append(item)
-            else:
-                body.append(Entry((_PREPARE,), item.child))
-        children = self._arrange(body)
+                continue
+            if not (is_model[position] or self._is_summary(item.child)):
+                preparing.append(len(body))
+            body.append(item)
+        children = self._arrange(self._routed(body, preparing, _PREPARE, fewest=1))
         if rest:
             label, kind = "finish", BoxKind.GROUP
             if self._has_loss(rest):
                 label = "criterion"
             elif all(map(self._is_bookkeeping, rest)):
-                label, kind, _ = _BOOKKEEPING
+                label, kind = _BOOKKEEPING.label, _BOOKKEEPING.kind
             children.append(Box(label, kind, self._arrange(rest)))
         return children
 
@@ -183,12 +200,35 @@ class _Layout:
         aside = [item.child not in self._useful and self._is_bookkeeping(item) for item in items]
         if all(aside) or not any(aside):
             return items
-        count = sum(len(nodes_under(item.child)) for item, flag in zip(items, aside) if flag)
-        if count < 2:
-            return items
-        return [
-            Entry((_BOOKKEEPING,), item.child) if flag else item for item, flag in zip(items, aside)
-        ]
+        positions = list(itertools.compress(range(len(items)), aside))
+        return self._routed(items, positions, _BOOKKEEPING, fewest=2)
+
+    def _routed(
+        self, items: list[Entry], positions: list[int], shared: SharedBox, fewest: int
+    ) -> list[Entry]:
+        """Route these items into a box, or into several where one would suggest a false path."""
+        children, items = [items[position].child for position in positions], items.copy()
+        groups = [[0]] if children else []
+        if len(children) > 1:
+            grouping = Grouping(self._nodes, self._readers, children, range(len(children)))
+            groups = grouping.join(side_by_side=True).groups()
+        for number, group in enumerate(groups):
+            if sum(len(nodes_under(children[each])) for each in group) >= fewest:
+                for each in group:
+                    items[positions[each]] = Entry(
+                        (shared._replace(number=number),), children[each]
+                    )
+        return items
+
+    @functools.cached_property
+    def _readers(self) -> Readers:
+        """For each node, its readers among those that are drawn."""
+        recording = self._recording
+        readers: list[list[int]] = [[] for _ in self._nodes]
+        for index in (*nodes_under(recording.root), *nodes_of_kind(recording, Kind.OUTPUT)):
+            for source, _ in self._nodes[index].inputs:
+                readers[source].append(index)
+        return readers
 
     def _is_bookkeeping(self, item: Entry) -> bool:
         if item.route or has_modules(item.child):

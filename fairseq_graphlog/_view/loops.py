@@ -6,13 +6,13 @@ import collections
 import dataclasses
 from typing import Sequence
 
-from .._data.graph import Kind
+from .._data.graph import Edge, Kind
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
 from .._data.walk import parameters_of
 from .generation import merge_results
 from .passes import NO_WEIGHTS, Item, Passes, Token, align_passes
-from .way_back import draw_ways_back
+from .way_back import add_way_back
 
 # Up to this many passes only a recurrence folds, and only if that draws no false path.
 # A search, which feeds the model its own output with autograd off, folds from two passes up.
@@ -23,8 +23,8 @@ def fold_loops(recording: Recording) -> None:
     """Replace each loop in a draft by one call, whose ops stand for those of all its passes."""
     folder = _Folder(recording)
     folder.visit(recording.root)
-    draw_ways_back(recording, folder.redirect_edges())
     folder.redirect_results()
+    folder.redirect_edges()
     merge_results(recording, folder.has_search)
 
 
@@ -38,40 +38,63 @@ class _Folder:
         # The later ops that a folded node stands for.
         self._members: dict[int, list[int]] = collections.defaultdict(list)
         self._kept_as: dict[int, int] = {}  # the other way round
+        # For an op and its edge from an earlier pass, the loop. For a loop, the one that it joined.
+        self._carried: dict[tuple[int, Edge], Call] = {}
+        self._kept_loops: dict[Call, Call] = {}
+        self._modules: dict[Call, str | None] = {}  # that each loop ran in
+        self._module: str | None = None
         self._is_inference = not any(node.tracked and node.kind is Kind.OP for node in self._nodes)
         self.has_search = False
 
     def visit(self, call: Call, in_forward: bool = False) -> None:
         """Fold the loops in a call, the innermost first."""
         in_forward |= call.module is not None and call.through_forward
+        outer = self._module
+        self._module = outer if call.module is None else call.module
         for child in call.children:
             if isinstance(child, Call):
                 self.visit(child, in_forward)
         if len(call.children) > 1:
             call.children = self._fold(call.children, None if in_forward else call.name.strip("_"))
+        self._module = outer
 
-    def redirect_edges(self) -> dict[int, list[int]]:
-        """Point each edge at the first pass. Return the outputs that each op hands to itself."""
-        carried: dict[int, list[int]] = {}
+    def redirect_edges(self) -> None:
+        """Point each edge at the first pass, by a way back if it comes from an earlier pass."""
         nodes, kept_as = self._nodes, self._kept_as
         if not kept_as:
-            return carried
-        for index, node in enumerate(nodes):
+            return
+        count, ways = len(nodes), self._add_ways_back()
+        for index in range(count):
             if index in kept_as:
                 continue
-            edges = {(kept_as.get(source, source), slot): None for source, slot in node.inputs}
-            sources = {source for source, _ in edges}
-            for member in self._members.get(index, ()):
-                for source, slot in nodes[member].inputs:
+            edges: dict[Edge, None] = {}
+            sources = set()
+            for member in (index, *self._members.get(index, ())):
+                for edge in nodes[member].inputs:
+                    source, slot = ways.get((member, edge)) or edge
                     source = kept_as.get(source, source)
-                    if source not in sources or source == index:
+                    # Each pass may read another output of one op, as of an `unbind`.
+                    if member == index or source not in sources:
                         sources.add(source)
-                        edges[source, slot] = None
-            fitted = [(s, slot if slot < len(nodes[s].shapes) else 0) for s, slot in edges]
-            self._recording.edit(index).inputs = [edge for edge in fitted if edge[0] != index]
-            if index in sources:
-                carried[index] = sorted({slot for source, slot in fitted if source == index})
-        return carried
+                        edges[source, slot if slot < len(nodes[source].shapes) else 0] = None
+            self._recording.edit(index).inputs = list(edges)
+
+    def _add_ways_back(self) -> dict[tuple[int, Edge], Edge]:
+        """Add a node for each carried tensor. Return it for each op and edge that it replaces."""
+        states: dict[tuple[Edge, Call], list[tuple[int, Edge]]] = collections.defaultdict(list)
+        for (reader, (source, slot)), loop in self._carried.items():
+            while loop in self._kept_loops:
+                loop = self._kept_loops[loop]
+            kept = self._kept_as.get(source, source)
+            edge = kept, slot if slot < len(self._nodes[kept].shapes) else 0
+            states[edge, loop].append((reader, (source, slot)))
+        ways, variables = {}, self._recording.observations.variables
+        for edge, loop in sorted(states, key=lambda state: state[0]):
+            reads = states[edge, loop]
+            name = next((variables[each] for _, each in reads if each in variables), "")
+            way = add_way_back(self._recording, loop, self._modules[loop], edge, name)
+            ways.update(dict.fromkeys(reads, (way, 0)))
+        return ways
 
     def redirect_results(self) -> None:
         """Point what each module returned at the first pass."""
@@ -120,12 +143,33 @@ class _Folder:
             ):
                 name = f"{function} loop" if function and runs_model else "loop"
                 site = hash((tokens[position], "loop"))
-                folded.append(Call(name, site, self._merge(passes), passes=len(passes)))
+                folded.append(self._loop(Call(name, site, passes=len(passes)), passes))
                 self.has_search |= is_search
             else:
                 folded += [item for each in passes for item in each]
             position = bounds[-1]
         return folded
+
+    def _loop(self, loop: Call, passes: Sequence[Sequence[Item]]) -> Call:
+        """Fill a loop with its merged passes, and note the edges from one to a later one."""
+        nodes, kept_as, members = self._nodes, self._kept_as, self._members
+        pass_of = {}
+        for number, each in enumerate(passes):
+            for index in nodes_under(Call("", children=list(each))):
+                pass_of[index] = number
+                if index in members:
+                    pass_of.update(dict.fromkeys(members[index], number))
+        loop.children, self._modules[loop] = self._merge(passes), self._module
+        order = {index: position for position, index in enumerate(nodes_under(loop))}
+        for reader, number in pass_of.items():
+            for edge in nodes[reader].inputs:
+                if pass_of.get(edge[0], number) < number:
+                    source = kept_as.get(edge[0], edge[0])
+                    # What one pass computes and the later ones reuse, as a cache, is no state.
+                    ran_once = pass_of[members.get(source, [source])[-1]] == pass_of[source]
+                    if not ran_once or order[source] >= order[kept_as.get(reader, reader)]:
+                        self._carried[reader, edge] = loop
+        return loop
 
     def _merge(self, passes: Sequence[Sequence[Item]]) -> list[Item]:
         """Return one pass that has each op of any pass once."""
@@ -134,7 +178,9 @@ class _Folder:
             if isinstance(first, Call):
                 calls = [first, *(each for each in others if isinstance(each, Call))]
                 first.children = self._merge([each.children for each in calls])
-                first.passes = max(each.passes for each in calls)
+                if first.passes:
+                    first.passes = max(each.passes for each in calls)
+                    self._kept_loops.update(dict.fromkeys(calls[1:], first))
             else:
                 node = self._recording.edit(first)
                 for other in others:

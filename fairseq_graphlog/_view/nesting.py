@@ -20,6 +20,11 @@ class SharedBox(NamedTuple):
     label: str
     kind: BoxKind
     module: str | None = None
+    number: int = 0  # tells apart boxes with one label
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.label, self.number
 
 
 class Entry(NamedTuple):
@@ -64,7 +69,7 @@ def nest(nodes: Sequence[Node], items: list[Entry]) -> list[Child]:
     counts = collections.Counter(group.shared for group in groups)
     split = [box for box, n in counts.items() if n > 1 and box and box.kind is BoxKind.CONTAINER]
     for shared in split:
-        items = _keep_whole(items, shared) if len(split) == 1 else _dissolve(items, shared)
+        items = _keep_whole(items, shared) if len(split) == 1 else dissolve(items, shared)
     if split:
         return nest(nodes, items)
     return [_build(nodes, group, items) for group in _in_order(groups)]
@@ -73,31 +78,31 @@ def nest(nodes: Sequence[Node], items: list[Entry]) -> list[Child]:
 def _are_together(items: list[Entry]) -> bool:
     """Tell whether each box's members are neighbours already, so that edges don't matter."""
     labels = (
-        route[0].label if route else child.label if isinstance(child, Box) else child
+        route[0].key if route else (child.label, 0) if isinstance(child, Box) else child
         for route, child in items
     )
     counts = collections.Counter(label for label, _ in itertools.groupby(labels))
-    return all(counts[route[0].label] == 1 for route, _ in items if route)
+    return all(counts[route[0].key] == 1 for route, _ in items if route)
 
 
 def _gather(items: list[Entry], reads: list[set[int]] | None) -> list[_Group]:
     """Let each child join the latest box of its route, unless that would make a cycle."""
     groups: list[_Group] = []
     group_of: list[_Group] = []
-    latest: dict[str, _Group] = {}
+    latest: dict[tuple[str, int], _Group] = {}
     wanted = {route[0].label for route, _ in items if route}
     bits = (1 << number for number in itertools.count())
     for position, (route, child) in enumerate(items):
         sources = {group_of[each] for each in reads[position]} if reads else set()
-        group = latest.get(route[0].label) if route else None
+        group = latest.get(route[0].key) if route else None
         if group is None or any(each.upstream & group.bit for each in sources):
             group = _Group(route[0] if route else None)
             groups.append(group)
             if route:
-                latest[route[0].label], group.bit = group, next(bits)
+                latest[route[0].key], group.bit = group, next(bits)
             elif isinstance(child, Box) and child.kind is BoxKind.MODULE and child.label in wanted:
                 # A head that is called later may join its owner.
-                latest[child.label], group.bit = group, next(bits)
+                latest[child.label, 0], group.bit = group, next(bits)
         group.members.append(position)
         group_of.append(group)
         for source in sources:
@@ -120,7 +125,7 @@ def _keep_whole(items: list[Entry], shared: SharedBox) -> list[Entry]:
     first, last = members[0], members[-1]
     between = [item for item in items[first:last] if item.route[:1] != (shared,)]
     if not between or any(has_modules(item.child) for item in between):
-        return _dissolve(items, shared)
+        return dissolve(items, shared)
     inside = [
         item if item.route[:1] == (shared,) else Entry((shared, *item.route), item.child)
         for item in items[first : last + 1]
@@ -128,7 +133,7 @@ def _keep_whole(items: list[Entry], shared: SharedBox) -> list[Entry]:
     return [*items[:first], *inside, *items[last + 1 :]]
 
 
-def _dissolve(items: list[Entry], shared: SharedBox) -> list[Entry]:
+def dissolve(items: list[Entry], shared: SharedBox) -> list[Entry]:
     """Move a container's name into its members' labels: `convs.0`, `norms.0`, `convs.1`."""
     dissolved = []
     for route, child in items:
@@ -161,7 +166,7 @@ def _build(nodes: Sequence[Node], group: _Group, items: list[Entry]) -> Child:
     members = [items[position] for position in group.members]
     inside = [Entry(route[1:], child) for route, child in members]
     if group.shared is not None:
-        label, kind, module = group.shared
+        label, kind, module, _ = group.shared
         return Box(label, kind, nest(nodes, inside), module)
     owner = members[0].child
     if isinstance(owner, Box) and len(members) > 1:

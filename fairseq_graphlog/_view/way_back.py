@@ -1,51 +1,50 @@
-"""Adds a `next_pass` node where an op of a folded loop reads its own earlier output.
+"""Gives each tensor that a folded loop carries a `next_pass` node, directly in the loop's box.
 
-TensorBoard drops an edge from a node to itself, and a closed box would hide it.
+TensorBoard drops an edge from a node to itself, and a closed box would hide a cycle inside it.
 """
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
-
-from .._data.graph import Status
+from .._data.graph import Edge, Kind, Node, Status
 from .._data.recording import Call, RecordedNode, Recording
 
 NEXT_PASS = "next_pass"
 
 
-def draw_ways_back(recording: Recording, carried: Mapping[int, Sequence[int]]) -> None:
-    """Lead each op's carried outputs to a node at the end of its innermost loop, and back."""
-
-    def visit(call: Call, module: str | None, ways: Call, loop_module: str | None) -> None:
-        if call.module is not None:
-            module = call.module
-        if call.passes:
-            ways, loop_module = Call(NEXT_PASS), module
-        for child in call.children:
-            if isinstance(child, Call):
-                visit(child, module, ways, loop_module)
-            elif child in carried:
-                ways.children.append(_add_way(recording, child, carried[child], loop_module))
-        if call.passes and ways.children:
-            call.children.append(ways)
-
-    if carried:
-        visit(recording.root, None, Call(NEXT_PASS), None)
+def is_way_back(node: Node) -> bool:
+    return node.op == NEXT_PASS and node.kind is Kind.OP
 
 
-def _add_way(recording: Recording, index: int, slots: Sequence[int], module: str | None) -> int:
-    op, way = recording.edit(index), len(recording.nodes)
+def add_way_back(
+    recording: Recording, loop: Call, module: str | None, edge: Edge, name: str
+) -> int:
+    """Add the node that hands an output to the next pass. `name` is its variable's, if known."""
+    index, slot = edge
+    op = recording.nodes[index]
+    status = Status.NOT_FINITE if op.status is Status.NAN else op.status
+    loop.children.append(len(recording.nodes))
     recording.nodes.append(
         RecordedNode(
             NEXT_PASS,
-            inputs=[(index, slot) for slot in slots],
-            shapes=tuple(each for slot in slots for each in op.shapes[slot : slot + 1]),
-            dtypes=tuple(each for slot in slots for each in op.dtypes[slot : slot + 1]),
+            name=name or _name_after_producer(recording, op, slot, module),
+            inputs=[edge],
+            shapes=op.shapes[slot : slot + 1],
+            dtypes=op.dtypes[slot : slot + 1],
             device=op.device,
             module=module,
             source=op.source,
-            status=Status.FROZEN if op.status is Status.FROZEN else Status.OK,
+            status=status if status in (Status.FROZEN, Status.NOT_FINITE) else Status.OK,
         )
     )
-    op.inputs = [*op.inputs, *((way, slot) for slot in range(len(slots)))]
-    return way
+    return len(recording.nodes) - 1
+
+
+def _name_after_producer(
+    recording: Recording, op: RecordedNode, slot: int, module: str | None
+) -> str:
+    """Name a state after the buffer that an op writes to, or else after its module and the op."""
+    name = op.op if len(op.shapes) < 2 else f"{op.op}[{slot}]"
+    if op.writes and op.inputs and (written := recording.nodes[op.inputs[0][0]]).is_used_weight:
+        name = written.name
+    inner = (op.module or "")[len(module or "") :].strip(".")
+    return f"{inner}.{name}" if inner else name

@@ -13,8 +13,8 @@ from fairseq_graphlog._data.graph import BoxKind, Kind, Status
 from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._graph import Graph, load
 from fairseq_graphlog._reports.events import stored
-from fairseq_graphlog._reports.events.scopes import Names, in_grouped_order, scopes_of
-from fairseq_graphlog._view.build import build_graph
+from fairseq_graphlog._reports.events.scopes import Names, scopes_of
+from fairseq_graphlog._view.build import build_graph, renumbered
 from fairseq_graphlog._view.status import set_statuses
 from tests.support.events import drawn
 from tests.support.models import written
@@ -163,7 +163,7 @@ def test_the_order_that_grouping_gave_the_ops_of_an_older_file_is_no_change():
         return [sketch.op("mul", left), sketch.op("div", right)]
 
     graph = crowded(middle)
-    record = drawn(Graph(in_grouped_order(graph))).stored
+    record = drawn(Graph(renumbered(graph, scopes_of(graph).names))).stored
     del record["extras"]["names"], record["extras"]["has_grouped_order"]
     old = stored.decode(1, base64.b64encode(zlib.compress(json.dumps(record).encode())))
     assert [node.op for node in old.nodes if node.op in ("sub", "mul")] == ["mul", "sub"]

@@ -28,7 +28,8 @@ def outline(draft, call=None):
     parts = []
     for child in (call or draft.root).children:
         if not isinstance(child, Call):
-            parts.append(draft.nodes[child].op)
+            node = draft.nodes[child]
+            parts.append(f"next {node.name}" if node.op == "next_pass" else node.op)
         elif child.passes:
             parts.append((child.name, child.passes, outline(draft, child)))
         else:
@@ -38,7 +39,10 @@ def outline(draft, call=None):
 
 def sources(draft, op):
     (node,) = (draft.nodes[i] for i in nodes_under(draft.root) if draft.nodes[i].op == op)
-    return {draft.nodes[source].name or draft.nodes[source].op for source, _ in node.inputs}
+    found = (draft.nodes[source] for source, _ in node.inputs)
+    return {
+        f"next {each.name}" if each.op == "next_pass" else each.name or each.op for each in found
+    }
 
 
 def test_passes_become_one_with_their_numbers_and_their_worst_status():
@@ -49,11 +53,11 @@ def test_passes_become_one_with_their_numbers_and_their_worst_status():
         fault = {"status": Status.NAN, "causes": (0,)} if step == 3 else {}
         h = s.op("tanh", s.op("linear", h, weight, metrics=numbers, **fault))
     draft = folded(s)
-    assert outline(draft) == [("loop", 5, ["linear", "tanh"])]
+    assert outline(draft) == [("loop", 5, ["linear", "tanh", "next tanh"])]
     linear = draft.nodes[2]
     assert (linear.repeats, linear.metrics) == (5, {"flops": 50, "output_max": 5})
     assert (linear.status, linear.causes) == (Status.NAN, (0,))
-    assert sources(draft, "linear") == {"x", "weight", "tanh"}
+    assert sources(draft, "linear") == {"x", "weight", "next tanh"}
 
 
 def test_layers_with_their_own_weights_are_no_loop():
@@ -73,7 +77,7 @@ def test_a_few_separate_uses_of_a_weight_stay_apart(uses, folds):
     assert outline(folded(s)) == ([("loop", uses, ["linear"])] if folds else ["linear"] * uses)
 
 
-def test_an_op_that_feeds_itself_gets_a_way_back_in_its_innermost_loop():
+def test_each_loop_that_carries_a_tensor_has_a_way_back_for_it():
     s = Sketch()
     h, weight = s.input(), s.weight("cell.weight")
     for _ in range(10):
@@ -82,10 +86,33 @@ def test_an_op_that_feeds_itself_gets_a_way_back_in_its_innermost_loop():
             for _ in range(10):
                 h = s.op("cell", h, weight)
     draft = folded(s)
-    assert outline(draft) == [("loop", 10, ["norm", ("unroll loop", 10, ["cell", "next_pass"])])]
-    assert sources(draft, "cell") == {"norm", "weight", "next_pass"}
-    assert sources(draft, "next_pass") == {"cell"}
-    assert sources(draft, "norm") == {"x", "cell"}
+    inner = ("unroll loop", 10, ["cell", "next cell"])
+    assert outline(draft) == [("loop", 10, ["norm", inner, "next cell"])]
+    assert sources(draft, "cell") == {"norm", "weight", "next cell"}
+    assert sources(draft, "norm") == {"x", "next cell"}
+
+
+def test_what_the_first_pass_leaves_in_a_cache_is_no_state():
+    s = Sketch()
+    x, weight = s.input(), s.weight("cell.weight")
+    for step in range(10):
+        query = s.op("cell", x, weight)
+        if step == 0:
+            keys = s.op("project", x)
+        s.op("attend", query, keys)
+    draft = folded(s)
+    assert outline(draft) == [("loop", 10, ["cell", "project", "attend"])]
+    assert sources(draft, "attend") == {"cell", "project"}
+
+
+def test_an_op_that_reads_both_this_pass_and_the_last_has_both_edges():
+    s = Sketch()
+    last, weight = s.input(), s.weight("cell.weight")
+    for _ in range(10):
+        h = s.op("cell", weight)
+        s.op("sub", h, last)
+        last = h
+    assert sources(folded(s), "sub") == {"x", "cell", "next cell"}
 
 
 @pytest.mark.parametrize("when", [1, 11])
@@ -97,7 +124,7 @@ def test_a_branch_of_one_pass_keeps_its_place_in_the_loop(when):
         h = s.op("branch", h) if step == when else h
         h = s.op("pick", h)
     s.op("sort", h)
-    assert outline(folded(s)) == [("loop", 12, ["cell", "branch", "pick"]), "sort"]
+    assert outline(folded(s)) == [("loop", 12, ["cell", "branch", "pick", "next pick"]), "sort"]
 
 
 def test_a_last_pass_that_breaks_off_does_not_swallow_the_next_layer():
@@ -109,7 +136,7 @@ def test_a_last_pass_that_breaks_off_does_not_swallow_the_next_layer():
             h = s.op("cell", h, weight)
             h = s.op("pick", h) if step < 9 else h
         h = s.op("norm", h)
-    assert outline(folded(s)) == [("loop", 10, ["cell", "pick"]), "norm"] * 2
+    assert outline(folded(s)) == [("loop", 10, ["cell", "pick", "next pick"]), "norm"] * 2
 
 
 def search(passes, tracked):
@@ -129,7 +156,7 @@ def search(passes, tracked):
 @pytest.mark.parametrize("passes", [2, 3, 20])
 def test_a_search_is_one_named_loop_with_one_output_however_short(passes):
     draft = search(passes, tracked=False)
-    assert outline(draft) == [("search loop", passes, ["linear", "topk"])]
+    assert outline(draft) == [("search loop", passes, ["linear", "topk", "next topk"])]
     outputs = [(node.path, node.repeats) for node in draft.nodes if node.kind.value == "output"]
     assert outputs == [(("found", "tokens"), passes)]
 
@@ -146,7 +173,7 @@ def test_a_loop_inside_forward_is_not_named_after_a_helper():
     with s.module("decoder"), s.function("extract_features"):
         for _ in range(10):
             h = s.op("tanh", s.op("cell", h, weight))
-    assert outline(folded(s)) == [("loop", 10, ["cell", "tanh"])]
+    assert outline(folded(s)) == [("loop", 10, ["cell", "tanh", "next tanh"])]
 
 
 def test_state_that_a_cell_hands_to_itself_has_a_way_back(tmp_path):
@@ -158,10 +185,10 @@ def test_state_that_a_cell_hands_to_itself_has_a_way_back(tmp_path):
 
     graph = trace(net(forward, "start", cell=nn.LSTMCell(4, 4)), torch.randn(12, 3, 4))
     board = drawn(graph)
-    (cell,), (way,) = board.of_type("lstm_cell"), board.of_type("next_pass")
-    assert list(board.nodes[way].input) == [cell, f"{cell}:1"]
-    assert {way, f"{way}:1"} < set(board.nodes[cell].input)
-    assert board.cyclic_scopes() == {way.rpartition("/")[0]} != {cell.rpartition("/")[0]}
+    (cell,), way, other = board.of_type("lstm_cell"), "loop_x12/state[0]", "loop_x12/state[1]"
+    assert [list(board.nodes[each].input) for each in (way, other)] == [[cell], [f"{cell}:1"]]
+    assert {way, other} < set(board.nodes[cell].input)
+    assert board.cyclic_scopes() == {"loop_x12"}
 
     graph.save(tmp_path / "graph.json")
     edges = json.loads((tmp_path / "graph.json").read_text())["edges"]

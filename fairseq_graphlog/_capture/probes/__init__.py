@@ -18,6 +18,7 @@ from .statistics import Statistics
 from .timing import Times
 from .unseen import UnseenModules
 from .unwritten import UnwrittenMemory
+from .variables import LoopVariables
 
 # Times comes first, so that its hooks lie inside those of the others.
 PROBES: tuple[type[Probe], ...] = (
@@ -36,4 +37,5 @@ PROBES: tuple[type[Probe], ...] = (
     NoGradBlocks,
     Overwrites,
     SoftmaxAxes,
+    LoopVariables,
 )

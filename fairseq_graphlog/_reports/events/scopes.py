@@ -7,7 +7,7 @@ import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from ..._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
-from ..._view.build import renumbered
+from ..._data.walk import readers_of
 from ..crowding import grouped_children, sole_buffer
 
 # Nodes that only TensorBoard's copy of the graph has.
@@ -57,7 +57,8 @@ class Names:
 def scopes_of(graph: GraphData) -> Scopes:
     """Give each node and box its full name."""
     nodes, scopes = graph.nodes, Scopes({}, {})
-    children = grouped_children(graph, graph.root)
+    grouped = functools.partial(grouped_children, graph, readers_of(nodes))
+    children = grouped(graph.root)
     inputs, outputs = (_batch_box(nodes, children, kind) for kind in _ENDS)
     ungrouped = {*inputs.walk(), *outputs.walk()}
     body = [each for each in children if isinstance(each, Box) or nodes[each].kind not in _ENDS]
@@ -72,17 +73,9 @@ def scopes_of(graph: GraphData) -> Scopes:
             scopes.names[child] = name
         elif child.children:
             scopes.boxes[name] = child
-            children = child.children if child in ungrouped else grouped_children(graph, child)
+            children = child.children if child in ungrouped else grouped(child)
             pending += _named(labels, children, f"{name}/", {})
     return scopes
-
-
-def in_grouped_order(graph: GraphData) -> GraphData:
-    """Return a graph with its nodes in TensorBoard's order, as files up to release 0.2 have them.
-
-    Grouping makes connected ops neighbours, so that is not always the order in which they ran.
-    """
-    return graph if graph.has_grouped_order else renumbered(graph, scopes_of(graph).names)
 
 
 def read_tree(nodes: Sequence[Node], boxes: Mapping[str, Box]) -> Box:

@@ -109,7 +109,7 @@ class Parts:
         """Return the parts inside a part, grouped as TensorBoard's are if it is crowded."""
         if part.box is None:
             return part.parts
-        children = grouped_children(self.graph, part.box, group_modules)
+        children = grouped_children(self.graph, self.readers, part.box, group_modules)
         return self._drawn([self[child] for child in children], part.module)
 
     def _node_part(self, index: int) -> Part:
