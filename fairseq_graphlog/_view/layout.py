@@ -174,14 +174,37 @@ class _Layout:
                 preparing.append(len(body))
             body.append(item)
         children = self._arrange(self._routed(body, preparing, _PREPARE, fewest=1))
+        joined = self._joined(rest) if body else set(range(len(rest)))
+        if all(self._is_bookkeeping(rest[position]) for position in joined):
+            joined = set()
+        aside = [item for position, item in enumerate(rest) if position not in joined]
+        rest = [item for position, item in enumerate(rest) if position in joined]
+        if aside:
+            children.append(Box(_BOOKKEEPING.label, _BOOKKEEPING.kind, self._arrange(aside)))
         if rest:
-            label, kind = "finish", BoxKind.GROUP
-            if self._has_loss(rest):
-                label = "criterion"
-            elif all(map(self._is_bookkeeping, rest)):
-                label, kind = _BOOKKEEPING.label, _BOOKKEEPING.kind
-            children.append(Box(label, kind, self._arrange(rest)))
+            label = "criterion" if self._has_loss(rest) else "finish"
+            children.append(Box(label, BoxKind.GROUP, self._arrange(rest)))
         return children
+
+    def _joined(self, items: list[Entry]) -> set[int]:
+        """Return the positions of those that are joined to the rest of the graph, or are blamed.
+
+        The ops that made the batch are not, since the model's arguments count as inputs.
+        """
+        nodes = self._nodes
+        place = {index: at for at, item in enumerate(items) for index in nodes_under(item.child)}
+        links: dict[int, set[int]] = collections.defaultdict(set)  # -1 is the rest of the graph
+        for index, at in place.items():
+            sources = (s for s, _ in nodes[index].inputs if nodes[s].kind is not Kind.CONSTANT)
+            others = {place.get(source, -1) for source in sources}
+            if nodes[index].causes or nodes[index].status in _FAULTS:
+                others.add(-1)
+            for other in others:
+                links[at].add(other)
+                links[other].add(at)
+        for index in nodes_of_kind(self._recording, Kind.OUTPUT):
+            links[-1].update(place.get(source, -1) for source, _ in nodes[index].inputs)
+        return reachable([-1], links.__getitem__) - {-1}
 
     def _has_loss(self, rest: list[Entry]) -> bool:
         """Tell whether a loss was differentiated or named, or else whether it could have been."""

@@ -75,7 +75,7 @@ class Composer:
             figure.parts = [*inputs.values(), *inside, *outputs.values()]
         figure.arrows = self._flow.arrows(shown, opener.twins, outputs)
         bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
-        _stack_inputs_and_outputs(figure)
+        _stack(figure, [*_like_inputs_and_outputs(figure), *_like_ways_back(figure)])
         if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         figure.parts = _without_loose_ends(figure.parts, set().union(*figure.arrows))
@@ -85,8 +85,8 @@ class Composer:
         return figure
 
 
-def _stack_inputs_and_outputs(figure: Figure) -> None:
-    """Stack the inputs or outputs whose names differ only in a number, as those of a cache do."""
+def _like_inputs_and_outputs(figure: Figure) -> list[list[Part]]:
+    """Find the inputs or outputs whose names differ only in a number, as those of a cache do."""
     neighbours = collections.defaultdict(set)
     for start, end in figure.arrows:
         neighbours[start].add(end)
@@ -107,7 +107,24 @@ def _stack_inputs_and_outputs(figure: Figure) -> None:
         else:
             for part, place in zip(group, places):
                 by_place[part.kind, place].append(part)
-    groups += [group for group in by_place.values() if len(group) > _MAX_UNSTACKED]
+    return groups + [group for group in by_place.values() if len(group) > _MAX_UNSTACKED]
+
+
+def _like_ways_back(figure: Figure) -> list[list[Part]]:
+    """Find the states of stacked layers: their arrows are the same, and their names nearly."""
+    arrows: dict[Part, set[tuple[Part | None, Part | None]]] = collections.defaultdict(set)
+    for start, end in figure.arrows:
+        arrows[start].add((None, end))
+        arrows[end].add((start, None))
+    alike = collections.defaultdict(list)
+    for part in figure.leaves():
+        if part.is_way_back:
+            alike[tuple(_NUMBER.split(part.label)[::2]), frozenset(arrows[part])].append(part)
+    return [group for group in alike.values() if len(group) > 1]
+
+
+def _stack(figure: Figure, groups: list[list[Part]]) -> None:
+    """Replace each group of parts by one, marked "× N"."""
     folded: dict[Part, Part] = {}
     for group in groups:
         label = _ranged([part.label for part in group])
@@ -116,7 +133,9 @@ def _stack_inputs_and_outputs(figure: Figure) -> None:
         stack.detail = details.pop() if len(details) == 1 else ""
         stack.tensors = {edge: shape for part in group for edge, shape in part.tensors.items()}
         folded.update(dict.fromkeys(group, stack))
-    figure.parts = list({folded.get(part, part): None for part in figure.parts})
+    frames: list[Figure | Part] = [figure, *(part for part in figure.walk() if part.is_open)]
+    for frame in frames:
+        frame.parts = list({folded.get(part, part): None for part in frame.parts})
     arrows, figure.arrows = figure.arrows, {}
     for (start, end), arrow in arrows.items():
         add_arrow(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)

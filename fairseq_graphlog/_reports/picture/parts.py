@@ -14,6 +14,7 @@ from ..._data.graph import Box, BoxKind, Child, Edge, GraphData, Kind, Shape, St
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
 from ..._view.totals import add_up
+from ..._view.way_back import is_way_back
 from ..crowding import grouped_children
 from .layers import stem
 
@@ -38,6 +39,7 @@ class Part:
     flops: int = 0
     tied_to: tuple[str, ...] = ()
     tensors: dict[Edge, Shape] = field(default_factory=dict)  # of a stub, which has no nodes
+    is_way_back: bool = False  # a state that a loop hands to its next pass
     # A figure sets these, on its own copies of the parts.
     is_open: bool = False
     is_minor: bool = False  # left out unless it joins two paths
@@ -114,6 +116,9 @@ class Parts:
 
     def _node_part(self, index: int) -> Part:
         node = self.graph.nodes[index]
+        if is_way_back(node):
+            label = f"next {node.name or 'pass'}"  # up to release 0.2 it has no name
+            return self._with_numbers(Part(label, node.kind, nodes=[index], is_way_back=True))
         label = "/".join(node.path) or node.name or node.op
         if node.path:
             self._paths[node.kind, label] += 1

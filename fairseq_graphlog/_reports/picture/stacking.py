@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Hashable, Iterator, NamedTuple
 
 from ..._data.graph import BoxKind, Kind, enclosing
 from ..._data.identity import KeyMaker, OpKey, align
-from ..._data.walk import upstream_of
+from ..._data.walk import downstream_of, upstream_of
 from .layers import Item, find_stacks, stack_label
 from .parts import Part, Parts
 
 NOWHERE = -1  # the twin of a node that has no counterpart in the first layer
+_NUMBER = re.compile(r"[0-9]+")
 
 
 class Twin(NamedTuple):
@@ -34,7 +36,10 @@ class Stacker:
         if sum(part.is_numbered for part in parts) < 2:
             return [dataclasses.replace(part) for part in parts]
         items = [self._item(part, depth) for part in parts]
-        stacks = find_stacks(items, lambda layers: self._evenly_wired(parts, layers))
+        stacks = find_stacks(
+            items,
+            lambda layers: self._without_false_paths(parts, self._evenly_wired(parts, layers)),
+        )
         return [self._merge([parts[each.start : each.stop] for each in stack]) for stack in stacks]
 
     def _item(self, part: Part, depth: int) -> Item:
@@ -61,6 +66,49 @@ class Stacker:
             layer_of.update(dict.fromkeys(nodes, number))
             taken.append(layer)
         return taken
+
+    def _without_false_paths(self, parts: list[Part], layers: list[range]) -> list[range]:
+        """Take layers while all that would enter their stack reaches all that would leave it."""
+        if len(layers) < 2:
+            return layers
+        members = [_nodes_of(parts[layer.start : layer.stop]) for layer in layers]
+        is_chain = not self._sources(members[1]).isdisjoint(members[0])
+        inside = {index for nodes in members for index in nodes}
+        sources, readers = self._ends(members[0], inside)
+        same_sources = same_readers = True
+        for number, nodes in enumerate(members[1:], 1):
+            own_sources, own_readers = self._ends(nodes, inside)
+            if is_chain:
+                is_true = own_sources <= sources or readers <= own_readers
+            else:
+                same_sources &= own_sources == sources
+                same_readers &= own_readers == readers
+                is_true = same_sources or same_readers
+            if not is_true:
+                return layers[:number]
+            sources, readers = sources | own_sources, readers | own_readers
+        return layers
+
+    def _ends(self, layer: list[int], stack: set[int]) -> tuple[set[Hashable], set[Hashable]]:
+        """Return what a layer reads outside its stack, and what reads it there.
+
+        Inputs, outputs and ways back go by their names without numbers, as they are stacked too.
+        """
+        nodes, parts = self._nodes, self._parts
+
+        def is_passed(index: int) -> bool:
+            return index in parts.hidden and index not in stack
+
+        def keys(found: Iterator[int]) -> set[Hashable]:
+            drawn = (i for i in found if i not in stack and i not in parts.hidden)
+            values = (i for i in drawn if not nodes[i].is_used_weight)
+            return {_NUMBER.sub("", parts[i].label) if nodes[i].name else i for i in values}
+
+        ops = [index for index in layer if not nodes[index].is_used_weight]
+        before = upstream_of(nodes, ops, is_passed)
+        after = downstream_of(parts.readers, ops, is_passed)
+        sources = keys(source for index in before for source, _ in nodes[index].inputs)
+        return sources, keys(reader for index in after for reader in parts.readers[index])
 
     def _sources(self, layer: list[int]) -> set[int]:
         """Return the ops that a layer reads, directly or through hidden ops between layers."""
