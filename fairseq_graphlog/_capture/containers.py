@@ -98,9 +98,9 @@ def main_output(result: object, tensors: Sequence[Tensor]) -> Tensor:
     entries = walk(result, per_container=_MAX_CANDIDATES, depth_first=True)
     in_order = (item for _, _, item, _ in entries if id(item) in ids)
 
-    def rank(tensor: Tensor) -> tuple[bool, bool, bool, bool]:
+    def rank(tensor: Tensor) -> tuple[bool, bool, bool]:
         is_real = tensor.is_floating_point() or tensor.is_complex()
-        return tensor.numel() > 1, is_real, tensor.requires_grad, tensor.dim() > 1
+        return tensor.numel() > 1, is_real, tensor.dim() > 1
 
     return max(list(itertools.islice(in_order, _MAX_CANDIDATES)) or tensors, key=rank)
 

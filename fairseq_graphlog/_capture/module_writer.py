@@ -147,8 +147,8 @@ class ModuleWriter(Writer):
         """Name each result by its path. An item of a tuple also gets the name of its variable."""
         variables: dict[int, str] = {}
         while latest is not None and call.caller is not None and latest.depth > call.caller.depth:
-            if latest.owner is call and latest.code.name == "forward" and latest.code.is_named:
-                variables = {id(each): name for name, each in local_variables(latest.frame).items()}
+            if latest.owner is call and latest.code.is_named:
+                variables.update((id(x), name) for name, x in local_variables(latest.frame).items())
             latest = latest.parent
         named = {}
         for path, tensor in outputs[:_MOST_RESULTS]:

@@ -99,7 +99,9 @@ class Node:
     @property
     def position(self) -> Hashable:
         """Where in the source the op is: its line, or for a tensor that no op made, its name."""
-        return self.source if self.kind is Kind.OP else self.parameter or self.path or self.name
+        if self.kind is Kind.OP:
+            return self.source.rpartition("/")[2]  # files up to release 0.2 have no folders
+        return self.parameter or self.path or self.name
 
 
 @dataclass

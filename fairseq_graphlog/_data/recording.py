@@ -85,6 +85,7 @@ class Call:
     through_forward: bool = False
     is_unit: bool = False  # a module outside the model, or an autograd Function
     passes: int = 0  # above zero if this is a folded loop
+    made: tuple[int, ...] = ()  # the constants that it seems to have made, out of torch's sight
 
 
 @dataclass

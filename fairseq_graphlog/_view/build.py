@@ -15,6 +15,7 @@ from .generation import collapse_generation
 from .layout import lay_out
 from .loops import fold_loops
 from .results import add_results
+from .shared_tensors import draw_shared_tensors
 from .status import set_statuses
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
@@ -26,6 +27,7 @@ def build_graph(
     draft = recording.draft()
     set_statuses(draft, recording, diagnoses)
     add_results(draft, recording)
+    draw_shared_tensors(draft, recording)
     collapse_generation(draft)
     fold_loops(draft)
     root = lay_out(draft)
@@ -40,7 +42,11 @@ def build_graph(
         (*recording.notes, *notes),
         gaps=(*recording.gaps, *notes),
     )
-    return renumbered(graph, nodes_under(root))  # the ops that were folded away are in no box
+    order = nodes_under(root)  # the ops that were folded away are in no box
+    graph = renumbered(graph, order)
+    for node, index in zip(graph.nodes, order):
+        node.source = draft.nodes[index].location or node.source
+    return graph
 
 
 def renumbered(graph: GraphData, order: Iterable[int]) -> GraphData:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass, field
 
 from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, Status, enclosing, lineage
@@ -19,15 +20,14 @@ class Totals:
     metrics: dict[str, float] = field(default_factory=dict)
     tied_to: tuple[str, ...] = ()
     shape: Shape = None
-    last_position: int = -1  # of the node that has that shape
+    last_position: int = -1  # of its last op that has an output and is no bookkeeping
 
     def add(self, part: Totals) -> None:
         self.parameters += part.parameters
         self.trainable += part.trainable
         for name, value in part.metrics.items():
             self.metrics[name] += value
-        if part.last_position > self.last_position:
-            self.shape, self.last_position = part.shape, part.last_position
+        self.last_position = max(self.last_position, part.last_position)
 
 
 @dataclass
@@ -57,7 +57,7 @@ def add_up(graph: GraphData) -> Breakdown:
                 if name in zeros:
                     own.metrics[name] += value
             if node.shapes and position not in bookkeeping:
-                own.shape, own.last_position = node.shapes[0], position
+                own.last_position = position
             elif not node.shapes and node.status is Status.FAILED:
                 failed.append(position)
     for name, info in reversed(graph.modules.items()):  # children before their parents
@@ -70,16 +70,37 @@ def add_up(graph: GraphData) -> Breakdown:
             summed.pop(metric, None)
     for name, weights in _ties(graph).items():
         modules[name].tied_to = tuple(weights)
-    crashed = _crashed(graph, failed)
+    crashed, leaving = _crashed(graph, failed), _leaving_shapes(graph)
     for name, info in graph.modules.items():
         totals = modules[name]
         totals.metrics.update(info.metrics)
         for metric in info.unmeasured:
             totals.metrics.pop(metric, None)
-        # A module that was never called, as a list of layers is not, keeps its last op's shape.
-        if info.output_shape is not None or name in crashed:
-            totals.shape = info.output_shape
+        # No result was seen of a list of layers, nor of a module that was entered by a method.
+        is_known = info.output_shape is not None or name in crashed
+        totals.shape = info.output_shape if is_known else leaving.get(name)
     return Breakdown(modules, outside, Totals(model.parameters, model.trainable, summed))
+
+
+def _leaving_shapes(graph: GraphData) -> dict[str, Shape]:
+    """Return the last shape that left each module, taking masks and scalars only if all are."""
+    nodes = graph.nodes
+    crossing = {
+        (edge, node.module)
+        for node in nodes
+        for edge in node.inputs
+        if nodes[edge[0]].module != node.module and nodes[edge[0]].kind is Kind.OP
+    }
+    best: dict[str, tuple[tuple[bool, bool, int, int], Shape]] = {}
+    for (index, slot), reader in crossing:
+        node, around = nodes[index], () if reader is None else lineage(reader)
+        if node.module is not None and slot < min(len(node.shapes), len(node.dtypes)):
+            is_real = node.dtypes[slot].startswith(("float", "bfloat", "complex"))
+            rank = math.prod(node.shapes[slot] or ()) > 1, is_real, index, -slot
+            for name in lineage(node.module):
+                if name not in around and (name not in best or rank > best[name][0]):
+                    best[name] = rank, node.shapes[slot]
+    return {name: shape for name, (_, shape) in best.items()}
 
 
 def _crashed(graph: GraphData, failed: list[int]) -> set[str]:

@@ -33,6 +33,7 @@ def add_way_back(
             device=op.device,
             module=module,
             source=op.source,
+            location=op.location,
             status=status if status in (Status.FROZEN, Status.NOT_FINITE) else Status.OK,
         )
     )

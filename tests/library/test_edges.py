@@ -12,7 +12,7 @@ from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture.compat.dispatch import dispatch_mode_is_safe
 from fairseq_graphlog._capture.dataflow.indexing import indexing_is_hidden
 from tests.support.events import drawn
-from tests.support.models import line_of, needs_torchscript, net, rows, step, traced
+from tests.support.models import needs_torchscript, net, place_of, rows, step, traced
 from tests.support.runs import CHECKOUT
 
 
@@ -242,7 +242,7 @@ def test_a_node_tells_its_shape_dtype_device_arguments_class_and_line():
     graph = traced(net(forward, drop=nn.Dropout(0.1)), rows())
     assert graph.text("drop/dropout", "arguments") == "p=0.1, training=True"
     assert graph.text("drop/dropout", "class") == "Dropout"
-    assert graph.text("drop/dropout", "source") == line_of(forward)
+    assert graph.text("drop/dropout", "source") == place_of(forward)
     assert graph.text("softmax", "arguments") == "dim=-1"
     assert graph.shapes("view") == [[2, 6]]
     assert graph.text("double", "dtype") == "float64"

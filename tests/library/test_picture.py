@@ -13,7 +13,7 @@ from fairseq_graphlog import Graph, load, trace
 from fairseq_graphlog._data.errors import InputError
 from fairseq_graphlog._reports.picture import graphviz, looks
 from fairseq_graphlog._reports.picture.layers import Item, find_stacks
-from tests.support.models import line_of, net, rows, step
+from tests.support.models import net, place_of, rows, step
 from tests.support.pictures import Picture, needs_graphviz, page_data
 
 pytestmark = needs_graphviz
@@ -170,7 +170,7 @@ def test_the_way_to_a_cause_is_open_and_only_the_cause_stands_out(kind):
     (finding,) = data.findings
     data.findings = (dataclasses.replace(finding, kind=kind),)
     picture = Picture(Graph(data))
-    assert picture.details("detach") == f"cause: {kind} | {line_of(cut)}"
+    assert picture.details("detach") == f"cause: {kind} | {place_of(cut)}"
     assert [box for box in picture.boxes if picture.fill(box) == looks.CAUSE] == ["detach"]
     assert picture.caption == finding.message
     assert f"cause inside: {kind}" in Picture(Graph(data), depth=1).details("0")

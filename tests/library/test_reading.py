@@ -23,6 +23,7 @@ from fairseq_graphlog._data.errors import InputError
 from fairseq_graphlog._graph import Graph
 from fairseq_graphlog._reports import files
 from fairseq_graphlog._reports.events import graphdef, profile, records, scanning, stored, text
+from fairseq_graphlog._reports.events.marks import marks_of
 from fairseq_graphlog._reports.events.reading import last_graph_step
 from fairseq_graphlog._reports.events.scopes import scopes_of
 from tests.formats import samples
@@ -275,7 +276,9 @@ def every_report(graph, other):
     with contextlib.suppress(InputError):
         Graph(graph).diff(other, numbers=True)
     scopes = scopes_of(graph)
-    text.markdown(graph, 0), graphdef.graph_def(graph, scopes), profile.run_metadata(graph, scopes)
+    text.markdown(graph, 0)
+    for write in (graphdef.graph_def, profile.run_metadata):
+        write(graph, scopes, marks_of(graph))
     for file_format in ("json", "csv", "dot", "html"):
         with contextlib.suppress(InputError):
             files.content(graph, file_format)

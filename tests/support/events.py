@@ -83,6 +83,7 @@ class Drawn:
         assert len(self.nodes) == len(definition.node), "names are not unique"
         self.record = self.nodes.pop(definition.node[-1].name)
         stored.decode(1, self.record.attr["_graphlog_record"].s)  # no true graph counts as damaged
+        self.legend = {name: self.nodes.pop(name) for name in sorted(self.scope("colour_legend"))}
         self.warnings = {name: self.nodes.pop(name) for name in sorted(self.scope("findings"))}
         assert all(set(node.input) <= set(self.nodes) for node in self.warnings.values())
         self.sources = {

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ..._data.graph import Edge, Kind
-from ..._data.recording import Role
+from ..._data.recording import Call, Role
 from ..._data.walk import reachable
 from ..compat import private, wrappers
 from ..compat.shards import ManagedWeight
 from ..containers import Path
+from ..scopes.code import local_variables
 from ..scopes.inventory import Inventory
 from ..scopes.stack import CallStack, ModuleCall, StackFrame, function_name
 from ..tensors import is_lazy, is_parameter, short_name
@@ -99,6 +100,8 @@ class Origins(TensorReader):
         else:
             node = producers.add_source(tensor, Kind.CONSTANT, "tensor")
             node.source, node.location = place.source()
+            if (call := _making_call(tensor, place)) is not None:
+                call.made += (len(self._nodes) - 1,)
         tracked = tensors.get(tensor)
         assert tracked is not None
         return tracked
@@ -186,3 +189,24 @@ class Origins(TensorReader):
         if whole is not None:
             return [self.read(whole, place)]
         return freed_unread_results(self._producers, tensor, place.owner.first_node)[-1:]
+
+
+def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:
+    """Return the call that made an unknown tensor, or None if it may be older.
+
+    That is the outermost call that has it in a variable, or the one that takes it from numpy.
+    """
+    current, storage = place.user_frame(), private.storage_of(tensor)
+    is_borrowed = storage is not None and not storage.resizable()
+    call = place.call if is_borrowed else None
+    while current is not None and not current.is_outside:
+        if any(each is tensor for each in list(current.frame.f_globals.values())):
+            return None
+        for name, value in local_variables(current.frame).items():
+            if value is tensor:
+                is_top = current.parent is None or current.parent.is_outside
+                if is_top or name in current.code.code.co_freevars:
+                    return None
+                call = current.call
+        current = current.user
+    return call

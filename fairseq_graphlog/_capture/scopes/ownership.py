@@ -123,4 +123,6 @@ def _assign(recording: Recording, call: Call, module: str | None) -> None:
             _assign(recording, child, module)
         if isinstance(child, int) or child.children:
             kept.append(child)
+        else:
+            call.made += child.made
     call.children = kept

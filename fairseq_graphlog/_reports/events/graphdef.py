@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 import re
-from typing import Any, Callable, Container
+from typing import Any, Callable
 
-from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape, unread_inputs
+from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
 from ..._data.metrics import FORMATTERS, Metric, Unit
 from . import stored, wire
-from .marks import WarningNode, colours, warning_nodes
+from .marks import Marks, WarningNode
 from .scopes import RECORD_NODE, Scopes
 
 _PRODUCER = 22  # the GraphDef version that torch's own writer declares
@@ -26,12 +26,11 @@ _shared_fields = operator.attrgetter(
 )  # fmt: skip
 
 
-def graph_def(graph: GraphData, scopes: Scopes) -> bytes:
-    warnings = warning_nodes(graph)
-    unread = dict.fromkeys(unread_inputs(graph), "")  # and so without a colour
-    drawn = _nodes(graph, scopes.names, {**unread, **colours(graph, warnings)}, unread)
-    drawn = drawn or [_head("nothing_ran", "note")]
-    drawn += [_warning(each, scopes.names) for each in warnings]
+def graph_def(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
+    drawn = [_head(name, "colour") + _attribute(_COLOUR, x) for name, x in marks.legend.items()]
+    drawn += _nodes(graph, scopes.names, marks.colours) or [_head("nothing_ran", "note")]
+    colour = _attribute(_COLOUR, marks.cause_colour)
+    drawn += [_warning(each, scopes.names) + colour for each in marks.warnings]
     version = _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
     record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph, scopes))
     drawn.append(_head(RECORD_NODE, _CONSTANT) + version + _entry(stored.RECORD_ATTRIBUTE, record))
@@ -44,9 +43,7 @@ def device_name(device: str) -> str:
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
 
-def _nodes(
-    graph: GraphData, names: dict[int, str], colour_of: dict[int, str], unread: Container[int]
-) -> list[bytes]:
+def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -> list[bytes]:
     """Return each node's message. Joined messages merge, so what nodes share is built once."""
     nodes = graph.nodes
     read = {source for node in nodes for source, _ in node.inputs}
@@ -65,7 +62,7 @@ def _nodes(
         parts = [own_name[index], owners.get(node.module, b""), shared]
         for source, slot in node.inputs:
             parts.append(_input(f"{names[source]}:{slot}") if slot else as_input[source])
-        if index in unread:
+        if node.kind is Kind.INPUT and colour_of.get(index) == "":
             parts.append(_attribute("unread", True))
         elif node.parameter is not None:
             parts.append(_parameter(node.parameter, graph.modules[node.module or ""], node.module))
@@ -96,8 +93,8 @@ def _warning(warning: WarningNode, names: dict[int, str]) -> bytes:
     parts += [_input(names[index]) for index in warning.inputs]
     for number, text in enumerate(_pieces(finding.message), 1):
         parts.append(_attribute("message" if number == 1 else f"message({number})", text))
-    parts.append(_attribute("source", finding.source) if finding.source else b"")
-    return b"".join([*parts, _attribute(_COLOUR, warning.colour)])
+    parts.append(_attribute("source", warning.source) if warning.source else b"")
+    return b"".join(parts)
 
 
 def _pieces(text: str) -> list[str]:

@@ -10,6 +10,7 @@ from ..._data.graph import GraphData, Kind, Node, Shape
 from ..._data.metrics import FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES
 from . import wire
 from .graphdef import device_name, shape_message
+from .marks import Marks
 from .scopes import Scopes
 
 _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
@@ -17,9 +18,12 @@ _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
 _NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
 
 
-def run_metadata(graph: GraphData, scopes: Scopes) -> bytes:
+def run_metadata(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
     nodes = graph.nodes
     ran = {name: nodes[index] for index, name in scopes.names.items() if nodes[index].kind in _RAN}
+    # What a profile leaves out is faded, and loses its name.
+    ours = [*marks.legend, *(each.name for each in marks.warnings)]
+    ran.update(dict.fromkeys(ours, Node("", device=next((n.device for n in ran.values()), ""))))
     size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
     describe = _timed if FORWARD_MS.name in graph.metrics else _untimed
     named = wire.each_message(wire.STATS_NAME, map(str.encode, ran))

@@ -12,6 +12,7 @@ from ..crowding import grouped_children, sole_buffer
 
 # Nodes that only TensorBoard's copy of the graph has.
 FINDINGS_SCOPE = "findings"
+LEGEND_SCOPE = "colour_legend"
 RECORD_NODE = "_graphlog"
 
 _ENDS = (Kind.INPUT, Kind.OUTPUT)
@@ -38,7 +39,8 @@ class Names:
     """Hands out names that are unique in one scope, and safe for TensorBoard."""
 
     def __init__(self, reserved: Iterable[str] = (), is_root: bool = False) -> None:
-        self._taken = {*reserved, FINDINGS_SCOPE, RECORD_NODE} if is_root else {*reserved}
+        ours = (FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE) if is_root else ()
+        self._taken = {*reserved, *ours}
         self._counts: dict[str, int] = {}
         self._is_root = is_root
 

@@ -44,26 +44,32 @@ def markdown(graph: GraphData, step: int) -> str:
 
 def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
     """Return a table of the modules with the largest share of any total, children aside."""
-    shown = [each.name for each in _COST_METRICS if breakdown.whole.metrics.get(each.name)]
-    modules = breakdown.modules
-    parents = {name: name.rpartition(".")[0] for name in modules if name}
-    held: dict[str, float] = {name: totals.parameters for name, totals in modules.items()}
-    amounts: list[tuple[float, dict[str, float]]] = [(breakdown.whole.parameters or 1, held)]
-    for metric in shown:
-        held = {name: totals.metrics.get(metric, 0) for name, totals in modules.items()}
-        amounts.append((breakdown.whole.metrics[metric], held))
-    share: dict[str, float] = {}
-    for whole, held in amounts:
-        own = dict(held)
-        for name, parent in parents.items():
-            own[parent] -= held[name]
-        for name in parents:
-            if own[name] and own[name] / whole > share.get(name, 0):
-                share[name] = own[name] / whole
-    names = heapq.nlargest(_HEAVIEST, share, key=share.__getitem__)
-    lines = [[_escaped(name), *_numbers(graph, breakdown.modules[name], shown)] for name in names]
-    total = ["**Total**", *_numbers(graph, breakdown.whole, shown)]
-    return _table(["Heaviest modules"], graph, shown, [total, *lines])
+    whole, modules = breakdown.whole, breakdown.modules
+    shown = [each.name for each in _COST_METRICS if whole.metrics.get(each.name)]
+    own = {
+        name: Totals(
+            each.parameters, metrics={m: each.metrics[m] for m in shown if m in each.metrics}
+        )
+        for name, each in modules.items()
+    }
+    for name, totals in modules.items():
+        if name and not graph.modules[name].is_companion:
+            parent = own[name.rpartition(".")[0]]
+            parent.parameters -= totals.parameters
+            for metric, value in parent.metrics.items():
+                parent.metrics[metric] = max(value - totals.metrics.get(metric, 0), 0)
+
+    def shares(name: str) -> list[float]:
+        found = [own[name].metrics.get(metric, 0) / whole.metrics[metric] for metric in shown]
+        return sorted([own[name].parameters / (whole.parameters or 1), *found], reverse=True)
+
+    lines = [
+        [_escaped(name or "(model)"), *_numbers(graph, own[name], shown)]
+        for name in heapq.nlargest(_HEAVIEST, own, key=shares)
+        if shares(name)[0] > 1e-9  # a difference of sums of times is never quite zero
+    ]
+    total = ["**Total**", *_numbers(graph, whole, shown)]
+    return _table(["Heaviest modules, without their children"], graph, shown, [total, *lines])
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:

@@ -12,6 +12,7 @@ from ..._data.graph import GraphData
 from ..._headroom import headroom
 from . import wire
 from .graphdef import graph_def
+from .marks import marks_of
 from .profile import run_metadata
 from .records import record
 from .scopes import scopes_of
@@ -40,8 +41,8 @@ def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
     """Write a graph's events, and flush them at once: the process may be about to die."""
-    scopes = scopes_of(graph)
-    definition, metadata = graph_def(graph, scopes), run_metadata(graph, scopes)
+    scopes, marks = scopes_of(graph), marks_of(graph)
+    definition, metadata = graph_def(graph, scopes, marks), run_metadata(graph, scopes, marks)
     events = []
     if as_run_graph:
         profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)

@@ -147,7 +147,8 @@ def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
     ends: dict[Part, dict[Part, None]] = collections.defaultdict(dict)
     for start, end in arrows:
         starts[end][start] = ends[start][end] = None
-    for part in parts:
+    minor = dict.fromkeys(parts)
+    for part in minor:
         into = {start: arrows[start, part] for start in starts[part]}
         out = {end: arrows[part, end] for end in ends[part]}
         values = sum(not arrow.is_mask for arrow in into.values())
@@ -158,11 +159,16 @@ def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
             del arrows[part, end], starts[end][part]
         for start, before in into.items():
             del arrows[start, part], ends[start][part]
-            if before.is_mask and values and ends[start]:
+            if (
+                before.is_mask
+                and values
+                and any(arrows[start, end].is_mask and end not in minor for end in ends[start])
+            ):
                 continue  # the mask shows elsewhere
             for end, after in out.items():
                 is_mask = before.is_mask or after.is_mask
-                add_arrow(arrows, start, end, after._replace(is_mask=is_mask))
+                shape = before.shape if before.is_mask and values else after.shape
+                add_arrow(arrows, start, end, after._replace(shape=shape, is_mask=is_mask))
                 starts[end][start] = ends[start][end] = None
 
 
