@@ -13,7 +13,7 @@ from fairseq_graphlog._reports.picture import looks
 from tests.library.test_picture import attention_layer, block, stack
 from tests.library.test_threads import in_a_thread
 from tests.support.browser import _QUIET, find_chromium
-from tests.support.models import line_of, net, rows, step, written
+from tests.support.models import net, place_of, rows, step, written
 from tests.support.pictures import needs_graphviz, page_data
 
 pytestmark = needs_graphviz
@@ -81,7 +81,7 @@ def test_the_findings_come_first_and_lead_to_their_cause(open_page):
     assert page.locator(".chosen text").all_text_contents() == [
         "detach",
         "cause: no gradient",
-        line_of(cut),
+        place_of(cut),
     ]
     fills = [part(page, name).locator(".face").get_attribute("fill") for name in ("detach", "up")]
     assert fills[0] == looks.CAUSE != fills[1]
