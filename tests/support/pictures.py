@@ -24,6 +24,9 @@ class Picture:
         self.width, self.height = map(float, drawn["bb"].split(",")[2:])
         self._nodes = {each["_gvid"]: each for each in drawn["objects"] if "pos" in each}
         self._edges = [each for each in drawn.get("edges", ()) if each.get("style") != "invis"]
+        for edge in self._edges:
+            if edge.get("dir") == "back":
+                edge["tail"], edge["head"] = edge["head"], edge["tail"]
         titles = {number: _lines(node["label"])[0] for number, node in self._nodes.items()}
         self.frames = [t for n, t in titles.items() if self._nodes[n]["shape"] == "plain"]
         self.boxes = [t for n, t in titles.items() if self._nodes[n]["shape"] != "plain"]
@@ -66,7 +69,7 @@ def _lines(label):
 
 
 def _along(spline):
-    points = [complex(*map(float, each.split(","))) for each in spline.split() if each[0] != "e"]
+    points = [complex(*map(float, each.split(","))) for each in spline.split() if each[0] not in "es"]
     for start in range(0, len(points) - 1, 3):
         a, b, c, d = points[start : start + 4]
         for t in (step / 30 for step in range(31)):

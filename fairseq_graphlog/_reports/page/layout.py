@@ -81,6 +81,8 @@ def _geometry(drawn: dict[str, Any]) -> dict[str, Any]:
     for edge in drawn.get("edges", ()):
         if edge.get("id") and "pos" in edge:
             tip, *curve = map(point, edge["pos"].split(";")[0].split())
+            if edge.get("dir") == "back":
+                curve.reverse()
             path = [n for spot in (*curve, tip) for n in spot]
             label_at = point(edge["lp"]) if "lp" in edge else None
             arrows[int(edge["id"][1:])] = {"path": path, "labelAt": label_at}

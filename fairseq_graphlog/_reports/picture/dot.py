@@ -26,7 +26,7 @@ edge [fontname=Arial, fontsize=8, color="#5b6b7f", fontcolor="#5b6b7f", arrowsiz
 _FRAME_FILLS = ("#f6f8fb", "#ffffff")
 _ARROW_STYLES = {
     "": "",
-    "back": ", style=dashed, constraint=false",
+    "back": ", style=dashed, dir=back",
     "mask": ', style=dotted, color="#9aa8b8", weight=0',
 }
 _MOST_WARNINGS = 3
@@ -73,7 +73,9 @@ def statements(
     labels = looks.shape_labels(figure)
     for number, (ends, arrow) in enumerate(figure.arrows.items()):
         text = f", label={label(labels[ends])}" if ends in labels else ""
-        yield f"{ids[ends[0]]} -> {ids[ends[1]]} [id=e{number}{text}{_ARROW_STYLES[arrow.style]}];"
+        # Graphviz finds a short route only for an edge that leads down, so a way back is turned.
+        tail, head = ends[::-1] if arrow.leads_back else ends
+        yield f"{ids[tail]} -> {ids[head]} [id=e{number}{text}{_ARROW_STYLES[arrow.style]}];"
 
 
 def _title_guides(figure: Figure) -> Iterator[tuple[Part, Part, str]]:
