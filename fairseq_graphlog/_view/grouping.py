@@ -27,24 +27,25 @@ class Grouping:
         children: Sequence[Child],
         free: Iterable[int],
     ) -> None:
-        self._members = {position: [position] for position in free}
-        # What each child reads and feeds: a position, or `~node` if that is not among the children.
-        self._sources: dict[int, set[int]] = {at: set() for at in range(len(children))}
-        self._readers: dict[int, set[int]] = {at: set() for at in range(len(children))}
-        place = {index: at for at, child in enumerate(children) for index in nodes_under(child)}
-        for index, at in place.items():
-            if at not in self._members or nodes[index].is_used_weight:
-                continue
-            for source, _ in nodes[index].inputs:
-                if place.get(source) != at and not nodes[source].is_used_weight:
-                    self._sources[at].add(place.get(source, ~source))
-            for reader in readers[index]:
-                if place.get(reader) != at:
-                    self._readers[at].add(place.get(reader, ~reader))
+        self._count = len(children)
+        self._members = {at: [at] for at in free}
+        self._nodes = {at: nodes_under(children[at]) for at in self._members}
+        self._place = place = {index: at for at, inside in self._nodes.items() for index in inside}
+        # The nodes outside each group that it reads, and that read it.
+        self._sources: dict[int, set[int]] = {}
+        self._readers: dict[int, set[int]] = {}
+        for at, inside in self._nodes.items():
+            ops = [index for index in inside if not nodes[index].is_used_weight]
+            read = {s for index in ops for s, _ in nodes[index].inputs if place.get(s) != at}
+            self._sources[at] = {source for source in read if not nodes[source].is_used_weight}
+            self._readers[at] = {r for index in ops for r in readers[index] if place.get(r) != at}
 
     def groups(self) -> list[list[int]]:
         """Return the positions in each group, ordered so that the edges still lead forwards."""
-        return [sorted(self._members.get(at, [at])) for at in sorted(self._sources)]
+        joined = {each for members in self._members.values() for each in members[1:]}
+        return [
+            sorted(self._members.get(at, [at])) for at in range(self._count) if at not in joined
+        ]
 
     def join(self, size: float = math.inf, side_by_side: bool = False) -> Grouping:
         """Join groups that feed each other, and if asked those that don't, up to a size."""
@@ -59,11 +60,13 @@ class Grouping:
 
     def _join_along(self, links: dict[int, set[int]], backwards: bool, size: float) -> None:
         """Join each group to its last source, if that has its other sources too. Or the reverse."""
+        place = self._place
         for at in sorted(self._members, reverse=backwards):
-            inside = (each for each in links[at] if each >= 0)
-            other = min(inside, default=-1) if backwards else max(inside, default=-1)
-            if other in self._members and links[at] - {other} <= links[other]:
-                self._merge(other, at, size)
+            near = [place[index] for index in links[at] if index in place]
+            if near:
+                other = min(near) if backwards else max(near)
+                if all(place.get(index) == other for index in links[at] - links[other]):
+                    self._merge(other, at, size)
 
     def _join_alike(self, links: dict[int, set[int]], backwards: bool, size: float) -> None:
         """Join the groups that have the same sources, or the same readers."""
@@ -77,12 +80,10 @@ class Grouping:
         if len(self._members[kept]) + len(self._members[gone]) > size:
             return False
         self._members[kept] += self._members.pop(gone)
-        for links, opposite in ((self._sources, self._readers), (self._readers, self._sources)):
-            for each in links.pop(gone):
-                links[kept].add(each)
-                if each in self._members:
-                    opposite[each].discard(gone)
-                    opposite[each].add(kept)
-        self._sources[kept] -= {kept, gone}
-        self._readers[kept] -= {kept, gone}
+        moved = self._nodes.pop(gone)
+        self._nodes[kept] += moved
+        self._place.update(dict.fromkeys(moved, kept))
+        for links in (self._sources, self._readers):
+            links[kept].difference_update(moved)
+            links[kept].update(i for i in links.pop(gone) if self._place.get(i) != kept)
         return True

@@ -69,7 +69,9 @@ def _lines(label):
 
 
 def _along(spline):
-    points = [complex(*map(float, each.split(","))) for each in spline.split() if each[0] not in "es"]
+    points = [
+        complex(*map(float, each.split(","))) for each in spline.split() if each[0] not in "es"
+    ]
     for start in range(0, len(points) - 1, 3):
         a, b, c, d = points[start : start + 4]
         for t in (step / 30 for step in range(31)):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import re
-from typing import Hashable, Iterator, NamedTuple
+from typing import Container, Hashable, Iterator, NamedTuple
 
 from ..._data.graph import BoxKind, Kind, enclosing
 from ..._data.identity import KeyMaker, OpKey, align
@@ -71,44 +72,45 @@ class Stacker:
         """Take layers while all that would enter their stack reaches all that would leave it."""
         if len(layers) < 2:
             return layers
-        members = [_nodes_of(parts[layer.start : layer.stop]) for layer in layers]
-        is_chain = not self._sources(members[1]).isdisjoint(members[0])
-        inside = {index for nodes in members for index in nodes}
-        sources, readers = self._ends(members[0], inside)
-        same_sources = same_readers = True
-        for number, nodes in enumerate(members[1:], 1):
-            own_sources, own_readers = self._ends(nodes, inside)
-            if is_chain:
-                is_true = own_sources <= sources or readers <= own_readers
-            else:
-                same_sources &= own_sources == sources
-                same_readers &= own_readers == readers
-                is_true = same_sources or same_readers
-            if not is_true:
-                return layers[:number]
-            sources, readers = sources | own_sources, readers | own_readers
-        return layers
+        row = parts[layers[0].start : layers[-1].stop]
+        place = {index: at for at, part in enumerate(row) for index in part.nodes}
+        ends = [self._ends(part, place) for part in row]
+        for count in range(len(layers), 1, -1):
+            size = count * len(layers[0])
+            entered: list[set[Hashable]] = []  # for each part, what leads to it from outside
+            left: dict[Hashable, set[Hashable]] = collections.defaultdict(
+                set
+            )  # and for each reader
+            for at, (sources, readers) in enumerate(ends[:size]):
+                found = {self._key(i) for i in sources if place.get(i, size) >= size}
+                found.update(*(entered[place[i]] for i in sources if place.get(i, at) < at))
+                entered.append(found)
+                for index in readers:
+                    if place.get(index, size) >= size:
+                        left[self._key(index)] |= found
+            total = len(set().union(*entered))
+            if all(len(found) == total for found in left.values()):
+                return layers[:count]
+        return layers[:1]
 
-    def _ends(self, layer: list[int], stack: set[int]) -> tuple[set[Hashable], set[Hashable]]:
-        """Return what a layer reads outside its stack, and what reads it there.
-
-        Inputs, outputs and ways back go by their names without numbers, as they are stacked too.
-        """
+    def _ends(self, part: Part, row: Container[int]) -> tuple[set[int], set[int]]:
+        """Return what a part reads and what reads it, through the hidden ops outside its row."""
         nodes, parts = self._nodes, self._parts
 
         def is_passed(index: int) -> bool:
-            return index in parts.hidden and index not in stack
+            return index in parts.hidden and index not in row
 
-        def keys(found: Iterator[int]) -> set[Hashable]:
-            drawn = (i for i in found if i not in stack and i not in parts.hidden)
-            values = (i for i in drawn if not nodes[i].is_used_weight)
-            return {_NUMBER.sub("", parts[i].label) if nodes[i].name else i for i in values}
+        ops = [index for index in part.nodes if not nodes[index].is_used_weight]
+        read = {s for index in upstream_of(nodes, ops, is_passed) for s, _ in nodes[index].inputs}
+        readers = {
+            r for i in downstream_of(parts.readers, ops, is_passed) for r in parts.readers[i]
+        }
+        sources = {i for i in read if not (is_passed(i) or nodes[i].is_used_weight)}
+        return sources, {index for index in readers if not is_passed(index)}
 
-        ops = [index for index in layer if not nodes[index].is_used_weight]
-        before = upstream_of(nodes, ops, is_passed)
-        after = downstream_of(parts.readers, ops, is_passed)
-        sources = keys(source for index in before for source, _ in nodes[index].inputs)
-        return sources, keys(reader for index in after for reader in parts.readers[index])
+    def _key(self, index: int) -> Hashable:
+        """Count inputs, outputs or ways back as one if they will be stacked, by their names."""
+        return _NUMBER.sub("", self._parts[index].label) if self._nodes[index].name else index
 
     def _sources(self, layer: list[int]) -> set[int]:
         """Return the ops that a layer reads, directly or through hidden ops between layers."""
