@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from typing import Sequence
 
 from .._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
@@ -50,7 +51,7 @@ def grouped_children(
     if not is_list and (group_modules or not box.has_modules):
         limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
         if box.kind is not BoxKind.GROUP and len(ways) > limit // 2:
-            ways = _group_ways_back(nodes, children, ways)
+            ways = _group_ways_back(nodes, children, [i for i in ways if isinstance(i, int)])
         children = _group_any(nodes, readers, children, max(limit - len(ways), limit // 2))
     kept = _move_to_readers(nodes, roles["read"], box, children)
     return [*roles["input"], *kept, *children, *ways, *roles["unused"], *roles["output"]]
@@ -145,14 +146,13 @@ def _group_any(
     ]
 
 
-def _group_ways_back(
-    nodes: Sequence[Node], children: list[Child], ways: list[Child]
-) -> list[Child]:
-    """Group the states that come from one child, as a decoder's cache does."""
+def _group_ways_back(nodes: Sequence[Node], children: list[Child], ways: list[int]) -> list[Child]:
+    """Group the like states that come from one child, such as the `keys` of a decoder's layers."""
     reads = dependencies(nodes, [*children, *ways])[len(children) :]
-    sets = collections.defaultdict(list)
+    sets: dict[object, list[Child]] = collections.defaultdict(list)
     for way, sources in zip(ways, reads):
-        sets[frozenset(sources)].append(way)
+        name = re.sub("[0-9]+", "", nodes[way].name)
+        sets[name, frozenset(sources)].append(way)
     return [_group(nodes, members) for members in sets.values()]
 
 

@@ -60,7 +60,7 @@ def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
     (loop,) = (name for name in graph.children[""] if "loop" in name)
     assert re.fullmatch(r"generate_loop_x\d+", loop)
     assert graph.children[""] - {"finish", "bookkeeping"} == {
-        *("input", "encoder", "prepare", loop, "output")
+        *("input", "encoder", "prepare", "prepare(2)", loop, "output")
     }
     assert graph.ops_of("decoder.layers") < graph.scope(f"{loop}/decoder")
     assert graph.children["output/hypotheses"] == HYPOTHESES
