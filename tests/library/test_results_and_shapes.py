@@ -112,6 +112,8 @@ def mask_in_forward(self, x):
     ("forward", "name"), [(mask_in_helper, "apply_mask/tensor"), (mask_in_forward, "tensor")]
 )
 def test_a_tensor_from_numpy_has_edges_from_the_call_that_made_it(forward, name):
+    if forward is mask_in_helper and not hasattr(torch.UntypedStorage, "resizable"):
+        pytest.skip("this torch does not tell numpy's memory from its own")
     graph = drawn(step(net(forward, "a", "b"), rows()))
     assert graph.of_type("tensor") == [name]  # and not Const, which TensorBoard joins to nothing
     assert {"a/linear", "b/linear"} <= graph.downstream(name)

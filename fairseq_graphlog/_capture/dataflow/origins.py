@@ -196,9 +196,10 @@ def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:
 
     That is the outermost call that has it in a variable, or the one that takes it from numpy.
     """
-    current, storage = place.user_frame(), private.storage_of(tensor)
-    is_borrowed = storage is not None and not storage.resizable()
-    call = place.call if is_borrowed else None
+    # Memory that numpy lends cannot be resized. Old torch, such as 1.13, does not tell.
+    is_resizable = getattr(private.storage_of(tensor), "resizable", None)
+    call = place.call if is_resizable and not is_resizable() else None
+    current = place.user_frame()
     while current is not None and not current.is_outside:
         if any(each is tensor for each in list(current.frame.f_globals.values())):
             return None
