@@ -181,7 +181,7 @@ class GraphData:
     title: str = ""  # which step this is, as in "update 10"
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
     is_first_release: bool = False  # recorded by release 0.1, which showed wrappers and all numbers
-    has_grouped_order: bool = False  # as in files up to release 0.2: see `in_dataflow_order`
+    has_grouped_order: bool = False  # up to release 0.2, a file has a box's ops group by group
 
 
 def unread_inputs(graph: GraphData) -> list[int]:

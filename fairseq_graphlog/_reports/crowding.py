@@ -23,7 +23,7 @@ _TARGET_OF_ROOT = 16
 _GROUP_SIZE = 20
 _OPS_IN_LABEL = 2
 # A hub is a child with many edges. TensorBoard pulls it out to the side, unless its box is small.
-SMALL_BOX = 14
+_SMALL_BOX = 14
 _HUB_EDGES = 5
 
 
@@ -35,14 +35,14 @@ def grouped_children(
     A group may be crowded too, so pass it to this function in turn. All that enters a group reaches
     all that leaves it, so some boxes stay crowded.
     """
-    if len(box.children) <= SMALL_BOX:
+    if len(box.children) <= _SMALL_BOX:
         return box.children
     nodes, is_root = graph.nodes, box is graph.root
     roles: dict[str, list[Child]] = collections.defaultdict(list)
     for child in box.children:
         roles[_role(nodes[child]) if isinstance(child, int) else "work"].append(child)
     children, ways = roles["work"], roles["way back"]
-    if len(children) + len(ways) + len(roles["unused"]) <= SMALL_BOX:
+    if len(children) + len(ways) + len(roles["unused"]) <= _SMALL_BOX:
         return box.children
     if not all(map(_is_plain, children)):
         target = _TARGET_OF_ROOT if is_root else _TARGET
@@ -107,7 +107,7 @@ def _group_plain_ops(
 ) -> list[Child]:
     """Group the largest connected sets of ops, until few children are left."""
     excess = (
-        len(children) + ways - (SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
+        len(children) + ways - (_SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
     )
     if excess <= 0:
         return children

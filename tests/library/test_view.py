@@ -246,3 +246,12 @@ def test_modules_give_way_to_our_names_and_ops_to_modules():
     assert [names[i] for i in names if graph.nodes[i].kind is Kind.OP] == [
         *("findings(2)/linear", "relu(2)", "_graphlog(2)/linear", "[length]/linear", "relu/linear")
     ]
+
+
+def test_a_true_move_shows_against_an_older_file():
+    def graph(first, second):
+        return Graph(crowded(lambda sketch, xs: [sketch.op(second, sketch.op(first, xs[0]))]))
+
+    old = graph("sin", "cos")
+    old._data.has_grouped_order = True
+    assert "`cos`" in " ".join(change.message for change in old.diff(graph("cos", "sin")))

@@ -28,17 +28,9 @@ def compare(pair: Pair, aligned: AlignedModules) -> Iterator[Change]:
         for old, new in steps.pairs:
             messages += _changed_settings(pair, old, new)
         # A step that ended early lacks ops though the code is the same.
-        if pair.is_complete and not _is_artifact_of_old_file(pair, steps):
+        if pair.is_complete:
             messages += [_new_order(steps)] if steps.is_reordered else _edits(steps)
         yield from (change_in(module, message) for message in messages)
-
-
-def _is_artifact_of_old_file(pair: Pair, steps: AlignedSteps) -> bool:
-    """Tell whether only layout ops moved. Release 0.1 may list a reshape at another place."""
-    if pair.before.is_old == pair.after.is_old:
-        return False
-    old, new = ([s.name for s in each if not s.is_layout] for each in (steps.old, steps.new))
-    return old == new and sorted(s.name for s in steps.old) == sorted(s.name for s in steps.new)
 
 
 def _new_order(steps: AlignedSteps) -> str:

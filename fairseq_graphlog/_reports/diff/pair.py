@@ -11,7 +11,6 @@ from ..._data.metrics import FLOPS
 from ..._data.walk import downstream_of, parameters_of, readers_of, upstream_of
 from ..._view.build import renumbered
 from .changes import is_number
-from .order import in_dataflow_order
 from .unwrapping import Unwrapped
 
 _LOOKUPS = frozenset({"embedding", "index_select"})  # they turn indices into activations
@@ -103,8 +102,9 @@ class Pair:
 
     def __init__(self, before: GraphData, after: GraphData) -> None:
         before, after = _without_result_names(before), _without_result_names(after)
-        if before.has_grouped_order or after.has_grouped_order:
-            before, after = in_dataflow_order(before), in_dataflow_order(after)
+        self.has_grouped_order = any(
+            x.has_grouped_order or x.is_first_release for x in (before, after)
+        )
         one, other = Unwrapped(before, after), Unwrapped(after, before)
         # What both files lack makes no difference between them.
         self.flattened = one.flattened ^ other.flattened

@@ -95,6 +95,19 @@ class AlignedSteps:
                 removed = [s for s in old if s.is_useful and more_masking[s.name] <= 0]
                 added = [s for s in new if s.is_useful and more_masking[s.name] >= 0]
                 self.edits.append(Edit(removed, added, self.pairs[-1][1] if self.pairs else None))
+        if pair.has_grouped_order:
+            self._forget_moves()
+
+    def _forget_moves(self) -> None:
+        """Take the steps that only moved out of the edits. The edges still tell of a true move."""
+        removed = collections.Counter(s.key[:2] for edit in self.edits for s in edit.removed)
+        added = collections.Counter(s.key[:2] for edit in self.edits for s in edit.added)
+        for side, moved in enumerate((removed & added, removed & added)):
+            for steps in (edit[:2][side] for edit in self.edits):
+                for step in steps.copy():
+                    if moved[step.key[:2]]:
+                        moved[step.key[:2]] -= 1
+                        steps.remove(step)
 
     @property
     def is_reordered(self) -> bool:
