@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tests.support.pages import chromium, open_page  # noqa: F401
 from tests.support.runs import Fairseq
 
 STACK = os.environ.get("GRAPHLOG_STACK", "current")

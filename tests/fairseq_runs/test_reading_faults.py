@@ -22,7 +22,7 @@ def hue(board, name):
 def labels_on_page(board, run, path):
     load(run.logdir / "train").save(path)
     page = board.page.context.browser.new_page()
-    page.goto(path.as_uri())
+    page.goto(path.as_uri() + "#?detail=3")
     return page.locator("#canvas [aria-label]").evaluate_all("all => all.map(x => x.ariaLabel)")
 
 

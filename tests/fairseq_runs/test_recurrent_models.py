@@ -78,7 +78,7 @@ def test_the_page_draws_ways_back_dashed_and_names_them_inside_a_cell(tacotron, 
             executable_path=browser.find_chromium(), args=browser._QUIET
         )
         page = chromium.new_context(offline=True).new_page()
-        page.goto((tmp_path / "model.html").as_uri())
+        page.goto((tmp_path / "model.html").as_uri() + "#decoder")
 
         def part(title):
             return page.locator(f'#canvas [aria-label^="{title}"]').first

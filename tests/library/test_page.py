@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import re
 
-import pytest
 import torch
 from torch import nn
 
@@ -12,42 +11,11 @@ from fairseq_graphlog import load, trace
 from fairseq_graphlog._reports.picture import looks
 from tests.library.test_picture import attention_layer, block, stack
 from tests.library.test_threads import in_a_thread
-from tests.support.browser import _QUIET, find_chromium
 from tests.support.models import net, place_of, rows, step, written
+from tests.support.pages import column, part, trail
 from tests.support.pictures import needs_graphviz, page_data
 
 pytestmark = needs_graphviz
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    api = pytest.importorskip("playwright.sync_api")
-    if not find_chromium():
-        pytest.skip("Chromium is not installed")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def open_page(chromium, tmp_path):
-    context, faults = chromium.new_context(offline=True), []
-
-    def open_page(graph, width=1300, **options):
-        path = tmp_path / f"model{len(context.pages)}.html"
-        graph.save(path, **options)
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 800})
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("request", lambda each: each.url == path.as_uri() or faults.append(each.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
 
 
 def cut(self, x):
@@ -59,24 +27,12 @@ def model(fault=False):
     return net(lambda self, x: self.head(self.body(x)), "head", body=stack(layers))
 
 
-def part(page, title):
-    return page.locator(f'#canvas [aria-label="{title}"], #canvas [aria-label^="{title},"]').first
-
-
-def trail(page):
-    return page.locator("#trail button").all_inner_texts()
-
-
-def column(page, title):
-    number = page.locator("th").all_inner_texts().index(title) + 1
-    return page.locator(f"tbody td:nth-child({number})").all_inner_texts()
-
-
 def test_the_findings_come_first_and_lead_to_their_cause(open_page):
     graph = step(model(fault=True), rows(8))
     page = open_page(graph)
     assert page.locator("h2").first.inner_text() == "Findings"
-    page.locator("#findings button", has_text=graph.findings[0].message).click()
+    message = graph.findings[0].message.replace("`", "")
+    page.locator("#findings button", has_text=message).click()
     assert trail(page) == ["Net", "body", "layers", "4"]
     assert page.locator(".chosen text").all_text_contents() == [
         "detach",
@@ -85,7 +41,7 @@ def test_the_findings_come_first_and_lead_to_their_cause(open_page):
     ]
     fills = [part(page, name).locator(".face").get_attribute("fill") for name in ("detach", "up")]
     assert fills[0] == looks.CAUSE != fills[1]
-    assert graph.findings[0].message in page.inner_text("#card")
+    assert message in page.inner_text("#card")
 
 
 def test_what_was_not_seen_does_not_read_as_healthy(open_page, tmp_path):
@@ -101,6 +57,7 @@ def test_what_was_not_seen_does_not_read_as_healthy(open_page, tmp_path):
 def test_a_click_goes_inside_and_the_trail_leads_back(open_page):
     page = open_page(step(model(), rows(8)))
     assert page.inner_text("#findings") == "No findings."
+    page.get_by_role("button", name="Low", exact=True).click()
     part(page, "body").click()
     part(page, "layers").click()
     part(page, "2").click()
@@ -119,7 +76,8 @@ def test_it_works_by_keyboard_in_a_narrow_window(open_page):
     assert (trail(page)[-1], page.inner_text("#card h3")) == ("3", "body.layers.3.up")
     page.keyboard.press("Tab")
     assert page.inner_text("#card h3") == "relu"
-    for key in ("Escape", "Tab", "Enter"):
+    page.locator("#trail button", has_text="layers").press("Enter")
+    for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     assert trail(page)[-1] == "4"
     page.keyboard.type("/no such name")
@@ -180,12 +138,18 @@ def test_users_text_stays_text(open_page):
     inner = {name: block() for name in names}
     graph = step(nn.Sequential(collections.OrderedDict(inner)), rows(8))
     (finding,) = step(model(fault=True), rows(8)).findings
+    finding = dataclasses.replace(finding, module=names[1])
     graph._data.findings = (dataclasses.replace(finding, message=" ".join(names) + "\ud800"),)
     page = open_page(graph, depth=1)
     assert set(names) <= set(page.locator("#canvas text").all_text_contents())
     assert set(names) <= set(column(page, "Module"))
     assert page.inner_text("#findings span") == " ".join(names) + "\\ud800"
     page.click("#findings button")
+    page.keyboard.type("/script")
+    page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    page.reload()
+    assert trail(page)[-1] == names[0]
     assert page.locator("img").count() == 0
 
 

@@ -9,7 +9,7 @@ import pkgutil
 import string
 
 from ..._data.findings import WARNING
-from ..._data.graph import GraphData
+from ..._data.graph import BoxKind, GraphData, Kind
 from ..._view.totals import add_up
 from ..picture import looks
 from ..table import notes, printable
@@ -17,6 +17,8 @@ from .rows import Rows
 from .views import Views, json_number
 
 _FINDING_TEXTS = ("kind", "module", "message", "op", "source")
+_KINDS = (BoxKind.MODULE, Kind.OP, Kind.PARAMETER, Kind.INPUT)
+_SCRIPTS = ("common", "colours", "drawing", "camera", "card", "numbers", "search", "page")
 
 
 def page_text(graph: GraphData, depth: int | None, module: str) -> str:
@@ -42,13 +44,19 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
             {**vars(metric), "whole": json_number(breakdown.whole.metrics.get(name))}
             for name, metric in graph.metrics.items()
         ],
-        "colours": {"cause": looks.CAUSE, **{s.value: c for s, c in looks.STATUS_FILLS.items()}},
+        "colours": {
+            "cause": looks.CAUSE,
+            **{k.value: looks.KIND_FILLS[k] for k in _KINDS},
+            **{status.value: fill for status, fill in looks.STATUS_FILLS.items()},
+        },
+        "statuses": {status.value: text for status, text in looks.STATUS_MEANINGS.items()},
+        "arrowStyles": looks.ARROW_MEANINGS,
         "rows": rows.each(),
         "foldedRows": rows.folded(),
         "byDepth": rows.by_depth(),
         **Views(graph, depth, module).data(),
     }
-    script = "\n".join(map(_file, ("common.js", "drawing.js", "numbers.js", "page.js")))
+    script = "\n".join(_file(f"{name}.js") for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Users' text reaches the page only here. With no `<` in it, it can't end its element.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")

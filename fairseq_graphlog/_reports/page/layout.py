@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import unicodedata
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from ..picture import dot, graphviz
 from ..picture.figure import Figure
@@ -18,11 +18,11 @@ node [shape=box, fixedsize=true, label=""]; edge [fontsize=11, arrowsize=0.7];""
 _BATCH = 2000  # of `Figure.size`, so that one slow figure costs few others their layout
 
 
-def source_of(figure: Figure, lines_of: Callable[[Part], Sequence[str]]) -> str:
+def source_of(figure: Figure, lines: Mapping[Part, Sequence[str]]) -> str:
     """Return a figure's source without its text, so that like layers are laid out once."""
 
     def attributes(part: Part) -> str:
-        title, *details = lines_of(part)
+        title, *details = lines[part]
         widest = max([_letters(title) * _TITLE[0], *(_letters(x) * _SMALL[0] for x in details)])
         width = 16 * math.ceil((widest + (10 if part.is_open else 18)) / 16)
         height = _TITLE[1] + _SMALL[1] * len(details) + 10

@@ -8,12 +8,12 @@ const CURVES = [
 function drawChart(reveal) {
   const all = rowsOf(data.rows);
   const steps = data.byDepth.map((number) => all[number]);
-  const measured = CURVES.filter(([name]) => steps.some((step) => step.numbers[name] != null));
-  const hint = measured.length
+  const curves = CURVES.filter(([name]) => steps.some((step) => step.numbers[name] != null));
+  const hint = curves.length
     ? "The layers in the order in which they ran, on a log scale. A line that keeps falling or rising shows values that vanish or explode."
     : "This graph has no sizes of outputs or gradients. They are measured in a recorded training step.";
   const width = byId("chart").clientWidth;
-  const plots = measured.map((curve) => plot(steps, curve, width, reveal));
+  const plots = curves.map((curve) => plot(steps, curve, width, reveal));
   byId("chart").replaceChildren(...plots, html("p", { class: "hint" }, hint));
 }
 
@@ -58,55 +58,61 @@ function plot(steps, [name, heading, colour], width, reveal) {
 }
 
 function tableColumns(reveal) {
-  const text = (title, value) => ({ title, value, cell: value });
-  const number = (title, unit, value) => ({ title, value, isNumber: true, cell: (row) => written(value(row), unit) });
-  const link = (row) => [
-    html("button", { click: () => reveal(row.module) }, row.label || "(model)"),
-    row.count > 1 ? html("b", {}, ` × ${row.count}`) : "",
-  ];
+  const breakable = (name) => name.split(/(?<=\.)|(?<=[a-z])(?=[A-Z])/).flatMap((piece) => [piece, html("wbr")]);
+  const text = (name, title, value) => ({ name, title, value, cell: (row) => breakable(value(row)), style: "text" });
+  const number = (name, title, unit, value) =>
+    ({ name, title, value, cell: (row) => written(value(row), unit), style: "number" });
+  const link = (row) => html("button", { click: () => reveal(row.module) },
+    breakable(row.label || "(model)"),
+    row.count > 1 ? html("b", {}, ` × ${row.count}`) : "");
   const status = (row) => [row.status, row.ties && `tied to ${row.ties}`].filter(Boolean).join(", ");
-  const isFilled = ({ per_module }, i) => per_module && data.rows.some((row) => row.values[i] != null);
+  const columnsOf = (metric) => {
+    const value = (row) => row.numbers[metric.name];
+    const share = (row) => (value(row) === null ? null : shareOf(value(row), metric));
+    const title = `Share of ${metric.name === "time" ? "time" : "kept"}`;
+    const shares = hasShare(metric) ? [number(`${metric.name}_share`, title, "share", share)] : [];
+    return [number(metric.name, metric.title, metric.unit, value), ...shares];
+  };
+  const rows = rowsOf(data.rows);
+  const isFilled = ({ name, per_module }) => per_module && rows.some((row) => row.numbers[name] !== null);
   return [
-    { ...text("Module", (row) => row.label), cell: link },
-    text("Class", (row) => row.type),
-    { ...text("Status", status), fill: (row) => data.colours[row.status] },
-    text("Output shape", (row) => row.shape),
-    number("Parameters", "count", (row) => row.parameters),
-    ...data.metrics.filter(isFilled).map(({ name, title, unit }) => number(title, unit, (row) => row.numbers[name])),
+    { ...text("name", "Module", (row) => row.label), cell: link },
+    text("class", "Class", (row) => row.type),
+    ...(rows.some(status) ? [{ ...text("status", "Status", status), fill: (row) => data.colours[row.status] }] : []),
+    { ...text("shape", "Output shape", (row) => row.shape), style: "" },
+    number("parameters", "Parameters", "count", (row) => row.parameters),
+    ...METRICS.filter(isFilled).flatMap(columnsOf),
   ];
 }
 
+// Returns the function that draws the rows. `sort` is a column's name, with a "-" before it for the reverse order.
 // A click on a heading sorts by it, a second turns the order round, and a third undoes it.
-function setUpTable(reveal) {
+function setUpTable(reveal, sortBy) {
   const columns = tableColumns(reveal);
   const body = html("tbody");
-  let sorted = null;
-  let sign = 1;
-  const compare = (first, second) => {
-    const [a, b] = [first, second].map(sorted.value).map((value) => (Number.isNaN(value) ? Infinity : value));
-    const [aIsEmpty, bIsEmpty] = [a, b].map((value) => value === null || value === "");
-    if (aIsEmpty || bIsEmpty) return aIsEmpty - bIsEmpty;
-    return sign * (sorted.isNumber ? (a < b) - (a > b) : a.localeCompare(b, "en", { numeric: true }));
-  };
+  let applied;
+  const next = ({ name }) => (applied === name ? `-${name}` : applied === `-${name}` ? "" : name);
+  const headings = columns.map((column) => html("th", { scope: "col", class: column.style },
+    html("button", { click: () => sortBy(next(column)) }, column.title)));
+  byId("table").append(html("thead", {}, html("tr", {}, headings)), body);
   const cell = (column, row) => html("td",
-    { class: column.isNumber && "number", style: column.fill?.(row) && `background: ${column.fill(row)}` }, column.cell(row));
-  const draw = () => {
-    const rows = rowsOf(byId("fold").checked ? data.foldedRows : data.rows);
+    { class: column.style, style: column.fill?.(row) && `background: ${column.fill(row)}` }, column.cell(row));
+  return (isFolded, sort) => {
+    applied = sort;
+    const sorted = columns.find(({ name }) => name === sort.replace(/^-/, ""));
+    const sign = sort.startsWith("-") ? -1 : 1;
+    const isNumber = sorted?.style === "number";
+    const compare = (first, second) => {
+      const [a, b] = [first, second].map(sorted.value).map((value) => (Number.isNaN(value) ? Infinity : value));
+      const [aIsEmpty, bIsEmpty] = [a, b].map((value) => value === null || value === "");
+      if (aIsEmpty || bIsEmpty) return aIsEmpty - bIsEmpty;
+      return sign * (isNumber ? (a < b) - (a > b) : a.localeCompare(b, "en", { numeric: true }));
+    };
+    const rows = rowsOf(isFolded ? data.foldedRows : data.rows);
     if (sorted) rows.sort(compare);
     body.replaceChildren();
     for (const row of rows) body.append(html("tr", {}, columns.map((column) => cell(column, row))));
-    columns.forEach((column, i) => {
-      const order = (sign > 0) === Boolean(column.isNumber) ? "descending" : "ascending";
-      headings[i].setAttribute("aria-sort", column === sorted ? order : "none");
-    });
+    const order = (sign > 0) === isNumber ? "descending" : "ascending";
+    columns.forEach((column, i) => headings[i].setAttribute("aria-sort", column === sorted ? order : "none"));
   };
-  const sortBy = (column) => {
-    [sorted, sign] = column !== sorted ? [column, 1] : sign > 0 ? [column, -1] : [null, 1];
-    draw();
-  };
-  const headings = columns.map((column) => html("th", { scope: "col", class: column.isNumber && "number" },
-    html("button", { click: () => sortBy(column) }, column.title)));
-  byId("table").append(html("thead", {}, html("tr", {}, headings)), body);
-  byId("fold").addEventListener("change", draw);
-  draw();
 }

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import functools
+import collections
 import math
 from typing import Any, Dict, Mapping
 
-from ..._data.graph import Box, GraphData, Kind, Status, format_shape
-from ..._data.metrics import Merge, merge_into
+from ..._data.graph import Box, GraphData, Kind, Status, format_shape, lineage
+from ..._data.metrics import FLOPS
 from ..picture import graphviz, looks
-from ..picture.figure import Composer, Figure
+from ..picture.figure import Composer, Figure, ranged
 from ..picture.opening import Opener
 from ..picture.parts import Part
 from ..table import printable
 from . import layout
+from .coverage import Coverage, Covered
 
 Json = Dict[str, Any]
 
@@ -40,7 +41,7 @@ class Views:
         composer = Composer(graph)
         parts = self._parts = composer.parts
         self._looks, self._cards, self._arrows, self._sources = Pool(), Pool(), Pool(), Pool()
-        self._lines = functools.lru_cache(maxsize=None)(self._lines_of)
+        self._calls = collections.Counter(box.module for box in graph.root.walk())
         self._sizes: dict[str, int] = {}
         boxes = [(parts.of_module(module), -1)]  # each with its parent's number
         self._view_around: dict[Box | None, int] = {}
@@ -51,11 +52,20 @@ class Views:
         self._view_of = {box.box: number for number, (box, _) in enumerate(boxes)}
         self._views = []
         for box, parent in boxes:
-            if parent < 0:
-                figure = composer.figure(box, depth, for_page=True)
+            if parent >= 0:
+                figures = [composer.compose(Opener(parts, box, 0, for_page=True))]
+            elif depth is None:
+                figures = composer.overviews(box)
             else:
-                figure = composer.compose(Opener(parts, box, 0, for_page=True))
-            self._views.append(self._view(box, parent, figure))
+                figures = [composer.figure(box, depth, for_page=True)]
+            self._views.append(
+                {
+                    "label": printable(box.label),
+                    "module": printable(box.module or ""),
+                    "parent": parent,  # -1 for the first view
+                    "figures": list(map(self._figure, figures)),  # by rising detail
+                }
+            )
 
     def data(self) -> Json:
         layouts = layout.lay_out(self._sizes)
@@ -71,51 +81,81 @@ class Views:
             "trouble": f"There is no drawing: {trouble} The parts are listed instead.",
         }
 
-    def _view(self, box: Part, parent: int, figure: Figure) -> Json:
-        source = layout.source_of(figure, self._lines)
+    def _figure(self, figure: Figure) -> Json:
+        covered = dict(zip(figure.walk(), Coverage(self._parts, figure).walk()))
+        lines = {part: self._lines(part, covered[part]) for part in covered}
+        source = layout.source_of(figure, lines)
         self._sizes[source] = figure.size()
         labels = looks.shape_labels(figure)
         arrows = [{"style": x.style, "shape": labels.get(k, "")} for k, x in figure.arrows.items()]
         own = set(figure.parts)
         return {
-            "label": printable(box.label),
-            "parent": parent,  # -1 for the first view
             "layout": self._sources.add(source),
             "arrows": self._arrows.add(arrows),
             "note": figure.note,
-            "parts": [self._part_data(part, part in own) for part in figure.walk()],
+            "parts": [
+                self._part(each, covered[each], lines[each], each in own) for each in covered
+            ],
         }
 
-    def _lines_of(self, part: Part) -> tuple[str, ...]:
+    def _lines(self, part: Part, covered: Covered) -> tuple[str, ...]:
         count = f" × {len(part.copies)}" if part.copies else ""
         title = looks.clipped(part.label) + count if part.label else count.lstrip()
-        return (title, *looks.details(self._graph, part))
+        scope = f" in {covered.layers} layers" if covered.layers > 1 else ""
+        numbers = looks.size_text(covered.parameters, covered.values.get(FLOPS.name, 0), scope)
+        return (title, *looks.details(self._graph, part, numbers))
 
-    def _part_data(self, part: Part, is_own: bool) -> Json:
+    def _part(self, part: Part, covered: Covered, lines: tuple[str, ...], is_own: bool) -> Json:
         look = {
-            "lines": self._lines(part),
-            "kind": part.kind.value if part.nodes else "stub",
+            "lines": lines,
+            "kind": part.kind.value,
             "status": part.status.value if part.status is not Status.OK else "",
             "fill": looks.fill(part),
         }
         # An open stack leads to the view that has all its layers.
         views = self._view_around if part.copies and part.is_open else self._view_of
-        return {
+        data = {
             "look": self._looks.add(look),
-            "card": self._cards.add(self._card(part)),
+            "card": self._cards.add(self._card(part, covered)),
             "inner": views.get(part.box, -1),  # the view that a click opens
             "isOwn": is_own and bool(part.nodes),  # it lies directly in the view's box
             "module": printable(part.module or ""),
             "causes": part.causes,
-            "values": json_numbers(self._graph, self._metrics(part)),
+            "values": json_numbers(self._graph, covered.values),
         }
+        if len(covered.modules) > 1:
+            data["heading"] = printable(f"{ranged(covered.modules)} × {len(covered.modules)}")
+        return data
 
-    def _card(self, part: Part) -> list[tuple[str, str]]:
-        """Return the facts that show when the pointer is on a part, each with its heading."""
+    def _card(self, part: Part, covered: Covered) -> list[tuple[str, str]]:
+        """Return the facts that show beside the drawing, each with its heading."""
+        facts = self._tensor_facts(part) if part.tensors else self._facts(part, covered)
+        return [(printable(name), printable(text)) for name, text in facts if text]
+
+    def _tensor_facts(self, stub: Part) -> list[tuple[str, str]]:
+        nodes = [self._graph.nodes[index] for index, _ in stub.tensors]
+        dtypes = [
+            dtype for i, n in stub.tensors for dtype in self._graph.nodes[i].dtypes[n : n + 1]
+        ]
+        ops = [node for node in nodes if node.kind is Kind.OP]
+        is_input = stub.kind is Kind.INPUT
+        facts = {
+            "Role": ["enters this view" if is_input else f"leaves this view {stub.detail}".strip()],
+            "Shape": list(map(format_shape, stub.tensors.values())),
+            "Type": dtypes,
+            "Made by": [f"{op.op} in {op.module}" if op.module else op.op for op in ops],
+            "Source": [op.source for op in ops],
+            "Device": [node.device for node in nodes],
+        }
+        return [(name, _listed(texts)) for name, texts in facts.items()]
+
+    def _facts(self, part: Part, covered: Covered) -> list[tuple[str, str]]:
         nodes = [self._graph.nodes[index] for index in part.nodes]
-        heading = "Class" if part.module else "Arguments" if nodes else "Comes"
-        facts = [(heading, part.detail)]
         ops = [node for node in nodes if node.kind is not Kind.PARAMETER]
+        if part.module is None:
+            facts = [("Arguments", part.detail)]
+        else:
+            facts = [("Class", self._graph.modules[part.module].type)]
         if part.module is not None and (shape := self._parts.totals[part.module].shape):
             facts.append(("Output", format_shape(shape)))
         elif len(ops) == 1:
@@ -126,23 +166,31 @@ class Views:
             facts += [(weight.name, format_shape(s)) for weight in weights for s in weight.shapes]
             facts += [("Source", node.source) for node in ops if node.kind is Kind.OP][-1:]
             facts += [("Device", node.device) for node in nodes[-1:]]
-        facts.append(("Parameters", f"{part.parameters:,}" if part.parameters else ""))
-        facts.append(("Tied to", ", ".join(part.tied_to)))
-        return [(printable(name), printable(text)) for name, text in facts if text]
+        return [
+            *facts,
+            ("Tied to", ", ".join(part.tied_to)),
+            ("Covers", "; ".join(self._scope(part, covered))),
+            ("Parameters", f"{covered.parameters:,}" if covered.parameters else ""),
+        ]
 
-    def _metrics(self, part: Part) -> dict[str, float]:
-        """Return a part's numbers: sums over this call's ops, and the module's or op's others."""
-        known = self._graph.metrics
-        summed = {name for name, m in known.items() if m.per_module and m.merge is Merge.SUM}
-        values: dict[str, float] = {}
-        for each in part.copies or [part]:
-            if each.module is not None:
-                merge_into(values, self._graph.modules[each.module].metrics, known)
-            wanted = known if each.module is None and isinstance(each.kind, Kind) else summed
-            for index in each.nodes:
-                found = self._graph.nodes[index].metrics
-                merge_into(values, {name: found[name] for name in found if name in wanted}, known)
-        return values
+    def _scope(self, part: Part, covered: Covered) -> list[str]:
+        """Say what a part's numbers cover, where that is not one module or op as it ran once."""
+        nodes = self._graph.nodes
+        ops = [nodes[index] for index in part.nodes if nodes[index].kind is Kind.OP]
+        scope = [f"all {covered.layers} layers"] if covered.layers > 1 else []
+        if part.module and self._calls[part.module] > 1:
+            scope.append(f"one of its {self._calls[part.module]} calls, unlike the table")
+        owners = {node.module for node in ops}
+        if part.module and any(part.module not in lineage(each or "") for each in owners):
+            scope.append("also other modules' ops that are drawn inside, unlike the table")
+        if min((node.repeats for node in ops), default=1) > 1:
+            scope.append("all passes of the loop")
+        return scope
+
+
+def _listed(texts: list[str]) -> str:
+    distinct = list(dict.fromkeys(texts))
+    return ", ".join(distinct if len(distinct) <= 3 else [distinct[0], "…", distinct[-1]])
 
 
 def json_numbers(graph: GraphData, values: Mapping[str, float]) -> list[float | str | None]:

@@ -10,6 +10,7 @@ from ..._data.graph import BoxKind, GraphData, Kind, Status, unread_inputs
 from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
 from .opening import Opener, Overview
 from .parts import Part, Parts
+from .stacking import Twin
 from .stubs import Stubs
 
 _COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
@@ -25,6 +26,7 @@ class Figure:
 
     parts: list[Part]
     arrows: Arrows
+    twins: dict[int, Twin]
     note: str = ""
 
     def walk(self) -> list[Part]:
@@ -61,10 +63,19 @@ class Composer:
             best = figure
         return best
 
+    def overviews(self, top: Part) -> list[Figure]:
+        """Return the page's first figure at up to three levels of detail, the least first."""
+        figures = [self.figure(top, None, for_page=True)]
+        for opener in (Overview(self.parts, top, 0, True), Opener(self.parts, top, 1, True)):
+            figure = self.compose(opener)
+            if len(figure.walk()) < len(figures[0].walk()):
+                figures.insert(0, figure)
+        return figures
+
     def compose(self, opener: Opener) -> Figure:
         """Return the figure of the parts that an opener chose, with their arrows."""
         top = opener.top
-        figure = Figure(top.parts, {})
+        figure = Figure(top.parts, {}, opener.twins)
         shown = {index: leaf for leaf in figure.leaves() for index in leaf.nodes}
         outputs = {}
         if not top.is_root:
@@ -127,7 +138,7 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
     """Replace each group of parts by one, marked "× N"."""
     folded: dict[Part, Part] = {}
     for group in groups:
-        label = _ranged([part.label for part in group])
+        label = ranged([part.label for part in group])
         details = {part.detail for part in group}
         stack = dataclasses.replace(group[0], label=label, copies=group)
         stack.detail = details.pop() if len(details) == 1 else ""
@@ -141,7 +152,7 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
         add_arrow(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
 
 
-def _ranged(names: list[str]) -> str:
+def ranged(names: list[str]) -> str:
     """Write `cache/0/keys` to `cache/39/keys` as `cache/0–39/keys`."""
     names = sorted(names, key=lambda name: [int(number) for number in _NUMBER.findall(name)])
     first, last = _NUMBER.split(names[0]), _NUMBER.split(names[-1])

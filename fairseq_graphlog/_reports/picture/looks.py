@@ -18,10 +18,25 @@ STATUS_FILLS = {
     Status.NAN: "#efcdf5",
     Status.FAILED: "#ffc4c4",
 }
-_KIND_FILLS: dict[object, str] = {
+STATUS_MEANINGS = {
+    Status.FROZEN: "not being trained",
+    Status.NOT_RUN: "unused in this step",
+    Status.NOT_FINITE: "a NaN or inf reached it",
+    Status.ZERO_GRADIENT: "all of it is 0",
+    Status.NO_GRADIENT: "cut off from the loss",
+    Status.NAN: "the first NaN or inf",
+    Status.FAILED: "raised an exception",
+}
+ARROW_MEANINGS = {
+    "": "a tensor; its shape shows where it changes",
+    "mask": "a boolean mask",
+    "back": "the way back to a loop's next pass",
+}
+KIND_FILLS: dict[object, str] = {
     **dict.fromkeys((Kind.INPUT, Kind.OUTPUT), "#e3f2e1"),
     **dict.fromkeys((BoxKind.MODULE, BoxKind.CONTAINER, BoxKind.LOOP), "#dbe9fb"),
     Kind.PARAMETER: "#eef3fb",
+    Kind.OP: "#ffffff",
 }
 _SHORT_LINE = 32
 _LONGEST_LINE = 60
@@ -30,13 +45,14 @@ _LONGEST_LINE = 60
 def fill(part: Part) -> str:
     if part.causes:
         return CAUSE
-    return STATUS_FILLS.get(part.status) or _KIND_FILLS.get(part.kind, "#ffffff")
+    return STATUS_FILLS.get(part.status) or KIND_FILLS.get(part.kind, KIND_FILLS[Kind.OP])
 
 
-def details(graph: GraphData, part: Part) -> list[str]:
-    """Return the small lines under a part's title."""
+def details(graph: GraphData, part: Part, numbers: str | None = None) -> list[str]:
+    """Return the small lines under a part's title. `numbers` replaces those of one layer."""
+    numbers = _numbers(part) if numbers is None else numbers
     shapes = ", ".join({format_shape(shape): None for shape in part.tensors.values()})
-    lines = [shapes, part.detail] if shapes else [part.detail, _numbers(part)]
+    lines = [shapes, part.detail] if shapes else [part.detail, numbers]
     if part.kind is not Kind.PARAMETER and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
         lines = [" · ".join(lines)]
     lines.append("side by side" if part.side_by_side else "")
@@ -90,5 +106,11 @@ def _numbers(part: Part) -> str:
     if len(copies) > 1:
         numbers = sum(c.parameters for c in part.copies), sum(c.flops for c in part.copies)
         scope = " in all"
-    said = [f"{short_count(n)} {unit}" for n, unit in zip(numbers, ("params", "FLOPs")) if n]
+    return size_text(*numbers, scope)
+
+
+def size_text(parameters: int, flops: float, scope: str) -> str:
+    said = [
+        f"{short_count(n)} {unit}" for n, unit in ((parameters, "params"), (flops, "FLOPs")) if n
+    ]
     return " · ".join(said) + scope if said else ""

@@ -61,8 +61,9 @@ class Stubs:
         elif node.kind is not Kind.OP:
             label, detail = origin, ""
         else:
-            is_op = self._visible(producer, around) == producer
-            label, detail = f"output of {origin}", node.source if is_op else ""
+            is_module = self._parts[self._visible(producer, around)].module is not None
+            line = "" if is_module else node.source.rpartition("/")[2]
+            label, detail = f"output of {origin}", line
         return Part(label, Kind.INPUT, detail, tensors=self._shapes(edges))
 
     def _output(self, edge: Edge, readers: list[int], around: list[Box]) -> Part:
@@ -77,7 +78,9 @@ class Stubs:
         names += {self._name(i, around): None for i in ends if i not in results and i not in ways}
         if len(names) > _MOST_READERS:
             names[_MOST_READERS:] = [f"{len(names) - _MOST_READERS} more"]
-        label = label or next((self._nodes[i].name for i in ways), "")
+        inner = [i for i, slot in self._flow.readers[edge[0]] if slot == edge[1]]
+        variables = (self._nodes[i].name for i in (*ways, *inner) if self._parts[i].is_way_back)
+        label = label or next(variables, "")
         label = label or f"output of {self._name(self._producer(edge[0], around[0]), around)}"
         detail = f"to {', '.join(names)}" if names else ""
         return Part(label, Kind.OUTPUT, detail, tensors=self._shapes([edge]))
