@@ -16,7 +16,7 @@ from fairseq_graphlog._reports.events.marks import marks_of
 from tests.formats import samples
 from tests.support.events import drawn
 from tests.support.models import net, place_of, rows, step, written
-from tests.support.pictures import Picture, needs_graphviz
+from tests.support.pictures import Picture, needs_graphviz, page_data
 
 TABLE = torch.from_numpy(np.ones(4, dtype="float32"))
 CACHE = {"table": torch.ones(4)}
@@ -162,6 +162,16 @@ def test_a_detached_result_is_still_the_main_output(method):
 
     graph = step(net(forward, "b", encoder=net(encode, "a")), rows())
     assert graph.modules["encoder"].output_shape == (4, 3)
+
+
+def test_each_call_of_a_module_has_its_own_shape_on_the_page(tmp_path):
+    model = net(lambda self, x: self.a(self.a(x).sum(0, keepdim=True)), "a")
+    trace(model, rows()).save(tmp_path / "model.html")
+    cards = map(dict, page_data(tmp_path / "model.html")["cards"])
+    assert [each["Output"] for each in cards if each.get("Class") == "Linear"] == [
+        "[3, 4]",
+        "[1, 4]",
+    ]
 
 
 def test_a_warnings_source_has_its_folder():

@@ -156,7 +156,7 @@ class Views:
             facts = [("Arguments", part.detail)]
         else:
             facts = [("Class", self._graph.modules[part.module].type)]
-        if part.module is not None and (shape := self._parts.totals[part.module].shape):
+        if part.module is not None and (shape := self._parts.output_shape(part)):
             facts.append(("Output", format_shape(shape)))
         elif len(ops) == 1:
             outputs = zip(map(format_shape, ops[0].shapes), ops[0].dtypes)

@@ -98,6 +98,17 @@ class Parts:
         group = self._box_part(child)
         return self._groups.setdefault(tuple(group.nodes), group)
 
+    def output_shape(self, part: Part) -> Shape:
+        """Return a module's main output or, of a later call, the one shape that leaves it."""
+        module, nodes, inside = part.module or "", self.graph.nodes, set(part.nodes)
+        if part.box is None or part.box is self.first_calls.get(module):
+            return self.totals[module].shape
+        readers = {each for index in inside for each in self.readers[index]} - inside
+        edges = (edge for each in readers for edge in nodes[each].inputs if edge[0] in inside)
+        made = (nodes[i].shapes[slot : slot + 1] for i, slot in edges if nodes[i].kind is Kind.OP)
+        shapes = {shape for each in made for shape in each}
+        return shapes.pop() if len(shapes) == 1 else None
+
     def of_module(self, module: str) -> Part:
         """Return the part for a module's first call."""
         boxes = self.first_calls
