@@ -229,6 +229,16 @@ def test_a_module_that_is_called_twice_says_what_its_box_covers(open_page):
     assert card(page)["Covers"].startswith("one of its 2 calls")
 
 
+def test_boxes_that_share_a_module_say_how_they_differ_from_their_rows(open_page):
+    shared = nn.Linear(4, 4)
+    halves = (net(lambda self, x: self.fc(x).relu(), fc=shared) for _ in range(2))
+    page = open_page(step(nn.Sequential(*halves), rows(8)), depth=1)
+    for title, words in (("0", "only those of its ops"), ("1", "also other modules' ops")):
+        part(page, title).focus()
+        assert card(page)["FLOPs"] != row(page, title)["FLOPs"]
+        assert card(page)["Covers"].startswith(words)
+
+
 def test_the_card_stays_while_the_pointer_travels_to_it(open_page):
     page = open_page(healthy())
     visit(page, "body.layers.1")

@@ -42,6 +42,8 @@ class Views:
         parts = self._parts = composer.parts
         self._looks, self._cards, self._arrows, self._sources = Pool(), Pool(), Pool(), Pool()
         self._calls = collections.Counter(box.module for box in graph.root.walk())
+        owners = (node.module or "" for node in graph.nodes if node.kind is Kind.OP)
+        self._op_counts = collections.Counter(name for each in owners for name in lineage(each))
         self._sizes: dict[str, int] = {}
         boxes = [(parts.of_module(module), -1)]  # each with its parent's number
         self._view_around: dict[Box | None, int] = {}
@@ -178,11 +180,14 @@ class Views:
         nodes = self._graph.nodes
         ops = [nodes[index] for index in part.nodes if nodes[index].kind is Kind.OP]
         scope = [f"all {covered.layers} layers"] if covered.layers > 1 else []
-        if part.module and self._calls[part.module] > 1:
-            scope.append(f"one of its {self._calls[part.module]} calls, unlike the table")
-        owners = {node.module for node in ops}
-        if part.module and any(part.module not in lineage(each or "") for each in owners):
-            scope.append("also other modules' ops that are drawn inside, unlike the table")
+        if part.module:
+            own = sum(part.module in lineage(node.module or "") for node in ops)
+            if (calls := self._calls[part.module]) > 1:
+                scope.append(f"one of its {calls} calls, unlike the table")
+            elif own < self._op_counts[part.module]:
+                scope.append("only those of its ops that are drawn inside, unlike the table")
+            if own < len(ops):
+                scope.append("also other modules' ops that are drawn inside, unlike the table")
         if min((node.repeats for node in ops), default=1) > 1:
             scope.append("all passes of the loop")
         return scope
