@@ -62,6 +62,7 @@ class OpWriter(Writer):
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             self._results.differentiated(edges[:count], edges[count:])
+            self._probes.before_backward(False)
         pending = PendingOp(op, args, kwargs, place, tensors, edges, written)
         self._probes.before_op(pending)
         return pending
@@ -73,6 +74,7 @@ class OpWriter(Writer):
             self._recording.losses += [
                 self._origins.refresh(t, place).edge for t in tensors_in([losses])
             ]
+            self._probes.before_backward(True)
 
     def after_op(self, pending: PendingOp, result: Any, variant: int = 0) -> None:
         """Add the op's node. `variant` tells apart ops that one Python call ran unseen."""

@@ -24,6 +24,7 @@ _VANISHED_INFO, _VANISHED_WARNING = 1e-6, 1e-7
 _SMALL_WEIGHT = 1e-3  # as a layer scale starts out
 # Factors between two sizes: the first sign of growth, one op's sudden jump, and a cancellation.
 _GROWTH, _JUMP, _CANCELLATION = 10, 100, 1e4
+_LATE = 3  # updates, after which the weights are no longer as they were initialised
 
 # Any other op that turns small values into large ones is taken to apply a mask.
 _AMPLIFIERS = SCALINGS | names(
@@ -112,9 +113,14 @@ def _describe_explosion(
     weight_sizes = (nodes[i].metrics.get(WEIGHT_RMS.name, 0) for i in activations[cause].weights)
     if weight_size := max(weight_sizes, default=0):
         message += f" with weights of RMS {weight_size:.2g}"
-    message += ". Check the initialisation, and "
+    message += f". Check {_first_suspect(recording)}, and "
     message += "add a normalisation layer there" if at > 1 else "normalise the input"
     return diagnosis(recording, "scale", place, message, [cause], level=level)
+
+
+def _first_suspect(recording: Recording) -> str:
+    is_late = (recording.observations.updates.earlier or 0) >= _LATE
+    return "the learning rate" if is_late else "the initialisation"
 
 
 def _is_matrix(node: RecordedNode) -> bool:
@@ -221,7 +227,7 @@ def _describe_vanishing(
     message = (
         f"the gradient vanishes on its way back to {shortened(name_owners(recording, victims))},"
         f" from an RMS of {first:.2g} to {last:.2g}, starting with {place.text}."
-        " Check the initialisation, or add residual connections or normalisation"
+        f" Check {_first_suspect(recording)}, or add residual connections or normalisation"
     )
     level = WARNING if last <= _VANISHED_WARNING * first and not gates else INFO
     return diagnosis(recording, "scale", place, message, [cause], victims, level)

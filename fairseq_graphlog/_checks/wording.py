@@ -10,6 +10,7 @@ from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import Kind, Status, lineage
 from .._data.recording import Block, RecordedNode, Recording
 from .._data.text import listed
+from .._data.updates import OptimizerStep
 from .._data.usage import detaches, parameter_usage
 
 MAX_LISTED = 3
@@ -49,6 +50,15 @@ class GradientProblem(NamedTuple):
     advice: str
     level: str = WARNING
     further_causes: Sequence[int] = ()  # ops that do the same, and that the message leaves out
+
+
+class StepProblem(NamedTuple):
+    """A problem at an optimizer's step. The message has the fields `{weights}` and `{step}`."""
+
+    step: OptimizerStep
+    message: str
+    victims: Sequence[int]
+    level: str = WARNING
 
 
 def culprit(recording: Recording, index: int, in_backward: bool = False) -> Culprit:
@@ -122,6 +132,25 @@ def merge_gradient_problems(
             message += f", and likewise in {modules if is_short else _more_modules(len(others))}"
         causes = [index for _, each in group for index in (each.node, *each.further_causes)]
         yield diagnosis(recording, kind, first, f"{message}. {advice}", causes, victims, level)
+
+
+def merge_step_problems(
+    recording: Recording, kind: str, problems: Iterable[StepProblem]
+) -> Iterator[Diagnosis]:
+    """Give one finding for each line that calls `step`, on however many optimizers."""
+    groups = collections.defaultdict(list)
+    for problem in problems:
+        if problem.victims:
+            groups[problem.step.location, problem.level].append(problem)
+    for group in groups.values():
+        step, message, _, level = group[0]
+        victims = sorted({index for each in group for index in each.victims})
+        owners = name_owners(recording, victims)
+        module = owners[0] if len(owners) == 1 and owners[0] in recording.modules else ""
+        message = message.replace("{step}", Culprit("", "step", step.source, step.location).text)
+        message = message.replace("{weights}", shortened([x or "the model" for x in owners]))
+        place = Culprit(module, "step", step.source, step.location)
+        yield diagnosis(recording, kind, place, message, victims=victims, level=level)
 
 
 def _more_modules(count: int) -> str:

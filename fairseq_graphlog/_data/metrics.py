@@ -46,6 +46,7 @@ OUTPUT_MAX = Metric("output_max", "Output max", Unit.MAGNITUDE, Merge.PEAK)
 OUTPUT_ZEROS = Metric("output_zeros", "Output zeros", Unit.SHARE, Merge.PEAK)
 WEIGHT_RMS = Metric("weight_rms", "Weight RMS", Unit.MAGNITUDE, Merge.PEAK)
 GRADIENT_RMS = Metric("gradient_rms", "Gradient RMS", Unit.MAGNITUDE, Merge.PEAK)
+UPDATE_RATIO = Metric("update_ratio", "Update ratio", Unit.MAGNITUDE, Merge.PEAK)
 
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .updates import Updates
+
 
 class Unoptimized(NamedTuple):
     """A weight that no optimizer holds."""
@@ -51,6 +53,9 @@ class Observations:
     awaiting_step: set[int] = field(default_factory=set)  # another optimizer stepped, not theirs
     unoptimized: list[Unoptimized] = field(default_factory=list)
     may_miss_optimizers: bool = False
+
+    # probes/updates/
+    updates: Updates = field(default_factory=Updates)
 
     # probes/modes.py
     is_real_step: bool = False  # not a call that was made only to draw the model

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+
 from .graph import Kind, Status, lineage
 from .recording import RecordedNode, Recording, Role
 from .weight_uses import WeightUses
@@ -89,3 +91,20 @@ def passes_gradient(node: RecordedNode) -> bool:
 def detaches(node: RecordedNode) -> bool:
     """Tell whether an op leaves autograd on purpose, as `detach`, `item` and `numpy` do."""
     return node.role in (Role.DETACH, Role.EXIT)
+
+
+def modules_holding(recording: Recording) -> dict[int, tuple[str, ...]]:
+    """Map each parameter's node to the modules whose statistics include it, through ties too."""
+    sharers: dict[str, set[str]] = collections.defaultdict(set)
+    for name, info in recording.modules.items():
+        for weight in info.tied_to:
+            sharers[weight].update(lineage(name))
+    holders = {}
+    for index, node in enumerate(recording.nodes):
+        if node.parameter is not None:
+            modules = lineage(node.module or "")
+            if len(modules) > 1 and recording.modules[modules[-2]].is_companion:
+                modules = modules[:-1]
+            shared = sharers.get(node.parameter)
+            holders[index] = tuple(shared.union(modules)) if shared else modules
+    return holders

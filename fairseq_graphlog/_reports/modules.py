@@ -30,6 +30,8 @@ class ModuleRecord:
         output_rms, output_max, output_zeros: That output's root mean square, largest magnitude
             and share of zeros.
         weight_rms, gradient_rms: The root mean square of its parameters and of their gradients.
+        update_ratio: The RMS of what the update added to its parameters, over theirs before it.
+            It is estimated from samples of the large ones.
     """
 
     name: str
@@ -48,6 +50,7 @@ class ModuleRecord:
     output_zeros: float | None = None
     weight_rms: float | None = None
     gradient_rms: float | None = None
+    update_ratio: float | None = None
 
 
 def module_records(graph: GraphData) -> dict[str, ModuleRecord]:

@@ -58,6 +58,10 @@ class Schedule:
             return request._replace(tag=None, timing=Timing.OFF)
         return request._replace(is_run_graph=False, timing=Timing.WARM)
 
+    def is_next_due(self) -> bool:
+        """Tell whether the step after this one may be recorded."""
+        return bool(self._reached(1 + (self.update if self._has_named_steps else self._steps)))
+
     def request(self, tag: str) -> RecordingRequest:
         """Return a request for the current step, whether or not a recording is due."""
         timing = Timing.OFF if self.update == self._first_update else Timing.WARM

@@ -12,31 +12,39 @@ from torch import nn
 from .._capture.settings import Settings
 from .._data.findings import Finding
 from .._data.graph import GraphData, Status
+from .._data.metrics import UPDATE_RATIO
+from .._data.recording import Recording
+from .._headroom import headroom
 from .._log import logger
-from .._session import Session, log_findings
+from .._session import Session, graph_of, log_findings
 from .destinations import Destination
 from .guarded import warn_on_error
 from .memory import is_out_of_memory, memory_summary
 from .schedule import RecordingRequest, Schedule
+from .update_watcher import UpdateWatcher
 
 _T = TypeVar("_T")
 _NAN = Status.NAN.value
 FATAL_KINDS = (_NAN, Status.FAILED.value)  # the findings that explain why a step died
 _MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
+_NO_STEP = "No optimizer stepped in update {}, as after an overflow, so its effect is unknown."
 
 
 class StepLogger:
     """Records the steps of one training run.
 
-    An adapter calls `schedule.begin_step` and `schedule.due` for each step. It records a due step
-    with `run`, or with `start` and `stop` if the trainer only offers callbacks.
+    An adapter calls `begin_update` and `end_update` around each update. In between, if
+    `schedule.due`, it records one micro-batch with `run`, or with `start` and `stop` if the trainer
+    only offers callbacks. The graph is reported when the update ends.
     """
 
     def __init__(
         self, destinations: Sequence[Destination], at: frozenset[int] = frozenset()
     ) -> None:
         self.schedule = Schedule(at)
+        self.updates = UpdateWatcher()
         self._destinations = destinations
+        self._waiting: tuple[Recording, RecordingRequest] | None = None  # for its update's end
         self._running: tuple[Session, RecordingRequest] | None = None
         self._logged: list[Finding] = []
         self._has_reported = False
@@ -45,6 +53,34 @@ class StepLogger:
         self._skipped = 0
         self.last_recorded: RecordingRequest | None = None  # the last that gave a graph
         self.last_nan: RecordingRequest | None = None  # the last that was reported with a NaN
+
+    def begin_update(self, update: int, models: Callable[[], Sequence[nn.Module]]) -> None:
+        """`update` is the number of earlier ones. `models` hold the weights that are trained."""
+        self.end_update()
+        self.schedule.begin_step(update)
+        is_due = self.schedule.due() is not None
+        if self._destinations and (is_due or self.schedule.is_next_due()):
+            with warn_on_error("watch the update"):
+                self.updates.begin(models, is_due)
+        else:
+            self.updates.forget()
+
+    def end_update(self, error: BaseException | None = None) -> None:
+        """End the update, if one is being watched, and report on its recording."""
+        if not self.updates.is_open:
+            return
+        waiting, self._waiting = self._waiting, None
+        has_stepped = error is None and self.updates.has_stepped
+        if error is None:
+            with warn_on_error("watch the update"):
+                self.updates.end(waiting and waiting[0])
+        if error is not None or not (self.schedule.due() or self.schedule.is_next_due()):
+            self.updates.forget()
+        if waiting is not None:
+            recording, request = waiting
+            if not has_stepped and UPDATE_RATIO.name not in recording.metrics:
+                recording.note_gap(_NO_STEP.format(request.update))
+            self._publish(recording, request)
 
     def run(
         self,
@@ -72,7 +108,8 @@ class StepLogger:
     ) -> None:
         """Begin to record; `frame` is the code that runs the step."""
         with warn_on_error("record the graph"):
-            session = Session(model, dataclasses.replace(settings(), timing=request.timing))
+            timed = dataclasses.replace(settings(), timing=request.timing)
+            session = Session(model, self.updates.settings(timed))
             self._running = session, request  # first, so that `stop` finds it after an interrupt
             session.start(frame)
             return
@@ -93,42 +130,62 @@ class StepLogger:
 
     def _finish(self, session: Session, request: RecordingRequest, error: Exception | None) -> None:
         with warn_on_error("record the graph"):
-            graph = session.stop(error)
-            graph.title = request.title
-            self._conclude(graph, request, error)
+            recording = session.stop_recording(error)
+            recording.observations.updates.earlier = request.update
+            self._conclude(recording, request, error)
             return
         self.schedule.give_up()
 
     def explain_out_of_memory(self, error: BaseException) -> None:
         """If `error` is out of memory, log what filled it, once per recording."""
-        if self._memory_summary and is_out_of_memory(error):
+        if not is_out_of_memory(error):
+            return
+        self.end_update(error)
+        if self._memory_summary:
             logger.warning(
                 "update %d ran out of memory; %s", self.schedule.update, self._memory_summary
             )
             self._memory_summary = ""
 
     def _conclude(
-        self, graph: GraphData, request: RecordingRequest, error: BaseException | None
+        self, recording: Recording, request: RecordingRequest, error: BaseException | None
     ) -> None:
-        """Report the graph and mark the recording as done, unless the step must be retried."""
+        """Mark the recording as done, unless the step must be retried, and see to its report."""
         self.last_recorded = request
-        model_ran = any(node.module is not None and node.inputs for node in graph.nodes)
-        model_ran |= any(info.is_unseen for info in graph.modules.values())
+        model_ran = any(node.module is not None and node.inputs for node in recording.nodes)
+        model_ran |= any(info.is_unseen for info in recording.modules.values())
         if request.is_nan_rerun:
+            graph = _graph(recording, request)
             if any(each.kind in FATAL_KINDS for each in graph.findings):
                 self._report(graph, request)
-        elif error is None and not model_ran and self._skipped < _MAX_SKIPPED:
+        elif error is None and not model_ran and self._may_skip(recording):
             self._skipped += 1  # the step skipped its batch, so the recording stays due
         elif error is not None and is_out_of_memory(error):
             # The trainer may go on, and the next batch may get a whole graph.
             if not self._has_drawn_out_of_memory:
                 self._has_drawn_out_of_memory = True
                 tag = f"out_of_memory_{request.update}"
+                graph = _graph(recording, request)
                 self._report(graph, request._replace(tag=tag, is_run_graph=False))
         else:
             self.schedule.done()
+            if error is None and self.updates.is_open and self._waiting is None:
+                self._waiting = recording, request
+            else:
+                self._publish(recording, request)
+
+    def _may_skip(self, recording: Recording) -> bool:
+        """A step that trained weights, though not the model's, is worth a report."""
+        trained = any(n.op == "parameter" and n.gradient is not None for n in recording.nodes)
+        return self._skipped < _MAX_SKIPPED and not trained
+
+    def _publish(self, recording: Recording, request: RecordingRequest) -> None:
+        with warn_on_error("record the graph"):
+            graph = _graph(recording, request)
             self._report(graph, request)
             self._memory_summary = memory_summary(graph)
+            return
+        self.schedule.give_up()
 
     def _report(self, graph: GraphData, request: RecordingRequest) -> None:
         needs_prefix = self._has_reported  # to tell the findings of several graphs apart
@@ -154,3 +211,10 @@ class StepLogger:
             and (old.module == finding.module or not {*old.affected}.isdisjoint(finding.affected))
             for old in self._logged
         )
+
+
+@headroom()
+def _graph(recording: Recording, request: RecordingRequest) -> GraphData:
+    graph = graph_of(recording)
+    graph.title = request.title
+    return graph

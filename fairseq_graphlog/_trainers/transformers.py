@@ -41,59 +41,71 @@ def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
     return None
 
 
-class _StepWrapper:
-    """Wraps a trainer's `training_step`. With `around` set to None, it just calls the original."""
+class _MethodWrapper:
+    """Wraps an object's method. Once removed, it just calls the original."""
 
-    def __init__(self, trainer: Any, around: Callable[..., Any]) -> None:
-        self.original = trainer.training_step
-        self.was_attribute = "training_step" in vars(trainer)
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self.original = getattr(owner, name)
+        self.was_attribute = name in vars(owner)
         self.around: Callable[..., Any] | None = around
+        self._place = vars(owner), name
+        vars(owner)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.around is None:
             return self.original(*args, **kwargs)
         return self.around(self.original, *args, **kwargs)
 
+    def remove(self) -> None:
+        """Callbacks end in the order in which they began, so the last to end removes them all."""
+        self.around = None
+        attributes, name = self._place
+        while isinstance(top := attributes.get(name), _MethodWrapper) and top.around is None:
+            if top.was_attribute:
+                attributes[name] = top.original
+            else:
+                del attributes[name]
+
 
 class TrainHook:
-    """Wraps `training_step` from the beginning of a step to its end."""
+    """Wraps `training_step`, and in a watched step the optimizer's, until the step ends."""
 
     def __init__(self, trainer: Any, steps: StepLogger) -> None:
         self._trainer, self._steps = trainer, steps
-        self._wrapper: _StepWrapper | None = None
+        self._wrappers: list[_MethodWrapper] = []
 
     def begin_step(self, update: int) -> None:
         self.end_step()
-        self._steps.schedule.begin_step(update)
-        self._wrapper = _StepWrapper(self._trainer, self._training_step)
-        self._trainer.training_step = self._wrapper
+        trainer = self._trainer
+        self._steps.begin_update(update, lambda: [trainer.model])
+        self._steps.updates.pause()
+        self._wrappers.append(_MethodWrapper(trainer, "training_step", self._training_step))
 
-    def end_step(self) -> None:
-        if self._wrapper is not None:
-            self._wrapper.around = None
-            self._wrapper = None
-        # Callbacks end in the order in which they began, so the last to end removes them all.
-        attributes = vars(self._trainer)
-        while (
-            isinstance(top := attributes.get("training_step"), _StepWrapper) and top.around is None
-        ):
-            if top.was_attribute:
-                attributes["training_step"] = top.original
-            else:
-                del attributes["training_step"]
+    def end_step(self, error: BaseException | None = None) -> None:
+        while self._wrappers:
+            self._wrappers.pop().remove()
+        self._steps.end_update(error)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step = functools.partial(original, *args, **kwargs)
-        try:
-            request = self._steps.schedule.due()
-            if request is None:
-                return step()
+        step, steps = functools.partial(original, *args, **kwargs), self._steps
+        optimizer = self._trainer.optimizer
+        if steps.updates.is_open and len(self._wrappers) == 1 and hasattr(optimizer, "step"):
+            self._wrappers.append(_MethodWrapper(optimizer, "step", self._watched))
+        if request := steps.schedule.due():
             settings = functools.partial(self._settings, step)
-            return self._steps.run(self._trainer.model, settings, request, step)
+            return self._watched(steps.run, self._trainer.model, settings, request, step)
+        return self._watched(step)
+
+    def _watched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._steps.updates.resume()
+            return function(*args, **kwargs)
         except BaseException as error:
-            self.end_step()  # the trainer won't call on_step_end
+            self.end_step(error)  # the trainer won't call on_step_end
             self._steps.explain_out_of_memory(error)
             raise
+        finally:
+            self._steps.updates.pause()
 
     def _settings(self, step: functools.partial[Any]) -> Settings:
         trainer = self._trainer

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import sys
 import threading
-from typing import Any, Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._undo import SharedPatch, Undo
+from ..scopes.code import Code, local_variable
 from . import private
 from .compiled import never_compiled
+
+_T = TypeVar("_T")
 
 # An empty method that torch calls after every `step`, for its profiler to see.
 _MARKER = "_optimizer_step_code"
@@ -53,15 +59,37 @@ def _after_step(self: Optimizer) -> None:
     _original(self)
 
 
+class StepCallers:
+    """Finds the line outside torch that called an optimizer's `step`, or a trainer's proxy's."""
+
+    def __init__(self) -> None:
+        self._code = functools.lru_cache(maxsize=None)(Code)
+
+    def source_of(self, optimizer: Optimizer) -> tuple[str, str]:
+        """Return `file:line`, bare and with the file's path inside its package, or nothing."""
+        caller = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = self._code(frame.f_code)
+            is_step = code.name == "step" and code.receiver
+            receiver = local_variable(frame, "self") if is_step else None
+            if isinstance(receiver, Optimizer) and receiver.param_groups is optimizer.param_groups:
+                caller = None
+            elif caller is None and not code.is_library:
+                caller = frame
+            frame = frame.f_back
+        return ("", "") if caller is None else self._code(caller.f_code).position(caller)[1:]
+
+
 def held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:
     for optimizer in optimizers:
         for group in getattr(optimizer, "param_groups", ()):
             yield from group["params"]
 
 
-def live_optimizers() -> list[Optimizer]:
+def live_instances(base: type[_T]) -> list[_T]:
     """Search the heap, which takes some milliseconds. What `gc.freeze` has hidden is not found."""
-    kinds = [Optimizer]
+    kinds = [base]
     for kind in kinds:
         kinds += [each for each in kind.__subclasses__() if each not in kinds]
-    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), Optimizer)]
+    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), base)]

@@ -18,6 +18,7 @@ from .statistics import Statistics
 from .timing import Times
 from .unseen import UnseenModules
 from .unwritten import UnwrittenMemory
+from .updates import Updates
 from .variables import LoopVariables
 
 # Times comes first, so that its hooks lie inside those of the others.
@@ -31,6 +32,7 @@ PROBES: tuple[type[Probe], ...] = (
     ModuleInputs,
     UnseenModules,
     Optimizers,
+    Updates,
     Modes,
     DroppedResults,
     RetainedGraphs,

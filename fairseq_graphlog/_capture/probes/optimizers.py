@@ -9,12 +9,13 @@ import types
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..._data.graph import Edge, Kind
 from ..._data.observations import Unoptimized
 from ..._data.recording import Role
 from ..compat import private
-from ..compat.optimizers import StepHook, held_by, live_optimizers
+from ..compat.optimizers import StepHook, held_by, live_instances
 from ..containers import Contents, contents_of, walk
 from ..tensors import is_lazy, is_parameter
 from .probe import Context, Probe
@@ -74,7 +75,7 @@ class Optimizers(Probe):
             {} if self._trains_copies or shards else self._without(self._weights, optimizers)
         )
         seen.updated = shards | (self._weights.keys() - unoptimized.keys())
-        if unoptimized and (unoptimized := self._without(unoptimized, live_optimizers())):
+        if unoptimized and (unoptimized := self._without(unoptimized, live_instances(Optimizer))):
             seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START
             hidden = dict(_unregistered_tensors(modules))
             for index, weight in unoptimized.items():
@@ -93,7 +94,7 @@ class Optimizers(Probe):
         }
         if not without_gradient or self._trains_copies:
             return set()
-        optimizers = live_optimizers() if named is None else named
+        optimizers = live_instances(Optimizer) if named is None else named
         held = [set(map(id, held_by([each]))) for each in optimizers]
         active = set(map(id, held_by(self._stepped.values())))
         if not active:  # the step is yet to come, for the optimizers that have a gradient to apply

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import sys
 import weakref
-from types import CodeType, FrameType
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from torch import Tensor, nn
@@ -19,9 +17,8 @@ from torch.optim import Optimizer
 from ..._data.observations import Overwrite
 from ..._data.recording import RecordedNode
 from ..compat import private
-from ..compat.optimizers import StepHook, held_by
+from ..compat.optimizers import StepCallers, StepHook, held_by
 from ..ops import RENORMALISING, PendingOp
-from ..scopes.code import Code, local_variable
 from .probe import Context, Probe
 
 
@@ -45,7 +42,7 @@ class Overwrites(Probe):
         self._writes: dict[int, list[_Write]] = collections.defaultdict(list)  # by storage
         # What `.data` gives shares the memory, but counts versions of its own.
         self._unversioned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._codes: dict[CodeType, Code] = {}
+        self._callers = StepCallers()
         StepHook(self._after_step, context.hooks)
 
     def on_saved(self, index: int, saved: Sequence[Any]) -> None:
@@ -103,29 +100,9 @@ class Overwrites(Probe):
     def _after_step(self, optimizer: Optimizer) -> None:
         # This runs inside the user's step. A fault leaves the write without a name.
         with contextlib.suppress(Exception), private.disable_torch_function():
-            if (caller := self._caller_of_step(optimizer)) is not None:
-                _, source, location = self._code(caller).position(caller)
+            source, location = self._callers.source_of(optimizer)
+            if source:
                 self._note_writes(held_by([optimizer]), Overwrite(None, source, location))
-
-    def _caller_of_step(self, optimizer: Optimizer) -> FrameType | None:
-        """Return the code outside torch that called this optimizer, or a trainer's proxy of it."""
-        caller = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = self._code(frame)
-            is_step = code.name == "step" and code.receiver
-            receiver = local_variable(frame, "self") if is_step else None
-            if isinstance(receiver, Optimizer) and receiver.param_groups is optimizer.param_groups:
-                caller = None
-            elif caller is None and not code.is_library:
-                caller = frame
-            frame = frame.f_back
-        return caller
-
-    def _code(self, frame: FrameType) -> Code:
-        if frame.f_code not in self._codes:
-            self._codes[frame.f_code] = Code(frame.f_code)
-        return self._codes[frame.f_code]
 
 
 def _address(tensor: Tensor) -> int:

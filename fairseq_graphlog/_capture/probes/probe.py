@@ -62,6 +62,9 @@ class Probe:
     def on_saved(self, index: int, saved: Sequence[Any]) -> None:
         """Called for each of a node's backward functions, with what it saved, packed or not."""
 
+    def before_backward(self, fills_gradients: bool) -> None:
+        """Called before a backward pass, or with False before `torch.autograd.grad`."""
+
     def before_backward_function(self, function: BackwardFunction) -> None:
         """Called in the backward pass, just before one of those functions runs."""
 

@@ -10,9 +10,10 @@ from typing import Any, Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from ..._data import metrics
-from ..._data.graph import Edge, Kind, lineage
+from ..._data.graph import Edge, Kind
 from ..._data.metrics import Metric
 from ..._data.recording import BackwardOp, Condition, RecordedNode, Role
+from ..._data.usage import modules_holding
 from ..._data.walk import Readers, readers_of
 from ..compat import private, scalers
 from ..compat.shards import ManagedWeight
@@ -176,8 +177,9 @@ class Statistics(Probe):
             elif part := self._weight_parts.get(managed):
                 weights[index] = part
                 gradients[index] = self._gradient_parts.get(managed, _Absent(part.count))
-        self._pool(metrics.WEIGHT_RMS, weights, 1)
-        self._pool(metrics.GRADIENT_RMS, gradients, scale)
+        holders = modules_holding(self.context.recording)
+        self._pool(metrics.WEIGHT_RMS, weights, 1, holders)
+        self._pool(metrics.GRADIENT_RMS, gradients, scale, holders)
         if unknown := sum(each is None for each in gradients.values()):
             self.context.recording.notes.append(
                 f"Weights whose gradient could not be measured: {unknown}. Over several backward "
@@ -218,27 +220,24 @@ class Statistics(Probe):
                 if weight is not None and (summary := self._summariser.summarise(weight)):
                     summaries[index, 0] = summary
 
-    def _pool(self, metric: Metric, parts: Mapping[int, Summary | None], scale: float) -> None:
+    def _pool(
+        self,
+        metric: Metric,
+        parts: Mapping[int, Summary | None],
+        scale: float,
+        holders: Mapping[int, Sequence[str]],
+    ) -> None:
         """Give each parameter its root mean square, and each module that of all its parameters.
 
         A part that is None could not be measured, and leaves its modules without the number.
         """
         recording = self.context.recording
-        holders: dict[str, set[str]] = collections.defaultdict(set)
-        for name, info in recording.modules.items():
-            for weight in info.tied_to:
-                holders[weight].update(lineage(name))
         norms: dict[str, list[float]] = collections.defaultdict(list)
         counts: dict[str, int] = collections.defaultdict(int)
         unknown: set[str] = set()
         measured: set[str] = set()
         for index, summary in parts.items():
-            node = recording.nodes[index]
-            modules = lineage(node.module or "")
-            if len(modules) > 1 and recording.modules[modules[-2]].is_companion:
-                modules = modules[:-1]
-            if node.parameter in holders:
-                modules = tuple(holders[node.parameter].union(modules))
+            node, modules = recording.nodes[index], holders[index]
             if summary is None or not summary.has_rms:
                 unknown.update(modules)
                 continue

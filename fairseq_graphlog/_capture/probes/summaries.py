@@ -251,11 +251,16 @@ def _flat_sum(terms: Sequence[Tensor]) -> Tensor:
     chunk = terms[0] if len(terms) == 1 else terms[0] + terms[1]
     if chunk.is_complex():
         chunk = chunk.abs()
-    if not chunk.is_contiguous():  # only gaps and overlaps force a copy
-        strides = chunk.stride()
-        chunk = chunk.permute(sorted(range(len(strides)), key=strides.__getitem__)[::-1])
-    chunk = chunk.reshape(-1)
+    chunk = in_memory_order(chunk)
     return chunk.float() if chunk.element_size() < 4 else chunk
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Flatten a tensor. Only gaps and overlaps force a copy."""
+    if not tensor.is_contiguous():
+        strides = tensor.stride()
+        tensor = tensor.permute(sorted(range(len(strides)), key=strides.__getitem__)[::-1])
+    return tensor.reshape(-1)
 
 
 def _pieces(tensors: Sequence[Tensor], size: int) -> Iterator[Sequence[Tensor]]:

@@ -3,6 +3,7 @@
 const CURVES = [
   ["output_rms", "Output RMS", "#1d5fd1"],
   ["gradient_rms", "Gradient RMS", "#c2560f"],
+  ["update_ratio", "Update ratio", "#1b7f5c"],
 ];
 
 function drawChart(reveal) {

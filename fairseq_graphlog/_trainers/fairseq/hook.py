@@ -56,7 +56,10 @@ class TrainHook:
             changes.enter_context(replaced(self, "_is_in_step", True))
             changes.enter_context(intercepted(trainer_module, "NanDetector", detector))
             changes.enter_context(intercepted(trainer, "_log_oom", self._log_oom))
-            self._steps.schedule.begin_step(trainer.get_num_updates())
+            changes.push(lambda kind, error, traceback: self._steps.end_update(error))
+            self._steps.begin_update(
+                trainer.get_num_updates(), lambda: [trainer.get_model(), trainer.get_criterion()]
+            )
             if self._is_master and (request := self._steps.schedule.due()):
                 self._record_first_real_batch(trainer, request, changes)
             yield
@@ -90,6 +93,7 @@ class TrainHook:
         self, trainer: Any, make_detector: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Iterator[Any]:
         """Replace fairseq's `NanDetector` with one that also records the rerun."""
+        self._steps.end_update(sys.exc_info()[1] or FloatingPointError())
         # Under --amp the error passes through each nested retry, and each reruns the batch.
         is_new = not self._fatal_error_was_seen and not _only_ranks_disagree(trainer)
         self._fatal_error_was_seen = True

@@ -1,0 +1,54 @@
+"""Reads an optimizer's settings and state, without waiting for a device."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, Iterable, Mapping
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...._data.updates import OptimizerStep
+from ...compat import private
+from ...compat.optimizers import held_by
+
+
+def describe_optimizer(optimizer: Optimizer, source: str, location: str) -> OptimizerStep:
+    step = OptimizerStep(type(optimizer).__name__, source, location)
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    step.rate = _largest(_number(group.get("lr")) for group in groups)
+    step.scheduled_rate = _largest(_number(group.get("initial_lr")) for group in groups)
+    decay = _largest(_number(group.get("weight_decay", 0)) for group in groups)
+    step.decay = (step.rate or 0) * (decay or 0)
+    values = [each for each in _first_state(optimizer).values() if isinstance(each, Tensor)]
+    step.state_tensors = sum(each.dim() > 0 for each in values)
+    return step
+
+
+def fingerprint(optimizer: Optimizer) -> object:
+    """Return a value that changes when the optimizer counts a step or writes to its state."""
+    values = _first_state(optimizer).values()
+    return [private.version_of(x) if isinstance(x, Tensor) else _number(x) for x in values]
+
+
+def steps_taken(optimizer: Optimizer) -> int:
+    """Return the count that most optimizers keep, or else 0."""
+    return int(_number(_first_state(optimizer).get("step")) or 0)
+
+
+def _first_state(optimizer: Optimizer) -> Mapping[str, Any]:
+    states = map(getattr(optimizer, "state", {}).get, held_by([optimizer]))
+    return next((each for each in states if isinstance(each, dict) and each), {})
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, Tensor):
+        return float(value) if value.is_cpu and value.numel() == 1 else None
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    """Return None if any is unknown."""
+    listed = list(values)
+    known = [each for each in listed if each is not None]
+    return max(known) if known and len(known) == len(listed) else None
