@@ -83,7 +83,8 @@ def _rounded_away(step: OptimizerStep) -> _Reason | None:
 
 
 def _stalled(step: OptimizerStep) -> _Reason | None:
-    if step.ratio or step.rate is None or (step.previous is not None and step.previous.ratio != 0):
+    has_moved = step.ratio or (step.previous is not None and step.previous.ratio != 0)
+    if has_moved or step.rate is None or step.searches:
         return None
     if step.has_master_weights:
         if step.previous is None or step.rate < _USEFUL_RATE or _is_warming_up(step):

@@ -36,6 +36,8 @@ def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem
         return None
     steps = recording.observations.updates.steps
     step = next((each for each in steps if large[0] in each.weights), steps[-1])
+    if step.searches:
+        return None
     advice = "Lower the learning rate, and check that nothing overwrites the weights"
     if step.has_master_weights:
         advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"

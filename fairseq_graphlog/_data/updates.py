@@ -26,7 +26,8 @@ class OptimizerStep:
     rate: float | None = None  # the largest of its groups' learning rates
     scheduled_rate: float | None = None  # the rate that a scheduler multiplies
     decay: float = 0.0  # the share of a weight that weight decay takes in this step
-    state_tensors: int = 0  # the most that it keeps for one weight, of that weight's size
+    searches: bool = False  # it needs a closure, and so may take many steps in one, as L-BFGS does
+    state_tensors: int = 0  # how many it keeps for a weight, scalars aside
     state_has_moved: bool = False  # since its previous step
     ratio: float | None = None  # the RMS of the weights' change, over that of the weights
     gradient_ratio: float = 0.0  # the same for the gradients that it was given

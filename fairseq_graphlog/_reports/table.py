@@ -7,7 +7,7 @@ import unicodedata
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 from .._data.graph import GraphData, Kind, Status, format_shape, lineage, unread_inputs
-from .._data.metrics import FLOPS, FORWARD_MS, format_value
+from .._data.metrics import FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
 from .._view.totals import Breakdown, Totals, add_up
 from .modules import check_fields, chosen_records
 
@@ -42,7 +42,8 @@ def text_table(
 ) -> str:
     breakdown = add_up(graph)
     check_fields(graph, extra_columns if sort is None else [*extra_columns, sort])
-    names = dict.fromkeys([*USUAL_COLUMNS[:-1], *extra_columns, sort or "name", "status"])
+    updated = graph.metrics.keys() & {UPDATE_RATIO.name}
+    names = dict.fromkeys([*USUAL_COLUMNS[:-1], *updated, *extra_columns, sort or "name", "status"])
     known = columns(graph, breakdown)
     shown = [known.get(name, Column(name, lambda row: "")) for name in names]
     cells = [[column.title for column in shown]]

@@ -45,10 +45,13 @@ class _MethodWrapper:
     """Wraps an object's method. Once removed, it just calls the original."""
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self.original = getattr(owner, name)
+        self._place = vars(owner), name
+        self._remove_ended()
+        original = getattr(owner, name)
+        functools.update_wrapper(self, original)  # torch's schedulers look for their mark on it
+        self.original = original
         self.was_attribute = name in vars(owner)
         self.around: Callable[..., Any] | None = around
-        self._place = vars(owner), name
         vars(owner)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,8 +60,11 @@ class _MethodWrapper:
         return self.around(self.original, *args, **kwargs)
 
     def remove(self) -> None:
-        """Callbacks end in the order in which they began, so the last to end removes them all."""
         self.around = None
+        self._remove_ended()
+
+    def _remove_ended(self) -> None:
+        """Callbacks end in the order in which they began, so the last to end removes them all."""
         attributes, name = self._place
         while isinstance(top := attributes.get(name), _MethodWrapper) and top.around is None:
             if top.was_attribute:

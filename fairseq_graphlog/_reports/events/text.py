@@ -9,7 +9,15 @@ from typing import Iterable
 
 from ..._data.findings import WARNING
 from ..._data.graph import GraphData, Status, format_shape
-from ..._data.metrics import FLOPS, FORWARD_MS, KEPT_BYTES, Unit, format_value, short_count
+from ..._data.metrics import (
+    FLOPS,
+    FORWARD_MS,
+    KEPT_BYTES,
+    UPDATE_RATIO,
+    Unit,
+    format_value,
+    short_count,
+)
 from ..._view.totals import Breakdown, Totals, add_up
 from ..table import notes, printable, rows
 
@@ -73,7 +81,7 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
-    shown = [each.name for each in _COST_METRICS if each.name in graph.metrics]
+    shown = [each.name for each in (*_COST_METRICS, UPDATE_RATIO) if each.name in graph.metrics]
     lines = (
         [
             _escaped(row.name),

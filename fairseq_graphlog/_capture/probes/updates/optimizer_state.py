@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 from typing import Any, Iterable, Mapping
 
@@ -20,6 +21,7 @@ def describe_optimizer(optimizer: Optimizer, source: str, location: str) -> Opti
     step.scheduled_rate = _largest(_number(group.get("initial_lr")) for group in groups)
     decay = _largest(_number(group.get("weight_decay", 0)) for group in groups)
     step.decay = (step.rate or 0) * (decay or 0)
+    step.searches = _needs_closure(type(optimizer))
     values = [each for each in _first_state(optimizer).values() if isinstance(each, Tensor)]
     step.state_tensors = sum(each.dim() > 0 for each in values)
     return step
@@ -34,6 +36,12 @@ def fingerprint(optimizer: Optimizer) -> object:
 def steps_taken(optimizer: Optimizer) -> int:
     """Return the count that most optimizers keep, or else 0."""
     return int(_number(_first_state(optimizer).get("step")) or 0)
+
+
+@private.cached_by_class
+def _needs_closure(kind: Any) -> bool:
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _first_state(optimizer: Optimizer) -> Mapping[str, Any]:
