@@ -12,10 +12,15 @@ pytestmark = pytest.mark.every_fairseq
 
 def weights(run, name):
     state = torch.load(run.folder / "ck" / name, map_location="cpu", weights_only=False)["model"]
-    return torch.cat([x.double().flatten() for key, x in state.items() if ".0.fc1." in key if "encoder" in key])
+    return torch.cat(
+        [x.double().flatten() for key, x in state.items() if ".0.fc1." in key if "encoder" in key]
+    )
 
 
-@pytest.mark.parametrize("flags", [(), ("--update-freq", 2), ("--fp16", "--fp16-no-flatten-grads", "--fp16-init-scale", 4)])
+@pytest.mark.parametrize(
+    "flags",
+    [(), ("--update-freq", 2), ("--fp16", "--fp16-no-flatten-grads", "--fp16-init-scale", 4)],
+)
 def test_the_ratio_is_that_between_two_checkpoints(fairseq, flags):
     saving = ["--max-update", 2, "--save-interval-updates", 1, "--log-graph-at", 1]
     run = fairseq.train("transformer", *PLUGIN, *saving, *flags, without=["--no-save"]).succeeded()

@@ -34,7 +34,9 @@ def fit(folder, manual_step=None, optimizers=None, at=None, **options):
     lightning.Trainer(
         callbacks=[GraphLogCallback(at)],
         logger=lightning.loggers.TensorBoardLogger(folder),
-        accelerator="cpu", enable_checkpointing=False, enable_progress_bar=False,
+        accelerator="cpu",
+        enable_checkpointing=False,
+        enable_progress_bar=False,
         **{"max_epochs": 1, **options},
     ).fit(module, torch.utils.data.DataLoader(torch.randn(96, 8), batch_size=4))
     return before, module
