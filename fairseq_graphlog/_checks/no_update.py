@@ -28,7 +28,7 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
     updates, problems = recording.observations.updates, []
     for step in updates.steps:
         if step.ratio is not None and not step.overflowed and (reason := _reason(step, updates)):
-            message = "the weights of {weights} don't learn at {step}: " + reason[0]
+            message = "{step} does not train {weights}: " + reason[0]
             problems.append(StepProblem(step, message, step.weights, reason[1]))
     return merge_step_problems(recording, "no update", problems)
 
@@ -43,7 +43,7 @@ def _reason(step: OptimizerStep, updates: Updates) -> _Reason | None:
     if step.got_gradient:
         # A loop may drop one bad batch in this way.
         is_lasting = step.previous is None or _only_decayed(step.previous)
-        reason = "their gradients were cleared after the backward pass and before the step"
+        reason = "the gradients were cleared after the backward pass and before the step"
         return f"{reason}. Call `zero_grad()` after the step", WARNING if is_lasting else INFO
     if updates.ran_a_copy:
         reason = "the loss ran another copy of the model, and that got the gradients"
@@ -62,7 +62,7 @@ def _tiny_rate(step: OptimizerStep, rate: float, updates: Updates) -> _Reason | 
     if rate - before >= _SLOWEST_WARM_UP or before > max(rate, _LAST_RATE):
         return None
     if any((other.ratio or 0) >= _TINY_RATIO for other in updates.steps):
-        return f"{reason}. Freeze them if that is meant", INFO
+        return f"{reason}. Freeze these weights if that is meant", INFO
     reason += f", and was {before:.2g} in the update before"
     return f"{reason}. Check the schedule, and what a checkpoint restored of it", WARNING
 

@@ -42,8 +42,8 @@ def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem
     if step.has_master_weights:
         advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"
     size = statistics.median(ratios[index] for index in large)
-    message = f"one update changed the weights of {{weights}} by {size:.2g} times their own size"
-    return StepProblem(step, f"{message}, at {{step}}. {advice}", large)
+    message = f"{{step}} changed the weights of {{weights}} by {size:.2g} times their own size"
+    return StepProblem(step, f"{message} in one update. {advice}", large)
 
 
 def _not_finite(recording: Recording, ruined: list[int]) -> StepProblem | None:

@@ -68,6 +68,8 @@ EXPECTED = {
     hooks_lost: "warning",
     local_sgd: "info",
 }
+if torch.__version__ < "2.11":  # its collectives bypass the mode, so any may carry the gradients
+    del EXPECTED[bypassed_and_logged]
 
 
 def one_rank(file):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fairseq_graphlog import load, record
+from fairseq_graphlog._capture.probes import summaries
 from fairseq_graphlog._capture.probes.updates import watch
 from fairseq_graphlog._cli import main
 from tests.support.events import drawn
@@ -16,6 +17,12 @@ from tests.support.models import net, place_of, written
 from tests.support.silent_bugs import Step, chain, each_of, labels, lin, rows
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no CPU scaler")
+
+
+@pytest.fixture(autouse=True, params=["at once", pytest.param("deferred", marks=pytest.mark.full)])
+def summarised(request, monkeypatch):
+    if request.param == "deferred":  # the way of a GPU, on a CPU
+        monkeypatch.setattr(summaries, "is_immediate", lambda tensor: False)
 
 
 def classifier(dtype=torch.float32):
@@ -116,6 +123,17 @@ def test_that_of_large_and_strided_weights_is_close():
         assert recording.graph.modules[name].update_ratio == pytest.approx(expected, rel=0.1)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_ratio_on_a_gpu():
+    model = classifier().cuda()
+    before, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
+    with record(model) as recording:
+        descend(optimizer, model(rows().cuda()).square().mean())
+    assert recording.graph.modules[""].update_ratio == pytest.approx(
+        true_ratio(before, model), 1e-4
+    )
+
+
 def test_a_loop_gives_its_last_update_and_each_optimizer_its_own():
     model = classifier()
     first, second = sgd(model.body), sgd(model.head, 0.01)
@@ -148,6 +166,15 @@ def test_no_update_is_none_and_a_frozen_layer_is_zero():
     assert graph_of(Step(model, lambda: error(model).backward())).modules[""].update_ratio is None
     model.body.requires_grad_(False)
     assert graph_of(training(model, sgd(model.head), 1)).modules["body"].update_ratio == 0
+
+
+def test_empty_and_lazy_weights_hide_nothing():
+    model = classifier()
+    model.head.empty = nn.Parameter(torch.empty(0, 4))
+    model.act.idle = nn.LazyLinear(4)
+    graph = graph_of(training(model, sgd(model, 0)))
+    assert graph.modules["head"].update_ratio == 0
+    assert "no update" in [each.kind for each in graph.findings]
 
 
 def test_a_weight_that_the_forward_pass_initialises_is_no_large_update():

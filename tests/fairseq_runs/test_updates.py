@@ -35,8 +35,8 @@ def test_a_rate_of_zero_is_named_once_it_lasts(fairseq):
     flags = ["--log-graph", "--max-update", 10, "--lr-scheduler", "fixed", "--lr", 0]
     run = fairseq.train("transformer", *PLUGIN, *flags, "--stop-min-lr", -1).succeeded()
     (warning,) = run.warnings
-    assert warning.startswith("update 9: the weights of the model don't learn")
-    assert "the learning rate is 0" in warning
+    assert warning.startswith("update 9: `step` at fairseq/optim/")
+    assert "does not train the model: the learning rate is 0" in warning
 
 
 def test_check_names_a_resume_at_a_rate_of_zero(fairseq):

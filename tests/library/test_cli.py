@@ -182,7 +182,7 @@ def test_equal_layers_are_stacked_and_depth_and_module_choose_the_view(logdir, r
     assert "relu" not in texts("--depth", "1")
     assert texts("--depth", "2").count("relu") == 1
     one = texts("--module", "layers.3")
-    assert {"layers.3", "up", "relu", "down", "add", "output"} <= set(one)
+    assert {"layers.3", "up", "relu", "down", "add", "output of add"} <= set(one)
     assert "head" not in one
 
 

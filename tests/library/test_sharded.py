@@ -65,6 +65,17 @@ def test_it_is_drawn_as_the_plain_model_and_keeps_its_bits(ranks, way):
 
 
 @pytest.mark.parametrize("way", SHARDED)
+def test_the_update_is_measured_on_this_ranks_part(ranks, way):
+    plain = ranks[0]["plain"][1][0].modules
+    for _, graphs, _ in results(ranks, way):
+        assert "could not be watched" not in graphs[0].summary()
+        assert 0 < graphs[0].modules[""].update_ratio < 1
+        for name in ("", "layers.0", "layers.1.down", "head") if len(ranks) == 1 else ():
+            ratio = graphs[0].modules[name].update_ratio
+            assert ratio == pytest.approx(plain[name].update_ratio, rel=1e-3)
+
+
+@pytest.mark.parametrize("way", SHARDED)
 def test_a_planted_detach_is_found(ranks, way):
     for _, _, graph in results(ranks, way):
         (finding,) = graph.findings

@@ -31,6 +31,8 @@ class Updates(Probe):
         super().__init__(context)
         self._is_own = watch is None
         self._watch = watch or UpdateWatch([context.model])
+        if context.inventory.managed and self.is_wanted():
+            _ = self._watch.weights  # list them now: a forward pass swaps the shards out
         if self._is_own and self.is_wanted():
             StepHook(self._watch.after_step, context.hooks)
 

@@ -12,7 +12,7 @@ from ...._data.recording import Condition, Recording
 from ...._data.updates import OptimizerStep, Rounding
 from ...._data.usage import modules_holding
 from ...compat import private
-from ...tensors import short_name
+from ...tensors import shape_of, short_name
 from ..privacy import MIN_ELEMENTS
 from ..summaries import Summary
 from .watch import Change, Step, Update, UpdateWatch
@@ -44,8 +44,8 @@ def describe_updates(watch: UpdateWatch, recording: Recording) -> None:
                     step.state_has_moved = last.state != previous.state
                 seen.steps.append(step)
         seen.ran_a_copy = _ran_a_copy(watch)
-    if updates:
-        _add_metric(recording, _latest_changes(updates), nodes)
+        if updates:
+            _add_metric(recording, _latest_changes(updates), nodes)
     return None
 
 
@@ -88,14 +88,13 @@ def _add_metric(
 ) -> None:
     recording.metrics[UPDATE_RATIO.name] = UPDATE_RATIO
     by_node = {nodes[weight]: change for weight, change in changes.items() if weight in nodes}
+    empty = {index for weight, index in nodes.items() if weight.is_empty}
     by_module: dict[str, list[Change | None]] = collections.defaultdict(list)
     for index, modules in modules_holding(recording).items():
         change = by_node.get(index)
         _set_ratio(recording.nodes[index].metrics, [change])
-        # A rank may hold no part of a sharded weight.
-        if change or not recording.modules[recording.nodes[index].module or ""].is_sharded:
-            for module in modules:
-                by_module[module].append(change)
+        for module in () if index in empty else modules:
+            by_module[module].append(change)
     for module, parts in by_module.items():
         _set_ratio(recording.modules[module].metrics, parts)
 
@@ -109,7 +108,7 @@ def _set_ratio(metrics: dict[str, float], changes: list[Change | None]) -> None:
 
 def _described(step: Step, nodes: Mapping[Weight, int]) -> OptimizerStep:
     seen, changes = dataclasses.replace(step.seen), step.update.changes
-    trained = [each for each in step.weights if each.parameter.requires_grad]
+    trained = [each for each in step.weights if each.parameter.requires_grad and not each.is_empty]
     seen.weights = [nodes[each] for each in trained if each in nodes]
     own = [changes[each] for each in trained if each in changes]
     seen.ratio = _ratio(own) if len(own) == len(trained) else None
@@ -155,6 +154,6 @@ def _ran_a_copy(watch: UpdateWatch) -> bool:
     """Tell whether the gradients that no optimizer took fit most of the model's weights."""
     own = {id(each.parameter): each.parameter for each in watch.weights}
     others = [each.shape for key, each in watch.arrivals.items() if key not in own]
-    trainable = [each.shape for each in own.values() if each.requires_grad] if others else []
+    trainable = [shape_of(x) or () for x in own.values() if x.requires_grad] if others else []
     alike = collections.Counter(others) & collections.Counter(trainable)
     return 2 * sum(map(math.prod, alike.elements())) > sum(map(math.prod, trainable))

@@ -14,6 +14,7 @@ from ...._data.updates import OptimizerStep
 from ...._log import logger
 from ...compat import distributed, private
 from ...compat.optimizers import StepCallers, held_by
+from ...tensors import size_of
 from ..summaries import Summariser, Summary
 from .applied import AppliedGradients
 from .optimizer_state import describe_optimizer, fingerprint, steps_taken
@@ -124,7 +125,7 @@ class UpdateWatch:
     @functools.cached_property
     def _trainable_16_bit(self) -> tuple[list[Weight], int]:
         found = [each for each in self.weights if each.is_16_bit and each.parameter.requires_grad]
-        return found, sum(each.parameter.numel() for each in found)
+        return found, sum(size_of(each.parameter) for each in found)
 
     @property
     def has_stepped(self) -> bool:
@@ -220,7 +221,7 @@ class UpdateWatch:
         held = [weight for each in parameters for weight in self._by_parameter.get(id(each), ())]
         foreign = [each for each in parameters if id(each) not in self._by_parameter]
         candidates, size = self._trainable_16_bit
-        is_copy = bool(foreign) and sum(each.numel() for each in foreign) == size
+        is_copy = bool(foreign) and sum(map(size_of, foreign)) == size
         weights = list(dict.fromkeys([*held, *candidates])) if is_copy else held
         seen = describe_optimizer(optimizer, *self._callers.source_of(optimizer))
         seen.has_master_weights = is_copy

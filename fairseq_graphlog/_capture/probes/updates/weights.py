@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import private, shards, wrappers
+from ...tensors import size_of
 from ..summaries import in_memory_order, plain_values
 
 _SAMPLE_SIZE = 4096
@@ -38,6 +39,13 @@ class Weight:
     @property
     def is_16_bit(self) -> bool:
         return self.parameter.dtype in (torch.float16, torch.bfloat16)
+
+    @property
+    def is_empty(self) -> bool:
+        """Tell whether it has no elements, or only other ranks have. ZeRO-3 merely hides them."""
+        if self.select is not None:
+            return not self.select(self.parameter).numel()
+        return not size_of(self.parameter) and shards.partitioned_shape(self.parameter) is None
 
     def sample(self) -> Sample | None:
         return self._sample(self.parameter)
