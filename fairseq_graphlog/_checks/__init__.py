@@ -21,7 +21,6 @@ from . import (
     scale,
     softmax_twice,
     stale_gradient,
-    update_size,
     wrong_mode,
     zero_gradient,
 )
@@ -43,7 +42,6 @@ CHECKS: tuple[Check, ...] = (
     wrong_mode.check,
     graph_kept.check,
     scale.check,
-    update_size.check,
     not_run.check,
     failed.check,
 )

@@ -1,4 +1,4 @@
-"""`scale`: activations explode, or gradients vanish, beyond what any healthy model shows.
+"""`scale`: activations or the update explode, or gradients vanish, as in no healthy model.
 
 A tensor's *size* is its RMS here. A *layer* is an op that applies weights to the data.
 """
@@ -15,6 +15,7 @@ from .._data.metrics import GRADIENT_RMS, OUTPUT_RMS, WEIGHT_RMS
 from .._data.recording import RecordedNode, Recording
 from .._data.usage import nodes_of_kind, passes_gradient
 from .dataflow import computed_from_inputs, is_weight, leading_to_outputs, sources_of, value_origins
+from .update_size import large_update
 from .wording import culprit, diagnosis, name_owners, shortened
 
 # Sizes of activations. Pretrained T5 reaches some hundreds, with weights below 30.
@@ -45,8 +46,9 @@ class _Activation(NamedTuple):
 def check(recording: Recording) -> Iterator[Diagnosis]:
     rms = OUTPUT_RMS.name
     sizes = (node.metrics[rms] for node in recording.nodes if rms in node.metrics)
-    if rms in recording.metrics and any(_LARGE <= size < math.inf for size in sizes):
-        yield from _exploding_values(recording)
+    may_explode = rms in recording.metrics and any(_LARGE <= size < math.inf for size in sizes)
+    # Values that explode explain a large update.
+    yield from (may_explode and list(_exploding_values(recording))) or large_update(recording)
     if recording.is_whole_step and _has_small_gradient(recording):
         yield from _vanishing_gradients(recording)
 

@@ -6,9 +6,10 @@ import math
 import statistics
 from typing import Iterable, Mapping
 
-from .._data.findings import Diagnosis
+from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Kind
 from .._data.recording import Condition, Recording
+from .._data.updates import OptimizerStep
 from .._data.usage import nodes_of_kind
 from .wording import StepProblem, merge_step_problems
 
@@ -17,7 +18,7 @@ _LARGE = 0.7
 _MIN_MATRICES = 2  # a linear model may well be solved in one step
 
 
-def check(recording: Recording) -> Iterable[Diagnosis]:
+def large_update(recording: Recording) -> Iterable[Diagnosis]:
     updates = recording.observations.updates
     for ratios in updates.ratios if updates.steps else ():
         ruined = [index for index, ratio in ratios.items() if not math.isfinite(ratio)]
@@ -41,9 +42,20 @@ def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem
     advice = "Lower the learning rate, and check that nothing overwrites the weights"
     if step.has_master_weights:
         advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"
+    level = WARNING
+    if len(recording.observations.updates.ratios) == 1 and _is_one_large_gradient(step):
+        advice, level = "The gradient was that large: if it often is, clip it", INFO
     size = statistics.median(ratios[index] for index in large)
     message = f"{{step}} changed the weights of {{weights}} by {size:.2g} times their own size"
-    return StepProblem(step, f"{message} in one update. {advice}", large)
+    return StepProblem(step, f"{message} in one update. {advice}", large, level)
+
+
+def _is_one_large_gradient(step: OptimizerStep) -> bool:
+    """Tell whether plain SGD at an ordinary rate gives this change, and gave no such one before."""
+    is_repeated = step.previous is not None and (step.previous.ratio or 0) >= _LARGE
+    if is_repeated or step.rate is None or step.rate >= 1 or step.has_master_weights:
+        return False
+    return (step.ratio or 0) <= 2 * step.rate * step.gradient_ratio
 
 
 def _not_finite(recording: Recording, ruined: list[int]) -> StepProblem | None:

@@ -16,6 +16,7 @@ from .nesting import Entry, SharedBox, dependencies, dissolve, nest
 from .way_back import is_way_back
 
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
+_FINISH = SharedBox("finish", BoxKind.GROUP)
 _BOOKKEEPING = SharedBox("bookkeeping", BoxKind.BOOKKEEPING)
 _MIN_BOX_SIZE = 3
 _FAULTS = {status for status in Status if status.is_fault and status is not Status.NOT_FINITE}
@@ -181,9 +182,10 @@ class _Layout:
         rest = [item for position, item in enumerate(rest) if position in joined]
         if aside:
             children.append(Box(_BOOKKEEPING.label, _BOOKKEEPING.kind, self._arrange(aside)))
-        if rest:
-            label = "criterion" if self._has_loss(rest) else "finish"
-            children.append(Box(label, BoxKind.GROUP, self._arrange(rest)))
+        if rest and self._has_loss(rest):
+            children.append(Box("criterion", BoxKind.GROUP, self._arrange(rest)))
+        elif rest:
+            children += self._arrange(self._routed(rest, [*range(len(rest))], _FINISH, fewest=1))
         return children
 
     def _joined(self, items: list[Entry]) -> set[int]:

@@ -140,7 +140,7 @@ def for_another_branch(self, h):
 
 def only_its_shape(self, h):
     flat = h.flatten()
-    return h * len(flat)
+    return h / len(flat)
 
 
 def on_purpose(self, h):

@@ -515,6 +515,13 @@ def test_the_rate_is_far_too_high():
     assert "Lower the learning rate" in finding.message
 
 
+@pytest.mark.parametrize(("updates", "level"), [(1, "info"), (3, "warning")])
+def test_one_huge_gradient_may_be_a_bad_batch(updates, level):
+    model = classifier()
+    optimizer = sgd(model)
+    loop(model, lambda _: descend(optimizer, error(model) * 1e3), updates).only("scale", level)
+
+
 def test_the_step_makes_nans():
     model = chain(embed=nn.Embedding(50, 16))
     optimizer = torch.optim.Adam(model.parameters(), eps=0)  # as 1e-8 is in float16

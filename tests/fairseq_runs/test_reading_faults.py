@@ -48,7 +48,7 @@ def test_a_nan_is_alarming_and_its_warning_keeps_its_name_in_the_profile(fairseq
         assert board.errors == []
 
         labels = labels_on_page(board, run, tmp_path / "nan.html")
-    for title in ("loss", "0 (x)", "up"):
+    for title in ("loss", "output 0 (x)", "up"):
         assert any(each.startswith(title) and "not finite" in each for each in labels), labels
     assert any(each.startswith("src_lengths, id") and "not read" in each for each in labels)
 
@@ -74,7 +74,8 @@ def test_tacotrons_results_have_names(fairseq, tmp_path):
         names = {"output/0_(post_feat_out)", "output/1_(eos_out)", "output/2/feature_out"}
         assert names <= board.names()
         labels = labels_on_page(board, run, tmp_path / "tacotron.html")
-    assert {"0 (post_feat_out)", "1 (eos_out)", "2/feature_out"} <= set(labels)
+    assert {"output 0 (post_feat_out)", "output 1 (eos_out)"} <= set(labels)
+    assert "output 2/feature_out" in labels
 
 
 @pytest.mark.sweep

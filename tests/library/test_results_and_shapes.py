@@ -86,7 +86,11 @@ def test_an_input_that_nothing_read_is_marked_unless_the_step_failed(tmp_path):
 @needs_graphviz
 def test_the_picture_leads_through_the_results_and_marks_unread_inputs():
     picture = Picture(spoken())
-    assert {a for a, b in picture.arrows if b == "criterion"} == {"0", "1 (stop)", "2/before"}
+    assert {a for a, b in picture.arrows if b == "criterion"} == {
+        "output 0",
+        "output 1 (stop)",
+        "output 2/before",
+    }
     assert picture.details("lengths") == "not read"
 
 

@@ -55,8 +55,8 @@ def between(function, **parts):
     )
 
 
-def training(model, loss=lambda out: out.square().mean(), parameters=None, x=None):
-    optimizer = torch.optim.SGD(parameters or model.parameters(), lr=0.1)
+def training(model, loss=lambda out: out.square().mean(), parameters=None, x=None, rate=0.1):
+    optimizer = torch.optim.SGD(parameters or model.parameters(), lr=rate)
     x = rows() if x is None else x
 
     def run():

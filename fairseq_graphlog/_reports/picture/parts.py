@@ -10,7 +10,18 @@ from typing import Iterable, Iterator
 from ..._data import families
 from ..._data.errors import InputError
 from ..._data.findings import WARNING
-from ..._data.graph import Box, BoxKind, Child, Edge, GraphData, Kind, Shape, Status, lineage
+from ..._data.graph import (
+    RETURNED,
+    Box,
+    BoxKind,
+    Child,
+    Edge,
+    GraphData,
+    Kind,
+    Shape,
+    Status,
+    lineage,
+)
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
 from ..._view.totals import add_up
@@ -131,6 +142,8 @@ class Parts:
             label = f"next {node.name or 'pass'}"  # up to release 0.2 it has no name
             return self._with_numbers(Part(label, node.kind, nodes=[index], is_way_back=True))
         label = "/".join(node.path) or node.name or node.op
+        if node.op == RETURNED and label[:1].isdecimal():
+            label = f"output {label}"
         if node.path:
             self._paths[node.kind, label] += 1
             if (count := self._paths[node.kind, label]) > 1:
