@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 
 class Timing(Enum):
@@ -14,6 +14,24 @@ class Timing(Enum):
     OFF = "off"  # it is too cold
     MAYBE_COLD = "maybe cold"
     WARM = "warm"
+
+
+class TokenBatch(NamedTuple):
+    """A batch's targets, and the dictionary that they may be words of."""
+
+    target: Any
+    vocabulary: int
+    pad: int
+    eos: int
+    unk: int
+
+
+class TextInfo(NamedTuple):
+    """What a trainer knows of a step on text: its batches, and the base classes of decoders."""
+
+    batches: Sequence[TokenBatch]
+    decoder: type
+    incremental_decoder: type
 
 
 @dataclass(frozen=True)
@@ -26,5 +44,6 @@ class StepInfo:
     is_micro_batch: bool = False  # the update goes on after it, and the trainer watches that
     timing: Timing = Timing.MAYBE_COLD
     optimizers: Callable[[], Sequence[Any]] | None = None  # all of them, if a trainer knows
+    text: Callable[[], TextInfo] | None = None
     loss_scale: float | None = None  # of a trainer's own scaler; torch's GradScaler is seen
     overflow_is_fatal: bool = False  # the trainer has given up on this batch

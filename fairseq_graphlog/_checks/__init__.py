@@ -8,6 +8,7 @@ from .._data.findings import Diagnosis
 from .._data.recording import Recording
 from .._log import logger
 from . import (
+    bad_target,
     broadcast,
     discarded,
     failed,
@@ -36,6 +37,7 @@ CHECKS: tuple[Check, ...] = (
     no_update.check,
     stale_gradient.check,
     not_synchronized.check,
+    bad_target.check,
     softmax_twice.check,
     broadcast.check,
     discarded.check,

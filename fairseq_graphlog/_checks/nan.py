@@ -18,6 +18,7 @@ from .._data.usage import nodes_of_kind, passes_gradient
 from .._data.walk import downstream_of, parameters_of, upstream_of
 from .dataflow import sources_of
 from .divergence import find_divergence
+from .uncounted import find_uncounted
 from .wording import Culprit, culprit, diagnosis
 
 _WORDS = {Condition.NAN: "a NaN", Condition.INFINITE: "an infinity"}
@@ -49,6 +50,9 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
         place = culprit(recording, growth.node, in_backward=True)
         message = f"the run diverged: {growth.text}. {_SLOW_DOWN}"
         return [diagnosis(recording, "NaN", place, message, [growth.node])]
+    is_bad_target = any(x.makes_nan and origin.node in x.effects for x in find_uncounted(recording))
+    if is_bad_target and not recording.overflow_is_fatal:  # a run that dies is told of its NaN
+        return []
     growth = find_divergence(recording, None if origin.in_backward else origin.node)
     if recording.overflow_is_absorbed and (origin.may_be_overflow or growth):
         return []

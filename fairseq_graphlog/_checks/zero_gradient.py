@@ -12,6 +12,7 @@ from .._data.recording import Condition, RecordedNode, Recording
 from .._data.usage import parameter_usage, passes_gradient
 from .._data.walk import downstream_of
 from .dataflow import is_weight, rank_of, sources_of
+from .uncounted import find_uncounted
 from .wording import GradientProblem, merge_gradient_problems
 
 _ADDITIVE = SUMS | CONCATS | names("updated")
@@ -36,8 +37,9 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
         return []
     zero_inits = _zero_inits(recording)
     causes, by_cause = _find_causes(recording, zero_inits), collections.defaultdict(list)
+    of_bad_targets = {index for each in find_uncounted(recording) for index in each.effects}
     for index in zero:
-        if index in causes:
+        if index in causes and causes[index] not in of_bad_targets:
             by_cause[causes[index]].append(index)
     draws = (index for index, node in enumerate(nodes) if node.op in _RANDOM_OR_ROUTING)
     random = downstream_of(recording.readers, draws)

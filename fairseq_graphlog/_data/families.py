@@ -43,6 +43,12 @@ MOVES = LAYOUT | DETACHES | SELECTIONS | SPLITS
 # The families above compute nothing. These do.
 SUMS = names("add sub subtract")
 SCALINGS = names("mul multiply div divide truediv true_divide")
+# Their second operand holds the targets: classes, or values to come close to.
+CLASS_LOSSES = names("cross_entropy nll_loss")
+REGRESSION_LOSSES = names(
+    "mse_loss l1_loss smooth_l1_loss huber_loss gaussian_nll_loss dist binary_cross_entropy "
+    "binary_cross_entropy_with_logits"
+)
 # Adding the same number to all their inputs does not change their result.
 SHIFT_INVARIANT = names(
     "softmax log_softmax _softmax _log_softmax gumbel_softmax cross_entropy cross_entropy_loss "

@@ -44,6 +44,39 @@ class Overwrite(NamedTuple):
     location: str = ""
 
 
+class CountedTargets(NamedTuple):
+    """A loss, or a product of a loss and a mask."""
+
+    node: int
+    total: int
+    counted: int  # zero if all the targets are ignored
+
+
+class TargetRange(NamedTuple):
+    """An op that compares a bounded prediction with targets. The counts may be of a sample."""
+
+    node: int
+    origin: int  # the sigmoid or tanh, or the loss itself if it takes logits
+    is_scaled: bool
+    counted: int
+    outside: int
+    repelled: int  # the loss wants the prediction further from these, as a policy gradient may
+
+
+class TokenTargets(NamedTuple):
+    """The targets of a batch whose task has a dictionary."""
+
+    node: int
+    vocabulary: int
+    real: int  # not padding
+    words: int  # nor the end of a sentence
+    unknown: int
+    is_one_example: bool  # repeated, to fill the batch
+    # For each embedding of as many tokens in a decoder: whether that can decode step by step,
+    # the positions that were compared, and those at which it embeds the target.
+    decoder_inputs: dict[int, tuple[bool, int, int]]
+
+
 @dataclass
 class Observations:
     """Each group of fields is filled by the file under `_capture/` that is named above it."""
@@ -83,6 +116,13 @@ class Observations:
 
     # probes/axes.py
     softmax_axes: dict[int, int] = field(default_factory=dict)  # the last one is -1
+
+    # probes/targets.py
+    counted_targets: list[CountedTargets] = field(default_factory=list)
+    target_ranges: list[TargetRange] = field(default_factory=list)
+    token_targets: list[TokenTargets] = field(default_factory=list)
+    # For attention that follows one of `decoder_inputs`: its keys, and whether it is causal.
+    attention: dict[int, tuple[int, bool]] = field(default_factory=dict)
 
     # probes/variables.py: what the code calls some of the outputs that a loop carries
     variables: dict[tuple[int, int], str] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from .probe import Probe
 from .retained import RetainedGraphs
 from .sizes import OutputSizes
 from .statistics import Statistics
+from .targets import Targets
 from .timing import Times
 from .unseen import UnseenModules
 from .unwritten import UnwrittenMemory
@@ -39,5 +40,6 @@ PROBES: tuple[type[Probe], ...] = (
     NoGradBlocks,
     Overwrites,
     SoftmaxAxes,
+    Targets,
     LoopVariables,
 )

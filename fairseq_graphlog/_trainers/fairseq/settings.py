@@ -1,16 +1,18 @@
-"""Finds what a recording must know of a fairseq step: its inputs, optimizer and losses."""
+"""Finds what a recording must know of a fairseq step: its inputs, targets, optimizer and losses."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
+from fairseq.models import FairseqDecoder, FairseqIncrementalDecoder
 from fairseq.nan_detector import NanDetector
 from fairseq.optim import FP16Optimizer
 from torch import Tensor, nn
 
-from ..._capture.containers import Path
+from ..._capture.containers import Path, walk
 from ..._capture.settings import Settings
+from ..._capture.step import TextInfo, TokenBatch
 from ..optimizers import ParamGroups, checkable_optimizers
 from . import compat
 from .mixin import named_inputs
@@ -23,9 +25,21 @@ def step_settings(trainer: Any, sample: Any, overflow_is_fatal: bool = False) ->
         companions={"criterion": trainer.get_criterion()},
         ignored=(NanDetector,),
         optimizers=_optimizers(trainer),
+        text=lambda: _text(trainer.task, sample),
         loss_scale=getattr(getattr(trainer.optimizer, "scaler", None), "loss_scale", None),
         overflow_is_fatal=overflow_is_fatal,
     )
+
+
+def _text(task: Any, sample: Any) -> TextInfo:
+    batches = []
+    with contextlib.suppress(Exception):  # a task need not have a dictionary, or one of fairseq's
+        words = task.target_dictionary
+        numbers = len(words), int(words.pad()), int(words.eos()), int(words.unk())
+        # A multilingual task's sample has a batch for each language.
+        parts = (each for _, _, each, _ in walk(sample) if isinstance(each, Mapping))
+        batches = [TokenBatch(x.get("target"), *numbers) for x in parts if "net_input" in x]
+    return TextInfo(batches, FairseqDecoder, FairseqIncrementalDecoder)
 
 
 def _optimizers(trainer: Any) -> Callable[[], Sequence[Any]] | None:
