@@ -80,7 +80,8 @@ def _report(verdict: Verdict) -> Iterator[str]:
         yield f"{finding.level}: {finding.kind}: {finding.message}"
     if findings:
         yield ""
-    yield from sorted(verdict.coverage, key=lambda line: line.startswith("Not"))
+    lines = filter(None, (*verdict.coverage, verdict.start))
+    yield from sorted(lines, key=lambda line: line.startswith("Not"))
     if verdict.error is None:
         count = sum(each.level == WARNING for each in findings)
         yield ""

@@ -90,8 +90,8 @@ def test_a_planted_leak_is_named(fairseq, user_dir, fault, kind, place):
 
 
 def test_the_docs_show_what_is_printed(fairseq, user_dir):
-    def general(text):  # line numbers and sizes differ between versions
-        return re.sub(r"[\d.]+%|:\d+", "", text)
+    def general(text):  # line numbers, sizes and the job's folder differ between runs
+        return re.sub(r"[\d.]+%|:\d+| /\S+/", "", text)
 
     (shown,) = docs.blocks(docs.page("docs/check.md"), "text")
     printed = general(planted(fairseq, user_dir, "no causal mask").log).splitlines()
@@ -155,6 +155,7 @@ def test_a_finished_job_on_many_devices_is_resumed_on_one_and_left_as_it_was(fai
         env={"WANDB_MODE": "offline", "WANDB_DIR": str(job)},
     ).succeeded()
     assert "(update 2 and 3, cpu)" in run.log
+    assert f"\nLoaded: {job}/ck/checkpoint_last.pt (at update 2).\n" in run.log
     assert "Not checked: communication between the 8 devices" in run.log
     assert "\nChecked: padding leak" in run.log
     assert contents(job) == before
@@ -167,6 +168,7 @@ def test_a_hydra_job_is_resumed_from_its_own_folder_and_left_as_it_was(fairseq):
     before = contents(job)
     run = check(fairseq, "hydra_transformer_lm", *saving, "--multirun", folder=job).succeeded()
     assert "(update 2 and 3, cpu)" in run.log
+    assert f"\nLoaded: {job}/relative/checkpoint_last.pt (at update 2).\n" in run.log
     assert contents(job) == before
 
 

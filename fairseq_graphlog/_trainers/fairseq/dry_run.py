@@ -30,6 +30,7 @@ class Verdict:
 
     findings: list[Finding] = field(default_factory=list)
     coverage: list[str] = field(default_factory=list)
+    start: str = ""  # the line on which checkpoint was loaded
     has_trained: bool = False
     error: BaseException | None = None
 

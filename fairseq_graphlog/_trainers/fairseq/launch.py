@@ -24,6 +24,7 @@ from . import compat
 from .autoinstall import install
 from .command_line import Command, as_one_hydra_job, read_command
 from .dry_run import Verdict, dry_run
+from .restoring import report_checkpoint
 
 # Each is changed only if this fairseq has it.
 _OVERRIDES: dict[str, dict[str, Any]] = {
@@ -102,9 +103,11 @@ def _run_main(
     """Replace `call_main`. Keep any error, which hydra would swallow or turn into its own exit."""
     folders.append(Path.cwd())
     try:
-        _restrict_to_dry_run(cfg, verdict)
-        with _one_rank_group(torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")):
-            main(cfg, **more)
+        on_gpu = torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")
+        with report_checkpoint(cfg, verdict):
+            _restrict_to_dry_run(cfg, verdict)
+            with _one_rank_group(on_gpu):
+                main(cfg, **more)
     except _Done:
         pass
     except Exception as error:  # noqa: BLE001 - reported by the command
