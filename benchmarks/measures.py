@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import multiprocessing
@@ -24,6 +25,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from fairseq_graphlog import add_graph, record
 from fairseq_graphlog._trainers.fairseq.autoinstall import install
+from fairseq_graphlog._trainers.fairseq.install import _train_step
+from fairseq_graphlog._trainers.guarded import intercepted
 
 from . import gpu, models
 
@@ -100,6 +103,45 @@ def step(folder: str, size: tuple[int, int] = (16, 32)) -> None:
 
 def small_step(folder: str) -> None:
     step(folder, (4, 16))
+
+
+def unwatched_step(folder: str) -> None:
+    """Whole steps vary by more than the limit of 1.005, so our own time is also taken directly."""
+    install()
+    cfg, task, model = models.fairseq_job("transformer")
+    cfg.common.log_graph, cfg.common.tensorboard_logdir = True, folder
+    trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
+    samples = [{"id": torch.arange(4), **models.sample(4, 16)}]
+    hooked = functools.partial(trainer.train_step, samples)
+    stock = functools.partial(Trainer.train_step.__wrapped__, trainer, samples)
+    for _ in range(11):  # past the recorded steps, and the first that the spike rule leaves out
+        hooked()
+    ours, plain = median_seconds(15, hooked, stock)
+    measure = "unwatched training step, 4 x 16, against one without the flag"
+    report(measure, ours * 1e3, plain * 1e3, "ms", f"{ours / plain:.3f} times")
+    own = statistics.median(_own_seconds(trainer, samples) for _ in range(15))
+    verdict = f"{1 + own / plain:.4f} times, limit 1.005"
+    report("the flag's own time in that step", own * 1e6, plain * 1e6, "us", verdict)
+
+
+def _own_seconds(trainer: Any, samples: list[Any]) -> float:
+    """Time what the hook adds around a real step, and around the clipping within it."""
+    own = 0.0
+
+    def timed(sign: int, function: Callable[..., Any], *args: Any) -> Any:
+        nonlocal own
+        begin = time.perf_counter()
+        result = function(*args)
+        own += sign * (time.perf_counter() - begin)
+        return result
+
+    def stock(*args: Any) -> Any:
+        with intercepted(trainer, "clip_grad_norm", functools.partial(timed, 1)):
+            return timed(-1, Trainer.train_step.__wrapped__, *args)
+
+    with intercepted(trainer, "clip_grad_norm", functools.partial(timed, -1)):
+        timed(1, _train_step, stock, trainer, samples)
+    return own
 
 
 def tiny_ops(folder: str) -> None:
@@ -222,8 +264,8 @@ def _quieten() -> None:
 
 
 def main() -> None:
-    every = (transformer, lstm, step, small_step, tiny_ops, memory, copies, scaling, shapes, page)
-    every += (gpu.gpu_job, gpu.gpu_shares)
+    every = (transformer, lstm, step, small_step, unwatched_step, tiny_ops, memory, copies)
+    every += (scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):

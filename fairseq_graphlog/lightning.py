@@ -11,11 +11,7 @@ from ._trainers import schedule as _schedule
 if _typing.TYPE_CHECKING:
     from typing import Any, Iterable
 
-    from ._trainers.step_logger import StepLogger
-
 __all__ = ["GraphLogCallback"]
-
-_MAX_MANUAL_BATCHES = 64  # a module that never steps its optimizer still gets its graph
 
 
 class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  # type: ignore[misc]
@@ -25,7 +21,8 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
 
     Args:
         at: The steps to record, by `trainer.global_step`: a number, several, or text such as
-            "0,10000". By default, this process's first and tenth step.
+            "0,10000". By default, this process's 1st, 10th, 100th, 1,000th step and so on, and the
+            step after a spike of the loss. A spike is logged in either case.
 
     Example:
         >>> from lightning import Trainer
@@ -35,51 +32,45 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
 
     def __init__(self, at: int | str | Iterable[int] | None = None) -> None:
         self._at = _schedule.parse_steps(at, "at")
-        self._steps: StepLogger | None = None
-        self._global_step: int | None = None
-        self._batches = 0  # of the present update
+        self._hook: _adapter.TrainHook | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_steps": None}  # it holds the trainer's writers
+        return {**vars(self), "_hook": None}  # it holds the trainer
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._steps, self._global_step = _adapter.step_logger(trainer, self._at), None
+        self._hook = _adapter.hook_for(trainer, self._at)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        steps = self._steps
-        if steps is None:
-            return
-        steps.stop(None)
-        if trainer.global_step != self._global_step:  # the same while gradients accumulate
-            self._global_step, self._batches = trainer.global_step, 0
-            steps.begin_update(trainer.global_step, lambda: [pl_module])
-        steps.updates.resume()
-        if batch is not None and (request := steps.schedule.due()):
-            frame = _sys._getframe(1)
-            steps.start(pl_module, lambda: _adapter.settings(trainer, batch), request, frame)
+        if self._hook is not None:
+            self._hook.begin_batch(batch, _sys._getframe(1))
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        steps = self._steps
-        if steps is None:
-            return
-        steps.stop(None)
-        steps.updates.pause()
-        self._batches += 1
-        is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
-        if trainer.global_step != self._global_step or steps.updates.has_stepped or is_overdue:
-            steps.end_update()
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._hook is not None:
+            self._hook.before_backward(loss)
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._hook is not None:
+            self._hook.after_backward()
+
+    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self._hook is not None:
+            self._hook.before_optimizer_step()
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._hook is not None:
+            self._hook.end_batch(outputs)
 
     def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
-        if self._steps is not None:
-            self._steps.stop(None)  # a module may end the epoch instead of running the batch
-            self._steps.end_update()
+        if self._hook is not None:
+            self._hook.end_update()  # a module may end the epoch instead of running the batch
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._steps is not None:
-            self._steps.stop(exception)
-            self._steps.end_update(exception)
-            self._steps.explain_out_of_memory(exception)
+        if self._hook is not None:
+            self._hook.end_run(exception)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self.on_train_epoch_end()
-        self._steps = None
+        if self._hook is not None:
+            self._hook.end_run()
+        self._hook = None

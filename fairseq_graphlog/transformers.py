@@ -20,7 +20,8 @@ class GraphLogCallback(_adapter.TrainerCallback):
 
     Args:
         at: The steps to record, by `state.global_step`: a number, several, or text such as
-            "0,10000". By default, this process's first and tenth step.
+            "0,10000". By default, this process's 1st, 10th, 100th, 1,000th step and so on, and the
+            step after a spike of the loss or the gradient norm. A spike is logged in either case.
 
     Example:
         >>> import torch
@@ -38,17 +39,27 @@ class GraphLogCallback(_adapter.TrainerCallback):
         return {**vars(self), "_hook": None}  # it holds the trainer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_step_end(args, state, control)
+        self.on_train_end(args, state, control)
         self._hook = _adapter.hook_for_caller(self._at) if state.is_world_process_zero else None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._hook is not None:
             self._hook.begin_step(state.global_step)
 
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._hook is not None:
+            self._hook.before_optimizer_step()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._hook is not None:
+            self._hook.after_optimizer_step()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._hook is not None:
             self._hook.end_step()
+            self._hook.await_batches()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_step_end(args, state, control)
+        if self._hook is not None:
+            self._hook.end_run()
         self._hook = None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator, TypeVar, cast
 
 from .._log import logger
 
 _ABSENT = object()
+_Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 @contextlib.contextmanager
@@ -17,10 +18,32 @@ def warn_on_error(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001 - no error of ours may stop training
-        logger.warning(
-            "could not %s (%s: %s); training is not affected", action, type(error).__name__, error
-        )
-        logger.debug("traceback of the error above", exc_info=True)
+        _warn(action, error)
+
+
+def stops_on_error(action: str) -> Callable[[_Method], _Method]:
+    """Guard methods that run in every step: an error is one warning, and clears `self.is_on`."""
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def guarded(self: Any, *args: Any) -> None:
+            if self.is_on:
+                try:
+                    method(self, *args)
+                except Exception as error:  # noqa: BLE001 - no error of ours may stop training
+                    self.is_on = False
+                    _warn(action, error)
+
+        return cast(_Method, guarded)
+
+    return decorate
+
+
+def _warn(action: str, error: Exception) -> None:
+    logger.warning(
+        "could not %s (%s: %s); training is not affected", action, type(error).__name__, error
+    )
+    logger.debug("traceback of the error above", exc_info=error)
 
 
 @contextlib.contextmanager
@@ -52,3 +75,35 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+class MethodWrapper:
+    """Wraps an object's method. Once removed, it just calls the original."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._place = vars(owner), name
+        self._remove_ended()
+        original = getattr(owner, name)
+        functools.update_wrapper(self, original)  # torch's schedulers look for their mark on it
+        self.original = original
+        self.was_attribute = name in vars(owner)
+        self.around: Callable[..., Any] | None = around
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self.original(*args, **kwargs)
+        return self.around(self.original, *args, **kwargs)
+
+    def remove(self) -> None:
+        self.around = None
+        self._remove_ended()
+
+    def _remove_ended(self) -> None:
+        """Callbacks end in the order in which they began, so the last to end removes them all."""
+        attributes, name = self._place
+        while isinstance(top := attributes.get(name), MethodWrapper) and top.around is None:
+            if top.was_attribute:
+                attributes[name] = top.original
+            else:
+                del attributes[name]

@@ -1,4 +1,4 @@
-"""The adapter for Lightning: finds a trainer's loggers, inputs and optimizers."""
+"""The adapter for Lightning: hands its batches to the step logger."""
 
 from __future__ import annotations
 
@@ -6,15 +6,26 @@ import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
-from typing import Any
+from types import FrameType
+from typing import Any, Callable
 
 from .._capture.containers import find_tensors
 from .._capture.settings import Settings
 from .._log import logger
+from .batches import masked_positions
+from .clock import Phase
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import warn_on_error
+from .guarded import MethodWrapper, warn_on_error
 from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
+
+_MAX_MANUAL_BATCHES = 64  # a module that never steps its optimizer still gets its graph
+# What Lightning tells its profiler. The time between two callbacks would also include validation,
+# saving and the other callbacks.
+_PHASES = {
+    "train_dataloader_next": Phase.DATA,
+    "run_training_batch": Phase.FORWARD,
+}
 
 
 def _packages() -> list[Any]:
@@ -50,14 +61,105 @@ def _is_instance(value: Any, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(each, name) for each in modules for name in names))
 
 
-def step_logger(trainer: Any, at: frozenset[int]) -> StepLogger | None:
-    """Return a logger for this run, or None if this rank has nothing to write."""
+def hook_for(trainer: Any, at: frozenset[int]) -> TrainHook | None:
+    """Return a hook for this run, or None if this rank has nothing to write."""
     if trainer.is_global_zero:
         with warn_on_error("record the graph"):
             if destinations := list(filter(None, map(_destination, trainer.loggers))):
-                return StepLogger(destinations, at)
+                device = trainer.strategy.root_device
+                return TrainHook(trainer, StepLogger(destinations, at, device=device))
             logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
     return None
+
+
+class TrainHook:
+    """Follows one call of `Trainer.fit`."""
+
+    def __init__(self, trainer: Any, steps: StepLogger) -> None:
+        self._trainer, self._steps = trainer, steps
+        self._global_step: int | None = None
+        self._batches = 0  # of the present update
+        self._has_loss = False  # of the present batch
+        self._wrappers: list[MethodWrapper] = []
+        self._is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        self._phases: list[Phase | None] = [None]  # a `training_step` may fetch its own batches
+        steps.spikes.has_loss_scaler = str(trainer.precision).startswith("16")
+
+    def begin_batch(self, batch: Any, frame: FrameType) -> None:
+        trainer, steps = self._trainer, self._steps
+        module = trainer.lightning_module
+        steps.stop(None)
+        if trainer.global_step != self._global_step:  # the same while gradients accumulate
+            self._global_step, self._batches = trainer.global_step, 0
+            steps.begin_update(trainer.global_step, lambda: {"": module})
+            steps.spikes.read_rates(trainer.optimizers)
+        steps.updates.resume()
+        steps.spikes.add_batch(batch)
+        self._has_loss = False
+        if batch is not None and (request := steps.schedule.due()):
+            steps.measure_padding(batch, masked_positions)
+            steps.start(module, lambda: _settings(trainer, batch), request, frame)
+
+    def before_backward(self, loss: Any) -> None:
+        if not self._is_scaled:  # or else this is the scaled loss
+            self._add_loss(loss)
+        self._steps.clock.enter(Phase.BACKWARD)
+
+    def after_backward(self) -> None:
+        self._steps.clock.enter(Phase.FORWARD)
+
+    def before_optimizer_step(self) -> None:
+        if not self._trainer.lightning_module.automatic_optimization:
+            self._steps.spikes.before_gradients_are_cleared()
+            self._steps.clock.enter(Phase.UPDATE)
+
+    def end_batch(self, outputs: Any) -> None:
+        trainer, steps = self._trainer, self._steps
+        steps.stop(None)
+        steps.updates.pause()
+        if not self._has_loss and isinstance(outputs, dict) and "loss" in outputs:
+            self._add_loss(outputs["loss"])
+        self._batches += 1
+        is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
+        if trainer.global_step != self._global_step or steps.updates.has_stepped or is_overdue:
+            self.end_update()
+
+    def end_update(self) -> None:
+        self._steps.stop(None)
+        self._steps.end_update()
+        self._listen_to_profiler(self._steps.clock.is_running)
+
+    def end_run(self, error: BaseException | None = None) -> None:
+        self._listen_to_profiler(False)
+        self._steps.stop(error)
+        self._steps.end_update(error)
+        if error is None:
+            self._steps.spikes.finish()
+        else:
+            self._steps.explain_out_of_memory(error)
+
+    def _add_loss(self, loss: Any) -> None:
+        self._has_loss = True
+        self._steps.spikes.add_loss(loss, self._trainer.accumulate_grad_batches)
+
+    def _listen_to_profiler(self, is_wanted: bool) -> None:
+        if is_wanted and not self._wrappers:
+            for name, around in (("start", self._start), ("stop", self._stop)):
+                self._wrappers.append(MethodWrapper(self._trainer.profiler, name, around))
+        while self._wrappers and not is_wanted:
+            self._wrappers.pop().remove()
+
+    def _start(self, original: Callable[..., None], action_name: str) -> None:
+        original(action_name)
+        if phase := _PHASES.get(action_name.rpartition(".")[2]):
+            self._phases.append(phase)
+            self._steps.clock.enter(phase)
+
+    def _stop(self, original: Callable[..., None], action_name: str) -> None:
+        if action_name.rpartition(".")[2] in _PHASES and self._phases[1:]:
+            self._phases.pop()
+            self._steps.clock.enter(self._phases[-1])
+        original(action_name)
 
 
 def _destination(source: Any) -> Destination | None:
@@ -68,7 +170,7 @@ def _destination(source: Any) -> Destination | None:
     return WandbRun(lambda: source.experiment) if is_wandb else None
 
 
-def settings(trainer: Any, batch: Any) -> Settings:
+def _settings(trainer: Any, batch: Any) -> Settings:
     unsharded = _is_instance(trainer.strategy, "strategies", "SingleDeviceStrategy", "DDPStrategy")
     optimizers = trainer.optimizers if unsharded else ()
     return Settings(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, Iterable, NamedTuple
 
 from .._capture.step import Timing
+from .._data.findings import Finding
 from .._log import logger
-
-_WARM_STEP = 10  # counted from 1, in this process
 
 
 class RecordingRequest(NamedTuple):
@@ -20,66 +20,93 @@ class RecordingRequest(NamedTuple):
     is_run_graph: bool = True  # TensorBoard opens the run with this graph
     timing: Timing = Timing.OFF
     is_nan_rerun: bool = False  # fairseq's rerun of a batch: reported only if it shows the cause
+    spike: Finding | None = None  # of an earlier step, to be shown in this graph
+    spike_tag: str | None = None  # the graph is written under this tag too
 
 
 class Schedule:
-    """Selects the updates in `at`, or else the process's first step and one after warm-up.
+    """Selects the updates in `at`, and the default steps if there are none or `with_defaults`.
 
+    The defaults are this process's 1st, 10th, 100th step and so on, and the step after a spike.
     A recording stays due until `done` is called. So if its step has no real batch, runs out of
     memory or is skipped, the next step is recorded instead.
     """
 
-    def __init__(self, at: frozenset[int]) -> None:
-        self._has_named_steps = bool(at)
-        self._waiting = set(at) if at else {1, _WARM_STEP}  # updates, or else counts of steps
+    def __init__(self, at: frozenset[int], with_defaults: bool = False) -> None:
+        self._named = sorted(at, reverse=True)  # the next is last
+        self._next_default = 1 if with_defaults or not at else math.inf  # a count of steps
+        self._spike: tuple[int, Finding] | None = None
         self._first_update = 0
         self._steps = 0
+        self._stride = 1  # with several optimizers, Lightning counts a step as several updates
         self.update = 0
+
+    @property
+    def is_cold(self) -> bool:
+        return self.update == self._first_update
 
     def begin_step(self, update: int) -> None:
         self._steps += 1
-        self.update = update
+        self._stride, self.update = max(update - self.update, 1), update
         if self._steps == 1:
-            self._first_update = update
-            if self._has_named_steps and (passed := self._reached(update - 1)):
-                self._waiting -= passed
-                listed = ", ".join(map(str, sorted(passed)))
+            self._first_update, self._stride = update, 1
+            if passed := self._drop_named(update - 1):
+                listed = ", ".join(map(str, passed))
                 logger.info("no graph of update %s: this run starts after it", listed)
+
+    def add_spike(self, update: int, finding: Finding) -> None:
+        """Have the next step recorded, unless only named ones are."""
+        if self._next_default < math.inf or self.is_due_in(1):
+            self._spike = update, finding
+
+    def is_due_in(self, steps: int) -> bool:
+        """Tell whether the step that many after this one may be recorded."""
+        is_default = self._steps + steps >= self._next_default
+        return is_default or self._spike is not None or self._is_named(steps)
 
     def due(self) -> RecordingRequest | None:
         """Return the request for the current step, or None if it is not to be recorded."""
-        reached = self._reached()
-        if not reached:
+        if not self.is_due_in(0):
             return None
         request = self.request(f"update_{self.update}")
-        if self._has_named_steps:
+        is_named = self._is_named(0)
+        if not is_named and self._next_default == 1:
+            request = request._replace(tag=None, timing=Timing.OFF)
+        elif not is_named:
+            request = request._replace(is_run_graph=False, timing=Timing.WARM)
+        if self._spike is None:
             return request
-        if 1 in reached:
-            return request._replace(tag=None, timing=Timing.OFF)
-        return request._replace(is_run_graph=False, timing=Timing.WARM)
-
-    def is_next_due(self) -> bool:
-        """Tell whether the step after this one may be recorded."""
-        return bool(self._reached(1 + (self.update if self._has_named_steps else self._steps)))
+        update, finding = self._spike
+        tag = f"spike_{update}" if self._next_default < math.inf else None
+        if is_named or self._steps >= self._next_default:
+            return request._replace(spike=finding, spike_tag=tag)
+        return request._replace(spike=finding, tag=tag) if tag else None
 
     def request(self, tag: str) -> RecordingRequest:
         """Return a request for the current step, whether or not a recording is due."""
-        timing = Timing.OFF if self.update == self._first_update else Timing.WARM
+        timing = Timing.OFF if self.is_cold else Timing.WARM
         return RecordingRequest(self.update, f"update {self.update}", tag, timing=timing)
 
     def done(self) -> None:
-        reached = self._reached()
-        # The first recording has no times even if it came late, so the warm one stays due.
-        self._waiting -= reached if self._has_named_steps else set(sorted(reached)[:1])
+        self._drop_named(self.update)
+        self._spike = None
+        # The first recording has no times even if it came late, so the next one stays due.
+        if self._steps >= self._next_default:
+            self._next_default *= 10
 
     def give_up(self) -> None:
         """After an error of ours, which would recur, keep only later steps that the user named."""
-        self._waiting -= self._reached() if self._has_named_steps else set(self._waiting)
+        self.done()
+        self._next_default = math.inf
 
-    def _reached(self, now: int | None = None) -> set[int]:
-        if now is None:
-            now = self.update if self._has_named_steps else self._steps
-        return {each for each in self._waiting if each <= now}
+    def _is_named(self, steps: int) -> bool:
+        return bool(self._named) and self._named[-1] <= self.update + steps * self._stride
+
+    def _drop_named(self, last: int) -> list[int]:
+        dropped = []
+        while self._named and self._named[-1] <= last:
+            dropped.append(self._named.pop())
+        return dropped
 
 
 def parse_steps(value: Any, option: str) -> frozenset[int]:

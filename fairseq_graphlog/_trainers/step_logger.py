@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from types import FrameType
-from typing import Callable, Sequence, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
+import torch
 from torch import nn
 
 from .._capture.settings import Settings
-from .._data.findings import Finding
-from .._data.graph import GraphData, Status
+from .._data.errors import InputError
+from .._data.findings import Diagnosis, Finding
+from .._data.graph import Box, BoxKind, GraphData, Status
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
 from .._headroom import headroom
 from .._log import logger
+from .._reports.diff import moved_numbers
 from .._session import Session, graph_of, log_findings
+from .batches import PaddingRule, padding_of
+from .clock import StepClock
 from .destinations import Destination
 from .guarded import warn_on_error
 from .memory import is_out_of_memory, memory_summary
 from .schedule import RecordingRequest, Schedule
+from .spikes import Models, SpikeWatcher
 from .update_watcher import UpdateWatcher
 
 _T = TypeVar("_T")
 _NAN = Status.NAN.value
 FATAL_KINDS = (_NAN, Status.FAILED.value)  # the findings that explain why a step died
 _MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
+_MAX_MOVED = 3
 _NO_STEP = "No optimizer stepped in update {}, as after an overflow, so its effect is unknown."
 
 
@@ -35,14 +43,25 @@ class StepLogger:
 
     An adapter calls `begin_update` and `end_update` around each update. In between, if
     `schedule.due`, it records one micro-batch with `run`, or with `start` and `stop` if the trainer
-    only offers callbacks. The graph is reported when the update ends.
+    only offers callbacks. The graph is reported when the update ends. In every update, the adapter
+    also hands `spikes` the trainer's numbers, and tells `clock` of each phase.
     """
 
     def __init__(
-        self, destinations: Sequence[Destination], at: frozenset[int] = frozenset()
+        self,
+        destinations: Sequence[Destination],
+        at: frozenset[int] = frozenset(),
+        with_defaults: bool = False,
+        device: torch.device | None = None,
     ) -> None:
-        self.schedule = Schedule(at)
-        self.updates = UpdateWatcher()
+        """Without the `device` that trains, whole steps are not timed."""
+        self.schedule = Schedule(at, with_defaults)
+        self.clock = StepClock(device)
+        self.spikes = SpikeWatcher(self.schedule.add_spike, is_on=bool(destinations))
+        self.updates = UpdateWatcher(self.clock)
+        self.is_timed = False  # this update is not recorded, and its phases are timed
+        self._is_in_update = False
+        self._padding: dict[str, float] = {}
         self._destinations = destinations
         self._waiting: tuple[Recording, RecordingRequest] | None = None  # for its update's end
         self._running: tuple[Session, RecordingRequest] | None = None
@@ -54,33 +73,62 @@ class StepLogger:
         self.last_recorded: RecordingRequest | None = None  # the last that gave a graph
         self.last_nan: RecordingRequest | None = None  # the last that was reported with a NaN
 
-    def begin_update(self, update: int, models: Callable[[], Sequence[nn.Module]]) -> None:
+    def begin_update(self, update: int, models: Models) -> None:
         """`update` is the number of earlier ones. `models` hold the weights that are trained."""
         self.end_update()
-        self.schedule.begin_step(update)
-        is_due = self.schedule.due() is not None
-        if self._destinations and (is_due or self.schedule.is_next_due()):
+        self._is_in_update = True
+        schedule = self.schedule
+        self.spikes.begin(update, models)
+        schedule.begin_step(update)
+        is_due = schedule.due() is not None
+        is_watched = bool(self._destinations) and (is_due or schedule.is_due_in(1))
+        self.is_timed = is_watched and self.clock.is_running and not (is_due or schedule.is_cold)
+        if is_due and not self.clock.is_running:
+            self.clock.reset(run=True)
+        if is_watched:
             with warn_on_error("watch the update"):
-                self.updates.begin(models, is_due)
+                self.updates.begin(lambda: [*models().values()], is_due)
         else:
             self.updates.forget()
 
     def end_update(self, error: BaseException | None = None) -> None:
-        """End the update, if one is being watched, and report on its recording."""
-        if not self.updates.is_open:
+        """End the update, if one has begun. Report on its recording, and on a spike."""
+        if not self._is_in_update:
             return
+        self._is_in_update = False
+        self.clock.enter(None)
+        if self.is_timed and error is None:
+            self.clock.keep(self.schedule.update)
+        if error is None:
+            self.spikes.end()
+        self.spikes.skip()
+        if self.updates.is_open:
+            self._end_watched_update(error)
+        self.is_timed = False
+        self.clock.reset(run=self.schedule.is_due_in(2))
+
+    def _end_watched_update(self, error: BaseException | None) -> None:
         waiting, self._waiting = self._waiting, None
         has_stepped = error is None and self.updates.has_stepped
         if error is None:
             with warn_on_error("watch the update"):
                 self.updates.end(waiting and waiting[0])
-        if error is not None or not (self.schedule.due() or self.schedule.is_next_due()):
+        if error is not None or not self.schedule.is_due_in(1):
             self.updates.forget()
         if waiting is not None:
             recording, request = waiting
             if not has_stepped and UPDATE_RATIO.name not in recording.metrics:
                 recording.note_gap(_NO_STEP.format(request.update))
+            with warn_on_error("time the step"):
+                if line := self.clock.line(self.schedule.is_cold, self._padding):
+                    recording.notes.append(line)
             self._publish(recording, request)
+
+    def measure_padding(self, batch: Any, rule: PaddingRule) -> None:
+        """Call this with the batch that is about to be recorded."""
+        self._padding = {}
+        with warn_on_error("measure the padding"):
+            self._padding = padding_of(batch, rule)
 
     def run(
         self,
@@ -182,14 +230,26 @@ class StepLogger:
     def _publish(self, recording: Recording, request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):
             graph = _graph(recording, request)
+            self._compare_with_last(graph, request)
             self._report(graph, request)
             self._memory_summary = memory_summary(graph)
             return
         self.schedule.give_up()
 
+    def _compare_with_last(self, graph: GraphData, request: RecordingRequest) -> None:
+        """After a spike, note what has moved most since the last graph."""
+        history = self.spikes.history
+        if request.spike is not None and (last := history.last_graph) is not None:
+            with contextlib.suppress(InputError):  # one of them has no numbers
+                moved = moved_numbers(last, graph)[:_MAX_MOVED]
+                text = "; ".join(f"{each.module or '(model)'}: {each.message}" for each in moved)
+                graph.notes += (f"What has moved most since {last.title}: {text or 'nothing'}.",)
+        history.last_graph = dataclasses.replace(graph, nodes=[], root=Box("", BoxKind.MODULE))
+
     def _report(self, graph: GraphData, request: RecordingRequest) -> None:
         needs_prefix = self._has_reported  # to tell the findings of several graphs apart
         new = [each for each in graph.findings if not self._was_logged(each, request)]
+        new = [each for each in new if each != request.spike]  # that was logged at once
         if request.is_nan_rerun:  # the rest would only be the NaN's consequences
             new = [each for each in new if each.kind in FATAL_KINDS]
         if request.is_nan_rerun or any(each.kind == _NAN for each in graph.findings):
@@ -201,6 +261,9 @@ class StepLogger:
         for destination in self._destinations:
             with warn_on_error(f"write the graph {destination.place}"):
                 destination.write(graph, request)
+                if request.spike_tag is not None:
+                    again = request._replace(tag=request.spike_tag, is_run_graph=False)
+                    destination.write(graph, again)
 
     def _was_logged(self, finding: Finding, request: RecordingRequest) -> bool:
         if finding.kind == _NAN and self.last_nan and request.update == self.last_nan.update:
@@ -215,6 +278,6 @@ class StepLogger:
 
 @headroom()
 def _graph(recording: Recording, request: RecordingRequest) -> GraphData:
-    graph = graph_of(recording)
+    graph = graph_of(recording, [Diagnosis(request.spike)] if request.spike else [])
     graph.title = request.title
     return graph

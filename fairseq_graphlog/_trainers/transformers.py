@@ -23,8 +23,10 @@ except ImportError as error:
 from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
+from .batches import masked_positions
+from .clock import Phase
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import warn_on_error
+from .guarded import MethodWrapper, warn_on_error
 from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
 
@@ -36,71 +38,90 @@ def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
     with warn_on_error("record the graph"):
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if isinstance(trainer := local_variables(frame).get("self"), Trainer):
-                return TrainHook(trainer, StepLogger(_destinations(trainer), at))
+                steps = StepLogger(_destinations(trainer), at, device=trainer.args.device)
+                steps.spikes.has_loss_scaler = trainer.args.fp16
+                return TrainHook(trainer, steps)
         raise TypeError("the callback was not called by a transformers.Trainer")
     return None
 
 
-class _MethodWrapper:
-    """Wraps an object's method. Once removed, it just calls the original."""
-
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self._place = vars(owner), name
-        self._remove_ended()
-        original = getattr(owner, name)
-        functools.update_wrapper(self, original)  # torch's schedulers look for their mark on it
-        self.original = original
-        self.was_attribute = name in vars(owner)
-        self.around: Callable[..., Any] | None = around
-        vars(owner)[name] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.around is None:
-            return self.original(*args, **kwargs)
-        return self.around(self.original, *args, **kwargs)
-
-    def remove(self) -> None:
-        self.around = None
-        self._remove_ended()
-
-    def _remove_ended(self) -> None:
-        """Callbacks end in the order in which they began, so the last to end removes them all."""
-        attributes, name = self._place
-        while isinstance(top := attributes.get(name), _MethodWrapper) and top.around is None:
-            if top.was_attribute:
-                attributes[name] = top.original
-            else:
-                del attributes[name]
-
-
 class TrainHook:
-    """Wraps `training_step`, and in a watched step the optimizer's, until the step ends."""
+    """Wraps the trainer's methods until the step ends: few, unless the step is watched or timed."""
 
     def __init__(self, trainer: Any, steps: StepLogger) -> None:
         self._trainer, self._steps = trainer, steps
-        self._wrappers: list[_MethodWrapper] = []
+        self._wrappers: list[MethodWrapper] = []
+        self._has_wrapped_optimizer = False
 
     def begin_step(self, update: int) -> None:
         self.end_step()
-        trainer = self._trainer
-        self._steps.begin_update(update, lambda: [trainer.model])
-        self._steps.updates.pause()
-        self._wrappers.append(_MethodWrapper(trainer, "training_step", self._training_step))
+        trainer, steps = self._trainer, self._steps
+        steps.begin_update(update, lambda: {"": trainer.model})
+        steps.updates.pause()
+        steps.spikes.read_rates([trainer.optimizer])
+        self._has_wrapped_optimizer = False
+        self._wrap(trainer, "training_step", self._training_step)
+        # The trainer computes the norm in every step, but fetches it only every `logging_steps`.
+        self._wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+        if steps.is_timed:
+            backward = functools.partial(steps.clock.timed, Phase.BACKWARD, Phase.FORWARD)
+            self._wrap(trainer.accelerator, "backward", backward)
+
+    def before_optimizer_step(self) -> None:
+        self._steps.clock.enter(None)
+        self._steps.spikes.before_gradients_are_cleared()
+        self._steps.clock.enter(Phase.UPDATE)
+
+    def after_optimizer_step(self) -> None:
+        self._steps.clock.enter(None)  # other callbacks may evaluate or save at the step's end
 
     def end_step(self, error: BaseException | None = None) -> None:
         while self._wrappers:
             self._wrappers.pop().remove()
         self._steps.end_update(error)
 
+    def await_batches(self) -> None:
+        """Between steps, time the fetching of the next one's batches, if that is wanted."""
+        if self._steps.clock.is_running:
+            self._wrap(self._trainer, "get_batch_samples", self._get_batch_samples)
+
+    def end_run(self) -> None:
+        self.end_step()
+        self._steps.spikes.finish()
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        if hasattr(owner, name):
+            self._wrappers.append(MethodWrapper(owner, name, around))
+
+    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._steps.clock.timed(Phase.DATA, None, original, *args, **kwargs)
+        except BaseException:
+            self.end_step()
+            raise
+
+    def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        norm = original(*args, **kwargs)
+        if not self._trainer.is_deepspeed_enabled:  # its norm may be that of an earlier step
+            self._steps.spikes.set_norm(norm)
+        return norm
+
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step, steps = functools.partial(original, *args, **kwargs), self._steps
-        optimizer = self._trainer.optimizer
-        if steps.updates.is_open and len(self._wrappers) == 1 and hasattr(optimizer, "step"):
-            self._wrappers.append(_MethodWrapper(optimizer, "step", self._watched))
+        if steps.updates.is_open and not self._has_wrapped_optimizer:
+            self._has_wrapped_optimizer = True
+            self._wrap(self._trainer.optimizer, "step", self._watched)
+        batch = args[1] if args[1:] else kwargs.get("inputs")
+        steps.spikes.add_batch(batch)
         if request := steps.schedule.due():
-            settings = functools.partial(self._settings, step)
-            return self._watched(steps.run, self._trainer.model, settings, request, step)
-        return self._watched(step)
+            steps.measure_padding(batch, masked_positions)
+            settings = functools.partial(self._settings, batch)
+            loss = self._watched(steps.run, self._trainer.model, settings, request, step)
+        else:
+            steps.clock.enter(Phase.FORWARD)
+            loss = self._watched(step)
+        steps.spikes.add_loss(loss)
+        return loss
 
     def _watched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -113,9 +134,8 @@ class TrainHook:
         finally:
             self._steps.updates.pause()
 
-    def _settings(self, step: functools.partial[Any]) -> Settings:
+    def _settings(self, batch: Any) -> Settings:
         trainer = self._trainer
-        batch = step.args[1] if step.args[1:] else step.keywords["inputs"]
         # Collect them now, since compute_loss may pop the labels.
         inputs = find_tensors(dict(batch) if isinstance(batch, Mapping) else {"batch": batch})
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled

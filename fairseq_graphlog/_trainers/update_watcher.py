@@ -13,6 +13,7 @@ from .._capture.probes.probe import remove_hooks
 from .._capture.probes.updates import Updates, UpdateWatch, describe_updates
 from .._capture.settings import Settings
 from .._data.recording import Recording
+from .clock import Phase, StepClock
 
 
 class UpdateWatcher:
@@ -21,7 +22,8 @@ class UpdateWatcher:
     That one shows whether the rate is rising, and which gradients have been applied.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: StepClock) -> None:
+        self._clock = clock
         self.is_open = False
         self._watch: UpdateWatch | None = None
         self._hooks: list[Any] = []
@@ -40,7 +42,9 @@ class UpdateWatcher:
 
     def resume(self) -> None:
         if self.is_open and self._watch is not None and not self._hooks:
-            StepHook(self._watch.after_step, self._hooks)
+            # Our look at the step is no part of its time.
+            look = functools.partial(self._clock.timed, None, Phase.FORWARD, self._watch.after_step)
+            StepHook(look, self._hooks)
 
     def pause(self) -> None:
         """Unhook the optimizers, while code runs whose errors the adapter would not hear of."""

@@ -63,14 +63,17 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
 
 
 @pytest.mark.sweep
-def test_no_false_warning_in_twelve_updates(fairseq, name):
+def test_no_false_warning_in_120_updates(fairseq, name):
+    """The first twelve are all recorded, and the rest watched as by the plain flag."""
     updates = ",".join(map(str, range(12)))
-    flags = [*PLUGIN, "--max-update", "12", "--log-graph-at", updates]
+    flags = [*PLUGIN, "--max-update", "120", "--log-graph", "--log-graph-at", updates]
     if zoo.is_hydra(name):
-        flags = ["optimization.max_update=12", f"common.log_graph_at=[{updates}]"]
+        flags = ["optimization.max_update=120", f"common.log_graph_at=[{updates}]"]
+        flags.append("common.log_graph=true")
     run = fairseq.train(name, *flags, without=["optimization.max_update=2"]).succeeded()
+    assert run.facts["updates"] == 120
     tags = summaries(run.logdir, "graph_run_metadata")
-    assert {f"update_{update}" for update in range(12)} <= set(tags)
+    assert {f"update_{update}" for update in (*range(12), 99)} <= set(tags)
     true = TRUE_WARNINGS.get(name, [])
     assert [each for each in run.warnings if not any(re.search(p, each) for p in true)] == []
     assert max(map(len, run.warnings + run.messages("INFO"))) < 400

@@ -8,6 +8,7 @@ import pickle
 import resource
 import signal
 import sys
+import time
 
 import torch
 from fairseq.criterions import register_criterion
@@ -67,6 +68,8 @@ class Adapter(nn.Module):
             h = torch.softmax(h, -1)  # masked row
         elif fault == "overflow" and is_first:
             h = h * 60000 * 60000
+        elif fault == "spike" and (self.calls - FAULT_AT) % 12 == 1:
+            h.register_hook(lambda gradient: gradient * 1e5)
         elif fault == "oom" and is_first:
             raise RuntimeError("CUDA out of memory")
         elif fault == "interrupt":
@@ -175,6 +178,31 @@ def _make_the_ranks_norms_differ():
     Trainer.clip_grad_norm = clip_grad_norm
 
 
+def _slow_down_the_data():
+    from fairseq.data import LanguagePairDataset
+
+    original = LanguagePairDataset.collater
+
+    def collater(self, *args, **kwargs):
+        time.sleep(0.1)
+        return original(self, *args, **kwargs)
+
+    LanguagePairDataset.collater = collater
+
+
+def _raise_the_rate():
+    from fairseq.trainer import Trainer
+
+    original = Trainer.train_step
+
+    def train_step(self, samples, **kwargs):
+        if self.get_num_updates() >= FAULT_AT:
+            self.optimizer.set_lr(3.0)
+        return original(self, samples, **kwargs)
+
+    Trainer.train_step = train_step
+
+
 def _empty_the_first_batch():
     from fairseq.trainer import Trainer
 
@@ -196,6 +224,10 @@ if FAULT == "unequal ranks":
     _make_the_ranks_norms_differ()
 if FAULT == "full disk":
     _fill_the_disk()
+if FAULT == "slow data":
+    _slow_down_the_data()
+if FAULT == "high rate":
+    _raise_the_rate()
 if FAULT == "empty batch":
     _empty_the_first_batch()
 if FAULT == "overflow":

@@ -5,23 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from fairseq import distributed_utils
 from fairseq import trainer as trainer_module
 
 from ..._log import logger
+from ..clock import Phase
 from ..guarded import intercepted, replaced
 from ..schedule import RecordingRequest
 from ..step_logger import StepLogger
 from . import compat
+from .batches import padded_positions, seconds_waited_for
 from .settings import step_settings
 from .writer import training_destinations
 
 _IGNORE_GRAD_POSITION = 5  # in train_step(sample, model, criterion, optimizer, update_num, ...)
 
 
-def hook_for(trainer: Any, updates: frozenset[int]) -> TrainHook | None:
+def hook_for(trainer: Any, updates: frozenset[int], with_defaults: bool) -> TrainHook | None:
     cfg = compat.config_of(trainer)
     is_on_tpu = compat.setting(cfg, "common.tpu")
     if is_on_tpu or compat.setting(cfg, "distributed_training.pipeline_model_parallel"):
@@ -29,7 +31,8 @@ def hook_for(trainer: Any, updates: frozenset[int]) -> TrainHook | None:
         logger.warning("no graph is logged: a step cannot be recorded safely %s", setup)
         return None
     if distributed_utils.is_master(compat.group(cfg, "distributed_training")):
-        return TrainHook(StepLogger(training_destinations(cfg), updates), is_master=True)
+        steps = StepLogger(training_destinations(cfg), updates, with_defaults, trainer.device)
+        return TrainHook(steps, is_master=True)
     return TrainHook(StepLogger([]), is_master=False)
 
 
@@ -43,13 +46,26 @@ class TrainHook:
         self._fatal_error_was_seen = False
         self._micro_batches = 1
 
+    def train_step(self, trainer: Any, samples: Any, step: Callable[[], Any]) -> Any:
+        """Run one call of `Trainer.train_step`, and follow its loss."""
+        if self._is_in_step:
+            return step()
+        with self.around_step(trainer, samples if isinstance(samples, list) else ()):
+            result = step()
+            if isinstance(result, dict):
+                self._steps.spikes.add_loss(result.get("loss"))
+            else:  # an overflow, or out of memory
+                self._steps.spikes.skip()
+                self._steps.is_timed = False
+            return result
+
     @contextlib.contextmanager
-    def around_step(self, trainer: Any, micro_batches: int = 1) -> Iterator[None]:
+    def around_step(self, trainer: Any, samples: Sequence[Any] = ()) -> Iterator[None]:
         """Patch the trainer for one call of `Trainer.train_step`."""
         if self._is_in_step:  # under --amp, the step calls itself to try its batch again
             yield
             return
-        self._micro_batches, self._fatal_error_was_seen = micro_batches, False
+        self._micro_batches, self._fatal_error_was_seen = len(samples) or 1, False
         # fairseq makes a NanDetector only to run a fatal batch once more.
         detector = functools.partial(self._nan_detector, trainer)
         with contextlib.ExitStack() as changes:
@@ -58,11 +74,37 @@ class TrainHook:
             changes.enter_context(intercepted(trainer, "_log_oom", self._log_oom))
             changes.push(lambda kind, error, traceback: self._steps.end_update(error))
             self._steps.begin_update(
-                trainer.get_num_updates(), lambda: [trainer.get_model(), trainer.get_criterion()]
+                trainer.get_num_updates(),
+                lambda: {"": trainer.get_model(), "criterion": trainer.get_criterion()},
             )
-            if self._is_master and (request := self._steps.schedule.due()):
-                self._record_first_real_batch(trainer, request, changes)
+            if self._is_master:
+                self._follow(trainer, samples, changes)
+                if request := self._steps.schedule.due():
+                    self._record_first_real_batch(trainer, request, changes)
+            self._steps.clock.enter(Phase.FORWARD)
             yield
+
+    def _follow(self, trainer: Any, samples: Sequence[Any], changes: contextlib.ExitStack) -> None:
+        """Hand over the step's batches and gradient norm, and time it if that is wanted."""
+        spikes, clock = self._steps.spikes, self._steps.clock
+
+        def clip_grad_norm(original: Any, *args: Any, **kwargs: Any) -> Any:
+            norm = original(*args, **kwargs)
+            spikes.set_norm(norm)  # fairseq waits for it next, to see if it is finite
+            spikes.read_rates([trainer.optimizer])
+            return norm
+
+        for sample in samples:
+            if sample is None or (isinstance(sample, (dict, list)) and not sample):
+                spikes.skip()  # after a dummy batch, fairseq does not normalise the gradient
+            tokens = sample.get("ntokens") if isinstance(sample, dict) else None
+            spikes.add_batch(sample, tokens if isinstance(tokens, int) else 0)
+        if spikes.is_on and hasattr(trainer, "clip_grad_norm"):
+            changes.enter_context(intercepted(trainer, "clip_grad_norm", clip_grad_norm))
+        clock.set_wait(seconds_waited_for(samples))
+        if self._steps.is_timed and hasattr(trainer.optimizer, "backward"):
+            backward = functools.partial(clock.timed, Phase.BACKWARD, Phase.FORWARD)
+            changes.enter_context(intercepted(trainer.optimizer, "backward", backward))
 
     def _log_oom(self, original: Callable[..., None], error: Exception) -> None:
         original(error)
@@ -84,6 +126,7 @@ class TrainHook:
     def _run(self, trainer: Any, request: RecordingRequest, step: functools.partial[Any]) -> Any:
         def settings() -> Any:
             sample = step.args[0] if step.args else step.keywords["sample"]
+            self._steps.measure_padding(sample, functools.partial(padded_positions, trainer.task))
             return step_settings(trainer, sample, overflow_is_fatal=request.is_nan_rerun)
 
         return self._steps.run(trainer.get_model(), settings, request, step)

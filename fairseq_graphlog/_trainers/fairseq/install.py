@@ -13,15 +13,19 @@ from fairseq import utils
 from ..guarded import warn_on_error, wrap
 from ..schedule import parse_steps
 from . import autoinstall, compat
+from .batches import timing_batches
 
 if TYPE_CHECKING:
     from .hook import TrainHook
 
 _PACKAGE = __name__.partition(".")[0]
-_HELP = "log the graph of the first and the tenth step to TensorBoard"
+_HELP = (
+    "log the graph of the 1st, 10th, 100th, 1,000th step and so on to TensorBoard, "
+    "and that of the step after a spike of the loss or the gradient norm"
+)
 _HELP_AT = (
     "log the graph of the steps that begin after this many updates, such as 0,10000; "
-    "implies --log-graph"
+    "without --log-graph, of these only"
 )
 # By trainer, since hydra's --multirun runs all its jobs in one process.
 _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictionary()
@@ -90,7 +94,8 @@ def _call_main(original: Callable[..., Any], cfg: Any, main: Any, *args: Any, **
 def _main(main: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Install the plugin and run `main`, since a spawned rank is a new process."""
     autoinstall.install()
-    return main(*args, **kwargs)
+    with timing_batches():
+        return main(*args, **kwargs)
 
 
 def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,14 +105,14 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
     if hook is None:
         return original(trainer, *args, **kwargs)
     samples = args[0] if args else kwargs.get("samples")
-    with hook.around_step(trainer, len(samples) if isinstance(samples, list) else 1):
-        return original(trainer, *args, **kwargs)
+    return hook.train_step(trainer, samples, functools.partial(original, trainer, *args, **kwargs))
 
 
 def _hook_for(trainer: Any) -> TrainHook | None:
     with warn_on_error("record the graph"):
-        if (updates := _requested_updates(compat.config_of(trainer))) is not None:
+        cfg = compat.config_of(trainer)
+        if (updates := _requested_updates(cfg)) is not None:
             from .hook import hook_for  # a run with the flag off never loads the recorder
 
-            return hook_for(trainer, updates)
+            return hook_for(trainer, updates, bool(compat.setting(cfg, "common.log_graph")))
     return None

@@ -1,0 +1,199 @@
+"""The loss or the gradient norm jumped far above its recent level.
+
+Unlike the other checks, this one reads a run's `History`, not a recording.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from statistics import median
+from typing import Mapping, NamedTuple, Sequence
+
+from .._data.findings import Finding
+from .._data.history import History, Series, UpdateNumbers
+from .._data.text import listed
+from .wording import MAX_LISTED
+
+KIND = "spike"
+_FIRST_UPDATES = 10  # only show what is usual
+_RECENT = 20
+_CALM_UPDATES = 5  # in a row end a spike
+_RATE_UPDATES = 10  # a change of the rate may take a few updates to show
+_MAX_IDS = 32
+
+
+class _Rule(NamedTuple):
+    """How far one of the numbers must jump."""
+
+    field: str  # of `History` and of `UpdateNumbers`
+    over_level: float
+    over_peak: float  # once the loss is near zero, where one hard batch is many times the level
+
+
+_RULES = (_Rule("loss", 6, 2), _Rule("gradient_norm", 10, 10))
+
+
+class Jump(NamedTuple):
+    """One number of an update, far above its level."""
+
+    name: str
+    value: float
+    level: float
+
+
+class Evidence(NamedTuple):
+    """What else was seen of a spiking update."""
+
+    squares: Mapping[str, float]  # each module's own squared gradient norm
+    why_no_gradient: str  # if there are none
+    ids: Sequence[str]  # of its examples
+    is_one_rank: bool  # of several, so that the ids are only some
+
+
+def find_jumps(history: History, numbers: UpdateNumbers) -> list[Jump]:
+    """Compare an update that is not yet in the history with those that are."""
+    jumps = []
+    for rule in () if history.is_in_spike else _RULES:
+        series, value = getattr(history, rule.field), getattr(numbers, rule.field)
+        if value is None or len(series.values) < _FIRST_UPDATES:
+            continue
+        if value <= rule.over_level * min(series.values):  # the common case, at little cost
+            continue
+        level = _level(series.values)
+        if value > rule.over_level * level and value > _threshold(history, rule, numbers.size):
+            jumps.append(Jump(rule.field.replace("_", " "), value, level))
+    return jumps
+
+
+def has_recovered(history: History) -> bool:
+    """Tell whether the last few updates were all as they used to be before the spike."""
+    last = list(history.recent)[-_CALM_UPDATES:]
+    for rule in _RULES:
+        if usual := list(getattr(history, rule.field).values):
+            level = _level(usual)
+            limit = max(level + abs(level), _highs(usual, level)[0])
+            if any(value > limit for value in _values(last, rule)):
+                return False
+    return True
+
+
+def has_settled(history: History) -> bool:
+    """Tell whether the run has long been steady since its spike, at whatever level."""
+    series = (_values(history.recent, rule) for rule in _RULES)
+    is_old = history.recent[0].update > history.spikes[-1]
+    return is_old and all(max(each) <= 4 * median(each) for each in series if each)
+
+
+def _values(updates: Sequence[UpdateNumbers], rule: _Rule) -> list[float]:
+    return [value for each in updates if (value := getattr(each, rule.field)) is not None]
+
+
+def _level(values: Sequence[float]) -> float:
+    """Return the recent median. The longer one keeps a slow rise from lifting it."""
+    values = list(values)
+    return min(median(values[-_RECENT:]), median(values[-5 * _RECENT :]))
+
+
+def _highs(values: list[float], level: float) -> list[float]:
+    """Sort the values downwards, without the fall at the start and a rise that is under way."""
+    is_high = [each > level + abs(level) for each in values]
+    begin = min(is_high.index(False), max(len(values) - _RECENT, 0))
+    end = max(len(values) - is_high[::-1].index(False), _FIRST_UPDATES)
+    return sorted(values[begin:end], reverse=True)
+
+
+def _threshold(history: History, rule: _Rule, size: int) -> float:
+    series: Series = getattr(history, rule.field)
+    values = list(series.values)
+    level = _level(values)
+    if min(values) < 0:  # a ratio means nothing around zero
+        threshold = level + rule.over_level * max(map(abs, values[-5 * _RECENT :]))
+    else:
+        # A run that is noisy, or that alternates between tasks, has shown how high it goes.
+        highs = _highs(values, level)
+        spread = highs[:2][-1] / level if level else math.inf
+        threshold = max(rule.over_level * level, highs[0] * min(max(spread, 3), 10))
+    if _is_near_zero(history):
+        threshold = max(threshold, rule.over_peak * max(series.peak, 1))
+    return threshold * _allowance_for_size(history, size)
+
+
+def _is_near_zero(history: History) -> bool:
+    if not history.loss.values:
+        return False
+    level = abs(_level(history.loss.values))
+    has_fallen = history.is_resumed or level < history.loss.peak / 20
+    return level < (0.1 if has_fallen else 0.001)
+
+
+def _allowance_for_size(history: History, size: int) -> float:
+    """A small batch, such as an epoch's last, is noisier. A large one may sum more terms."""
+    usual = median(each.size for each in history.recent)
+    if not (size and usual) or usual / 2 <= size <= usual * 2:
+        return 1.0
+    return max(size / usual, math.sqrt(usual / size))
+
+
+def describe(
+    history: History, numbers: UpdateNumbers, jumps: Sequence[Jump], evidence: Evidence
+) -> Finding:
+    """Word the finding for an update that is not yet in the history."""
+    sizes = ", and ".join(f"the {each.name} {_size(each)}" for each in jumps)
+    sentences = [f"spike at update {numbers.update}: {sizes}"]
+    if numbers.gradient_norm is None:
+        sentences.append("The trainer gave no gradient norm")
+    holders = _holders(evidence.squares)
+    if holders:
+        shares = ", ".join(f"{name or 'the model itself'} ({x:.0%})" for name, x in holders)
+        sentences.append(f"Most of the gradient is in {shares}")
+    else:
+        sentences.append(f"Which modules held the gradient is unknown: {evidence.why_no_gradient}")
+    sentences.append(_rate_change([*history.recent, numbers][-_RATE_UPDATES - 1 :]))
+    if evidence.ids:
+        whose = "this rank's" if evidence.is_one_rank else "the batch's"
+        sentences.append(f"The ids of {whose} examples are {listed(evidence.ids, _MAX_IDS)}")
+    module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
+    return Finding(KIND, module, "", "", ". ".join(sentences))
+
+
+def _size(jump: Jump) -> str:
+    text = f"jumped from about {jump.level:.3g} to {jump.value:.3g}"
+    return f"{text} ({jump.value / jump.level:.3g} times)" if jump.level > 0 else text
+
+
+def _holders(squares: Mapping[str, float]) -> list[tuple[str, float]]:
+    """Return a few modules with most of the squared norm, as small as can be, and their shares."""
+    whole = sum(squares.values())
+    if not whole:
+        return []
+    own = {name: square / whole for name, square in squares.items()}
+    for depth in range(max(name.count(".") for name in own), -1, -1):
+        parts: dict[str, float] = collections.defaultdict(float)
+        for name, share in own.items():
+            parts[".".join(name.split(".")[: depth + 1])] += share
+        largest = sorted(parts.items(), key=lambda each: -each[1])[:MAX_LISTED]
+        if sum(share for _, share in largest) > 0.5:
+            break
+    return [each for each in largest if each[1] >= largest[0][1] / 10]
+
+
+def _rate_change(updates: Sequence[UpdateNumbers]) -> str:
+    if not updates[-1].rates:
+        return "The learning rate is unknown"
+    changes = [
+        (max(old, new) / min(old, new) if min(old, new) > 0 else math.inf, old, new, after.update)
+        for before, after in zip(updates, updates[1:])
+        for old, new in zip(before.rates, after.rates)
+        if old != new
+    ]
+    if not changes:
+        return "The learning rate has not just changed"
+    factor, old, new, update = max(changes)
+    if factor < 1.5:
+        old, new = (max(each.rates, default=0) for each in (updates[0], updates[-1]))
+        return (
+            f"The learning rate has moved only gradually, from {old:.3g} at update "
+            f"{updates[0].update} to {new:.3g}"
+        )
+    return f"The learning rate changed from {old:.3g} to {new:.3g} at update {update}"

@@ -1,0 +1,188 @@
+"""Follows the loss and the gradient norm of every update, and warns at a spike."""
+
+from __future__ import annotations
+
+import collections
+import math
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .._capture.compat import private, shards, wrappers
+from .._capture.probes.summaries import plain_values
+from .._checks import spike
+from .._data.findings import Finding
+from .._data.history import History, UpdateNumbers
+from .._session import log_findings
+from .batches import ids_as_text, ids_of, size_of
+from .guarded import stops_on_error
+from .readings import Reading, learning_rates
+
+Models = Callable[[], Mapping[str, nn.Module]]  # by name; the model's own is ""
+
+_MAX_SPIKES = 3
+_guarded = stops_on_error("follow the loss")
+
+
+@dataclass
+class _Update:
+    """What has been gathered of one update."""
+
+    number: int
+    losses: list[Reading] = field(default_factory=list)
+    loss_factor: float = 1.0  # makes the update's loss of their sum
+    norm: Reading | None = None
+    rates: tuple[float, ...] = ()
+    size: int = 0
+    ids: list[Any] = field(default_factory=list)
+    squares: dict[str, float] = field(default_factory=dict)
+    why_no_gradient: str = "it was gone when the numbers arrived from the device"
+
+    @property
+    def has_arrived(self) -> bool:
+        return all(each.has_arrived for each in (*self.losses, self.norm) if each is not None)
+
+    def numbers(self) -> UpdateNumbers:
+        losses = [value for each in self.losses if (value := each.value()) is not None]
+        loss = sum(losses) * self.loss_factor if losses else None
+        norm = None if self.norm is None else self.norm.value()
+        return UpdateNumbers(self.number, loss, norm, self.rates, self.size)
+
+
+class SpikeWatcher:
+    """Gathers each update's numbers, and judges them as soon as they are on the host.
+
+    Only an update that has jumped costs a look at the gradients, or a wait for the device.
+    """
+
+    def __init__(self, on_spike: Callable[[int, Finding], None], is_on: bool) -> None:
+        self.is_on = is_on
+        self.history = History()
+        self.has_loss_scaler = False
+        self._on_spike = on_spike
+        self._models: Models = dict  # only during an update, so that a trainer can be freed
+        self._update: _Update | None = None
+        self._pending: collections.deque[_Update] = collections.deque()
+
+    @_guarded
+    def begin(self, update: int, models: Models) -> None:
+        self._judge_arrived()
+        if not (self.history.recent or self._pending):
+            self.history.is_resumed = update > 0
+        self._update, self._models = _Update(update), models
+
+    @_guarded
+    def add_batch(self, batch: Any, size: int = 0) -> None:
+        if self._update is not None:
+            with private.disable_torch_function():
+                self._update.size += size or size_of(batch)
+                self._update.ids += ids_of(batch)
+
+    @_guarded
+    def add_loss(self, loss: object, parts: int | None = None) -> None:
+        """Add to the update's loss. If that was divided into `parts`, some may never come."""
+        if (update := self._update) is not None:
+            update.losses.append(Reading(loss))
+            update.loss_factor = 1 if parts is None else parts / len(update.losses)
+
+    @_guarded
+    def set_norm(self, norm: object) -> None:
+        if self._update is not None:
+            self._update.norm = Reading(norm)
+
+    @_guarded
+    def read_rates(self, optimizers: Iterable[Any]) -> None:
+        if self._update is not None:
+            self._update.rates = learning_rates(optimizers)
+
+    @_guarded
+    def before_gradients_are_cleared(self) -> None:
+        """Measure the gradients now, if the numbers so far have jumped."""
+        self._judge_arrived()
+        if (update := self._update) is not None:
+            so_far = update
+            if not update.has_arrived:  # the norm is computed last
+                so_far = _Update(update.number, update.losses, update.loss_factor, size=update.size)
+            if so_far.has_arrived and spike.find_jumps(self.history, so_far.numbers()):
+                self._measure_gradients(update)
+
+    def skip(self) -> None:
+        """Forget the present update. Unless it has ended, it is left out."""
+        self._update, self._models = None, dict
+
+    @_guarded
+    def end(self) -> None:
+        if self._update is not None:
+            self._pending.append(self._update)
+            self._judge_arrived()
+
+    @_guarded
+    def finish(self) -> None:
+        """At the end of the run, wait for the numbers that are still on their way."""
+        while self._pending and self.is_on:
+            self._judge(self._pending.popleft())
+
+    def _judge_arrived(self) -> None:
+        while self._pending and self.is_on and self._pending[0].has_arrived:
+            self._judge(self._pending.popleft())
+
+    def _judge(self, update: _Update) -> None:
+        history, numbers = self.history, update.numbers()
+        if not math.isfinite((numbers.loss or 0) + (numbers.gradient_norm or 0)):
+            return  # an overflow, or a case for the finding `NaN`
+        if jumps := spike.find_jumps(history, numbers):
+            if update is self._update and not update.squares:
+                self._measure_gradients(update)
+            if not math.isfinite(sum(update.squares.values())):
+                if self.has_loss_scaler:
+                    return
+                update.squares, update.why_no_gradient = {}, "it is not finite"
+            self._report(update, numbers, jumps)
+        history.add(numbers)
+        if history.is_in_spike and spike.has_recovered(history):
+            history.is_in_spike = False
+        elif history.is_in_spike and spike.has_settled(history):
+            history.adopt_level()
+
+    def _report(self, update: _Update, numbers: UpdateNumbers, jumps: list[spike.Jump]) -> None:
+        ranks = torch.distributed
+        is_one_rank = ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1
+        ids = ids_as_text(update.ids)
+        evidence = spike.Evidence(update.squares, update.why_no_gradient, ids, is_one_rank)
+        finding = spike.describe(self.history, numbers, jumps, evidence)
+        log_findings([finding])
+        self.history.spikes.append(update.number)
+        self.history.is_in_spike = True
+        self.is_on = len(self.history.spikes) < _MAX_SPIKES
+        self._on_spike(update.number, finding)
+
+    def _measure_gradients(self, update: _Update) -> None:
+        """Clipping by norm and loss scaling change all gradients alike, so their shares hold."""
+        squares: dict[str, float] = collections.defaultdict(float)
+        with private.disable_torch_function(), private.disable_torch_dispatch():
+            models = self._models()
+            modules = [each for model in models.values() for each in model.modules()]
+            managed = shards.find_managed_weights(map(wrappers.chain_of, modules))
+            weights = (each for model in models.values() for each in model.parameters())
+            if any(each.is_sharded for each in managed) or any(map(shards.is_flat, weights)):
+                update.why_no_gradient = "it is sharded or flattened"
+                return
+            owners = {x: name for pair in reversed([*models.items()]) for name, x in _owned(*pair)}
+            for weight, name in owners.items():
+                if weight.grad is not None and (values := plain_values(weight.grad)) is not None:
+                    wide = torch.promote_types(values.dtype, torch.float32)
+                    squares[name] += float(torch.linalg.vector_norm(values, dtype=wide)) ** 2
+        if any(squares.values()):
+            update.squares = squares
+        update.why_no_gradient = "it had been cleared"
+
+
+def _owned(name: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield each weight with its module's name, free of wrappers. A first owner comes last."""
+    module = wrappers.unwrapped(module)
+    for key, child in reversed([*module.named_children()]):
+        yield from _owned(f"{name}.{key}" if name else key, child)
+    for weight in module.parameters(recurse=False):
+        yield name, weight
