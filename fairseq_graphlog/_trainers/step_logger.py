@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence, TypeVar
 import torch
 from torch import nn
 
+from .._capture.compat import private
 from .._capture.settings import Settings
 from .._data.errors import InputError
 from .._data.findings import Diagnosis, Finding
@@ -127,7 +128,7 @@ class StepLogger:
     def measure_padding(self, batch: Any, rule: PaddingRule) -> None:
         """Call this with the batch that is about to be recorded."""
         self._padding = {}
-        with warn_on_error("measure the padding"):
+        with warn_on_error("measure the padding"), private.disable_torch_function():
             self._padding = padding_of(batch, rule)
 
     def run(

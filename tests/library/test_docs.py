@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from tests.support import docs
+from tests.support.callbacks import tags, warnings_of
 from tests.support.events import run_graphs, summaries
 from tests.support.runs import CHECKOUT
 
 _INTRODUCTION, *ERRORS = docs.page("docs/errors.md").split("\n## ")
+SPIKE = re.search(r"(?s)## `spike`.*?(?=\n## )", docs.page("docs/findings.md"))[0]
 each_error = pytest.mark.parametrize("section", ERRORS, ids=[each[:30] for each in ERRORS])
 
 
@@ -56,11 +58,18 @@ def test_the_library_example():
 
 
 def test_the_findings_page_shows_the_real_messages(capsys):
-    text = docs.page("docs/findings.md")
+    text = docs.page("docs/findings.md").replace(SPIKE, "")
     first, *rest = docs.blocks(text)
     run(f"{first}\n\n{''.join(rest)}")
     printed = capsys.readouterr().out.replace("addmm: ", "")  # newer torch names the kernel
     assert printed == "".join(docs.blocks(text, "text"))
+
+
+def test_the_spike_on_the_findings_page(caplog):
+    pytest.importorskip("lightning")
+    run(*docs.blocks(SPIKE), __name__="example")
+    assert [f"warning: {each}\n" for each in warnings_of(caplog)] == docs.blocks(SPIKE, "text")
+    assert "spike_20" in tags("logs")
 
 
 def test_links_lead_somewhere():
