@@ -18,6 +18,7 @@ from .wording import MAX_LISTED
 KIND = "spike"
 _FIRST_UPDATES = 10  # only show what is usual
 _RECENT = 20
+_FEW_UPDATES = 50
 _CALM_UPDATES = 5  # in a row end a spike
 _RATE_UPDATES = 10  # a change of the rate may take a few updates to show
 _MAX_IDS = 32
@@ -113,6 +114,8 @@ def _threshold(history: History, rule: _Rule, size: int) -> float:
         # A run that is noisy, or that alternates between tasks, has shown how high it goes.
         highs = _highs(values, level)
         spread = highs[:2][-1] / level if level else math.inf
+        if level and len(values) < _FEW_UPDATES:  # it has not yet shown its rarer values
+            spread = min(highs[0] / level, 10) ** 2
         threshold = max(rule.over_level * level, highs[0] * min(max(spread, 3), 10))
     if _is_near_zero(history):
         threshold = max(threshold, rule.over_peak * max(series.peak, 1))
@@ -158,8 +161,14 @@ def describe(
 
 
 def _size(jump: Jump) -> str:
-    text = f"jumped from about {jump.level:.3g} to {jump.value:.3g}"
-    return f"{text} ({jump.value / jump.level:.3g} times)" if jump.level > 0 else text
+    text = f"jumped from about {_number(jump.level)} to {_number(jump.value)}"
+    return f"{text} ({_number(jump.value / jump.level)} times)" if jump.level > 0 else text
+
+
+def _number(value: float) -> str:
+    """Write three digits, with no exponent below a million."""
+    text = f"{value:.3g}"
+    return f"{float(text):,.0f}" if 999 < abs(value) < 1e6 else text
 
 
 def _holders(squares: Mapping[str, float]) -> list[tuple[str, float]]:
