@@ -93,8 +93,6 @@ def warnings_of(fairseq, tmp_path):
         slow("fconv", "unshifted", COPIES),
         slow("lightconv", "unshifted", COPIES),
         slow("multilingual_translation", "unshifted", COPIES),
-        slow("roberta_masked_lm", "unknown", UNKNOWN),
-        slow("roberta_masked_lm", "padding", PADDING),
         slow("lstm_lm", "padding", PADDING),
     ],
 )
@@ -110,6 +108,19 @@ def test_a_bad_target_is_the_only_warning(warnings_of, name, changes, words):
 def test_an_unshifted_input_is_seen_through_other_layers(warnings_of, name):
     (warning,) = warnings_of(name, "unshifted")
     assert COPIES in warning
+
+
+@pytest.mark.sweep
+@pytest.mark.every_fairseq
+def test_a_masked_lm_that_predicts_unknown_words(warnings_of):
+    (warning,) = warnings_of("roberta_masked_lm", "unknown", "--batch-size", "12")
+    assert UNKNOWN in warning
+
+
+@pytest.mark.sweep
+def test_a_masked_lm_with_nothing_masked(warnings_of):  # fairseq 0.10 divides by zero here
+    (warning,) = warnings_of("roberta_masked_lm", "padding")
+    assert PADDING in warning
 
 
 @pytest.mark.every_fairseq
