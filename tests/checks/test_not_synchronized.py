@@ -11,9 +11,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fairseq_graphlog import record
+from tests.support import docs
 from tests.support.callbacks import free_port
 from tests.support.runs import command
 from tests.support.silent_bugs import chain, labels, lin
+
+EXAMPLE = docs.section("docs/findings.md", "`not synchronized`")
 
 
 def backward(call, dtype=torch.float32):
@@ -73,9 +76,10 @@ if torch.__version__ < "2.11":  # its collectives bypass the mode, so any may ca
 
 
 def one_rank(file):
-    dist.init_process_group("gloo")
+    example = {"__name__": "example"}  # it starts the process group
+    exec(compile(*docs.blocks(EXAMPLE), "example.py", "exec"), example)
+    results = {"example": [each.message for each in example["recording"].graph.findings]}
     torch.manual_seed(dist.get_rank())
-    results = {}
     for update in EXPECTED:
         model = DistributedDataParallel(chain(body=lin(), act=nn.Tanh(), head=lin()))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -99,7 +103,9 @@ def test_the_finding_comes_exactly_when_the_ranks_drift_apart(tmp_path):
     start = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
     start += ["--master_port", free_port(), "-m", __name__, tmp_path / "results.json"]
     command("python", *start, folder=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).succeeded()
-    assert json.loads((tmp_path / "results.json").read_text()) == {
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results.pop("example") == [each.strip() for each in docs.blocks(EXAMPLE, "text")]
+    assert results == {
         update.__name__: [[["not synchronized", level]] if level else [], level is not None]
         for update, level in EXPECTED.items()
     }

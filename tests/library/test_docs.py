@@ -11,7 +11,8 @@ from tests.support.events import run_graphs, summaries
 from tests.support.runs import CHECKOUT
 
 _INTRODUCTION, *ERRORS = docs.page("docs/errors.md").split("\n## ")
-SPIKE = re.search(r"(?s)## `spike`.*?(?=\n## )", docs.page("docs/findings.md"))[0]
+SPIKE = docs.section("docs/findings.md", "`spike`")
+ON_TWO_RANKS = docs.section("docs/findings.md", "`not synchronized`")
 each_error = pytest.mark.parametrize("section", ERRORS, ids=[each[:30] for each in ERRORS])
 
 
@@ -58,7 +59,7 @@ def test_the_library_example():
 
 
 def test_the_findings_page_shows_the_real_messages(capsys):
-    text = docs.page("docs/findings.md").replace(SPIKE, "")
+    text = docs.page("docs/findings.md").replace(SPIKE, "").replace(ON_TWO_RANKS, "")
     first, *rest = docs.blocks(text)
     run(f"{first}\n\n{''.join(rest)}")
     printed = capsys.readouterr().out.replace("addmm: ", "")  # newer torch names the kernel

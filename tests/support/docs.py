@@ -11,3 +11,7 @@ def page(name):
 
 def blocks(text, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def section(name, heading):
+    return re.search(rf"(?s)## {heading}.*?(?=\n## )", page(name))[0]
