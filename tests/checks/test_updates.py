@@ -71,11 +71,13 @@ def true_ratio(before, after):
 
 
 class MasterWeights:
-    """Trains a bfloat16 model through float32 copies."""
+    """Trains a model through float32 copies."""
 
     def __init__(self, model, lr=1e-3):
         self.model = model
-        self.copies = [each.detach().float().requires_grad_() for each in model.parameters()]
+        self.copies = [
+            each.detach().float().clone().requires_grad_() for each in model.parameters()
+        ]
         self.optimizer = torch.optim.Adam(self.copies, lr=lr)
 
     def update(self, clears=True, copies_back=True):
@@ -409,6 +411,15 @@ def test_master_weights_never_reach_the_model():
     assert "never reach the model" in finding.message
 
 
+def test_a_twin_that_trains_holds_no_master_weights():
+    teacher, student = classifier(torch.bfloat16), classifier(torch.bfloat16)
+    optimizer = torch.optim.Adam(student.parameters())
+    findings = loop(
+        teacher, lambda _: descend(optimizer, error(student) + error(teacher))
+    ).findings()
+    assert "no update" not in [each.kind for each in findings]
+
+
 def test_an_optimizer_stalls_after_an_empty_step():
     class Cached(torch.optim.SGD):
         is_idle = False
@@ -502,8 +513,9 @@ def test_lbfgs_is_healthy():
 # scale
 
 
-def test_stale_master_weights_overwrite_a_checkpoint():
-    masters = MasterWeights(classifier(torch.bfloat16))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_stale_master_weights_overwrite_a_checkpoint(dtype):
+    masters = MasterWeights(classifier(dtype))
     masters.model.load_state_dict(classifier().state_dict())
     finding = loop(masters.model, lambda _: masters.update()).only("scale")
     assert "refresh the optimizer's master weights" in finding.message

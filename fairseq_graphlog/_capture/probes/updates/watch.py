@@ -103,6 +103,7 @@ class UpdateWatch:
         self._update = Update()
         self._stepped: list[Step] = []  # in this update
         self._before: Samples = {}
+        self._differentiated: set[int] = set()  # the ids of all parameters that got a gradient
         self._passes = 0
         self._fills_gradients = False
         self._collectives: int | None = None
@@ -123,9 +124,11 @@ class UpdateWatch:
         return any(each.select is not None for each in self.weights)
 
     @functools.cached_property
-    def _trainable_16_bit(self) -> tuple[list[Weight], int]:
-        found = [each for each in self.weights if each.is_16_bit and each.parameter.requires_grad]
-        return found, sum(size_of(each.parameter) for each in found)
+    def _copyable(self) -> dict[int, list[Weight]]:
+        """The sets of weights that may have master copies, by their number of elements."""
+        trainable = [each for each in self.weights if each.parameter.requires_grad]
+        sets = trainable, [each for each in trainable if each.is_16_bit]
+        return {sum(size_of(x.parameter) for x in each): each for each in sets}
 
     @property
     def has_stepped(self) -> bool:
@@ -155,6 +158,7 @@ class UpdateWatch:
 
     @_guarded
     def on_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        self._differentiated.add(id(parameter))
         if self._fills_gradients:
             self._applied.before_accumulation(parameter)
             if id(parameter) not in self.arrivals:
@@ -220,9 +224,10 @@ class UpdateWatch:
         parameters = list(held_by([optimizer]))
         held = [weight for each in parameters for weight in self._by_parameter.get(id(each), ())]
         foreign = [each for each in parameters if id(each) not in self._by_parameter]
-        candidates, size = self._trainable_16_bit
-        is_copy = bool(foreign) and sum(map(size_of, foreign)) == size
-        weights = list(dict.fromkeys([*held, *candidates])) if is_copy else held
+        # Another model's weights get gradients from autograd, and master weights don't.
+        may_be_copy = foreign and self._differentiated.isdisjoint(map(id, foreign))
+        copied = self._copyable.get(sum(map(size_of, foreign)), []) if may_be_copy else []
+        weights, is_copy = list(dict.fromkeys([*held, *copied])), bool(copied)
         seen = describe_optimizer(optimizer, *self._callers.source_of(optimizer))
         seen.has_master_weights = is_copy
 
