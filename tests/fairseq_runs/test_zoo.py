@@ -26,6 +26,10 @@ TRUE_WARNINGS = {
     # The task's mask token is 0, which this model's embedding takes for padding.
     "dummy_model": [r"gradient of decoder\.embed is exactly zero: .* `embedding`"],
 }
+LATER_TRUE_WARNINGS = {
+    # Each step zeroes a tenth of the weights for good, and scales up the rest.
+    "transformer_quant_noise_pq": [r"^spike at update \d+: the gradient norm jumped"],
+}
 
 
 @pytest.fixture(
@@ -74,7 +78,7 @@ def test_no_false_warning_in_120_updates(fairseq, name):
     assert run.facts["updates"] == 120
     tags = summaries(run.logdir, "graph_run_metadata")
     assert {f"update_{update}" for update in (*range(12), 99)} <= set(tags)
-    true = TRUE_WARNINGS.get(name, [])
+    true = TRUE_WARNINGS.get(name, []) + LATER_TRUE_WARNINGS.get(name, [])
     assert [each for each in run.warnings if not any(re.search(p, each) for p in true)] == []
     assert max(map(len, run.warnings + run.messages("INFO"))) < 400
 
