@@ -85,18 +85,19 @@ def lstm(folder: str) -> None:
 
 def _trainer_step(
     folder: str, logged_updates: range, size: tuple[int, int] = (16, 32)
-) -> Callable[[], object]:
+) -> functools.partial[object]:
     install()
     cfg, task, model = models.fairseq_job("transformer")
     cfg.common.log_graph_at, cfg.common.tensorboard_logdir = list(logged_updates), folder
     trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
     sample = models.sample(*size)
-    return lambda: trainer.train_step([sample])
+    return functools.partial(Trainer.train_step, trainer, [sample])
 
 
 def step(folder: str, size: tuple[int, int] = (16, 32)) -> None:
     train = _trainer_step(folder, range(0, 100, 2), size)
-    ours, plain = median_seconds(20, train, train)
+    stock = functools.partial(Trainer.train_step.__wrapped__, *train.args)
+    ours, plain = median_seconds(20, train, stock)
     assert os.listdir(os.path.join(folder, "train")), "nothing was recorded"
     report_times(f"recorded training step, {size[0]} x {size[1]}, against a plain one", ours, plain)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fairseq_graphlog import load, trace
+from fairseq_graphlog import load, record, trace
 from tests.formats import wrapped
 from tests.support.runs import CHECKOUT
 
@@ -344,3 +344,18 @@ def test_wiring_is_compared_with_a_file_of_release_0_1():
     old = load(CHECKOUT / "tests/formats/v1_wrapped", tag="data_parallel")
     new = wrapped.graph_of(wrapped.Net(lambda _: Block()))
     assert lines(old, new) == ["block: `add` now reads up in place of its input x"]
+
+
+def test_unused_ops_that_move_are_no_new_order():
+    model = nn.Linear(4, 4)
+
+    def graph(logs_first):
+        with record(model) as recording:
+            y = model(torch.ones(3, 4))
+            _ = logs_first and (y.detach().sum(), y.detach().mean())
+            loss = y.mean(0).sum()
+            _ = logs_first or (y.detach().mean(), y.detach().sum())
+            loss.backward()
+        return recording.graph
+
+    assert graph(False).diff(graph(True)) == ()

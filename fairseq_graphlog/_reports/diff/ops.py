@@ -29,16 +29,19 @@ def compare(pair: Pair, aligned: AlignedModules) -> Iterator[Change]:
             messages += _changed_settings(pair, old, new)
         # A step that ended early lacks ops though the code is the same.
         if pair.is_complete:
-            messages += [_new_order(steps)] if steps.is_reordered else _edits(steps)
+            messages += _new_order(steps) if steps.is_reordered else _edits(steps)
         yield from (change_in(module, message) for message in messages)
 
 
-def _new_order(steps: AlignedSteps) -> str:
+def _new_order(steps: AlignedSteps) -> Iterator[str]:
     old, new = ([step for step in each if step.is_useful] for each in (steps.old, steps.new))
     for end in (-1, 0):  # leave out the common end, then the common start
         while old and new and old[end].name == new[end].name:
             del old[end], new[end]
-    return f"the order is now {_text(new)}; it was {_text(old)}"
+    if old and new:
+        yield f"the order is now {_text(new)}; it was {_text(old)}"
+    elif old or new:
+        yield f"now runs {_text(new)}" if new else f"no longer runs {_text(old)}"
 
 
 def _edits(steps: AlignedSteps) -> Iterator[str]:

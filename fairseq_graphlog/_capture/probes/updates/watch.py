@@ -162,8 +162,8 @@ class UpdateWatch:
         if self._fills_gradients:
             self._applied.before_accumulation(parameter)
             if id(parameter) not in self.arrivals:
-                arrival = _Arrival(sample_of(gradient), parameter.shape, self._collectives)
-                self.arrivals[id(parameter)] = arrival
+                sample = sample_of(gradient, is_coarse=True)
+                self.arrivals[id(parameter)] = _Arrival(sample, parameter.shape, self._collectives)
 
     @_guarded
     def after_step(self, optimizer: Optimizer) -> None:

@@ -17,6 +17,7 @@ from ..summaries import in_memory_order, plain_values
 
 _SAMPLE_SIZE = 4096
 _SAMPLE_SHARE = 1 / 256  # of a large weight: a batch may change only a few of an embedding's rows
+_COARSER = 15  # for a gradient, of which only the rough size matters. Each element is a cache miss
 
 
 class Sample(NamedTuple):
@@ -48,16 +49,17 @@ class Weight:
         return not size_of(self.parameter) and shards.partitioned_shape(self.parameter) is None
 
     def sample(self) -> Sample | None:
-        return self._sample(self.parameter)
+        return self._sample(self.parameter, is_coarse=False)
 
     def sample_gradient(self) -> Sample | None:
+        """That of a 16-bit weight has the weight's own elements, to show which rounded away."""
         gradient = self.parameter.grad
-        return None if gradient is None else self._sample(gradient)
+        return None if gradient is None else self._sample(gradient, not self.is_16_bit)
 
-    def _sample(self, tensor: Tensor) -> Sample | None:
+    def _sample(self, tensor: Tensor, is_coarse: bool) -> Sample | None:
         if self.select is None:
-            return sample_of(tensor)
-        part = sample_of(self.select(tensor))
+            return sample_of(tensor, is_coarse)
+        part = sample_of(self.select(tensor), is_coarse)
         # While it is gathered, the same slice of a flat parameter holds other weights.
         return part and part._replace(layout=(part.layout, tensor.shape))
 
@@ -76,16 +78,18 @@ def weights_of(models: Iterable[nn.Module]) -> list[Weight]:
     return [*plain.values(), *sharded]
 
 
-def sample_of(tensor: Tensor) -> Sample | None:
+def sample_of(tensor: Tensor, is_coarse: bool) -> Sample | None:
     """Return None if the tensor has no dense floating-point values to read."""
     values = None if tensor.is_sparse else plain_values(tensor)
     if values is None or not (
         values.numel() and (values.is_floating_point() or values.is_complex())
     ):
         return None
-    picked = in_memory_order(values)[:: _spacing(values.numel())]
+    spacing = _spacing(values.numel())
+    spacing *= _COARSER if is_coarse and spacing > 1 else 1
+    picked = in_memory_order(values)[::spacing]
     copy = picked.float() if picked.element_size() < 4 else picked.clone()
-    return Sample(copy, values.numel(), (values.shape, values.stride(), values.device))
+    return Sample(copy, values.numel(), (values.shape, values.stride(), values.device, spacing))
 
 
 def joined(samples: Sequence[Sample | None]) -> Tensor | None:
