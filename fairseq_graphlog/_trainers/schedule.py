@@ -10,6 +10,8 @@ from .._capture.step import Timing
 from .._data.findings import Finding
 from .._log import logger
 
+_FIRST_BESIDE_NAMED = 100  # named steps take the place of the 1st and the 10th
+
 
 class RecordingRequest(NamedTuple):
     """A step to record, and the title and tag that its graph is written under."""
@@ -34,7 +36,9 @@ class Schedule:
 
     def __init__(self, at: frozenset[int], with_defaults: bool = False) -> None:
         self._named = sorted(at, reverse=True)  # the next is last
-        self._next_default = 1 if with_defaults or not at else math.inf  # a count of steps
+        self._next_default: float = 1  # a count of steps
+        if at:
+            self._next_default = _FIRST_BESIDE_NAMED if with_defaults else math.inf
         self._spike: tuple[int, Finding] | None = None
         self._first_update = 0
         self._steps = 0

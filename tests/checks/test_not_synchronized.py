@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fairseq_graphlog import record
 from tests.support import docs
-from tests.support.callbacks import free_port
+from tests.support.callbacks import free_port, leave_rank
 from tests.support.runs import command
 from tests.support.silent_bugs import chain, labels, lin
 
@@ -96,6 +96,7 @@ def one_rank(file):
     if not dist.get_rank():
         with open(file, "w") as output:
             json.dump(results, output)
+    leave_rank()
 
 
 @pytest.mark.full

@@ -185,4 +185,4 @@ def test_which_steps_are_recorded():
     assert recorded(Schedule(frozenset({5, 31})), range(200), 30) == ["update_5", "update_31"]
     assert recorded(Schedule(frozenset({5})), range(200), 30) == ["update_5"]
     both = recorded(Schedule(frozenset({0, 5}), with_defaults=True), range(200), 30)
-    assert both == ["update_0", "update_5", "update_9", "spike_30", "update_99"]
+    assert both == ["update_0", "update_5", "spike_30", "update_99"]

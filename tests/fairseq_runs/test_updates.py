@@ -31,9 +31,10 @@ def test_the_ratio_is_that_between_two_checkpoints(fairseq, flags):
     assert run.warnings == []
 
 
-def test_a_rate_of_zero_is_named_once_it_lasts(fairseq):
+def test_a_rate_of_zero_is_named_once_it_lasts(fairseq, stack):
     flags = ["--log-graph", "--max-update", 10, "--lr-scheduler", "fixed", "--lr", 0]
-    run = fairseq.train("transformer", *PLUGIN, *flags, "--stop-min-lr", -1).succeeded()
+    flags += ["--min-lr" if stack == "legacy" else "--stop-min-lr", -1]
+    run = fairseq.train("transformer", *PLUGIN, *flags).succeeded()
     (warning,) = run.warnings
     assert warning.startswith("update 9: `step` at fairseq/optim/")
     assert "does not train the model: the learning rate is 0" in warning

@@ -45,7 +45,7 @@ def test_a_divergence_is_one_spike_that_names_the_new_rate(fairseq):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["--log-graph", "--log-graph-at=3", "--max-update=16"], ["update_3", "update_9"]),
+        (["--log-graph", "--log-graph-at=3", "--max-update=16"], ["update_3"]),
         (["--log-graph-at=3", "--max-update=18"], ["update_3"]),
     ],
 )

@@ -7,6 +7,8 @@ import socket
 import sys
 from pathlib import Path
 
+import torch.distributed as dist
+
 from fairseq_graphlog import load
 from tests.support.events import run_graphs, summaries
 from tests.support.runs import command
@@ -40,6 +42,13 @@ def two_ranks(train, folder):
     assert load(folder / "on", tag="update_9").findings == ()
 
 
+def leave_rank():
+    """End the process. At a normal exit, gloo's threads now and then abort it."""
+    dist.barrier()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def _one_rank(module, name, folder):
     rank, logger = os.environ["RANK"], logging.getLogger("fairseq_graphlog")
     handler = logging.StreamHandler()
@@ -49,6 +58,7 @@ def _one_rank(module, name, folder):
     train = getattr(importlib.import_module(module), name)
     assert train(Path(folder, "on"), True) == train(Path(folder, "off"), False)
     print(f"rank {rank} trained the same", flush=True)
+    leave_rank()
 
 
 if __name__ == "__main__":

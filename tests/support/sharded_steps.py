@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fairseq_graphlog import record, trace
+from tests.support.callbacks import leave_rank
 
 
 class Block(nn.Module):
@@ -137,7 +138,7 @@ def main(rank, ranks, folder):
         except Exception:  # noqa: BLE001 - the test of this way shows it
             seen[way] = traceback.format_exc()
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(seen))
-    dist.destroy_process_group()
+    leave_rank()
 
 
 if __name__ == "__main__":
