@@ -164,9 +164,9 @@ def test_an_overflow_that_the_scaler_skips_is_no_spike(tmp_path, caplog):
     [(under_lightning, 2), (under_manual_lightning, 1), (under_transformers, 2)],
 )
 def test_the_whole_step_is_split_and_leaves_out_other_callbacks(train, accumulate, tmp_path):
-    train(tmp_path, Model(0.02), Data(delay=0.03), 3, at=[2], pause=0.15, accumulate=accumulate)
+    train(tmp_path, Model(0.02), Data(delay=0.03), 3, at=[2], pause=0.8, accumulate=accumulate)
     graph = load(tmp_path)
     for found, slept in zip(step_times(graph), [60, 20, 40, 0]):
-        assert slept * accumulate < found < slept * accumulate + 100
+        assert slept * accumulate < found < slept * accumulate + 750  # less than a pause more
     assert "(update 1, not recorded)" in step_line(graph)
     assert step_line(graph).endswith("padding is 25% of attention_mask.")

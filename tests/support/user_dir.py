@@ -184,7 +184,7 @@ def _slow_down_the_data():
     original = LanguagePairDataset.collater
 
     def collater(self, *args, **kwargs):
-        time.sleep(0.1)
+        time.sleep(0.1 if len(self) > 4 else 1)  # the validation set is the short one
         return original(self, *args, **kwargs)
 
     LanguagePairDataset.collater = collater
