@@ -111,7 +111,9 @@ def test_a_recording_is_plain_data():
     data = pickle.dumps(recording)
     assert not re.search(rb"torch\.\w", data)
     copy = pickle.loads(data)
-    assert repr(copy) == repr(recording)
+    assert repr((copy.nodes, copy.root)) == repr((recording.nodes, recording.root))
+    for name in ("modules", "modules_run", "losses", "backward_ops", "observations"):
+        assert getattr(copy, name) == getattr(recording, name)
     assert _checks.diagnose(copy) == _checks.diagnose(recording) != []
 
 

@@ -1,6 +1,5 @@
 """An op has the same key in each recording of the same code, and `align` pairs by it."""
 
-import pickle
 import random
 import subprocess
 import sys
@@ -122,7 +121,7 @@ def looped(self, x):
 def test_neither_a_check_nor_the_view_changes_the_recording(forward):
     model = net(forward, "a", "b")
     recording = recorded(model, lambda: model(rows()).sum().backward())
-    before = repr(pickle.loads(pickle.dumps(recording)))
+    before = repr(recording)
     for check in CHECKS:
         list(check(recording))
         assert repr(recording) == before, check

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from fairseq_graphlog import record
 from fairseq_graphlog._data.graph import Status
 from fairseq_graphlog._reports.picture import dot, looks
 from tests.library.test_page import cut, model
@@ -350,3 +351,26 @@ def test_the_page_works_in_a_sandboxed_frame(open_page, tmp_path):
     frame = page.frame_locator("iframe")
     part(frame, "body").click()
     assert trail(frame) == ["Net", "body"]
+
+
+def test_a_batch_that_is_made_in_the_block_gives_no_box(open_page):
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with record(layers) as recording:
+        layers(torch.randn(3, 4) * 2).backward(torch.ones(3, 4))
+    shown = titles(open_page(recording.graph))
+    assert "input" in shown
+    assert not {"criterion", "finish", "bookkeeping", "randn"} & set(shown)
+
+
+def test_the_update_ratio_has_a_curve_a_column_and_a_line_on_the_card(open_page):
+    layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+    optimizer = torch.optim.SGD(layers.parameters(), lr=0.1)
+    with record(layers) as recording:
+        layers(rows(8)).square().mean().backward()
+        optimizer.step()
+    page = open_page(recording.graph)
+    assert "Update ratio" in page.locator("#chart .heading").all_text_contents()
+    part(page, "2").focus()
+    ratio = recording.graph.modules["2"].update_ratio
+    for shown in (card(page), row(page, "2")):
+        assert float(shown["Update ratio"]) == pytest.approx(ratio, rel=0.01)
