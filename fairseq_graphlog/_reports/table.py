@@ -8,6 +8,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from .._data.graph import GraphData, Kind, Status, format_shape, lineage, unread_inputs
 from .._data.metrics import FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
+from .._data.text import listed
 from .._view.totals import Breakdown, Totals, add_up
 from .modules import check_fields, chosen_records
 
@@ -141,8 +142,7 @@ def notes(graph: GraphData, breakdown: Breakdown) -> list[str]:
             "their weights."
         )
     if unread := ["/".join(graph.nodes[index].path) for index in unread_inputs(graph)]:
-        more = f" and {len(unread) - _MOST_NAMES} more" if unread[_MOST_NAMES:] else ""
-        lines.append(f"Inputs that no recorded op read: {', '.join(unread[:_MOST_NAMES])}{more}.")
+        lines.append(f"Inputs that no recorded op read: {listed(unread, _MOST_NAMES)}.")
     if inferred:
         lines.append(f"Tensors whose origin is inferred: {inferred}.")
     if unknown:

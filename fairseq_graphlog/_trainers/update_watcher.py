@@ -60,10 +60,12 @@ class UpdateWatcher:
         """End the update, and add what was seen of it to its recording."""
         self.pause()
         self.is_open = False
-        if self._watch is not None:
+        if self._watch is None:
+            return
+        if recording is None:
             self._watch.end_update()
-            if recording is not None:
-                describe_updates(self._watch, recording)
+        else:
+            describe_updates(self._watch, recording)
 
     def forget(self) -> None:
         self.pause()
