@@ -11,6 +11,7 @@ from torch import nn
 from ._capture.settings import Settings
 from ._capture.watcher import Watcher
 from ._checks import diagnose
+from ._data.coverage import Coverage
 from ._data.findings import WARNING, Diagnosis, Finding
 from ._data.graph import GraphData
 from ._data.recording import Recording
@@ -59,12 +60,12 @@ class Session:
 
 
 def graph_of(
-    recording: Recording, diagnoses: Iterable[Diagnosis] = (), more_notes: Iterable[str] = ()
+    recording: Recording, diagnoses: Iterable[Diagnosis] = (), coverage: Iterable[Coverage] = ()
 ) -> GraphData:
-    """Run the checks and build the graph. The caller may add findings and notes of its own."""
+    """Run the checks and build the graph. The caller may add findings and coverage of its own."""
     notes: list[str] = []
     diagnoses = [*diagnoses, *diagnose(recording, notes)]
-    graph = build_graph(recording, diagnoses, [*notes, *more_notes])
+    graph = build_graph(recording, diagnoses, [*notes, *(each.line for each in coverage)])
     for alert in recording.alerts:
         logger.warning("%s", alert)
     if graph.cut_short_at is not None:

@@ -1,6 +1,6 @@
 """Try a fairseq training command for two updates on one device, with every check.
 
-usage: fairseq-graphlog check [PROGRAM] ARGUMENTS
+usage: fairseq-graphlog check [--ignore KIND[:MODULE]]... [--format text|json] [PROGRAM] ARGUMENTS
 
 PROGRAM is fairseq-train, fairseq-hydra-train or fairseq-graphlog train.
 It saves no checkpoint and writes no log. The exit status is 0 if the run is healthy,
@@ -13,31 +13,38 @@ import contextlib
 import os
 import sys
 import traceback
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Iterator, NamedTuple
 
 from .._data.errors import InputError
 from .._data.findings import WARNING
+from .._data.kinds import parse_kind
 from .._data.text import first_line, one_line
 from .._reports.table import printable
 from .._trainers.fairseq.compat import require_support
 from .options import import_fairseq
 
 if TYPE_CHECKING:
-    from .._trainers.fairseq.dry_run import Verdict
+    from .._trainers.verdict import Verdict
+
+
+_OPTIONS = ("--ignore", "--format")
+
+
+class _Options(NamedTuple):
+    """Our own options, and the command that follows them."""
+
+    ignored: list[str]
+    format: str
+    command: list[str]
 
 
 def run(arguments: list[str]) -> int:
-    if not arguments:
-        raise InputError("check needs the arguments of fairseq-train or fairseq-hydra-train")
-    if arguments in (["-h"], ["--help"]):
+    options = _parse(arguments)
+    if options.command in (["-h"], ["--help"]):
         print(__doc__)
         return 0
     with _stdout_to_stderr():
-        import_fairseq("check", "fairseq_cli.train")
-        require_support()
-        from .._trainers.fairseq.launch import check_command
-
-        verdict = check_command(arguments)
+        verdict = _check(options.command)
     if verdict.error is not None and not isinstance(verdict.error, InputError):
         error = verdict.error
         traceback.print_exception(type(error), error, error.__traceback__)
@@ -47,6 +54,34 @@ def run(arguments: list[str]) -> int:
     if verdict.error is not None:
         raise InputError(f"the check could not run: {_reason(verdict.error)}")
     return int(any(each.level == WARNING for each in verdict.findings))
+
+
+def _parse(arguments: list[str]) -> _Options:
+    """Take our options off the front. Unlike argparse, leave `--ignore-prefix-size` alone."""
+    words = list(arguments)
+    values: dict[str, list[str]] = {name: [] for name in _OPTIONS}
+    while words and words[0].partition("=")[0] in values:
+        name, has_value, value = words.pop(0).partition("=")
+        if not (has_value or words):
+            raise InputError(f"{name} needs a value")
+        values[name].append(value if has_value else words.pop(0))
+    ignored = [parse_kind(each.partition(":")[0]) for each in values["--ignore"]]
+    return _Options(ignored, ["text", *values["--format"]][-1], words)
+
+
+def _check(command: list[str]) -> Verdict:
+    """Run the command as a dry run. Each kind of command is one function that gives a verdict."""
+    if not command:
+        raise InputError("check needs the arguments of fairseq-train or fairseq-hydra-train")
+    return _check_fairseq(command)
+
+
+def _check_fairseq(command: list[str]) -> Verdict:
+    import_fairseq("check", "fairseq_cli.train")
+    require_support()
+    from .._trainers.fairseq.launch import check_command
+
+    return check_command(command)
 
 
 @contextlib.contextmanager
@@ -80,8 +115,11 @@ def _report(verdict: Verdict) -> Iterator[str]:
         yield f"{finding.level}: {finding.kind}: {finding.message}"
     if findings:
         yield ""
-    lines = filter(None, (*verdict.coverage, verdict.start))
-    yield from sorted(lines, key=lambda line: line.startswith("Not"))
+    yield from (each.line for each in verdict.coverage if each.is_checked)
+    if verdict.start:
+        yield verdict.start
+    left = (each for each in verdict.coverage if not each.is_checked)
+    yield from (each.line for each in sorted(left, key=lambda each: not each.is_open))
     if verdict.error is None:
         count = sum(each.level == WARNING for each in findings)
         yield ""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._checks.wording import Culprit, culprit, diagnosis
+from .._data.coverage import Coverage, checked, not_checked
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import GraphData
 from .._data.identity import align, op_keys
@@ -76,8 +77,8 @@ class Report(NamedTuple):
 
     recording: Recording  # of the unchanged batch
     leaks: list[Leak]
-    notes: list[str]  # what was checked, and what was not
-    failures: list[str]  # the notes on the kinds that were asked for, but could not be checked
+    coverage: list[Coverage]
+    failures: list[Coverage]  # the kinds that were asked for, but could not be checked
 
 
 def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) -> GraphData:
@@ -92,9 +93,9 @@ def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) 
         error = raised.error
     else:
         for failure in report.failures:
-            logger.warning("%s", failure)
+            logger.warning("%s", failure.line)
         leaks = [leak.diagnosis(report.recording) for leak in report.leaks]
-        return graph_of(report.recording, leaks, report.notes)
+        return graph_of(report.recording, leaks, report.coverage)
     raise error  # outside the handler, which would chain our exception to it
 
 
@@ -103,7 +104,7 @@ def find_leaks(
 ) -> Report:
     """Run the trials of each kind. Raises `ModelRaised` if the unchanged batch fails."""
     base = Baseline(runner, inputs or runner.inputs, spec)
-    recording, leaks, notes, failures = report = Report(base.original.recording, [], [], [])
+    recording, leaks, coverage, failures = report = Report(base.original.recording, [], [], [])
     subjects = {
         BATCH: "the batch",
         FUTURE: spec.causal and f"`{spec.causal}`",
@@ -112,25 +113,25 @@ def find_leaks(
     for kind in kinds:
         if not (subject := subjects[kind]):
             wanted = "causal" if kind == FUTURE else "padded"
-            notes.append(f"Not checked: {kind} (no input is known to be {wanted}).")
+            coverage.append(not_checked(kind, f"no input is known to be {wanted}"))
             continue
         try:
             trial = _decisive_trial(base, kind)
         except CannotCheck as reason:
-            notes.append(f"Not checked: {kind} ({reason}).")
-            failures.append(notes[-1])
+            coverage.append(not_checked(kind, str(reason)))
+            failures.append(coverage[-1])
             continue
         limit = _percent(trial.tolerance)
-        notes.append(f"Checked: {kind} (by changing {subject} in eval mode, to within {limit}).")
+        coverage.append(checked(kind, f"by changing {subject} in eval mode, to within {limit}"))
         if trial.states:
             names = listed([f"`{name}`" for name in trial.states], 2)
             why = "a recurrent state or cache changes with the padding, by design"
-            notes.append(f"Not checked: what padding does to {names} ({why}).")
+            coverage.append(not_checked(f"what padding does to {names}", why, by_design=True))
         if trial.leaking:
             leaks.append(_describe(recording, kind, subject, trial))
     if any(node.op == "batch_norm" for node in recording.nodes):
         why = "in training it mixes examples and positions, by design"
-        notes.append(f"Not checked: what batch norm lets through ({why}).")
+        coverage.append(not_checked("what batch norm lets through", why, by_design=True))
     return report
 
 

@@ -20,10 +20,11 @@ from torch import distributed
 
 from ..._data.errors import InputError
 from ..guarded import replaced
+from ..verdict import Verdict
 from . import compat
 from .autoinstall import install
 from .command_line import Command, as_one_hydra_job, read_command
-from .dry_run import Verdict, dry_run
+from .dry_run import dry_run
 from .restoring import report_checkpoint
 
 # Each is changed only if this fairseq has it.
@@ -126,7 +127,8 @@ def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
         raise InputError("it needs a model that runs on one CPU or GPU, not split or on a TPU")
     if ranks.distributed_world_size > 1:
         count = ranks.distributed_world_size
-        verdict.not_checked(f"communication between the {count} devices", "the check ran on one")
+        what = f"communication between the {count} devices"
+        verdict.not_checked(what, "the check ran on one", by_design=True)
     for name, values in _OVERRIDES.items():
         group = compat.group(cfg, name)
         for key, value in values.items():

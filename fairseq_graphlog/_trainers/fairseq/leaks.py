@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
+from ..._data.coverage import Coverage, not_checked
 from ..._data.findings import Finding
 from ..._headroom import headroom
 from ..._leaks.inputs import are_lengths
@@ -50,21 +51,21 @@ class ModelCall:
                     changes.enter_context(replaced(module, "forward", forward))
             yield
 
-    def leaks(self) -> tuple[list[Finding], list[str]]:
-        """Return the findings, and the lines on what was checked. A fault of ours is raised."""
+    def leaks(self) -> tuple[list[Finding], list[Coverage]]:
+        """Return the findings, and what was checked. A fault of ours is raised."""
         if self._call is None:
-            return [], ["Not checked: leaks (the criterion never calls the model as a whole)."]
+            return [], [not_checked("leaks", "the criterion never calls the model as a whole")]
         try:
             with headroom():
                 return self._search(self._call)
         except ModelRaised as error:  # it trains, so the other checks stand
-            return [], [f"Not checked: leaks (in eval mode the model raised {error})."]
+            return [], [not_checked("leaks", f"in eval mode the model raised {error}")]
         except Exception as fault:
             raise RuntimeError(
                 f"the search for leaks failed through a fault of fairseq_graphlog's own: {fault!r}"
             ) from fault
 
-    def _search(self, call: BoundCall) -> tuple[list[Finding], list[str]]:
+    def _search(self, call: BoundCall) -> tuple[list[Finding], list[Coverage]]:
         model = self._trainer.get_model()
         runner = Runner(model, call)
         spec = _infer_spec(self._trainer, self._sample, runner.inputs)
@@ -72,7 +73,7 @@ class ModelCall:
         leaks = [_retry_with_more_padding(each, model, runner, spec) for each in report.leaks]
         causal = runner.inputs.get(spec.causal or "")
         diagnoses = (x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks)
-        return [each.finding for each in diagnoses], report.notes
+        return [each.finding for each in diagnoses], report.coverage
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)

@@ -11,8 +11,8 @@ from fairseq.file_io import PathManager
 
 from ..._data.findings import Finding
 from ..guarded import intercepted
+from ..verdict import Verdict
 from . import compat
-from .dry_run import Verdict
 
 _LAST = "checkpoint_last.pt"  # also the default of --restore-file
 

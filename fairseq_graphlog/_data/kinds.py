@@ -1,0 +1,45 @@
+"""The kinds of finding, and how people type them."""
+
+from __future__ import annotations
+
+import re
+
+from .errors import InputError
+
+KINDS = (
+    "no gradient",
+    "zero gradient",
+    "not run",
+    "not optimized",
+    "softmax twice",
+    "broadcast",
+    "discarded",
+    "wrong mode",
+    "graph kept",
+    "scale",
+    "NaN",
+    "failed",
+    "batch leak",
+    "future leak",
+    "padding leak",
+    "decoding differs",
+    "differs",
+    "bad target",
+    "stale gradient",
+    "no update",
+    "not synchronized",
+    "spike",
+    "no checkpoint",
+)
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+
+
+def parse_kind(text: str) -> str:
+    """Return the kind for `no gradient`, `No-Gradient` or `"no_gradient"`."""
+    words = " ".join(re.sub(f"[-_\u2010-\u2015{QUOTES}]", " ", text).lower().split())
+    for kind in KINDS:
+        if kind.lower() == words:
+            return kind
+    raise InputError(
+        f"{text.strip()!r} is not a kind of finding. The kinds are: {', '.join(KINDS)}"
+    )
