@@ -210,7 +210,7 @@ def _trace(
 
 def _publish(data: GraphData, use: Callable[[Graph], None]) -> Graph:
     """Log the findings, and hand the graph to `use`."""
-    log_findings(data.findings)
+    log_findings(data.logged_findings)
     use(graph := Graph(data))
     return graph
 

@@ -11,6 +11,7 @@ from torch import nn
 from ._capture.settings import Settings
 from ._capture.watcher import Watcher
 from ._checks import diagnose
+from ._checks.coverage import unchecked
 from ._data.coverage import Coverage
 from ._data.findings import WARNING, Diagnosis, Finding
 from ._data.graph import GraphData
@@ -63,9 +64,12 @@ def graph_of(
     recording: Recording, diagnoses: Iterable[Diagnosis] = (), coverage: Iterable[Coverage] = ()
 ) -> GraphData:
     """Run the checks and build the graph. The caller may add findings and coverage of its own."""
-    notes: list[str] = []
-    diagnoses = [*diagnoses, *diagnose(recording, notes)]
+    failures: dict[str, str] = {}
+    diagnoses = [*diagnoses, *diagnose(recording, failures)]
+    notes = [f"The check `{name}` failed, and is left out." for name in failures]
     graph = build_graph(recording, diagnoses, [*notes, *(each.line for each in coverage)])
+    graph.unchecked = unchecked(recording)
+    graph.unchecked.update((what, f"the check `{name}` failed") for name, what in failures.items())
     for alert in recording.alerts:
         logger.warning("%s", alert)
     if graph.cut_short_at is not None:

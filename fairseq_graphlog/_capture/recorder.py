@@ -39,7 +39,7 @@ class Recorder:
     ) -> None:
         """`hooks` gets the handle of each hook that is attached, for the caller to remove."""
         self.max_ops = _settings.MAX_OPS
-        recording = Recording()
+        recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
         stack = CallStack(recording, settings.ignored, not settings.is_real_step)
         inventory = Inventory(model, settings.companions, recording)
         tensors = TensorTable(recording.nodes, inventory)

@@ -23,6 +23,7 @@ class Settings(StepInfo):
     outputs: Callable[[], Sequence[tuple[Path, Tensor]]] | None = None
     companions: Mapping[str, nn.Module] = field(default_factory=dict)  # their weights get names
     ignored: tuple[type, ...] = ()  # the methods of these classes are no part of the model
+    unused_breaks_ddp: bool = False  # the step is a dry run of a job that would have that wrapper
     extra_probes: tuple[Callable[[Context], Probe], ...] = ()
     before_write: Callable[[Sequence[Tensor]], None] | None = None
     before_backward: Callable[[], None] | None = None

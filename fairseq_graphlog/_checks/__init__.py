@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Iterable
 
+from .._data.coverage import GRADIENTS, LOSS, MODES, OPTIMIZER, SCALE
 from .._data.findings import Diagnosis
 from .._data.recording import Recording
 from .._log import logger
@@ -28,29 +29,29 @@ from . import (
 
 Check = Callable[[Recording], Iterable[Diagnosis]]
 
-# Findings are reported in this order. No check depends on another.
-CHECKS: tuple[Check, ...] = (
-    nan.check,
-    no_gradient.check,
-    zero_gradient.check,
-    not_optimized.check,
-    no_update.check,
-    stale_gradient.check,
-    not_synchronized.check,
-    bad_target.check,
-    softmax_twice.check,
-    broadcast.check,
-    discarded.check,
-    wrong_mode.check,
-    graph_kept.check,
-    scale.check,
-    not_run.check,
-    failed.check,
-)
+# Findings are reported in this order. No check depends on another. Each is part of a subject.
+_SUBJECTS: dict[Check, str] = {
+    nan.check: SCALE,
+    no_gradient.check: GRADIENTS,
+    zero_gradient.check: GRADIENTS,
+    not_optimized.check: OPTIMIZER,
+    no_update.check: OPTIMIZER,
+    stale_gradient.check: OPTIMIZER,
+    not_synchronized.check: OPTIMIZER,
+    bad_target.check: LOSS,
+    softmax_twice.check: LOSS,
+    broadcast.check: LOSS,
+    discarded.check: GRADIENTS,
+    wrong_mode.check: MODES,
+    graph_kept.check: GRADIENTS,
+    scale.check: SCALE,
+    not_run.check: GRADIENTS,
+}
+CHECKS: tuple[Check, ...] = (*_SUBJECTS, failed.check)
 
 
-def diagnose(recording: Recording, notes: list[str] | None = None) -> list[Diagnosis]:
-    """Run every check. One that raises is left out, with a warning and a line in `notes`."""
+def diagnose(recording: Recording, failures: dict[str, str] | None = None) -> list[Diagnosis]:
+    """Run every check. One that raises is left out, and `failures` gets its name and subject."""
     diagnoses: list[Diagnosis] = []
     for check in CHECKS:
         try:
@@ -59,6 +60,6 @@ def diagnose(recording: Recording, notes: list[str] | None = None) -> list[Diagn
             name = check.__module__.rpartition(".")[2].replace("_", " ")
             logger.warning("the check `%s` failed (%r), and is left out", name, fault)
             logger.debug("the fault's traceback", exc_info=True)
-            if notes is not None:
-                notes.append(f"The check `{name}` failed, and is left out.")
+            if failures is not None:
+                failures[name] = _SUBJECTS.get(check, f"`{name}`")
     return diagnoses

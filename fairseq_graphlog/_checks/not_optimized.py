@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 from typing import Iterable, Sequence
 
-from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.findings import INFO, WARNING, Diagnosis, accepts
 from .._data.observations import Unoptimized
 from .._data.recording import Recording
 from .wording import culprit, diagnosis, name_owners, shortened
 
+_KIND = "not optimized"
 # The advice for each way in which a weight can miss its optimizer.
 _REGISTERED = (
     "Build the optimizer after the last change to the model, from all its parameters, "
@@ -28,11 +29,12 @@ _OUTSIDE_MODEL = "Add them to the optimizer, or freeze them if they should not t
 
 
 def check(recording: Recording) -> Iterable[Diagnosis]:
-    by_advice = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for weight in recording.observations.unoptimized:
         if _gets_gradient(recording, weight.node):
-            by_advice[_advice(recording, weight)].append(weight)
-    return [_describe(recording, weights, advice) for advice, weights in by_advice.items()]
+            reader = recording.nodes[recording.readers[weight.node][0]]
+            groups[_advice(recording, weight), accepts(reader.location, _KIND)].append(weight)
+    return [_describe(recording, weights, advice) for (advice, _), weights in groups.items()]
 
 
 def _gets_gradient(recording: Recording, index: int) -> bool:
@@ -64,4 +66,5 @@ def _describe(recording: Recording, weights: Sequence[Unoptimized], advice: str)
     # Weights that only the loss uses, as in a perceptual loss, are often left unfrozen.
     is_unsure = advice is _OUTSIDE_MODEL or recording.observations.may_miss_optimizers
     message, level = f"{message}. {advice}", INFO if is_unsure else WARNING
-    return diagnosis(recording, "not optimized", place, message, readers, victims, level, names)
+    modules = (recording.nodes[index].module or "" for index in readers)
+    return diagnosis(recording, _KIND, place, message, readers, victims, level, names, modules)

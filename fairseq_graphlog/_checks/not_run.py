@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Iterable, Mapping
 
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Status
@@ -16,7 +16,7 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
     if not recording.is_whole_step:
         return []
     nodes, usage = recording.nodes, parameter_usage(recording)
-    trainable = [index for index in usage if nodes[index].tracked]
+    trainable = (index for index in usage if nodes[index].tracked)
     unused = [i for i in trainable if nodes[i].gradient is None and usage[i] is Status.NOT_RUN]
     ran = modules_that_ran(recording, usage) if unused else set()
     in_running_layers = [index for index in unused if nodes[index].module in ran]
@@ -25,9 +25,25 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
             unused += parameters
     if not unused:
         return []
-    unused.sort()
+    whole = _describe(recording, usage, sorted(unused), in_running_layers)
+    if whole.finding.level == WARNING or not in_running_layers:
+        return [whole]
+    # Spare weights, such as those of a fast path for inference, are not worth a line of the log.
+    idle = sorted(set(unused).difference(in_running_layers))
+    excerpts = (_describe(recording, usage, idle, []).finding,) if idle else ()
+    return [whole._replace(excerpts=excerpts)]
+
+
+def _describe(
+    recording: Recording,
+    usage: Mapping[int, Status],
+    unused: list[int],
+    in_running_layers: list[int],
+) -> Diagnosis:
+    nodes = recording.nodes
+    trainable = sum(nodes[index].tracked for index in usage)
     in_idle_layers = sorted(set(unused).difference(in_running_layers))
-    message = f"{len(unused):,} of the {len(trainable):,} trainable parameters"
+    message = f"{len(unused):,} of the {trainable:,} trainable parameters"
     message += f" {'were' if len(unused) > 1 else 'was'} not used in this step"
     owners = name_owners(recording, in_idle_layers, usage) if in_idle_layers else []
     if owners:
@@ -37,7 +53,8 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
         whose = "their layers" if len(in_running_layers) > 1 else "its layer"
         message += f"; and, though {whose} did run, " if owners else f", though {whose} did run: "
         message += shortened([nodes[index].parameter or "" for index in in_running_layers], 2)
-    if recording.unused_breaks_ddp:
+    is_awaited = any(nodes[index].parameter not in recording.ignored_by_ddp for index in unused)
+    if breaks_ddp := recording.unused_breaks_ddp and is_awaited:
         message += (
             '. Under DistributedDataParallel they cause "Expected to have finished reduction":'
             " use them, freeze them, or pass --find-unused-parameters"
@@ -45,8 +62,8 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
         )
     is_module = bool(owners) and owners[0] in recording.modules
     place = Culprit(owners[0] if is_module else nodes[unused[0]].module or "")
-    level = WARNING if recording.unused_breaks_ddp else INFO  # LayerDrop looks the same
-    return [diagnosis(recording, "not run", place, message, victims=unused, level=level)]
+    level = WARNING if breaks_ddp else INFO  # LayerDrop looks the same
+    return diagnosis(recording, "not run", place, message, victims=unused, level=level)
 
 
 def _with_weights(recording: Recording, owner: str, unused: list[int]) -> str:

@@ -6,7 +6,7 @@ import collections
 import itertools
 from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
-from .._data.findings import WARNING, Diagnosis, Finding
+from .._data.findings import WARNING, Diagnosis, Finding, accepts
 from .._data.graph import Kind, Status, lineage
 from .._data.recording import Block, RecordedNode, Recording
 from .._data.text import listed
@@ -88,11 +88,22 @@ def diagnosis(
     victims: Sequence[int] = (),
     level: str = WARNING,
     affected: Sequence[str] = (),
+    modules: Iterable[str] = (),
 ) -> Diagnosis:
-    """Build a finding. `affected` defaults to the names of the victims."""
+    """Build a finding. `affected` defaults to the names of the victims.
+
+    `modules` are all that it blames, if there are several.
+    """
     names = tuple(affected or filter(None, (recording.nodes[i].parameter for i in victims)))
     finding = Finding(kind, place.module, place.op, place.source, message, level, names)
-    return Diagnosis(finding, tuple(causes), tuple(victims))
+    others = tuple(each for each in dict.fromkeys(modules) if each != place.module)
+    found = Diagnosis(finding, tuple(causes), tuple(victims), others)
+    return found.accepted("a comment") if accepts(place.location, kind) else found
+
+
+def _line(location: str, kind: str) -> tuple[str, bool]:
+    """Identify a line. One in another file of the same name may differ in its comment."""
+    return location, accepts(location, kind)
 
 
 def merge_op_problems(
@@ -101,13 +112,14 @@ def merge_op_problems(
     """Give one finding for each line of code, with the first message and the causes of all."""
     groups = collections.defaultdict(list)
     for problem in problems:
-        groups[problem.place.op, problem.place.location, problem.level].append(problem)
+        groups[problem.place.op, _line(problem.place.location, kind), problem.level].append(problem)
     for group in groups.values():
         place, message, _, level = group[0]
-        if others := len({each.place.module for each in group}) - 1:
+        modules = dict.fromkeys(each.place.module for each in group)
+        if others := len(modules) - 1:
             message += f" (likewise in {_more_modules(others)})"
         causes = dict.fromkeys(index for each in group for index in each.causes)
-        yield diagnosis(recording, kind, place, message, causes, level=level)
+        yield diagnosis(recording, kind, place, message, causes, level=level, modules=modules)
 
 
 def merge_gradient_problems(
@@ -119,7 +131,8 @@ def merge_gradient_problems(
     for each in problems:
         key = _backward_block(recording.nodes[each.node]) or each.node
         place = places[key] = places.get(key) or culprit(recording, each.node, in_backward=True)
-        groups[each.reason, each.advice, each.level, place.op, place.location].append((place, each))
+        line = _line(place.location, kind)
+        groups[each.reason, each.advice, each.level, place.op, line].append((place, each))
     usage = parameter_usage(recording) if groups else {}
     for (reason, advice, level, _, _), group in groups.items():
         first, *others = dict.fromkeys(place for place, _ in group)
@@ -131,7 +144,8 @@ def merge_gradient_problems(
             is_short = len(modules) <= _MAX_WIDTH // 2
             message += f", and likewise in {modules if is_short else _more_modules(len(others))}"
         causes = [index for _, each in group for index in (each.node, *each.further_causes)]
-        yield diagnosis(recording, kind, first, f"{message}. {advice}", causes, victims, level)
+        message, blamed = f"{message}. {advice}", (each.module for each in others)
+        yield diagnosis(recording, kind, first, message, causes, victims, level, modules=blamed)
 
 
 def merge_step_problems(
@@ -141,7 +155,7 @@ def merge_step_problems(
     groups = collections.defaultdict(list)
     for problem in problems:
         if problem.victims:
-            groups[problem.step.location, problem.level].append(problem)
+            groups[_line(problem.step.location, kind), problem.level].append(problem)
     for group in groups.values():
         step, message, _, level = group[0]
         victims = sorted({index for each in group for index in each.victims})

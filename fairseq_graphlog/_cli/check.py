@@ -1,72 +1,100 @@
 """Try a fairseq training command for two updates on one device, with every check.
 
-usage: fairseq-graphlog check [--ignore KIND[:MODULE]]... [--format text|json] [PROGRAM] ARGUMENTS
+usage: fairseq-graphlog check [OPTIONS] [PROGRAM] ARGUMENTS
 
 PROGRAM is fairseq-train, fairseq-hydra-train or fairseq-graphlog train.
 It saves no checkpoint and writes no log. The exit status is 0 if the run is healthy,
 1 on a warning, and 2 if it could not run.
+
+options, which go ahead of the command:
+  --ignore KIND[:MODULE]  accept such findings, as in no-gradient:bert.pooler; may be repeated
+  --format {text,json}    the form of the report (default: text)
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
+import re
 import sys
 import traceback
-from typing import TYPE_CHECKING, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Iterator
 
 from .._data.errors import InputError
-from .._data.findings import WARNING
-from .._data.kinds import parse_kind
+from .._data.kinds import is_kind
 from .._data.text import first_line, one_line
-from .._reports.table import printable
 from .._trainers.fairseq.compat import require_support
-from .options import import_fairseq
+from .._trainers.ignores import parse_ignores
+from .check_report import json_report, text_report
+from .options import PROGRAM, import_fairseq
 
 if TYPE_CHECKING:
     from .._trainers.verdict import Verdict
 
-
-_OPTIONS = ("--ignore", "--format")
-
-
-class _Options(NamedTuple):
-    """Our own options, and the command that follows them."""
-
-    ignored: list[str]
-    format: str
-    command: list[str]
+_IGNORE, _FORMAT = "--ignore", "--format"
+_FORMATS = ("text", "json")
 
 
 def run(arguments: list[str]) -> int:
-    options = _parse(arguments)
-    if options.command in (["-h"], ["--help"]):
+    options, command = _split(arguments)
+    if command in (["-h"], ["--help"]):
         print(__doc__)
         return 0
+    form = ["text", *options[_FORMAT]][-1].lower()
+    if form not in _FORMATS:
+        raise InputError(f"{_FORMAT} must be text or json, not {form!r}")
     with _stdout_to_stderr():
-        verdict = _check(options.command)
+        from .._trainers.verdict import Verdict  # only now, since it imports torch
+
+        try:
+            ignores = [each for value in options[_IGNORE] for each in parse_ignores(value)]
+            verdict = _check(command)
+            verdict.accept(ignores)
+        except Exception as error:  # noqa: BLE001 - left to Python, it would exit as for a warning
+            verdict = Verdict(error=error)
     if verdict.error is not None and not isinstance(verdict.error, InputError):
-        error = verdict.error
-        traceback.print_exception(type(error), error, error.__traceback__)
-    lines = list(_report(verdict))
-    if lines:
-        print("\n".join(map(printable, lines)), flush=True)
-    if verdict.error is not None:
-        raise InputError(f"the check could not run: {_reason(verdict.error)}")
-    return int(any(each.level == WARNING for each in verdict.findings))
+        traceback.print_exception(type(verdict.error), verdict.error, verdict.error.__traceback__)
+    reason = None if verdict.error is None else _reason(verdict.error)
+    report = json_report(verdict, reason) if form == "json" else text_report(verdict)
+    print(report, end="", flush=True)
+    atexit.register(os.dup2, 2, 1)  # the job's own exit handlers come later, and may print
+    if verdict.status and (late := _misplaced(command)):
+        print(
+            f"{PROGRAM}: if {late} is meant for check, put it ahead of the command", file=sys.stderr
+        )
+    if reason is not None:
+        raise InputError(f"the check could not run: {reason}")
+    return verdict.status
 
 
-def _parse(arguments: list[str]) -> _Options:
+def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """Take our options off the front. Unlike argparse, leave `--ignore-prefix-size` alone."""
     words = list(arguments)
-    values: dict[str, list[str]] = {name: [] for name in _OPTIONS}
-    while words and words[0].partition("=")[0] in values:
+    options: dict[str, list[str]] = {_IGNORE: [], _FORMAT: []}
+    while words and words[0].partition("=")[0] in options:
         name, has_value, value = words.pop(0).partition("=")
-        if not (has_value or words):
-            raise InputError(f"{name} needs a value")
-        values[name].append(value if has_value else words.pop(0))
-    ignored = [parse_kind(each.partition(":")[0]) for each in values["--ignore"]]
-    return _Options(ignored, ["text", *values["--format"]][-1], words)
+        if not has_value and words:
+            value = words.pop(0)
+        # A kind of two words may come without its quotes.
+        while name == _IGNORE and words and _completes_kind(value, words[0]):
+            value += f" {words.pop(0)}"
+        options[name].append(value)
+    return options, words[1:] if words[:1] == ["--"] else words
+
+
+def _completes_kind(value: str, word: str) -> bool:
+    start = value.rpartition(",")[2]
+    return not is_kind(start) and is_kind(f"{start} {re.split('[:,]', word)[0]}")
+
+
+def _misplaced(command: list[str]) -> str | None:
+    """Return an option inside the command that looks like ours. The program may have its own."""
+    words = [part for word in command for part in word.split("=", 1)]
+    for name, value in zip(words, words[1:]):
+        if name == _IGNORE or (name == _FORMAT and value in _FORMATS):
+            return name
+    return None
 
 
 def _check(command: list[str]) -> Verdict:
@@ -107,20 +135,3 @@ def _reason(error: BaseException) -> str:
         return one_line(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {frame.line}"
-
-
-def _report(verdict: Verdict) -> Iterator[str]:
-    findings = sorted(verdict.findings, key=lambda each: each.level != WARNING)
-    for finding in findings:
-        yield f"{finding.level}: {finding.kind}: {finding.message}"
-    if findings:
-        yield ""
-    yield from (each.line for each in verdict.coverage if each.is_checked)
-    if verdict.start:
-        yield verdict.start
-    left = (each for each in verdict.coverage if not each.is_checked)
-    yield from (each.line for each in sorted(left, key=lambda each: not each.is_open))
-    if verdict.error is None:
-        count = sum(each.level == WARNING for each in findings)
-        yield ""
-        yield "1 warning." if count == 1 else f"{count or 'No'} warnings."

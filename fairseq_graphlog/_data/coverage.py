@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+# What the checks of a recorded training step are about.
+GRADIENTS, OPTIMIZER, LOSS, MODES, SCALE = "gradients", "optimizer", "loss", "modes", "scale"
+SUBJECTS = (GRADIENTS, OPTIMIZER, LOSS, MODES, SCALE)
+
 
 class Coverage(NamedTuple):
     """One subject, such as "padding leak", and how it was checked or why it was not."""

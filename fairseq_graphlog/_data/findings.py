@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 WARNING = "warning"
@@ -46,3 +46,30 @@ class Diagnosis(NamedTuple):
     finding: Finding
     causes: tuple[int, ...] = ()  # the ops to blame; the one that the message names comes first
     victims: tuple[int, ...] = ()  # the affected parameters
+    other_modules: tuple[str, ...] = ()  # those that it blames besides the finding's own
+    is_accepted: bool = False
+    excerpts: tuple[Finding, ...] | None = None  # what is logged, if not the whole finding
+
+    @property
+    def logged(self) -> tuple[Finding, ...]:
+        """What the log and the report of `check` say of it."""
+        return (self.finding,) if self.excerpts is None else self.excerpts
+
+    def accepted(self, by: str) -> Diagnosis:
+        """Return the same as info, with a message that says what accepted it."""
+        message = f"accepted by {by}: {self.finding.message}"
+        finding = replace(self.finding, message=message, level=INFO)
+        return self._replace(finding=finding, is_accepted=True)
+
+
+class CommentedLocation(str):
+    """A `file:line` whose statement has a `# graphlog: ignore[...]` comment.
+
+    The kinds travel with the text, since that alone cannot tell two files of one name apart.
+    """
+
+    kinds: frozenset[str]
+
+
+def accepts(location: str, kind: str) -> bool:
+    return isinstance(location, CommentedLocation) and kind in location.kinds

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Hashable, Iterator, Mapping, Optional, Sequence, Tuple, Union
 
 from .arguments import NO_ARGUMENTS, Arguments
-from .findings import Finding
+from .findings import Diagnosis, Finding
 from .metrics import Metric
 
 Edge = Tuple[int, int]  # a node's index, and which of its outputs
@@ -182,6 +182,13 @@ class GraphData:
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
     is_first_release: bool = False  # recorded by release 0.1, which showed wrappers and all numbers
     has_grouped_order: bool = False  # up to release 0.2, a file has a box's ops group by group
+    # Only the graph of a step that was just recorded has these two. They are not stored.
+    diagnoses: tuple[Diagnosis, ...] = field(default=(), compare=False)
+    unchecked: dict[str, str] = field(default_factory=dict, compare=False)  # what, and why
+
+    @property
+    def logged_findings(self) -> list[Finding]:
+        return [finding for each in self.diagnoses for finding in each.logged]
 
 
 def unread_inputs(graph: GraphData) -> list[int]:

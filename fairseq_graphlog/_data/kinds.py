@@ -32,14 +32,20 @@ KINDS = (
     "no checkpoint",
 )
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_BY_WORDS = {kind.lower(): kind for kind in KINDS}
 
 
 def parse_kind(text: str) -> str:
     """Return the kind for `no gradient`, `No-Gradient` or `"no_gradient"`."""
-    words = " ".join(re.sub(f"[-_\u2010-\u2015{QUOTES}]", " ", text).lower().split())
-    for kind in KINDS:
-        if kind.lower() == words:
-            return kind
-    raise InputError(
-        f"{text.strip()!r} is not a kind of finding. The kinds are: {', '.join(KINDS)}"
-    )
+    if not is_kind(text):
+        kinds = ", ".join(KINDS)
+        raise InputError(f"{text.strip()!r} is not a kind of finding. The kinds are: {kinds}")
+    return _BY_WORDS[_words(text)]
+
+
+def is_kind(text: str) -> bool:
+    return _words(text) in _BY_WORDS
+
+
+def _words(text: str) -> str:
+    return " ".join(re.sub(f"[-_\u2010-\u2015{QUOTES}]", " ", text).lower().split())

@@ -86,6 +86,7 @@ class Observations:
     awaiting_step: set[int] = field(default_factory=set)  # another optimizer stepped, not theirs
     unoptimized: list[Unoptimized] = field(default_factory=list)
     may_miss_optimizers: bool = False
+    knows_held_weights: bool = False  # so that `unoptimized` is complete
 
     # probes/updates/
     updates: Updates = field(default_factory=Updates)

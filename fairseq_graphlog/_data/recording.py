@@ -47,6 +47,7 @@ class Block:
     location: str
     grad_enabled: bool
     differentiable: bool = False
+    is_kernel: bool = False  # its work is done outside torch, as by a fused layer norm
 
 
 @dataclass(eq=False, **SLOTS)
@@ -123,6 +124,7 @@ class Recording:
     failure: Failure | None = None
     home_device: str = ""  # where most of the model was before the call
     unused_breaks_ddp: bool = False
+    ignored_by_ddp: set[str] = field(default_factory=set)  # the names of weights
     overflow_is_absorbed: bool = False  # a loss scaler would skip the update and go on
     overflow_is_fatal: bool = False  # the trainer has met a NaN in this batch, and will stop
     backward_is_unwatched: bool = False
@@ -131,6 +133,8 @@ class Recording:
     notes: list[str] = field(default_factory=list)
     alerts: list[str] = field(default_factory=list)  # those of the notes that are logged too
     gaps: list[str] = field(default_factory=list)  # and those that say what was not checked
+    # Why a subject of the checks, or a part of the model, was out of the probes' sight.
+    unchecked: dict[str, str] = field(default_factory=dict)
     observations: Observations = field(default_factory=Observations)
 
     @property

@@ -14,7 +14,7 @@ from torch import nn
 from .._capture.compat import private
 from .._capture.settings import Settings
 from .._data.errors import InputError
-from .._data.findings import Diagnosis, Finding
+from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import Box, BoxKind, GraphData, Status
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
@@ -249,7 +249,7 @@ class StepLogger:
 
     def _report(self, graph: GraphData, request: RecordingRequest) -> None:
         needs_prefix = self._has_reported  # to tell the findings of several graphs apart
-        new = [each for each in graph.findings if not self._was_logged(each, request)]
+        new = [each for each in graph.logged_findings if not self._was_logged(each, request)]
         new = [each for each in new if each != request.spike]  # that was logged at once
         if request.is_nan_rerun:  # the rest would only be the NaN's consequences
             new = [each for each in new if each.kind in FATAL_KINDS]
@@ -274,6 +274,7 @@ class StepLogger:
             (old.kind, old.op, old.source) == (finding.kind, finding.op, finding.source)
             and (old.module == finding.module or not {*old.affected}.isdisjoint(finding.affected))
             for old in self._logged
+            if old.level in (finding.level, WARNING)
         )
 
 

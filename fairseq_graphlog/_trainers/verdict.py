@@ -6,35 +6,81 @@ import contextlib
 import logging.handlers
 import sys
 from dataclasses import dataclass, field
-from typing import Iterable, Iterator
+from typing import Hashable, Iterable, Iterator, Sequence
 
-from .._data.coverage import Coverage, checked, not_checked
+from .._data.coverage import SUBJECTS, Coverage, checked, not_checked
 from .._data.errors import InputError
-from .._data.findings import WARNING, Finding
+from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import GraphData, Status
+from .._data.text import listed
 from .._log import logger
 from .guarded import replaced
+from .ignores import Ignore, left_over, touching
 from .schedule import RecordingRequest
 from .step_logger import FATAL_KINDS
 
 UPDATES = 2  # a layer that starts at zero lets gradients through only in the second
 MAX_STEPS = 16  # a loss scaler skips updates until it has found its scale
+# The search for each of these ends at the first op that shows it.
+_FIRST_ONLY = ("batch leak", "future leak", "padding leak", "decoding differs")
 
 
 @dataclass
 class Verdict:
     """The findings of a check, and how far it looked."""
 
-    findings: list[Finding] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)  # of all steps, with their repeats
     coverage: list[Coverage] = field(default_factory=list)
     start: str = ""  # the line on which checkpoint was loaded
+    unused_ignores: dict[Ignore, str] = field(default_factory=dict)  # and why
+    unused_breaks_ddp: bool = False  # in the job itself, though not in its dry run
     has_trained: bool = False
     error: BaseException | None = None  # why it could not run. An InputError needs no traceback
 
-    def add(self, findings: Iterable[Finding]) -> None:
-        """Add the findings that no earlier step has shown."""
-        known = {_identity(each) for each in self.findings}
-        self.findings += [each for each in findings if _identity(each) not in known]
+    @property
+    def findings(self) -> list[Finding]:
+        return [each.finding for each in self.diagnoses]
+
+    @property
+    def status(self) -> int:
+        """The command's exit status."""
+        has_warning = any(each.level == WARNING for each in self.findings)
+        return int(has_warning) if self.error is None else 2
+
+    @property
+    def reported(self) -> list[Diagnosis]:
+        """The warnings and then the rest, each only as the first step showed it."""
+        first: dict[Hashable, Diagnosis] = {}
+        for each in self.diagnoses:
+            first.setdefault(_identity(each), each)
+        return sorted(first.values(), key=lambda each: each.finding.level != WARNING)
+
+    def add(self, found: Iterable[Finding | Diagnosis]) -> None:
+        for each in found:
+            diagnosis = each if isinstance(each, Diagnosis) else Diagnosis(each)
+            self.diagnoses += [
+                diagnosis._replace(finding=x, excerpts=None) for x in diagnosis.logged
+            ]
+
+    def accept(self, ignores: Sequence[Ignore]) -> None:
+        """Turn the findings that these ignores cover into info. Call this last."""
+        idle = dict.fromkeys(ignores, "matched no finding")
+        for index, diagnosis in enumerate(self.diagnoses):
+            found = touching(dict.fromkeys(ignores), diagnosis)
+            if found and (rest := left_over(found, diagnosis)):
+                names = listed([name or "the model" for name in rest], 3)
+                why = f"accepted nothing, since the finding is also about {names}"
+                idle.update({each: why for each in found if each in idle})
+            elif found:
+                idle = {each: why for each, why in idle.items() if each not in found}
+                if not diagnosis.is_accepted:
+                    by = " ".join(f"--ignore {each}" for each in found)
+                    self.diagnoses[index] = diagnosis.accepted(by)
+        self.unused_ignores = idle
+        for diagnosis in self.diagnoses:
+            kind = diagnosis.finding.kind
+            if diagnosis.is_accepted and kind in _FIRST_ONLY and Ignore(kind) not in ignores:
+                self.not_checked(f"any further {kind}", "the accepted one would hide it")
 
     def cover(self, coverage: Iterable[Coverage]) -> None:
         self.coverage = list(dict.fromkeys([*self.coverage, *coverage]))
@@ -74,36 +120,44 @@ class Collector:
 
     def __init__(self, verdict: Verdict) -> None:
         self._verdict = verdict
-        self.updates: set[int] = set()  # those that were recorded
+        self.updates: dict[int, dict[str, str]] = {}  # those recorded, and what each left unchecked
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        self.updates.add(request.update)
-        causes = [each for each in graph.findings if _is_fatal(each)]
-        self._verdict.add(causes if request.is_nan_rerun else graph.findings)
-        for gap in graph.gaps:
-            self._verdict.not_checked("part of the step", gap)
-        if graph.cut_short_at is not None:
-            self._verdict.not_checked(
-                "gradients", f"recording stopped at {graph.cut_short_at:,} ops"
-            )
+        if request.is_nan_rerun:  # the rest would only be the NaN's consequences
+            self._verdict.add(each for each in graph.diagnoses if _is_fatal(each.finding))
+        else:
+            self._verdict.add(graph.diagnoses)
+            self.updates[request.update] = graph.unchecked
 
     def finish(self, device: object) -> None:
         """Call this after the last update, to say what the recorded steps have covered."""
         if not self.updates:
             raise InputError("no step could be recorded")
-        verdict = self._verdict
+        verdict, last = self._verdict, max(self.updates)
         verdict.has_trained = True
-        updates = " and ".join(map(str, sorted(self.updates)))
-        verdict.checked(
-            "gradients, optimizer, loss, modes and scale", f"update {updates}, {device}"
-        )
+        for subject in SUBJECTS:
+            # The last update shows all that an earlier one would, but not the other way round.
+            if why := self.updates[last].get(subject):
+                verdict.not_checked(subject, why)
+            else:
+                numbers = [n for n, unchecked in self.updates.items() if subject not in unchecked]
+                verdict.checked(subject, f"update {' and '.join(map(str, numbers))}, {device}")
+        for unchecked in self.updates.values():
+            verdict.cover(
+                not_checked(*each) for each in unchecked.items() if each[0] not in SUBJECTS
+            )
+        if len(self.updates) < UPDATES:
+            verdict.not_checked("a second update", "only one could be recorded")
         later = "validation, saving, and later updates"
         verdict.not_checked(later, "the check stops before them", by_design=True)
 
 
-def _identity(finding: Finding) -> tuple[str, ...]:
-    return finding.kind, finding.level, finding.op, finding.source or finding.module
+def _identity(diagnosis: Diagnosis) -> Hashable:
+    """Leave out the message: it may hold numbers, and LayerDrop changes which layer comes first."""
+    finding = diagnosis.finding
+    place = finding.source or finding.module
+    return finding.kind, finding.level, finding.op, place, diagnosis.is_accepted
 
 
 def _is_fatal(finding: Finding) -> bool:
-    return finding.level == WARNING and finding.kind in FATAL_KINDS
+    return finding.kind in FATAL_KINDS

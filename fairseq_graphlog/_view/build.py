@@ -41,6 +41,7 @@ def build_graph(
         dict(recording.metrics),
         (*recording.notes, *notes),
         gaps=(*recording.gaps, *notes),
+        diagnoses=tuple(diagnoses),
     )
     order = nodes_under(root)  # the ops that were folded away are in no box
     graph = renumbered(graph, order)

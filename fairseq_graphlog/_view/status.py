@@ -28,7 +28,7 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
     for index, status in usage.items():
         if status is not Status.OK:
             draft.edit(index).status = status
-    for number, (finding, causes, victims) in enumerate(diagnoses):
+    for number, (finding, causes, victims, *_) in enumerate(diagnoses):
         for index in causes:
             draft.edit(index).causes += (number,)
         statuses = _STATUSES.get(finding.kind, ()) if finding.level == WARNING else ()
@@ -45,7 +45,7 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
         node = nodes[index]
         if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
             _set_module_status(draft, node.module, node.status)
-    for finding, causes, _ in diagnoses:
+    for finding, causes, *_ in diagnoses:
         if (finding.kind, finding.level) == (Status.NAN.value, WARNING) and causes:
             _mark_not_finite(draft, recording, causes[0])
 

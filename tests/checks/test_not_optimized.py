@@ -28,7 +28,7 @@ def test_only_an_unheld_weight_with_a_gradient_is_blamed():
         Unoptimized(weights[1], "b.w"),
         Unoptimized(weights[2], "c.w"),
     ]
-    ((finding, causes, victims),) = not_optimized.check(sketch.done())
+    ((finding, causes, victims, *_),) = not_optimized.check(sketch.done())
     assert (finding.affected, causes, victims) == (("b.w",), (ops[1],), (weights[1],))
 
 

@@ -128,6 +128,7 @@ class TensorReader(abc.ABC):
             kernel = self._producers.add_op(node.block.name, [tracked.edge, *hidden], place)
             kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
             kernel.source, kernel.location = node.block.source, node.block.location
+            node.block.is_kernel = True
             self._producers.bind_outputs([tensor])
             return self._tensors.get(tensor) or tracked
         self._nodes[tracked.edge[0]].tracked = True

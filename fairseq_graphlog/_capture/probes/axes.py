@@ -6,6 +6,7 @@ from typing import Sequence
 
 from torch import Tensor
 
+from ..._data.coverage import LOSS
 from ..._data.recording import RecordedNode
 from ..ops import PendingOp
 from .probe import Probe
@@ -17,6 +18,7 @@ class SoftmaxAxes(Probe):
     """Notes each axis, counted from the end, since views mostly join or split the leading axes."""
 
     needs_real_step = True
+    subjects = (LOSS,)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         if node.op in _SOFTMAXES and (shape := node.shapes[0]):

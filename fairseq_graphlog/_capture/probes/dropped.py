@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from torch import nn
 
+from ..._data.coverage import GRADIENTS
 from ..._data.observations import Dropped
 from ..._data.recording import RecordedNode, Role
 from ..._data.walk import upstream_of
@@ -34,6 +35,7 @@ class DroppedResults(Probe):
     """Notes the callers of each op as it runs, and reads their code only if it stays unread."""
 
     needs_real_step = True
+    subjects = (GRADIENTS,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..._data.coverage import LOSS, MODES
 from ..._data.recording import RecordedNode
 from ..compat.bytecode import is_argument_of
 from ..ops import PendingOp, tensors_in
@@ -32,6 +33,7 @@ class Modes(Probe):
     """Notes each such layer's mode. Under no_grad and in frozen parts, eval mode is no matter."""
 
     needs_real_step = True
+    subjects = (MODES, LOSS)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._data.coverage import GRADIENTS
 from ..._data.graph import Kind
 from ..._data.recording import RecordedNode
 from ..compat.bytecode import with_blocks
@@ -34,6 +35,7 @@ class NoGradBlocks(Probe):
     """Looks only at the ops that cut a gradient's path, which most steps have none of."""
 
     needs_real_step = True
+    subjects = (GRADIENTS,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+from typing import Collection
 
+from ..._data.coverage import GRADIENTS, MODES, SCALE
 from ..._data.graph import Kind, lineage
 from ..._data.metrics import BACKWARD_MS, FLOPS, FORWARD_MS, KEPT_BYTES, Merge
 from ..._data.recording import Block, RecordedNode, Recording, Role
+from .unseen import outermost
 
 _OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
 
@@ -16,6 +19,7 @@ def mark_unmeasured(recording: Recording) -> None:
     blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
     opaque, seen, counted = set(), set(), set()
     untimed: set[str] = set()
+    hiding: dict[str | None, None] = {}  # the modules with ops that no check can look at
     for node in recording.nodes:
         if node.kind is Kind.OP:
             seen.add(node.module or "")
@@ -23,6 +27,8 @@ def mark_unmeasured(recording: Recording) -> None:
                 counted.add(node.module or "")
             if node.block is not None:
                 blocks[node.block].append(node)
+            if node.role is Role.OPAQUE and not (node.block and node.block.is_kernel):
+                hiding[node.module] = None
             if node.role is Role.OPAQUE and node.module is not None:
                 opaque.add(node.module)
                 if FORWARD_MS.name not in node.metrics:  # it ran before we knew of it
@@ -46,6 +52,21 @@ def mark_unmeasured(recording: Recording) -> None:
         recording.modules[name].unmeasured += (FLOPS.name,)
     for name in unseen:
         recording.modules[name].unmeasured = sums
+    if hiding or unseen:
+        _note_hidden(recording, {**hiding, **dict.fromkeys(unseen)})
+
+
+def _note_hidden(recording: Recording, modules: Collection[str | None]) -> None:
+    """Say which code could not be checked. None stands for that outside the model."""
+    why = "compiled code, TorchScript, extensions and other threads hide their ops"
+    if inside := [each for each in modules if each is not None]:
+        recording.unchecked[f"the hidden ops of {outermost(inside)}"] = why
+    if None in modules:
+        recording.unchecked["the hidden ops around the model"] = why
+    ops = (node for node in recording.nodes if node.kind is Kind.OP and node.module is not None)
+    if all(node.role is Role.OPAQUE for node in ops):
+        blind = dict.fromkeys((GRADIENTS, MODES, SCALE), "none of the model's ops could be seen")
+        recording.unchecked.update(blind)
 
 
 def _move_to_enclosing_module(recording: Recording, nodes: list[RecordedNode]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._data.coverage import OPTIMIZER
 from ..._data.graph import Edge, Kind
 from ..._data.observations import Unoptimized
 from ..._data.recording import Role
@@ -39,6 +40,7 @@ class Optimizers(Probe):
     """Compares weights with optimizers, if a trainer names those or one steps while recording."""
 
     needs_real_step = True
+    subjects = (OPTIMIZER,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -71,9 +73,8 @@ class Optimizers(Probe):
             for managed, index in self.context.inventory.managed_nodes.items()
             if managed.is_sharded
         }
-        unoptimized = (
-            {} if self._trains_copies or shards else self._without(self._weights, optimizers)
-        )
+        seen.knows_held_weights = not (self._trains_copies or shards)
+        unoptimized = self._without(self._weights, optimizers) if seen.knows_held_weights else {}
         seen.updated = shards | (self._weights.keys() - unoptimized.keys())
         if unoptimized and (unoptimized := self._without(unoptimized, live_instances(Optimizer))):
             seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START

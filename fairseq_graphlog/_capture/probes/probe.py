@@ -40,6 +40,7 @@ class Probe:
 
     metrics: tuple[Metric, ...] = ()
     needs_real_step = False  # if so, it is left out of a call that is made only to be drawn
+    subjects: tuple[str, ...] = ()  # what cannot be checked without it
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -115,7 +116,7 @@ class Probes(Probe):
                 if (probe := kind(context)).is_wanted():
                     self._running.append(probe)
             except Exception as fault:  # noqa: BLE001 - it costs only this probe
-                self._report(getattr(kind, "func", kind).__name__, fault)
+                self._report(getattr(kind, "func", kind), fault)
         self._subscribe()
 
     def conclude(self, modules: Mapping[str, nn.Module]) -> None:
@@ -155,12 +156,15 @@ class Probes(Probe):
             self._running.remove(probe)
             self._failed.append(probe)
             self._subscribe()
-            self._report(type(probe).__name__, fault)
+            self._report(type(probe), fault)
 
-    def _report(self, name: str, fault: Exception) -> None:
+    def _report(self, kind: Any, fault: Exception) -> None:
+        name, recording = kind.__name__, self.context.recording
         logger.warning("the probe %s failed (%r); training is not affected", name, fault)
         logger.debug("the fault's traceback", exc_info=True)
-        self.context.recording.note_gap(f"The probe {name} failed, and is left out.")
+        recording.note_gap(f"The probe {name} failed, and is left out.")
+        for subject in getattr(kind, "subjects", ()):
+            recording.unchecked[subject] = f"the probe {name} failed"
 
 
 def remove_hooks(hooks: list[Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Mapping
 
 from torch import Tensor, nn
 
+from ..._data.coverage import GRADIENTS
 from ..._data.graph import Kind
 from ..._data.observations import Retained
 from ..compat import private
@@ -16,6 +17,7 @@ class RetainedGraphs(Probe):
     """Looks at the buffers, and at the plain attributes that the step found in place and read."""
 
     needs_real_step = True
+    subjects = (GRADIENTS,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

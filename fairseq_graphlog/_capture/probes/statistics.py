@@ -10,6 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from ..._data import metrics
+from ..._data.coverage import SUBJECTS
 from ..._data.graph import Edge, Kind
 from ..._data.metrics import Metric
 from ..._data.recording import BackwardOp, Condition, RecordedNode, Role
@@ -37,6 +38,7 @@ class Statistics(Probe):
 
     metrics = (*_OF_OUTPUTS, metrics.WEIGHT_RMS, metrics.GRADIENT_RMS)
     needs_real_step = True
+    subjects = SUBJECTS
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -8,6 +8,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..._data.coverage import LOSS
 from ..._data.families import CLASS_LOSSES, REGRESSION_LOSSES, names
 from ..._data.observations import CountedTargets, TargetRange, TokenTargets
 from ..._data.recording import RecordedNode
@@ -56,6 +57,7 @@ class Targets(Probe):
     """Counts the targets that are ignored, out of reach, unknown, or given to the decoder."""
 
     needs_real_step = True
+    subjects = (LOSS,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping
 
 from torch import nn
 
+from ..._data.coverage import GRADIENTS
 from ..._data.graph import Kind, lineage
 from ..._data.recording import Condition, RecordedNode, calls_under
 from ..._data.text import listed
@@ -19,6 +20,8 @@ _MAX_NAMED = 3
 
 class UnseenModules(Probe):
     """Keeps such a module from being taken for one that did not run, or that costs nothing."""
+
+    subjects = (GRADIENTS,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -46,13 +49,13 @@ class UnseenModules(Probe):
             if any(self._elsewhere.values()):
                 where = "the threads of nn.DataParallel"
                 advice = " Use one device or DistributedDataParallel, or `trace` the model."
-            note = f"Nothing was seen of {_outermost(unseen)}, which ran in {where}"
+            note = f"Nothing was seen of {outermost(unseen)}, which ran in {where}"
             note += f": its ops are not drawn, measured or checked.{advice}"
             recording.note_gap(note)
             recording.alerts.append(note)
             self._mark(dict.fromkeys(unseen, False))
         if self._callers and (hidden := self._in_compiled_functions(modules)):
-            note = f"Nothing was seen of {_outermost(list(hidden))}, which may have run inside a"
+            note = f"Nothing was seen of {outermost(hidden)}, which may have run inside a"
             note += " compiled function. `trace` shows the inside."
             recording.note_gap(note)
             if hidden.get("") is False:  # not even autograd tells anything of the model
@@ -114,7 +117,7 @@ class UnseenModules(Probe):
         return unseen
 
 
-def _outermost(names: Sequence[str]) -> str:
+def outermost(names: Collection[str]) -> str:
     known = set(names)
     tops = [name or "the model" for name in names if known.isdisjoint(lineage(name)[1:])]
     return listed(tops, _MAX_NAMED)

@@ -6,6 +6,7 @@ from typing import Any, Mapping
 
 from torch import Tensor, nn
 
+from ..._data.coverage import SCALE
 from ..._data.graph import Edge
 from ..._data.metrics import OUTPUT_MAX, OUTPUT_RMS, OUTPUT_ZEROS
 from ..._data.recording import RecordedNode, Role
@@ -18,6 +19,7 @@ class UnwrittenMemory(Probe):
     """Replaces what `Statistics` saw in such memory, which may be anything, with what was used."""
 
     needs_real_step = True
+    subjects = (SCALE,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

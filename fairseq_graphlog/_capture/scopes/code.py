@@ -14,7 +14,9 @@ from typing import Any, Callable
 
 import torch
 
+from ..._data.findings import CommentedLocation
 from ..compat import compiled, wrappers
+from .comments import KindsByLine, accepted_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, str(Path(__file__).parents[2]) + os.sep)
@@ -106,12 +108,19 @@ class Code:
         if position is None:
             location = f"{_path_in_package(self.code.co_filename)}:{frame.f_lineno}"
             source = location.rpartition("/")[2]
+            if kinds := self._accepted.get(frame.f_lineno):
+                location = CommentedLocation(location)
+                location.kinds = kinds
             position = self._by_offset[offset] = (
                 hash((self.id, self._expression(offset))),
                 source,
                 location,
             )
         return position
+
+    @functools.cached_property
+    def _accepted(self) -> KindsByLine:
+        return {} if self.is_library else accepted_in(self.code.co_filename)
 
     @functools.cached_property
     def constants(self) -> frozenset[object]:

@@ -50,9 +50,9 @@ class _CallNamer:
         recording, names = self._recording, self._names
         module, call = entry.module, entry.call
         assert module is not None
-        if entry.entered_by is not None and entry.entered_by is not module:
-            recording.unused_breaks_ddp |= _needs_every_gradient(entry.entered_by)
         name = names.get(id(module))
+        if entry.entered_by is not None and entry.entered_by is not module:
+            _note_ddp(recording, entry.entered_by, name or "")
         if name is None or recording.modules[name.partition(".")[0]].is_companion:
             recording.modules_run.update(lineage(name or ""))
             if call.through_forward and id(module) not in self._companions:
@@ -73,12 +73,15 @@ class _CallNamer:
             recording.modules_run.update(lineage(name))
 
 
-def _needs_every_gradient(wrapper: nn.Module) -> bool:
-    return any(
-        not (each.find_unused_parameters or getattr(each, "static_graph", False))
-        for each in wrappers.chain_of(wrapper)
-        if isinstance(each, nn.parallel.DistributedDataParallel)
-    )
+def _note_ddp(recording: Recording, wrapper: nn.Module, name: str) -> None:
+    """Note whether a wrapper of the module `name` waits for the gradient of every weight."""
+    for each in wrappers.chain_of(wrapper):
+        if isinstance(each, nn.parallel.DistributedDataParallel):
+            is_lenient = each.find_unused_parameters or getattr(each, "static_graph", False)
+            recording.unused_breaks_ddp |= not is_lenient
+            recording.ignored_by_ddp.update(
+                f"{name}.{weight}".lstrip(".") for weight in each.parameters_to_ignore
+            )
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -21,7 +21,7 @@ def dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
     call = ModelCall(trainer)
     try:
         with verdict.findings_not_logged(), call.awaited():
-            _train(trainer, epoch_itr, collector)
+            _train(trainer, epoch_itr, collector, verdict.unused_breaks_ddp)
     except FloatingPointError as error:
         verdict.stop_at_nan(error)
         return
@@ -34,9 +34,10 @@ def dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
     verdict.cover(coverage)
 
 
-def _train(trainer: Any, epoch_itr: Any, collector: Collector) -> None:
+def _train(trainer: Any, epoch_itr: Any, collector: Collector, unused_breaks_ddp: bool) -> None:
     updates = range(trainer.get_num_updates(), trainer.get_num_updates() + UPDATES)
-    hook = TrainHook(StepLogger([collector], frozenset(updates)), is_master=True)
+    steps = StepLogger([collector], frozenset(updates))
+    hook = TrainHook(steps, is_master=True, unused_breaks_ddp=unused_breaks_ddp)
     # On an error the trainer saves crash.pt, whatever --no-save says.
     with replaced(trainer, "save_checkpoint", lambda *args, **kwargs: None):
         for sample in itertools.islice(_batches(trainer, epoch_itr), MAX_STEPS):

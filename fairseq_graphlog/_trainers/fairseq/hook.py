@@ -39,9 +39,10 @@ def hook_for(trainer: Any, updates: frozenset[int], with_defaults: bool) -> Trai
 class TrainHook:
     """Records one trainer's steps. It holds no reference to it, so the trainer can be freed."""
 
-    def __init__(self, steps: StepLogger, is_master: bool) -> None:
+    def __init__(self, steps: StepLogger, is_master: bool, unused_breaks_ddp: bool = False) -> None:
         self._steps = steps
         self._is_master = is_master  # the other ranks record only the rerun of a NaN
+        self._unused_breaks_ddp = unused_breaks_ddp  # in the job that a dry run stands for
         self._is_in_step = False
         self._fatal_error_was_seen = False
         self._micro_batches = 1
@@ -127,7 +128,7 @@ class TrainHook:
         def settings() -> Any:
             sample = step.args[0] if step.args else step.keywords["sample"]
             self._steps.measure_padding(sample, functools.partial(padded_positions, trainer.task))
-            return step_settings(trainer, sample, overflow_is_fatal=request.is_nan_rerun)
+            return step_settings(trainer, sample, request.is_nan_rerun, self._unused_breaks_ddp)
 
         return self._steps.run(trainer.get_model(), settings, request, step)
 

@@ -129,6 +129,7 @@ def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
         count = ranks.distributed_world_size
         what = f"communication between the {count} devices"
         verdict.not_checked(what, "the check ran on one", by_design=True)
+        verdict.unused_breaks_ddp = _needs_every_gradient(cfg)
     for name, values in _OVERRIDES.items():
         group = compat.group(cfg, name)
         for key, value in values.items():
@@ -136,6 +137,15 @@ def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
                 setattr(group, key, value)
     if ranks.ddp_backend == "fully_sharded":  # the leak passes need whole weights
         ranks.ddp_backend = "legacy_ddp"
+
+
+def _needs_every_gradient(cfg: Any) -> bool:
+    """Tell whether, on several devices, the job would fail at a weight that gets no gradient."""
+    ranks = compat.group(cfg, "distributed_training")
+    is_torchs = str(ranks.ddp_backend) in ("c10d", "pytorch_ddp")
+    is_wrapped = not compat.setting(cfg, "optimization.use_bmuf")
+    is_wrapped &= str(compat.setting(cfg, "distributed_training.distributed_wrapper")) != "SlowMo"
+    return is_torchs and is_wrapped and not ranks.find_unused_parameters
 
 
 def _remove_if_new(folder: Path, since: float) -> None:

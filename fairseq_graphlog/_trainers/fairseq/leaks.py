@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
 from ..._data.coverage import Coverage, not_checked
-from ..._data.findings import Finding
+from ..._data.findings import Diagnosis
 from ..._headroom import headroom
 from ..._leaks.inputs import are_lengths
 from ..._leaks.passes import Inputs, ModelRaised, Runner
@@ -51,7 +51,7 @@ class ModelCall:
                     changes.enter_context(replaced(module, "forward", forward))
             yield
 
-    def leaks(self) -> tuple[list[Finding], list[Coverage]]:
+    def leaks(self) -> tuple[list[Diagnosis], list[Coverage]]:
         """Return the findings, and what was checked. A fault of ours is raised."""
         if self._call is None:
             return [], [not_checked("leaks", "the criterion never calls the model as a whole")]
@@ -65,7 +65,7 @@ class ModelCall:
                 f"the search for leaks failed through a fault of fairseq_graphlog's own: {fault!r}"
             ) from fault
 
-    def _search(self, call: BoundCall) -> tuple[list[Finding], list[Coverage]]:
+    def _search(self, call: BoundCall) -> tuple[list[Diagnosis], list[Coverage]]:
         model = self._trainer.get_model()
         runner = Runner(model, call)
         spec = _infer_spec(self._trainer, self._sample, runner.inputs)
@@ -73,7 +73,7 @@ class ModelCall:
         leaks = [_retry_with_more_padding(each, model, runner, spec) for each in report.leaks]
         causal = runner.inputs.get(spec.causal or "")
         diagnoses = (x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks)
-        return [each.finding for each in diagnoses], report.coverage
+        return list(diagnoses), report.coverage
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)

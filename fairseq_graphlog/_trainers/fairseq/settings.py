@@ -18,7 +18,9 @@ from . import compat
 from .mixin import named_inputs
 
 
-def step_settings(trainer: Any, sample: Any, overflow_is_fatal: bool = False) -> Settings:
+def step_settings(
+    trainer: Any, sample: Any, overflow_is_fatal: bool, unused_breaks_ddp: bool
+) -> Settings:
     """Return the settings for a step that begins now. The loss scale changes between steps."""
     return Settings(
         inputs=lambda: named_inputs(trainer.task, sample),
@@ -28,6 +30,7 @@ def step_settings(trainer: Any, sample: Any, overflow_is_fatal: bool = False) ->
         text=lambda: _text(trainer.task, sample),
         loss_scale=getattr(getattr(trainer.optimizer, "scaler", None), "loss_scale", None),
         overflow_is_fatal=overflow_is_fatal,
+        unused_breaks_ddp=unused_breaks_ddp,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from ...._data.coverage import OPTIMIZER
 from ...._data.metrics import UPDATE_RATIO
 from ...._data.recording import RecordedNode
 from ...compat.optimizers import StepHook
@@ -26,6 +27,7 @@ class Updates(Probe):
     """
 
     needs_real_step = True
+    subjects = (OPTIMIZER,)
 
     def __init__(self, context: Context, watch: UpdateWatch | None = None) -> None:
         super().__init__(context)

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from typing import Collection, Iterable, Mapping
 
+from ...._data.coverage import OPTIMIZER
 from ...._data.metrics import UPDATE_RATIO
 from ...._data.recording import Condition, Recording
 from ...._data.updates import OptimizerStep, Rounding
@@ -23,6 +24,7 @@ def describe_updates(watch: UpdateWatch, recording: Recording) -> None:
     """End the update, and fetch its numbers."""
     watch.end_update()
     if watch.has_failed:
+        recording.unchecked[OPTIMIZER] = "the update could not be watched"
         return recording.note_gap("The update could not be watched.")
     seen = recording.observations.updates
     counted = max(watch.most_steps, len(watch.updates)) - 1
