@@ -9,7 +9,7 @@ from typing import Any, Iterable
 from torch import nn
 
 from ._capture.settings import Settings
-from ._capture.watcher import Watcher
+from ._capture.watcher import RunningCall, Watcher
 from ._checks import diagnose
 from ._checks.coverage import unchecked
 from ._data.coverage import Coverage
@@ -33,11 +33,13 @@ class Session:
         self._watcher: Watcher | None = None
         self._undo = Undo()
 
-    def start(self, frame: FrameType) -> None:
-        """Begin to record. `frame` is the code that runs the step."""
+    def start(self, frame: FrameType, call: RunningCall | None = None) -> None:
+        """Begin to record. `frame` is the code that runs the step, and may have begun a `call`."""
         try:
             raise_limits(self._undo)
             self._watcher = Watcher(self._model, self._settings, frame, self._undo)
+            if call is not None:
+                self._watcher.join(*call)
         except BaseException:
             self.close()
             raise

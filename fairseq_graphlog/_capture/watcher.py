@@ -25,6 +25,14 @@ from .recorder import Recorder
 from .settings import Settings
 
 
+class RunningCall(NamedTuple):
+    """A call that has begun, but has run no op yet."""
+
+    module: nn.Module | None  # None for compiled code
+    args: tuple[Any, ...]
+    frame: FrameType  # torch's, which runs the hooks
+
+
 class _Suspended(NamedTuple):
     """What to put back when the compiled code that is running has ended."""
 
@@ -74,6 +82,13 @@ class Watcher:
         finally:
             self._recorder.release_frames()
             self._mode.dispatch_mode = self._suspended = None  # they refer back to their holders
+
+    def join(self, module: nn.Module | None, args: tuple[Any, ...], frame: FrameType) -> None:
+        """Catch up with the call of a module, or of compiled code, whose hooks are running."""
+        if module is None:
+            self.compiled_code_starts(frame)
+        else:
+            self._guard.call(self._recorder.modules.before_module, module, args, frame)
 
     def compiled_code_starts(self, frame: FrameType) -> None:
         """Take away all that dynamo could notice."""

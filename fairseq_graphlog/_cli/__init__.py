@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -11,7 +12,6 @@ from typing import Callable, NamedTuple, Sequence
 from .._data.errors import InputError
 from .._reports.table import printable
 from .._trainers.fairseq.autoinstall import install
-from . import check, draw, logged
 from .options import PROGRAM, import_fairseq
 
 
@@ -31,15 +31,23 @@ def _train(arguments: list[str]) -> int:
     return 0
 
 
+def _lazily(module: str, function: str = "run") -> Callable[[list[str]], int]:
+    """Import a command when it runs: under `run`, the script must be the first to import numpy."""
+    return lambda words: getattr(importlib.import_module(module, __name__), function)(words)
+
+
 _COMMANDS = {
-    "show": _Command(logged.show, "print a logged graph as a table, JSON or CSV"),
+    "run": _Command(_lazily(".run"), "run any training script, and log its graph and findings"),
+    "show": _Command(_lazily(".logged", "show"), "print a logged graph as a table, JSON or CSV"),
     "export": _Command(
-        logged.export, "save a logged graph as a picture, an HTML page, JSON or CSV"
+        _lazily(".logged", "export"), "save a logged graph as a picture, an HTML page, JSON or CSV"
     ),
-    "diff": _Command(logged.diff, "show what changed between two logged graphs", error_status=2),
-    "draw": _Command(draw.run, "draw the graph of a fairseq checkpoint"),
+    "diff": _Command(
+        _lazily(".logged", "diff"), "show what changed between two logged graphs", error_status=2
+    ),
+    "draw": _Command(_lazily(".draw"), "draw the graph of a fairseq checkpoint"),
     "check": _Command(
-        check.run, "check a fairseq training command in a short dry run", error_status=2
+        _lazily(".check"), "check a training command in a short dry run", error_status=2
     ),
     "train": _Command(_train, "run fairseq-train with the plugin loaded"),
 }
@@ -48,6 +56,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = _parser().parse_args(arguments[:1]).command
+    if name == "run":  # the script's output and errors are its own
+        return _COMMANDS[name].run(arguments[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

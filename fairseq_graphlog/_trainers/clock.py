@@ -41,7 +41,7 @@ class StepClock:
     def __init__(self, device: torch.device | None) -> None:
         self.is_on = device is not None
         self.is_running = False
-        self._device = device or torch.device("cpu")
+        self.device = device or torch.device("cpu")
         self._marks: list[tuple[Phase | None, Any]] = []  # each begins a phase
         self._wait: float | None = None
         self._peak: int | None = None
@@ -51,15 +51,15 @@ class StepClock:
     def enter(self, phase: Phase | None) -> None:
         if not self.is_running:
             return
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-            event.record(torch.cuda.current_stream(self._device))
+            event.record(torch.cuda.current_stream(self.device))
             self._marks.append((phase, event))
-        elif self._device.type == "cpu":
+        elif self.device.type == "cpu":
             self._marks.append((phase, time.perf_counter()))
-        backend = getattr(torch, self._device.type, None)
+        backend = getattr(torch, self.device.type, None)
         if hasattr(backend, "max_memory_allocated"):  # at each mark, since trainers reset it
-            peak = backend.max_memory_allocated(self._device)  # type: ignore[union-attr]
+            peak = backend.max_memory_allocated(self.device)  # type: ignore[union-attr]
             self._peak = max(self._peak or 0, peak)
 
     def timed(
@@ -101,8 +101,8 @@ class StepClock:
         elif self.is_on and not is_cold:
             wait = _phases(self._marks, self._wait).get(Phase.DATA)
             reason = "no warm step before it ran without the recorder"
-            if self._device.type not in ("cpu", "cuda"):
-                reason = f"there is no clock for {self._device.type}"
+            if self.device.type not in ("cpu", "cuda"):
+                reason = f"there is no clock for {self.device.type}"
             sentences.append(f"The whole step's time is unknown: {reason}.")
             if wait is not None:
                 sentences.append(f"It spent {_milliseconds(wait)} {Phase.DATA.value}.")
@@ -111,7 +111,7 @@ class StepClock:
             sentences.append(f"In the recorded batch, padding is {shares}.")
         if peak:
             size = format_value(peak, Unit.BYTES)
-            sentences.append(f"The peak memory of {self._device}, since its last reset, is {size}.")
+            sentences.append(f"The peak memory of {self.device}, since its last reset, is {size}.")
         return " ".join(sentences)
 
 

@@ -9,6 +9,8 @@ import importlib.util
 from types import FrameType
 from typing import Any, Callable
 
+from torch import Tensor
+
 from .._capture.containers import find_tensors
 from .._capture.settings import Settings
 from .._log import logger
@@ -100,7 +102,7 @@ class TrainHook:
             steps.measure_padding(batch, masked_positions)
             steps.start(module, lambda: _settings(trainer, batch), request, frame)
 
-    def before_backward(self, loss: Any) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         if not self._is_scaled:  # or else this is the scaled loss
             self._add_loss(loss)
         self._steps.clock.enter(Phase.BACKWARD)

@@ -63,6 +63,11 @@ class Schedule:
         if self._next_default < math.inf or self.is_due_in(1):
             self._spike = update, finding
 
+    def add_default(self, update: int) -> None:
+        """Have a later update recorded too, unless only named ones are."""
+        if self._next_default < math.inf:
+            self._named = sorted({*self._named, update}, reverse=True)
+
     def is_due_in(self, steps: int) -> bool:
         """Tell whether the step that many after this one may be recorded."""
         is_default = self._steps + steps >= self._next_default

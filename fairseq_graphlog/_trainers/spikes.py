@@ -108,6 +108,11 @@ class SpikeWatcher:
             if so_far.has_arrived and spike.find_jumps(self.history, so_far.numbers()):
                 self._measure_gradients(update)
 
+    def start_afresh(self) -> None:
+        """Compare no later update with those so far."""
+        self._pending.clear()
+        self.history = History(last_graph=self.history.last_graph)
+
     def skip(self) -> None:
         """Forget the present update. Unless it has ended, it is left out."""
         self._update, self._models = None, dict

@@ -13,6 +13,7 @@ from torch import nn
 
 from .._capture.compat import private
 from .._capture.settings import Settings
+from .._capture.watcher import RunningCall
 from .._data.errors import InputError
 from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import Box, BoxKind, GraphData, Status
@@ -123,7 +124,7 @@ class StepLogger:
             with warn_on_error("time the step"):
                 if line := self.clock.line(self.schedule.is_cold, self._padding):
                     recording.notes.append(line)
-            self._publish(recording, request)
+            self.publish(recording, request)
 
     def measure_padding(self, batch: Any, rule: PaddingRule) -> None:
         """Call this with the batch that is about to be recorded."""
@@ -154,16 +155,29 @@ class StepLogger:
         settings: Callable[[], Settings],
         request: RecordingRequest,
         frame: FrameType,
+        call: RunningCall | None = None,
     ) -> None:
         """Begin to record; `frame` is the code that runs the step."""
         with warn_on_error("record the graph"):
             timed = dataclasses.replace(settings(), timing=request.timing)
             session = Session(model, self.updates.settings(timed))
             self._running = session, request  # first, so that `stop` finds it after an interrupt
-            session.start(frame)
+            session.start(frame, call)
             return
         self._running = None
         self.schedule.give_up()
+
+    @property
+    def is_recording(self) -> bool:
+        return self._running is not None
+
+    def withdraw(self, keep: bool) -> Recording | None:
+        """End a recording that was not of a training step. The step stays due."""
+        running, self._running = self._running, None
+        if running is not None:
+            with contextlib.closing(running[0]) as session, warn_on_error("record the graph"):
+                return session.stop_recording() if keep else None
+        return None
 
     def stop(self, error: BaseException | None) -> None:
         """End the recording, if one is running, and report on it."""
@@ -221,14 +235,14 @@ class StepLogger:
             if error is None and self.updates.is_open and self._waiting is None:
                 self._waiting = recording, request
             else:
-                self._publish(recording, request)
+                self.publish(recording, request)
 
     def _may_skip(self, recording: Recording) -> bool:
         """A step that trained weights, though not the model's, is worth a report."""
         trained = any(n.op == "parameter" and n.gradient is not None for n in recording.nodes)
         return self._skipped < _MAX_SKIPPED and not trained
 
-    def _publish(self, recording: Recording, request: RecordingRequest) -> None:
+    def publish(self, recording: Recording, request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):
             graph = _graph(recording, request)
             self._compare_with_last(graph, request)

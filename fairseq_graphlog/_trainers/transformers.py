@@ -39,7 +39,6 @@ def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if isinstance(trainer := local_variables(frame).get("self"), Trainer):
                 steps = StepLogger(_destinations(trainer), at, device=trainer.args.device)
-                steps.spikes.has_loss_scaler = trainer.args.fp16
                 return TrainHook(trainer, steps)
         raise TypeError("the callback was not called by a transformers.Trainer")
     return None
@@ -52,6 +51,7 @@ class TrainHook:
         self._trainer, self._steps = trainer, steps
         self._wrappers: list[MethodWrapper] = []
         self._has_wrapped_optimizer = False
+        steps.spikes.has_loss_scaler = trainer.args.fp16
 
     def begin_step(self, update: int) -> None:
         self.end_step()

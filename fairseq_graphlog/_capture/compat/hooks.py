@@ -14,12 +14,15 @@ from ..._undo import Undo
 _COMPILE_WARNING = re.compile(r"Using `torch\.compile\(module\)` when there are global hooks")
 
 
-def hook_modules(before: Callable[..., None], after: Callable[..., None], undo: Undo) -> None:
+def hook_modules(
+    before: Callable[..., None], after: Callable[..., None] | None, undo: Undo
+) -> None:
     """Hook every module. The hooks are global: a module's own would turn its fused path off."""
     undo.add(_remove_hook, torch_module._global_forward_pre_hooks, before)
     undo.add(_remove_hook, torch_module._global_forward_hooks, after)
     torch_module.register_module_forward_pre_hook(before)
-    torch_module.register_module_forward_hook(after)
+    if after is not None:
+        torch_module.register_module_forward_hook(after)
 
 
 def _remove_hook(hooks: dict[Any, Any], hook: object) -> None:

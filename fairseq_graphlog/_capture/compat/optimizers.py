@@ -35,9 +35,11 @@ class StepHook:
     walking them in another thread. And torch 1.13 has none.
     """
 
-    def __init__(self, listener: Callable[[Optimizer], None], handles: list[Any]) -> None:
+    def __init__(
+        self, listener: Callable[[Optimizer], None], handles: list[Any], is_last: bool = False
+    ) -> None:
         """Attach the hook, and add it to `handles`, whose owner will call `remove`."""
-        self.listener = listener
+        self.listener, self.is_last = listener, is_last
         self.thread = threading.get_ident()
         undo = Undo()
         self.remove = undo.close
@@ -51,7 +53,7 @@ def _after_step(self: Optimizer) -> None:
     if not private.is_compiling():
         compiler = _set_compiler(None)  # inside a compiled step, it would compile the listeners
         try:
-            for hook in _patch.users:
+            for hook in sorted(_patch.users, key=lambda each: each.is_last):
                 if hook.thread == threading.get_ident():
                     hook.listener(self)
         finally:

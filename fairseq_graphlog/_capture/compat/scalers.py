@@ -10,14 +10,16 @@ from torch import Tensor
 
 from ..scopes.code import local_variable
 
-_GRAD_SCALER = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+GRAD_SCALER: Any = (
+    getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+)
 
 
 def loss_scale(frame: FrameType, factors: Sequence[Any]) -> Tensor | float | None:
     """Return the scale, if these are the factors of a scaler's product in this frame."""
     function = frame.f_code.co_name
     if function in ("scale", "apply_scale") and isinstance(factors[-1], Tensor):
-        return factors[-1] if isinstance(local_variable(frame, "self"), _GRAD_SCALER) else None
+        return factors[-1] if isinstance(local_variable(frame, "self"), GRAD_SCALER) else None
     is_deepspeeds = str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime.")
     if is_deepspeeds and function in ("scale_loss", "scale_if_loss", "backward"):
         loss, scale = factors

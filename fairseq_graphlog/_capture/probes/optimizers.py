@@ -6,7 +6,7 @@ import contextlib
 import functools
 import gc
 import types
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -60,8 +60,8 @@ class Optimizers(Probe):
             )
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        recording, named = self.context.recording, self.context.step.optimizers
-        optimizers = list(named() if named else self._stepped.values())
+        recording, named = self.context.recording, self._named()
+        optimizers = list(named or self._stepped.values())
         if not recording.is_whole_step:
             return
         seen = recording.observations
@@ -84,6 +84,10 @@ class Optimizers(Probe):
                 if name or weight.is_parameter:
                     is_derived = id(weight.leaves[0]) != weight.identity
                     seen.unoptimized.append(Unoptimized(index, name, is_derived))
+
+    def _named(self) -> Sequence[Any] | None:
+        named = self.context.step.optimizers
+        return None if named is None else named() or None
 
     def _waiting(self, named: list[Any] | None) -> set[int]:
         """Return the weights without a gradient whose optimizer left this step to another."""
@@ -118,7 +122,7 @@ class Optimizers(Probe):
         if id(optimizer) in self._stepped:
             return
         self._stepped[id(optimizer)] = optimizer
-        if self.context.step.optimizers is not None:  # a trainer has ruled them out
+        if self._named():  # a trainer has ruled them out
             return
         # This runs inside the user's step. A fault leaves the probe unsure, and so silent.
         was_unsure, self._trains_copies = self._trains_copies, True

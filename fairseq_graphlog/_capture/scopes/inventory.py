@@ -136,7 +136,10 @@ class Inventory:
     def describe_modules(self) -> Mapping[str, nn.Module]:
         """Fill in the recording's modules, name the parameters, and add those that went unused."""
         tree, infos = self._tree, self._recording.modules
+        before = tree.modules
         tree.refresh()
+        if tree.modules is not before:
+            self._rename_constants(before)
         companions = set(map(id, self.companions.values()))
         full_names: dict[int, str] = {}  # of each weight
         for name, module in tree.modules.items():
@@ -159,6 +162,13 @@ class Inventory:
                 weights = (id(w) for each in child.modules() for _, w in self._weights(each))
                 info.tied_to += tuple(full_names[key] for key in weights if key in full_names)
         return tree.modules
+
+    def _rename_constants(self, before: Mapping[str, nn.Module]) -> None:
+        """Give buffers and attributes the names that their modules have now."""
+        names = {id(module): name for name, module in self._tree.modules.items()}
+        for node in self._recording.nodes:
+            if node.kind is Kind.CONSTANT and node.module is not None and node.module in before:
+                node.module = names.get(id(before[node.module]))
 
     def _note_contents(self, name: str, module: nn.Module) -> None:
         for store in (private.parameters_of(module), private.buffers_of(module)):

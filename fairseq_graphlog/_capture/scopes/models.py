@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Collection, Mapping
 
 from torch import nn
 
@@ -21,5 +21,19 @@ class Models(nn.Module):
                 raise TypeError(f"a model's name must be a string that is not empty, not {name!r}")
             if not isinstance(model, nn.Module):
                 raise TypeError(f"{name!r} must be a torch.nn.Module, not {type(model).__name__}")
+        self.only: str | None = None  # the one model whose graph this is, without its name
         # add_module would refuse a name such as "train".
         private.children_of(self).update(models)
+
+    def keep(self, names: Collection[str]) -> None:
+        """Leave the other models out of the recording, which may be running."""
+        children = private.children_of(self)
+        for name in children.keys() - names:
+            del children[name]
+        self.only = next(iter(names)) if len(names) == 1 else None
+
+
+def root_of(model: nn.Module) -> nn.Module:
+    if isinstance(model, Models) and model.only is not None:
+        model = private.children_of(model)[model.only]
+    return model

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..._data.graph import lineage
 from ..compat import private, shards, wrappers
+from .models import root_of
 
 
 class ModuleTree:
@@ -37,7 +38,7 @@ class ModuleTree:
         self.wrapped_names: dict[str, str] = {}  # where `named_modules()` says otherwise
         self._names: dict[int, str] = {}
         self._has_shared = False
-        self._add("", self._model)
+        self._add("", root_of(self._model))
         for name in self._companions_with_weights():
             self._add(f"({name})" if name in self.modules else name, self._companions[name])
         self._listed_structure = self._structure()
@@ -79,4 +80,4 @@ class ModuleTree:
             for module in modules
             for attribute, child in private.children_of(module).items()
         ]
-        return links, self._companions_with_weights()
+        return id(root_of(self._model)), links, self._companions_with_weights()

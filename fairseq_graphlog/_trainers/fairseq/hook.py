@@ -23,7 +23,8 @@ from .writer import training_destinations
 _IGNORE_GRAD_POSITION = 5  # in train_step(sample, model, criterion, optimizer, update_num, ...)
 
 
-def hook_for(trainer: Any, updates: frozenset[int], with_defaults: bool) -> TrainHook | None:
+def hook_for(trainer: Any, new_steps: Callable[[Any], StepLogger]) -> TrainHook | None:
+    """`new_steps` makes the step logger of the first rank, given its device."""
     cfg = compat.config_of(trainer)
     is_on_tpu = compat.setting(cfg, "common.tpu")
     if is_on_tpu or compat.setting(cfg, "distributed_training.pipeline_model_parallel"):
@@ -31,9 +32,13 @@ def hook_for(trainer: Any, updates: frozenset[int], with_defaults: bool) -> Trai
         logger.warning("no graph is logged: a step cannot be recorded safely %s", setup)
         return None
     if distributed_utils.is_master(compat.group(cfg, "distributed_training")):
-        steps = StepLogger(training_destinations(cfg), updates, with_defaults, trainer.device)
-        return TrainHook(steps, is_master=True)
+        return TrainHook(new_steps(trainer.device), is_master=True)
     return TrainHook(StepLogger([]), is_master=False)
+
+
+def steps_under_flag(cfg: Any, updates: frozenset[int], device: Any) -> StepLogger:
+    with_defaults = bool(compat.setting(cfg, "common.log_graph"))
+    return StepLogger(training_destinations(cfg), updates, with_defaults, device)
 
 
 class TrainHook:

@@ -29,6 +29,8 @@ _HELP_AT = (
 )
 # By trainer, since hydra's --multirun runs all its jobs in one process.
 _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictionary()
+# Under `run`: given a trainer, and whether its flag is on, each may return its own hook.
+hook_choosers: list[Callable[[Any, bool], TrainHook | None]] = []
 
 
 def hook_fairseq() -> None:
@@ -111,8 +113,13 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
 def _hook_for(trainer: Any) -> TrainHook | None:
     with warn_on_error("record the graph"):
         cfg = compat.config_of(trainer)
-        if (updates := _requested_updates(cfg)) is not None:
-            from .hook import hook_for  # a run with the flag off never loads the recorder
+        updates = _requested_updates(cfg)
+        for choose in hook_choosers:
+            if (hook := choose(trainer, updates is not None)) is not None:
+                return hook
+        if updates is not None:
+            # A run with the flag off never loads the recorder.
+            from .hook import hook_for, steps_under_flag
 
-            return hook_for(trainer, updates, bool(compat.setting(cfg, "common.log_graph")))
+            return hook_for(trainer, functools.partial(steps_under_flag, cfg, updates))
     return None

@@ -1,0 +1,130 @@
+"""Tells a listener what any training loop does: a few calls in each step, and none for an op."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import FrameType
+from typing import Any, Callable, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from ..._undo import Undo
+from . import compiled, private
+from .compiled import never_compiled
+from .hooks import hook_modules, silence_compile_warning
+from .optimizers import StepHook
+from .scalers import GRAD_SCALER
+
+LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+class Listener(Protocol):
+    """Each method is called after the event that it names, but for `before_backward`."""
+
+    def optimizer_made(self, optimizer: Optimizer) -> None: ...
+
+    def loss_scaled(self, loss: object, scaled: object) -> None: ...
+
+    def before_backward(self, loss: object, caller: FrameType) -> None: ...
+
+    def after_backward(self, caller: FrameType) -> None: ...
+
+    def gradients_clipped(self, norm: object) -> None: ...
+
+    def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None: ...
+
+    def scaler_updated(self) -> None: ...
+
+
+def listen_to_training(listener: Listener) -> None:
+    """Wrap those of torch's functions for good, before a script can import them by name."""
+    running: set[int] = set()  # the threads that are in a backward pass
+
+    def wrap_backward(owner: Any) -> None:
+        original = owner.backward
+
+        @functools.wraps(original)
+        @never_compiled
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            # One calls the other, and a reentrant checkpoint calls it again, maybe in a thread.
+            if private.is_compiling() or running:
+                return original(*args, **kwargs)
+            listener.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
+            try:
+                running.add(threading.get_ident())
+                result = original(*args, **kwargs)
+            finally:
+                running.discard(threading.get_ident())
+            listener.after_backward(sys._getframe(1))
+            return result
+
+        owner.backward = backward
+
+    wrap_backward(Tensor)
+    wrap_backward(torch.autograd)
+    _after(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
+    _after(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
+    _after(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
+    _after(clip_grad, "clip_grad_norm_", lambda _, norm: listener.gradients_clipped(norm))
+    vars(nn.utils)["clip_grad_norm_"] = clip_grad.clip_grad_norm_
+    StepHook(lambda each: listener.optimizer_stepped(each, bool(running)), [], is_last=True)
+
+
+def _after(owner: Any, name: str, notify: Callable[[tuple[Any, ...], Any], None]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    @never_compiled
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not private.is_compiling():
+            notify(args, result)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+class CallHook:
+    """While it is on, calls a listener before each module and each compiled call of this thread.
+
+    The listener gets the module and its arguments, or None for compiled code, and torch's frame.
+    """
+
+    def __init__(self, listener: Callable[[nn.Module | None, Any, FrameType], None]) -> None:
+        self._listener = listener
+        self._thread = threading.get_ident()
+        self._is_on = False
+        self._undo, self._hooks = Undo(), Undo()
+        self._compiled: FrameType | None = None  # dynamo must not see the hook meanwhile
+
+    def switch(self, is_on: bool) -> None:
+        if is_on == self._is_on:
+            return None
+        self._is_on, self._compiled = is_on, None
+        if not is_on:
+            return self._undo.close()
+        silence_compile_warning(self._undo)
+        compiled.listen(self, self._undo)
+        self._undo.add(self._hooks.close)
+        return hook_modules(self._before_module, None, self._hooks)
+
+    def compiled_code_starts(self, frame: FrameType) -> None:
+        if self._compiled is None and threading.get_ident() == self._thread:
+            self._listener(None, (), frame)
+            if self._is_on:
+                self._compiled = frame
+                self._hooks.close()
+
+    def compiled_code_ends(self, frame: FrameType) -> None:
+        if self._compiled is frame:
+            self._compiled = None
+            hook_modules(self._before_module, None, self._hooks)
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not private.is_compiling() and threading.get_ident() == self._thread:
+            self._listener(module, args, sys._getframe(1))

@@ -1,0 +1,106 @@
+"""A script's calls of its models, and which of them belong to one step.
+
+Only a backward pass proves that a call was training, and by then it must have been recorded. So a
+recording starts at any call, and starts anew when a later one shows that it began too early.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import warnings
+from types import FrameType
+from typing import NamedTuple, Sequence
+
+import torch
+from torch import nn
+
+from ..._capture.compat import private
+from ..._capture.scopes.code import Code, local_variable
+
+_code = functools.lru_cache(maxsize=4096)(Code)
+
+
+class ModelCall(NamedTuple):
+    """A call of a module, or of compiled code, that no other module's `__call__` has made."""
+
+    model: nn.Module | None  # the outermost module whose method is running
+    site: int  # a hash of the stack, the module and the two modes
+    loops: frozenset[tuple[str, int]]  # the script's loops around it
+    has_grad: bool
+    is_training: bool
+
+    @property
+    def may_train(self) -> bool:
+        return self.has_grad and self.is_training
+
+
+def is_nested(frame: FrameType, own_calls: int) -> bool:
+    """Tell whether more than that many calls of modules are running."""
+    current: FrameType | None = frame
+    while current is not None and own_calls >= 0:
+        if current.f_code is private.CALL_IMPL:
+            own_calls -= 1
+        current = current.f_back
+    return own_calls < 0
+
+
+def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall, FrameType]:
+    """Return the call that torch's frame belongs to, and the frame that runs the step."""
+    frames = [frame]
+    while (caller := frames[-1].f_back) is not None:
+        frames.append(caller)
+    model, outside = module, 1
+    for index, each in enumerate(frames[:-1]):
+        name = _code(each.f_code).receiver
+        receiver: Any = name and local_variable(each, name)
+        if issubclass(type(receiver), nn.Module):
+            model, outside = receiver, index + 1
+        elif issubclass(type(receiver), torch.optim.Optimizer):  # it calls a closure
+            outside = index + 1
+    own = [each for each in frames[outside:] if not _code(each.f_code).is_library]
+    loops = frozenset(
+        (each.f_code.co_filename, lines.start)
+        for each in own
+        for lines in _loops(each.f_code.co_filename)
+        if each.f_lineno in lines and lines.start >= each.f_code.co_firstlineno
+    )
+    modes = torch.is_grad_enabled(), getattr(model, "training", True)
+    stack = (_code(each.f_code).position(each)[0] for each in frames)
+    return ModelCall(model, hash((*stack, id(module), modes)), loops, *modes), frames[outside]
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(file: str) -> list[range]:
+    """Return the lines of each loop in a file."""
+    try:
+        with warnings.catch_warnings():  # Python has given them when it compiled the file
+            warnings.simplefilter("ignore")
+            tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # it has been edited since
+        return []
+    loops = (each for each in ast.walk(tree) if isinstance(each, (ast.For, ast.While)))
+    return [range(each.lineno, (each.end_lineno or 0) + 1) for each in loops]
+
+
+def repeats_evaluation(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
+    """Tell whether this is the next round of a loop that evaluates or generates."""
+    is_repeated = any(each.site == call.site for each in earlier)
+    return is_repeated and not any(each.may_train for each in earlier)
+
+
+def begins_step(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
+    """Tell whether the earlier calls, which no backward pass has followed, were something else."""
+    same = [each for each in earlier if each.model is call.model]
+    if not any(each.may_train for each in earlier):
+        if any(not each.is_training and each.model and each.model.training for each in earlier):
+            return True  # `train()` has been called since
+        if call.has_grad and any(not each.has_grad for each in same):
+            return True
+    last = earlier[-1].loops
+    if call.loops <= last:
+        return False
+    # A loop begins. It is the step's own if it unrolls a decoder after an encoder.
+    is_set_up = not any(each.has_grad and each.loops for each in earlier)
+    return is_set_up or len(same) == len(earlier) or bool(same and last - call.loops)
