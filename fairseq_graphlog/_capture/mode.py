@@ -39,6 +39,7 @@ class RecordingMode(TorchFunctionMode):
         self._guard = guard
         self._writer = guard.recorder.ops
         self._settings = settings
+        self.is_real_step = settings.is_real_step
         self._ops: dict[object, Op] = {}
         self._dispatched_in_a_row = 0
         self._indexing_is_hidden = indexing_is_hidden()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -85,6 +86,10 @@ class Watcher:
 
     def join(self, module: nn.Module | None, args: tuple[Any, ...], frame: FrameType) -> None:
         """Catch up with the call of a module, or of compiled code, whose hooks are running."""
+        # The caller's `with` blocks end before we do, and each pops whichever mode is on top.
+        private.remove_mode(self._mode)
+        above = itertools.takewhile(_ends_by_popping, reversed(private.active_modes()))
+        private.push_mode(self._mode, under=len(list(above)))
         if module is None:
             self.compiled_code_starts(frame)
         else:
@@ -137,3 +142,7 @@ class Watcher:
         if not private.is_compiling() and self._guard.is_listening():
             after = self._recorder.modules.after_module
             self._guard.call(after, module, args, output, sys._getframe(1))
+
+
+def _ends_by_popping(mode: object) -> bool:
+    return not (isinstance(mode, RecordingMode) or private.is_device_mode(mode))

@@ -1,10 +1,11 @@
-"""Try a fairseq training command for two updates on one device, with every check.
+"""Try a training command for two updates on one device, with every check.
 
 usage: fairseq-graphlog check [OPTIONS] [PROGRAM] ARGUMENTS
+       fairseq-graphlog check [OPTIONS] python SCRIPT.py [ARG...]
 
 PROGRAM is fairseq-train, fairseq-hydra-train or fairseq-graphlog train.
-It saves no checkpoint and writes no log. The exit status is 0 if the run is healthy,
-1 on a warning, and 2 if it could not run.
+It saves no checkpoint and writes no log, but what a script writes until then stays written.
+The exit status is 0 if the run is healthy, 1 on a warning, and 2 if it could not run.
 
 options, which go ahead of the command:
   --ignore KIND[:MODULE]  accept such findings, as in no-gradient:bert.pooler; may be repeated
@@ -19,13 +20,17 @@ import os
 import re
 import sys
 import traceback
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 from .._data.errors import InputError
 from .._data.kinds import is_kind
 from .._data.text import first_line, one_line
+from .._reports.table import printable
+from .._trainers.fairseq.command_line import named_command
 from .._trainers.fairseq.compat import require_support
-from .._trainers.ignores import parse_ignores
+from .._trainers.ignores import Ignore, parse_ignores
+from .._trainers.script.dry_run import check_script
+from .._trainers.script.program import python_program
 from .check_report import json_report, text_report
 from .options import PROGRAM, import_fairseq
 
@@ -44,15 +49,26 @@ def run(arguments: list[str]) -> int:
     form = ["text", *options[_FORMAT]][-1].lower()
     if form not in _FORMATS:
         raise InputError(f"{_FORMAT} must be text or json, not {form!r}")
-    with _stdout_to_stderr():
-        from .._trainers.verdict import Verdict  # only now, since it imports torch
+    with contextlib.ExitStack() as redirection:
+        redirection.enter_context(_stdout_to_stderr())
+        ignores: list[Ignore] = []
+
+        def report(verdict: Verdict) -> int:
+            verdict.accept(ignores)
+            redirection.close()
+            return _report(verdict, form, command)
 
         try:
-            ignores = [each for value in options[_IGNORE] for each in parse_ignores(value)]
-            verdict = _check(command)
-            verdict.accept(ignores)
+            ignores += [each for value in options[_IGNORE] for each in parse_ignores(value)]
+            verdict = _check(command, report)
         except Exception as error:  # noqa: BLE001 - left to Python, it would exit as for a warning
-            verdict = Verdict(error=error)
+            from .._trainers.verdict import Verdict  # only now, since it imports torch
+
+            ignores, verdict = [], Verdict(error=error)
+        return report(verdict)
+
+
+def _report(verdict: Verdict, form: str, command: list[str]) -> int:
     if verdict.error is not None and not isinstance(verdict.error, InputError):
         traceback.print_exception(type(verdict.error), verdict.error, verdict.error.__traceback__)
     reason = None if verdict.error is None else _reason(verdict.error)
@@ -64,7 +80,7 @@ def run(arguments: list[str]) -> int:
             f"{PROGRAM}: if {late} is meant for check, put it ahead of the command", file=sys.stderr
         )
     if reason is not None:
-        raise InputError(f"the check could not run: {reason}")
+        print(f"{PROGRAM}: the check could not run: {printable(reason)}", file=sys.stderr)
     return verdict.status
 
 
@@ -97,10 +113,14 @@ def _misplaced(command: list[str]) -> str | None:
     return None
 
 
-def _check(command: list[str]) -> Verdict:
-    """Run the command as a dry run. Each kind of command is one function that gives a verdict."""
+def _check(command: list[str], report: Callable[[Verdict], int]) -> Verdict:
+    """Run the command as a dry run. A script's ends the process, so it calls `report` itself."""
     if not command:
-        raise InputError("check needs the arguments of fairseq-train or fairseq-hydra-train")
+        raise InputError(
+            "check needs the arguments of fairseq-train or fairseq-hydra-train, or a script"
+        )
+    if named_command(command) is None and (program := python_program(command)):
+        check_script(program, report)
     return _check_fairseq(command)
 
 

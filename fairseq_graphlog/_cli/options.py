@@ -7,7 +7,7 @@ import importlib
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import Iterable, NoReturn
+from typing import NoReturn
 
 from .._data.errors import InputError
 from .._reports.files import FORMATS
@@ -33,20 +33,6 @@ class Parser(argparse.ArgumentParser):
         text = "the file to save, as one of " + " ".join(f".{each}" for each in FORMATS)
         self.add_argument("-o", "--output", metavar="FILE", type=path, required=required, help=text)
         self.add_argument("--module", help="save only this module, such as encoder.layers.0")
-
-
-def leading_options(
-    arguments: list[str], names: Iterable[str]
-) -> tuple[dict[str, list[str]], list[str]]:
-    """Take our options off a command's front. Unlike argparse, leave all that follows alone."""
-    words = list(arguments)
-    values: dict[str, list[str]] = {name: [] for name in names}
-    while words and words[0].partition("=")[0] in values:
-        name, has_value, value = words.pop(0).partition("=")
-        if not (has_value or words):
-            raise InputError(f"{name} needs a value")
-        values[name].append(value if has_value else words.pop(0))
-    return values, words
 
 
 def path(text: str) -> Path:

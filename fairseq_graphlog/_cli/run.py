@@ -18,17 +18,18 @@ import sys
 from .._data.errors import InputError
 from .._trainers.schedule import parse_steps
 from .._trainers.script.logging_run import run_logged
-from .._trainers.script.program import parse_program
-from .options import PROGRAM, leading_options
+from .._trainers.script.program import parse_program, python_program
+from .options import PROGRAM
 
 
 def run(arguments: list[str]) -> int:
     try:
-        values, words = leading_options(arguments, ("--logdir", "--at"))
+        values, words = _split(arguments)
         if words[:1] in (["-h"], ["--help"]):
             print(__doc__)
             return 0
-        program = parse_program(words[1:] if words[:1] == ["--"] else words)
+        words = words[1:] if words[:1] == ["--"] else words
+        program = (python_program(words) if words else None) or parse_program(words)
         at = parse_steps([None, *values["--at"]][-1], "--at")
         logdir = _folder(["runs/graphlog", *values["--logdir"]][-1])
     except ValueError as error:
@@ -36,6 +37,18 @@ def run(arguments: list[str]) -> int:
         return 2
     run_logged(program, logdir, at)
     return 0
+
+
+def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """Take our options off the front. Unlike argparse, leave all that follows alone."""
+    words = list(arguments)
+    values: dict[str, list[str]] = {"--logdir": [], "--at": []}
+    while words and words[0].partition("=")[0] in values:
+        name, has_value, value = words.pop(0).partition("=")
+        if not (has_value or words):
+            raise InputError(f"{name} needs a value")
+        values[name].append(value if has_value else words.pop(0))
+    return values, words
 
 
 def _folder(text: str) -> str:

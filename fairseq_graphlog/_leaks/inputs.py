@@ -25,6 +25,15 @@ def are_lengths(tensor: Tensor, sequence: Tensor) -> bool:
     return is_int_vector and int(tensor.max()) == length
 
 
+def is_shifted(tensor: Tensor, target: object) -> bool:
+    """Tell whether most targets are the next input. The ends of padded examples are not."""
+    if not isinstance(target, Tensor) or target.shape != tensor.shape or tensor.shape[1] < 2:
+        return False
+    moves = tensor[:, 1:] != tensor[:, :-1]
+    follows = (tensor[:, 1:] == target[:, :-1]) & moves
+    return 2 * int(follows.sum()) > int(moves.sum())
+
+
 def aligned_with(inputs: Inputs, name: str) -> Inputs:
     """Return the inputs with this one's batch size and length, itself included."""
     return {key: x for key, x in inputs.items() if x.shape[:2] == inputs[name].shape[:2]}

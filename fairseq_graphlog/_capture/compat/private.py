@@ -230,6 +230,11 @@ def active_modes() -> list[object]:
     return list(_overrides._get_current_function_mode_stack())
 
 
+def is_device_mode(mode: object) -> bool:
+    """Tell whether this sets the default device. torch keeps it at the bottom of the stack."""
+    return type(mode).__name__ == "DeviceContext"
+
+
 def push_mode(mode: object, under: int = 0) -> None:
     """Put a mode on the stack, under this many others."""
     above = [_overrides._pop_mode() for _ in range(min(under, len(active_modes())))]

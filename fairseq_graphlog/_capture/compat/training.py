@@ -17,7 +17,7 @@ from ..._undo import Undo
 from . import compiled, private
 from .compiled import never_compiled
 from .hooks import hook_modules, silence_compile_warning
-from .optimizers import StepHook
+from .optimizers import StepHook, live_instances
 from .scalers import GRAD_SCALER
 
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -87,6 +87,12 @@ def _after(owner: Any, name: str, notify: Callable[[tuple[Any, ...], Any], None]
         return result
 
     setattr(owner, name, wrapper)
+
+
+def batch_sizes() -> set[int]:
+    """Return the batch size of each DataLoader that is being iterated."""
+    samplers = (getattr(each, "_index_sampler", None) for each in live_instances(LOADER_ITERATOR))
+    return {getattr(each, "batch_size", 0) for each in samplers}
 
 
 class CallHook:

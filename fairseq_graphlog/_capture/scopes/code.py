@@ -21,6 +21,14 @@ from .comments import KindsByLine, accepted_in
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, str(Path(__file__).parents[2]) + os.sep)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+# The packages that run a user's step, and how the names of the files that do so begin.
+_TRAINERS = {
+    "accelerate": "",
+    "lightning": "",
+    "lightning_fabric": "",
+    "pytorch_lightning": "",
+    "transformers": "trainer",
+}
 DISPATCH_FILES = frozenset(
     os.path.join(_TORCH, *name.split("/")) + ".py"
     for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
@@ -62,7 +70,16 @@ def _from_locals(frame: FrameType, take: Callable[[Any], Any]) -> Any:
 def _is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     is_standard |= os.path.basename(file) == "typing_extensions.py"  # its `deprecated`
-    return is_standard or file.startswith(_LIBRARY_FOLDERS)
+    return is_standard or file.startswith(_LIBRARY_FOLDERS) or _is_trainer_code(file)
+
+
+def _is_trainer_code(file: str) -> bool:
+    for name, start in _TRAINERS.items():
+        package = sys.modules.get(name)
+        folders = vars(package).get("__path__", ()) if package else ()
+        if any(file.startswith(os.path.join(folder, start)) for folder in folders):
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,7 +100,7 @@ def stable_hash(text: str) -> int:
 
 
 class Code:
-    """Facts about a function's code. `is_library` means torch, a wrapper, Python or ourselves."""
+    """Facts about a function's code. `is_library` is torch, a wrapper, a trainer, Python or us."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code

@@ -31,8 +31,8 @@ class Command(NamedTuple):
         )
 
 
-def read_command(words: list[str]) -> Command:
-    """Drop the program and any launcher before it, and tell whether the rest is for hydra."""
+def named_command(words: list[str]) -> Command | None:
+    """Return what follows one of fairseq's programs, if the words name one."""
     if words and not words[0].startswith("-"):  # else they are all fairseq's options and values
         for position, word in enumerate(words):
             name, rest = _program_name(word), words[position + 1 :]
@@ -40,6 +40,13 @@ def read_command(words: list[str]) -> Command:
                 return Command(False, rest[1:])
             if name in _PROGRAMS and not os.path.isdir(word):
                 return Command(_PROGRAMS[name], rest)
+    return None
+
+
+def read_command(words: list[str]) -> Command:
+    """Drop the program and any launcher before it, and tell whether the rest is for hydra."""
+    if command := named_command(words):
+        return command
     flags = {word.partition("=")[0] for word in words if word.startswith("-")} - {*_MULTIRUN}
     has_overrides = not flags and any("=" in word for word in words)
     return Command(has_overrides or not flags.isdisjoint(_HYDRA_FLAGS), words)

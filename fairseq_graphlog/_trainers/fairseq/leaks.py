@@ -15,7 +15,7 @@ from ..._capture.containers import walk
 from ..._data.coverage import Coverage, not_checked
 from ..._data.findings import Diagnosis
 from ..._headroom import headroom
-from ..._leaks.inputs import are_lengths
+from ..._leaks.inputs import are_lengths, is_shifted
 from ..._leaks.passes import Inputs, ModelRaised, Runner
 from ..._leaks.search import FUTURE, PADDING, Leak, find_leaks
 from ..._leaks.spec import BatchSpec
@@ -113,7 +113,7 @@ def _infer_spec(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
         name
         for name in named(_DECODER_INPUT) or named(*_SOURCES)
         if any(_starts_with(sequences[name], each) for each in teacher_forced)
-        or any(_is_shifted(sequences[name], each) for each in targets)
+        or any(is_shifted(sequences[name], each) for each in targets)
     ]
     pad_values: dict[str, float] = {}
     for name in named(*_SOURCES, _DECODER_INPUT):
@@ -134,15 +134,6 @@ def _starts_with(tensor: Tensor, batch: Any) -> bool:
     """Tell whether the tensor's first rows are `batch`, which a criterion may have repeated."""
     is_alike = isinstance(batch, Tensor) and batch.dtype == tensor.dtype
     return is_alike and torch.equal(tensor[: len(batch)], batch)
-
-
-def _is_shifted(tensor: Tensor, target: Any) -> bool:
-    """Tell whether most targets are the next input. The ends of padded examples are not."""
-    if not isinstance(target, Tensor) or target.shape != tensor.shape or tensor.shape[1] < 2:
-        return False
-    moves = tensor[:, 1:] != tensor[:, :-1]
-    follows = (tensor[:, 1:] == target[:, :-1]) & moves
-    return 2 * int(follows.sum()) > int(moves.sum())
 
 
 def _pad_index(task: Any, is_source: bool) -> int | None:

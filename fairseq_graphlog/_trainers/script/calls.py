@@ -11,7 +11,7 @@ import functools
 import linecache
 import warnings
 from types import FrameType
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import nn

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import logging
 import multiprocessing.process
 import os
 import sys
@@ -28,6 +29,15 @@ _ADAPTERS = {
 }
 
 
+def log_to_stderr(level: int) -> None:
+    """Keep our lines out of the script's own logging, and so out of its files and stdout."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("graphlog %(levelname)s: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+
+
 def after_import(name: str, use: Callable[[Any], None]) -> None:
     """Call `use` with a module as soon as the script has imported it."""
 
@@ -46,6 +56,8 @@ def after_import(name: str, use: Callable[[Any], None]) -> None:
 class Follower:
     """Attaches to torch and to the trainers. A subclass says where the graphs go."""
 
+    shares_steps = False  # it records a step even if the script does so too
+
     def __init__(self) -> None:
         self.loop: Loop | None = None
         self.is_in_trainer = False
@@ -56,7 +68,7 @@ class Follower:
         """Return the step logger for one more training."""
         raise NotImplementedError
 
-    def cannot_follow(self, reason: str) -> None:
+    def cannot_follow(self, reason: str, advice: str = "") -> None:
         raise NotImplementedError
 
     def is_writer(self) -> bool:
@@ -105,9 +117,7 @@ class Follower:
         from ..._capture.compat.training import listen_to_training
         from .loop import Loop
 
-        reason = "the script trains in a thread other than the one that imported torch"
-        on_thread = functools.partial(self.cannot_follow, reason)
-        loop = self.loop = Loop(self.steps(torch.device("cpu")), self.is_writer, on_thread)
+        loop = self.loop = Loop(self.steps(torch.device("cpu")), self)
         listen_to_training(loop)
         loop.switch(True)
         after_import("torch._dynamo", lambda _: compiled.look_for_dynamo())
@@ -118,7 +128,10 @@ class Follower:
         package = str(getattr(code, "__module__", "")).partition(".")[0]
         is_helper = process.daemon or package in ("multiprocessing", "concurrent")
         if not (is_helper or self.has_trained) and self.is_writer():
-            self.cannot_follow("the script starts its own workers, as with `mp.spawn`")
+            self.cannot_follow(
+                "the script starts its own workers, as `mp.spawn` does",
+                f". If they train, launch it with: {LAUNCHER}",
+            )
         original(process)
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._log import logger
 from ..guarded import warn_on_error
-from .follower import LAUNCHER, Follower, rank
+from .follower import LAUNCHER, Follower, log_to_stderr, rank
 from .program import Program, print_next_as_python_would
 
 if TYPE_CHECKING:
@@ -31,15 +30,6 @@ def run_logged(program: Program, logdir: str, at: frozenset[int]) -> None:
             print_next_as_python_would(error)
         raise
     follower.finish(None)
-
-
-def log_to_stderr(level: int) -> None:
-    """Keep our lines out of the script's own logging, and so out of its files and stdout."""
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(logging.Formatter("graphlog %(levelname)s: %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(level)
-    logger.propagate = False
 
 
 class _Logger(Follower):
@@ -74,9 +64,8 @@ class _Logger(Follower):
             self._explain("the script logs its graphs itself, so `run` adds none", logging.INFO)
         return is_ours and not script_logs_itself
 
-    def cannot_follow(self, reason: str) -> None:
-        advice = f"For several devices, launch it with: {LAUNCHER}"
-        self._explain(f"{reason}, and training cannot be followed there. {advice}")
+    def cannot_follow(self, reason: str, advice: str = "") -> None:
+        self._explain(f"{reason}, and cannot be followed there{advice}")
 
     def finish(self, error: BaseException | None) -> None:
         super().finish(error)

@@ -31,6 +31,7 @@ from ..guarded import warn_on_error
 from ..optimizers import checkable_optimizers
 from ..step_logger import StepLogger
 from .calls import ModelCall, begins_step, describe_call, is_nested, repeats_evaluation
+from .follower import Follower
 from .models import Candidates, has_weights
 from .optimizers import Optimizers
 
@@ -83,9 +84,10 @@ def _event(method: _Method) -> _Method:
             except KeyboardInterrupt:
                 loop.is_on = True
                 raise
-            loop.switch(loop.is_writer())
+            loop.switch(loop.follower.is_writer())
             return
         loop.switch(False)
+        loop.follower.cannot_follow("the script goes on after that error")
 
     return cast(_Method, guarded)
 
@@ -93,17 +95,13 @@ def _event(method: _Method) -> _Method:
 class Loop:
     """Listens to torch. Modules are hooked only while a step is awaited or recorded."""
 
-    def __init__(
-        self, steps: StepLogger, is_writer: Callable[[], bool], on_thread: Callable[[], None]
-    ) -> None:
-        """`is_writer` tells if this rank is to record. `on_thread` is called if another trains."""
-        self.steps, self.is_writer = steps, is_writer
+    def __init__(self, steps: StepLogger, follower: Follower) -> None:
+        self.steps, self.follower = steps, follower
         self.is_on = False
         self.home = os.getpid(), threading.get_ident()
         self.has_trained = False
         self.is_recorded_by_script = False
         self.first_call: Recording | None = None  # kept until the script trains
-        self._on_thread = on_thread
         self._hook = CallHook(self._before_call)
         self._optimizers = Optimizers()
         self._have_stepped: set[int] = set()
@@ -114,7 +112,7 @@ class Loop:
         self._first_site: int | None = None
         self._missed: _Update | None = None  # was due, and came to its backward pass unrecorded
         self._scaled: tuple[int, object] = (0, None)
-        self._steps_unseen = False
+        self._calls_no_module = self._steps_unseen = False
         self._number = 0
         self._update, self._previous = _Update(), _Update()
         self._usual_kind: object = None
@@ -161,19 +159,20 @@ class Loop:
 
     def before_backward(self, loss: object, caller: FrameType) -> None:
         if self.is_on and self.home[0] == os.getpid() and self.home[1] != threading.get_ident():
-            self._on_thread()
+            self.follower.cannot_follow("the script trains in a second thread")
         self._before_backward(loss, (caller.f_code, caller.f_lineno))
 
     @_event
     def _before_backward(self, loss: object, site: tuple[Any, int]) -> None:
         update, steps = self._update, self.steps
-        if update.is_over or (update.stepped and site in update.passes and not self._attempt):
+        is_late = bool(update.stepped) and site in update.passes and not update.is_over
+        if update.is_over or (is_late and self._attempt is None):
             update = self._next_update()
         self.has_trained, self.first_call = True, None
         if self._attempt is not None:
             self._attempt.has_trained = True
-        elif not update.passes and steps.schedule.due():
-            self._missed = update
+        elif not (update.passes or self.is_recorded_by_script) and steps.schedule.due():
+            self._first_site, self._missed = None, None if is_late else update
         update.passes.append(site)
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
         with private.disable_torch_function():
@@ -245,8 +244,11 @@ class Loop:
             return None
         call, caller = describe_call(module, frame)
         attempt, update, steps = self._attempt, self._update, self.steps
-        modes = sum(isinstance(each, RecordingMode) for each in private.active_modes())
-        if modes > (attempt is not None) and not (attempt and attempt.has_trained):
+        modes = [each for each in private.active_modes() if isinstance(each, RecordingMode)]
+        if not all(each.is_real_step for each in modes):  # under `trace`
+            return None if attempt and attempt.has_trained else self._drop()
+        is_shared = len(modes) > (attempt is not None) and not self.follower.shares_steps
+        if is_shared and not (attempt and attempt.has_trained):
             self.is_recorded_by_script = True
             return self._drop()
         if attempt is not None and not attempt.has_trained:
@@ -291,7 +293,7 @@ class Loop:
         self, call: ModelCall | None, caller: FrameType, running: RunningCall | None = None
     ) -> None:
         steps = self.steps
-        if not (self.is_writer() and (request := steps.schedule.due())):
+        if not (self.follower.is_writer() and (request := steps.schedule.due())):
             return
         models = Candidates(call and call.model, caller)
         is_known = call is None or call.model is None or self._was_recorded(call.model)
@@ -339,7 +341,7 @@ class Loop:
         self._drawn.update(models.values())
         self._optimizers.set_models(models.values())
         self._first_site = attempt.calls[0].site if attempt.calls else None
-        self._missed = None
+        self._missed, self._calls_no_module = None, not attempt.calls
         self.steps.stop(error)
         for weight in (x for model in models.values() for x in model.parameters()):
             self.steps.clock.device = weight.device
@@ -348,8 +350,7 @@ class Loop:
     def _complete(self, frame: FrameType) -> None:
         """End the update. A watched one lasts until the next call: master weights are copied."""
         steps, missed = self.steps, self._missed
-        calls_no_module = missed is not None and not missed.has_call
-        calls_no_module |= bool(self._drawn) and self._first_site is None
+        calls_no_module = self._calls_no_module or (missed is not None and not missed.has_call)
         self._stop(None)
         self._update.is_over = True
         steps.clock.enter(None)
@@ -392,6 +393,7 @@ class Loop:
         is_new = drawn.isdisjoint(map(id, held_by([optimizer])))
         if is_new and self._have_stepped and self._trainings < _MAX_TRAININGS:
             self._trainings += 1
+            self._first_site = None
             self.steps.schedule.add_default(self._number + 2)
 
     def _is_by_hand(self) -> bool:

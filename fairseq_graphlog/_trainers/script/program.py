@@ -6,6 +6,7 @@ import builtins
 import importlib.machinery
 import os
 import pkgutil
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -61,9 +62,18 @@ def parse_program(words: list[str]) -> Program:
     if first.startswith("-"):
         raise InputError(f"unknown option {first}; a script's own options go after its name")
     if not os.path.exists(first):
-        is_python = first.rstrip("0123456789.") == "python"
-        raise InputError(f"there is no script {first}" + ("; leave it out" if is_python else ""))
+        raise InputError(f"there is no script {first}")
     return Program(first, False, rest)
+
+
+def python_program(words: list[str]) -> Program | None:
+    """Read a command such as `python -u train.py` or `train.py`. Return None for any other."""
+    if not re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(words[0])):
+        return parse_program(words) if words[0].endswith(".py") and "=" not in words[0] else None
+    folder = os.path.dirname(words[0])
+    if folder and os.path.realpath(folder) != os.path.realpath(os.path.dirname(sys.executable)):
+        raise InputError(f"to use that Python, start with {words[0]} -m fairseq_graphlog")
+    return parse_program(words[2:] if words[1:2] == ["-u"] else words[1:])
 
 
 def _put_first_on_path(folder: str) -> None:
@@ -89,6 +99,8 @@ def without_our_frames(error: BaseException) -> BaseException:
         while entry is not None:
             if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
                 kept.append(entry)
+            elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+                del kept[-2:]  # our mode calls the same function once more
             entry = entry.tb_next
         for old in reversed(kept):
             entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)

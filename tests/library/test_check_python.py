@@ -1,0 +1,117 @@
+"""`check python` stops a script in time, and gives the verdict that it gives under fairseq."""
+
+import json
+
+import pytest
+
+from tests.library.test_run_loops import GAN, LOOP, ONE_MODEL, SET_UP
+from tests.support.scripts import checked, forked, line_of
+
+CHECKED = "Checked: gradients, optimizer, loss, modes and scale (update 0 and 1, cpu)."
+LANGUAGE_MODEL = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(20, 16), nn.Linear(16, 20)
+        self.rnn = nn.GRU(16, 8 if {looks_ahead} else 16, bidirectional={looks_ahead}, batch_first={batch_first})
+    def forward(self, tokens): return self.out(self.rnn(self.embed(tokens))[0])
+model = Model(); optimizer = torch.optim.Adam(model.parameters())
+for text in torch.utils.data.DataLoader(torch.randint(20, (64, 9)), 8):
+    x, y = (text[:, :-1], text[:, 1:]) if {batch_first} else (text.t()[:-1], text.t()[1:])
+    step(F.cross_entropy(model(x).flatten(0, 1), y.flatten()), optimizer)
+"""
+
+
+def test_nothing_is_saved_however_hard_the_script_tries(tmp_path):
+    body = f"""
+import atexit, pathlib
+save = pathlib.Path("saved").touch
+atexit.register(save)
+loader = torch.utils.data.DataLoader(loader.dataset, 8, num_workers=1, multiprocessing_context="fork")
+print("training")
+try:
+    {LOOP}
+except BaseException: save()
+finally: save()
+"""
+    run = checked(tmp_path, SET_UP + body)
+    assert (run.status, run.err, run.out.splitlines()[0]) == (0, "training\n", CHECKED)
+    assert "Checked: batch leak" in run.out
+    assert {each.name for each in tmp_path.iterdir()} == {"train.py", "out", "err"}
+
+
+def test_it_stops_early_at_a_save(tmp_path):
+    run = checked(tmp_path, f"{SET_UP}{LOOP.strip()}; torch.save(model.state_dict(), 'saved')")
+    assert (run.status, (tmp_path / "saved").exists()) == (0, False)
+    assert "Not checked: a second update" in run.out
+
+
+def test_a_warning_as_json_and_accepted(tmp_path):
+    body = "for x, y in loader: F.cross_entropy(model(x), y).backward(); optimizer.step()  # stale"
+    run = checked(tmp_path, SET_UP + body, "--format", "json")
+    found = [(each["kind"], each["source"]) for each in json.loads(run.out)["findings"]]
+    assert (run.status, found) == (1, [("stale gradient", line_of(tmp_path, "stale"))])
+    run = forked(tmp_path, "check", "--ignore", "Stale-Gradient", "python3", "-u", "train.py")
+    assert (run.status, "No warnings, 1 accepted" in run.out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("model(X)", "the script ended before any update"),
+        ("for x, _ in loader: model(x).sum().backward()", "the script ended before any update"),
+        ("sys.exit('no data')", "the script exited with 'no data'"),
+        ("model(X.t())", "mat1 and mat2"),
+        ("torch.multiprocessing.spawn(print)", "starts its own workers"),
+    ],
+)
+def test_a_script_without_an_update_could_not_be_checked(body, reason, tmp_path):
+    run = checked(tmp_path, SET_UP + body)
+    assert (run.status, reason in run.err.splitlines()[-1]) == (2, True), run.err
+    assert "Checked" not in run.out
+    assert "fairseq_graphlog/" not in run.err
+
+
+HEALTHY = {
+    "gan": GAN,
+    "accumulation": SET_UP + ONE_MODEL["accumulation"],
+    "recorded by the script": SET_UP
+    + """
+import fairseq_graphlog
+for x, y in loader:
+    with fairseq_graphlog.record(model): step(F.cross_entropy(model(x), y), optimizer)
+""",
+    "batch norm": SET_UP
+    + "model.insert(0, nn.BatchNorm1d(16, affine=False, track_running_stats=False))\n"
+    + LOOP,
+    "contrastive": """
+class Model(nn.Sequential):
+    def forward(self, a, b): return super().forward(a) @ super().forward(b).t()
+model = Model(mlp()); optimizer = torch.optim.Adam(model.parameters())
+for x, _ in loader: step(F.cross_entropy(model(x, x + 0.1), torch.arange(8)), optimizer)
+""",
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_script(case, tmp_path):
+    run = checked(tmp_path, HEALTHY[case])
+    assert (run.status, CHECKED in run.out, run.err) == (0, True, ""), run.out
+
+
+@pytest.mark.parametrize(
+    ("looks_ahead", "batch_first", "status", "text"),
+    [
+        (False, True, 0, "Checked: future leak (by changing `tokens`"),
+        (True, True, 1, "warning: future leak"),
+        (False, False, 0, "Not checked: leaks (nothing shows that"),
+    ],
+)
+def test_the_targets_tell_which_axis_is_time(looks_ahead, batch_first, status, text, tmp_path):
+    run = checked(tmp_path, LANGUAGE_MODEL.format(looks_ahead=looks_ahead, batch_first=batch_first))
+    assert (run.status, text in run.out) == (status, True), run.out
+
+
+def test_a_loader_tells_which_axis_is_the_batch(tmp_path):
+    run = checked(tmp_path, SET_UP + "model[1] = nn.Softmax(0)\n" + LOOP)
+    assert (run.status, "warning: batch leak" in run.out) == (1, True)

@@ -1,0 +1,253 @@
+"""`run` finds the models and the updates of hand-written loops, and changes no bit."""
+
+import pytest
+import torch
+
+from tests.support.scripts import line_of, logged
+
+SET_UP = "model = mlp(); optimizer = torch.optim.Adam(model.parameters())\n"
+LOOP = "for x, y in loader: step(F.cross_entropy(model(x), y), optimizer)\n"
+FLOPS = 2 * 8 * (16 * 32 + 32 * 4)  # of one batch
+needs_compile = pytest.mark.skipif(not hasattr(torch, "compiler"), reason="no torch.compile")
+
+ONE_MODEL = {
+    "evaluation": "model.eval()\nwith torch.no_grad():\n"
+    f"  for x, y in loader: model(x)\nmodel.train()\n{LOOP}",
+    "evaluation with gradients": f"for x, y in loader: scores = model(x)\n{LOOP}",
+    "a trial call": f"scores = model(X)\n{LOOP}",
+    "evaluation around each step": """
+for x, y in loader:
+    before = model.eval()(X)
+    step(F.cross_entropy(model.train()(x), y), optimizer)
+    with torch.no_grad(): model(X)
+""",
+    "accumulation": """
+for i, (x, y) in enumerate(list(loader) * 3):
+    (F.cross_entropy(model(x), y) / 3).backward()
+    if i % 3 == 2: optimizer.step(); optimizer.zero_grad()
+""",
+    "closure": """
+optimizer = torch.optim.LBFGS(model.eval().parameters(), lr=0.1, max_iter=3)
+model[2].p = 0
+for x, y in loader:
+    def closure():
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        torch.autograd.backward(loss)
+        return loss
+    optimizer.step(closure)
+""",
+    "by hand": """
+del optimizer
+for x, y in loader:
+    model.zero_grad()
+    F.cross_entropy(model(x), y).backward()
+    for weight in model.parameters(): weight.data.add_(weight.grad, alpha=-0.1)
+""",
+    "an average, a loss module and a transform": """
+average, criterion, transform = copy.deepcopy(model), nn.CrossEntropyLoss(), nn.Tanh()
+for x, y in loader:
+    step(criterion(model(transform(x)), y), optimizer)
+    for old, new in zip(average.parameters(), model.parameters()): old.data.lerp_(new.data, 0.1)
+""",
+    "through forward": LOOP.replace("model(x)", "model.forward(x)"),
+    "steps inside the backward pass": """
+if hasattr(X, "register_post_accumulate_grad_hook"):
+    own = {each: torch.optim.SGD([each], 0.1) for each in model.parameters()}
+    for each in own:
+        each.register_post_accumulate_grad_hook(lambda x: own[x].step() or own[x].zero_grad())
+    for x, y in loader: F.cross_entropy(model(x), y).backward()
+else:
+    """
+    + LOOP,
+    "a changed folder and logging": """
+import logging.config, os
+logging.config.dictConfig({"version": 1})
+logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+os.makedirs("elsewhere", exist_ok=True); os.chdir("elsewhere")
+"""
+    + LOOP,
+}
+
+
+@pytest.mark.parametrize("case", ONE_MODEL)
+def test_a_graph_is_of_one_training_batch(case, tmp_path):
+    run = logged(tmp_path, SET_UP + ONE_MODEL[case])
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+    for graph in (run.graph(), run.graph("update_9")):
+        assert list(graph.modules) == ["", "0", "1", "2", "3"]
+        assert (graph.modules[""].flops, graph.findings) == (FLOPS, ())
+        assert graph.modules[""].update_ratio > 0
+
+
+GAN = """
+G, D = mlp(4, 16), nn.Sequential(nn.BatchNorm1d(16), mlp(16, 1))
+for_g, for_d = torch.optim.Adam(G.parameters()), torch.optim.Adam(D.parameters())
+for x, _ in loader:
+    D.zero_grad()
+    F.softplus(-D(x)).mean().backward()
+    fake = G(torch.randn(8, 4))
+    F.softplus(D(fake.detach())).mean().backward()
+    for_d.step()
+    step(F.softplus(-D(fake)).mean(), for_g)
+"""
+
+
+@pytest.mark.parametrize(("options", "updates"), [((), [0, 9]), (("--at", "5,11"), [5, 11])])
+def test_a_gan_is_one_graph(options, updates, tmp_path):
+    run = logged(tmp_path, GAN, *options)
+    assert (run.recorded, run.warnings) == (updates, [])
+    modules = run.graph(f"update_{updates[1]}").modules
+    assert modules["G"].update_ratio > 0 < modules["D"].update_ratio
+    assert modules["D.1"].flops == 3 * 2 * 8 * (16 * 32 + 32)
+
+
+@pytest.mark.parametrize("loss", ["soft(x), student(x)", "student(x), soft(x)"])
+def test_a_teacher_is_trained_and_then_distilled(loss, tmp_path):
+    body = f"""
+teacher, student = mlp(), mlp()
+first = torch.optim.Adam(teacher.parameters())
+for x, y in list(loader)[:3]: step(F.cross_entropy(teacher(x), y), first)
+soft = torch.no_grad()(teacher.eval().__call__)
+second = torch.optim.Adam(student.parameters())
+for x, y in loader: step(F.mse_loss({loss}), second)
+"""
+    run = logged(tmp_path, body)
+    assert (run.recorded, run.warnings) == ([0, 5, 9], [])
+    modules = run.graph("update_5").modules
+    assert modules["teacher"].flops == modules["student"].flops == FLOPS
+
+
+def test_an_encoder_and_an_unrolled_decoder_are_one_step(tmp_path):
+    body = """
+encoder, decoder = mlp(), nn.GRUCell(4, 4)
+optimizer = torch.optim.SGD([*encoder.parameters(), *decoder.parameters()], 0.1)
+for x, y in loader:
+    state = first = encoder(x)
+    for _ in range(5): state = decoder(first, state)
+    step(F.cross_entropy(state, y), optimizer)
+"""
+    run = logged(tmp_path, body)
+    assert (run.graph().modules["encoder"].flops, run.graph().findings) == (FLOPS, ())
+
+
+def test_a_model_without_layers_is_found_by_its_gradients(tmp_path):
+    body = """
+class Model(nn.Module):
+    def loss(self, x, y): return F.cross_entropy(x @ self.weight, y)
+model = Model(); model.weight = nn.Parameter(torch.randn(16, 4))
+optimizer = torch.optim.Adam(model.parameters())
+for x, y in loader: step(model.loss(x, y), optimizer)
+"""
+    run = logged(tmp_path, body)
+    assert (run.recorded, run.warnings) == ([1, 9], [])
+    assert run.graph().modules[""].flops == 2 * 8 * 16 * 4
+
+
+@needs_compile
+@pytest.mark.parametrize(
+    "how",
+    [
+        "model = torch.compile(model, backend=b)",
+        "model.compile(backend=b)",
+        "model.forward = torch.compile(model.forward, backend=b)",
+    ],
+)
+def test_a_compiled_model_is_compiled_no_more_often(how, tmp_path):
+    body = f"""
+class Model(nn.Sequential):
+    def forward(self, x): return self[0](x).tanh()
+def b(graph, inputs):
+    print("compiled")
+    return graph
+model = Model(mlp()); optimizer = torch.optim.Adam(model.parameters())
+{how}
+{LOOP}"""
+    run = logged(tmp_path, body)
+    assert (run.recorded, run.out.count("compiled")) == ([0, 9], 1)
+    assert run.err.count("\n") == 2
+
+
+def test_findings_blame_the_scripts_lines(tmp_path):
+    body = """
+for x, y in loader:
+    F.cross_entropy(model(x).softmax(1), y).backward()  # loss
+    optimizer.step()  # stale
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert {(x.kind, x.source) for x in run.graph("update_9").findings} == {
+        ("softmax twice", line_of(tmp_path, "loss")),
+        ("stale gradient", line_of(tmp_path, "stale")),
+    }
+    assert len(run.warnings) == 2
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no scaler for the CPU")
+def test_a_spike_is_seen_through_a_loss_scaler_and_nothing_runs_between_graphs(tmp_path):
+    body = """
+from torch.nn.utils import clip_grad_norm_
+scaler = torch.amp.GradScaler("cpu", 2.0**127, 16, 2.0**-60, growth_interval=10)
+for i, (x, y) in enumerate(list(loader) * 3):
+    if 14 < i < 31:
+        assert not (nn.modules.module._global_forward_pre_hooks or torch._C._len_torch_function_stack())
+    optimizer.zero_grad()
+    scaler.scale(F.cross_entropy(model(x * 1000 if i == 31 else x), y) * 4).backward()
+    scaler.unscale_(optimizer)
+    clip_grad_norm_(model.parameters(), 1)
+    scaler.step(optimizer)
+    scaler.update()
+"""
+    run = logged(tmp_path, SET_UP + body)
+    (warning,) = run.warnings
+    assert "update 30" in warning and "loss" in warning and "gradient norm" in warning
+    assert run.tags == ["spike_30", "update_8"]  # the first step overflowed
+    assert "A whole step takes" in run.graph("update_8").summary()
+
+
+def test_a_new_training_is_no_spike(tmp_path):
+    body = """
+for scale in (1, 1000):
+    model = mlp(); optimizer = torch.optim.Adam(model.parameters())
+    for x, y in list(loader) * 2: step(scale * F.cross_entropy(model(x), y), optimizer)
+"""
+    run = logged(tmp_path, body)
+    assert (run.recorded, run.warnings) == ([0, 9, 26], [])
+
+
+def test_a_script_that_never_trains_gets_its_first_call(tmp_path):
+    run = logged(tmp_path, "model = mlp().eval()\nfor x, _ in loader: model(x)")
+    assert run.warnings == ["the script never trained, so the graph is of its first model call"]
+    assert run.graph().modules[""].flops == FLOPS
+
+
+def test_a_step_that_the_script_records_is_left_to_it(tmp_path):
+    body = """
+from fairseq_graphlog import record, trace
+trace(model, X)
+for i, (x, y) in enumerate(loader):
+    with record(model) if i < 2 else torch.enable_grad():
+        step(F.cross_entropy(model(x), y), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.warnings) == ([2, 9], [])
+
+
+def test_a_mode_of_the_scripts_own_ends_where_it_should(tmp_path):
+    body = """
+class Mode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.cross_entropy: print("still on")
+        return function(*args, **kwargs or {})
+for x, y in loader:
+    with Mode(): scores = model(x)
+    step(F.cross_entropy(scores, y), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.graph().findings) == ([0, 9], ())
+
+
+def test_training_in_another_thread_is_said_to_be_unseen(tmp_path):
+    body = f"import threading\ndef train():\n  {LOOP}(x := threading.Thread(target=train)).start(); x.join()"
+    assert logged(tmp_path, SET_UP + body).warnings == [
+        "the script trains in a second thread, and cannot be followed there"
+    ]
