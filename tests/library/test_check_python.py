@@ -13,7 +13,8 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.out = nn.Embedding(20, 16), nn.Linear(16, 20)
-        self.rnn = nn.GRU(16, 8 if {looks_ahead} else 16, bidirectional={looks_ahead}, batch_first={batch_first})
+        size = 8 if {looks_ahead} else 16
+        self.rnn = nn.GRU(16, size, bidirectional={looks_ahead}, batch_first={batch_first})
     def forward(self, tokens): return self.out(self.rnn(self.embed(tokens))[0])
 model = Model(); optimizer = torch.optim.Adam(model.parameters())
 for text in torch.utils.data.DataLoader(torch.randint(20, (64, 9)), 8):
@@ -27,7 +28,7 @@ def test_nothing_is_saved_however_hard_the_script_tries(tmp_path):
 import atexit, pathlib
 save = pathlib.Path("saved").touch
 atexit.register(save)
-loader = torch.utils.data.DataLoader(loader.dataset, 8, num_workers=1, multiprocessing_context="fork")
+loader = type(loader)(loader.dataset, 8, num_workers=1, multiprocessing_context="fork")
 print("training")
 try:
     {LOOP}
@@ -82,7 +83,7 @@ for x, y in loader:
     with fairseq_graphlog.record(model): step(F.cross_entropy(model(x), y), optimizer)
 """,
     "batch norm": SET_UP
-    + "model.insert(0, nn.BatchNorm1d(16, affine=False, track_running_stats=False))\n"
+    + "model[1] = nn.BatchNorm1d(32, affine=False, track_running_stats=False)\n"
     + LOOP,
     "contrastive": """
 class Model(nn.Sequential):

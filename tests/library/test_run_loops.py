@@ -189,7 +189,8 @@ from torch.nn.utils import clip_grad_norm_
 scaler = torch.amp.GradScaler("cpu", 2.0**127, 16, 2.0**-60, growth_interval=10)
 for i, (x, y) in enumerate(list(loader) * 3):
     if 14 < i < 31:
-        assert not (nn.modules.module._global_forward_pre_hooks or torch._C._len_torch_function_stack())
+        assert not nn.modules.module._global_forward_pre_hooks
+        assert not torch._C._len_torch_function_stack()
     optimizer.zero_grad()
     scaler.scale(F.cross_entropy(model(x * 1000 if i == 31 else x), y) * 4).backward()
     scaler.unscale_(optimizer)
@@ -247,7 +248,8 @@ for x, y in loader:
 
 
 def test_training_in_another_thread_is_said_to_be_unseen(tmp_path):
-    body = f"import threading\ndef train():\n  {LOOP}(x := threading.Thread(target=train)).start(); x.join()"
+    body = f"import threading\ndef train():\n  {LOOP}"
+    body += "thread = threading.Thread(target=train); thread.start(); thread.join()"
     assert logged(tmp_path, SET_UP + body).warnings == [
         "the script trains in a second thread, and cannot be followed there"
     ]

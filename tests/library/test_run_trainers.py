@@ -10,9 +10,9 @@ pytestmark = pytest.mark.sweep  # each run imports a framework
 
 ACCELERATE = """
 import accelerate
-accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, mixed_precision="bf16", cpu=True)
-model = mlp()
-model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), {rate}), loader)
+accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, mixed_precision="bf16")
+model = mlp(); optimizer = torch.optim.SGD(model.parameters(), {rate})
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 for epoch in range(2):
     for x, y in loader:
         with accelerator.accumulate(model):
@@ -27,14 +27,15 @@ class Model(lightning.LightningModule):
     validation_step = training_step
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), {rate})
 model = Model(); model.net = mlp()
-trainer = lightning.Trainer(max_epochs=1, logger=False, enable_progress_bar=False, callbacks=callbacks)
+trainer = lightning.Trainer(max_epochs=1, logger=False, enable_progress_bar=False)
 trainer.fit(model, loader, loader)  # trains
 """
 TRANSFORMERS = """
 import transformers
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50))
+config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50)
+model = transformers.GPT2LMHeadModel(config)
 data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(50, (96, 6))]
-args = transformers.TrainingArguments("output", max_steps=11, learning_rate={rate}, disable_tqdm=True)
+args = transformers.TrainingArguments("run", max_steps=11, learning_rate={rate}, disable_tqdm=True)
 trainer = transformers.Trainer(model, args, train_dataset=data, callbacks=callbacks)
 trainer.remove_callback(transformers.PrinterCallback)
 trainer.train()  # trains

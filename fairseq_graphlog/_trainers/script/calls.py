@@ -18,14 +18,15 @@ from torch import nn
 
 from ..._capture.compat import private
 from ..._capture.scopes.code import Code, local_variable
+from .models import has_weights
 
 _code = functools.lru_cache(maxsize=4096)(Code)
 
 
 class ModelCall(NamedTuple):
-    """A call of a module, or of compiled code, that no other module's `__call__` has made."""
+    """A call of a module, or of compiled code, that no model's `__call__` has made."""
 
-    model: nn.Module | None  # the outermost module whose method is running
+    model: nn.Module | None  # the outermost module with weights whose method is running
     site: int  # a hash of the stack, the module and the two modes
     loops: frozenset[tuple[str, int]]  # the script's loops around it
     has_grad: bool
@@ -37,13 +38,15 @@ class ModelCall(NamedTuple):
 
 
 def is_nested(frame: FrameType, own_calls: int) -> bool:
-    """Tell whether more than that many calls of modules are running."""
+    """Tell whether a model's call is running, beyond that many of the innermost modules'."""
     current: FrameType | None = frame
-    while current is not None and own_calls >= 0:
+    while current is not None:
         if current.f_code is private.CALL_IMPL:
             own_calls -= 1
+            if own_calls < 0 and has_weights(local_variable(current, "self")):
+                return True
         current = current.f_back
-    return own_calls < 0
+    return False
 
 
 def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall, FrameType]:
@@ -56,7 +59,7 @@ def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall
         name = _code(each.f_code).receiver
         receiver: Any = name and local_variable(each, name)
         if issubclass(type(receiver), nn.Module):
-            model, outside = receiver, index + 1
+            model, outside = receiver if has_weights(receiver) else model, index + 1
         elif issubclass(type(receiver), torch.optim.Optimizer):  # it calls a closure
             outside = index + 1
     own = [each for each in frames[outside:] if not _code(each.f_code).is_library]

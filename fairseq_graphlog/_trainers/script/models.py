@@ -74,7 +74,8 @@ class _Differentiated(Probe):
 
 def has_weights(module: nn.Module) -> bool:
     """Tell a model from a loss or a transform."""
-    return next(module.parameters(), None) is not None
+    # Its `__init__` may not have got far, and its `parameters` may be its own.
+    return "_modules" in attributes_of(module) and any(True for _ in nn.Module.parameters(module))
 
 
 def _live_models(first: nn.Module | None) -> list[nn.Module]:
@@ -84,7 +85,7 @@ def _live_models(first: nn.Module | None) -> list[nn.Module]:
         each
         for each in objects
         if issubclass(type(each), nn.Module) and not isinstance(each, Models)
-        if "_modules" in attributes_of(each)  # or its `__init__` has not got far
+        if "_modules" in attributes_of(each)
     ]
     parts = {id(x) for each in modules for x in private.children_of(each).values()}
     found: dict[int, nn.Module] = {}

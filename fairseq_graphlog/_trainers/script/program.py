@@ -99,8 +99,11 @@ def without_our_frames(error: BaseException) -> BaseException:
         while entry is not None:
             if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
                 kept.append(entry)
-            elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-                del kept[-2:]  # our mode calls the same function once more
+            elif entry.tb_frame.f_code.co_name == "__torch_function__":
+                # Our mode calls the function once more that has handed the op to it.
+                while kept and kept[-1].tb_frame.f_globals.get("__name__") == "torch.overrides":
+                    if kept.pop().tb_frame.f_code.co_name == "handle_torch_function":
+                        kept.pop()
             entry = entry.tb_next
         for old in reversed(kept):
             entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
