@@ -1,5 +1,36 @@
-"""The logger that every message goes to."""
+"""The logger that every message goes to, and the guard that turns our errors into warnings."""
 
+from __future__ import annotations
+
+import functools
 import logging
+from typing import Any, Callable, TypeVar, cast
 
 logger = logging.getLogger("fairseq_graphlog")
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def stops_on_error(action: str) -> Callable[[_Method], _Method]:
+    """Guard methods that run in every step: an error is one warning, and clears `self.is_on`."""
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def guarded(self: Any, *args: Any) -> None:
+            if self.is_on:
+                try:
+                    method(self, *args)
+                except Exception as error:  # noqa: BLE001 - no error of ours may stop training
+                    self.is_on = False
+                    warn_of(action, error)
+
+        return cast(_Method, guarded)
+
+    return decorate
+
+
+def warn_of(action: str, error: Exception) -> None:
+    logger.warning(
+        "could not %s (%s: %s); training is not affected", action, type(error).__name__, error
+    )
+    logger.debug("traceback of the error above", exc_info=error)

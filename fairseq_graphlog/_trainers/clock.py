@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 import torch
 
 from .._data.metrics import Unit, format_value
-from .guarded import stops_on_error
+from .._log import stops_on_error
 
 _guarded = stops_on_error("time the step")
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, ContextManager, Iterator, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterator
 
-from .._log import logger
+from .._log import warn_of
 
 _ABSENT = object()
-_Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 @contextlib.contextmanager
@@ -18,32 +17,7 @@ def warn_on_error(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001 - no error of ours may stop training
-        _warn(action, error)
-
-
-def stops_on_error(action: str) -> Callable[[_Method], _Method]:
-    """Guard methods that run in every step: an error is one warning, and clears `self.is_on`."""
-
-    def decorate(method: _Method) -> _Method:
-        @functools.wraps(method)
-        def guarded(self: Any, *args: Any) -> None:
-            if self.is_on:
-                try:
-                    method(self, *args)
-                except Exception as error:  # noqa: BLE001 - no error of ours may stop training
-                    self.is_on = False
-                    _warn(action, error)
-
-        return cast(_Method, guarded)
-
-    return decorate
-
-
-def _warn(action: str, error: Exception) -> None:
-    logger.warning(
-        "could not %s (%s: %s); training is not affected", action, type(error).__name__, error
-    )
-    logger.debug("traceback of the error above", exc_info=error)
+        warn_of(action, error)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,17 +46,3 @@ class Reading:
 
 def _only_element(tensor: Tensor) -> Any:
     return (tensor.reshape(()) if tensor.dim() else tensor).tolist()
-
-
-def learning_rates(optimizers: Iterable[Any]) -> tuple[float, ...]:
-    """Return the rate of each parameter group, or nothing if one is not known on the host."""
-    rates = []
-    for optimizer in optimizers:
-        for group in getattr(optimizer, "param_groups", ()):
-            rate = group.get("lr")
-            if isinstance(rate, Tensor) and rate.device.type == "cpu":
-                rate = Reading(rate).value()
-            if not isinstance(rate, (float, int, Real)):
-                return ()
-            rates.append(float(rate))
-    return tuple(rates)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import collections
 import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._capture.compat import private, shards, wrappers
-from .._capture.probes.summaries import plain_values
+from .._capture.compat import private, shards
+from .._capture.probes.summaries import Summariser
+from .._capture.probes.updates.optimizer_state import learning_rates
+from .._capture.probes.updates.weights import weights_of
+from .._capture.scopes.tree import ModuleTree
 from .._checks import spike
 from .._data.findings import Finding
 from .._data.history import History, UpdateNumbers
+from .._log import stops_on_error
 from .._session import log_findings
 from .batches import ids_as_text, ids_of, size_of
-from .guarded import stops_on_error
-from .readings import Reading, learning_rates
+from .readings import Reading
 
 Models = Callable[[], Mapping[str, nn.Module]]  # by name; the model's own is ""
 
@@ -165,29 +168,23 @@ class SpikeWatcher:
 
     def _measure_gradients(self, update: _Update) -> None:
         """Clipping by norm and loss scaling change all gradients alike, so their shares hold."""
-        squares: dict[str, float] = collections.defaultdict(float)
         with private.disable_torch_function(), private.disable_torch_dispatch():
-            models = self._models()
-            modules = [each for model in models.values() for each in model.modules()]
-            managed = shards.find_managed_weights(map(wrappers.chain_of, modules))
-            weights = (each for model in models.values() for each in model.parameters())
-            if any(each.is_sharded for each in managed) or any(map(shards.is_flat, weights)):
+            models = {**self._models()}
+            weights = weights_of(models.values())
+            parameters = (each for model in models.values() for each in model.parameters())
+            if any(each.select for each in weights) or any(map(shards.is_flat, parameters)):
                 update.why_no_gradient = "it is sharded or flattened"
                 return
-            owners = {x: name for pair in reversed([*models.items()]) for name, x in _owned(*pair)}
-            for weight, name in owners.items():
-                if weight.grad is not None and (values := plain_values(weight.grad)) is not None:
-                    wide = torch.promote_types(values.dtype, torch.float32)
-                    squares[name] += float(torch.linalg.vector_norm(values, dtype=wide)) ** 2
+            summariser = Summariser()
+            gradients = ((each.module, each.parameter.grad) for each in weights)
+            summaries = [(m, summariser.summarise(x)) for m, x in gradients if x is not None]
+            summariser.fetch()
+        tree = ModuleTree(models.pop("", nn.Module()), models)
+        names = {id(module): name for name, chain in tree.chains.items() for module in chain}
+        squares: dict[str, float] = collections.defaultdict(float)
+        for module, summary in summaries:
+            if summary is not None:
+                squares[names.get(id(module), "")] += summary.norm * summary.norm
         if any(squares.values()):
             update.squares = squares
         update.why_no_gradient = "it had been cleared"
-
-
-def _owned(name: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield each weight with its module's name, free of wrappers. A first owner comes last."""
-    module = wrappers.unwrapped(module)
-    for key, child in reversed([*module.named_children()]):
-        yield from _owned(f"{name}.{key}" if name else key, child)
-    for weight in module.parameters(recurse=False):
-        yield name, weight

@@ -150,3 +150,16 @@ def test_class_labels_are_not_tokens(warnings_of, changes):
 def test_a_benchmark_of_one_repeated_example_is_info(fairseq):
     (info,) = [each for each in fairseq.logged("dummy_mt").messages("INFO") if COPIES in each]
     assert info.endswith("may be a benchmark")
+
+
+@pytest.mark.every_fairseq
+def test_a_nan_from_a_sample_size_of_zero_is_explained(fairseq, stack, tmp_path):
+    if stack != "legacy":
+        pytest.skip("this fairseq does not divide by it")
+    (package := tmp_path / "changed_batches").mkdir()
+    (package / "__init__.py").write_text(USER_DIR)
+    flags = ["--user-dir", package, "--log-graph"]
+    run = fairseq.train("roberta_masked_lm", *flags, env={"CHANGES": "padding"})
+    target, division = run.warnings
+    assert PADDING in target
+    assert division.startswith("update 0: the sample size is 0")

@@ -59,6 +59,8 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     run, expected = check(fairseq, name), TRUE_WARNINGS.get(name, [])
     assert [kind for kind, _ in found(run)] == expected, run.log
     assert run.status == len(expected), run.log
+    assert "Checked: gradients, optimizer, loss, modes and scale (update 0 and 1, " in run.log
+    assert "did run" not in run.log
     # The Levenshtein model raises unless its input is a part of its target.
     assert "\nChecked: batch leak" in run.log or name == "nat_levenshtein"
     is_causal = name == "span_masked_lm" or not re.search(NOT_CAUSAL, name)

@@ -132,7 +132,8 @@ def test_a_fault_of_ours_exits_with_2(fairseq, user_dir):  # noqa: F811
 
 def test_a_check_that_raises_is_listed_as_not_checked(fairseq, user_dir):  # noqa: F811
     run = planted(fairseq, user_dir, "a check that raises").succeeded()
-    assert run.log.count("\nNot checked: part of the step (The check `") == 1
+    assert run.log.count("` failed).\n") == 1
+    assert "\nNo warnings. 1 check left open: " in run.log
     assert "\nChecked: batch leak" in run.log
 
 

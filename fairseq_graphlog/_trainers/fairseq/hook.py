@@ -10,9 +10,11 @@ from typing import Any, Callable, Iterator, Sequence
 from fairseq import distributed_utils
 from fairseq import trainer as trainer_module
 
+from ..._capture.scopes.code import local_variable
 from ..._log import logger
 from ..clock import Phase
 from ..guarded import intercepted, replaced
+from ..readings import Reading
 from ..schedule import RecordingRequest
 from ..step_logger import StepLogger
 from . import compat
@@ -160,7 +162,7 @@ class TrainHook:
         """Record each micro-batch of the rerun, until one shows the cause."""
         steps = self._steps
         request = steps.schedule.request(f"nan_{steps.schedule.update}")._replace(is_nan_rerun=True)
-        reruns = 0
+        reruns, is_empty = 0, _has_sample_size_zero()
 
         def train_step(original: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal reruns
@@ -172,7 +174,13 @@ class TrainHook:
         with intercepted(trainer.task, "train_step", train_step):
             yield
         is_explained = steps.last_nan and steps.last_nan.update == request.update
-        if steps.last_recorded == request and not is_explained:
+        if is_empty and not is_explained:
+            logger.warning(
+                "update %d: the sample size is 0, as when no target counts, and the gradient is "
+                "divided by it. Leave such batches out",
+                request.update,
+            )
+        elif steps.last_recorded == request and not is_explained:
             reason = "it may depend on random numbers, or come from another rank"
             if reruns < self._micro_batches:
                 reason = f"this fairseq reruns only the last of {self._micro_batches} micro-batches"
@@ -182,6 +190,12 @@ class TrainHook:
                 request.update,
                 reason,
             )
+
+
+def _has_sample_size_zero() -> bool:
+    """Ask the call of `Trainer.train_step` that is handling the error. It has summed all ranks."""
+    traceback = sys.exc_info()[2]
+    return Reading(traceback and local_variable(traceback.tb_frame, "sample_size")).value() == 0
 
 
 def _only_ranks_disagree(trainer: Any) -> bool:

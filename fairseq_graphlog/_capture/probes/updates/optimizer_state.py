@@ -33,6 +33,12 @@ def fingerprint(optimizer: Optimizer) -> object:
     return [private.version_of(x) if isinstance(x, Tensor) else _number(x) for x in values]
 
 
+def learning_rates(optimizers: Iterable[Any]) -> tuple[float, ...]:
+    """Return the rate of each parameter group, or nothing if one is not known on the host."""
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    return _all_known(_number(group.get("lr")) for group in groups)
+
+
 def steps_taken(optimizer: Optimizer) -> int:
     """Return the count that most optimizers keep, or else 0."""
     return int(_number(_first_state(optimizer).get("step")) or 0)
@@ -50,13 +56,19 @@ def _first_state(optimizer: Optimizer) -> Mapping[str, Any]:
 
 
 def _number(value: object) -> float | None:
+    """Return a setting's value, or None if it is no number or lies on a device."""
     if isinstance(value, Tensor):
-        return float(value) if value.is_cpu and value.numel() == 1 else None
-    return float(value) if isinstance(value, numbers.Real) else None
+        with private.disable_torch_function():  # a step may be being recorded
+            return float(value.data) if value.is_cpu and value.numel() == 1 else None
+    return float(value) if isinstance(value, (float, numbers.Real)) else None
+
+
+def _all_known(values: Iterable[float | None]) -> tuple[float, ...]:
+    """Return nothing if any is unknown."""
+    listed = list(values)
+    known = tuple(each for each in listed if each is not None)
+    return known if len(known) == len(listed) else ()
 
 
 def _largest(values: Iterable[float | None]) -> float | None:
-    """Return None if any is unknown."""
-    listed = list(values)
-    known = [each for each in listed if each is not None]
-    return max(known) if known and len(known) == len(listed) else None
+    return max(_all_known(values), default=None)

@@ -23,7 +23,7 @@ from .weights import Weight
 def describe_updates(watch: UpdateWatch, recording: Recording) -> None:
     """End the update, and fetch its numbers."""
     watch.end_update()
-    if watch.has_failed:
+    if not watch.is_on:
         recording.unchecked[OPTIMIZER] = "the update could not be watched"
         return recording.note_gap("The update could not be watched.")
     seen = recording.observations.updates

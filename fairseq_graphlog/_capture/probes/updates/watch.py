@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...._data.updates import OptimizerStep
-from ...._log import logger
+from ...._log import stops_on_error
 from ...compat import distributed, private
 from ...compat.optimizers import StepCallers, held_by
 from ...tensors import size_of
@@ -68,16 +68,10 @@ class _Arrival(NamedTuple):
 def _guarded(method: Callable[..., None]) -> Callable[..., None]:
     """Hide a method's ops from torch's modes, and keep its faults from the training step."""
 
-    @functools.wraps(method)
+    @stops_on_error("watch the update")
     def guarded(watch: UpdateWatch, *args: Any) -> None:
-        if not watch.has_failed:
-            try:
-                with private.disable_torch_function(), private.disable_torch_dispatch():
-                    method(watch, *args)
-            except Exception as fault:  # noqa: BLE001 - this may be an optimizer's step
-                watch.has_failed = True
-                logger.warning("could not watch the update (%r); training is not affected", fault)
-                logger.debug("the fault's traceback", exc_info=True)
+        with private.disable_torch_function(), private.disable_torch_dispatch():
+            method(watch, *args)
 
     return guarded
 
@@ -90,7 +84,7 @@ class UpdateWatch:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.summariser = Summariser()
-        self.has_failed = False
+        self.is_on = True  # until a fault
         self.updates: list[Update] = []
         self.steps: dict[int, collections.deque[Step]] = {}  # the last two of each optimizer
         self.arrivals: dict[int, _Arrival] = {}  # by the parameter's id
