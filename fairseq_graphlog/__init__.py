@@ -1,9 +1,9 @@
 """See a PyTorch model's graph in TensorBoard, and what is wrong with the model and where.
 
 `trace` and `add_graph` call a model once, `record` records your own training step, `check_leaks`
-looks for leaks, and `load` reads a logged graph. Each gives a `Graph`. Importing the package adds
-`--log-graph` to fairseq; the submodules `lightning` and `transformers` have callbacks. Only these
-and the names in `__all__` are public.
+looks for leaks, `compare` finds where two models disagree, and `load` reads a logged graph. Each
+gives a `Graph`. Importing the package adds `--log-graph` to fairseq; the submodules `lightning` and
+`transformers` have callbacks. Only these and the names in `__all__` are public.
 
 Example:
     >>> import torch, fairseq_graphlog
@@ -22,17 +22,27 @@ import typing as _typing
 from ._trainers.fairseq import autoinstall as _autoinstall
 
 if _typing.TYPE_CHECKING:
-    from ._api import add_graph, check_leaks, record, trace
+    from ._api import add_graph, check_leaks, compare, record, trace
     from ._graph import Graph, load
     from ._trainers.fairseq.mixin import GraphLogTaskMixin
 
-__all__ = ["Graph", "GraphLogTaskMixin", "add_graph", "check_leaks", "load", "record", "trace"]
+__all__ = [
+    "Graph",
+    "GraphLogTaskMixin",
+    "add_graph",
+    "check_leaks",
+    "compare",
+    "load",
+    "record",
+    "trace",
+]
 
 _MODULES = {
     "Graph": "._graph",
     "GraphLogTaskMixin": "._trainers.fairseq.mixin",
     "add_graph": "._api",
     "check_leaks": "._api",
+    "compare": "._api",
     "load": "._graph",
     "record": "._api",
     "trace": "._api",

@@ -1,4 +1,4 @@
-"""The library's functions: `trace`, `add_graph`, `record` and `check_leaks`."""
+"""The library's functions: `trace`, `add_graph`, `record`, `check_leaks` and `compare`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from ._capture.settings import Settings
 from ._data.graph import GraphData
 from ._graph import Graph
 from ._headroom import headroom
+from ._leaks.compare.precision import with_inputs_cast
+from ._leaks.compare.report import compare_calls
 from ._leaks.sandbox import record_call, sandbox
 from ._leaks.search import check_call
 from ._log import logger
@@ -141,6 +143,58 @@ def check_leaks(
     """
     call = bind(check_model(model), args, kwargs)
     return _publish(check_call(model, call, causal, padding), lambda graph: None)
+
+
+@headroom()
+def compare(
+    reference: nn.Module,
+    candidate: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    candidate_args: Any = None,
+    tolerance: float | None = None,
+) -> Graph:
+    """Find where a port, a refactoring or a cast of a model first disagrees with the original.
+
+    Results are paired by their values, so the two need share no names, layouts or ops. Both run in
+    eval mode, twice or more if they differ, and are restored as by `trace`.
+
+    Args:
+        reference: The model that is taken to be right.
+        candidate: The model to check against it.
+        args, kwargs: As for `trace`.
+        candidate_args: The candidate's batch, in any form that `args` takes, if it needs another.
+        tolerance: The largest RMS of the outputs' difference, over the RMS of the reference's
+            output. By default it follows the dtypes.
+
+    Returns:
+        The candidate's `Graph`. If the outputs differ, it has one warning, `differs`, which names
+        the first op that goes wrong. Its `modules` have their `difference`.
+
+    Raises:
+        TypeError: As `trace` does, or if `tolerance` is no number. An error of either model's own
+            is raised as it is.
+        ValueError: If `tolerance` is negative or not finite.
+
+    Example:
+        >>> import copy, torch
+        >>> from fairseq_graphlog import compare
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+        >>> port = copy.deepcopy(model)
+        >>> port[1] = torch.nn.GELU("tanh")
+        >>> [(x.kind, x.module) for x in compare(model, port, torch.randn(4, 8)).findings]
+        [('differs', '1')]
+    """
+    call = bind(check_model(reference, "reference"), args, kwargs)
+    check_model(candidate, "candidate")
+    if candidate_args is None:
+        other = with_inputs_cast(bind(candidate, args, kwargs), reference)
+        call = with_inputs_cast(call, candidate)
+    else:
+        other = bind(candidate, candidate_args, None)
+    data = compare_calls(reference, call, candidate, other, tolerance)
+    return _publish(data, lambda graph: None)
 
 
 class RecordedBlock:

@@ -22,8 +22,8 @@ from ._reports.table import text_table
 class Graph:
     """The ops, modules and findings of one model call or training step.
 
-    Get one from `trace`, `add_graph`, `record`, `check_leaks` or `load`, not by calling the class.
-    It holds no tensors and can be pickled. A notebook shows it as a picture.
+    Get one from `trace`, `add_graph`, `record`, `check_leaks`, `compare` or `load`, not by calling
+    the class. It holds no tensors and can be pickled. A notebook shows it as a picture.
 
     Example:
         >>> import torch, fairseq_graphlog

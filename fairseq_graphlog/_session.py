@@ -88,7 +88,7 @@ def log_findings(findings: Iterable[Finding], prefix: str = "") -> None:
         logger.log(level, "%s%s", prefix, finding.message)
 
 
-def check_model(model: Any) -> nn.Module:
+def check_model(model: Any, name: str = "model") -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        raise TypeError(f"{name} must be a torch.nn.Module, not {type(model).__name__}")
     return model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import pickle
 import random
 import sys
 from typing import Any, Iterable, Iterator, Sequence
@@ -44,6 +45,15 @@ def generators_kept(modules: Sequence[nn.Module], held: Iterable[Any]) -> Iterat
             elif numpy is not None and issubclass(kind, numpy.random.Generator):
                 restore.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         yield
+
+
+def generator_states(modules: Sequence[nn.Module]) -> list[Any]:
+    """Return values that change when the CPU's, a GPU's, Python's or numpy's generator is used."""
+    gpus = sorted((x for x in parameter_devices(modules) if x.type == "cuda"), key=str)
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+    numpy = sys.modules.get("numpy")
+    of_numpy = numpy and pickle.dumps(numpy.random.get_state())
+    return [random.getstate(), of_numpy, *(each.tolist() for each in states)]
 
 
 def advance_generators(modules: Sequence[nn.Module]) -> None:

@@ -47,6 +47,7 @@ OUTPUT_ZEROS = Metric("output_zeros", "Output zeros", Unit.SHARE, Merge.PEAK)
 WEIGHT_RMS = Metric("weight_rms", "Weight RMS", Unit.MAGNITUDE, Merge.PEAK)
 GRADIENT_RMS = Metric("gradient_rms", "Gradient RMS", Unit.MAGNITUDE, Merge.PEAK)
 UPDATE_RATIO = Metric("update_ratio", "Update ratio", Unit.MAGNITUDE, Merge.PEAK)
+DIFFERENCE = Metric("difference", "Difference", Unit.MAGNITUDE, Merge.PEAK)
 
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 

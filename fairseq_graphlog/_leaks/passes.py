@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
+from .._capture.compat import private
 from .._capture.containers import find_tensors, main_output
-from .._capture.generators import advance_generators
+from .._capture.generators import advance_generators, generator_states
 from .._capture.ops import PendingOp
 from .._capture.probes.probe import Context, Probe
 from .._capture.step import Timing
@@ -47,51 +48,63 @@ class Pass:
     outputs: dict[str, Tensor]  # by names such as `output[0]`, the main one first
     shapes: dict[Key, tuple[int, ...]]
     edges: dict[Key, Edge]
+    drew_random_numbers: bool
 
 
 class Runner:
     """Repeats a call of the model, or of a submodule, from the same state and random seed."""
 
-    def __init__(self, model: nn.Module, call: BoundCall) -> None:
-        self._model, self._call = model, call
+    def __init__(self, model: nn.Module, call: BoundCall, all_outputs: bool = False) -> None:
+        """Without `all_outputs`, masks and lengths count only if the model returns nothing else."""
+        self.model, self.call, self._all_outputs = model, call, all_outputs
         self._modules = list(model.modules())
         self._names = {id(module): name for name, module in model.named_modules()}
-        self.inputs = {"/".join(path): x for path, x in call.named_inputs() if _is_dense(x)}
+        self.inputs = {"/".join(path): x for path, x in call.named_inputs() if is_dense(x)}
 
-    def run(self, inputs: Inputs, hook: TensorHook | None = None, reseed: bool = False) -> Pass:
+    def run(
+        self,
+        inputs: Inputs,
+        hook: TensorHook | None = None,
+        reseed: bool = False,
+        probe: Callable[[Context], Probe] | None = None,
+    ) -> Pass:
         """Run a pass on these inputs. `hook` gets each op's results as they are made."""
         call, shared = self._call_with(inputs)
         returned: list[Any] = []
         finished: list[KeyProbe] = []
-        probe = functools.partial(KeyProbe, self._names, hook, finished)
-        with sandbox(self._model, shared) as settings, _eval_mode(self._modules), torch.no_grad():
+        keying = functools.partial(KeyProbe, self._names, hook, finished)
+        probes = [keying, probe] if probe else [keying]
+        with sandbox(self.model, shared) as settings, _eval_mode(self._modules), torch.no_grad():
             if reseed:
                 advance_generators(self._modules)
             settings = dataclasses.replace(
                 settings,
                 timing=Timing.UNWANTED,
                 outputs=lambda: find_tensors(returned[0]),
-                extra_probes=(*settings.extra_probes, probe),
+                extra_probes=(*settings.extra_probes, *probes),
             )
-            recording = record_call(self._model, call, settings, _blame_model, returned.append)
-            outputs = _copy_outputs(returned[0])  # one may be a buffer, which is restored next
+            states = generator_states(self._modules)
+            recording = record_call(self.model, call, settings, _blame_model, returned.append)
+            has_drawn = generator_states(self._modules) != states
+            outputs = _outputs(returned.pop(), self._all_outputs)
         if not finished:
             raise RuntimeError("the probe that follows each op from pass to pass failed")
         keys = finished.pop()
         ends = (node for node in recording.nodes if node.kind is Kind.OUTPUT)
         keys.edges.update({_output_name(node.path): node.inputs[0] for node in ends})
         keys.shapes.update({name: tuple(tensor.shape) for name, tensor in outputs.items()})
-        return Pass(recording, outputs, keys.shapes, keys.edges)
+        return Pass(recording, outputs, keys.shapes, keys.edges, has_drawn)
 
     def _call_with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
         """Return the call on a copy of the batch, and the parts that could not be copied."""
-        call = self._call
+        call = self.call
         memo: dict[int, Any] = {id(each): each for each in self._modules}
         memo.update({id(tensor): tensor for _, tensor in call.named_inputs()})
         for name, given in self.inputs.items():
             memo[id(given)] = inputs[name].detach().clone().requires_grad_(given.requires_grad)
         shared: list[Any] = []
-        return BoundCall(call.model, *copied((call.args, call.kwargs), memo, shared)), shared
+        args, kwargs = copied((call.args, call.kwargs), memo, shared)
+        return dataclasses.replace(call, args=args, kwargs=kwargs), shared
 
 
 class KeyProbe(Probe):
@@ -118,7 +131,7 @@ class KeyProbe(Probe):
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         index, result = edge
         node = self.context.recording.nodes[index]
-        if node.kind is Kind.OP and _is_dense(tensor):
+        if node.kind is Kind.OP and is_dense(tensor):
             if index not in self._ops:
                 self._ops[index] = self._maker.key(self._module, node.op, node.position)
             key = (self._ops[index], result)
@@ -136,12 +149,20 @@ def _blame_model(session: Session, error: BaseException) -> None:
         raise ModelRaised(error) from error
 
 
-def _copy_outputs(result: Any) -> dict[str, Tensor]:
-    """Copy a result's tensors, the main one first. Masks and lengths count only if they are all."""
-    named = {_output_name(p): x for p, x in find_tensors(result) if _is_dense(x) and x.numel()}
-    named = {k: x for k, x in named.items() if x.is_floating_point() or x.is_complex()} or named
+def _outputs(result: Any, keeps_integers: bool) -> dict[str, Tensor]:
+    """Name a result's tensors, the main one first."""
+    named = {_output_name(p): x for p, x in find_tensors(result) if is_dense(x) and x.numel()}
+    if not keeps_integers:
+        named = {k: x for k, x in named.items() if x.is_floating_point() or x.is_complex()} or named
     main = main_output(result, list(named.values())) if named else None
-    return {name: named[name].clone() for name in sorted(named, key=lambda k: named[k] is not main)}
+    return {name: _kept(named[name]) for name in sorted(named, key=lambda k: named[k] is not main)}
+
+
+def _kept(output: Tensor) -> Tensor:
+    """Copy an output that was written in place: it may be a buffer, which is restored next."""
+    return (
+        output.clone() if output.is_inference() or private.version_of(output) else output.detach()
+    )
 
 
 def _output_name(path: Sequence[str]) -> str:
@@ -150,7 +171,7 @@ def _output_name(path: Sequence[str]) -> str:
     return f"output[{']['.join(keys)}]"
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     is_strided = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
     return is_strided and shape_of(tensor) is not None
 

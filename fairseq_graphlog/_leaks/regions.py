@@ -107,10 +107,10 @@ def difference(one: Tensor, other: Tensor) -> float:
     return gap and (gap / scale if scale else math.inf)
 
 
-def chunks(tensor: Tensor) -> Iterator[Tensor]:
+def chunks(tensor: Tensor, size: int = _CHUNK) -> Iterator[Tensor]:
     """Yield small parts in full precision, since logits may fill much of the device."""
-    if tensor.numel() > _CHUNK:
+    if tensor.numel() > size:
         for half in tensor.chunk(2, tensor.shape.index(max(tensor.shape))):
-            yield from chunks(half)
+            yield from chunks(half, size)
     elif tensor.numel():
         yield tensor.to(torch.promote_types(tensor.dtype, torch.float32))

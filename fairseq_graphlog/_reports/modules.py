@@ -32,6 +32,8 @@ class ModuleRecord:
         weight_rms, gradient_rms: The root mean square of its parameters and of their gradients.
         update_ratio: The RMS of what the update added to its parameters, over theirs before it.
             It is estimated from samples of the large ones.
+        difference: In a graph from `compare`, the RMS of its output's difference from the
+            reference's, over the RMS of that. It is estimated from samples, except for the model.
     """
 
     name: str
@@ -51,6 +53,7 @@ class ModuleRecord:
     weight_rms: float | None = None
     gradient_rms: float | None = None
     update_ratio: float | None = None
+    difference: float | None = None
 
 
 def module_records(graph: GraphData) -> dict[str, ModuleRecord]:

@@ -7,7 +7,7 @@ import unicodedata
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 from .._data.graph import GraphData, Kind, Status, format_shape, lineage, unread_inputs
-from .._data.metrics import FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
+from .._data.metrics import DIFFERENCE, FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
 from .._data.text import listed
 from .._view.totals import Breakdown, Totals, add_up
 from .modules import check_fields, chosen_records
@@ -43,8 +43,10 @@ def text_table(
 ) -> str:
     breakdown = add_up(graph)
     check_fields(graph, extra_columns if sort is None else [*extra_columns, sort])
-    updated = graph.metrics.keys() & {UPDATE_RATIO.name}
-    names = dict.fromkeys([*USUAL_COLUMNS[:-1], *updated, *extra_columns, sort or "name", "status"])
+    measured = [each.name for each in (UPDATE_RATIO, DIFFERENCE) if each.name in graph.metrics]
+    names = dict.fromkeys(
+        [*USUAL_COLUMNS[:-1], *measured, *extra_columns, sort or "name", "status"]
+    )
     known = columns(graph, breakdown)
     shown = [known.get(name, Column(name, lambda row: "")) for name in names]
     cells = [[column.title for column in shown]]

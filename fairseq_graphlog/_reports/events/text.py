@@ -10,6 +10,7 @@ from typing import Iterable
 from ..._data.findings import WARNING
 from ..._data.graph import GraphData, Status, format_shape
 from ..._data.metrics import (
+    DIFFERENCE,
     FLOPS,
     FORWARD_MS,
     KEPT_BYTES,
@@ -81,7 +82,8 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
-    shown = [each.name for each in (*_COST_METRICS, UPDATE_RATIO) if each.name in graph.metrics]
+    wanted = (*_COST_METRICS, UPDATE_RATIO, DIFFERENCE)
+    shown = [each.name for each in wanted if each.name in graph.metrics]
     lines = (
         [
             _escaped(row.name),

@@ -1,0 +1,87 @@
+"""Decides whether two calls differ: by more than rounding, and more than chance."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._data.coverage import Coverage, checked, not_checked
+from ..._data.text import one_line
+from ..passes import ModelRaised
+from .comparison import Comparison
+from .explanation import Explanation, explain
+from .precision import NoHalfPrecision, half_dtype, in_float32
+from .samples import Subject
+
+_GRADUAL = 10  # times the tolerance: how far rounding errors may add up in a deep model
+_UNDER_ROUNDING = "differences smaller than the rounding"
+
+
+class Judgement(NamedTuple):
+    """The outcome of comparing two calls."""
+
+    given: Comparison  # of the models as they are
+    decisive: Comparison  # the same, or that of their float32 copies
+    explanation: Explanation | None = None  # of `decisive`, if it differs
+    coverage: tuple[Coverage, ...] = ()
+    is_rounding: bool = False  # it differs, but no more than rounding errors can add up to
+    agrees_in_float32: bool = False
+
+
+class Randomness(NamedTuple):
+    """A model whose output changes from call to call."""
+
+    is_reference: bool
+    comparison: Comparison  # of the model with itself
+
+
+def find_randomness(given: Comparison) -> list[Randomness]:
+    """Call a model again with other random numbers, if it drew any or the outputs differ."""
+    found = []
+    for subject, side in zip(given.subjects, (given.reference, given.candidate)):
+        if given.differs or side.result.drew_random_numbers:
+            again = Comparison(subject, subject, given.tolerance, reseed=True)
+            if again.differs:
+                found.append(Randomness(side is given.reference, again))
+    return found
+
+
+def judge(given: Comparison, is_strict: bool = False) -> Judgement:
+    """Look under the rounding of 16-bit models. With `is_strict`, only their own outputs count."""
+    coverage: tuple[Coverage, ...] = ()
+    agrees_in_float32 = False
+    if half_dtype(given.precision) and given.outputs and (given.differs or not is_strict):
+        fine = _judge_in_float32(given)
+        if isinstance(fine, str):
+            coverage = (not_checked(_UNDER_ROUNDING, fine),)
+        elif fine.explanation is not None and not fine.is_rounding:
+            return fine._replace(given=given)
+        else:
+            coverage, agrees_in_float32 = fine.coverage, True
+    if not given.differs:
+        return Judgement(given, given, None, coverage)
+    is_small = not is_strict and given.size <= _GRADUAL * given.tolerance
+    is_rounding = is_small and not given.divergence.is_sudden
+    is_rounding &= agrees_in_float32 or not half_dtype(given.precision)
+    return Judgement(given, given, explain(given), coverage, is_rounding, agrees_in_float32)
+
+
+def _judge_in_float32(given: Comparison) -> Judgement | str:
+    """Compare float32 copies of both models, or say why that tells nothing."""
+    dtype = half_dtype(given.precision)
+    assert dtype is not None
+    try:
+        subjects = [Subject(in_float32(x.runner, dtype), x.is_ignored) for x in given.subjects]
+        with NoHalfPrecision():
+            fine = Comparison(subjects[0], subjects[1], None)
+            if half_dtype(fine.precision):
+                return f"even a float32 copy computes in {fine.precision.name}"
+            judgement = judge(fine)
+    except ModelRaised as error:
+        return f"a float32 copy raised {error}"
+    except MemoryError as error:
+        return f"float32 copies do not fit: {one_line(error)}"
+    found = judgement.explanation
+    if found and found.may_be_stored and found.size <= given.precision.rounding:
+        return f"the two round a weight or a table differently, which {found.place.text} reads"
+    how = f"in float32 copies with the weights rounded alike, to within {fine.tolerance:g}"
+    return judgement._replace(coverage=(checked(_UNDER_ROUNDING, how),))
