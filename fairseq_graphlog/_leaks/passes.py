@@ -69,7 +69,7 @@ class Runner:
         probe: Callable[[Context], Probe] | None = None,
     ) -> Pass:
         """Run a pass on these inputs. `hook` gets each op's results as they are made."""
-        call, shared = self._call_with(inputs)
+        call, shared = self.call_with(inputs)
         returned: list[Any] = []
         finished: list[KeyProbe] = []
         keying = functools.partial(KeyProbe, self._names, hook, finished)
@@ -95,7 +95,7 @@ class Runner:
         keys.shapes.update({name: tuple(tensor.shape) for name, tensor in outputs.items()})
         return Pass(recording, outputs, keys.shapes, keys.edges, has_drawn)
 
-    def _call_with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
+    def call_with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
         """Return the call on a copy of the batch, and the parts that could not be copied."""
         call = self.call
         memo: dict[int, Any] = {id(each): each for each in self._modules}

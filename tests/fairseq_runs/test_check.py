@@ -19,6 +19,7 @@ TRUE_WARNINGS = {
     "nat_vanilla": ["padding leak"],
 }
 NOT_CAUSAL = r"roberta|masked_lm$|xlm|nat_|wav2vec|hubert|dummy_model"
+NO_TEXT_CACHE = r"fconv_self_att|tts|tacotron|s2spect"
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,10 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     assert "\nChecked: batch leak" in run.log or name == "nat_levenshtein"
     is_causal = name == "span_masked_lm" or not re.search(NOT_CAUSAL, name)
     assert ("\nChecked: future leak" in run.log) == is_causal
+    decodes = is_causal and not re.search(NO_TEXT_CACHE, name)
+    assert ("\nChecked: decoding" in run.log) == decodes, run.log
+    assert ("\nChecked: the reordering of beams" in run.log) == (decodes and name != "dummy_mt")
+    assert ("\nNot checked: decoding" in run.log) != decodes
 
 
 @pytest.mark.every_fairseq

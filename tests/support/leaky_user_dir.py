@@ -54,6 +54,30 @@ def tamper(layer, **changes):
     layer.forward = forward
 
 
+class RunningMean(nn.Module):
+    """Mixes in the mean of the positions so far, which it must remember from step to step."""
+
+    def forward(self, x, state):
+        seen = x if state is None else torch.cat([state.get("seen", x[:0]), x])
+        if state is not None:
+            state["seen"] = seen
+        counts = torch.arange(1, len(seen) + 1).to(x)[:, None, None]
+        return x + (seen.cumsum(0) / counts)[-len(x) :]
+
+    def reorder_incremental_state(self, state, new_order):
+        if FAULT != "own cache not reordered":
+            state["seen"] = state["seen"].index_select(1, new_order)
+
+
+def add_running_mean(layer):
+    layer.running_mean, original = RunningMean(), layer.forward
+
+    def forward(x, source, mask, state, **kwargs):
+        return original(layer.running_mean(x, state), source, mask, state, **kwargs)
+
+    layer.forward = forward
+
+
 @register_model("leaky")
 class Leaky(TransformerModel):
     @classmethod
@@ -69,6 +93,20 @@ class Leaky(TransformerModel):
             tamper(model.encoder.layers[1].self_attn, key_padding_mask=lambda mask: None)
         elif FAULT == "decoder attends to padding":
             tamper(second.encoder_attn, key_padding_mask=lambda mask: None)
+        elif FAULT == "no cache":
+            tamper(second.self_attn, incremental_state=lambda state: None)
+        elif FAULT == "every step at position 0":
+            positions = model.decoder.embed_positions
+            original = positions.forward
+            positions.forward = lambda tokens, incremental_state: original(
+                tokens if incremental_state is None else tokens[:, :1]
+            )
+        elif FAULT == "attention not reordered":
+            second.self_attn.reorder_incremental_state = lambda state, new_order: None
+        elif FAULT == "reordered twice":
+            second.reorder_incremental_state = second.self_attn.reorder_incremental_state
+        elif FAULT.startswith("own cache"):
+            add_running_mean(second)
         return model
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Iterable, NamedTuple
+from typing import Container, Iterable, NamedTuple
 
 from ..._data import families
 from ..._data.graph import Edge, Kind
-from ..._data.recording import Role
 from ..._data.walk import downstream_of, reachable
 from .twins import Twin, Twins
 
@@ -34,8 +33,6 @@ class Search:
     def __init__(self, twins: Twins, outputs: Iterable[Edge]) -> None:
         self._twins, self._side, self._outputs = twins, twins.candidate, [*outputs]
         self._nodes = twins.candidate.nodes
-        sampled = (x.edges[0][0] for x in twins.candidate.samples)
-        self._start = min((i for i in sampled if self._nodes[i].kind is Kind.OP), default=0)
 
     def run(self, limit: float, floor: float) -> Divergence:
         """Results agree within `limit`. That is lowered towards `floor` until they agree clearly.
@@ -53,9 +50,8 @@ class Search:
         """Return the results without a twin that lead to the outputs, through no twin."""
 
         def is_wrong(edge: Edge) -> bool:
-            node = self._nodes[edge[0]]
-            is_compared = node.kind is Kind.OP and edge[0] >= self._start
-            is_compared &= node.role is not Role.UNINITIALISED
+            index, _ = self._side.origin(edge)
+            is_compared = self._nodes[index].kind is Kind.OP and index not in self._side.ignored
             return is_compared and not self._twins.agrees(edge, limit)
 
         ends = filter(is_wrong, self._outputs)
@@ -71,7 +67,7 @@ class Search:
         wrong = self._wrong(limit)
         counterparts = self._twins.counterparts(wrong, limit)
         right = self._right(limit)
-        wrong = {side.origin(edge) for edge in wrong - self._cleared(right) or wrong}
+        wrong = {side.origin(edge) for edge in wrong - self._cleared(right, counterparts) or wrong}
         main = {edge for edge in wrong if self._is_activation(edge)} or wrong
         measured = min(main & counterparts.keys(), default=None)
         if measured is None:
@@ -101,12 +97,17 @@ class Search:
         twins, edges = self._twins, filter(self._is_activation, self._side.result_shapes)
         return [x for x in edges if twins.agrees(x, limit) and not twins.is_featureless(x)]
 
-    def _cleared(self, right: list[Edge]) -> set[Edge]:
-        """Return the results that went whole into these, and so are right though without a twin."""
+    def _cleared(self, right: list[Edge], counterparts: Container[Edge]) -> set[Edge]:
+        """Return the results that went whole into these, and so are right though without a twin.
+
+        A result with a counterpart stays wrong, though its fault is diluted in what follows it.
+        """
+        side = self._side
 
         def sources(edge: Edge) -> Iterable[Edge]:
             node = self._nodes[edge[0]]
-            return () if node.op in _PICKS else filter(self._side.is_float, node.inputs)
+            edges = () if node.op in _PICKS else filter(side.is_float, node.inputs)
+            return (each for each in edges if side.origin(each) not in counterparts)
 
         return reachable(right, sources)
 

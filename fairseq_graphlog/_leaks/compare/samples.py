@@ -49,6 +49,7 @@ class Side:
     result: Pass
     singles: dict[Edge, Sample] = field(default_factory=dict)
     others: list[Sample] = field(default_factory=list)  # of wholes, and from inside fused ops
+    ignored: set[int] = field(default_factory=set)  # the nodes that are not to be compared
 
     @property
     def nodes(self) -> list[RecordedNode]:
@@ -121,7 +122,7 @@ def sampled_pass(subject: Subject, request: Request, reseed: bool = False) -> Si
     result = subject.runner.run(subject.runner.inputs, reseed=reseed, probe=probe)
     if not finished:
         raise RuntimeError("the probe that samples each op's result failed")
-    return Side(result, finished[0].singles, finished[0].others)
+    return Side(result, finished[0].singles, finished[0].others, finished[0].ignored)
 
 
 class Sampler(Probe):
@@ -137,6 +138,7 @@ class Sampler(Probe):
         super().__init__(context)
         self.singles: dict[Edge, Sample] = {}
         self.others: list[Sample] = []
+        self.ignored: set[int] = set()
         self._request, self._is_ignored, self._finished = request, is_ignored, finished
         self._plans: dict[tuple[Shape, ...], Plan] = {}
         self._pieces: dict[Edge, tuple[Sample, int]] = {}  # those that are still to come
@@ -148,9 +150,9 @@ class Sampler(Probe):
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
-        if node.kind not in (Kind.OP, Kind.INPUT) or node.role is Role.UNINITIALISED:
-            return
-        if self._is_ignored() or not (is_dense(tensor) and tensor.numel()):
+        if self._is_ignored() or node.role is Role.UNINITIALISED:
+            return self.ignored.add(edge[0])
+        if node.kind not in (Kind.OP, Kind.INPUT) or not (is_dense(tensor) and tensor.numel()):
             return
         with contextlib.suppress(RuntimeError):  # it has no values of its own, as under vmap
             if sample := self._sample(edge, tensor):
@@ -163,7 +165,8 @@ class Sampler(Probe):
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         """Run a fused attention again, op by op, so that a hand-written one finds its twins."""
-        if not self._request.opens_attention or (unfused := _unfused(node.op, pending)) is None:
+        unfused = _unfused(node.op, pending) if self._request.opens_attention else None
+        if unfused is None or self._is_ignored():
             return
         edge = (len(self.context.recording.nodes) - 1, 0)
 

@@ -36,8 +36,15 @@ class _Shelf:
 
     def __init__(self, samples: list[Sample]) -> None:
         self.rows = [(each, row) for each in samples for row in range(len(each.values))]
-        self.glances = torch.cat([unmasked(each.values[:, :_GLANCE]) for each in samples])
+        self._values = torch.cat([unmasked(each.values[:, :_GLANCE]) for each in samples]).T
+        self._squares = self._values.square()
         self._fitting: dict[Plan, Tensor] = {}
+
+    def gaps(self, values: Tensor, counts: Tensor) -> Tensor:
+        """Return the squared distance of each row of `values` to each row, where `counts` is 1."""
+        own = values * counts
+        gaps = own.square().sum(1, keepdim=True) - 2 * own @ self._values + counts @ self._squares
+        return gaps.nan_to_num()
 
     def fitting(self, plan: Plan) -> Tensor:
         """Tell, for each of the plan's layouts and each row, whether their shapes fit."""
@@ -121,7 +128,7 @@ class Twins:
         if (same := self._by_same_code(sample)) and same[0].sample in free:
             return same
         op = self.candidate.nodes[origin[0]].op
-        alike = {x for x in following if self._op_of(x) == op}
+        alike = {x for x in following if self.op_of(x) == op}
         if twins := self._search_among(sample, alike):
             return twins
         for among in (following, free):
@@ -134,7 +141,7 @@ class Twins:
         if (same and same[0].whole <= self._tolerance) or _is_featureless(sample):
             return same
         found = self._search_among(sample, None)
-        if same and found and self._op_of(found[0].sample) != self._op_of(same[0].sample):
+        if same and found and self.op_of(found[0].sample) != self.op_of(same[0].sample):
             # An op that has no effect, where the reference's has one, equals an earlier result.
             return same if found[0].sample.edges[0] < same[0].sample.edges[0] else found
         return found
@@ -158,16 +165,18 @@ class Twins:
         is_allowed = shelf.fitting(sample.plan)
         if among is not None:
             is_allowed = is_allowed & is_allowed.new_tensor([x in among for x, _ in shelf.rows])
-        gaps = torch.cdist(unmasked(sample.values[:, :_GLANCE]), shelf.glances)
-        gaps = gaps.nan_to_num().masked_fill(~is_allowed, math.inf).flatten()
-        best: list[Twin] = []
-        for place in gaps.argsort()[: min(_SHORTLIST, int(is_allowed.sum()))].tolist():
-            layout, row = divmod(place, len(shelf.rows))
-            twins = _twins(sample, layout, *shelf.rows[row])
-            best = twins if not best or twins[0].whole < best[0].whole else best
-            if best[0].whole <= self._tolerance:
-                break
-        return best
+        values = unmasked(sample.values[:, :_GLANCE])
+        # A loop's first step is often right though the others are not, so it is also tried alone.
+        is_first = (sample.plan.piece_of[:, :_GLANCE] == 0).double()
+        found = []
+        for counts in [torch.ones_like(values), is_first][: len(sample.edges)]:
+            gaps = shelf.gaps(values, counts).masked_fill(~is_allowed, math.inf).flatten()
+            for place in gaps.argsort()[: min(_SHORTLIST, int(is_allowed.sum()))].tolist():
+                layout, row = divmod(place, len(shelf.rows))
+                found.append(_twins(sample, layout, *shelf.rows[row]))
+                if found[-1][0].whole <= self._tolerance:
+                    return found[-1]
+        return min(found, key=lambda x: (x[0].piece > self._tolerance, x[0].whole), default=[])
 
     def _shelf(self, size: int) -> _Shelf:
         if size not in self._shelves:
@@ -182,7 +191,7 @@ class Twins:
         origin = self.reference.origin(sample.edges[0])
         return sample if sample.is_inner else (origin, len(sample.edges))
 
-    def _op_of(self, sample: Sample) -> str | None:
+    def op_of(self, sample: Sample) -> str | None:
         index, _ = self.reference.origin(sample.edges[0])
         return None if sample.is_inner else self.reference.nodes[index].op
 

@@ -7,6 +7,10 @@ const SIZES = [
   [1e-2, "#dfeee9", "to 0.01"], [1, "#fbf3c9", "to 1"], [100, "#fbc776", "to 100"],
   [1e4, "#ea8136", "to 1e4"], [Infinity, "#8f3a0c", "more"],
 ];
+const DIFFERENCES = [
+  [1e-6, "#d9f0e3", "under 1e-6"], [1e-5, "#eef6dc", "to 1e-5"], [1e-3, "#fdf0b0", "to 0.001"],
+  [1e-2, "#fbcf6b", "to 0.01"], [0.1, "#f28a30", "to 0.1"], [Infinity, "#b8401c", "more"],
+];
 const UNMEASURED = "#dfe2e7";
 const COLOURINGS = [
   ["status", "Status"],
@@ -14,9 +18,10 @@ const COLOURINGS = [
   ["memory", "Kept memory", "kept_bytes", "Share of all that the step keeps for backward:"],
   ["outputs", "Size of outputs", "output_rms", "RMS of the output:"],
   ["gradients", "Size of gradients", "gradient_rms", "RMS of the weights' gradient:"],
-].map(([name, title, source, what]) => {
+  ["difference", "Difference", "difference", "Relative difference from the reference:", DIFFERENCES],
+].map(([name, title, source, what, steps = SIZES]) => {
   const metric = METRICS.find((each) => each.name === source);
-  return { name, title, what, metric, isOffered: !source || Boolean(metric) };
+  return { name, title, what, metric, steps, isOffered: !source || Boolean(metric) };
 });
 
 const channels = (fill) => [1, 3, 5].map((at) => parseInt(fill.slice(at, at + 2), 16));
@@ -30,12 +35,12 @@ function blended(share) {
 }
 
 // Returns a part's colour and, as its badge, the number that the colour stands for.
-function paintOf(part, { metric }) {
+function paintOf(part, { metric, steps }) {
   if (!metric) return { fill: part.fill };
   const value = part.numbers[metric.name];
   if (value === null) return { fill: ["input", "output"].includes(part.kind) ? data.colours.input : UNMEASURED };
   if (hasShare(metric)) return { fill: blended(shareOf(value, metric)), badge: written(shareOf(value, metric), "share") };
-  const fill = Number.isFinite(value) ? SIZES.find(([limit]) => value < limit)[1] : data.colours.NaN;
+  const fill = Number.isFinite(value) ? steps.find(([limit]) => value < limit)[1] : data.colours.NaN;
   return { fill, badge: written(value, metric.unit) };
 }
 
@@ -44,7 +49,7 @@ function inkOn(fill) {
   return 0.3 * red + 0.6 * green + 0.1 * blue < 128 ? "#ffffff" : "#1c2634";
 }
 
-function drawLegend({ metric, what }, isDrawn) {
+function drawLegend({ metric, what, steps }, isDrawn) {
   const { colours } = data;
   const box = (text, fill, style) => html("li", {}, html("i", { class: style, style: `background: ${fill}` }), text);
   const line = (...children) => html("li", { class: "wide" }, ...children);
@@ -63,7 +68,7 @@ function drawLegend({ metric, what }, isDrawn) {
     line(what),
     ...(hasShare(metric)
       ? SHARES.map(([share, fill]) => box(`${100 * share}%`, fill))
-      : [...SIZES.map(([, fill, text]) => box(text, fill)), box("NaN or inf", colours.NaN)]),
+      : [...steps.map(([, fill, text]) => box(text, fill)), box("NaN or inf", colours.NaN)]),
     box("not measured, or has none", UNMEASURED), box("input or output", colours.input),
     hasCause && box(cause, "#fff", "blamed"),
     occurs(["not run"]) && box("not run", "#fff", "idle"),

@@ -4,14 +4,18 @@ const CURVES = [
   ["output_rms", "Output RMS", "#1d5fd1"],
   ["gradient_rms", "Gradient RMS", "#c2560f"],
   ["update_ratio", "Update ratio", "#1b7f5c"],
+  ["difference", "Difference from the reference", "#a3267c"],
 ];
 
 function drawChart(reveal) {
   const all = rowsOf(data.rows);
   const steps = data.byDepth.map((number) => all[number]);
   const curves = CURVES.filter(([name]) => steps.some((step) => step.numbers[name] != null));
+  const lesson = curves.some(([name]) => name === "difference")
+    ? "A jump shows where the two models part. A layer has no point if nothing in the reference corresponds to it."
+    : "A line that keeps falling or rising shows values that vanish or explode.";
   const hint = curves.length
-    ? "The layers in the order in which they ran, on a log scale. A line that keeps falling or rising shows values that vanish or explode."
+    ? `The layers in the order in which they ran, on a log scale. ${lesson}`
     : "This graph has no sizes of outputs or gradients. They are measured in a recorded training step.";
   const width = byId("chart").clientWidth;
   const plots = curves.map((curve) => plot(steps, curve, width, reveal));

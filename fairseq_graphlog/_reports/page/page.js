@@ -1,12 +1,13 @@
 // The page's state, which its address holds: `#encoder.layers.0?box=...&colour=time`.
 // Each change goes through `show`, which also sets the controls.
 
-const DEFAULTS = { box: "", detail: "", colour: "status", fold: "yes", sort: "" };
+const FIRST_COLOURING = COLOURINGS.find(({ name, isOffered }) => name === "difference" && isOffered) ?? COLOURINGS[0];
+const DEFAULTS = { box: "", detail: "", colour: FIRST_COLOURING.name, fold: "yes", sort: "" };
 let state = {};
 let shown = {}; // the figure and the colouring that are drawn
 
 const chosenPart = () => shown.figure.parts.find(({ id }) => id === state.box);
-const colouringOf = ({ colour }) => COLOURINGS.find(({ name, isOffered }) => name === colour && isOffered) ?? COLOURINGS[0];
+const colouringOf = ({ colour }) => COLOURINGS.find(({ name, isOffered }) => name === colour && isOffered) ?? FIRST_COLOURING;
 
 function addressOf({ view, ...rest }) {
   const options = Object.keys(DEFAULTS).filter((key) => rest[key] !== DEFAULTS[key]).map((key) => [key, rest[key]]);

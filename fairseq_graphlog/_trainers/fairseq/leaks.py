@@ -1,4 +1,4 @@
-"""Looks for leaks in the call that the criterion made, with what the task knows of its inputs."""
+"""Repeats the call that the criterion made, to check for leaks and to check decoding."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from ..._leaks.spec import BatchSpec
 from ..._leaks.stock import is_in_stock_layer
 from ..guarded import intercepted, replaced
 from . import compat
+from .decoding import DECODING, check_decoding
 
 # The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.
 _DECODER_INPUT = "prev_output_tokens"
@@ -54,12 +55,12 @@ class ModelCall:
     def leaks(self) -> tuple[list[Diagnosis], list[Coverage]]:
         """Return the findings, and what was checked. A fault of ours is raised."""
         if self._call is None:
-            return [], [not_checked("leaks", "the criterion never calls the model as a whole")]
+            return [], _neither_checked("the criterion never calls the model as a whole")
         try:
             with headroom():
                 return self._search(self._call)
         except ModelRaised as error:  # it trains, so the other checks stand
-            return [], [not_checked("leaks", f"in eval mode the model raised {error}")]
+            return [], _neither_checked(f"in eval mode the model raised {error}")
         except Exception as fault:
             raise RuntimeError(
                 f"the search for leaks failed through a fault of fairseq_graphlog's own: {fault!r}"
@@ -72,8 +73,12 @@ class ModelCall:
         report = find_leaks(runner, spec)
         leaks = [_retry_with_more_padding(each, model, runner, spec) for each in report.leaks]
         causal = runner.inputs.get(spec.causal or "")
-        diagnoses = (x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks)
-        return list(diagnoses), report.coverage
+        findings = [x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks]
+        if any(x.kind != PADDING and not _why_harmless(x, model, causal) for x in leaks):
+            why = "with that leak, no cache could give the scores of training"
+            return findings, [*report.coverage, not_checked(DECODING, why)]
+        more, coverage = check_decoding(runner, spec)
+        return [*findings, *more], [*report.coverage, *coverage]
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
@@ -91,6 +96,10 @@ class ModelCall:
             return original(*args, **kwargs)
 
         return forward
+
+
+def _neither_checked(why: str) -> list[Coverage]:
+    return [not_checked("leaks", why), not_checked(DECODING, why)]
 
 
 def _infer_spec(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
