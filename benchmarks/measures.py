@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import gc
 import logging
@@ -23,7 +24,7 @@ import torchview
 from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
-from fairseq_graphlog import add_graph, record
+from fairseq_graphlog import add_graph, compare, record
 from fairseq_graphlog._trainers.fairseq.autoinstall import install
 from fairseq_graphlog._trainers.fairseq.install import _train_step
 from fairseq_graphlog._trainers.guarded import intercepted
@@ -152,6 +153,36 @@ def tiny_ops(folder: str) -> None:
     report_times("recorded step of 1,000 tiny ops, against a plain one", *times)
 
 
+def _two_models(size: tuple[int, int]) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Return `compare` on the transformer and a copy, and a plain call of each."""
+    model, sample = models.fairseq_job("transformer")[2].eval(), models.sample(*size)
+    for layer in model.encoder.layers:  # this fairseq's fused encoder fails in eval mode
+        layer.can_use_fastpath = False
+    twin = copy.deepcopy(model)
+
+    @torch.no_grad()
+    def plain() -> object:
+        return [each(**sample["net_input"]) for each in (model, twin)]
+
+    return functools.partial(compare, model, twin, sample), plain
+
+
+def _peak_of_two_models(is_plain: bool) -> float:
+    _quieten()
+    _two_models((16, 32))[is_plain]()
+    return _high_water_megabytes()
+
+
+def comparison(folder: str) -> None:
+    for size in ((16, 32), (2, 16)):
+        ours, two_passes = median_seconds(9, *_two_models(size))
+        measure = f"compare, transformer, {size[0]} x {size[1]}, against a forward pass"
+        report_times(measure, ours, two_passes / 2)
+    ours, plain = (_in_new_process(_peak_of_two_models, each) for each in (False, True))
+    measure = "peak memory of compare, 16 x 32, against the two plain calls"
+    report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
+
+
 def _peak_megabytes(folder: str, logged_updates: range) -> float:
     _quieten()
     train = _trainer_step(folder, logged_updates)
@@ -266,7 +297,7 @@ def _quieten() -> None:
 
 def main() -> None:
     every = (transformer, lstm, step, small_step, unwatched_step, tiny_ops, memory, copies)
-    every += (scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
+    every += (comparison, scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):

@@ -189,8 +189,11 @@ def compare(
     call = bind(check_model(reference, "reference"), args, kwargs)
     check_model(candidate, "candidate")
     if candidate_args is None:
-        other = with_inputs_cast(bind(candidate, args, kwargs), reference)
-        call = with_inputs_cast(call, candidate)
+        try:
+            other = bind(candidate, args, kwargs)
+        except TypeError as problem:
+            raise TypeError(f"{problem}. Give the candidate's batch as candidate_args") from None
+        call, other = with_inputs_cast(call, candidate), with_inputs_cast(other, reference)
     else:
         other = bind(candidate, candidate_args, None)
     data = compare_calls(reference, call, candidate, other, tolerance)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from types import FrameType
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 from torch import nn
 
@@ -63,13 +63,15 @@ class Session:
 
 
 def graph_of(
-    recording: Recording, diagnoses: Iterable[Diagnosis] = (), coverage: Iterable[Coverage] = ()
+    recording: Recording, diagnoses: Iterable[Diagnosis] = (), coverage: Sequence[Coverage] = ()
 ) -> GraphData:
     """Run the checks and build the graph. The caller may add findings and coverage of its own."""
     failures: dict[str, str] = {}
     diagnoses = [*diagnoses, *diagnose(recording, failures)]
     notes = [f"The check `{name}` failed, and is left out." for name in failures]
-    graph = build_graph(recording, diagnoses, [*notes, *(each.line for each in coverage)])
+    gaps = [*notes, *(each.line for each in coverage if not each.is_checked)]
+    graph = build_graph(recording, diagnoses, gaps)
+    graph.notes = (*recording.notes, *notes, *(each.line for each in coverage))
     graph.unchecked = unchecked(recording)
     graph.unchecked.update((what, f"the check `{name}` failed") for name, what in failures.items())
     for alert in recording.alerts:

@@ -68,7 +68,7 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     assert ("\nChecked: future leak" in run.log) == is_causal
     decodes = is_causal and not re.search(NO_TEXT_CACHE, name)
     assert ("\nChecked: decoding" in run.log) == decodes, run.log
-    assert ("\nChecked: the reordering of beams" in run.log) == (decodes and name != "dummy_mt")
+    assert ("\nChecked: the reordering of beams" in run.log) == decodes
     assert ("\nNot checked: decoding" in run.log) != decodes
 
 

@@ -47,7 +47,7 @@ def test_the_tracer_gives_that_error(section):
 
 
 def test_the_readme_example():
-    (example,) = docs.blocks(docs.page("README.md"))
+    (example,) = docs.blocks(docs.section("README.md", "Draw any model"))
     run(example)
     assert len(run_graphs("runs")) == 1
 

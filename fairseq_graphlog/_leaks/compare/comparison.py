@@ -10,7 +10,7 @@ from ..._data.recording import Recording
 from .locate import Divergence, Search
 from .outputs import Output, pair_outputs, with_lists_joined
 from .precision import precision_of
-from .samples import Request, Side, Subject, sampled_pass
+from .samples import FUSED_PROJECTIONS, Request, Side, Subject, sampled_pass
 from .twins import Twins
 
 # Elements that are sampled of each result. A fault in one row shows only in a large sample.
@@ -81,7 +81,8 @@ class Comparison:
         joined = [] if is_alike else [x for x in ref.loops if ref.size(x) in sizes]
         sizes = {*ref.shapes, *map(ref.size, joined)}
         in_pieces = [edges for edges in in_pieces if cand.size(edges) in sizes]
-        if not (self.differs or in_pieces or joined):
+        has_fused = not is_alike and any(node.op == FUSED_PROJECTIONS for node in ref.nodes)
+        if not (self.differs or in_pieces or joined or has_fused):
             return twins
         count = max(_FEWEST, min(_MOST, _BUDGET // max(len(ref.nodes), len(cand.nodes))))
         request = Request(count, None, joined, ref.result_shapes, opens_attention=True)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from ..._checks.wording import Culprit, culprit
 from ..._data import families
 from ..._data.graph import Edge, Kind
+from ..._data.text import listed
 from ..._data.walk import upstream_of
 from .comparison import Comparison, output_edges
 from .samples import Sample, Side
-from .weights import Weights, find_fault
+from .twins import Twin, Twins
+from .weights import MISSING, Weights, find_fault
 
 
 class Explanation(NamedTuple):
@@ -22,7 +24,7 @@ class Explanation(NamedTuple):
     where: str  # a clause, as in "first at `add` in layers.2 at model.py:40"
     details: list[str]  # sentences
     weights: tuple[str, ...] = ()  # that are at fault
-    size: float = math.inf  # of the first difference that could be measured
+    size: float | None = None  # of the first difference that could be measured
     may_be_stored: bool = False  # a weight or a table that the op reads may be the cause
 
 
@@ -35,18 +37,18 @@ def explain(comparison: Comparison) -> Explanation:
         return _wrong_output(comparison)
     op, faults = _weight_faults(comparison)
     place = culprit(comparison.recording, op)
-    where, size = f"first at {place.text}{_which_pass(cand, op)}", math.inf
+    where, size = f"first at {place.text}{_which_pass(cand, op)}", None
     if (measured := divergence.measured) is not None:
         twin = divergence.counterparts[measured]
         size, amount = twin.piece, f"{by(twin.piece)} from {_of_reference(ref, twin.sample)}"
-        if measured[0] == op:
+        if (later := culprit(comparison.recording, measured[0]).text) == place.text:
             where += f", which differs {amount}"
         else:
-            later = culprit(comparison.recording, measured[0]).text
             where += f", or in the ops from there to {later}, which differs {amount}"
     else:
         where += ", whose result is like none of the reference's"
-    details = [*faults.values(), *_other_inputs(comparison, op)]
+    details = [*_sentences(faults), *_other_inputs(comparison, op)]
+    details += _other_operands(comparison.twins, op, divergence.counterparts.get((op, 0)))
     if place.op in families.RESHAPES:
         details.append("It reshapes across axes: is a transpose missing?")
     details.append(_last_agreement(comparison))
@@ -141,12 +143,34 @@ def _weight_faults(comparison: Comparison) -> tuple[int, dict[str, str]]:
     )
     for op in divergence.suspects:
         twin = divergence.counterparts.get((op, 0))
-        theirs = None if twin is None else twins.reference.origin(twin.sample.edges[0])[0]
-        expected = [] if theirs is None else reference.read_by(theirs)
+        expected = []
+        if twin is not None and twins.op_of(twin.sample) == twins.candidate.nodes[op].op:
+            expected = reference.read_by(twins.reference.origin(twin.sample.edges[0])[0])
         faults = {x: find_fault(x, candidate, reference, expected) for x in candidate.read_by(op)}
         if any(faults.values()):
             return op, {name: fault for name, fault in faults.items() if fault}
     return divergence.suspects[0], {}
+
+
+def _sentences(faults: dict[str, str]) -> list[str]:
+    """Give one sentence for all the weights that the reference lacks."""
+    missing = [name for name, fault in faults.items() if fault == MISSING]
+    rest = [fault for fault in faults.values() if fault != MISSING]
+    return [f"{MISSING} {listed(missing, 3)}", *rest] if missing else rest
+
+
+def _other_operands(twins: Twins, op: int, counterpart: Twin | None) -> list[str]:
+    """Name an operand of the reference's same op that this one lacks, as after a lost op."""
+    cand, ref = twins.candidate, twins.reference
+    if counterpart is None or twins.op_of(counterpart.sample) != cand.nodes[op].op:
+        return []
+    read = [twins.nearest(edge) for edge in cand.nodes[op].inputs]
+    own = {ref.origin(twin.sample.edges[0]) for twin in read if twin is not None}
+    theirs = ref.nodes[ref.origin(counterpart.sample.edges[0])[0]].inputs
+    others = sorted(x for x in map(ref.origin, theirs) if x not in own and ref.is_float(x))
+    moves = families.MOVES | families.JOINS
+    ops = (i for i, _ in others if ref.nodes[i].inputs and ref.nodes[i].op not in moves)
+    return [f"There the reference reads {_result(ref, index)}" for index in ops][:1]
 
 
 def _other_inputs(comparison: Comparison, op: int) -> list[str]:

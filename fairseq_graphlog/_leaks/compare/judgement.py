@@ -81,7 +81,8 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
     except MemoryError as error:
         return f"float32 copies do not fit: {one_line(error)}"
     found = judgement.explanation
-    if found and found.may_be_stored and found.size <= given.precision.rounding:
+    size = fine.size if found is None or found.size is None else found.size
+    if found and found.may_be_stored and size <= given.precision.tolerance:
         return f"the two round a weight or a table differently, which {found.place.text} reads"
     how = f"in float32 copies with the weights rounded alike, to within {fine.tolerance:g}"
     return judgement._replace(coverage=(checked(_UNDER_ROUNDING, how),))

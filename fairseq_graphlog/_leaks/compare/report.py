@@ -118,7 +118,7 @@ def _headline(comparison: Comparison) -> str:
     if not comparison.differing:
         shapes = comparison.candidate_shapes, comparison.reference_shapes
         own, theirs = (format_shape(next(iter(each.values()))) for each in shapes)
-        return f"the output has the shape {own}, but the reference's {theirs}. They part"
+        return f"the output has the shape {own}, but the reference's {theirs}. They differ"
     worst = comparison.worst
     name = _name(worst.name, comparison.candidate_shapes)
     unit = " (relative RMS)" if math.isfinite(worst.difference) else ""

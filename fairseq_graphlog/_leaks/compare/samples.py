@@ -22,6 +22,7 @@ from ..passes import Pass, Runner, is_dense
 from .distance import as_real
 from .layouts import Plan, Shape, ShapesBySize, fits
 
+FUSED_PROJECTIONS = "multi_head_attention_forward"  # attention with its four linear layers
 _KEEPS_VALUES = families.RESHAPES | families.TRANSPOSES | families.COPIES | families.DETACHES
 
 
@@ -151,7 +152,8 @@ class Sampler(Probe):
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
         if self._is_ignored() or node.role is Role.UNINITIALISED:
-            return self.ignored.add(edge[0])
+            self.ignored.add(edge[0])
+            return
         if node.kind not in (Kind.OP, Kind.INPUT) or not (is_dense(tensor) and tensor.numel()):
             return
         with contextlib.suppress(RuntimeError):  # it has no values of its own, as under vmap
@@ -205,7 +207,7 @@ def _take(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 def _unfused(op: str, pending: PendingOp) -> Callable[..., Any] | None:
-    if op == "multi_head_attention_forward":
+    if op == FUSED_PROJECTIONS:
         return pending.op.func
     if op == "scaled_dot_product_attention":
         return _attention_by_hand

@@ -20,6 +20,7 @@ from .samples import Sample, Side
 _GLANCE = 128  # elements by which all results are ranked, before the best are compared in full
 _SHORTLIST = 6
 _FEWEST = 16  # fewer elements resemble others by chance
+_NEAR = 0.05
 _RESEMBLANCE = 0.6  # unrelated results differ by 1.4 times their standard deviation
 
 
@@ -125,16 +126,18 @@ class Twins:
     def _counterpart(
         self, origin: Edge, sample: Sample, following: set[Sample], free: set[Sample]
     ) -> list[Twin]:
-        if (same := self._by_same_code(sample)) and same[0].sample in free:
-            return same
-        op = self.candidate.nodes[origin[0]].op
-        alike = {x for x in following if self.op_of(x) == op}
-        if twins := self._search_among(sample, alike):
-            return twins
+        twins = self._by_same_code(sample)
+        if not (twins and twins[0].sample in free):
+            op = self.candidate.nodes[origin[0]].op
+            twins = self._search_among(sample, {x for x in following if self.op_of(x) == op})
         for among in (following, free):
-            if (twins := self._search_among(sample, among)) and _resembles(twins[0]):
-                return twins
-        return []
+            if twins and twins[0].whole < _NEAR:
+                break
+            # One op may stand for several, as when batch norm is folded into a convolution.
+            others = self._search_among(sample, among)
+            if others and _resembles(others[0]) and (not twins or others[0].whole < _NEAR):
+                twins = others
+        return twins
 
     def _search(self, sample: Sample) -> list[Twin]:
         same = self._by_same_code(sample)

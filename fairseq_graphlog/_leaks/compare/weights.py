@@ -10,19 +10,22 @@ from torch import Tensor, nn
 from ..._data import families
 from ..._data.graph import Kind
 from ..._data.recording import RecordedNode
+from ..._data.text import listed
 from ..._data.walk import upstream_of
 from ..passes import is_dense
 
+MISSING = "The reference has no weight with the values of"
+_PASSES_ON = families.MOVES | families.CONCATS
 _RUN = 8  # neighbouring elements, by which a row is recognised
 # Whether an op takes a matrix as (outputs, inputs), rather than the other way round.
 _HAS_OUTPUTS_FIRST = {"linear": True, "addmm": False, "matmul": False, "mm": False}
 
 
 def _weights_read(nodes: list[RecordedNode], index: int) -> list[int]:
-    """Return the weights and buffers that an op reads, directly or through views and casts."""
+    """Return the weights and buffers that an op reads, also through views, casts and joins."""
 
     def passes_on(source: int) -> bool:
-        return nodes[source].kind is not Kind.OP or nodes[source].op in families.MOVES
+        return nodes[source].kind is not Kind.OP or nodes[source].op in _PASSES_ON
 
     found = upstream_of(nodes, [index], passes_on)
     return sorted(each for each in found if nodes[each].kind in (Kind.PARAMETER, Kind.CONSTANT))
@@ -63,7 +66,7 @@ def find_fault(
     ranked = sorted(reference.tensors, key=lambda other: (other not in expected, other != name))
     matches = [next(_holders(run, reference, ranked), None) for run in _runs(weight)]
     if not any(matches):
-        return f"The reference has no weight with the values of {name}"
+        return MISSING
     if not all(matches):
         return f"The reference has only some of the values of {name}"
     other, is_transposed = next(filter(None, matches))
@@ -73,8 +76,9 @@ def find_fault(
         return f"{name} should be the transpose of the reference's {other}, and is not"
     if is_transposed and layouts != {True, False}:
         return f"{name} is transposed: the reference holds it the other way round, in {other}"
-    if expected and other not in expected:
-        return f"{name} holds the reference's {other}, but its op reads {', '.join(expected)}"
+    alike = [each for each in expected if reference.tensors[each].shape == held.shape]
+    if alike and other not in alike:
+        return f"{name} holds the reference's {other}, where that reads {listed(alike, 2)}"
     held = held.transpose(0, 1) if is_transposed else held
     if held.shape == weight.shape and (count := int((~_equal(held, weight)).sum())):
         return f"{name} differs from the reference's {other} in {count:,} of its values"

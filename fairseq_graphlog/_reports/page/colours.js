@@ -8,7 +8,7 @@ const SIZES = [
   [1e4, "#ea8136", "to 1e4"], [Infinity, "#8f3a0c", "more"],
 ];
 const DIFFERENCES = [
-  [1e-6, "#d9f0e3", "under 1e-6"], [1e-5, "#eef6dc", "to 1e-5"], [1e-3, "#fdf0b0", "to 0.001"],
+  [1e-6, "#aecdea", "under 1e-6"], [1e-5, "#dcebf7", "to 1e-5"], [1e-3, "#fdf0b0", "to 0.001"],
   [1e-2, "#fbcf6b", "to 0.01"], [0.1, "#f28a30", "to 0.1"], [Infinity, "#b8401c", "more"],
 ];
 const UNMEASURED = "#dfe2e7";

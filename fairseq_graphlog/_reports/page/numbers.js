@@ -11,7 +11,9 @@ function drawChart(reveal) {
   const all = rowsOf(data.rows);
   const steps = data.byDepth.map((number) => all[number]);
   const curves = CURVES.filter(([name]) => steps.some((step) => step.numbers[name] != null));
-  const lesson = curves.some(([name]) => name === "difference")
+  const isComparison = curves.some(([name]) => name === "difference");
+  if (isComparison) byId("chart-title").textContent = "Differences by depth";
+  const lesson = isComparison
     ? "A jump shows where the two models part. A layer has no point if nothing in the reference corresponds to it."
     : "A line that keeps falling or rising shows values that vanish or explode.";
   const hint = curves.length
@@ -27,6 +29,7 @@ function plot(steps, [name, heading, colour], width, reveal) {
   const points = steps.map((step, place) => ({ step, place, value: step.numbers[name] }))
     .filter(({ value }) => value !== null);
   const isOnScale = ({ value }) => value > 0 && value < Infinity;
+  const isAlarming = (point) => !isOnScale(point) && (point.value !== 0 || name !== "difference");
   const powers = points.filter(isOnScale).map(({ value }) => Math.log10(value));
   // At least three decades, so that a healthy model's ripples don't look like a slope.
   const middle = powers.length ? (Math.min(...powers) + Math.max(...powers)) / 2 : 0;
@@ -55,7 +58,7 @@ function plot(steps, [name, heading, colour], width, reveal) {
   const line = points.filter(isOnScale)
     .map((point, i, all) => `${all[i - 1]?.place === point.place - 1 ? "L" : "M"}${x(point.place)} ${y(point)}`).join("");
   const dots = points.map((point) => svg("circle",
-    { cx: x(point.place), cy: y(point), r: 3.5, fill: isOnScale(point) ? colour : data.colours.cause, click: () => reveal(point.step.module) },
+    { cx: x(point.place), cy: y(point), r: 3.5, fill: isAlarming(point) ? data.colours.cause : colour, click: () => reveal(point.step.module) },
     svg("title", {}, `${point.step.label}: ${written(point.value, "magnitude")}`)));
   return svg("svg", { width, height, role: "img", "aria-label": `${heading} by depth; the table has the numbers` },
     svg("text", { class: "heading", x: 12, y: 22 }, heading), ticks, names,

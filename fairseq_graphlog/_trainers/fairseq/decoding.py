@@ -167,8 +167,9 @@ def _longest_sentences(inputs: Inputs, name: str, pad: float | None) -> Inputs:
     """Pick a few examples. Generation meets no padding, so the longest's tokens replace it."""
     tokens = inputs[name]
     is_real = torch.ones_like(tokens, dtype=torch.bool) if pad is None else tokens != pad
-    rows = is_real.sum(1).sort(descending=True, stable=True)[1][:_SENTENCES].tolist()
-    filled = torch.where(is_real, tokens, tokens[rows[0]])[:, is_real[rows[0]]]
+    longest = is_real.sum(1).sort(descending=True, stable=True)[1][:_SENTENCES].tolist()
+    filled = torch.where(is_real, tokens, tokens[longest[0]])[:, is_real[longest[0]]]
+    rows = sorted({0, *longest})  # a recurrent encoder needs the longest source, and it first
     return with_examples({**inputs, name: filled[:, :_STEPS]}, len(tokens), rows)
 
 
