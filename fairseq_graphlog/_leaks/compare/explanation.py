@@ -48,7 +48,8 @@ def explain(comparison: Comparison) -> Explanation:
     else:
         where += ", whose result is like none of the reference's"
     details = [*_sentences(faults), *_other_inputs(comparison, op)]
-    details += _other_operands(comparison.twins, op, divergence.counterparts.get((op, 0)))
+    if op == divergence.suspects[0]:
+        details += _other_operands(twins, op, divergence.counterparts.get((op, 0)))
     if place.op in families.RESHAPES:
         details.append("It reshapes across axes: is a transpose missing?")
     details.append(_last_agreement(comparison))

@@ -12,7 +12,8 @@ from .explanation import Explanation, explain
 from .precision import NoHalfPrecision, half_dtype, in_float32
 from .samples import Subject
 
-_GRADUAL = 10  # times the tolerance: how far rounding errors may add up in a deep model
+# How far rounding errors may add up in a deep model, in multiples of the tolerance.
+_DEEP, _DEEP_IN_HALF = 10, 4
 _UNDER_ROUNDING = "differences smaller than the rounding"
 
 
@@ -59,10 +60,15 @@ def judge(given: Comparison, is_strict: bool = False) -> Judgement:
             coverage, agrees_in_float32 = fine.coverage, True
     if not given.differs:
         return Judgement(given, given, None, coverage)
-    is_small = not is_strict and given.size <= _GRADUAL * given.tolerance
-    is_rounding = is_small and not given.divergence.is_sudden
-    is_rounding &= agrees_in_float32 or not half_dtype(given.precision)
+    is_rounding = not is_strict and _is_rounding(given, agrees_in_float32)
     return Judgement(given, given, explain(given), coverage, is_rounding, agrees_in_float32)
+
+
+def _is_rounding(given: Comparison, agrees_in_float32: bool) -> bool:
+    """Tell whether a difference above the tolerance is still that of a sound, deep model."""
+    if half_dtype(given.precision):
+        return agrees_in_float32 and given.size <= _DEEP_IN_HALF * given.tolerance
+    return given.size <= _DEEP * given.tolerance and not given.divergence.is_sudden
 
 
 def _judge_in_float32(given: Comparison) -> Judgement | str:
@@ -71,6 +77,9 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
     assert dtype is not None
     try:
         subjects = [Subject(in_float32(x.runner, dtype), x.is_ignored) for x in given.subjects]
+    except (MemoryError, RuntimeError) as error:
+        return f"float32 copies could not be made: {one_line(error)}"
+    try:
         with NoHalfPrecision():
             fine = Comparison(subjects[0], subjects[1], None)
             if half_dtype(fine.precision):
@@ -78,8 +87,6 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
             judgement = judge(fine)
     except ModelRaised as error:
         return f"a float32 copy raised {error}"
-    except MemoryError as error:
-        return f"float32 copies do not fit: {one_line(error)}"
     found = judgement.explanation
     size = fine.size if found is None or found.size is None else found.size
     if found and found.may_be_stored and size <= given.precision.tolerance:

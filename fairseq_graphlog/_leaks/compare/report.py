@@ -104,7 +104,8 @@ def _diagnosis(recording: Recording, judgement: Judgement) -> Diagnosis:
     if comparison is not judgement.given:
         opening = f"with both in float32, {opening}"
     if judgement.is_rounding:
-        advice = "No op adds much to that, so rounding errors may have added up"
+        why = "In float32 they agree" if judgement.agrees_in_float32 else "No op adds much to that"
+        advice = f"{why}, so rounding errors have added up"
         return diagnosis(recording, DIFFERS, Culprit(""), f"{opening}. {advice}", level=INFO)
     sentences = [f"{opening}, {found.where}", *found.details]
     if judgement.agrees_in_float32:

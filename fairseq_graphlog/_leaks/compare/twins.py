@@ -107,6 +107,7 @@ class Twins:
         taken = {self._value(twin.sample) for twin in known.values() if twin.whole <= limit}
         free = {sample for sample in ref.samples if self._value(sample) not in taken}
         found: dict[Edge, Twin] = {}
+        tried: dict[Sample, list[Twin]] = {}  # once for all the pieces
         rivals: dict[Hashable, tuple[float, Edge]] = {}
         for origin in sorted({cand.origin(edge) for edge in wrong}):
             node = cand.nodes[origin[0]]
@@ -115,8 +116,10 @@ class Twins:
             if twins and node.op in families.MOVES:
                 known[origin] = twins[0]  # so that the trail goes on behind a faulty reshape
             for sample, piece in self._samples.get(origin, ()):
-                if twins_of_pieces := self._counterpart(origin, sample, following, free):
-                    known[origin] = found[origin] = twin = twins_of_pieces[piece]
+                if sample not in tried:
+                    tried[sample] = self._counterpart(origin, sample, following, free)
+                if tried[sample]:
+                    known[origin] = found[origin] = twin = tried[sample][piece]
                     value, rival = self._value(twin.sample), (twin.whole, origin)
                     rivals[value] = min(rivals.get(value, rival), rival)
                     break
