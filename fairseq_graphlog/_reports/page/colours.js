@@ -22,7 +22,7 @@ const COLOURINGS = [
 ].map(([name, title, source, what, steps = SIZES]) => {
   const metric = METRICS.find((each) => each.name === source);
   return { name, title, what, metric, steps, isOffered: !source || Boolean(metric) };
-});
+}).filter(({ name, isOffered }) => isOffered || name !== "difference"); // only a comparison has one
 
 const channels = (fill) => [1, 3, 5].map((at) => parseInt(fill.slice(at, at + 2), 16));
 

@@ -1,7 +1,7 @@
 // The page's state, which its address holds: `#encoder.layers.0?box=...&colour=time`.
 // Each change goes through `show`, which also sets the controls.
 
-const FIRST_COLOURING = COLOURINGS.find(({ name, isOffered }) => name === "difference" && isOffered) ?? COLOURINGS[0];
+const FIRST_COLOURING = COLOURINGS.find(({ name }) => name === "difference") ?? COLOURINGS[0];
 const DEFAULTS = { box: "", detail: "", colour: FIRST_COLOURING.name, fold: "yes", sort: "" };
 let state = {};
 let shown = {}; // the figure and the colouring that are drawn
