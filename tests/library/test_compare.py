@@ -237,6 +237,27 @@ def test_a_faulty_weight_is_named(change, words):
     assert words in finding.message
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [nn.DataParallel, getattr(torch.jit, "script", nn.DataParallel)])
+def test_a_faulty_weight_is_named_inside_a_wrapper(wrap):
+    model = mlp()
+    port = copy.deepcopy(model)
+    port[2].weight.data = port[2].weight.data.T.clone()
+    if torch.cuda.is_available() and wrap is nn.DataParallel:
+        pytest.skip("it would move the model")
+    finding = differs(compare(model, wrap(port), torch.randn(5, 16)))
+    assert finding.affected == ("2.weight",)
+
+
+@pytest.mark.skipif(not hasattr(torch, "func"), reason="this torch has no vmap")
+def test_results_that_cannot_be_sampled_are_not_blamed_as_if_known():
+    model, x = mlp(), torch.randn(5, 16)
+    port = Fn(lambda m, x: torch.vmap(m.net)(x), net=model)
+    agrees(compare(model, port, x))
+    port.net[4].bias.data += 1
+    assert "whose values cannot be sampled" in differs(compare(model, port, x)).message
+
+
 def test_a_weight_may_be_stored_transposed_for_another_op():
     model, x = (
         Fn(lambda m, x: (x @ m.w).tanh(), w=nn.Parameter(torch.randn(8, 8))),
@@ -316,7 +337,7 @@ def test_an_overflow_in_half_precision_is_blamed_on_the_dtype():
 
     model = Fn(norm, unused=nn.Linear(1, 1))
     finding = differs(compare(model, copy.deepcopy(model).half(), 1000 * torch.randn(5, 16)))
-    assert finding.op == "mul"
+    assert (finding.op, "corresponds" in finding.message) == ("mul", False)
     assert "In float32 they agree, so float16 is the cause" in finding.message
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..regions import chunks
 
+RELATED = 0.5  # results that differ by more may be two different things
 _CHUNK = 1 << 18
 _LARGE = 1e4  # masks fill with its negative, or with anything down to minus infinity
 _HUGE = 1e8

@@ -11,6 +11,7 @@ from ..._data.graph import Edge, Kind
 from ..._data.text import listed
 from ..._data.walk import upstream_of
 from .comparison import Comparison, output_edges
+from .distance import RELATED
 from .samples import Sample, Side
 from .twins import Twin, Twins
 from .weights import MISSING, Weights, find_fault
@@ -37,6 +38,9 @@ def explain(comparison: Comparison) -> Explanation:
         return _wrong_output(comparison)
     op, faults = _weight_faults(comparison)
     place = culprit(comparison.recording, op)
+    if op in cand.unreadable and not faults:
+        where = f"at or after {place.text}, whose values cannot be sampled, as under vmap"
+        return Explanation(op, place, where, [])
     where, size = f"first at {place.text}{_which_pass(cand, op)}", None
     if (measured := divergence.measured) is not None:
         twin = divergence.counterparts[measured]
@@ -92,7 +96,10 @@ def _last_agreement(comparison: Comparison) -> str:
     else:
         last = "Nothing before it agrees"
     results = (x for x in twins.candidate.result_shapes if twins.candidate.is_float(x))
-    if any(twins.agrees(x, comparison.tolerance) and not twins.is_featureless(x) for x in results):
+    sizes = (twin.whole for twin in comparison.divergence.counterparts.values())
+    if any(size < RELATED or math.isinf(size) for size in sizes) or any(
+        twins.agrees(x, comparison.tolerance) and not twins.is_featureless(x) for x in results
+    ):
         return last
     return (
         f"{last}. Nothing that they compute corresponds: "
@@ -139,7 +146,7 @@ def _weight_faults(comparison: Comparison) -> tuple[int, dict[str, str]]:
     """Return the first suspect with faulty weights and their faults, or else the first suspect."""
     twins, divergence = comparison.twins, comparison.divergence
     reference, candidate = (
-        Weights(subject.runner.model, side.nodes)
+        Weights(subject.runner.model, side.result.recording)
         for subject, side in zip(comparison.subjects, (twins.reference, twins.candidate))
     )
     for op in divergence.suspects:

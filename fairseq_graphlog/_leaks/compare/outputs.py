@@ -8,11 +8,10 @@ from typing import Mapping, NamedTuple
 import torch
 from torch import Tensor
 
-from .distance import as_real, distance
+from .distance import RELATED, as_real, distance
 from .layouts import fits, orders, positions
 
 _GLANCE = 256
-_RELATED = 0.5  # outputs that differ by more may be two different things
 
 
 class Output(NamedTuple):
@@ -33,7 +32,7 @@ def pair_outputs(candidate: Mapping[str, Tensor], reference: Mapping[str, Tensor
         x.shape == reference[name].shape for name, x in candidate.items()
     ):
         pairs = [_compare(name, name, candidate, reference) for name in candidate]
-        if all(each.difference < _RELATED or each.name.endswith("']") for each in pairs):
+        if all(each.difference < RELATED or each.name.endswith("']") for each in pairs):
             return pairs
     glances = {
         (name, other): _nearest_order(candidate[name], reference[other])[0]
@@ -43,8 +42,8 @@ def pair_outputs(candidate: Mapping[str, Tensor], reference: Mapping[str, Tensor
     mains = next(iter(candidate), ""), next(iter(reference), "")
     are_alike = len(candidate) == len(reference)
     chosen: dict[str, str] = {}
-    for names in sorted(glances, key=lambda x: (min(glances[x], _RELATED), x != mains)):
-        is_meant = glances[names] < _RELATED or are_alike or names == mains or names[0] == names[1]
+    for names in sorted(glances, key=lambda x: (min(glances[x], RELATED), x != mains)):
+        is_meant = glances[names] < RELATED or are_alike or names == mains or names[0] == names[1]
         if is_meant and names[0] not in chosen and names[1] not in chosen.values():
             chosen[names[0]] = names[1]
     return [_compare(x, chosen[x], candidate, reference) for x in candidate if x in chosen]

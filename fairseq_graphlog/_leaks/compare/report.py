@@ -81,7 +81,7 @@ def _coverage(given: Comparison, is_strict: bool) -> Iterator[Coverage]:
     own = given.candidate_shapes.keys() - {each.name for each in given.outputs}
     theirs = given.reference_shapes.keys() - {each.reference for each in given.outputs}
     for model, names in (("candidate", own), ("reference", theirs)):
-        if names:
+        if names and not given.has_other_shape:
             left = listed([f"`{name}`" for name in sorted(names)], 3)
             yield not_checked(f"the {model}'s {left}", "the other returns nothing that corresponds")
 

@@ -12,6 +12,7 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..._capture.compat import private
 from ..._capture.compat.dispatch import DispatchMode
 from ..._capture.ops import PendingOp, tensors_in
 from ..._capture.probes.probe import Context, Probe
@@ -51,6 +52,7 @@ class Side:
     singles: dict[Edge, Sample] = field(default_factory=dict)
     others: list[Sample] = field(default_factory=list)  # of wholes, and from inside fused ops
     ignored: set[int] = field(default_factory=set)  # the nodes that are not to be compared
+    unreadable: set[int] = field(default_factory=set)  # and those that cannot be, as under vmap
 
     @property
     def nodes(self) -> list[RecordedNode]:
@@ -123,7 +125,8 @@ def sampled_pass(subject: Subject, request: Request, reseed: bool = False) -> Si
     result = subject.runner.run(subject.runner.inputs, reseed=reseed, probe=probe)
     if not finished:
         raise RuntimeError("the probe that samples each op's result failed")
-    return Side(result, finished[0].singles, finished[0].others, finished[0].ignored)
+    sampler = finished.pop()
+    return Side(result, sampler.singles, sampler.others, sampler.ignored, sampler.unreadable)
 
 
 class Sampler(Probe):
@@ -140,6 +143,7 @@ class Sampler(Probe):
         self.singles: dict[Edge, Sample] = {}
         self.others: list[Sample] = []
         self.ignored: set[int] = set()
+        self.unreadable: set[int] = set()
         self._request, self._is_ignored, self._finished = request, is_ignored, finished
         self._plans: dict[tuple[Shape, ...], Plan] = {}
         self._pieces: dict[Edge, tuple[Sample, int]] = {}  # those that are still to come
@@ -154,16 +158,20 @@ class Sampler(Probe):
         if self._is_ignored() or node.role is Role.UNINITIALISED:
             self.ignored.add(edge[0])
             return
-        if node.kind not in (Kind.OP, Kind.INPUT) or not (is_dense(tensor) and tensor.numel()):
-            return
-        with contextlib.suppress(RuntimeError):  # it has no values of its own, as under vmap
-            if sample := self._sample(edge, tensor):
-                self.singles[edge] = sample
-            if edge in self._pieces and tensor.shape == self._request.shapes[edge]:
-                whole, number = self._pieces[edge]
-                indices, places = whole.plan.picks[number]
-                whole.values.view(-1)[places] = _take(tensor, indices).double()
-                del self._pieces[edge]
+        if node.kind in (Kind.OP, Kind.INPUT):
+            if is_dense(tensor) and private.is_allocated(tensor):
+                self._keep(edge, tensor)
+            else:
+                self.unreadable.add(edge[0])
+
+    def _keep(self, edge: Edge, tensor: Tensor) -> None:
+        if tensor.numel() and (sample := self._sample(edge, tensor)):
+            self.singles[edge] = sample
+        if edge in self._pieces and tensor.shape == self._request.shapes[edge]:
+            whole, number = self._pieces[edge]
+            indices, places = whole.plan.picks[number]
+            whole.values.view(-1)[places] = _take(tensor, indices).double()
+            del self._pieces[edge]
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         """Run a fused attention again, op by op, so that a hand-written one finds its twins."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._data import families
 from ..._data.graph import Kind
-from ..._data.recording import RecordedNode
+from ..._data.recording import RecordedNode, Recording
 from ..._data.text import listed
 from ..._data.walk import upstream_of
 from ..passes import is_dense
@@ -34,14 +34,18 @@ def _weights_read(nodes: list[RecordedNode], index: int) -> list[int]:
 class Weights:
     """The weights and buffers of one model, and the ops of one pass that read them."""
 
-    def __init__(self, model: nn.Module, nodes: list[RecordedNode]) -> None:
-        named = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    def __init__(self, model: nn.Module, recording: Recording) -> None:
+        plain = {info.wrapped_name or name: name for name, info in recording.modules.items()}
+        named = {}
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            module, _, attribute = name.rpartition(".")
+            named[f"{plain.get(module, module)}.{attribute}".lstrip(".")] = tensor
         self.tensors = {
             name: x.detach()
             for name, x in named.items()
             if is_dense(x) and x.is_floating_point() and x.numel() and type(x.data) is Tensor
         }
-        self._nodes = nodes
+        self._nodes = recording.nodes
 
     def read_by(self, index: int) -> list[str]:
         names = (_name(self._nodes[each]) for each in _weights_read(self._nodes, index))
@@ -72,9 +76,10 @@ def find_fault(
     other, is_transposed = next(filter(None, matches))
     held = reference.tensors[other]
     layouts = {candidate.has_outputs_first(name), reference.has_outputs_first(other)}
-    if layouts == {True, False} and not is_transposed:
+    must_transpose = layouts == {True, False} and weight.dim() == 2
+    if must_transpose and not is_transposed:
         return f"{name} should be the transpose of the reference's {other}, and is not"
-    if is_transposed and layouts != {True, False}:
+    if is_transposed and not must_transpose:
         return f"{name} is transposed: the reference holds it the other way round, in {other}"
     alike = [each for each in expected if reference.tensors[each].shape == held.shape]
     if alike and other not in alike:
