@@ -44,6 +44,10 @@ class Session:
             self.close()
             raise
 
+    def limit_ops(self, more: int | None) -> bool:
+        """Allow only that many more ops, or any. Return False if an earlier limit was reached."""
+        return self._watcher is None or self._watcher.limit_ops(more)
+
     def close(self) -> None:
         """Leave the process as it was. May be called at any time, and more than once."""
         self._undo.close()

@@ -14,6 +14,7 @@ from torch import nn
 
 from .._data.recording import Recording
 from .._undo import Undo
+from . import settings as settings_module
 from .compat import compiled, private
 from .compat.fused import keep_fused_paths
 from .compat.hooks import hook_modules, silence_compile_warning
@@ -94,6 +95,15 @@ class Watcher:
             self.compiled_code_starts(frame)
         else:
             self._guard.call(self._recorder.modules.before_module, module, args, frame)
+
+    def limit_ops(self, more: int | None) -> bool:
+        """Cut the recording short after that many more ops. Return False if it has been already."""
+        recorder = self._recorder
+        count = settings_module.MAX_OPS if more is None else recorder.producers.op_count + more
+        is_whole = not self._guard.has_stopped or recorder.max_ops == settings_module.MAX_OPS
+        if is_whole:
+            recorder.max_ops = min(count, settings_module.MAX_OPS)
+        return is_whole or self._guard.fault is not None
 
     def compiled_code_starts(self, frame: FrameType) -> None:
         """Take away all that dynamo could notice."""

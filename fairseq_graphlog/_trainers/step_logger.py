@@ -71,7 +71,7 @@ class StepLogger:
         self._has_reported = False
         self._memory_summary = ""
         self._has_drawn_out_of_memory = False
-        self._skipped = 0
+        self.skips_left = _MAX_SKIPPED  # for steps in which the model does not run
         self.last_recorded: RecordingRequest | None = None  # the last that gave a graph
         self.last_nan: RecordingRequest | None = None  # the last that was reported with a NaN
 
@@ -168,8 +168,8 @@ class StepLogger:
         self.schedule.give_up()
 
     @property
-    def is_recording(self) -> bool:
-        return self._running is not None
+    def session(self) -> Session | None:
+        return None if self._running is None else self._running[0]
 
     def withdraw(self, keep: bool) -> Recording | None:
         """End a recording that was not of a training step. The step stays due."""
@@ -222,7 +222,7 @@ class StepLogger:
             if any(each.kind in FATAL_KINDS for each in graph.findings):
                 self._report(graph, request)
         elif error is None and not model_ran and self._may_skip(recording):
-            self._skipped += 1  # the step skipped its batch, so the recording stays due
+            self.skips_left -= 1  # the step skipped its batch, so the recording stays due
         elif error is not None and is_out_of_memory(error):
             # The trainer may go on, and the next batch may get a whole graph.
             if not self._has_drawn_out_of_memory:
@@ -240,7 +240,7 @@ class StepLogger:
     def _may_skip(self, recording: Recording) -> bool:
         """A step that trained weights, though not the model's, is worth a report."""
         trained = any(n.op == "parameter" and n.gradient is not None for n in recording.nodes)
-        return self._skipped < _MAX_SKIPPED and not trained
+        return self.skips_left > 0 and not trained
 
     def publish(self, recording: Recording, request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):

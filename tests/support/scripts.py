@@ -54,7 +54,9 @@ class Result(NamedTuple):
     err: str
 
     def graph(self, tag=None):
-        return load(self.folder / "runs/graphlog", tag=tag)
+        """Return the tagged graph, or else the first."""
+        step = None if tag else [*self.recorded, 0][0]
+        return load(self.folder / "runs/graphlog", step=step, tag=tag)
 
     @property
     def tags(self):

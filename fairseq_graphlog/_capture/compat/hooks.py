@@ -15,12 +15,13 @@ _COMPILE_WARNING = re.compile(r"Using `torch\.compile\(module\)` when there are 
 
 
 def hook_modules(
-    before: Callable[..., None], after: Callable[..., None] | None, undo: Undo
+    before: Callable[..., None] | None, after: Callable[..., None] | None, undo: Undo
 ) -> None:
     """Hook every module. The hooks are global: a module's own would turn its fused path off."""
     undo.add(_remove_hook, torch_module._global_forward_pre_hooks, before)
     undo.add(_remove_hook, torch_module._global_forward_hooks, after)
-    torch_module.register_module_forward_pre_hook(before)
+    if before is not None:
+        torch_module.register_module_forward_pre_hook(before)
     if after is not None:
         torch_module.register_module_forward_hook(after)
 

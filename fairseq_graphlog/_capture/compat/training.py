@@ -108,6 +108,22 @@ class CallHook:
         self._undo, self._hooks = Undo(), Undo()
         self._compiled: FrameType | None = None  # dynamo must not see the hook meanwhile
 
+    @property
+    def is_in_compiled_code(self) -> bool:
+        return self._compiled is not None
+
+    def after_call_of(self, module: nn.Module, listener: Callable[[], None]) -> None:
+        """Call the listener once, when the running call of this module has returned."""
+        awaited, undo = id(module), Undo()
+
+        def after(called: nn.Module, *_: Any) -> None:
+            if not private.is_compiling() and id(called) == awaited:
+                undo.close()
+                listener()
+
+        self._hooks.add(undo.close)
+        hook_modules(None, after, undo)
+
     def switch(self, is_on: bool) -> None:
         if is_on == self._is_on:
             return None

@@ -93,14 +93,23 @@ def repeats_evaluation(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
     return is_repeated and not any(each.may_train for each in earlier)
 
 
+def has_left_eval_mode(earlier: Sequence[ModelCall]) -> bool:
+    """Tell whether none of the earlier calls could train, and `train()` has been called since."""
+    switched = (x for x in earlier if x.model is not None and x.model.training > x.is_training)
+    return any(switched) and not any(each.may_train for each in earlier)
+
+
 def begins_step(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
     """Tell whether the earlier calls, which no backward pass has followed, were something else."""
     same = [each for each in earlier if each.model is call.model]
-    if not any(each.may_train for each in earlier):
-        if any(not each.is_training and each.model and each.model.training for each in earlier):
-            return True  # `train()` has been called since
-        if call.has_grad and any(not each.has_grad for each in same):
-            return True
+    if has_left_eval_mode(earlier):
+        return True
+    if (
+        call.has_grad
+        and not any(x.may_train for x in earlier)
+        and any(not x.has_grad for x in same)
+    ):
+        return True
     last = earlier[-1].loops
     if call.loops <= last:
         return False

@@ -30,7 +30,14 @@ from ..clock import Phase
 from ..guarded import warn_on_error
 from ..optimizers import checkable_optimizers
 from ..step_logger import StepLogger
-from .calls import ModelCall, begins_step, describe_call, is_nested, repeats_evaluation
+from .calls import (
+    ModelCall,
+    begins_step,
+    describe_call,
+    has_left_eval_mode,
+    is_nested,
+    repeats_evaluation,
+)
 from .follower import Follower
 from .models import Candidates, has_weights
 from .optimizers import Optimizers
@@ -38,6 +45,7 @@ from .optimizers import Optimizers
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 _MAX_MODULE_CALLS = 20_000  # in a recording that no backward pass has confirmed
+_MAX_OPS = 10_000  # in such a recording, between two calls of modules: it may be preparing data
 _MAX_PASSES = 256  # if no optimizer has ever stepped by then, we can't see it step
 _MAX_TRAININGS = 8  # further models, each of which gets a graph
 
@@ -97,6 +105,7 @@ class Loop:
 
     def __init__(self, steps: StepLogger, follower: Follower) -> None:
         self.steps, self.follower = steps, follower
+        steps.skips_left = 0
         self.is_on = False
         self.home = os.getpid(), threading.get_ident()
         self.has_trained = False
@@ -112,7 +121,7 @@ class Loop:
         self._first_site: int | None = None
         self._missed: _Update | None = None  # was due, and came to its backward pass unrecorded
         self._scaled: tuple[int, object] = (0, None)
-        self._calls_no_module = self._steps_unseen = False
+        self._calls_no_module = self._was_in_eval_mode = self._steps_unseen = False
         self._number = 0
         self._update, self._previous = _Update(), _Update()
         self._usual_kind: object = None
@@ -165,10 +174,13 @@ class Loop:
     @_event
     def _before_backward(self, loss: object, site: tuple[Any, int]) -> None:
         update, steps = self._update, self.steps
-        is_late = bool(update.stepped) and site in update.passes and not update.is_over
-        if update.is_over or (is_late and self._attempt is None):
-            update = self._next_update()
         self.has_trained, self.first_call = True, None
+        self._limit_ops(None)
+        is_late = bool(update.stepped) and site in update.passes and not update.is_over
+        if not (self._have_stepped or self._is_by_hand()):
+            is_late = self._steps_unseen = self._optimizers.have_stepped_unseen()
+        if (update.is_over or is_late) and self._attempt is None:
+            update = self._next_update()
         if self._attempt is not None:
             self._attempt.has_trained = True
         elif not (update.passes or self.is_recorded_by_script) and steps.schedule.due():
@@ -203,10 +215,11 @@ class Loop:
     @_event
     def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None:
         update, optimizers, spikes = self._update, self._optimizers, self.steps.spikes
-        if not (update.passes or self._attempt or update.has_call or self._uses_no_backward()):
-            return  # a subclass's step has called its base's, or a wrapper's another's
+        if not (update.passes or self._has_other_gradients(optimizer)):
+            return  # it is idle, or is a subclass or a wrapper whose inner step has been seen
         number = optimizers.number(optimizer)
         self.has_trained, self.first_call, self._steps_unseen = True, None, False
+        self._limit_ops(None)
         if self._attempt is not None and not is_in_backward:
             self._attempt.has_trained = True
             optimizers.set_models(self._attempt.models.in_step().values())
@@ -223,7 +236,8 @@ class Loop:
         # Without a first site to wait for, the last update says which optimizers take part.
         is_as_before = self._first_site is None and update.stepped == self._previous.stepped
         if is_as_before or optimizers.partners(optimizer) <= update.stepped:
-            self._complete(sys._getframe())
+            is_watched = self.steps.updates.is_open
+            self._complete(sys._getframe(), is_watched and optimizers.holds_own_weights(optimizer))
 
     @_event
     def scaler_updated(self) -> None:
@@ -233,8 +247,10 @@ class Loop:
             self._complete(sys._getframe())
 
     def _before_call(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
-        if self._attempt is not None:
-            self._attempt.module_calls += 1
+        if (attempt := self._attempt) is not None and self.is_on:
+            attempt.module_calls += 1
+            if not (attempt.has_trained or attempt.is_sure):
+                self._limit_ops(_MAX_OPS)
         if not (is_nested(frame, 0 if module is None else 1) or private.is_in_backward()):
             self._before_model(module, args, frame)
 
@@ -253,14 +269,22 @@ class Loop:
             return self._drop()
         if attempt is not None and not attempt.has_trained:
             self._review(attempt, call)
+        elif attempt is not None and not update.stepped and has_left_eval_mode(attempt.calls):
+            self._drop()  # its backward pass was for a saliency map or an attack
+            update.passes.clear()
         elif attempt is not None and self._is_past_step(attempt, call):
             self._stop(None)
             update.is_over |= bool(update.stepped) or self._is_by_hand()
         if update.is_over or (update.stepped and call.site == self._first_site):
             update = self._next_update()
         update.has_call = True
-        if not (self._attempt or update.passes or call.site in update.idle):
+        # Such a call is no part of a training loop, and the script may free its model after it.
+        is_lone = call.model is module and not (call.has_grad or call.loops or self._attempt)
+        is_idle = call.site in update.idle or (is_lone and (self.has_trained or self.first_call))
+        if not (self._attempt or update.passes or is_idle):
             self._start(call, caller, RunningCall(module, args, frame))
+            if is_lone and self._attempt and module is not None:
+                self._hook.after_call_of(module, self._lone_call_ended)
         if self._attempt is not None:
             self._attempt.calls.append(call)
             self._attempt.models.note_call(call.model)
@@ -268,6 +292,15 @@ class Loop:
             update.is_timing = True
             steps.clock.enter(Phase.FORWARD)
         return None
+
+    @_event
+    def _lone_call_ended(self) -> None:
+        self._drop()
+
+    def _limit_ops(self, more: int | None) -> None:
+        """Drop the recording if it has reached its last limit."""
+        if self.steps.session is not None and not self.steps.session.limit_ops(more):
+            self._drop()
 
     def _review(self, attempt: _Attempt, call: ModelCall) -> None:
         """Drop the recording if this call shows that it is not of a training step."""
@@ -307,17 +340,18 @@ class Loop:
             extra_probes=(models.probe,),
         )
         is_sure = call is None or call.site == self._first_site
-        is_sure |= self._missed is not None and bool(self._missed.idle) and self._missed.has_call
+        is_sure |= self._missed is not None and self._missed.has_call
         steps.start(models.root, settings, request, caller, running)
-        if steps.is_recording:
+        if steps.session is not None:
             self._attempt = _Attempt(models, is_sure=is_sure)
+            self._limit_ops(None if is_sure else _MAX_OPS)
 
     def _was_recorded(self, module: nn.Module) -> bool:
         return any(each is module for model in self._models.values() for each in model.modules())
 
     def _named_optimizers(self) -> Sequence[Any]:
         """Name the optimizers only if the recording ends before it can see them step."""
-        if self._update.stepped or self._attempt is not None:
+        if self._update.stepped or self._attempt is not None or self._was_in_eval_mode:
             return ()
         named = checkable_optimizers(self._optimizers.of_models(), *self._models.values())
         return named() if named else ()
@@ -336,7 +370,10 @@ class Loop:
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
+        if not attempt.models.in_step():  # as when the whole step is compiled
+            attempt.models.note_trained(held_by(self._optimizers.numbers))
         models = attempt.models.narrow()
+        self._was_in_eval_mode = not any(each.is_training for each in attempt.calls)
         self._models = weakref.WeakValueDictionary(models)
         self._drawn.update(models.values())
         self._optimizers.set_models(models.values())
@@ -347,14 +384,16 @@ class Loop:
             self.steps.clock.device = weight.device
             break
 
-    def _complete(self, frame: FrameType) -> None:
-        """End the update. A watched one lasts until the next call: master weights are copied."""
+    def _complete(self, frame: FrameType, are_weights_final: bool = False) -> None:
+        """End the update. A watched one may last until the next call: master weights are copied."""
+        self._update.is_over = True
+        if self._attempt is not None and self._hook.is_in_compiled_code:
+            return
         steps, missed = self.steps, self._missed
         calls_no_module = self._calls_no_module or (missed is not None and not missed.has_call)
         self._stop(None)
-        self._update.is_over = True
         steps.clock.enter(None)
-        if calls_no_module or not steps.updates.is_open:
+        if calls_no_module or are_weights_final or not steps.updates.is_open:
             self._next_update()
         if calls_no_module:  # so nothing will tell us when the next step begins
             self._start(None, describe_call(None, frame)[1])
@@ -399,6 +438,8 @@ class Loop:
     def _is_by_hand(self) -> bool:
         return self._steps_unseen or not self._optimizers.numbers
 
-    def _uses_no_backward(self) -> bool:
+    def _has_other_gradients(self, optimizer: Optimizer) -> bool:
         """Tell whether the script gets its gradients otherwise, as from `autograd.grad`."""
-        return not self._previous.passes
+        with private.disable_torch_function():
+            weights = () if self._previous.passes else held_by([optimizer])
+            return any(each.grad is not None for each in weights)

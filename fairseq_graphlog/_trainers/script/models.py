@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 from types import FrameType
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from torch import Tensor, nn
 
@@ -39,6 +39,9 @@ class Candidates:
     def note_call(self, module: nn.Module | None) -> None:
         if module is not None and self.knows(module):
             self._called.add(self._owners[id(wrappers.unwrapped(module))])
+
+    def note_trained(self, weights: Iterable[Tensor]) -> None:
+        self._differentiated.update(map(id, weights))
 
     def probe(self, context: Context) -> Probe:
         return _Differentiated(context, self._differentiated)
@@ -91,8 +94,16 @@ def _live_models(first: nn.Module | None) -> list[nn.Module]:
     found: dict[int, nn.Module] = {}
     for each in modules:
         if id(each) not in parts and has_weights(each):
-            found.setdefault(id(wrappers.unwrapped(each)), each)
+            # What merely holds the called model, as an exporter's leftover does, is no model.
+            is_holder = first is not None and _weights(each) == _weights(first)
+            is_holder &= first not in wrappers.chain_of(each)
+            model = first if first is not None and is_holder else each
+            found.setdefault(id(wrappers.unwrapped(model)), model)
     return list(found.values())
+
+
+def _weights(module: nn.Module) -> set[int]:
+    return set(map(id, nn.Module.parameters(module)))
 
 
 def _named(models: list[nn.Module], frame: FrameType) -> dict[str, nn.Module]:
