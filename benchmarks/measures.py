@@ -27,7 +27,8 @@ from torch.utils.tensorboard import SummaryWriter
 from fairseq_graphlog import add_graph, compare, record
 from fairseq_graphlog._trainers.fairseq.autoinstall import install
 from fairseq_graphlog._trainers.fairseq.install import _train_step
-from fairseq_graphlog._trainers.guarded import intercepted
+from fairseq_graphlog._trainers.guarded import intercepted, wrap
+from fairseq_graphlog._trainers.script.logging_run import LoggingFollower
 
 from . import gpu, models
 
@@ -144,6 +145,44 @@ def _own_seconds(trainer: Any, samples: list[Any]) -> float:
     with intercepted(trainer, "clip_grad_norm", functools.partial(timed, -1)):
         timed(1, _train_step, stock, trainer, samples)
     return own
+
+
+def unwatched_script(folder: str) -> None:
+    """The same under `run`. It wraps torch's functions for good, so it gets its own process."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        own, plain = pool.apply(_script_seconds, [folder])
+    verdict = f"{1 + own / plain:.4f} times, limit 1.005"
+    report("run's own time in an unwatched step, 4 x 16", own * 1e6, plain * 1e6, "us", verdict)
+
+
+def _script_seconds(folder: str) -> tuple[float, float]:
+    """Time all that `run` calls in a plain loop's step, and the rest of that step."""
+    _quieten()
+    follower = LoggingFollower(folder, frozenset())
+    follower.attach()
+    model, sample = models.fairseq_job("transformer")[2], models.sample(4, 16)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5)
+    own: list[float] = []
+
+    def timed(function: Callable[..., None], *args: Any) -> None:
+        begin = time.perf_counter()
+        function(*args)
+        own[-1] += time.perf_counter() - begin
+
+    for event in ("before_backward", "after_backward", "gradients_clipped", "optimizer_stepped"):
+        wrap(follower.loop, event, timed)
+    whole = []
+    for _ in range(26):
+        own.append(0.0)
+        begin = time.perf_counter()
+        optimizer.zero_grad()
+        scores = model(**sample["net_input"])[0].flatten(0, 1)
+        torch.nn.functional.cross_entropy(scores, sample["target"].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        whole.append(time.perf_counter() - begin - own[-1])
+    assert os.listdir(folder), "nothing was recorded"
+    return statistics.median(own[11:]), statistics.median(whole[11:])
 
 
 def tiny_ops(folder: str) -> None:
@@ -296,8 +335,8 @@ def _quieten() -> None:
 
 
 def main() -> None:
-    every = (transformer, lstm, step, small_step, unwatched_step, tiny_ops, memory, copies)
-    every += (comparison, scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
+    every = (transformer, lstm, step, small_step, unwatched_step, unwatched_script, tiny_ops)
+    every += (memory, copies, comparison, scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):

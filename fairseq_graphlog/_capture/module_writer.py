@@ -135,8 +135,8 @@ class ModuleWriter(Writer):
                     pending.edges.append(self._origins.read(tensor, pending.place))
         count = self._producers.op_count
         self._ops.after_op(pending._replace(args=() if pending.op.is_custom else args), outputs)
-        node = self._recording.nodes[-1]
-        if is_listed and node.block is None and self._producers.op_count > count:
+        is_drawn = self._producers.op_count > count
+        if is_listed and is_drawn and (node := self._recording.nodes[-1]).block is None:
             node.block = Block(node.op, node.source, node.location, True, differentiable=True)
         if module is not None and compiled.is_call_in_place(caller):
             self.after_module(module, args, result, caller)

@@ -155,4 +155,4 @@ class Watcher:
 
 
 def _ends_by_popping(mode: object) -> bool:
-    return not (isinstance(mode, RecordingMode) or private.is_device_mode(mode))
+    return not (isinstance(mode, RecordingMode) or private.is_default_device_mode(mode))

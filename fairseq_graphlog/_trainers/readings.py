@@ -26,7 +26,7 @@ class Reading:
         plain = None if private.is_partial(tensor) else plain_values(tensor)
         if plain is None or plain.numel() != 1 or plain.is_complex():
             return
-        if plain.is_cuda:
+        if plain.is_cuda and not private.is_capturing_cuda_graph():
             self._number = plain.to("cpu", non_blocking=True)
             self._arrival = torch.cuda.current_stream(plain.device).record_event()
         elif plain.device.type == "cpu":

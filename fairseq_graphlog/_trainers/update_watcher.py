@@ -40,6 +40,10 @@ class UpdateWatcher:
         self.is_open = True
         self.resume()
 
+    def before_unrecorded_backward(self) -> None:
+        if self.is_open and self._watch is not None:
+            self._watch.before_unrecorded_backward()
+
     def resume(self) -> None:
         if self.is_open and self._watch is not None and not self._hooks:
             # Our look at the step is no part of its time.

@@ -50,6 +50,9 @@ for x, y in loader:
     step(criterion(model(transform(x)), y), optimizer)
     for old, new in zip(average.parameters(), model.parameters()): old.data.lerp_(new.data, 0.1)
 """,
+    "a saliency map": "model.eval()(X.clone().requires_grad_()).sum().backward()\n"
+    f"model.train()\n{LOOP}",
+    "a holder, and an idle step": f"holder = nn.ModuleList([model]); optimizer.step()\n{LOOP}",
     "through forward": LOOP.replace("model(x)", "model.forward(x)"),
     "steps inside the backward pass": """
 if hasattr(X, "register_post_accumulate_grad_hook"):
@@ -129,6 +132,11 @@ for x, y in loader:
 """
     run = logged(tmp_path, body)
     assert (run.graph().modules["encoder"].flops, run.graph().findings) == (FLOPS, ())
+
+
+def test_the_passes_of_a_closure_are_one_update(tmp_path):
+    run = logged(tmp_path, SET_UP + ONE_MODEL["closure"], "--at", "11,12")
+    assert run.recorded == [11]
 
 
 def test_a_model_without_layers_is_found_by_its_gradients(tmp_path):
@@ -217,7 +225,7 @@ for scale in (1, 1000):
 
 def test_a_script_that_never_trains_gets_its_first_call(tmp_path):
     run = logged(tmp_path, "model = mlp().eval()\nfor x, _ in loader: model(x)")
-    assert run.warnings == ["the script never trained, so the graph is of its first model call"]
+    assert run.warnings == ["the script never trained, so its first model call is drawn"]
     assert run.graph().modules[""].flops == FLOPS
 
 
@@ -245,6 +253,46 @@ for x, y in loader:
 """
     run = logged(tmp_path, SET_UP + body)
     assert (run.recorded, run.graph().findings) == ([0, 9], ())
+
+
+def test_what_comes_between_a_trial_call_and_training_is_not_recorded(tmp_path):
+    body = """
+import gc, weakref
+encoder = mlp(); alive = weakref.ref(encoder)
+with torch.no_grad(): encoder(X)
+del encoder; gc.collect(); print(alive())
+model(X)
+for _ in range(6000): torch.ones(2).sum()
+for x, y in loader:
+    with torch.device("cpu") if torch.__version__ >= "2" else torch.enable_grad(): x = model(x)
+    print(torch._C._len_torch_function_stack() > 1)
+    step(F.cross_entropy(x, y), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+    assert run.graph().modules[""].update_ratio > 0
+
+
+def test_an_attack_in_eval_mode_is_no_wrong_mode(tmp_path):
+    body = """
+for x, y in loader:
+    for _ in range(2):
+        F.cross_entropy(model.eval()(x := x.detach().requires_grad_()), y).backward()
+    step(F.cross_entropy(model.train()(x + x.grad.sign()), y), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+
+
+@needs_compile
+def test_a_compiled_optimizer_is_noticed_by_its_effect(tmp_path):
+    body = """
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer.step = torch.compile(optimizer.step, backend="eager")
+"""
+    run = logged(tmp_path, SET_UP + body + LOOP)
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+    assert run.graph("update_9").modules[""].update_ratio > 0
 
 
 def test_training_in_another_thread_is_said_to_be_unseen(tmp_path):

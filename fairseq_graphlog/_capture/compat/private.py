@@ -230,9 +230,10 @@ def active_modes() -> list[object]:
     return list(_overrides._get_current_function_mode_stack())
 
 
-def is_device_mode(mode: object) -> bool:
-    """Tell whether this sets the default device. torch keeps it at the bottom of the stack."""
-    return type(mode).__name__ == "DeviceContext"
+def is_default_device_mode(mode: object) -> bool:
+    """Tell whether this is the mode of `set_default_device`, which must stay at the bottom."""
+    held = getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None)
+    return mode is getattr(held, "device_context", held)
 
 
 def push_mode(mode: object, under: int = 0) -> None:

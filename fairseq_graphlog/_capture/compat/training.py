@@ -14,6 +14,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from ..._undo import Undo
+from ..scopes.code import local_variable
 from . import compiled, private
 from .compiled import never_compiled
 from .hooks import hook_modules, silence_compile_warning
@@ -98,7 +99,7 @@ def batch_sizes() -> set[int]:
 class CallHook:
     """While it is on, calls a listener before each module and each compiled call of this thread.
 
-    The listener gets the module and its arguments, or None for compiled code, and torch's frame.
+    The listener gets the module or, for compiled code, None; the arguments; and torch's frame.
     """
 
     def __init__(self, listener: Callable[[nn.Module | None, Any, FrameType], None]) -> None:
@@ -137,7 +138,8 @@ class CallHook:
 
     def compiled_code_starts(self, frame: FrameType) -> None:
         if self._compiled is None and threading.get_ident() == self._thread:
-            self._listener(None, (), frame)
+            arguments = local_variable(frame, "args"), local_variable(frame, "kwargs")
+            self._listener(None, arguments, frame)
             if self._is_on:
                 self._compiled = frame
                 self._hooks.close()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import traceback
 import warnings
 from types import FrameType
 from typing import Any, NamedTuple, Sequence
@@ -47,6 +48,12 @@ def is_nested(frame: FrameType, own_calls: int) -> bool:
                 return True
         current = current.f_back
     return False
+
+
+def is_in_closure(frame: FrameType) -> bool:
+    """Tell whether an optimizer's `step` has called this code."""
+    frames = (each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name == "step")
+    return any(isinstance(local_variable(each, "self"), torch.optim.Optimizer) for each in frames)
 
 
 def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall, FrameType]:

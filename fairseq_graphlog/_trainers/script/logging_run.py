@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def run_logged(program: Program, logdir: str, at: frozenset[int]) -> None:
     """Run the program. Whatever it raises, also `SystemExit`, is meant to end the process."""
     log_to_stderr(logging.INFO)
-    follower = _Logger(logdir, at)
+    follower = LoggingFollower(logdir, at)
     if follower.is_writer():
         follower.attach()
     try:
@@ -32,7 +32,7 @@ def run_logged(program: Program, logdir: str, at: frozenset[int]) -> None:
     follower.finish(None)
 
 
-class _Logger(Follower):
+class LoggingFollower(Follower):
     """Writes the graphs of rank 0 to one folder, and says why if there are none."""
 
     def __init__(self, logdir: str, at: frozenset[int]) -> None:
@@ -76,7 +76,8 @@ class _Logger(Follower):
         if loop is not None and loop.is_recorded_by_script:
             self._explain("the script records its model itself, so `run` adds none", logging.INFO)
         elif loop is not None and loop.first_call is not None and not self.has_trained:
-            logger.warning("the script never trained, so the graph is of its first model call")
+            where = " in this process" if self._has_explained else ""
+            logger.warning("the script never trained%s, so its first model call is drawn", where)
             with warn_on_error("record the graph"):
                 request = loop.steps.schedule.request("")
                 request = request._replace(title="the first model call", tag=None)

@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Callable, Sequence, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ..._capture.compat import private
 from ..._capture.compat.optimizers import held_by
 from ..._capture.compat.training import LOADER_ITERATOR, CallHook
+from ..._capture.containers import find_tensors
 from ..._capture.mode import RecordingMode
 from ..._capture.settings import Settings
 from ..._capture.watcher import RunningCall
@@ -35,6 +36,7 @@ from .calls import (
     begins_step,
     describe_call,
     has_left_eval_mode,
+    is_in_closure,
     is_nested,
     repeats_evaluation,
 )
@@ -58,6 +60,7 @@ class _Update:
     stepped: set[int] = field(default_factory=set)  # the optimizers' numbers
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
     has_call: bool = False
+    is_recorded: bool = False
     is_timing: bool = False
     is_over: bool = False
     has_overflowed: bool = False
@@ -138,8 +141,7 @@ class Loop:
         else:
             is_due = not update.passes and steps.schedule.is_due_in(0)
             is_awaited = is_due or (steps.is_timed and not update.is_timing)
-        is_between_passes = steps.is_timed and not (update.is_timing or update.is_over)
-        self._hook.switch(is_on and (is_awaited or is_between_passes or bool(self._attempt)))
+        self._hook.switch(is_on and (is_awaited or self._attempt is not None))
 
     def finish(self, error: BaseException | None) -> None:
         """Report what is left when the script has ended. `error` is what it raised."""
@@ -177,7 +179,7 @@ class Loop:
         self.has_trained, self.first_call = True, None
         self._limit_ops(None)
         is_late = bool(update.stepped) and site in update.passes and not update.is_over
-        if not (self._have_stepped or self._is_by_hand()):
+        if not (self._have_stepped or self._is_by_hand() or is_in_closure(sys._getframe())):
             is_late = self._steps_unseen = self._optimizers.have_stepped_unseen()
         if (update.is_over or is_late) and self._attempt is None:
             update = self._next_update()
@@ -185,12 +187,11 @@ class Loop:
             self._attempt.has_trained = True
         elif not (update.passes or self.is_recorded_by_script) and steps.schedule.due():
             self._first_site, self._missed = None, None if is_late else update
+        elif update.passes and update.is_recorded:
+            steps.updates.before_unrecorded_backward()
         update.passes.append(site)
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
-        with private.disable_torch_function():
-            is_on_gpu = isinstance(loss, Tensor) and loss.is_cuda
-        if not (is_on_gpu and private.is_capturing_cuda_graph()):
-            steps.spikes.add_loss(unscaled if id(loss) == scaled else loss)
+        steps.spikes.add_loss(unscaled if id(loss) == scaled else loss)
         steps.is_timed &= update.is_timing
         if steps.is_timed:
             steps.clock.enter(Phase.BACKWARD)
@@ -201,16 +202,14 @@ class Loop:
         if self.steps.is_timed:  # until the next micro-batch's call, the script loads data
             update.is_timing = len(update.passes) >= len(self._previous.passes)
             self.steps.clock.enter(Phase.UPDATE if update.is_timing else None)
-        self._steps_unseen |= not self._have_stepped and len(update.passes) >= _MAX_PASSES
+        if not self._have_stepped and len(update.passes) >= _MAX_PASSES:
+            self._steps_unseen = not is_in_closure(caller)
         if update.is_over or (self._is_by_hand() and not (attempt and attempt.calls)):
             self._complete(caller)
 
     @_event
     def gradients_clipped(self, norm: object) -> None:
-        with private.disable_torch_function():
-            is_on_gpu = isinstance(norm, Tensor) and norm.is_cuda
-        if not (is_on_gpu and private.is_capturing_cuda_graph()):
-            self.steps.spikes.set_norm(norm)
+        self.steps.spikes.set_norm(norm)
 
     @_event
     def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None:
@@ -257,16 +256,16 @@ class Loop:
     @_event
     def _before_model(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
         if private.is_jit_tracing() or not (module is None or has_weights(module)):
-            return None
+            return
         call, caller = describe_call(module, frame)
         attempt, update, steps = self._attempt, self._update, self.steps
-        modes = [each for each in private.active_modes() if isinstance(each, RecordingMode)]
-        if not all(each.is_real_step for each in modes):  # under `trace`
-            return None if attempt and attempt.has_trained else self._drop()
-        is_shared = len(modes) > (attempt is not None) and not self.follower.shares_steps
-        if is_shared and not (attempt and attempt.has_trained):
-            self.is_recorded_by_script = True
-            return self._drop()
+        if call.model is None:  # compiled code may also be the optimizer's, or a metric's
+            first = attempt.calls[0].site if attempt and attempt.calls else self._first_site
+            if (update.passes and call.site != first) or not find_tensors(args):
+                return
+        if not (attempt and attempt.has_trained) and self._script_is_recording():
+            self._drop()
+            return
         if attempt is not None and not attempt.has_trained:
             self._review(attempt, call)
         elif attempt is not None and not update.stepped and has_left_eval_mode(attempt.calls):
@@ -291,7 +290,15 @@ class Loop:
         elif steps.is_timed and (update.passes or call.site == self._first_site):
             update.is_timing = True
             steps.clock.enter(Phase.FORWARD)
-        return None
+
+    def _script_is_recording(self) -> bool:
+        """Tell whether to stand aside for the script's own `trace` or `record`."""
+        modes = [each for each in private.active_modes() if isinstance(each, RecordingMode)]
+        if len(modes) <= (self._attempt is not None):
+            return False
+        is_real_step = all(each.is_real_step for each in modes)
+        self.is_recorded_by_script |= is_real_step and not self.follower.shares_steps
+        return not (is_real_step and self.follower.shares_steps)
 
     @_event
     def _lone_call_ended(self) -> None:
@@ -318,9 +325,10 @@ class Loop:
         """Tell whether this call begins the next micro-batch, or an evaluation."""
         if any(each.site == call.site for each in attempt.calls):
             return True
-        has_updated = bool(self._update.stepped) or self._is_by_hand()
-        has_trained = any(each.model is call.model and each.may_train for each in attempt.calls)
-        return has_updated and has_trained and not call.may_train
+        if self._is_by_hand():
+            return not call.may_train
+        has_trained = any(each.model is call.model and each.has_grad for each in attempt.calls)
+        return bool(self._update.stepped) and has_trained and not call.has_grad
 
     def _start(
         self, call: ModelCall | None, caller: FrameType, running: RunningCall | None = None
@@ -378,11 +386,11 @@ class Loop:
         self._drawn.update(models.values())
         self._optimizers.set_models(models.values())
         self._first_site = attempt.calls[0].site if attempt.calls else None
+        self._update.is_recorded = True
+        devices = (weight.device for model in models.values() for weight in model.parameters())
+        self.steps.clock.device = next(devices, self.steps.clock.device)
         self._missed, self._calls_no_module = None, not attempt.calls
         self.steps.stop(error)
-        for weight in (x for model in models.values() for x in model.parameters()):
-            self.steps.clock.device = weight.device
-            break
 
     def _complete(self, frame: FrameType, are_weights_final: bool = False) -> None:
         """End the update. A watched one may last until the next call: master weights are copied."""

@@ -151,6 +151,12 @@ class UpdateWatch:
         self._passes += 1
 
     @_guarded
+    def before_unrecorded_backward(self) -> None:
+        """Notice gradients that were cleared after the recorded pass, as after an attack's."""
+        for weight in self.weights:
+            self._applied.before_accumulation(weight.parameter)
+
+    @_guarded
     def on_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         self._differentiated.add(id(parameter))
         if self._fills_gradients:
