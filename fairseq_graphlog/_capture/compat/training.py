@@ -105,7 +105,7 @@ class CallHook:
     def __init__(self, listener: Callable[[nn.Module | None, Any, FrameType], None]) -> None:
         self._listener = listener
         self._thread = threading.get_ident()
-        self._is_on = False
+        self.is_on = False
         self._undo, self._hooks = Undo(), Undo()
         self._compiled: FrameType | None = None  # dynamo must not see the hook meanwhile
 
@@ -126,9 +126,9 @@ class CallHook:
         hook_modules(None, after, undo)
 
     def switch(self, is_on: bool) -> None:
-        if is_on == self._is_on:
+        if is_on == self.is_on:
             return None
-        self._is_on, self._compiled = is_on, None
+        self.is_on, self._compiled = is_on, None
         if not is_on:
             return self._undo.close()
         silence_compile_warning(self._undo)
@@ -140,7 +140,7 @@ class CallHook:
         if self._compiled is None and threading.get_ident() == self._thread:
             arguments = local_variable(frame, "args"), local_variable(frame, "kwargs")
             self._listener(None, arguments, frame)
-            if self._is_on:
+            if self.is_on:
                 self._compiled = frame
                 self._hooks.close()
 

@@ -95,7 +95,7 @@ def _event(method: _Method) -> _Method:
             except KeyboardInterrupt:
                 loop.is_on = True
                 raise
-            loop.switch(loop.follower.is_writer())
+            loop.switch(True)
             return
         loop.switch(False)
         loop.follower.cannot_follow("the script goes on after that error")
@@ -132,6 +132,8 @@ class Loop:
 
     def switch(self, is_on: bool) -> None:
         """Listen, or stand aside."""
+        if is_on and self._hook.is_on:  # a rank may learn its number late
+            is_on = self.follower.is_writer()
         self.is_on = is_on
         if not is_on:
             self._drop()
@@ -234,7 +236,11 @@ class Loop:
         spikes.before_gradients_are_cleared()
         # Without a first site to wait for, the last update says which optimizers take part.
         is_as_before = self._first_site is None and update.stepped == self._previous.stepped
-        if is_as_before or optimizers.partners(optimizer) <= update.stepped:
+        if (
+            is_as_before
+            or self._missed is update
+            or optimizers.partners(optimizer) <= update.stepped
+        ):
             is_watched = self.steps.updates.is_open
             self._complete(sys._getframe(), is_watched and optimizers.holds_own_weights(optimizer))
 
@@ -334,7 +340,7 @@ class Loop:
         self, call: ModelCall | None, caller: FrameType, running: RunningCall | None = None
     ) -> None:
         steps = self.steps
-        if not (self.follower.is_writer() and (request := steps.schedule.due())):
+        if not ((request := steps.schedule.due()) and self.follower.is_writer()):
             return
         models = Candidates(call and call.model, caller)
         is_known = call is None or call.model is None or self._was_recorded(call.model)
