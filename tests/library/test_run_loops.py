@@ -173,7 +173,7 @@ model = Model(mlp()); optimizer = torch.optim.Adam(model.parameters())
 {LOOP}"""
     run = logged(tmp_path, body)
     assert (run.recorded, run.out.count("compiled")) == ([0, 9], 1)
-    assert run.err.count("\n") == 2
+    assert (run.warnings, "global hooks" in run.err) == ([], False)
 
 
 def test_findings_blame_the_scripts_lines(tmp_path):
