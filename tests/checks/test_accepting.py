@@ -15,6 +15,7 @@ from tests.support.events import drawn
 from tests.support.models import net, rows, step, written
 
 COMMENT = "# graphlog: ignore[no gradient]"
+_GROUPS = []
 
 
 def function(folder, body, start=b"", encoding="utf-8"):
@@ -178,6 +179,8 @@ def test_spare_weights_are_logged_just_where_they_break_ddp(
     model.a.fused, model._ddp_params_and_buffers_to_ignore = nn.Parameter(torch.ones(4)), ignored
     ranks = torch.distributed
     ranks.init_process_group("gloo", store=ranks.HashStore(), rank=0, world_size=1)
+    # If the wrapper were the last to hold the group, freeing it could deadlock with gloo's thread.
+    _GROUPS.append(ranks.group.WORLD)
     try:
         step(wrapped := nn.parallel.DistributedDataParallel(model, **options), rows())
         assert ["a.fused" in each for each in warnings_of(caplog)] == ([True] if breaks else [])
