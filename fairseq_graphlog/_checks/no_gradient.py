@@ -13,6 +13,7 @@ from .wording import GradientProblem, merge_gradient_problems
 
 _REMOVE_CUT = "Remove the cut, or freeze these weights"
 _WAITING = "These weights have their own optimizer, which did not step, so this may be intended"
+_HELPER = "No optimizer holds this model, so this may be intended"
 _HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
 
 
@@ -29,6 +30,9 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
         reason, advice = _explain(recording, first)
         level, further = INFO if advice is _HIDDEN else WARNING, [cut.node for cut in others]
         victims = [index for parameters in cuts.values() for index in parameters]
+        if helpers := [index for index in victims if index in seen.in_helper_models]:
+            problems.append(GradientProblem(first.node, helpers, reason, _HELPER, INFO, further))
+            victims = [index for index in victims if index not in seen.in_helper_models]
         if due := [index for index in victims if index not in seen.awaiting_step]:
             problems.append(GradientProblem(first.node, due, reason, advice, level, further))
         if waiting := [index for index in victims if index in seen.awaiting_step]:

@@ -45,6 +45,8 @@ def _gets_gradient(recording: Recording, index: int) -> bool:
 
 
 def _advice(recording: Recording, weight: Unoptimized) -> str:
+    if recording.observations.in_helper_models.get(weight.node):  # and in eval mode
+        return _OUTSIDE_MODEL
     if recording.nodes[weight.node].parameter:
         return _REGISTERED
     if weight.name:

@@ -85,6 +85,8 @@ class Observations:
     updated: set[int] = field(default_factory=set)  # weights that are known to take a step
     awaiting_step: set[int] = field(default_factory=set)  # another optimizer stepped, not theirs
     unoptimized: list[Unoptimized] = field(default_factory=list)
+    # The weights of each of several models that no optimizer trains, and if it is in eval mode.
+    in_helper_models: dict[int, bool] = field(default_factory=dict)
     may_miss_optimizers: bool = False
     knows_held_weights: bool = False  # so that `unoptimized` is complete
 

@@ -61,6 +61,7 @@ def test_a_warning_as_json_and_accepted(tmp_path):
     [
         ("model(X)", "the script ended before any update"),
         ("for x, _ in loader: model(x).sum().backward()", "the script ended before any update"),
+        ("model(X); open('missing')", "No such file"),
         ("sys.exit('no data')", "the script exited with 'no data'"),
         ("model(X.t())", "mat1 and mat2"),
         ("torch.multiprocessing.spawn(print)", "starts its own workers"),
@@ -69,7 +70,7 @@ def test_a_warning_as_json_and_accepted(tmp_path):
 def test_a_script_without_an_update_could_not_be_checked(body, reason, tmp_path):
     run = checked(tmp_path, SET_UP + body)
     assert (run.status, reason in run.err.splitlines()[-1]) == (2, True), run.err
-    assert "Checked" not in run.out
+    assert ("Checked" in run.out, "failed" in run.out) == (False, "mat1" in reason)
     assert "fairseq_graphlog/" not in run.err
 
 
@@ -85,6 +86,17 @@ for x, y in loader:
     "batch norm": SET_UP
     + "model[1] = nn.BatchNorm1d(32, affine=False, track_running_stats=False)\n"
     + LOOP,
+    "a loss for each of the pairs' rows": """
+class Model(nn.Sequential):
+    def forward(self, x): return -((z := super().forward(x)) @ z.t()).log_softmax(1).diagonal()
+model = Model(mlp()); optimizer = torch.optim.Adam(model.parameters())
+for x, _ in loader: step(model(x).mean(), optimizer)
+""",
+    "helpers that were never frozen": SET_UP
+    + """
+target, judge = mlp(), mlp(4).eval()
+for x, _ in loader: step(F.mse_loss(judge(model(x)), target(x).detach()), optimizer)
+""",
     "contrastive": """
 class Model(nn.Sequential):
     def forward(self, a, b): return super().forward(a) @ super().forward(b).t()
@@ -111,6 +123,11 @@ def test_a_healthy_script(case, tmp_path):
 def test_the_targets_tell_which_axis_is_time(looks_ahead, batch_first, status, text, tmp_path):
     run = checked(tmp_path, LANGUAGE_MODEL.format(looks_ahead=looks_ahead, batch_first=batch_first))
     assert (run.status, text in run.out) == (status, True), run.out
+
+
+def test_a_second_model_that_the_optimizer_lacks(tmp_path):
+    run = checked(tmp_path, SET_UP + "head = mlp(4)\n" + LOOP.replace("model(x)", "head(model(x))"))
+    assert (run.status, "warning: not optimized: no optimizer holds head" in run.out) == (1, True)
 
 
 def test_a_loader_tells_which_axis_is_the_batch(tmp_path):

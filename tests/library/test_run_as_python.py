@@ -80,7 +80,7 @@ def test_a_bad_command_is_one_line(words, message, tmp_path):
 
 
 def test_a_step_that_raises_is_drawn_and_its_traceback_is_the_scripts(tmp_path):
-    write(tmp_path, "mlp()(X).backward()")
+    write(tmp_path, "for x, _ in loader: mlp()(x).backward()")
     run = both(tmp_path, "train.py")
     assert (run.status, [each.kind for each in run.graph().findings]) == (1, ["failed"])
 

@@ -20,6 +20,8 @@ _INNER = {
     ("fairscale", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
     ("fairscale", "FlattenParamsWrapper"): "_fpw_module",
     ("fairscale", "ShardedDataParallel"): "module",
+    ("lightning", "_FabricModule"): "_forward_module",
+    ("lightning_fabric", "_FabricModule"): "_forward_module",
     ("deepspeed", "DeepSpeedEngine"): "module",
     ("fairseq", "LegacyDistributedDataParallel"): "module",
     ("fairseq", "ModuleProxyWrapper"): "module",

@@ -18,6 +18,7 @@ from ..._data.recording import Role
 from ..compat import private
 from ..compat.optimizers import StepHook, held_by, live_instances
 from ..containers import Contents, contents_of, walk
+from ..scopes.models import Models
 from ..tensors import is_lazy, is_parameter
 from .probe import Context, Probe
 
@@ -78,12 +79,22 @@ class Optimizers(Probe):
         seen.updated = shards | (self._weights.keys() - unoptimized.keys())
         if unoptimized and (unoptimized := self._without(unoptimized, live_instances(Optimizer))):
             seen.may_miss_optimizers = named is None and gc.get_freeze_count() > _FROZEN_AT_START
+            self._note_helper_models(unoptimized)
             hidden = dict(_unregistered_tensors(modules))
             for index, weight in unoptimized.items():
                 name = recording.nodes[index].parameter or hidden.get(weight.identity, "")
                 if name or weight.is_parameter:
                     is_derived = id(weight.leaves[0]) != weight.identity
                     seen.unoptimized.append(Unoptimized(index, name, is_derived))
+
+    def _note_helper_models(self, unoptimized: dict[int, _Weight]) -> None:
+        """Find the models that only serve another's training, as a teacher does."""
+        seen, root = self.context.recording.observations, self.context.model
+        for model in root.children() if isinstance(root, Models) and seen.updated else ():
+            own = set(map(id, model.parameters()))
+            read = {index for index, each in self._weights.items() if each.identity in own}
+            if read <= unoptimized.keys():
+                seen.in_helper_models.update(dict.fromkeys(read, not model.training))
 
     def _named(self) -> Sequence[Any] | None:
         named = self.context.step.optimizers

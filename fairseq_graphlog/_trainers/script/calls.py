@@ -94,6 +94,14 @@ def _loops(file: str) -> list[range]:
     return [range(each.lineno, (each.end_lineno or 0) + 1) for each in loops]
 
 
+def is_from_step(error: BaseException | None, calls: Sequence[ModelCall]) -> bool:
+    """Tell an error of a loop or of a model from one of the code that follows a trial call."""
+    if not isinstance(error, Exception):
+        return False
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(each.loops for each in calls) or private.CALL_IMPL in codes
+
+
 def repeats_evaluation(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
     """Tell whether this is the next round of a loop that evaluates or generates."""
     is_repeated = any(each.site == call.site for each in earlier)

@@ -17,10 +17,11 @@ from ..._capture.scopes.code import Code, local_variables
 from ..._capture.scopes.models import root_of
 from ..._data.coverage import Coverage, not_checked
 from ..._data.findings import Diagnosis
+from ..._data.recording import Recording
 from ..._headroom import headroom
 from ..._leaks.inputs import is_mask, is_shifted
 from ..._leaks.passes import Inputs, ModelRaised, Runner
-from ..._leaks.search import Leak, find_leaks
+from ..._leaks.search import BATCH, Leak, find_leaks
 from ..._leaks.spec import BatchSpec
 from .calls import is_nested
 
@@ -65,7 +66,9 @@ class LeakSearch:
                 f"the search is in the largest module that is called, a {type(call.model).__name__}"
             )
             coverage = [*coverage, not_checked("leaks in other modules", why)]
-        return [x.diagnosis(report.recording, _why_harmless(x)) for x in report.leaks], coverage
+        return [
+            x.diagnosis(report.recording, _why_harmless(x, report.recording)) for x in report.leaks
+        ], coverage
 
 
 class _Calls(Probe):
@@ -119,8 +122,16 @@ def _predicts_its_input(model: Any, inputs: Inputs) -> bool:
     return bool(((labels == tokens) | (labels == _IGNORED_LABEL)).all())
 
 
-def _why_harmless(leak: Leak) -> str | None:
+def _why_harmless(leak: Leak, recording: Recording) -> str | None:
     """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
     if next(iter(leak.shapes)) not in leak.leaking:
         return "The model's main output does not leak, so this may be intended"
+    if leak.kind == BATCH and leak.node is not None:
+        sizes = {len(each) for each in leak.inputs.values() if each.dim() > 1 and len(each)}
+        sources = ((recording.nodes[i], n) for i, n in recording.nodes[leak.node].inputs)
+        for shape in (
+            shape for node, n in sources if node.inputs for shape in node.shapes[n : n + 1]
+        ):
+            if shape and shape == (shape[0],) * 2 and any(shape[0] % size == 0 for size in sizes):
+                return "It reads scores of all pairs of examples, as a contrastive loss does"
     return "Batch norm does so by design" if leak.place.op == "batch_norm" else None

@@ -36,6 +36,7 @@ from .calls import (
     begins_step,
     describe_call,
     has_left_eval_mode,
+    is_from_step,
     is_in_closure,
     is_nested,
     repeats_evaluation,
@@ -149,7 +150,7 @@ class Loop:
         """Report what is left when the script has ended. `error` is what it raised."""
         attempt, update = self._attempt, self._update
         self.is_on = False
-        if attempt is not None and (attempt.has_trained or isinstance(error, Exception)):
+        if attempt is not None and (attempt.has_trained or is_from_step(error, attempt.calls)):
             self.first_call = None
             self._stop(error)
         self.switch(False)
