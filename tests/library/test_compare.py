@@ -185,6 +185,19 @@ def test_of_two_faults_the_earlier_is_named_though_it_is_smaller():
     assert differs(compare(model, port, torch.randn(5, 16))).module == "0"
 
 
+def test_a_fault_that_a_residual_dilutes_is_traced_back():
+    def blocks(self, x):
+        x = x + 1e-5 * self.faint(x)
+        for _ in range(5):  # each doubles the difference, as rounding errors may grow
+            x = 4 * x.sigmoid() * (1 - x.sigmoid()) + 2 * x.sin()
+        return x
+
+    model = Fn(blocks, faint=nn.Linear(16, 16))
+    port = copy.deepcopy(model)
+    port.faint.weight.data *= 1.2
+    assert differs(compare(model, port, torch.randn(64, 16), tolerance=2e-6)).module == "faint"
+
+
 def test_a_fault_in_one_row_of_many_is_found_where_it_begins():
     model = mlp(width=64)
     keep = torch.ones(2048, 1)

@@ -91,5 +91,6 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
     size = fine.size if found is None or found.size is None else found.size
     if found and found.may_be_stored and size <= given.precision.tolerance:
         return f"the two round a weight or a table differently, which {found.place.text} reads"
-    how = f"in float32 copies with the weights rounded alike, to within {fine.tolerance:g}"
+    limit = _DEEP * fine.tolerance if judgement.is_rounding else fine.tolerance
+    how = f"in float32 copies with the weights rounded alike, to within {limit:g}"
     return judgement._replace(coverage=(checked(_UNDER_ROUNDING, how),))

@@ -11,6 +11,7 @@ from ..._data.walk import downstream_of, reachable
 from .twins import Twin, Twins
 
 _JUMP = 4  # times the difference before it. Rounding errors grow more slowly
+_UNDER_FLOOR = 16
 _PICKS = families.SELECTIONS | families.SPLITS
 
 
@@ -40,9 +41,14 @@ class Search:
         A residual sum can dilute a fault to just under the limit, for some layers.
         """
         trial = limit
-        while trial >= floor > 0:
+        while trial >= floor / _UNDER_FLOOR > 0:
             if self._margin(self._wrong(trial)) * _JUMP <= trial:
-                return self._divergence(trial, is_sudden=True)
+                found = self._divergence(trial, is_sudden=True)
+                # Under the floor, the first op that rounds differently also looks like a jump.
+                twin = found.measured and found.counterparts[found.measured]
+                if trial >= floor or (twin and twin.piece > _UNDER_FLOOR * limit):
+                    return found
+                break
             trial /= 2
         return self._divergence(limit, is_sudden=False)
 
