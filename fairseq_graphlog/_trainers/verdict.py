@@ -12,7 +12,7 @@ from .._data.coverage import SUBJECTS, Coverage, checked, not_checked
 from .._data.errors import InputError
 from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import GraphData, Status
-from .._data.text import listed
+from .._data.text import listed, ranges
 from .._log import logger
 from .guarded import replaced
 from .ignores import Ignore, left_over, touching
@@ -141,7 +141,8 @@ class Collector:
                 verdict.not_checked(subject, why)
             else:
                 numbers = [n for n, unchecked in self.updates.items() if subject not in unchecked]
-                verdict.checked(subject, f"update {' and '.join(map(str, numbers))}, {device}")
+                words = ranges(numbers, " to ") if numbers[2:] else map(str, numbers)
+                verdict.checked(subject, f"update {' and '.join(words)}, {device}")
         for unchecked in self.updates.values():
             verdict.cover(
                 not_checked(*each) for each in unchecked.items() if each[0] not in SUBJECTS

@@ -47,6 +47,13 @@ def test_it_stops_early_at_a_save(tmp_path):
     assert "Not checked: a second update" in run.out
 
 
+def test_an_optimizer_of_a_replaced_model_is_a_warning_and_no_error(tmp_path):
+    run = checked(tmp_path, f"{SET_UP}\nmodel = mlp()\nfor _ in range(2):\n    {LOOP.strip()}")
+    assert (run.status, run.out.count("warning: ")) == (1, 1), run.out + run.err
+    assert "warning: not optimized: " in run.out
+    assert "(update 0 to 15, cpu)" in run.out
+
+
 def test_a_warning_as_json_and_accepted(tmp_path):
     body = "for x, y in loader: F.cross_entropy(model(x), y).backward(); optimizer.step()  # stale"
     run = checked(tmp_path, SET_UP + body, "--format", "json")

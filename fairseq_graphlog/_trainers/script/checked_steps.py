@@ -32,7 +32,8 @@ class Progress(Collector):
 
     def conclude(self, device: object, why_stopped: str) -> None:
         """Complete the verdict, or raise InputError if there was no update."""
-        if not self.made:
+        has_cause = self.tried and self._verdict.status  # such as an optimizer of another model
+        if not (self.made or has_cause):
             raise InputError(f"{why_stopped} before any update of a model's weights was seen")
         self.finish(device)
         findings, coverage = self.leaks.run()

@@ -123,6 +123,8 @@ class _Checker(Follower):
         """Stop early rather than let a script save the model that it has begun to train."""
         is_tensor = bool(args) and isinstance(args[0], sys.modules["torch"].Tensor)
         loop, steps = self.loop, self._steps
-        if ((loop and loop.has_trained) or (steps and steps.last_recorded)) and not is_tensor:
+        if (
+            (loop and loop.attempts.has_trained) or (steps and steps.last_recorded)
+        ) and not is_tensor:
             self.stop("the script was about to save")
         return original(*args, **kwargs)

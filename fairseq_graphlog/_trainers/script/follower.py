@@ -76,7 +76,7 @@ class Follower:
 
     @property
     def has_trained(self) -> bool:
-        return self._trainer_has_trained or bool(self.loop and self.loop.has_trained)
+        return self._trainer_has_trained or bool(self.loop and self.loop.attempts.has_trained)
 
     def attach(self) -> None:
         after_import("torch", self._follow_torch)

@@ -75,13 +75,13 @@ class LoggingFollower(Follower):
             return
         if loop is not None and loop.is_recorded_by_script:
             self._explain("the script records its model itself, so `run` adds none", logging.INFO)
-        elif loop is not None and loop.first_call is not None and not self.has_trained:
+        elif loop is not None and loop.attempts.first_call is not None and not self.has_trained:
             where = " in this process" if self._has_explained else ""
             logger.warning("the script never trained%s, so its first model call is drawn", where)
             with warn_on_error("record the graph"):
                 request = loop.steps.schedule.request("")
                 request = request._replace(title="the first model call", tag=None)
-                loop.steps.publish(loop.first_call, request)
+                loop.steps.publish(loop.attempts.first_call, request)
         elif self.has_trained and not has_failed:
             self._explain("no graph was logged: the script ended before a step could be recorded")
         elif loop is not None and error is None:

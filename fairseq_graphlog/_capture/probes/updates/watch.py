@@ -226,6 +226,8 @@ class UpdateWatch:
         foreign = [each for each in parameters if id(each) not in self._by_parameter]
         # Another model's weights get gradients from autograd, and master weights don't.
         may_be_copy = foreign and self._differentiated.isdisjoint(map(id, foreign))
+        # They are handed one, unlike the weights of a model that was replaced.
+        may_be_copy = may_be_copy and any(each.grad is not None for each in foreign)
         copied = self._copyable.get(sum(map(size_of, foreign)), []) if may_be_copy else []
         weights, is_copy = list(dict.fromkeys([*held, *copied])), bool(copied)
         seen = describe_optimizer(optimizer, *self._callers.source_of(optimizer))
