@@ -77,6 +77,18 @@ def test_a_slip_is_named_even_if_rounding_is_larger(bug, dtype):
     assert graph.modules["stack.1"].difference < 1e-6 < 1e-5 < graph.modules["stack.3"].difference
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_candidate_on_a_gpu(device, dtype):
+    reference, candidate, text = ports.ported()
+    with torch.device(device):  # the reference makes its positions on the default device
+        agrees(compare(reference.to(device), candidate.to("cuda", dtype), text))
+        weight = candidate.stack[2].attention.o.weight
+        weight.data = weight.data.T.contiguous()
+        assert "o.weight is transposed" in differs(compare(reference, candidate, text)).message
+
+
 @needs_sdpa
 def test_the_differences_are_those_of_the_modules_outputs():
     reference, candidate, text = ports.ported("transposed")
