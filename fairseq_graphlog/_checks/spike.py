@@ -152,10 +152,8 @@ def describe(
         sentences.append(f"Most of the gradient is in {shares}")
     else:
         sentences.append(f"Which modules held the gradient is unknown: {evidence.why_no_gradient}")
-    sentences.append(_rate_change([*history.recent, numbers][-_RATE_UPDATES - 1 :]))
-    if evidence.ids:
-        whose = "this rank's" if evidence.is_one_rank else "the batch's"
-        sentences.append(f"The ids of {whose} examples are {listed(evidence.ids, _MAX_IDS)}")
+    sentences.append(describe_rate(history, numbers))
+    sentences += describe_examples(evidence.ids, evidence.is_one_rank)
     module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
     return Finding(KIND, module, "", "", ". ".join(sentences))
 
@@ -187,7 +185,15 @@ def _holders(squares: Mapping[str, float]) -> list[tuple[str, float]]:
     return [each for each in largest if each[1] >= largest[0][1] / 10]
 
 
-def _rate_change(updates: Sequence[UpdateNumbers]) -> str:
+def describe_examples(ids: Sequence[str], is_one_rank: bool) -> list[str]:
+    """Return the sentence that names a batch's examples, if it has ids."""
+    whose = "this rank's" if is_one_rank else "the batch's"
+    return [f"The ids of {whose} examples are {listed(ids, _MAX_IDS)}"] if ids else []
+
+
+def describe_rate(history: History, numbers: UpdateNumbers) -> str:
+    """Say whether the learning rate changed in the updates that led to this one."""
+    updates = [*history.recent, numbers][-_RATE_UPDATES - 1 :]
     if not updates[-1].rates:
         return "The learning rate is unknown"
     changes = [

@@ -42,6 +42,7 @@ class History:
     gradient_norm: Series = field(default_factory=Series)
     spikes: list[int] = field(default_factory=list)  # the updates at which they began
     is_in_spike: bool = False  # the numbers have not come back since the last
+    traced_nans: set[int] = field(default_factory=set)  # the updates whose graphs show a NaN
     last_graph: GraphData | None = None  # only its title and its modules' numbers
 
     def add(self, numbers: UpdateNumbers) -> None:

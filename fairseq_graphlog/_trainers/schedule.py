@@ -22,7 +22,7 @@ class RecordingRequest(NamedTuple):
     is_run_graph: bool = True  # TensorBoard opens the run with this graph
     timing: Timing = Timing.OFF
     is_nan_rerun: bool = False  # fairseq's rerun of a batch: reported only if it shows the cause
-    spike: Finding | None = None  # of an earlier step, to be shown in this graph
+    spike: Finding | None = None  # or a NaN, of an earlier step: it is shown in this graph
     spike_tag: str | None = None  # the graph is written under this tag too
 
 
@@ -86,7 +86,7 @@ class Schedule:
         if self._spike is None:
             return request
         update, finding = self._spike
-        tag = f"spike_{update}" if self._next_default < math.inf else None
+        tag = f"{finding.kind.lower()}_{update}" if self._next_default < math.inf else None
         if is_named or self._steps >= self._next_default:
             return request._replace(spike=finding, spike_tag=tag)
         return request._replace(spike=finding, tag=tag) if tag else None

@@ -1,4 +1,4 @@
-"""Follows the loss and the gradient norm of every update, and warns at a spike."""
+"""Follows the loss and the gradient norm of every update, and warns at a spike or a NaN."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._capture.probes.summaries import Summariser
 from .._capture.probes.updates.optimizer_state import learning_rates
 from .._capture.probes.updates.weights import weights_of
 from .._capture.scopes.tree import ModuleTree
-from .._checks import spike
+from .._checks import nan_loss, spike
 from .._data.findings import Finding
 from .._data.history import History, UpdateNumbers
 from .._log import stops_on_error
@@ -68,6 +68,7 @@ class SpikeWatcher:
         self._models: Models = dict  # only during an update, so that a trainer can be freed
         self._update: _Update | None = None
         self._pending: collections.deque[_Update] = collections.deque()
+        self._not_finite: list[_Update] = []  # the latest in a row with such a loss
 
     @_guarded
     def begin(self, update: int, models: Models) -> None:
@@ -138,8 +139,12 @@ class SpikeWatcher:
 
     def _judge(self, update: _Update) -> None:
         history, numbers = self.history, update.numbers()
+        if numbers.loss is not None and len(self._not_finite) < nan_loss.UPDATES:
+            self._not_finite = [] if math.isfinite(numbers.loss) else [*self._not_finite, update]
+            if len(self._not_finite) == nan_loss.UPDATES:  # once in a run
+                self._report_nan(self._not_finite[0])
         if not math.isfinite((numbers.loss or 0) + (numbers.gradient_norm or 0)):
-            return  # an overflow, or a case for the finding `NaN`
+            return
         if jumps := spike.find_jumps(history, numbers):
             if update is self._update and not update.squares:
                 self._measure_gradients(update)
@@ -155,16 +160,20 @@ class SpikeWatcher:
             history.adopt_level()
 
     def _report(self, update: _Update, numbers: UpdateNumbers, jumps: list[spike.Jump]) -> None:
-        ranks = torch.distributed
-        is_one_rank = ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1
         ids = ids_as_text(update.ids)
-        evidence = spike.Evidence(update.squares, update.why_no_gradient, ids, is_one_rank)
+        evidence = spike.Evidence(update.squares, update.why_no_gradient, ids, _has_other_ranks())
         finding = spike.describe(self.history, numbers, jumps, evidence)
         log_findings([finding])
         self.history.spikes.append(update.number)
         self.history.is_in_spike = True
         self.is_on = len(self.history.spikes) < _MAX_SPIKES
         self._on_spike(update.number, finding)
+
+    def _report_nan(self, first: _Update) -> None:
+        ids = ids_as_text(first.ids)
+        if finding := nan_loss.describe(self.history, first.numbers(), ids, _has_other_ranks()):
+            log_findings([finding])
+            self._on_spike(first.number, finding)
 
     def _measure_gradients(self, update: _Update) -> None:
         """Clipping by norm and loss scaling change all gradients alike, so their shares hold."""
@@ -188,3 +197,8 @@ class SpikeWatcher:
         if any(squares.values()):
             update.squares = squares
         update.why_no_gradient = "it had been cleared"
+
+
+def _has_other_ranks() -> bool:
+    ranks = torch.distributed
+    return ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1

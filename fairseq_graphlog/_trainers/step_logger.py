@@ -270,6 +270,7 @@ class StepLogger:
         if request.is_nan_rerun or any(each.kind == _NAN for each in graph.findings):
             request = request if request.tag else request._replace(tag=f"nan_{request.update}")
             self.last_nan, needs_prefix = request, True
+            self.spikes.history.traced_nans.add(request.update)
         log_findings(new, f"{request.title}: " if needs_prefix else "")
         self._logged += new
         self._has_reported = True

@@ -213,6 +213,45 @@ for i, (x, y) in enumerate(list(loader) * 3):
     assert "A whole step takes" in run.graph("update_8").summary()
 
 
+NAN_FROM = """
+for i, (x, y) in enumerate(list(loader) * 3):
+    scores = model(x)
+    scores = scores + (scores * 0 + (i != {})).sqrt()  # root
+    step(F.cross_entropy(scores, y), optimizer)
+"""
+
+
+def test_a_nan_between_graphs_is_logged_and_its_advice_finds_the_op(tmp_path):
+    run = logged(tmp_path, SET_UP + NAN_FROM.format(20))
+    assert "to nan at update 21" in run.warnings[0]  # the loss of update 20 was still finite
+    assert run.warnings[0].endswith("run again and record updates 20 and 21")
+    assert run.tags == ["nan_21", "update_9"]
+    run = logged(tmp_path, SET_UP + NAN_FROM.format(20), "--at", "20,21")
+    assert f"`sqrt` at {line_of(tmp_path, 'root')}" in run.warnings[0]
+    assert not any("run again" in each for each in run.warnings)
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no scaler for the CPU")
+@pytest.mark.parametrize("bad", ["i in (14, 16, 17)", "i > 19"])
+def test_under_a_loss_scaler_only_a_nan_that_stays_is_logged(tmp_path, bad):
+    body = f"""
+scaler = torch.amp.GradScaler("cpu")
+for i, (x, y) in enumerate(list(loader) * 3):
+    optimizer.zero_grad()
+    scores = model(x) + (X[0, :4] * 0 + (-1 if {bad} else 1)).log()  # log
+    scaler.scale(F.cross_entropy(scores, y)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+    run = logged(tmp_path, SET_UP + body)
+    if bad == "i > 19":
+        onset, cause = run.warnings
+        assert "to nan at update 20" in onset
+        assert f"`log` at {line_of(tmp_path, 'log')}" in cause
+    else:
+        assert (run.recorded, run.warnings) == ([0, 9], [])
+
+
 def test_a_new_training_is_no_spike(tmp_path):
     body = """
 for scale in (1, 1000):

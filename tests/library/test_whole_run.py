@@ -1,6 +1,7 @@
 """Spikes, the history and the time of a whole step, under both callbacks."""
 
 import importlib
+import re
 import time
 
 import pytest
@@ -145,6 +146,21 @@ def test_a_spike_in_the_last_update_is_logged_though_steps_are_named(train, tmp_
     line = step_line(load(tmp_path))
     assert "unknown: no warm step before it" in line
     assert "ms waiting for data" in line
+
+
+@each_trainer
+def test_a_loss_that_turns_nan_between_graphs_is_logged_once(train, tmp_path, caplog):
+    data = Data()
+    data.x[61, 0] = torch.nan
+    train(tmp_path, Model(), data, 45)
+    onset, weights = warnings_of(caplog)
+    assert re.match(r"the loss went from [0-9.]+ to nan at update 30, and has not been", onset)
+    assert onset.endswith(
+        "are 60, 61. To find the op that began it, run again and record updates 29 and 30"
+    )
+    assert weights.startswith("update 33: ") and "body.weight" in weights
+    assert tags(tmp_path) == ["nan_30", "update_9"]
+    assert onset in [each.message for each in load(tmp_path, tag="nan_30").findings]
 
 
 def test_an_overflow_that_the_scaler_skips_is_no_spike(tmp_path, caplog):

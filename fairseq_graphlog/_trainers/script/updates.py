@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +62,7 @@ class Updates:
         steps, kind = self._steps, self.current.kind()
         if self.current.has_overflowed:
             steps.is_timed = False
-            steps.spikes.skip()
+            steps.spikes.set_norm(math.inf)  # no spike, but its loss may be a NaN
         elif self._usual_kind is None:
             self._usual_kind = kind
         elif kind != self._usual_kind:
