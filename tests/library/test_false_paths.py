@@ -92,7 +92,7 @@ def random_step(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [[*range(20), 326], pytest.param(range(20, 300), marks=pytest.mark.sweep)]
+    "seeds", [[*range(20), 326, 359], pytest.param(range(20, 300), marks=pytest.mark.sweep)]
 )
 def test_no_box_suggests_a_path_in_a_random_model(seeds):
     labels = set()

@@ -78,9 +78,7 @@ class Stacker:
         for count in range(len(layers), 1, -1):
             size = count * len(layers[0])
             entered: list[set[Hashable]] = []  # for each part, what leads to it from outside
-            left: dict[Hashable, set[Hashable]] = collections.defaultdict(
-                set
-            )  # and for each reader
+            left: dict[Hashable, set[Hashable]] = collections.defaultdict(set)  # for each reader
             for at, (sources, readers) in enumerate(ends[:size]):
                 found = {self._key(i) for i in sources if place.get(i, size) >= size}
                 found.update(*(entered[place[i]] for i in sources if place.get(i, at) < at))
@@ -100,13 +98,18 @@ class Stacker:
         def is_passed(index: int) -> bool:
             return index in parts.hidden and index not in row
 
+        def is_in_other_box(index: int) -> bool:  # which gets the arrow while it is closed
+            boxes = set(enclosing(parts.parents, index))
+            boxes.difference_update(enclosing(parts.parents, part.nodes[0]))
+            return any(box.kind is not BoxKind.BOOKKEEPING for box in boxes)
+
         ops = [index for index in part.nodes if not nodes[index].is_used_weight]
         read = {s for index in upstream_of(nodes, ops, is_passed) for s, _ in nodes[index].inputs}
         readers = {
             r for i in downstream_of(parts.readers, ops, is_passed) for r in parts.readers[i]
         }
         sources = {i for i in read if not (is_passed(i) or nodes[i].is_used_weight)}
-        return sources, {index for index in readers if not is_passed(index)}
+        return sources, {i for i in readers if not is_passed(i) or is_in_other_box(i)}
 
     def _key(self, index: int) -> Hashable:
         """Count inputs, outputs or ways back as one if they will be stacked, by their names."""
