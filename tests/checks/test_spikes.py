@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from fairseq_graphlog._data.findings import Finding
 from fairseq_graphlog._trainers.batches import ids_as_text, ids_of
 from fairseq_graphlog._trainers.readings import Reading
 from fairseq_graphlog._trainers.schedule import Schedule
@@ -173,7 +174,7 @@ def recorded(schedule, updates, spike_at=None):
             tags += itertools.compress([request.tag, request.spike_tag], [1, request.spike_tag])
             schedule.done()
         if update == spike_at:
-            schedule.add_spike(update, "a finding")
+            schedule.add_spike(update, Finding("spike", "", "", "", "it jumped"))
     return tags
 
 
