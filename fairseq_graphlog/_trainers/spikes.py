@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, Mapping
 
-import torch
 from torch import nn
 
 from .._capture.compat import private, shards
+from .._capture.compat.distributed import has_other_ranks
 from .._capture.probes.summaries import Summariser
 from .._capture.probes.updates.optimizer_state import learning_rates
 from .._capture.probes.updates.weights import weights_of
@@ -161,7 +161,7 @@ class SpikeWatcher:
 
     def _report(self, update: _Update, numbers: UpdateNumbers, jumps: list[spike.Jump]) -> None:
         ids = ids_as_text(update.ids)
-        evidence = spike.Evidence(update.squares, update.why_no_gradient, ids, _has_other_ranks())
+        evidence = spike.Evidence(update.squares, update.why_no_gradient, ids, has_other_ranks())
         finding = spike.describe(self.history, numbers, jumps, evidence)
         log_findings([finding])
         self.history.spikes.append(update.number)
@@ -171,7 +171,7 @@ class SpikeWatcher:
 
     def _report_nan(self, first: _Update) -> None:
         ids = ids_as_text(first.ids)
-        if finding := nan_loss.describe(self.history, first.numbers(), ids, _has_other_ranks()):
+        if finding := nan_loss.describe(self.history, first.numbers(), ids, has_other_ranks()):
             log_findings([finding])
             self._on_spike(first.number, finding)
 
@@ -197,8 +197,3 @@ class SpikeWatcher:
         if any(squares.values()):
             update.squares = squares
         update.why_no_gradient = "it had been cleared"
-
-
-def _has_other_ranks() -> bool:
-    ranks = torch.distributed
-    return ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1

@@ -10,9 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from .optimizers import live_instances
 
 
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def collectives_so_far() -> int | None:
     """Count this process's collectives in all groups. None if it is alone, or cannot count them."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not has_other_ranks():
         return None
     c10d: Any = dist.distributed_c10d
     groups = getattr(c10d, "_world", None)
