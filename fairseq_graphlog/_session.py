@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from types import FrameType
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 from torch import nn
 
@@ -67,11 +67,17 @@ class Session:
 
 
 def graph_of(
-    recording: Recording, diagnoses: Iterable[Diagnosis] = (), coverage: Sequence[Coverage] = ()
+    recording: Recording,
+    diagnoses: Iterable[Diagnosis] = (),
+    coverage: Sequence[Coverage] = (),
+    accept: Callable[[Diagnosis], Diagnosis] = lambda each: each,
 ) -> GraphData:
-    """Run the checks and build the graph. The caller may add findings and coverage of its own."""
+    """Run the checks and build the graph. The caller may add findings and coverage of its own.
+
+    `accept` may turn each finding of the checks into info, before it colours the graph.
+    """
     failures: dict[str, str] = {}
-    diagnoses = [*diagnoses, *diagnose(recording, failures)]
+    diagnoses = [*diagnoses, *map(accept, diagnose(recording, failures))]
     notes = [f"The check `{name}` failed, and is left out." for name in failures]
     gaps = [*notes, *(each.line for each in coverage if not each.is_checked)]
     graph = build_graph(recording, diagnoses, gaps)

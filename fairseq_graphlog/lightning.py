@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys as _sys
 import typing as _typing
 
+from ._trainers import ignores as _ignores
 from ._trainers import lightning as _adapter
 from ._trainers import schedule as _schedule
 
@@ -23,6 +24,8 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
         at: The steps to record, by `trainer.global_step`: a number, several, or text such as
             "0,10000". By default, this process's 1st, 10th, 100th, 1,000th step and so on, and the
             step after a spike of the loss. A spike is logged in either case.
+        ignore: The findings to accept, as `KIND` or `KIND:MODULE`: one text, which may list several
+            with commas, or several texts. They become info, in the log and in the graph.
 
     Example:
         >>> from lightning import Trainer
@@ -30,15 +33,18 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
         >>> trainer = Trainer(callbacks=[GraphLogCallback(at=[0, 10000])])
     """
 
-    def __init__(self, at: int | str | Iterable[int] | None = None) -> None:
+    def __init__(
+        self, at: int | str | Iterable[int] | None = None, ignore: str | Iterable[str] | None = None
+    ) -> None:
         self._at = _schedule.parse_steps(at, "at")
+        self._ignores = _ignores.parse_ignores(ignore)
         self._hook: _adapter.TrainHook | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_hook": None}  # it holds the trainer
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._hook = _adapter.hook_for(trainer, self._at)
+        self._hook = _adapter.hook_for(trainer, self._at, self._ignores)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         if self._hook is not None:

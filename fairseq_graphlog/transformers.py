@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typing as _typing
 
+from ._trainers import ignores as _ignores
 from ._trainers import schedule as _schedule
 from ._trainers import transformers as _adapter
 
@@ -22,6 +23,8 @@ class GraphLogCallback(_adapter.TrainerCallback):
         at: The steps to record, by `state.global_step`: a number, several, or text such as
             "0,10000". By default, this process's 1st, 10th, 100th, 1,000th step and so on, and the
             step after a spike of the loss or the gradient norm. A spike is logged in either case.
+        ignore: The findings to accept, as `KIND` or `KIND:MODULE`: one text, which may list several
+            with commas, or several texts. They become info, in the log and in the graph.
 
     Example:
         >>> import torch
@@ -31,8 +34,11 @@ class GraphLogCallback(_adapter.TrainerCallback):
         >>> trainer = Trainer(torch.nn.Linear(4, 2), args, callbacks=[GraphLogCallback()])
     """
 
-    def __init__(self, at: int | str | Iterable[int] | None = None) -> None:
+    def __init__(
+        self, at: int | str | Iterable[int] | None = None, ignore: str | Iterable[str] | None = None
+    ) -> None:
         self._at = _schedule.parse_steps(at, "at")
+        self._ignores = _ignores.parse_ignores(ignore)
         self._hook: _adapter.TrainHook | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,7 +46,11 @@ class GraphLogCallback(_adapter.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.on_train_end(args, state, control)
-        self._hook = _adapter.hook_for_caller(self._at) if state.is_world_process_zero else None
+        self._hook = (
+            _adapter.hook_for_caller(self._at, self._ignores)
+            if state.is_world_process_zero
+            else None
+        )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._hook is not None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Sequence
-
 from .._data.findings import Finding
 from .._data.graph import Status
 from .._data.history import History, UpdateNumbers
-from .spike import describe_examples, describe_rate
+from .spike import describe_rate
 
 # In a row. A loss scaler or the script may skip a single such batch, and train on unharmed.
 UPDATES = 3
 
 
-def describe(
-    history: History, first: UpdateNumbers, ids: Sequence[str], is_one_rank: bool
-) -> Finding | None:
+def describe(history: History, first: UpdateNumbers) -> Finding | None:
     """Word the finding for the first such update. Return None if a graph has named the cause."""
     # The earlier update may have had a finite loss, and yet have left a NaN in the weights.
     suspects = range(max(first.update - 1, 0), first.update + 1)
@@ -28,7 +24,6 @@ def describe(
         f"the loss went{before} to {first.loss} at update {first.update}, and has not been "
         "finite since",
         describe_rate(history, first),
-        *describe_examples(ids, is_one_rank),
         f"To find the op that began it, run again and record {updates}",
     ]
     return Finding(Status.NAN.value, "", "", "", ". ".join(sentences))

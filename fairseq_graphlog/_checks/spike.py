@@ -6,6 +6,7 @@ Unlike the other checks, this one reads a run's `History`, not a recording.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from statistics import median
 from typing import Mapping, NamedTuple, Sequence
@@ -48,8 +49,6 @@ class Evidence(NamedTuple):
 
     squares: Mapping[str, float]  # each module's own squared gradient norm
     why_no_gradient: str  # if there are none
-    ids: Sequence[str]  # of its examples
-    is_one_rank: bool  # of several, so that the ids are only some
 
 
 def find_jumps(history: History, numbers: UpdateNumbers) -> list[Jump]:
@@ -153,7 +152,6 @@ def describe(
     else:
         sentences.append(f"Which modules held the gradient is unknown: {evidence.why_no_gradient}")
     sentences.append(describe_rate(history, numbers))
-    sentences += describe_examples(evidence.ids, evidence.is_one_rank)
     module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
     return Finding(KIND, module, "", "", ". ".join(sentences))
 
@@ -185,10 +183,11 @@ def _holders(squares: Mapping[str, float]) -> list[tuple[str, float]]:
     return [each for each in largest if each[1] >= largest[0][1] / 10]
 
 
-def describe_examples(ids: Sequence[str], is_one_rank: bool) -> list[str]:
-    """Return the sentence that names a batch's examples, if it has ids."""
+def with_examples(finding: Finding, ids: Sequence[str], is_one_rank: bool) -> Finding:
+    """Add the ids of the batch's examples, if it has any. They are for the log, not for a graph."""
     whose = "this rank's" if is_one_rank else "the batch's"
-    return [f"The ids of {whose} examples are {listed(ids, _MAX_IDS)}"] if ids else []
+    message = f"{finding.message}. The ids of {whose} examples are {listed(ids, _MAX_IDS)}"
+    return dataclasses.replace(finding, message=message) if ids else finding
 
 
 def describe_rate(history: History, numbers: UpdateNumbers) -> str:

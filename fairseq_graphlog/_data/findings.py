@@ -57,9 +57,12 @@ class Diagnosis(NamedTuple):
 
     def accepted(self, by: str) -> Diagnosis:
         """Return the same as info, with a message that says what accepted it."""
-        message = f"accepted by {by}: {self.finding.message}"
-        finding = replace(self.finding, message=message, level=INFO)
-        return self._replace(finding=finding, is_accepted=True)
+
+        def as_info(finding: Finding) -> Finding:
+            return replace(finding, message=f"accepted by {by}: {finding.message}", level=INFO)
+
+        excerpts = self.excerpts and tuple(map(as_info, self.excerpts))
+        return self._replace(finding=as_info(self.finding), excerpts=excerpts, is_accepted=True)
 
 
 class CommentedLocation(str):

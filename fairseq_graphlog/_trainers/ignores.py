@@ -23,15 +23,26 @@ class Ignore(NamedTuple):
         return not self.module or f"{name}.".startswith((f"{self.module}.", f"{self.module}["))
 
 
-def parse_ignores(text: str) -> list[Ignore]:
-    """Parse one value of the option, which may list several with commas."""
+def parse_ignores(value: str | Iterable[str] | None) -> list[Ignore]:
+    """Parse None, one value of the option or several. Each may list several with commas."""
+    if value is None:
+        return []
+    texts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     ignores = []
-    for part in text.split(","):
+    for part in (part for text in texts for part in str(text).split(",")):
         kind, has_module, module = part.partition(":")
         ignores.append(Ignore(parse_kind(kind), module.strip(f" \t\r\n.{QUOTES}")))
         if has_module and not ignores[-1].module:  # as from a variable that is not set
             raise InputError(f"{part.strip()!r} names no module after its colon")
     return ignores
+
+
+def accept(ignores: Iterable[Ignore], diagnosis: Diagnosis) -> Diagnosis:
+    """Return the finding as info if the ignores cover all of it, and otherwise as it is."""
+    found = touching(dict.fromkeys(ignores), diagnosis)
+    if diagnosis.is_accepted or not found or left_over(found, diagnosis):
+        return diagnosis
+    return diagnosis.accepted(" ".join(f"--ignore {each}" for each in found))
 
 
 def touching(ignores: Iterable[Ignore], diagnosis: Diagnosis) -> list[Ignore]:

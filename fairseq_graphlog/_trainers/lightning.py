@@ -7,7 +7,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from .batches import masked_positions
 from .clock import Phase
 from .destinations import Destination, TensorBoardRun, WandbRun
 from .guarded import MethodWrapper, warn_on_error
+from .ignores import Ignore
 from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
 
@@ -63,13 +64,14 @@ def _is_instance(value: Any, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(each, name) for each in modules for name in names))
 
 
-def hook_for(trainer: Any, at: frozenset[int]) -> TrainHook | None:
+def hook_for(trainer: Any, at: frozenset[int], ignores: Sequence[Ignore]) -> TrainHook | None:
     """Return a hook for this run, or None if this rank has nothing to write."""
     if trainer.is_global_zero:
         with warn_on_error("record the graph"):
             if destinations := list(filter(None, map(_destination, trainer.loggers))):
                 device = trainer.strategy.root_device
-                return TrainHook(trainer, StepLogger(destinations, at, device=device))
+                steps = StepLogger(destinations, at, device=device, ignores=ignores)
+                return TrainHook(trainer, steps)
             logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
     return None
 

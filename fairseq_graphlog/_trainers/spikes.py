@@ -16,7 +16,7 @@ from .._capture.probes.updates.optimizer_state import learning_rates
 from .._capture.probes.updates.weights import weights_of
 from .._capture.scopes.tree import ModuleTree
 from .._checks import nan_loss, spike
-from .._data.findings import Finding
+from .._data.findings import Diagnosis, Finding
 from .._data.history import History, UpdateNumbers
 from .._log import stops_on_error
 from .._session import log_findings
@@ -60,11 +60,16 @@ class SpikeWatcher:
     Only an update that has jumped costs a look at the gradients, or a wait for the device.
     """
 
-    def __init__(self, on_spike: Callable[[int, Finding], None], is_on: bool) -> None:
+    def __init__(
+        self,
+        on_spike: Callable[[int, Finding], None],
+        is_on: bool,
+        accept: Callable[[Diagnosis], Diagnosis] = lambda each: each,
+    ) -> None:
         self.is_on = is_on
         self.history = History()
         self.has_loss_scaler = False
-        self._on_spike = on_spike
+        self._on_spike, self._accept = on_spike, accept
         self._models: Models = dict  # only during an update, so that a trainer can be freed
         self._update: _Update | None = None
         self._pending: collections.deque[_Update] = collections.deque()
@@ -160,20 +165,21 @@ class SpikeWatcher:
             history.adopt_level()
 
     def _report(self, update: _Update, numbers: UpdateNumbers, jumps: list[spike.Jump]) -> None:
-        ids = ids_as_text(update.ids)
-        evidence = spike.Evidence(update.squares, update.why_no_gradient, ids, has_other_ranks())
-        finding = spike.describe(self.history, numbers, jumps, evidence)
-        log_findings([finding])
+        evidence = spike.Evidence(update.squares, update.why_no_gradient)
+        self._publish(update, spike.describe(self.history, numbers, jumps, evidence))
         self.history.spikes.append(update.number)
         self.history.is_in_spike = True
         self.is_on = len(self.history.spikes) < _MAX_SPIKES
-        self._on_spike(update.number, finding)
 
     def _report_nan(self, first: _Update) -> None:
-        ids = ids_as_text(first.ids)
-        if finding := nan_loss.describe(self.history, first.numbers(), ids, has_other_ranks()):
-            log_findings([finding])
-            self._on_spike(first.number, finding)
+        if finding := nan_loss.describe(self.history, first.numbers()):
+            self._publish(first, finding)
+
+    def _publish(self, update: _Update, finding: Finding) -> None:
+        """Log the finding, and hand it on for the next graph. Only the log names the examples."""
+        finding = self._accept(Diagnosis(finding)).finding
+        log_findings([spike.with_examples(finding, ids_as_text(update.ids), has_other_ranks())])
+        self._on_spike(update.number, finding)
 
     def _measure_gradients(self, update: _Update) -> None:
         """Clipping by norm and loss scaling change all gradients alike, so their shares hold."""

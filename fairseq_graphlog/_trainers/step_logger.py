@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from types import FrameType
 from typing import Any, Callable, Sequence, TypeVar
@@ -27,6 +28,7 @@ from .batches import PaddingRule, padding_of
 from .clock import StepClock
 from .destinations import Destination
 from .guarded import warn_on_error
+from .ignores import Ignore, accept
 from .memory import is_out_of_memory, memory_summary
 from .schedule import RecordingRequest, Schedule
 from .spikes import Models, SpikeWatcher
@@ -55,11 +57,16 @@ class StepLogger:
         at: frozenset[int] = frozenset(),
         with_defaults: bool = False,
         device: torch.device | None = None,
+        ignores: Sequence[Ignore] = (),
     ) -> None:
-        """Without the `device` that trains, whole steps are not timed."""
+        """Without the `device` that trains, whole steps are not timed.
+
+        A finding that `ignores` cover becomes info, in the log and in the graph.
+        """
+        self._accept = functools.partial(accept, tuple(ignores))
         self.schedule = Schedule(at, with_defaults)
         self.clock = StepClock(device)
-        self.spikes = SpikeWatcher(self.schedule.add_spike, is_on=bool(destinations))
+        self.spikes = SpikeWatcher(self.schedule.add_spike, bool(destinations), self._accept)
         self.updates = UpdateWatcher(self.clock)
         self.is_timed = False  # this update is not recorded, and its phases are timed
         self._is_in_update = False
@@ -218,7 +225,7 @@ class StepLogger:
         model_ran = any(node.module is not None and node.inputs for node in recording.nodes)
         model_ran |= any(info.is_unseen for info in recording.modules.values())
         if request.is_nan_rerun:
-            graph = _graph(recording, request)
+            graph = self._graph(recording, request)
             if any(each.kind in FATAL_KINDS for each in graph.findings):
                 self._report(graph, request)
         elif error is None and not model_ran and self._may_skip(recording):
@@ -228,7 +235,7 @@ class StepLogger:
             if not self._has_drawn_out_of_memory:
                 self._has_drawn_out_of_memory = True
                 tag = f"out_of_memory_{request.update}"
-                graph = _graph(recording, request)
+                graph = self._graph(recording, request)
                 self._report(graph, request._replace(tag=tag, is_run_graph=False))
         else:
             self.schedule.done()
@@ -244,12 +251,19 @@ class StepLogger:
 
     def publish(self, recording: Recording, request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):
-            graph = _graph(recording, request)
+            graph = self._graph(recording, request)
             self._compare_with_last(graph, request)
             self._report(graph, request)
             self._memory_summary = memory_summary(graph)
             return
         self.schedule.give_up()
+
+    @headroom()
+    def _graph(self, recording: Recording, request: RecordingRequest) -> GraphData:
+        spikes = [Diagnosis(request.spike)] if request.spike else []
+        graph = graph_of(recording, spikes, accept=self._accept)
+        graph.title = request.title
+        return graph
 
     def _compare_with_last(self, graph: GraphData, request: RecordingRequest) -> None:
         """After a spike, note what has moved most since the last graph."""
@@ -291,10 +305,3 @@ class StepLogger:
             for old in self._logged
             if old.level in (finding.level, WARNING)
         )
-
-
-@headroom()
-def _graph(recording: Recording, request: RecordingRequest) -> GraphData:
-    graph = graph_of(recording, [Diagnosis(request.spike)] if request.spike else [])
-    graph.title = request.title
-    return graph

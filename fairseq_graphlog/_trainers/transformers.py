@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 import traceback
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -27,18 +27,20 @@ from .batches import masked_positions
 from .clock import Phase
 from .destinations import Destination, TensorBoardRun, WandbRun
 from .guarded import MethodWrapper, warn_on_error
+from .ignores import Ignore
 from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
 
 __all__ = ["TrainHook", "TrainerCallback", "hook_for_caller"]
 
 
-def hook_for_caller(at: frozenset[int]) -> TrainHook | None:
+def hook_for_caller(at: frozenset[int], ignores: Sequence[Ignore]) -> TrainHook | None:
     """Return a hook for the `Trainer` on the call stack, since callbacks are not given it."""
     with warn_on_error("record the graph"):
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if isinstance(trainer := local_variables(frame).get("self"), Trainer):
-                steps = StepLogger(_destinations(trainer), at, device=trainer.args.device)
+                device = trainer.args.device
+                steps = StepLogger(_destinations(trainer), at, device=device, ignores=ignores)
                 return TrainHook(trainer, steps)
         raise TypeError("the callback was not called by a transformers.Trainer")
     return None

@@ -15,7 +15,7 @@ from .._data.graph import GraphData, Status
 from .._data.text import listed, ranges
 from .._log import logger
 from .guarded import replaced
-from .ignores import Ignore, left_over, touching
+from .ignores import Ignore, accept, left_over, touching
 from .schedule import RecordingRequest
 from .step_logger import FATAL_KINDS
 
@@ -73,9 +73,7 @@ class Verdict:
                 idle.update({each: why for each in found if each in idle})
             elif found:
                 idle = {each: why for each, why in idle.items() if each not in found}
-                if not diagnosis.is_accepted:
-                    by = " ".join(f"--ignore {each}" for each in found)
-                    self.diagnoses[index] = diagnosis.accepted(by)
+                self.diagnoses[index] = accept(found, diagnosis)
         self.unused_ignores = idle
         for diagnosis in self.diagnoses:
             kind = diagnosis.finding.kind
