@@ -1,6 +1,21 @@
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithPth(build_py):
+    """Adds a `.pth` file, by which `run` and `check` reach a Python whose PYTHONPATH was replaced.
+
+    In any other Python, it only looks up one environment variable.
+    """
+
+    def run(self) -> None:
+        super().run()
+        is_editable = getattr(self, "editable_mode", False)  # then `build_lib` is thrown away
+        top = self.get_finalized_command("install").install_lib if is_editable else self.build_lib
+        self.copy_file("fairseq_graphlog/_launch/startup/fairseq_graphlog.pth", top)
+
 
 setup(
     name="fairseq_graphlog",
@@ -12,7 +27,8 @@ setup(
     python_requires=">=3.8",
     # hydra_plugins is a namespace that other packages share, so it has no __init__.py.
     packages=[*find_packages(include=["fairseq_graphlog*"]), "hydra_plugins"],
-    package_data={"fairseq_graphlog": ["py.typed", "_reports/page/*.*"]},
+    package_data={"fairseq_graphlog": ["py.typed", "_reports/page/*.*", "_launch/startup/*.*"]},
+    cmdclass={"build_py": BuildWithPth},
     install_requires=["torch>=1.13", "tensorboardX>=2.6.1"],
     extras_require={
         "fairseq": ["fairseq>=0.10.2", "omegaconf"],

@@ -25,10 +25,11 @@ from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
 from fairseq_graphlog import add_graph, compare, record
+from fairseq_graphlog._launch.job import Job
+from fairseq_graphlog._launch.logging_run import LoggingFollower
 from fairseq_graphlog._trainers.fairseq.autoinstall import install
 from fairseq_graphlog._trainers.fairseq.install import _train_step
 from fairseq_graphlog._trainers.guarded import intercepted, wrap
-from fairseq_graphlog._trainers.script.logging_run import LoggingFollower
 
 from . import gpu, models
 
@@ -158,7 +159,7 @@ def unwatched_script(folder: str) -> None:
 def _script_seconds(folder: str) -> tuple[float, float]:
     """Time all that `run` calls in a plain loop's step, and the rest of that step."""
     _quieten()
-    follower = LoggingFollower(folder, frozenset())
+    follower = LoggingFollower(Job(folder, os.path.join(folder, "graphs")))
     follower.attach()
     model, sample = models.fairseq_job("transformer")[2], models.sample(4, 16)
     optimizer = torch.optim.Adam(model.parameters(), 1e-5)
@@ -181,7 +182,7 @@ def _script_seconds(folder: str) -> tuple[float, float]:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         whole.append(time.perf_counter() - begin - own[-1])
-    assert os.listdir(folder), "nothing was recorded"
+    assert os.listdir(os.path.join(folder, "graphs")), "nothing was recorded"
     return statistics.median(own[11:]), statistics.median(whole[11:])
 
 

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 from typing import Any, Callable, TypeVar, cast
 
 logger = logging.getLogger("fairseq_graphlog")
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def log_to_stderr(level: int) -> None:
+    """Keep our lines out of a script's own logging, and so out of its files and stdout."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("graphlog %(levelname)s: %(message)s"))
+    logger.handlers, logger.propagate, logger.disabled = [handler], False, False
+    logger.setLevel(level)
 
 
 def stops_on_error(action: str) -> Callable[[_Method], _Method]:

@@ -6,12 +6,15 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 from typing import Callable, NamedTuple, Sequence
 
 from .._data.errors import InputError
+from .._log import logger
 from .._reports.table import printable
 from .._trainers.fairseq.autoinstall import install
+from .._trainers.fairseq.command_line import own_training_script
 from .options import PROGRAM, import_fairseq
 
 
@@ -27,17 +30,25 @@ def _train(arguments: list[str]) -> int:
     sys.argv = [f"{PROGRAM} train", *arguments]
     train = import_fairseq("train", "fairseq_cli.train")
     install()
+    if own := own_training_script(arguments):
+        logger.warning(
+            "this runs %s, and not the trainer of %s. For that one, use: %s run %s ...",
+            train.__file__,
+            own,
+            PROGRAM,
+            own,
+        )
     train.cli_main()
     return 0
 
 
 def _lazily(module: str, function: str = "run") -> Callable[[list[str]], int]:
-    """Import a command when it runs: under `run`, the script must be the first to import numpy."""
+    """Import a command only when it runs, so that `run` and `check` start without delay."""
     return lambda words: getattr(importlib.import_module(module, __name__), function)(words)
 
 
 _COMMANDS = {
-    "run": _Command(_lazily(".run"), "run any training script, and log its graph and findings"),
+    "run": _Command(_lazily(".run"), "run any training command, and log its graph and findings"),
     "show": _Command(_lazily(".logged", "show"), "print a logged graph as a table, JSON or CSV"),
     "export": _Command(
         _lazily(".logged", "export"), "save a logged graph as a picture, an HTML page, JSON or CSV"
@@ -55,9 +66,10 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    # torch.distributed.launch and DeepSpeed put this right after our module's name.
+    rank = [arguments.pop(0)] if re.match("--local.rank=", "".join(arguments[:1])) else []
     name = _parser().parse_args(arguments[:1]).command
-    if name == "run":  # the script's output and errors are its own
-        return _COMMANDS[name].run(arguments[1:])
+    arguments[1:1] = rank
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

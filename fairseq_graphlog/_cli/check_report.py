@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Iterator
 
 from .._data.coverage import SUBJECTS, Coverage
 from .._data.findings import WARNING
+from .._data.text import listed
 from .._reports.table import printable
 
 if TYPE_CHECKING:
@@ -21,28 +22,40 @@ def text_report(verdict: Verdict) -> str:
     blocks = [
         [f"{each.level}: {each.kind}: {each.message}" for each in findings],
         [*(x.line for x in coverage if x.is_checked), verdict.start, *(x.line for x in left)],
+        [verdict.fairseq and f"The job uses {verdict.fairseq}.", *_about_files(verdict)],
         [*unused, _last_line(verdict)] if verdict.error is None else [],
     ]
     texts = ("".join(f"{printable(line)}\n" for line in block if line) for block in blocks)
     return "\n".join(filter(None, texts))
 
 
-def json_report(verdict: Verdict, error: str | None) -> str:
+def json_report(verdict: Verdict) -> str:
     document = {
         "status": verdict.status,
-        "error": error,
+        "error": verdict.error and str(verdict.error),
         "findings": [{**vars(x.finding), "accepted": x.is_accepted} for x in verdict.reported],
         "coverage": [
             {"what": x.what, "checked": x.is_checked, "detail": x.detail, "open": x.is_open}
             for x in verdict.coverage
         ],
         "start": verdict.start or None,
+        "fairseq": verdict.fairseq or None,
+        "diverted": verdict.diverted,
+        "refused": verdict.refused,
         "unused_ignores": [
             {"kind": each.kind, "module": each.module, "reason": why}
             for each, why in verdict.unused_ignores.items()
         ],
     }
     return json.dumps(document, indent=1) + "\n"
+
+
+def _about_files(verdict: Verdict) -> Iterator[str]:
+    if verdict.diverted:
+        yield f"Left as they were, though the job wrote them: {listed(verdict.diverted, 5)}."
+    if verdict.refused:
+        yield f"Refused, since the write could not be diverted: {listed(verdict.refused, 5)}."
+    yield verdict.limit_of_guard
 
 
 def _joined(coverage: list[Coverage]) -> Iterator[Coverage]:

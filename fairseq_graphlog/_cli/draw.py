@@ -16,7 +16,7 @@ from .._data.graph import GraphData
 from .._reports import files
 from .._reports.table import text_table
 from .._trainers.fairseq.compat import require_support
-from .options import Parser, depth, import_fairseq, path
+from .options import Parser, import_fairseq, path, positive_integer
 
 
 def run(arguments: list[str]) -> int:
@@ -56,7 +56,9 @@ def _parser() -> Parser:
         "--logdir", metavar="DIR", type=_folder, help="write an event file for TensorBoard"
     )
     parser.add_output(required=False)
-    parser.add_argument("--depth", type=depth, help="levels of modules to list and to draw")
+    parser.add_argument(
+        "--depth", type=positive_integer, help="levels of modules to list and to draw"
+    )
     return parser
 
 

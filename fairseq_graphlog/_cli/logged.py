@@ -10,14 +10,16 @@ from .._reports.diff import Change, changes, moved_numbers
 from .._reports.events.reading import read_graph
 from .._reports.modules import chosen_records
 from .._reports.table import printable, text_table
-from .options import Parser, depth, path
+from .options import Parser, path, positive_integer
 
 
 def show(arguments: list[str]) -> int:
     """Print a logged graph's modules and findings."""
     parser = Parser("show", show.__doc__)
     parser.add_graph_choice()
-    parser.add_argument("--depth", type=depth, help="levels of modules to list (default: all)")
+    parser.add_argument(
+        "--depth", type=positive_integer, help="levels of modules to list (default: all)"
+    )
     parser.add_argument("--format", choices=("text", "json", "csv"), default="text")
     parser.add_argument(
         "--sort", metavar="FIELD", help="sort by a field, such as flops; largest first"
@@ -46,7 +48,9 @@ def export(arguments: list[str]) -> int:
     parser.add_graph_choice()
     parser.add_output(required=True)
     parser.add_argument(
-        "--depth", type=depth, help="levels of boxes to draw (default: each repeated layer, once)"
+        "--depth",
+        type=positive_integer,
+        help="levels of boxes to draw (default: each repeated layer, once)",
     )
     options = parser.parse_args(arguments)
     files.format_of(options.output)  # fail before reading a large file

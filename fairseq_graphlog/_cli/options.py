@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
 from .._data.errors import InputError
+from .._data.kinds import is_kind
 from .._reports.files import FORMATS
 
 PROGRAM = "fairseq-graphlog"
@@ -35,12 +37,41 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--module", help="save only this module, such as encoder.layers.0")
 
 
+class CommandParser(Parser):
+    """The parser of `run` and `check`, whose own options come ahead of the user's command."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(command, description)
+        self.usage = f"{self.prog} [OPTIONS] COMMAND..."
+        self.epilog = "A COMMAND that begins with a .py file or with -m gets this Python."
+        text = "accept such findings, as in no-gradient:bert.pooler; may be repeated"
+        self.add_argument("--ignore", metavar="KIND[:MODULE]", action="append", help=text)
+
+    def split(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        """Return our options, and the command. It may begin with an option, such as -m."""
+        words, ours = list(arguments), []
+        while words and words[0].partition("=")[0] in self._option_string_actions:
+            name, has_value, value = words.pop(0).partition("=")
+            if not has_value and words and name not in ("-h", "--help"):
+                has_value, value = "=", words.pop(0)
+            # A kind of two words may come without its quotes.
+            while name == "--ignore" and words and _completes_kind(value, words[0]):
+                value += f" {words.pop(0)}"
+            ours.append(name + has_value + value)
+        return self.parse_args(ours), words[1:] if words[:1] == ["--"] else words
+
+
+def _completes_kind(value: str, word: str) -> bool:
+    start = value.rpartition(",")[2]
+    return not is_kind(start) and is_kind(f"{start} {re.split('[:,]', word)[0]}")
+
+
 def path(text: str) -> Path:
     """Parse a path and expand `~`, which a shell does not do in `--logdir=~/runs`."""
     return Path(os.path.expanduser(text))
 
 
-def depth(text: str) -> int:
+def positive_integer(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)

@@ -1,60 +1,58 @@
-"""Run a training script as Python would, and log its graph and findings for TensorBoard.
-
-usage: fairseq-graphlog run [--logdir DIR] [--at UPDATES] (SCRIPT.py | -m MODULE) [ARG...]
-
-  --logdir DIR  where the graphs go (default: runs/graphlog)
-  --at UPDATES  record only the steps that begin after this many updates, such as 0,10000
-                (default: the 1st, 10th, 100th step and so on, and the step after a spike)
-
-All that follows the script's name is the script's. For several devices, use
-torchrun --nproc-per-node N -m fairseq_graphlog run SCRIPT.py
-"""
+"""Run any training command, and log its graph and findings for TensorBoard."""
 
 from __future__ import annotations
 
 import os
-import sys
+import re
+import tempfile
+import urllib.parse
+from pathlib import Path
 
 from .._data.errors import InputError
+from .._launch.command import command_to_run, with_arguments
+from .._launch.running import run_command
+from .._trainers.ignores import parse_ignores
 from .._trainers.schedule import parse_steps
-from .._trainers.script.logging_run import run_logged
-from .._trainers.script.program import parse_program, python_program
-from .options import PROGRAM
+from .options import CommandParser
+
+_CLOUDS = ("s3", "gs")  # those that tensorboardX writes to
 
 
 def run(arguments: list[str]) -> int:
+    from_launcher = [x for x in arguments[:1] if re.match("--local.rank=", x)]
+    parser = CommandParser("run", __doc__)
+    text = "where the graphs go (default: runs/graphlog)"
+    parser.add_argument("--logdir", metavar="DIR", default="runs/graphlog", help=text)
+    text = (
+        "record only the steps that begin after this many updates, such as 0,10000 (default: the "
+        "1st, 10th, 100th step and so on, and the step after a spike)"
+    )
+    parser.add_argument("--at", metavar="UPDATES", help=text)
+    options, words = parser.split(arguments[len(from_launcher) :])
     try:
-        values, words = _split(arguments)
-        if words[:1] in (["-h"], ["--help"]):
-            print(__doc__)
-            return 0
-        words = words[1:] if words[:1] == ["--"] else words
-        program = (python_program(words) if words else None) or parse_program(words)
-        at = parse_steps([None, *values["--at"]][-1], "--at")
-        logdir = _folder(["runs/graphlog", *values["--logdir"]][-1])
+        command = with_arguments(command_to_run(words), from_launcher)
+        at = sorted(parse_steps(options.at, "--at"))
+        ignore = list(map(str, parse_ignores(options.ignore)))
+        run_command(command, _folder(options.logdir), at, ignore)
     except ValueError as error:
-        print(f"{PROGRAM} run: {error}", file=sys.stderr)
-        return 2
-    run_logged(program, logdir, at)
-    return 0
-
-
-def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """Take our options off the front. Unlike argparse, leave all that follows alone."""
-    words = list(arguments)
-    values: dict[str, list[str]] = {"--logdir": [], "--at": []}
-    while words and words[0].partition("=")[0] in values:
-        name, has_value, value = words.pop(0).partition("=")
-        if not (has_value or words):
-            raise InputError(f"{name} needs a value")
-        values[name].append(value if has_value else words.pop(0))
-    return values, words
+        parser.error(str(error))
 
 
 def _folder(text: str) -> str:
-    """Fix the folder now, since the script may change the working directory."""
+    """Fix the folder now, since the command may change the working directory, and try it."""
     if "://" in text:
-        return text
-    if not text or os.path.isfile(os.path.expanduser(text)):
-        raise InputError(f"--logdir must be a folder, and {text!r} is none")
-    return os.path.abspath(os.path.expanduser(text))
+        url = urllib.parse.urlsplit(text)
+        if url.scheme in _CLOUDS:
+            return text
+        if url.scheme != "file" or url.netloc not in ("", "localhost"):
+            raise InputError(f"--logdir takes a folder, or an s3:// or gs:// address, not {text}")
+        text = urllib.parse.unquote(url.path)
+    folder = Path(os.path.abspath(os.path.expanduser(text)))
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not text or not existing.is_dir():
+        raise InputError(f"--logdir must be a folder, and {text and str(existing)!r} is none")
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise InputError(f"--logdir {folder} cannot be written to: {error.strerror}") from None
+    return str(folder)

@@ -31,6 +31,7 @@ KINDS = (
     "spike",
     "no checkpoint",
 )
+FATAL_KINDS = ("NaN", "failed")  # those that explain why a step died
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _BY_WORDS = {kind.lower(): kind for kind in KINDS}
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 import time
 from typing import Any, Callable, ContextManager, Protocol
-
-from tensorboardX import SummaryWriter
 
 from .._data.graph import GraphData, Kind
 from .._log import logger
 from .._reports import files
 from .._reports.events.reading import last_graph_step
-from .._reports.events.writing import write_graph
+from .._reports.events.writing import write_file, write_graph
 from .schedule import RecordingRequest
 
 _FINDING_COLUMNS = ("level", "kind", "module", "op", "source", "message")
@@ -34,7 +33,9 @@ class TensorBoardRun:
     ) -> None:
         self.place = f"under {logdir}"
         self._folder, self._logdir = folder, logdir
-        self._writer = writer or (lambda: new_writer(folder))
+        self._writer = writer or (
+            functools.partial(new_writer, folder) if "://" in folder else None
+        )
         self._last_step: int | None = None
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
@@ -43,8 +44,12 @@ class TensorBoardRun:
             earlier = last_graph_step(self._folder)
             self._last_step = -1 if earlier is None else earlier
         step = max(request.update, self._last_step + 1)
-        with self._writer() as writer:
-            write_graph(writer, graph, step, as_run_graph=request.is_run_graph, tag=request.tag)
+        how: dict[str, Any] = {"as_run_graph": request.is_run_graph, "tag": request.tag}
+        if self._writer is None:
+            write_file(self._folder, graph, step, **how)
+        else:
+            with self._writer() as writer:
+                write_graph(writer, graph, step, **how)
         if request.is_run_graph:
             self._last_step = step
         logger.info(
@@ -58,6 +63,8 @@ class TensorBoardRun:
 
 
 def new_writer(folder: str) -> Any:
+    from tensorboardX import SummaryWriter
+
     suffix = f".graph{time.time_ns()}"  # tensorboardX names its files by the second
     return SummaryWriter(folder, filename_suffix=suffix)
 

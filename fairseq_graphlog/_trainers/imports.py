@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import pkgutil
 import sys
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, Iterator
 
 
 def around_import(name: str, block: Callable[[], ContextManager[object]]) -> None:
     """Have a module's code run inside `block()`, when it is first imported."""
     sys.meta_path.insert(0, _Finder(name, block))
+
+
+@contextlib.contextmanager
+def standard_library_first() -> Iterator[None]:
+    """Keep a script's own `statistics.py` from the block's imports, and theirs from the script."""
+    library, path = os.path.dirname(os.__file__), sys.path[:]
+    ahead = [each or "." for each in path[: path.index(library)]] if library in path else []
+    names = {each.name for each in pkgutil.iter_modules(ahead)}
+    names = {x for x in names if any(os.path.exists(f"{library}/{x}{end}") for end in ("", ".py"))}
+    if not names:
+        yield
+        return
+    held = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    sys.modules.update({n: x for n, x in held.items() if str(x.__file__).startswith(library)})
+    sys.path.insert(0, library)
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(held)
 
 
 class _Finder:

@@ -18,6 +18,7 @@ from .._capture.watcher import RunningCall
 from .._data.errors import InputError
 from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import Box, BoxKind, GraphData, Status
+from .._data.kinds import FATAL_KINDS
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
 from .._headroom import headroom
@@ -36,7 +37,6 @@ from .update_watcher import UpdateWatcher
 
 _T = TypeVar("_T")
 _NAN = Status.NAN.value
-FATAL_KINDS = (_NAN, Status.FAILED.value)  # the findings that explain why a step died
 _MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
 _MAX_MOVED = 3
 _NO_STEP = "No optimizer stepped in update {}, as after an overflow, so its effect is unknown."

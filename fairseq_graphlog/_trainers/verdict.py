@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import logging.handlers
 import sys
-from dataclasses import dataclass, field
+import traceback
+from dataclasses import dataclass, field, replace
 from typing import Hashable, Iterable, Iterator, Sequence
 
 from .._data.coverage import SUBJECTS, Coverage, checked, not_checked
 from .._data.errors import InputError
 from .._data.findings import WARNING, Diagnosis, Finding
 from .._data.graph import GraphData, Status
-from .._data.text import listed, ranges
+from .._data.kinds import FATAL_KINDS
+from .._data.text import first_line, listed, one_line, ranges
 from .._log import logger
 from .guarded import replaced
 from .ignores import Ignore, accept, left_over, touching
 from .schedule import RecordingRequest
-from .step_logger import FATAL_KINDS
 
 UPDATES = 2  # a layer that starts at zero lets gradients through only in the second
 MAX_STEPS = 16  # a loss scaler skips updates until it has found its scale
@@ -36,6 +37,10 @@ class Verdict:
     unused_breaks_ddp: bool = False  # in the job itself, though not in its dry run
     has_trained: bool = False
     error: BaseException | None = None  # why it could not run. An InputError needs no traceback
+    fairseq: str = ""  # the one that the job imported
+    diverted: list[str] = field(default_factory=list)  # files that it wrote in the scratch folder
+    refused: list[str] = field(default_factory=list)
+    limit_of_guard: str = ""  # which writes this system cannot divert or refuse
 
     @property
     def findings(self) -> list[Finding]:
@@ -54,6 +59,10 @@ class Verdict:
         for each in self.diagnoses:
             first.setdefault(_identity(each), each)
         return sorted(first.values(), key=lambda each: each.finding.level != WARNING)
+
+    def portable(self) -> Verdict:
+        """Return a copy for the launcher, whose Python may not know the error's class."""
+        return replace(self, error=self.error and InputError(_reason(self.error)))
 
     def add(self, found: Iterable[Finding | Diagnosis]) -> None:
         for each in found:
@@ -149,6 +158,16 @@ class Collector:
             verdict.not_checked("a second update", "only one could be recorded")
         later = "validation, saving, and later updates"
         verdict.not_checked(later, "the check stops before them", by_design=True)
+
+
+def _reason(error: BaseException) -> str:
+    """Return the error's first line, or else the line of code that raised it."""
+    if isinstance(error, InputError):
+        return first_line(error)
+    if first_line(error) or error.__traceback__ is None:
+        return one_line(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {frame.line}"
 
 
 def _identity(diagnosis: Diagnosis) -> Hashable:

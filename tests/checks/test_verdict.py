@@ -12,8 +12,8 @@ from fairseq_graphlog._capture import settings
 from fairseq_graphlog._capture.probes import PROBES
 from fairseq_graphlog._checks import not_optimized
 from fairseq_graphlog._cli import main
-from fairseq_graphlog._cli.check import _split
 from fairseq_graphlog._cli.check_report import text_report
+from fairseq_graphlog._cli.options import CommandParser
 from fairseq_graphlog._data.coverage import SUBJECTS
 from fairseq_graphlog._data.kinds import KINDS
 from fairseq_graphlog._trainers.ignores import parse_ignores
@@ -118,13 +118,13 @@ def test_an_accepted_leak_may_hide_another(ignore, is_open):
         ("data --ignore-prefix-size 1", [], "data --ignore-prefix-size 1"),
         ("--ignore-prefix-size 1 data", [], "--ignore-prefix-size 1 data"),
         ("--ignore no gradient:a --ignore=scale data", ["no gradient:a", "scale"], "data"),
-        ("--ignore not run,bad target --format json -- x", ["not run,bad target"], "x"),
+        ("--ignore not run,bad target -- x", ["not run,bad target"], "x"),
         ("--ignore differs python a.py --ignore x", ["differs"], "python a.py --ignore x"),
     ],
 )
 def test_our_options_come_ahead_of_the_command(typed, ignored, command):
-    options, rest = _split(typed.split())
-    assert (options["--ignore"], rest) == (ignored, command.split())
+    options, rest = CommandParser("check", "").split(typed.split())
+    assert (options.ignore or [], rest) == (ignored, command.split())
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_our_options_come_ahead_of_the_command(typed, ignored, command):
     [
         (["--ignore", "no grad", "data"], ", ".join(KINDS)),
         (["--ignore", "scale:", "data"], "names no module"),
-        (["--ignore"], "is not a kind"),
+        (["--ignore="], "is not a kind"),
         ([], "check needs"),
     ],
 )

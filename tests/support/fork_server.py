@@ -14,7 +14,7 @@ import traceback
 
 import fairseq_cli.train  # noqa: F401
 
-from tests.support import observer
+from tests.support import in_place, observer
 
 with contextlib.suppress(ImportError):
     importlib.import_module("fairseq_cli.hydra_train")  # fairseq 0.10 has none
@@ -31,6 +31,7 @@ def run(request):
     sys.argv = [request["module"], *request["args"]]
     if not request["importable"]:
         sys.path.remove(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    in_place.install()
     observed = observer.observe(request["probe_inputs"])
     try:
         module = importlib.import_module(request["module"])

@@ -15,6 +15,7 @@ from tests.support.events import only_graph
 CHECKOUT = Path(__file__).resolve().parents[2]
 # One thread keeps sums in one order, and makes forking safe.
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+ENVIRONMENT["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 ENVIRONMENT.pop("PYTHONPATH", None)
 _USER_DIR = Path(__file__).with_name("user_dir.py")
 PLUGIN = ["--user-dir", "fairseq_graphlog"]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fairseq_graphlog import load
 from fairseq_graphlog._cli import main
+from tests.support import in_place
 from tests.support.callbacks import tags
 from tests.support.runs import CHECKOUT, ENVIRONMENT
 
@@ -96,6 +97,8 @@ def _in_fork(folder, words):
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     sys.path.insert(0, "")
+    os.environ["PATH"] = ENVIRONMENT["PATH"]
+    in_place.install()
     sys.exit(main(words) if words else runpy.run_path("train.py", run_name="__main__") and 0)
 
 

@@ -68,6 +68,8 @@ def listen_to_training(listener: Listener) -> None:
 
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
+    builtins: Any = torch.jit._builtins  # TorchScript knows the function by its identity
+    builtins._register_builtin(torch.autograd.backward, "aten::backward")
     _after(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
     _after(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
     _after(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
@@ -79,12 +81,15 @@ def listen_to_training(listener: Listener) -> None:
 def _after(owner: Any, name: str, notify: Callable[[tuple[Any, ...], Any], None]) -> None:
     original = getattr(owner, name)
 
-    @functools.wraps(original)
     @never_compiled
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def tell(args: tuple[Any, ...], result: Any) -> None:
+        notify(args, result)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:  # a script may compile it, as the original
         result = original(*args, **kwargs)
         if not private.is_compiling():
-            notify(args, result)
+            tell(args, result)
         return result
 
     setattr(owner, name, wrapper)

@@ -1,11 +1,14 @@
-"""Writes a graph through torch's or tensorboardX's SummaryWriter."""
+"""Writes a graph through torch's or tensorboardX's SummaryWriter, or into a file of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import numbers
+import os
+import platform
 import time
+from pathlib import Path
 from typing import Any, Iterator
 
 from ..._data.graph import GraphData
@@ -36,11 +39,31 @@ def check_destination(writer: Any, tag: str | None, step: int) -> None:
         raise ValueError(f"step must fit into 64 bits, and {step} does not")
 
 
-@headroom()
 def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
     """Write a graph's events, and flush them at once: the process may be about to die."""
+    _send(writer._get_file_writer(), _events(graph, step, as_run_graph, tag))
+
+
+def write_file(
+    folder: str, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
+) -> None:
+    """Write a graph into a new event file.
+
+    A SummaryWriter would fix the script's start method of multiprocessing, and its protobuf.
+    """
+    now = time.time_ns()
+    start = wire.double(wire.EVENT_WALL_TIME, now / 1e9)
+    start += wire.text(wire.EVENT_FILE_VERSION, "brain.Event:2")
+    events = [start, *_events(graph, step, as_run_graph, tag)]
+    os.makedirs(folder, exist_ok=True)
+    name = f"events.out.tfevents.{now // 10**9}.{platform.node()}.graph{now}"
+    Path(folder, name).write_bytes(b"".join(map(record, events)))
+
+
+@headroom()
+def _events(graph: GraphData, step: int, as_run_graph: bool, tag: str | None) -> list[bytes]:
     scopes, marks = scopes_of(graph), marks_of(graph)
     definition, metadata = graph_def(graph, scopes, marks), run_metadata(graph, scopes, marks)
     events = []
@@ -59,7 +82,7 @@ def write_graph(
         events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", tagged))
         events.append(_summary(f"{_TEXT_TAG}/{tag}", "text", b"", text))
     when = wire.double(wire.EVENT_WALL_TIME, time.time()) + wire.number(wire.EVENT_STEP, int(step))
-    _send(writer._get_file_writer(), [when + event for event in events])
+    return [when + event for event in events]
 
 
 def _summary(tag: str, plugin: str, content: bytes, payload: bytes) -> bytes:

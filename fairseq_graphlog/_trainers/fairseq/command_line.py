@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from pathlib import PurePath
+import re
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 # Whether each takes hydra's arguments.
@@ -30,40 +32,51 @@ class Command(NamedTuple):
             word.partition("=")[0] == "--arch" or word[:2] == "-a" for word in self.arguments
         )
 
+    def for_one_job(self) -> list[str]:
+        """Return the arguments without hydra's sweep, whose launcher may send jobs elsewhere."""
+        sweep = (*_MULTIRUN, "hydra.mode=MULTIRUN") if self.is_hydra else ()
+        return [each for each in self.arguments if each not in sweep]
 
-def named_command(words: list[str]) -> Command | None:
-    """Return what follows one of fairseq's programs, if the words name one."""
-    if words and not words[0].startswith("-"):  # else they are all fairseq's options and values
-        for position, word in enumerate(words):
-            name, rest = _program_name(word), words[position + 1 :]
+
+class Program(NamedTuple):
+    """One of fairseq's programs, and the slice of a command's words that names it."""
+
+    start: int
+    end: int
+    command: Command
+
+
+def named_program(words: list[str]) -> Program | None:
+    if not words[0].startswith("-") or words[0] == "-m":  # else they are all fairseq's options
+        for start, word in enumerate(words):
+            name, rest = _program_name(word), words[start + 1 :]
             if name in _OUR_PROGRAMS and rest[:1] == ["train"]:
-                return Command(False, rest[1:])
+                return Program(start, start + 2, Command(False, rest[1:]))
             if name in _PROGRAMS and not os.path.isdir(word):
-                return Command(_PROGRAMS[name], rest)
+                return Program(start, start + 1, Command(_PROGRAMS[name], rest))
     return None
 
 
-def read_command(words: list[str]) -> Command:
-    """Drop the program and any launcher before it, and tell whether the rest is for hydra."""
-    if command := named_command(words):
-        return command
+def without_program(words: list[str]) -> Command:
+    """Tell whether these arguments are for hydra."""
     flags = {word.partition("=")[0] for word in words if word.startswith("-")} - {*_MULTIRUN}
     has_overrides = not flags and any("=" in word for word in words)
     return Command(has_overrides or not flags.isdisjoint(_HYDRA_FLAGS), words)
 
 
-def as_one_hydra_job(arguments: list[str]) -> list[str]:
-    """Return arguments for one local job that does not overwrite the last job's saved config."""
-    from hydra.conf import HydraConf
+def own_training_script(words: list[str]) -> str | None:
+    """Return the `train.py` of a project that has its own, in the working folder or by its code.
 
-    ours = ["hydra.output_subdir=null"]
-    if hasattr(HydraConf, "mode"):
-        ours.append("hydra.mode=RUN")
-    replaced_keys = tuple(f"{each.partition('=')[0]}=" for each in ours)
-    words = [x for x in arguments if x not in _MULTIRUN and not x.startswith(replaced_keys)]
-    # Hydra's parser needs all overrides next to each other.
-    first = next((i for i, x in enumerate(words) if "=" in x and not x.startswith("-")), len(words))
-    return [*words[:first], *ours, *words[first:]]
+    That of fairseq's checkout only calls `fairseq_cli`, and defines no function.
+    """
+    parts = [part for word in words for part in word.split("=", 1)]
+    user_dirs = [value for name, value in zip(parts, parts[1:]) if name == "--user-dir"]
+    for folder in (Path(), *(Path(each).parent for each in user_dirs)):
+        with contextlib.suppress(OSError):
+            source = (folder / "train.py").read_bytes()
+            if b"fairseq" in source and re.search(rb"\bTrainer\b|\bdef main\b", source):
+                return str(folder / "train.py")
+    return None
 
 
 def _program_name(word: str) -> str:

@@ -51,6 +51,15 @@ def find(path: str) -> Any:
         return None
 
 
+def imported_fairseq() -> str:
+    """Name the fairseq that this process has imported, or return ""."""
+    module: Any = sys.modules.get("fairseq")
+    if not getattr(module, "__file__", None):
+        return ""
+    version = getattr(module, "__version__", "without a version")
+    return f"fairseq {version} from {Path(module.__file__).absolute().parent}"
+
+
 def is_imported_by_alias() -> bool:
     """Tell if fairseq imported us through a temporary symlink, as it did in October 2020."""
     return __name__.startswith("fairseq_user_dir_")
@@ -160,6 +169,28 @@ def add_common_options(fields: Sequence[Field[Any]]) -> None:
         _add_to_common_config(fields)
     else:
         _add_to_parsers(fields)
+
+
+def allow_repeats(flag: str) -> None:
+    """Have an option join its values with commas. fairseq's own keep only the last."""
+    from fairseq import options
+
+    def add_dataset_args(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
+        group = original(parser, *args, **kwargs)
+        if action := parser._option_string_actions.get(flag):
+            action.__class__ = _Joining
+        return group
+
+    wrap(options, "add_dataset_args", add_dataset_args)
+
+
+class _Joining(argparse.Action):
+    """Appends a value to the earlier ones."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: Any = None) -> None:
+        setattr(
+            namespace, self.dest, ",".join(filter(None, [getattr(namespace, self.dest), value]))
+        )
 
 
 def _add_to_parsers(fields: Sequence[Field[Any]]) -> None:

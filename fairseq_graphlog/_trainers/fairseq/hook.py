@@ -14,6 +14,7 @@ from ..._capture.scopes.code import local_variable
 from ..._log import logger
 from ..clock import Phase
 from ..guarded import intercepted, replaced
+from ..ignores import parse_ignores
 from ..readings import Reading
 from ..schedule import RecordingRequest
 from ..step_logger import StepLogger
@@ -40,7 +41,8 @@ def hook_for(trainer: Any, new_steps: Callable[[Any], StepLogger]) -> TrainHook 
 
 def steps_under_flag(cfg: Any, updates: frozenset[int], device: Any) -> StepLogger:
     with_defaults = bool(compat.setting(cfg, "common.log_graph"))
-    return StepLogger(training_destinations(cfg), updates, with_defaults, device)
+    ignores = parse_ignores(compat.setting(cfg, "common.log_graph_ignore"))
+    return StepLogger(training_destinations(cfg), updates, with_defaults, device, ignores)
 
 
 class TrainHook:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import weakref
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from fairseq import utils
 
+from ..._log import logger
 from ..guarded import warn_on_error, wrap
+from ..ignores import parse_ignores
 from ..schedule import parse_steps
 from . import autoinstall, compat
 from .batches import timing_batches
@@ -26,6 +30,11 @@ _HELP = (
 _HELP_AT = (
     "log the graph of the steps that begin after this many updates, such as 0,10000; "
     "without --log-graph, of these only"
+)
+_HELP_IGNORE = "accept such findings, as in no-gradient:encoder.pooler; may be repeated"
+_OWN_TRAINER = (
+    "this job trains with a Trainer of its own, which --log-graph does not hook. Start it without "
+    "the flag, as `fairseq-graphlog run train.py ...`"
 )
 # By trainer, since hydra's --multirun runs all its jobs in one process.
 _hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictionary()
@@ -53,7 +62,10 @@ def _add_flags() -> None:
     steps = dataclasses.field(default=None, init=False, metadata={"help": _HELP_AT})
     # The steps are not a list: fairseq would pass the text to eval().
     flags = [("log_graph", bool, switch), ("log_graph_at", Any, steps)]
+    ignore = dataclasses.field(default=None, init=False, metadata={"help": _HELP_IGNORE})
+    flags.append(("log_graph_ignore", Any, ignore))
     compat.add_common_options(dataclasses.fields(dataclasses.make_dataclass("Flags", flags)))
+    compat.allow_repeats("--log-graph-ignore")
 
 
 def _import_user_module(original: Callable[[Any], None], args: Any) -> None:
@@ -81,23 +93,47 @@ def _requested_updates(cfg: Any) -> frozenset[int] | None:
 
 
 def _is_flag_on(cfg: Any) -> bool:
-    """Tell if logging is on. Exit on a bad `--log-graph-at`, before any work is done."""
+    """Tell if logging is on. Exit on a bad option of ours, before any work is done."""
     try:
+        parse_ignores(compat.setting(cfg, "common.log_graph_ignore"))
         return _requested_updates(cfg) is not None
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
 
 
 def _call_main(original: Callable[..., Any], cfg: Any, main: Any, *args: Any, **kwargs: Any) -> Any:
-    main = functools.partial(_main, main) if _is_flag_on(cfg) else main
+    if _is_flag_on(cfg):
+        main = functools.partial(_main, main, not compat.setting(cfg, "common_eval.path"))
     return original(cfg, main, *args, **kwargs)
 
 
-def _main(main: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _main(main: Callable[..., Any], is_training: bool, cfg: Any, *args: Any, **kwargs: Any) -> Any:
     """Install the plugin and run `main`, since a spawned rank is a new process."""
     autoinstall.install()
-    with timing_batches():
-        return main(*args, **kwargs)
+    with timing_batches(), _warning_if_unhooked(cfg) if is_training else contextlib.nullcontext():
+        return main(cfg, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _warning_if_unhooked(cfg: Any) -> Iterator[None]:
+    """Say so if the block trains without the `Trainer.train_step` that we hook, or not at all."""
+    from ..._capture.compat.optimizers import StepHook
+
+    earlier = weakref.WeakSet(_hooks)
+    pending: list[StepHook] = []
+
+    def settle(level: int, why: str) -> None:
+        pending.pop().remove()
+        is_master = not compat.setting(cfg, "distributed_training.distributed_rank")
+        if is_master and all(each in earlier for each in _hooks):
+            logger.log(level, "no graph is logged: %s", why)
+
+    StepHook(lambda _: settle(logging.WARNING, _OWN_TRAINER), pending)
+    try:
+        yield
+    finally:
+        if pending:
+            settle(logging.INFO, "the job ended before fairseq's Trainer had begun a step")
 
 
 def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, Callable
 
+import torch
 from torch import nn
 
+from ..._capture.compat import private
 from ..._capture.settings import Settings
 from ..._data.errors import InputError
 from ..._data.graph import GraphData
@@ -16,6 +19,11 @@ from ..spikes import Models
 from ..step_logger import StepLogger
 from ..verdict import MAX_STEPS, UPDATES, Collector, Verdict
 from .leaks import LeakSearch
+
+# Past these, a script is not on its way to an update that we would recognise.
+_MAX_CALLS = 100_000  # an evaluation of ImageNet, one image at a time, has half as many
+_MAX_PASSES = 4096  # twice those of two updates with 1,024 micro-batches each
+_MAX_CHANGES = 32  # of a model's weights; loading and initialising them makes a few
 
 
 class Progress(Collector):
@@ -39,6 +47,39 @@ class Progress(Collector):
         findings, coverage = self.leaks.run()
         self._verdict.add(findings)
         self._verdict.cover(coverage)
+
+
+class Stall:
+    """Stops a script that works on and on without an update, such as an evolution strategy."""
+
+    def __init__(self, stop_script: Callable[[str], None]) -> None:
+        self._stop_script = stop_script
+        self.passes = self._calls = self._changes = 0
+        self._sums: dict[int, float] = {}  # of one weight of each model, by the model's id
+
+    def count_pass(self) -> None:
+        self.passes += 1
+        if self.passes > _MAX_PASSES:
+            self._stop_script(f"{_MAX_PASSES:,} backward passes")
+
+    def count_call(self, model: nn.Module | None) -> None:
+        """Count a call, and look whether the weights of `model` have changed since its last."""
+        self._calls += 1
+        if model is not None and (now := _sum_of_last_weight(model)) is not None:
+            self._changes += self._sums.get(id(model), now) != now
+            self._sums[id(model)] = now
+        if self._changes > _MAX_CHANGES:
+            self._stop_script(f"{_MAX_CHANGES} changes of its weights without a backward pass")
+        if self._calls > _MAX_CALLS:
+            self._stop_script(f"{_MAX_CALLS:,} calls of a model")
+
+
+def _sum_of_last_weight(model: nn.Module) -> float | None:
+    # Reading a sharded weight would need the other ranks, and one under `vmap` raises.
+    with contextlib.suppress(Exception), private.disable_torch_function():
+        *_, weight = (x for x in model.parameters() if type(x) in (nn.Parameter, torch.Tensor))
+        return float(weight.detach().flatten()[:1024].sum())
+    return None
 
 
 class CheckedSteps(StepLogger):

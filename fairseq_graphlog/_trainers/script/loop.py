@@ -13,6 +13,7 @@ import threading
 from types import FrameType
 from typing import Any, Callable, TypeVar, cast
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -24,7 +25,6 @@ from ..._capture.mode import RecordingMode
 from ..._capture.watcher import RunningCall
 from ..clock import Phase
 from ..guarded import warn_on_error
-from ..step_logger import StepLogger
 from .attempts import Attempt, Attempts
 from .calls import (
     ModelCall,
@@ -69,19 +69,31 @@ def _event(method: _Method) -> _Method:
 class Loop:
     """Listens to torch. Modules are hooked only while a step is awaited or recorded."""
 
-    def __init__(self, steps: StepLogger, follower: Follower) -> None:
-        self.steps, self.follower = steps, follower
+    def __init__(self, follower: Follower) -> None:
+        self.follower = follower
+        self._optimizers = Optimizers()
+        self._begin()
+
+    def _begin(self) -> None:
+        follower = self.follower
+        steps = self.steps = follower.steps(torch.device("cpu"))
         steps.skips_left = 0
         self.is_on = False
         self.home = os.getpid(), threading.get_ident()
         self.is_recorded_by_script = False
         self._hook = CallHook(self._before_call)
-        self._optimizers = Optimizers()
         self._updates = Updates(steps)
         self.attempts = Attempts(steps, self._updates, self._optimizers, follower.is_writer)
         self._have_stepped: set[int] = set()
         self._scaled: tuple[int, object] = (0, None)
         self._steps_unseen = False
+
+    def restart(self, is_on: bool) -> None:
+        """Forget all but the optimizers, in a fork that trains for itself."""
+        self.switch(False)
+        self.steps.end_update(StopIteration())
+        self._begin()
+        self.switch(is_on)
 
     def switch(self, is_on: bool) -> None:
         """Listen, or stand aside."""
@@ -115,6 +127,7 @@ class Loop:
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         with warn_on_error("follow the script"):
+            self.follower.enter_process()
             self._optimizers.number(optimizer)
 
     @_event
@@ -124,6 +137,9 @@ class Loop:
             self._scaled = id(scaled), loss
 
     def before_backward(self, loss: object, caller: FrameType) -> None:
+        with warn_on_error("follow the script"):
+            self.follower.enter_process()
+            self.follower.training_seen()
         if self.is_on and self.home[0] == os.getpid() and self.home[1] != threading.get_ident():
             self.follower.cannot_follow("the script trains in a second thread")
         self._before_backward(loss, (caller.f_code, caller.f_lineno))
@@ -172,6 +188,8 @@ class Loop:
             return  # it is idle, or is a subclass or a wrapper whose inner step has been seen
         number = optimizers.number(optimizer)
         self._steps_unseen = False
+        if not update.passes:
+            self.follower.training_seen()
         self.attempts.note_training()
         if self.attempts.current is not None and not is_in_backward:
             self.attempts.current.has_trained = True
@@ -221,6 +239,7 @@ class Loop:
             first = attempt.calls[0].site if attempt and attempt.calls else self.attempts.first_site
             if (update.passes and call.site != first) or not find_tensors(args):
                 return
+        self.follower.model_called(call.model)
         if not (attempt and attempt.has_trained) and self._script_is_recording():
             self.attempts.drop()
             return

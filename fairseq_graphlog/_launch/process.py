@@ -1,0 +1,55 @@
+"""What a Python of the user's command calls, from `startup/graphlog_startup.py`."""
+
+from __future__ import annotations
+
+import sys
+
+from .._data.errors import InputError
+from .job import FAILURE, VERDICT, Job
+
+
+def follow() -> None:
+    """Follow whatever this process trains. torch may not have been imported yet."""
+    if (job := Job.current()) is None:
+        return
+    if job.logdir is None:
+        from .checker import Checker
+
+        Checker(job).attach()
+    else:
+        from .logging_run import LoggingFollower
+
+        LoggingFollower(job).attach()
+
+
+def end_command() -> None:
+    """Call this at the exit of the command's first process."""
+    if (job := Job.current()) is None:
+        return
+    error = getattr(sys, "last_value", None)
+    if job.logdir is not None:
+        from .running import say_if_nothing_trained
+
+        say_if_nothing_trained(job, error)
+    elif error is not None:
+        from .._trainers.verdict import Verdict
+
+        job.send(FAILURE, Verdict(error=error).portable())
+
+
+def start_fairseq(is_hydra: bool) -> None:
+    """Run fairseq-train or fairseq-hydra-train under `check`."""
+    from .._cli.options import import_fairseq
+    from .._trainers.fairseq import compat
+    from .._trainers.verdict import Verdict
+
+    sys.argv[0] = "fairseq-graphlog check"
+    try:
+        import_fairseq("check", "fairseq_cli.train")
+        compat.require_support()
+        compat.entry_point(is_hydra)()
+    except (InputError, SystemExit) as error:  # a parser has printed its reason by now
+        is_said = isinstance(error, InputError) or isinstance(error.code, str)
+        reason = InputError(str(error) if is_said else "fairseq stopped before it trained")
+        if job := Job.current():
+            job.send(VERDICT, Verdict(error=reason, fairseq=compat.imported_fairseq()))
