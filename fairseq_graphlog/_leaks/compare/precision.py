@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from ..copying import copied
 from ..passes import Runner, is_dense
 
 _HALF = (torch.bfloat16, torch.float16)
-_TF32_BY_DEFAULT = ("conv", "lstm", "gru", "rnn")
+_RECURRENT = ("lstm", "gru", "rnn")
 
 
 class Precision(NamedTuple):
@@ -42,15 +42,20 @@ _PRECISIONS = (
 def precision_of(nodes: Sequence[RecordedNode]) -> Precision:
     used = {dtype for node in nodes for dtype in node.dtypes}
     on_gpu = [x.op for x in nodes if x.device.startswith("cuda") and "float32" in x.dtypes]
-    if on_gpu and _may_use_tf32(on_gpu):
+    if any(map(_may_use_tf32, set(on_gpu))):
         used.add(_TF32.name)
     return next((each for each in _PRECISIONS if each.name in used), _FLOAT32)
 
 
-def _may_use_tf32(ops: Iterable[str]) -> bool:
-    uses_cudnn = any(op.startswith(_TF32_BY_DEFAULT) for op in ops)
-    backends = torch.backends
-    return bool(backends.cuda.matmul.allow_tf32 or (uses_cudnn and backends.cudnn.allow_tf32))
+def _may_use_tf32(op: str) -> bool:
+    """Read `fp32_precision` where torch has it: once that is set, `allow_tf32` raises."""
+    cudnn: Any = torch.backends.cudnn
+    matmul, is_recurrent = torch.backends.cuda.matmul, op.startswith(_RECURRENT)
+    uses_cudnn = is_recurrent or op.startswith("conv")
+    if not hasattr(cudnn, "conv"):
+        return bool(matmul.allow_tf32 or (uses_cudnn and cudnn.allow_tf32))
+    settings = [matmul, cudnn.rnn if is_recurrent else cudnn.conv] if uses_cudnn else [matmul]
+    return any(each.fp32_precision == "tf32" for each in settings)
 
 
 def half_dtype(precision: Precision) -> torch.dtype | None:
