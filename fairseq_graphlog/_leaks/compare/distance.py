@@ -3,25 +3,112 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..regions import chunks
+from .layouts import positions
 
 RELATED = 0.5  # results that differ by more may be two different things
 _CHUNK = 1 << 18
-_LARGE = 1e4  # masks fill with its negative, or with anything down to minus infinity
-_HUGE = 1e8
+_LARGE, _HUGE = 1e4, 1e8  # below minus these, one in each tensor, two values are masks anywhere
+
+# A fill is what a mask writes over scores, or adds to them. See `_smallest_fill`.
+_MIN_FILL = 50  # up to here, a confident `log_softmax` has only rounding errors beside such values
+_GAP, _LONE_GAP = 3, 100  # times the largest score. A single element stands out by chance sooner
+_STEP = 0.75  # parts one fill from the next, as where two masks add up
+_SPREAD = 8  # times the largest score: how much the scores under an added mask may vary
+_ROUNDING = 0.01  # and by this share of the fill, as in bfloat16
+_SAMPLE = 1 << 14
+
+
+class Measure(NamedTuple):
+    """How two tensors differ, and how many of their elements say nothing about that."""
+
+    difference: float
+    masked: int = 0  # both hold a fill
+    refilled: int = 0  # those of them where it is not the same
+    undefined: int = 0  # both hold NaN, or plus infinity
+
+
+def distance(values: Tensor, reference: Tensor) -> float:
+    return measure(values, reference).difference
+
+
+def measure(values: Tensor, reference: Tensor) -> Measure:
+    """Compare two real tensors of one shape, on any devices."""
+    fills = _smallest_fill(values), _smallest_fill(reference)
+    gap = scale = 0.0
+    masked = refilled = undefined = 0
+    for a, b in zip(chunks(values, _CHUNK), chunks(reference, _CHUNK)):
+        a, b = a.cpu(), b.cpu()
+        size = float(torch.linalg.vector_norm(b))
+        is_plain = 0 < size < _LARGE and math.isinf(fills[1])
+        error = float(torch.linalg.vector_norm(a - b)) if is_plain else math.inf
+        if error < _LARGE:  # the usual case, several times faster: nothing is masked or NaN
+            gap, scale = gap + error**2, scale + size**2
+            continue
+        is_masked, is_undefined = _left_out(a, b, fills)
+        gaps, scales = _squares(a, b, is_masked | is_undefined)
+        gap, scale = gap + float(gaps.sum()), scale + float(scales.sum())
+        masked, undefined = masked + int(is_masked.sum()), undefined + int(is_undefined.sum())
+        refilled += int((is_masked & (a != b)).sum())
+    return Measure(ratio(gap, scale), masked, refilled, undefined)
 
 
 def squares(values: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
     """Return the squares of the difference and of the reference, but for what both have masked."""
-    a, b = values.double(), reference.double()
-    is_masked = (a.maximum(b) <= -_LARGE) & (a.minimum(b) <= -_HUGE)
-    same = (a == b) | (a.isnan() & b.isnan()) | is_masked
-    gap = (a - b).square().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-    return gap, b.square().masked_fill(~b.isfinite() | (same & (b <= -_LARGE)), 0)
+    fills = _smallest_fill(values), _smallest_fill(reference)
+    return _squares(values, reference, torch.logical_or(*_left_out(values, reference, fills)))
+
+
+def _squares(values: Tensor, reference: Tensor, is_left_out: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = (each.double().masked_fill(is_left_out, 0) for each in (values, reference))
+    return (a - b).square().nan_to_num(math.inf, math.inf), b.nan_to_num(0, 0, 0).square()
+
+
+def _left_out(a: Tensor, b: Tensor, fills: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    """Return where both are masked, and where both are undefined. Negative fills may differ."""
+    a, b = a.double(), b.double()
+    is_masked = (a <= -fills[0]) & (b <= -fills[1])
+    is_masked |= (a.maximum(b) <= -_LARGE) & (a.minimum(b) <= -_HUGE)
+    is_masked |= (a == b) & (b.abs() >= fills[1]) & b.isfinite()
+    return is_masked, (a.isnan() & b.isnan()) | (a.isposinf() & b.isposinf())
+
+
+def _smallest_fill(tensor: Tensor) -> float:
+    """Return the magnitude from which a tensor's values are fills, or infinity if none are.
+
+    Fills are known by their look: they lie far beyond all other values, the scores, and bunch
+    around a few levels. A positive level must be one exact value, unlike a matrix's diagonal.
+    """
+    extremes = (float(x) for part in chunks(tensor) for x in part.aminmax())
+    if not tensor.is_floating_point() or all(abs(x) < _MIN_FILL for x in extremes):
+        return math.inf
+    values = _sample_with_extremes(tensor)
+    sizes, order = values.abs().sort(descending=True)
+    ends = ((sizes[:-1] >= _MIN_FILL) & (sizes[1:] < _STEP * sizes[:-1])).nonzero().flatten() + 1
+    found, spread, start = math.inf, 0.0, 0
+    for end in ends.tolist():
+        low, high = map(float, values[order[start:end]].aminmax())
+        if high > max(low, 0):
+            break
+        fill, score = sizes[end - 1 : end + 1].tolist()
+        spread, start = max(spread, high - low - _ROUNDING * fill), end
+        if fill >= (_GAP if end > 1 else _LONE_GAP) * score and spread <= _SPREAD * score:
+            found = (fill + score) / 2  # the sample may have missed some on either side
+    return found
+
+
+def _sample_with_extremes(tensor: Tensor) -> Tensor:
+    """Return finite values that stand for a tensor, even if few are masked, or few are not."""
+    parts = [tensor.take(positions(tensor.numel(), _SAMPLE).to(tensor.device))]
+    if tensor.numel() > _SAMPLE:
+        parts += [torch.stack(x.nan_to_num(0, 0, 0).aminmax()) for x in chunks(tensor, _CHUNK)]
+    values = torch.cat([each.cpu().double() for each in parts])
+    return values[values.isfinite()]
 
 
 def ratio(gap: float, scale: float) -> float:
@@ -29,25 +116,10 @@ def ratio(gap: float, scale: float) -> float:
     return math.sqrt(gap / scale) if scale else gap if math.isinf(gap) else float(gap > 0)
 
 
-def distance(values: Tensor, reference: Tensor) -> float:
-    """Return the relative difference of two tensors of one shape, on any devices."""
-    gap = scale = 0.0
-    for a, b in zip(chunks(values, _CHUNK), chunks(reference, _CHUNK)):
-        a, b = as_real(a).cpu(), as_real(b).cpu()
-        size = float(torch.linalg.vector_norm(b))
-        error = float(torch.linalg.vector_norm(a - b)) if 0 < size < _LARGE else math.inf
-        if error < _LARGE:  # the usual case, several times faster: nothing is masked or NaN
-            gap, scale = gap + error**2, scale + size**2
-        else:
-            gaps, scales = squares(a, b)
-            gap, scale = gap + float(gaps.sum()), scale + float(scales.sum())
-    return ratio(gap, scale)
-
-
 def unmasked(values: Tensor) -> Tensor:
     """Return the values in double precision, with zeros for NaNs and for what a mask has filled."""
     finite = values.double().nan_to_num(0, 0, 0)
-    return finite.masked_fill(finite <= -_HUGE, 0)
+    return finite.masked_fill(finite.abs() >= min(_smallest_fill(values), _HUGE), 0)
 
 
 def as_real(tensor: Tensor) -> Tensor:
