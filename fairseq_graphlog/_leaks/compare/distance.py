@@ -21,6 +21,7 @@ _GAP, _LONE_GAP = 3, 100  # times the largest score. A single element stands out
 _STEP = 0.75  # parts one fill from the next, as where two masks add up
 _SPREAD = 8  # times the largest score: how much the scores under an added mask may vary
 _ROUNDING = 0.01  # and by this share of the fill, as in bfloat16
+_FEWEST = 8  # fewer values can look so by chance, and then a fill must be a whole number
 _SAMPLE = 1 << 14
 
 
@@ -93,7 +94,8 @@ def _smallest_fill(tensor: Tensor) -> float:
     found, spread, start = math.inf, 0.0, 0
     for end in ends.tolist():
         low, high = map(float, values[order[start:end]].aminmax())
-        if high > max(low, 0):
+        is_whole = low == high and low.is_integer()
+        if high > max(low, 0) or (len(values) < _FEWEST and not is_whole):
             break
         fill, score = sizes[end - 1 : end + 1].tolist()
         spread, start = max(spread, high - low - _ROUNDING * fill), end
