@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._capture.compat import private
-from .._capture.containers import find_tensors, main_output
+from .._capture.containers import Path, find_tensors, main_output, walk
 from .._capture.generators import advance_generators, generator_states
 from .._capture.ops import PendingOp
 from .._capture.probes.probe import Context, Probe
@@ -30,6 +30,7 @@ Inputs = Dict[str, Tensor]  # by their paths, as in `batch/tokens`
 # Finds a tensor again in another pass: an output's name, or an op and the index of its result.
 Key = Union[str, Tuple[OpKey, int]]
 TensorHook = Callable[[Key, Tensor], None]
+STACKED = ":"  # in a path, stands for all the items of a list
 
 
 class ModelRaised(Exception):
@@ -46,6 +47,7 @@ class Pass:
 
     recording: Recording
     outputs: dict[str, Tensor]  # by names such as `output[0]`, the main one first
+    paths: dict[str, Path]  # that these names stand for
     shapes: dict[Key, tuple[int, ...]]
     edges: dict[Key, Edge]
     drew_random_numbers: bool
@@ -55,7 +57,10 @@ class Runner:
     """Repeats a call of the model, or of a submodule, from the same state and random seed."""
 
     def __init__(self, model: nn.Module, call: BoundCall, all_outputs: bool = False) -> None:
-        """Without `all_outputs`, masks and lengths count only if the model returns nothing else."""
+        """With `all_outputs`, a pass has every tensor that is returned, at each path to it.
+
+        Without, it has each once, and masks and lengths only if the model returns nothing else.
+        """
         self.model, self.call, self._all_outputs = model, call, all_outputs
         self._modules = list(model.modules())
         self._names = {id(module): name for name, module in model.named_modules()}
@@ -86,14 +91,18 @@ class Runner:
             states = generator_states(self._modules)
             recording = record_call(self.model, call, settings, _blame_model, returned.append)
             has_drawn = generator_states(self._modules) != states
-            outputs = _outputs(returned.pop(), self._all_outputs)
+            by_path = _outputs(returned.pop(), self._all_outputs)
         if not finished:
             raise RuntimeError("the probe that follows each op from pass to pass failed")
         keys = finished.pop()
         ends = (node for node in recording.nodes if node.kind is Kind.OUTPUT)
-        keys.edges.update({_output_name(node.path): node.inputs[0] for node in ends})
+        keys.edges.update({output_name(node.path): node.inputs[0] for node in ends})
+        paths = {output_name(path): path for path in by_path}
+        outputs = {name: by_path[path] for name, path in paths.items()}
+        edges = {id(x): keys.edges[name] for name, x in outputs.items() if name in keys.edges}
+        keys.edges.update({name: edges[id(x)] for name, x in outputs.items() if id(x) in edges})
         keys.shapes.update({name: tuple(tensor.shape) for name, tensor in outputs.items()})
-        return Pass(recording, outputs, keys.shapes, keys.edges, has_drawn)
+        return Pass(recording, outputs, paths, keys.shapes, keys.edges, has_drawn)
 
     def call_with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
         """Return the call on a copy of the batch, and the parts that could not be copied."""
@@ -149,13 +158,27 @@ def _blame_model(session: Session, error: BaseException) -> None:
         raise ModelRaised(error) from error
 
 
-def _outputs(result: Any, keeps_integers: bool) -> dict[str, Tensor]:
-    """Name a result's tensors, the main one first."""
-    named = {_output_name(p): x for p, x in find_tensors(result) if is_dense(x) and x.numel()}
-    if not keeps_integers:
-        named = {k: x for k, x in named.items() if x.is_floating_point() or x.is_complex()} or named
-    main = main_output(result, list(named.values())) if named else None
-    return {name: _kept(named[name]) for name in sorted(named, key=lambda k: named[k] is not main)}
+def _outputs(result: Any, keeps_all: bool) -> dict[Path, Tensor]:
+    """Return a result's tensors by their paths, the main one first."""
+    found = {path: x for path, x in find_tensors(result) if is_dense(x) and x.numel()}
+    if not keeps_all:
+        found = {k: x for k, x in found.items() if x.is_floating_point() or x.is_complex()} or found
+    main = main_output(result, list(found.values())) if found else None
+    if keeps_all:
+        found.update(_at_every_path(result))
+    kept = {id(x): _kept(x) for x in found.values()}
+    return {
+        path: kept[id(found[path])] for path in sorted(found, key=lambda k: found[k] is not main)
+    }
+
+
+def _at_every_path(result: Any) -> Iterator[tuple[Path, Tensor]]:
+    paths: dict[int, Path] = {}
+    for container, key, item, depth in walk(result):
+        path = (*paths[id(container)], str(key)) if depth else ()
+        paths.setdefault(id(item), path)
+        if isinstance(item, Tensor) and is_dense(item):
+            yield path, item
 
 
 def _kept(output: Tensor) -> Tensor:
@@ -165,10 +188,15 @@ def _kept(output: Tensor) -> Tensor:
     )
 
 
-def _output_name(path: Sequence[str]) -> str:
+def output_name(path: Sequence[str]) -> str:
     """Write a path as `output[1]['attn']`. A recording calls a lone tensor `result`."""
-    keys = (key if key.isdigit() else repr(key) for key in path or ["result"])
+    keys = (key if is_position(key) else repr(key) for key in path or ["result"])
     return f"output[{']['.join(keys)}]"
+
+
+def is_position(key: str) -> bool:
+    """Tell an index into a tuple or a list from a name."""
+    return key.isdecimal() or key == STACKED
 
 
 def is_dense(tensor: Tensor) -> bool:

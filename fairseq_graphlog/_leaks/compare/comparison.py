@@ -7,8 +7,11 @@ import math
 
 from ..._data.graph import Edge, Kind, lineage
 from ..._data.recording import Recording
+from ..._data.walk import reachable
+from ..passes import output_name
+from .distance import RELATED, Measure
 from .locate import Divergence, Search
-from .outputs import Output, pair_outputs, with_lists_joined
+from .outputs import Output, outputs_of, pair_outputs
 from .precision import precision_of
 from .samples import FUSED_PROJECTIONS, Request, Side, Subject, sampled_pass
 from .twins import Twins
@@ -17,6 +20,10 @@ from .twins import Twins
 _FEWEST = 256
 _MOST = 16384
 _BUDGET = 1 << 22  # for all the results of a pass, in one layout
+# Scores that differ by d tip a share of some d of the decisions made from them, and of about
+# 1,000 d where a thousand are sorted. More than that is no rounding.
+_TIPPED = 1000
+_COARSE = 1e-4  # the tolerances above this are those of 16 bits and of TensorFloat-32
 
 
 class Comparison:
@@ -31,29 +38,50 @@ class Comparison:
         self.candidate = sampled_pass(candidate, Request(_FEWEST, self.reference.shapes), reseed)
         self.precision = precision_of([*self.reference.nodes, *self.candidate.nodes])
         self.tolerance = self.precision.tolerance if tolerance is None else tolerance
-        ref, cand = self.reference.result.outputs, self.candidate.result.outputs
-        ref, cand = with_lists_joined(ref, cand), with_lists_joined(cand, ref)
+        ref = outputs_of(self.reference.result, self.candidate.result)
+        cand = outputs_of(self.candidate.result, self.reference.result)
         self.outputs = pair_outputs(cand, ref)
         # The shapes of the outputs, by name, the main one first.
-        self.reference_shapes = {name: tuple(x.shape) for name, x in ref.items()}
-        self.candidate_shapes = {name: tuple(x.shape) for name, x in cand.items()}
-        # Rounding may tip an argmax either way, so the scores behind it decide.
-        real = [x for x in self.outputs if cand[x.name].is_floating_point()]
-        is_coarse = self.precision.tolerance > 1e-4 and tolerance is None
-        self.differing = [
-            each
-            for each in (real if is_coarse and real else self.outputs)
-            if each.difference > self.tolerance
-        ]
+        self.reference_shapes = {output_name(path): tuple(x.shape) for path, x in ref.items()}
+        self.candidate_shapes = {output_name(path): tuple(x.shape) for path, x in cand.items()}
+        del ref, cand
         for side in (self.reference, self.candidate):
             side.result.outputs.clear()
+        self.differing = [
+            x for x in self.outputs if x.difference > (0 if x.is_exact else self.tolerance)
+        ]
+        # Integers and booleans that differ, but no more than rounding can make them.
+        # A tolerance that was given may let in so much noise that any share would pass.
+        most = 1 if tolerance is None else RELATED
+        exact = [x for x in self.differing if x.is_exact and x.difference <= most]
+        self.tipped = [*filter(self._may_be_tipped, exact)]
+        self.differing = [x for x in self.differing if x not in self.tipped]
+
+    def _may_be_tipped(self, output: Output) -> bool:
+        """Rounding may tip an argmax or a threshold either way, so the scores behind it decide."""
+        side = self.twins.candidate
+        behind = reachable(
+            output_edges(side, output.name),
+            lambda edge: () if side.is_float(edge) else side.nodes[edge[0]].inputs,
+        )
+        twins = [self.twins.nearest(edge) for edge in behind if side.is_float(edge)]
+        noise = max((math.inf if x is None else x.whole for x in twins), default=0)
+        if noise <= self.tolerance:
+            return output.difference <= _TIPPED * noise
+        # In few bits, sound scores may have no twin. The scores that are returned decide then.
+        return self.precision.tolerance > _COARSE and any(not x.is_exact for x in self.compared)
+
+    @property
+    def compared(self) -> list[Output]:
+        """The outputs that have numbers to compare, and not only NaNs or masks."""
+        return [each for each in self.outputs if each.is_compared]
 
     @property
     def has_other_shape(self) -> bool:
         """Tell whether neither model's main output has the size of any output of the other."""
         mains = next(iter(self.candidate_shapes), ""), next(iter(self.reference_shapes), "")
         return all(mains) and not any(
-            x.name == mains[0] or x.reference == mains[1] for x in self.outputs
+            x.size and (x.name == mains[0] or x.reference == mains[1]) for x in self.outputs
         )
 
     @property
@@ -95,9 +123,10 @@ class Comparison:
 
     @functools.cached_property
     def divergence(self) -> Divergence:
-        names = [each.name for each in self.differing] or [*self.candidate_shapes][:1]
+        names = [each.name for each in self.differing or [self.worst]]
         ends = [edge for name in names for edge in output_edges(self.twins.candidate, name)]
-        limit = min(self.tolerance, self.precision.tolerance, self.size / 2)
+        size = max((x.difference for x in self.differing if not x.is_exact), default=math.inf)
+        limit = min(self.tolerance, self.precision.tolerance, size / 2)
         return Search(self.twins, ends).run(limit, self.precision.rounding)
 
     def module_differences(self) -> dict[str, float]:
@@ -113,17 +142,19 @@ class Comparison:
                 twin = counterparts.get(side.origin(edge))
                 if twin is None and twins.agrees(edge, self.tolerance):
                     twin = twins.nearest(edge)
-                if twin is not None and side.is_float(edge):
+                if twin is not None and side.is_float(edge) and twin.is_defined:
                     for name in {*lineage(source.module or "")} - {*lineage(node.module or "")}:
                         found[name] = max(found.get(name, 0), twin.whole)
-        if self.outputs:
-            found[""] = max(each.difference for each in self.outputs)
+        if sizes := [each.difference for each in self.compared if each not in self.tipped]:
+            found[""] = max(sizes)
         return found
 
     @property
     def worst(self) -> Output:
         """The main output if it differs, or else the one that differs most."""
         main = next(iter(self.candidate_shapes))
+        if not self.differing:  # then the two main outputs have other shapes
+            return Output(main, next(iter(self.reference_shapes)), 0, Measure(math.inf))
         return max(self.differing, key=lambda each: (each.name == main, each.difference))
 
 

@@ -111,22 +111,25 @@ def _wrong_output(comparison: Comparison) -> Explanation:
     """Explain an output that the reference computes too, but does not return so."""
     twins = comparison.twins
     cand, ref = twins.candidate, twins.reference
-    agreed = comparison.divergence.agreed
+    # Of several outputs that differ, explain the one that the finding names.
+    agreed = max(map(cand.origin, output_edges(cand, comparison.worst.name)), default=None)
+    if agreed is None or not twins.agrees(agreed, comparison.tolerance):
+        agreed = comparison.divergence.agreed
     if agreed is None or (twin := twins.nearest(agreed)) is None:
         return Explanation(None, Culprit(""), "and no op of the candidate's made it", [])
     place = culprit(comparison.recording, agreed[0])
     where = f"and ends too early, at {_result(cand, agreed[0])}"
     same = f"That agrees with {_of_reference(ref, twin.sample)}"
-    name = (
-        comparison.worst.reference
-        if comparison.differing
-        else next(iter(comparison.reference_shapes))
-    )
-    ends = {ref.origin(edge) for edge in output_edges(ref, name)}
     start = ref.origin(twin.sample.edges[0])
+    returned = {x: {*map(ref.origin, output_edges(ref, x))} for x in comparison.reference_shapes}
+    ends = returned[comparison.worst.reference]
     if start in ends:
         where = f"after {_result(cand, agreed[0])}"
         advice = "so only the order of the axes differs, or too few values to show in a sample"
+        return Explanation(agreed[0], place, where, [f"{same}, {advice}"])
+    if others := [name for name, edges in returned.items() if start in edges]:
+        advice = f"which the reference returns as `{others[0]}`. Have outputs changed places?"
+        where = f"after {_result(cand, agreed[0])}"
         return Explanation(agreed[0], place, where, [f"{same}, {advice}"])
     before_end = upstream_of(ref.nodes, (index for index, _ in ends))
     following = (i for i in sorted(before_end) if _reads(ref, i, start))

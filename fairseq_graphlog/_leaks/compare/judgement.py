@@ -50,7 +50,8 @@ def judge(given: Comparison, is_strict: bool = False) -> Judgement:
     """Look under the rounding of 16-bit models. With `is_strict`, only their own outputs count."""
     coverage: tuple[Coverage, ...] = ()
     agrees_in_float32 = False
-    if half_dtype(given.precision) and given.outputs and (given.differs or not is_strict):
+    is_paired = any(each.size for each in given.outputs)
+    if half_dtype(given.precision) and is_paired and (given.differs or not is_strict):
         fine = _judge_in_float32(given)
         if isinstance(fine, str):
             coverage = (not_checked(_UNDER_ROUNDING, fine),)
@@ -68,6 +69,8 @@ def _is_rounding(given: Comparison, agrees_in_float32: bool) -> bool:
     """Tell whether a difference above the tolerance is still that of a sound, deep model."""
     if half_dtype(given.precision):
         return agrees_in_float32 and given.size <= _DEEP_IN_HALF * given.tolerance
+    if any(each.is_exact for each in given.differing):
+        return False
     return given.size <= _DEEP * given.tolerance and not given.divergence.is_sudden
 
 
@@ -84,6 +87,8 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
             fine = Comparison(subjects[0], subjects[1], None)
             if half_dtype(fine.precision):
                 return f"even a float32 copy computes in {fine.precision.name}"
+            if not (fine.compared or fine.differs):
+                return "the float32 copies return no numbers to compare"
             judgement = judge(fine)
     except ModelRaised as error:
         return f"a float32 copy raised {error}"

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from typing import Mapping, NamedTuple
+import math
+from typing import Dict, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .distance import RELATED, as_real, distance
+from ..._capture.containers import Path
+from ..passes import STACKED, Pass, is_position, output_name
+from .distance import RELATED, Measure, as_real, distance, measure
 from .layouts import fits, orders, positions
 
+Outputs = Dict[Path, Tensor]  # the main one first
 _GLANCE = 256
 
 
@@ -19,65 +23,130 @@ class Output(NamedTuple):
 
     name: str
     reference: str
-    difference: float
+    size: int  # in elements, or 0 if the shapes do not fit
+    measure: Measure
+    is_exact: bool = False  # integers or booleans: the difference is the share that is not equal
     is_rearranged: bool = False  # it was compared in another shape or order of the axes
 
+    @property
+    def difference(self) -> float:
+        return self.measure.difference
 
-def pair_outputs(candidate: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> list[Output]:
-    """Pair outputs by their keys if those are the same, else by value, and the rest by order.
+    @property
+    def is_compared(self) -> bool:
+        return self.size > self.measure.masked + self.measure.undefined
 
-    Both have their main output first. An output that is left over is not in the result.
+
+def outputs_of(own: Pass, other: Pass) -> Outputs:
+    """Return a pass's outputs, in the form that is nearest to those of the other model.
+
+    An empty tensor, or one that is returned a second time, counts only if the other has its path.
     """
-    if candidate.keys() == reference.keys() and all(
-        x.shape == reference[name].shape for name, x in candidate.items()
-    ):
-        pairs = [_compare(name, name, candidate, reference) for name in candidate]
-        if all(each.difference < RELATED or each.name.endswith("']") for each in pairs):
-            return pairs
-    glances = {
-        (name, other): _nearest_order(candidate[name], reference[other])[0]
-        for name, other in itertools.product(candidate, reference)
-        if _orders(candidate[name], reference[other])
+    wanted = _distinct(other)
+    outputs = _distinct(own)
+    outputs.update({x: own.outputs[name] for name, x in own.paths.items() if x in wanted})
+    return _with_lists_stacked(outputs, {tensor.numel() for tensor in wanted.values()})
+
+
+def _distinct(result: Pass) -> Outputs:
+    firsts = {id(x): name for name, x in reversed(result.outputs.items()) if x.numel()}
+    return {
+        result.paths[name]: x for name, x in result.outputs.items() if firsts.get(id(x)) == name
     }
-    mains = next(iter(candidate), ""), next(iter(reference), "")
-    are_alike = len(candidate) == len(reference)
-    chosen: dict[str, str] = {}
-    for names in sorted(glances, key=lambda x: (min(glances[x], RELATED), x != mains)):
-        is_meant = glances[names] < RELATED or are_alike or names == mains or names[0] == names[1]
-        if is_meant and names[0] not in chosen and names[1] not in chosen.values():
-            chosen[names[0]] = names[1]
-    return [_compare(x, chosen[x], candidate, reference) for x in candidate if x in chosen]
 
 
-def with_lists_joined(
-    outputs: Mapping[str, Tensor], other: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Stack each list of outputs, one for each step, if the other model returns them as a whole."""
-    sizes = {tensor.numel() for tensor in other.values()}
-    joined = dict(outputs)
-    for stem in dict.fromkeys(name.rpartition("[")[0] for name in outputs):
-        names = [
-            *itertools.takewhile(
-                outputs.__contains__, map(f"{stem}[{{}}]".format, range(len(outputs)))
-            )
-        ]
-        parts = [outputs[name] for name in names]
+def _with_lists_stacked(outputs: Outputs, sizes: set[int]) -> Outputs:
+    """Stack each list of steps that has one of these sizes only as a whole."""
+    for stem in dict.fromkeys(path[:-1] for path in outputs):
+        items = ((*stem, str(index)) for index in itertools.count())
+        paths = [*itertools.takewhile(outputs.__contains__, items)]
+        parts = [outputs[path] for path in paths]
         size = parts[0].numel() if len({x.shape for x in parts}) == 1 else 0
         if size not in sizes and len(parts) * size in sizes:
-            whole = {f"{stem}[:]": torch.stack(parts)}
-            rest = {name: x for name, x in joined.items() if name not in names}
-            joined = {**whole, **rest} if next(iter(joined)) in names else {**rest, **whole}
-    return joined
+            whole = {(*stem, STACKED): torch.stack(parts)}
+            rest = {path: x for path, x in outputs.items() if path not in paths}
+            outputs = {**whole, **rest} if next(iter(outputs)) in paths else {**rest, **whole}
+    return outputs
 
 
-def _compare(
-    name: str, other: str, candidate: Mapping[str, Tensor], reference: Mapping[str, Tensor]
-) -> Output:
-    values, wanted = as_real(candidate[name]), as_real(reference[other])
-    if values.shape == wanted.shape:
-        return Output(name, other, distance(values, wanted))
-    arranged = values.permute(_nearest_order(values, wanted)[1]).reshape(wanted.shape)
-    return Output(name, other, distance(arranged, wanted), is_rearranged=True)
+def pair_outputs(candidate: Outputs, reference: Outputs) -> list[Output]:
+    """Pair the outputs under each key that both have, and then the rest. Some may be left over."""
+    shared = ({*map(_keys, candidate)} & {*map(_keys, reference)}) - {()}
+    groups: dict[Path, tuple[Outputs, Outputs]] = {keys: ({}, {}) for keys in ((), *shared)}
+    for side, outputs in enumerate((candidate, reference)):
+        for path, tensor in outputs.items():
+            groups.get(_keys(path), groups[()])[side][path] = tensor
+    mains = next(iter(candidate), ()), next(iter(reference), ())
+    pairs: dict[Path, Path] = {}
+    for keys, (own, theirs) in groups.items():
+        # Beside keys that both have, one that only one model has is likely an extra output.
+        are_alike = len(own) == len(theirs) and bool(keys or not shared)
+        pairs.update(_pair_group(own, theirs, mains, are_alike))
+    # Pairing by value forgives outputs that have changed places, but the caller will not.
+    for one, other in itertools.combinations(sorted(pairs), 2):
+        if _are_crossed((one, other), (pairs[one], pairs[other])):
+            pairs[one], pairs[other] = pairs[other], pairs[one]
+    return [
+        _compare(output_name(x), output_name(pairs[x]), candidate[x], reference[pairs[x]])
+        for x in candidate
+        if x in pairs
+    ]
+
+
+def _keys(path: Path) -> Path:
+    """Leave out the positions, which shift when a model returns one thing more."""
+    return tuple(key for key in path if not is_position(key))
+
+
+def _pair_group(
+    own: Outputs, theirs: Outputs, mains: tuple[Path, Path], are_alike: bool
+) -> dict[Path, Path]:
+    """Pair by value, and what is left by place. With `are_alike`, each should have a partner."""
+    has_same_paths = own.keys() == theirs.keys()
+    if has_same_paths and all(_orders(x, theirs[path]) for path, x in own.items()):
+        return {path: path for path in own}
+    glances = {
+        (path, other): min(_nearest_order(own[path], theirs[other])[0], RELATED)
+        for path, other in itertools.product(own, theirs)
+        if _orders(own[path], theirs[other])
+    }
+    meant = [
+        pair
+        for pair in sorted(glances, key=lambda x: (glances[x], x != mains, x[0] != x[1]))
+        if glances[pair] < RELATED or are_alike or pair == mains or pair[0] == pair[1]
+    ]
+    # These stand for each other even if their shapes do not fit.
+    meant += [(x, x) for x in own if x in theirs and (has_same_paths or _keys(x[-1:]))]
+    pairs: dict[Path, Path] = {}
+    for path, other in meant:
+        if path not in pairs and other not in pairs.values():
+            pairs[path] = other
+    return pairs
+
+
+def _are_crossed(own: tuple[Path, Path], theirs: tuple[Path, Path]) -> bool:
+    """Tell whether two outputs, nested alike in both models, are in each other's places."""
+    if len(own[0]) - len(theirs[0]) != len(own[1]) - len(theirs[1]):
+        return False
+    # The keys at which the two paths part, in each model.
+    (a, b), (c, d) = (next((x for x in zip(*y) if x[0] != x[1]), ("", "")) for y in (own, theirs))
+    if all(key.isdecimal() for key in (a, b, c, d)):
+        return (int(a) < int(b)) != (int(c) < int(d))
+    return a != b and (a, b) == (d, c)
+
+
+def _compare(name: str, other: str, values: Tensor, wanted: Tensor) -> Output:
+    if not _orders(values, wanted):
+        return Output(name, other, 0, Measure(math.inf))
+    values, wanted = as_real(values), as_real(wanted)
+    if is_rearranged := values.shape != wanted.shape:
+        values = values.permute(_nearest_order(values, wanted)[1]).reshape(wanted.shape)
+    size = wanted.numel()
+    if values.is_floating_point() and wanted.is_floating_point():
+        return Output(name, other, size, measure(values, wanted), is_rearranged=is_rearranged)
+    a, b = (x.cpu().double() if x.is_floating_point() else x.cpu().long() for x in (values, wanted))
+    share = Measure(int((a != b).sum()) / size)
+    return Output(name, other, size, share, is_exact=True, is_rearranged=is_rearranged)
 
 
 def _orders(values: Tensor, wanted: Tensor) -> list[tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from typing import Any, Collection, Iterator
@@ -47,7 +48,7 @@ def compare_calls(
 
 def _graph(given: Comparison, is_strict: bool) -> GraphData:
     coverage = [*_coverage(given, is_strict)]
-    if not given.outputs and not given.differs:
+    if not given.compared and not given.differs:
         logger.warning("%s", coverage[0].line)
     random = find_randomness(given)
     if random and given.differs:
@@ -72,18 +73,46 @@ def _coverage(given: Comparison, is_strict: bool) -> Iterator[Coverage]:
         model = "reference" if given.candidate_shapes else "candidate"
         yield not_checked("the outputs", f"nothing corresponds: the {model} returned no tensor")
         return
-    pairs = [_pair(given, each) for each in given.outputs]
-    if pairs:
-        basis = "as given" if is_strict else f"for {given.precision.name}"
-        size = max(each.difference for each in given.outputs)
-        result = f"the relative difference is {size:.2g}; the tolerance is {given.tolerance:g}"
-        yield checked(listed(pairs, 3), f"in eval mode {result}, {basis}")
+    if compared := [each for each in given.compared if each not in given.tipped]:
+        results = []
+        if sizes := [each.difference for each in compared if not each.is_exact]:
+            basis = "as given" if is_strict else f"for {given.precision.name}"
+            limit = f"the tolerance is {given.tolerance:g}, {basis}"
+            results.append(f"the relative difference is {max(sizes):.2g}; {limit}")
+        if exact := [each for each in compared if each.is_exact]:
+            results.append(f"the integers and booleans differ in {_unequal(exact)}")
+        pairs = listed([_pair(given, each) for each in compared], 3)
+        yield checked(pairs, f"in eval mode {'; '.join(results)}")
+    yield from _left_out(given)
     own = given.candidate_shapes.keys() - {each.name for each in given.outputs}
     theirs = given.reference_shapes.keys() - {each.reference for each in given.outputs}
     for model, names in (("candidate", own), ("reference", theirs)):
         if names and not given.has_other_shape:
             left = listed([f"`{name}`" for name in sorted(names)], 3)
             yield not_checked(f"the {model}'s {left}", "the other returns nothing that corresponds")
+
+
+def _left_out(given: Comparison) -> Iterator[Coverage]:
+    """Say which parts of the paired outputs prove nothing, in one line for each reason."""
+    parts = collections.defaultdict(list)
+    for each in given.outputs:
+        name, found = _name(each.name, given.candidate_shapes), each.measure
+        if each in given.tipped:
+            why = "rounding in the scores behind them may have tipped those that differ"
+            parts[why].append(f"{_unequal([each])} of {name}")
+        masked = found.refilled if each.is_compared else found.masked
+        for count, why in (
+            (found.undefined, "NaN or infinite in both models"),
+            (masked, "both models seem to mask them"),
+        ):
+            if count:
+                parts[why].append(f"{count:,} of {each.size:,} elements of {name}")
+    return (not_checked(listed(names, 3), why) for why, names in parts.items())
+
+
+def _unequal(outputs: list[Output]) -> str:
+    count = sum(round(each.difference * each.size) for each in outputs)
+    return f"{count:,} of {sum(each.size for each in outputs):,} elements"
 
 
 def _pair(given: Comparison, output: Output) -> str:
@@ -116,12 +145,14 @@ def _diagnosis(recording: Recording, judgement: Judgement) -> Diagnosis:
 
 
 def _headline(comparison: Comparison) -> str:
-    if not comparison.differing:
-        shapes = comparison.candidate_shapes, comparison.reference_shapes
-        own, theirs = (format_shape(next(iter(each.values()))) for each in shapes)
-        return f"the output has the shape {own}, but the reference's {theirs}. They differ"
+    shapes = comparison.candidate_shapes, comparison.reference_shapes
     worst = comparison.worst
-    name = _name(worst.name, comparison.candidate_shapes)
+    name = _name(worst.name, shapes[0])
+    if not worst.size:
+        own, theirs = format_shape(shapes[0][worst.name]), format_shape(shapes[1][worst.reference])
+        return f"{name} has the shape {own}, but the reference's {theirs}. It differs"
+    if worst.is_exact:
+        return f"{name} differs from the reference's in {_unequal([worst])}"
     unit = " (relative RMS)" if math.isfinite(worst.difference) else ""
     return f"{name} differs from the reference's {by(worst.difference)}{unit}"
 

@@ -31,6 +31,11 @@ class Twin(NamedTuple):
     piece: float  # the difference in this result
     whole: float  # and over all the steps of its loop, if it is a piece
 
+    @property
+    def is_defined(self) -> bool:
+        """Tell whether the difference means anything. Two results of NaNs only look alike."""
+        return self.whole > 0 or bool(self.sample.values.isfinite().any())
+
 
 class _Shelf:
     """The reference's samples of one size, with a row for each layout."""
