@@ -157,8 +157,9 @@ def compare(
 ) -> Graph:
     """Find where a port, a refactoring or a cast of a model first disagrees with the original.
 
-    Results are paired by their values, so the two need share no names, layouts or ops. Both run in
-    eval mode, twice or more if they differ, and are restored as by `trace`.
+    Results are paired by their values, so the two need share no names, layouts or ops. Outputs
+    under the same key must agree, and tuples must keep their order. Both models run in eval mode,
+    twice or more if they differ, and are restored as by `trace`.
 
     Args:
         reference: The model that is taken to be right.
@@ -166,7 +167,8 @@ def compare(
         args, kwargs: As for `trace`.
         candidate_args: The candidate's batch, in any form that `args` takes, if it needs another.
         tolerance: The largest RMS of the outputs' difference, over the RMS of the reference's
-            output. By default it follows the dtypes.
+            output. By default it follows the dtypes. Integers and booleans must be equal, unless
+            rounding may have tipped them, as in an `argmax`.
 
     Returns:
         The candidate's `Graph`. If the outputs differ, it has one warning, `differs`, which names
