@@ -115,12 +115,11 @@ def _is_for_fairseq(words: list[str]) -> bool:
         return False
     if os.path.isdir(first):
         return not Path(first, "__main__.py").exists()
-    if first.startswith("-") or "=" in first:  # or a mistyped option, or a variable
-        is_script = (x.endswith((".py", ".sh")) and "=" not in x for x in words)
-        is_command = any(is_script) or any(_PYTHON.fullmatch(each) for each in words)
-        return not (is_command or _VARIABLE.fullmatch(first) or re.fullmatch(r"-m[\w.]+", first))
-    is_program = first.endswith((".py", ".sh", ".ipynb")) or _find(first)
-    return not is_program and command_line.Command(False, words).names_architecture
+    if any(_PYTHON.fullmatch(x) or (x.endswith((".py", ".sh")) and "=" not in x) for x in words):
+        return False  # also after a mistyped option, or a launcher that is not installed
+    if first.startswith("-") or "=" in first:
+        return not (_VARIABLE.fullmatch(first) or re.fullmatch(r"-m[\w.]+", first))
+    return not _find(first) and command_line.Command(False, words).names_architecture
 
 
 def _fairseq_program(words: list[str], program: command_line.Program) -> list[str]:

@@ -220,7 +220,8 @@ def test_a_model_may_ask_for_its_rank(fairseq, user_dir):
 def test_a_missing_architecture_is_named(fairseq):
     run = fairseq.call("fairseq_graphlog._cli", "check", fairseq.data / "mt", "--cpu")
     assert run.status == 2
-    assert run.log.splitlines() == [
+    assert re.fullmatch(r"The job uses fairseq [\d.]+ from /.*/fairseq.", run.log.splitlines()[0])
+    assert run.log.splitlines()[1:] == [
         "fairseq-graphlog: the check could not run: the command names no model; add --arch"
     ]
 

@@ -41,10 +41,29 @@ finally: save()
     assert {each.name for each in tmp_path.iterdir()} == {"train.py", "out", "err"}
 
 
-def test_it_stops_early_at_a_save(tmp_path):
-    run = checked(tmp_path, f"{SET_UP}{LOOP.strip()}; torch.save(model.state_dict(), 'saved')")
-    assert (run.status, (tmp_path / "saved").exists()) == (0, False)
-    assert "Not checked: a second update" in run.out
+def test_a_worker_that_trains_is_checked_and_stopped(tmp_path):
+    body = f"""
+import multiprocessing
+def fit(_):
+    while True:
+        {LOOP.strip()}
+with multiprocessing.get_context("fork").Pool(2) as pool: pool.map(fit, [0, 1])
+"""
+    run = checked(tmp_path, SET_UP + body)
+    assert (run.status, run.err, "Checked: gradients, optimizer" in run.out) == (0, "", True)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "model(X); [x.data.add_(torch.randn_like(x), alpha=0.01) for x in model.parameters()]",
+        "w = model[3].bias; w.data -= torch.autograd.grad(model(X).mean(), w)[0]",
+    ],
+    ids=["evolution", "autograd.grad"],
+)
+def test_a_job_whose_updates_are_not_recognised_is_stopped(step, tmp_path):
+    run = checked(tmp_path, f"model = mlp()\nwhile True: {step}")
+    assert (run.status, "before any update" in run.err) == (2, True), run.err
 
 
 def test_an_optimizer_of_a_replaced_model_is_a_warning_and_no_error(tmp_path):
@@ -66,12 +85,11 @@ def test_a_warning_as_json_and_accepted(tmp_path):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("model(X)", "the script ended before any update"),
+        ("model(X)", "it called a model, but no backward pass"),
         ("for x, _ in loader: model(x).sum().backward()", "the script ended before any update"),
         ("model(X); open('missing')", "No such file"),
-        ("sys.exit('no data')", "the script exited with 'no data'"),
+        ("sys.exit('no data')", "the command exited with 1"),
         ("model(X.t())", "mat1 and mat2"),
-        ("torch.multiprocessing.spawn(print)", "starts its own workers"),
     ],
 )
 def test_a_script_without_an_update_could_not_be_checked(body, reason, tmp_path):

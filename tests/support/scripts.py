@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fairseq_graphlog import load
 from fairseq_graphlog._cli import main
+from fairseq_graphlog._launch import kernel
 from tests.support import in_place
 from tests.support.callbacks import tags
 from tests.support.runs import CHECKOUT, ENVIRONMENT
@@ -83,21 +84,26 @@ def line_of(folder, marker):
     return f"train.py:{number}"
 
 
-def forked(folder, *words):
-    """Run our command or, without one, `train.py` itself. torch is imported already."""
-    process = _FORKS.Process(target=_in_fork, args=(folder, list(words)))
+def forked(folder, *words, lacking=(), env=()):
+    """Run our command or, without one, `train.py` itself. torch is imported already.
+
+    `lacking` names the functions of `_launch/kernel.py` that are to answer as on an old kernel.
+    """
+    process = _FORKS.Process(target=_in_fork, args=(folder, list(words), lacking, env))
     process.start()
     process.join(200)
     process.kill()
     return Result(folder, process.exitcode, *((folder / x).read_text() for x in ("out", "err")))
 
 
-def _in_fork(folder, words):
+def _in_fork(folder, words, lacking, env):
     os.chdir(folder)
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     sys.path.insert(0, "")
-    os.environ["PATH"] = ENVIRONMENT["PATH"]
+    os.environ.update(env, PATH=ENVIRONMENT["PATH"])
+    for name in lacking:
+        setattr(kernel, name, lambda *_: 0)
     in_place.install()
     sys.exit(main(words) if words else runpy.run_path("train.py", run_name="__main__") and 0)
 

@@ -87,6 +87,8 @@ class Overlay:
         done, rest, links = "", self.original_of(text).split("/")[::-1], 0
         while rest:
             name = rest.pop()
+            if name == ".." and done and not stat.S_ISDIR(_mode(self._current(done))):
+                raise _error(errno.ENOENT)
             if name in ("", ".", ".."):
                 done = done.rpartition("/")[0] if name == ".." else done
                 continue
@@ -291,16 +293,22 @@ def divert_writes(folder: str, writable: list[str]) -> None:
         source = files.for_writing(absolute(source, more, "src_dir_fd"))
         return original(source, new(path, more, "dst_dir_fd"), **more)
 
-    def doomed(path: Any) -> Any:
-        """Return the stand-in for a file or an empty folder that is about to go."""
-        if stat.S_ISDIR(_mode(files.for_reading(path, False))) and os.listdir(path):
+    def destroy(path: Any, call: Callable[[Any], object]) -> None:
+        """Have `call` remove or replace an empty stand-in, and hide the original."""
+        current = files.for_reading(path, False)
+        if stat.S_ISDIR(_mode(current)) and os.listdir(path):
             raise _error(errno.ENOTEMPTY)
-        return files.for_writing(path, False, keep=False)
+        stand_in = files.for_writing(path, False, keep=False)
+        try:
+            call(stand_in)
+        except OSError:
+            if stand_in != current and stat.S_ISREG(_mode(stand_in)):
+                posix.unlink(stand_in)
+            raise
+        files.hide(files.resolve(path, False))
 
     def remove(original: Any, path: Any, **more: Any) -> None:
-        path = absolute(path, more)
-        original(doomed(path), **more)
-        files.hide(files.resolve(path, False))
+        destroy(absolute(path, more), original)
 
     def copy_all(resolved: str) -> Any:
         copy = files.for_writing(resolved, False)
@@ -316,13 +324,12 @@ def divert_writes(folder: str, writable: list[str]) -> None:
         if source == target:
             return
         try:
-            original(copy_all(source), doomed(target))
+            destroy(target, lambda stand_in: original(copy_all(source), stand_in))
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
             _move(source, target)  # the two may be on one disk outside of the check
         files.hide(source)
-        files.hide(target)
 
     def scan(original: Any, path: Any = None) -> Any:
         path = "." if path is None else path

@@ -186,6 +186,8 @@ def _judge(reference: Subject, candidate: Subject) -> Judgement:
     comparison = Comparison(reference, candidate, None)
     if comparison.has_other_shape:
         raise CannotCheck("the decoder does not give one row of scores for each position")
+    if not (comparison.compared or comparison.differs):
+        raise CannotCheck("the decoder's scores are all NaN or masked")
     if comparison.differs and find_randomness(comparison):
         raise CannotCheck("the decoder is random even in eval mode")
     return judge(comparison)
