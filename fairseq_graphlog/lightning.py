@@ -15,7 +15,11 @@ if _typing.TYPE_CHECKING:
 __all__ = ["GraphLogCallback"]
 
 
-class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  # type: ignore[misc]
+class _Base:
+    """Lets Lightning's classes become bases later, which Python refuses a child of `object`."""
+
+
+class GraphLogCallback(_Base):
     """Logs the graph and the findings of training steps, on rank 0.
 
     They go to each `TensorBoardLogger` and `WandbLogger` of the trainer.
@@ -80,3 +84,6 @@ class GraphLogCallback(*(package.Callback for package in _adapter.PACKAGES)):  #
         if self._hook is not None:
             self._hook.end_run()
         self._hook = None
+
+
+_adapter.derive_from_callback(GraphLogCallback)

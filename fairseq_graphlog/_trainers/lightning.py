@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import functools
 import importlib.machinery
 import importlib.util
+import sys
 from types import FrameType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -19,30 +20,56 @@ from .clock import Phase
 from .destinations import Destination, TensorBoardRun, WandbRun
 from .guarded import MethodWrapper, warn_on_error
 from .ignores import Ignore
+from .imports import around_import
 from .optimizers import checkable_optimizers
 from .step_logger import StepLogger
 
+# Lightning's two packages, each with a top-level package and a part that show it to be installed.
+_PACKAGES = {
+    "lightning.pytorch": ("lightning", "pytorch"),
+    "pytorch_lightning": ("pytorch_lightning", "trainer"),
+}
 _MAX_MANUAL_BATCHES = 64  # a module that never steps its optimizer still gets its graph
 # What Lightning tells its profiler. The time between two callbacks would also include validation,
 # saving and the other callbacks.
 _PHASES = {
     "train_dataloader_next": Phase.DATA,
+    "get_train_batch": Phase.DATA,  # in Lightning 1.5
     "run_training_batch": Phase.FORWARD,
 }
 
 
-def _packages() -> list[Any]:
-    """Import both of Lightning's packages, if installed: each accepts only its own callbacks."""
-    names = {
-        "lightning.pytorch": _has_submodule("lightning", "pytorch"),
-        "pytorch_lightning": _has_submodule("pytorch_lightning", "trainer"),
-    }
-    if not any(names.values()):
+def derive_from_callback(kind: type) -> None:
+    """Make a class a `Callback` of each of Lightning's packages, now or when that is imported.
+
+    Each accepts only its own callbacks. Importing one here would change the user's logging, since
+    the later import takes over the logger that the two share.
+    """
+
+    @contextlib.contextmanager
+    def derive_after(name: str) -> Iterator[None]:
+        yield
+        with warn_on_error(f"follow {name}"):
+            if not issubclass(kind, base := sys.modules[name].Callback):
+                kind.__bases__ += (base,)
+
+    imported = [name for name in _PACKAGES if _package(name)]
+    if not (imported or any(_has_submodule(*each) for each in _PACKAGES.values())):
         raise ImportError(
             "GraphLogCallback needs Lightning: pip install lightning. If you have it, "
             "a lightning.py of your own may be hiding it"
         )
-    return [importlib.import_module(name) for name, is_installed in names.items() if is_installed]
+    for name in _PACKAGES:
+        if name in imported:
+            with derive_after(name):
+                continue
+        around_import(name, functools.partial(derive_after, name))
+
+
+def _package(name: str) -> Any:
+    """Return one of Lightning's packages, if it has been imported."""
+    package = sys.modules.get(name)
+    return package if hasattr(package, "Callback") else None
 
 
 def _has_submodule(package: str, part: str) -> bool:
@@ -55,21 +82,31 @@ def _has_submodule(package: str, part: str) -> bool:
     return importlib.machinery.PathFinder.find_spec(part, folders) is not None
 
 
-PACKAGES = _packages()
-
-
 def _is_instance(value: Any, module: str, *names: str) -> bool:
-    """Test `value` against the named classes of both packages."""
-    modules = [getattr(package, module) for package in PACKAGES]
-    return isinstance(value, tuple(getattr(each, name) for each in modules for name in names))
+    """Test `value` against those of the named classes that an imported package has."""
+    modules = [getattr(_package(package), module, None) for package in _PACKAGES]
+    return any(isinstance(value, getattr(each, name, ())) for each in modules for name in names)
+
+
+def strategy_of(trainer: Any) -> Any:
+    """Return the trainer's strategy, which Lightning 1.5 calls its training type plugin."""
+    return trainer.strategy if hasattr(type(trainer), "strategy") else trainer.training_type_plugin
+
+
+def _loggers(trainer: Any) -> Iterable[Any]:
+    """Return the trainer's loggers. Lightning 1.5 has one, which may be a collection."""
+    if hasattr(trainer, "loggers"):
+        return list(trainer.loggers)
+    is_collection = _is_instance(trainer.logger, "loggers", "LoggerCollection")
+    return list(trainer.logger) if is_collection else [trainer.logger]
 
 
 def hook_for(trainer: Any, at: frozenset[int], ignores: Sequence[Ignore]) -> TrainHook | None:
     """Return a hook for this run, or None if this rank has nothing to write."""
     if trainer.is_global_zero:
         with warn_on_error("record the graph"):
-            if destinations := list(filter(None, map(_destination, trainer.loggers))):
-                device = trainer.strategy.root_device
+            if destinations := list(filter(None, map(_destination, _loggers(trainer)))):
+                device = strategy_of(trainer).root_device
                 steps = StepLogger(destinations, at, device=device, ignores=ignores)
                 return TrainHook(trainer, steps)
             logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
@@ -87,7 +124,7 @@ class TrainHook:
         self._wrappers: list[MethodWrapper] = []
         self._is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
         self._phases: list[Phase | None] = [None]  # a `training_step` may fetch its own batches
-        steps.spikes.has_loss_scaler = str(trainer.precision).startswith("16")
+        steps.spikes.has_loss_scaler = self._is_scaled or str(trainer.precision).startswith("16")
 
     def begin_batch(self, batch: Any, frame: FrameType) -> None:
         trainer, steps = self._trainer, self._steps
@@ -175,7 +212,10 @@ def _destination(source: Any) -> Destination | None:
 
 
 def _settings(trainer: Any, batch: Any) -> Settings:
-    unsharded = _is_instance(trainer.strategy, "strategies", "SingleDeviceStrategy", "DDPStrategy")
+    strategy, kinds = strategy_of(trainer), ("SingleDevice", "DDP", "DDPSpawn")
+    unsharded = _is_instance(strategy, "strategies", *(f"{each}Strategy" for each in kinds))
+    if not hasattr(type(trainer), "strategy"):
+        unsharded = _is_instance(strategy, "plugins", *(f"{each}Plugin" for each in kinds))
     optimizers = trainer.optimizers if unsharded else ()
     return Settings(
         inputs=lambda: find_tensors({"batch": batch}),

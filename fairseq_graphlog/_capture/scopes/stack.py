@@ -226,6 +226,8 @@ class CallStack:
             return
         elif isinstance(receiver, torch.optim.Optimizer):
             place.in_optimizer = True
+        elif place.in_optimizer and callable(receiver) and _is_closure(receiver, place):
+            place.in_optimizer = False
         elif isinstance(receiver, self._ignored):
             place.is_ignored = True
         if code.is_named and code.name not in _ENTRY_METHODS and place.helpers < _MAX_HELPERS:
@@ -252,6 +254,19 @@ class CallStack:
         call.site = hash((place.path_in_module, place.code.id))
         place.call.children.append(call)
         place.call = call
+
+
+def _is_closure(callee: object, place: StackFrame) -> bool:
+    """Tell whether a running optimizer was given this object as its closure.
+
+    Lightning's is library code, yet it divides and scales the loss, and starts the backward pass.
+    """
+    caller = place.parent
+    while caller is not None and caller.in_optimizer:
+        if local_variable(caller.frame, "closure") is callee:
+            return True
+        caller = caller.parent
+    return False
 
 
 def function_name(grad_fn: object) -> str:

@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 def follow_lightning(follower: Follower, module: Any) -> None:
     def callback(trainer: Any) -> Any:
         from ...lightning import GraphLogCallback
-        from ..lightning import PACKAGES, TrainHook
+        from ..lightning import TrainHook, strategy_of
 
         class Callback(GraphLogCallback):
             """Records into the follower's logger, whatever loggers the trainer has."""
 
             def on_train_start(self, trainer: Any, pl_module: Any) -> None:
                 if follower.takes_over(trainer.is_global_zero, _has(trainer.callbacks, self)):
-                    self._hook = TrainHook(trainer, follower.steps(trainer.strategy.root_device))
+                    with warn_on_error("follow the trainer"):
+                        steps = follower.steps(strategy_of(trainer).root_device)
+                        self._hook = TrainHook(trainer, steps)
 
             def __reduce__(self) -> Any:
-                return PACKAGES[0].Callback, ()  # for a spawned rank
+                return module.Callback, ()  # for a spawned rank
 
         return Callback()
 
