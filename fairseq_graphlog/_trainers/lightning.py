@@ -50,7 +50,8 @@ def derive_from_callback(kind: type) -> None:
     def derive_after(name: str) -> Iterator[None]:
         yield
         with warn_on_error(f"follow {name}"):
-            if not issubclass(kind, base := sys.modules[name].Callback):
+            # Not `issubclass`: in 1.5 the base is abstract, and would remember the answer.
+            if (base := sys.modules[name].Callback) not in kind.__mro__:
                 kind.__bases__ += (base,)
 
     imported = [name for name in _PACKAGES if _package(name)]
@@ -121,6 +122,7 @@ class TrainHook:
         self._global_step: int | None = None
         self._batches = 0  # of the present update
         self._has_loss = False  # of the present batch
+        self._has_stepped = False  # in that batch. Lightning 1.5 counts the step only afterwards
         self._wrappers: list[MethodWrapper] = []
         self._is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
         self._phases: list[Phase | None] = [None]  # a `training_step` may fetch its own batches
@@ -136,7 +138,7 @@ class TrainHook:
             steps.spikes.read_rates(trainer.optimizers)
         steps.updates.resume()
         steps.spikes.add_batch(batch)
-        self._has_loss = False
+        self._has_loss = self._has_stepped = False
         if batch is not None and (request := steps.schedule.due()):
             steps.measure_padding(batch, masked_positions)
             steps.start(module, lambda: _settings(trainer, batch), request, frame)
@@ -150,6 +152,7 @@ class TrainHook:
         self._steps.clock.enter(Phase.FORWARD)
 
     def before_optimizer_step(self) -> None:
+        self._has_stepped = True
         if not self._trainer.lightning_module.automatic_optimization:
             self._steps.spikes.before_gradients_are_cleared()
             self._steps.clock.enter(Phase.UPDATE)
@@ -162,7 +165,8 @@ class TrainHook:
             self._add_loss(outputs["loss"])
         self._batches += 1
         is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
-        if trainer.global_step != self._global_step or steps.updates.has_stepped or is_overdue:
+        has_stepped = self._has_stepped or steps.updates.has_stepped
+        if trainer.global_step != self._global_step or has_stepped or is_overdue:
             self.end_update()
 
     def end_update(self) -> None:

@@ -207,3 +207,13 @@ def test_a_scripted_part():
 def test_a_compiled_model():
     verdict = dry_run(torch.compile(healthy(), backend="eager"))
     assert left_open(verdict) == {"gradients", "modes", "scale", "the hidden ops of the model"}
+
+
+def test_ignores_come_as_none_one_text_or_several():
+    both = [("spike", ""), ("not run", "head")]
+    assert parse_ignores(None) == parse_ignores(()) == []
+    assert (
+        parse_ignores("spike,not-run:head")
+        == parse_ignores(iter(["spike", "not_run:head"]))
+        == both
+    )

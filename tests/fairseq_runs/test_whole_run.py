@@ -29,7 +29,8 @@ def test_three_spikes_are_logged_and_recorded_and_no_bit_changes(fairseq):
     )
     assert run.log.index(first) < run.log.index("adapter call 17")
     graph = load(run.logdir, tag="spike_15")
-    assert [each.message for each in graph.findings if each.kind == "spike"] == [first]
+    stored = [each.message for each in graph.findings if each.kind == "spike"]
+    assert stored == [first.partition(". The ids")[0]]
     assert "What has moved most since update 9: " in graph.summary()
     assert "since update 16: " in load(run.logdir, tag="spike_27").summary()
 

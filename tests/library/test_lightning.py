@@ -53,8 +53,8 @@ def lightning_module(lightning, fault=None):
     return Module()
 
 
-def fit(lightning, module, folder, watched=True, at=None, **options):
-    callback = importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at)
+def fit(lightning, module, folder, watched=True, at=None, ignore=None, **options):
+    callback = importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at, ignore)
     logger = lightning.loggers.TensorBoardLogger(folder) if folder else False
     data = [{"camera": {"pixels": torch.randn(4)}, "label": torch.randn(4)} for _ in range(6)]
     trainer = lightning.Trainer(
@@ -128,6 +128,24 @@ def test_a_bad_at_is_refused_at_once(lightning, at):
         importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at)
 
 
+@pytest.mark.parametrize(("ignore", "level"), [("body", "info"), ("head", "warning")])
+def test_an_accepted_finding_is_info_and_marks_no_node(ignore, level, tmp_path, caplog):
+    lightning = pytest.importorskip("lightning.pytorch")
+    fit(lightning, lightning_module(lightning, "detach"), tmp_path, ignore=f"no-gradient:{ignore}")
+    (finding,) = load(tmp_path).findings
+    assert finding.level == level
+    assert finding.message.startswith("accepted by --ignore no-gradient:body") == (level == "info")
+    assert bool(only_graph(tmp_path).with_status("no gradient")) == (level == "warning")
+    assert len(warnings_of(caplog)) == (level == "warning")
+
+
+@pytest.mark.parametrize("ignore", ["spikes", ["spike", 3], 3, "", "spike:"])
+def test_a_bad_ignore_is_refused_at_once(ignore):
+    pytest.importorskip("lightning.pytorch")
+    with pytest.raises(ValueError, match=r"is not a kind of finding|names no module"):
+        importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(ignore=ignore)
+
+
 def test_a_nan_and_a_weight_that_no_optimizer_has_are_found(lightning, tmp_path, caplog):
     fit(lightning, lightning_module(lightning, "nan"), tmp_path / "nan")
     fit(lightning, lightning_module(lightning, "forgotten"), tmp_path / "forgotten")
@@ -165,12 +183,14 @@ def test_wandb_gets_the_page_and_the_findings(lightning, tmp_path, caplog):
     assert {"graph/page", "trainer/global_step"} <= offline.logged_keys(tmp_path)
 
 
-def test_a_projects_own_lightning_py_is_not_imported(tmp_path):
+def test_neither_package_is_imported_nor_a_projects_own_lightning_py(tmp_path):
     pytest.importorskip("pytorch_lightning")
     (tmp_path / "lightning.py").write_text("raise SystemExit('it was imported')")
     code = (
         f"import sys; sys.path.append({str(CHECKOUT)!r})\n"
-        "import pytorch_lightning, fairseq_graphlog.lightning as ours\n"
+        "import fairseq_graphlog.lightning as ours\n"
+        "assert not {'lightning', 'pytorch_lightning'} & sys.modules.keys()\n"
+        "import pytorch_lightning\n"
         "assert issubclass(ours.GraphLogCallback, pytorch_lightning.Callback)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
@@ -188,8 +208,8 @@ def test_of_two_ranks_only_the_first_logs(tmp_path):
     two_ranks(train_on_this_rank, tmp_path)
 
 
-def mixed_precision(lightning):
-    scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+def mixed_precision(lightning, scale=256.0):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
     return [lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
 
 
@@ -202,6 +222,25 @@ def test_a_scalers_work_is_not_the_models(options, tmp_path, caplog):
     fit(lightning, lightning_module(lightning), tmp_path, at=[0, 1], plugins=plugins, **options)
     assert warnings_of(caplog) == []
     assert load(tmp_path).findings == ()
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_the_loss_scale_is_divided_out_and_no_op_is_unseen(accumulated, tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    sizes = []
+    for name, plugins in (("plain", None), ("mixed", mixed_precision(lightning))):
+        options = {"plugins": plugins, "accumulate_grad_batches": accumulated, "max_steps": 1}
+        fit(lightning, lightning_module(lightning), tmp_path / name, **options)
+        assert not only_graph(tmp_path / name).of_type("unseen ops")
+        sizes.append(load(tmp_path / name).modules["head"].gradient_rms)
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.02)
+
+
+def test_an_overflow_that_the_scaler_absorbs_is_no_nan(tmp_path, caplog):
+    lightning = pytest.importorskip("lightning.pytorch")
+    fit(lightning, lightning_module(lightning), tmp_path, plugins=mixed_precision(lightning, 2e9))
+    assert load(tmp_path).modules["head"].update_ratio is None
+    assert warnings_of(caplog) == []
 
 
 def gan(lightning, fault):

@@ -67,7 +67,8 @@ def under_lightning(folder, model, data, steps, watched=True, at=None, pause=0, 
 
     module = Module()
     module.model, module.automatic_optimization = model, not is_manual
-    callback = importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at)
+    ignore = options.pop("ignore", None)
+    callback = importlib.import_module("fairseq_graphlog.lightning").GraphLogCallback(at, ignore)
     trainer = lightning.Trainer(
         callbacks=[Pausing(), callback, Pausing()] if watched else [],
         logger=lightning.loggers.TensorBoardLogger(folder),
@@ -87,7 +88,9 @@ def under_manual_lightning(*args, **options):
     return under_lightning(*args, manual=True, **options)
 
 
-def under_transformers(folder, model, data, steps, watched=True, at=None, pause=0, accumulate=1):
+def under_transformers(
+    folder, model, data, steps, watched=True, at=None, pause=0, accumulate=1, ignore=None
+):
     transformers = pytest.importorskip("transformers")
 
     class InOrder(transformers.Trainer):
@@ -103,7 +106,7 @@ def under_transformers(folder, model, data, steps, watched=True, at=None, pause=
     args = transformers.TrainingArguments(
         str(folder), max_steps=steps, gradient_accumulation_steps=accumulate, **usual
     )
-    callback = importlib.import_module("fairseq_graphlog.transformers").GraphLogCallback(at)
+    callback = importlib.import_module("fairseq_graphlog.transformers").GraphLogCallback(at, ignore)
     callbacks = [Pausing(), callback, Pausing()] if watched else []
     trainer = InOrder(model, args, train_dataset=data, callbacks=callbacks)
     trainer.train()
@@ -130,7 +133,7 @@ def test_a_spike_and_the_hundredth_step_are_recorded_and_no_bit_changes(train, t
     assert warning.endswith("The ids of the batch's examples are 60, 61")
     graph = load(tmp_path / "on", tag="spike_30")
     (finding,) = graph.findings
-    assert (finding.kind, finding.message) == ("spike", warning)
+    assert (finding.kind, finding.message) == ("spike", warning.partition(". The ids")[0])
     assert finding.module in graph.modules
     assert "What has moved most since update 9" in graph.summary()
     assert load(tmp_path / "on", tag="update_99").findings == ()
@@ -148,6 +151,20 @@ def test_a_spike_in_the_last_update_is_logged_though_steps_are_named(train, tmp_
     assert "ms waiting for data" in line
 
 
+@pytest.mark.parametrize("train", [under_lightning, under_transformers])
+def test_a_spike_and_a_nan_can_be_accepted(train, tmp_path, caplog):
+    caplog.set_level("INFO", "fairseq_graphlog")
+    data = Data(bad=15)
+    data.x[41, 0] = torch.nan
+    train(tmp_path, Model(), data, 25, ignore=["not-run,spike", "nan"])
+    assert warnings_of(caplog) == []
+    for tag, opening in (("spike_15", "spike: spike at"), ("nan_20", "NaN: the loss went")):
+        findings = load(tmp_path, tag=tag).findings
+        assert {each.level for each in findings} == {"info"}
+        assert findings[0].message.startswith(f"accepted by --ignore {opening}")
+        assert caplog.text.count(findings[0].message) == 1
+
+
 @each_trainer
 def test_a_loss_that_turns_nan_between_graphs_is_logged_once(train, tmp_path, caplog):
     data = Data()
@@ -155,9 +172,8 @@ def test_a_loss_that_turns_nan_between_graphs_is_logged_once(train, tmp_path, ca
     train(tmp_path, Model(), data, 45)
     onset, weights = warnings_of(caplog)
     assert re.match(r"the loss went from [0-9.]+ to nan at update 30, and has not been", onset)
-    assert onset.endswith(
-        "are 60, 61. To find the op that began it, run again and record updates 29 and 30"
-    )
+    onset, _, ids = onset.partition(". The ids of the batch's examples are ")
+    assert (onset.endswith("run again and record updates 29 and 30"), ids) == (True, "60, 61")
     assert weights.startswith("update 33: ") and "body.weight" in weights
     assert tags(tmp_path) == ["nan_30", "update_9"]
     assert onset in [each.message for each in load(tmp_path, tag="nan_30").findings]
