@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+import traceback
 from typing import NamedTuple
 
 from .._data.arguments import Arguments
 from .._data.graph import Edge, format_shape
 from .._data.recording import Call, Failure, RecordedNode, Recording
-from .._data.text import one_line
+from .._data.text import first_line, one_line
 from .dataflow.autograd import AutogradWatch
 from .dataflow.producers import Producers
 from .ops import PendingOp
+from .scopes.code import is_library
 from .scopes.stack import CallStack
 from .tensors import shape_of, short_name
 
@@ -22,6 +24,7 @@ _STALE = re.compile(
 # An accelerator's queue runs behind Python. Its libraries fail too once a kernel has, with no hint.
 _MAY_BE_LATE = re.compile(r"asynchronously reported|(CUDA|cuDNN) error: (?!.*(ALLOC|SUPPORTED))")
 _BLOCKING_SETTING = re.compile(r"consider passing (\w+)=(\d+)")
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(\.\d+)?(e[-+]?\d+)?(?!\w)")  # not in `mat1` or `8x3`
 
 
 class _Raised(NamedTuple):
@@ -31,6 +34,7 @@ class _Raised(NamedTuple):
     call: Call
     node: RecordedNode | None  # None for the backward pass
     operands: list[tuple[Edge, str, str]]
+    is_torchs_text: bool
 
 
 class FailureWatch:
@@ -58,20 +62,22 @@ class FailureWatch:
             (edge, f"{short_name(t.dtype)} {format_shape(shape_of(t))}", short_name(t.device))
             for edge, t in zip(edges, tensors)
         ]
-        self._last = _Raised(_identify(error), place.call, node, operands)
+        self._last = _Raised(
+            _identify(error), place.call, node, operands, _is_torchs_text(pending, error)
+        )
 
     def conclude(self, error: Exception, stack: CallStack) -> Failure:
         """Describe the error that ended the step, and add a node for where it was raised."""
-        nodes, traceback = self._nodes, error.__traceback__
+        nodes, last = self._nodes, error.__traceback__
         raised = self._last if self._last and self._last.error in _causes(error) else None
         in_backward = raised is not None and raised.node is None
         if raised is not None and raised.node is not None:
             raised.call.children.append(len(nodes))
             nodes.append(raised.node)
-        elif raised is None and traceback is not None:
-            while traceback.tb_next is not None:
-                traceback = traceback.tb_next
-            place = stack.locate(traceback.tb_frame)
+        elif raised is None and last is not None:
+            while last.tb_next is not None:
+                last = last.tb_next
+            place = stack.locate(last.tb_frame)
             in_backward = not place.is_watched and self._autograd.last_reached is not None
             if not in_backward:
                 self._producers.add_op("raise", [], place)
@@ -80,12 +86,17 @@ class FailureWatch:
         operands = raised.operands if raised else []
         self._seen.stale_versions = _stale_versions(error)
         self._seen.blocking_setting = _blocking_setting(error)
+        line = _main_line(error)
+        is_torchs = (
+            raised is not None and raised.is_torchs_text and raised.error == _identify(error)
+        )
         return Failure(
             index,
-            _message(error),
+            one_line(error, _without_values(line) if is_torchs else ""),
             in_backward,
             [_operand(nodes[edge[0]], text, device) for edge, text, device in operands],
             {device for _, _, device in operands},
+            one_line(error, line),
         )
 
 
@@ -122,9 +133,24 @@ def _operand(source: RecordedNode, text: str, device: str) -> str:
     return f"{source.name} {text} on {device}".lstrip()
 
 
-def _message(error: Exception) -> str:
+def _main_line(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
-    # TorchScript puts the cause last. Printed tensors would put values into the graph.
-    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
-    line = line.partition("tensor(")[0].partition(" Hint: enable anomaly detection")[0]
-    return one_line(error, line.rstrip(": "))
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]  # that puts the cause last
+    return line.partition(" Hint: enable anomaly detection")[0].rstrip(": ")
+
+
+def _is_torchs_text(pending: PendingOp, error: Exception) -> bool:
+    """Tell whether torch worded the error of an op, with no text that it was given.
+
+    An op may also run the user's code, such as a hook, whose errors can quote anything.
+    """
+    frames = traceback.walk_tb(error.__traceback__)
+    if pending.op.is_custom or not all(is_library(x.f_code.co_filename) for x, _ in frames):
+        return False
+    given = (first_line(x) for x in (*pending.args, *pending.kwargs.values()) if isinstance(x, str))
+    return not any(each in str(error) for each in given if each)
+
+
+def _without_values(line: str) -> str:
+    """Cut one of torch's messages at a printed tensor, and write each number as `?`."""
+    return _NUMBER.sub("?", line.partition("tensor(")[0].rstrip(": "))

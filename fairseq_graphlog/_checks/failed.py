@@ -7,7 +7,7 @@ from typing import Iterable
 from .._data.findings import Diagnosis
 from .._data.graph import Kind
 from .._data.observations import Overwrite
-from .._data.recording import Recording
+from .._data.recording import Failure, Recording
 from .dataflow import sources_of
 from .wording import Culprit, culprit, diagnosis, shortened
 
@@ -15,18 +15,24 @@ _MAX_TENSORS, _MAX_WIDTH = 8, 400  # in a list of tensors
 
 
 def check(recording: Recording) -> Iterable[Diagnosis]:
-    failure, seen = recording.failure, recording.observations
+    failure = recording.failure
     if failure is None:
         return []
+    logged = _describe(recording, failure, failure.logged_error or failure.error).finding
+    return [_describe(recording, failure, failure.error)._replace(excerpts=(logged,))]
+
+
+def _describe(recording: Recording, failure: Failure, error: str) -> Diagnosis:
+    seen = recording.observations
     node, causes = recording.nodes[failure.node], [failure.node]
-    place, error = culprit(recording, failure.node, failure.in_backward), failure.error.rstrip(".")
+    place, error = culprit(recording, failure.node, failure.in_backward), error.rstrip(".")
     if seen.blocking_setting:
         where = place.location if node.op == "raise" else place.text
         message = (
             f"the step failed: {error}. The device reports errors late, so the cause may be any op"
             f" up to {where}. Rerun with {seen.blocking_setting} to find that op"
         )
-        return [diagnosis(recording, "failed", Culprit(""), message, causes)]
+        return diagnosis(recording, "failed", Culprit(""), message, causes)
     if node.op == "raise":
         parts = [f"{place.module or 'the step'} raised at {place.location}: {error}"]
     else:
@@ -42,7 +48,7 @@ def check(recording: Recording) -> Iterable[Diagnosis]:
     devices = failure.operand_devices or {recording.nodes[i].device for i in operands}
     if home and devices - {home} and (strays := _on_other_devices(recording, operands)):
         parts.append(f"The rest is on {home}, but {shortened(strays, _MAX_TENSORS, _MAX_WIDTH)}")
-    return [diagnosis(recording, "failed", place, ". ".join(parts), causes)]
+    return diagnosis(recording, "failed", place, ". ".join(parts), causes)
 
 
 def _describe_overwrite(recording: Recording, write: Overwrite) -> str:

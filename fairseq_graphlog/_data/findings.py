@@ -48,7 +48,7 @@ class Diagnosis(NamedTuple):
     victims: tuple[int, ...] = ()  # the affected parameters
     other_modules: tuple[str, ...] = ()  # those that it blames besides the finding's own
     is_accepted: bool = False
-    excerpts: tuple[Finding, ...] | None = None  # what is logged, if not the whole finding
+    excerpts: tuple[Finding, ...] | None = None  # what is logged, if that is less or more than it
 
     @property
     def logged(self) -> tuple[Finding, ...]:

@@ -94,10 +94,11 @@ class Failure:
     """The exception that ended the step."""
 
     node: int
-    error: str
+    error: str  # its type, and what of its text cannot be the batch's
     in_backward: bool
     operands: list[str]
     operand_devices: set[str]
+    logged_error: str = ""  # with its own text, which no graph may hold
 
 
 @dataclass(**SLOTS)

@@ -170,7 +170,7 @@ LATE = (
         ("CUDA out of memory. Tried to allocate 2.00 GiB", "0", False),
     ],
 )
-def test_an_error_that_a_device_reports_late(text, blocking, is_late, monkeypatch):
+def test_an_error_that_a_device_reports_late(text, blocking, is_late, monkeypatch, caplog):
     def forward(self, x):
         raise RuntimeError(text)
 
@@ -178,7 +178,7 @@ def test_an_error_that_a_device_reports_late(text, blocking, is_late, monkeypatc
     (finding,) = crashed(chain(body=lin(), bystander=net(forward))).findings
     assert ("CUDA_LAUNCH_BLOCKING=1" in finding.message) == is_late
     assert finding.module == ("" if is_late else "bystander")
-    assert text.splitlines()[0] in finding.message
+    assert text.splitlines()[0] in caplog.text
 
 
 def test_a_module_that_crashed_has_no_output_shape(tmp_path):

@@ -299,7 +299,7 @@ def test_an_error_in_the_models_own_python_is_placed():
 
     finding = failing_step(nn.Sequential(nn.Linear(4, 4), net(forward)), ValueError)
     assert (finding.module, finding.source) == ("1", line_of(forward))
-    assert finding.message.endswith("ValueError: bad input")
+    assert finding.message.endswith(": ValueError")
 
 
 def test_an_error_in_the_backward_pass_is_placed_at_its_op():

@@ -11,7 +11,6 @@ from torch import nn
 
 from ..._data.metrics import BACKWARD_MS, FORWARD_MS
 from ..._data.recording import RecordedNode
-from ..._data.text import first_line
 from ..compat import private
 from ..ops import PendingOp
 from ..step import Timing
@@ -71,7 +70,7 @@ class _UntimedError(Exception):
 
 @functools.lru_cache(maxsize=None)
 def _clock(device: str) -> _HostClock | _CudaClock:
-    kind = device.partition(":")[0]
+    kind = torch.device(device).type
     if kind not in (*_ON_THE_HOST, "cuda"):
         raise _UntimedError(f"there is no clock for {kind}")
     return _CudaClock(device) if kind == "cuda" else _HostClock()
@@ -154,7 +153,8 @@ class Times(Probe):
             recording.notes.append(_NOTES[self.context.step.timing])
 
     def _give_up(self, fault: Exception) -> None:
-        self._problem = first_line(fault) or type(fault).__name__
+        is_ours = isinstance(fault, _UntimedError)  # another's text may quote the step's data
+        self._problem = str(fault) if is_ours else f"the clock raised {type(fault).__name__}"
 
     def _start(self, key: object, device: str) -> None:
         if not self._problem:

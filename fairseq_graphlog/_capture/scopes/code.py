@@ -67,7 +67,7 @@ def _from_locals(frame: FrameType, take: Callable[[Any], Any]) -> Any:
     return taken
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     is_standard |= os.path.basename(file) == "typing_extensions.py"  # its `deprecated`
     return is_standard or file.startswith(_LIBRARY_FOLDERS) or _is_trainer_code(file)
@@ -107,7 +107,7 @@ class Code:
         self.name = code.co_name
         self.id = stable_hash(f"{_path_in_package(code.co_filename)}:{code.co_firstlineno}")
         self.is_wrapper_code = wrappers.is_wrapper_code(code.co_filename)
-        self.is_library = self.is_wrapper_code or _is_library(code.co_filename)
+        self.is_library = self.is_wrapper_code or is_library(code.co_filename)
         self.is_decorator = not code.co_argcount and bool(code.co_flags & inspect.CO_VARARGS)
         self.is_resumable = bool(code.co_flags & _RESUMABLE)
         self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
