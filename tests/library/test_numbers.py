@@ -83,7 +83,7 @@ def test_a_fault_in_the_clock_costs_only_the_times(method, monkeypatch):
     whole = graph.modules[""]
     assert (whole.forward_ms, whole.backward_ms, whole.flops) == (None, None, 192)
     assert whole.gradient_rms > 0
-    assert "No times: division by zero" in graph.summary()
+    assert "No times: the clock raised ZeroDivisionError" in graph.summary()
 
 
 class Queued(timing._HostClock):
@@ -307,17 +307,17 @@ def test_statistics_are_taken_before_later_writes(device):
 )
 def test_no_overflow_in_any_precision(device, dtype, size):
     x = torch.full((64, 64), size, dtype=dtype, device=device)
-    model = net(lambda self, x: x.clone())
+    model = net(lambda self: self.x.clone(), x=nn.Parameter(x))
     with record(model) as recording:
-        model(x)
+        model()
     whole = recording.graph.modules[""]
     assert (whole.output_rms, whole.output_max) == pytest.approx((size, size), rel=0.01)
 
 
 @pytest.mark.parametrize("size", [1e30, 1e-30])
 def test_values_whose_squares_leave_float32_are_still_finite_and_not_zero(device, size):
-    model = net(lambda self, x: x * self.scale, scale=nn.Parameter(torch.ones(16, device=device)))
-    graph = step(model, torch.full((1, 16), size, device=device))
+    weight = nn.Parameter(torch.full((1, 16), size, device=device))
+    graph = step(net(lambda self: self.weight.clone(), weight=weight))
     assert graph.modules[""].output_max == pytest.approx(size, abs=0, rel=1e-5)
     assert graph.modules[""].output_rms in (None, pytest.approx(size, abs=0, rel=1e-5))
     assert [each.kind for each in graph.findings if each.kind != "scale"] == []
@@ -389,9 +389,10 @@ def test_awkward_layouts_are_measured_truly_and_never_copied(
     device, make, allocations, monkeypatch
 ):
     monkeypatch.setattr(summaries, "_CHUNK", 64)
-    model, x = net(lambda self, x: make(x)), torch.randn(30, 40, device=device).relu()
+    x = nn.Parameter(torch.randn(30, 40, device=device).relu(), requires_grad=False)
+    model = net(lambda self: make(self.x), x=x)  # a weight, since an input has no `output_max`
     with record(model) as recording:
-        model(x)
+        model()
     whole, true = recording.graph.modules[""], make(x).abs()
     assert whole.output_rms == pytest.approx(rms(true), rel=1e-5)
     assert whole.output_max == pytest.approx(true.max().item())

@@ -19,8 +19,9 @@ from ..._data.walk import Readers, readers_of
 from ..compat import private, scalers
 from ..compat.shards import ManagedWeight
 from ..ops import PendingOp
+from . import privacy
 from .gradient_sums import GradientSums
-from .privacy import MIN_ELEMENTS, dominated_by_few_inputs, made_of_few_values
+from .privacy import MIN_ELEMENTS
 from .probe import BackwardFunction, Context, Probe
 from .summaries import Summariser, Summary, starts_with_nonzero
 from .values import Values
@@ -54,6 +55,7 @@ class Statistics(Probe):
         self._sharded = [managed for managed in context.inventory.managed if managed.is_sharded]
         self._weight_parts = self._summarise_shards(lambda shard: shard)
         self._gradient_parts: dict[ManagedWeight, Summary] = {}
+        self._private_gradients: set[int] = set()
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         self._values.add(edge, tensor, is_view)
@@ -134,21 +136,24 @@ class Statistics(Probe):
             if managed in self.context.inventory.managed_nodes:
                 nodes[self.context.inventory.managed_nodes[managed]].values = summary.condition
         self._values.conclude()
-        few = made_of_few_values(nodes)
-        dominated = dominated_by_few_inputs(nodes, few, self._values.summaries)
+        few = privacy.made_of_few_values(nodes)
+        dominated = privacy.dominated_by_few_inputs(nodes, few, self._values.summaries)
         for index in dominated:
             nodes[index].is_dominated = True
         withheld = dominated.union(few)
+        raw = privacy.holding_raw_values(nodes, self._values.summaries)
+        self._private_gradients = privacy.scaled_by_one_value(nodes, few, raw)
         for (index, number), summary in self._values.summaries.items():
             node = nodes[index]
             is_shown = node.role is not Role.UNINITIALISED and index not in withheld
             if number == 0 and node.kind is Kind.OP and is_shown:
-                node.metrics.update(_of_output(summary))
+                node.metrics.update(_of_output(summary, index in raw))
         for name, module in modules.items():
             if id(module) in self._results:
                 edge, summary = self._results[id(module)]
                 if edge is None or edge[0] not in withheld:
-                    recording.modules[name].metrics.update(_of_output(summary))
+                    is_raw = edge is None or edge[0] in raw
+                    recording.modules[name].metrics.update(_of_output(summary, is_raw))
 
     def _conclude_backward(self, gradients: Mapping[int, Summary | None], scale: float) -> None:
         recording = self.context.recording
@@ -181,7 +186,8 @@ class Statistics(Probe):
                 gradients[index] = self._gradient_parts.get(managed, _Absent(part.count))
         holders = modules_holding(self.context.recording)
         self._pool(metrics.WEIGHT_RMS, weights, 1, holders)
-        self._pool(metrics.GRADIENT_RMS, gradients, scale, holders)
+        shown = {i: None if i in self._private_gradients else x for i, x in gradients.items()}
+        self._pool(metrics.GRADIENT_RMS, shown, scale, holders)
         if unknown := sum(each is None for each in gradients.values()):
             self.context.recording.notes.append(
                 f"Weights whose gradient could not be measured: {unknown}. Over several backward "
@@ -260,10 +266,12 @@ def _has_peak(summary: Summary) -> bool:
     return summary.is_pending or summary.peak is not None
 
 
-def _of_output(summary: Summary) -> dict[str, float]:
+def _of_output(summary: Summary, is_raw: bool) -> dict[str, float]:
     if summary.count < MIN_ELEMENTS:
         return {}
-    rms = summary.rms if summary.has_rms else None
+    rms, peak = summary.rms if summary.has_rms else None, summary.peak
+    if is_raw and summary.condition is Condition.FINITE:
+        rms, peak = None if privacy.shows_one_value(summary) else rms, None
     zeros = None if summary.nonzero is None else 1 - summary.nonzero / summary.count
-    values = zip(_OF_OUTPUTS, (rms, summary.peak, zeros))
+    values = zip(_OF_OUTPUTS, (rms, peak, zeros))
     return {metric.name: value for metric, value in values if value is not None}

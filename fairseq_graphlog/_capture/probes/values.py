@@ -68,7 +68,8 @@ class Values:
                     node.values = self._inherited(node)
 
     def _summarise(self, edge: Edge, tensor: Tensor) -> None:
-        if summary := self._summariser.summarise(tensor, peak=self._nodes[edge[0]].kind is Kind.OP):
+        needs_peak = self._nodes[edge[0]].kind is not Kind.PARAMETER
+        if summary := self._summariser.summarise(tensor, peak=needs_peak):
             self.summaries[edge] = summary
 
     def _can_skip(self, edge: Edge, tensor: Tensor) -> bool:
