@@ -15,7 +15,8 @@ from .._log import logger
 from .._reports.table import printable
 from .._trainers.fairseq.autoinstall import install
 from .._trainers.fairseq.command_line import own_training_script
-from .options import PROGRAM, import_fairseq
+from .._trainers.fairseq.compat import import_fairseq
+from .options import PROGRAM
 
 
 class _Command(NamedTuple):

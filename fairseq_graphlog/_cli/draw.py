@@ -15,8 +15,8 @@ from .._data.errors import InputError
 from .._data.graph import GraphData
 from .._reports import files
 from .._reports.table import text_table
-from .._trainers.fairseq.compat import require_support
-from .options import Parser, import_fairseq, path, positive_integer
+from .._trainers.fairseq.compat import import_fairseq, require_support
+from .options import Parser, path, positive_integer
 
 
 def run(arguments: list[str]) -> int:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 import re
 from pathlib import Path
-from types import ModuleType
 from typing import NoReturn
 
-from .._data.errors import InputError
 from .._data.kinds import is_kind
 from .._reports.files import FORMATS
 
@@ -75,12 +72,3 @@ def positive_integer(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
-
-
-def import_fairseq(command: str, module: str = "fairseq") -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except (ImportError, ValueError) as error:  # official fairseq on Python 3.11 or later
-        raise InputError(
-            f"{command} needs fairseq, which could not be imported: {error}"
-        ) from error

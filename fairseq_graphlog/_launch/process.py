@@ -39,13 +39,12 @@ def end_command() -> None:
 
 def start_fairseq(is_hydra: bool) -> None:
     """Run fairseq-train or fairseq-hydra-train under `check`."""
-    from .._cli.options import import_fairseq
     from .._trainers.fairseq import compat
     from .._trainers.verdict import Verdict
 
     sys.argv[0] = "fairseq-graphlog check"
     try:
-        import_fairseq("check", "fairseq_cli.train")
+        compat.import_fairseq("check", "fairseq_cli.train")
         compat.require_support()
         compat.entry_point(is_hydra)()
     except (InputError, SystemExit) as error:  # a parser has printed its reason by now

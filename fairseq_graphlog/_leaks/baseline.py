@@ -81,7 +81,7 @@ class Baseline:
         try:
             return self.runner.run(inputs, reseed=reseed)
         except ModelRaised as error:
-            reason = f"on a changed batch the model raised {error}"
+            reason = f"on a changed batch the model raised {error.for_graph()}"
         raise CannotCheck(reason)  # outside the handler, whose traceback holds the pass's tensors
 
     def compare(self, inputs: Inputs, after: Pass, region: Region) -> Trial:

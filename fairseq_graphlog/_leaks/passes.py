@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
+import traceback
 from typing import Any, Callable, Dict, Iterator, Mapping, Sequence, Tuple, Union
 
 import torch
@@ -22,6 +24,7 @@ from .._data.graph import Edge, Kind
 from .._data.identity import KeyMaker, OpKey
 from .._data.recording import Recording
 from .._data.text import one_line
+from .._log import logger
 from .._session import Session
 from .copying import copied
 from .sandbox import record_call, sandbox
@@ -39,6 +42,12 @@ class ModelRaised(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(one_line(error, limit=200))
         self.error = error
+
+    def for_graph(self) -> str:
+        """Return the error's type and place. Its text may quote the batch, and is only logged."""
+        logger.info("in an extra pass, the model raised %s", self)
+        last = traceback.extract_tb(self.error.__traceback__)[-1]
+        return f"{type(self.error).__name__} at {os.path.basename(last.filename)}:{last.lineno}"
 
 
 @dataclasses.dataclass

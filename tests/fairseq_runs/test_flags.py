@@ -241,3 +241,38 @@ def test_checkpoints_work_without_the_plugin_and_other_commands_with_it(fairseq)
     assert logged.weights == stock.weights
     # TensorBoard shows the graph with the highest step.
     assert sorted(graph.step for graph in run_graphs(first.logdir)) == [0, 2]
+
+
+@pytest.mark.every_fairseq
+def test_the_flag_can_accept_findings(fairseq):
+    ignores = ["--log-graph-ignore", "no gradient:encoder", "--log-graph-ignore=spike"]
+    assert len(fairseq.logged("xlm").warnings) == 1
+    run = fairseq.logged("xlm", *ignores)
+    assert run.warnings == []
+    assert any("accepted by --ignore no-gradient:encoder" in x for x in run.messages("INFO"))
+    run = fairseq.train("lstm", *PLUGIN, "--log-graph", "--log-graph-ignore", "no grad")
+    assert (run.status, "is not a kind of finding" in run.log) == (1, True)
+
+
+OWN_TRAINER = """
+import importlib.util, fairseq.trainer, fairseq_graphlog
+from fairseq_cli import train
+spec = importlib.util.spec_from_file_location("own_trainer", fairseq.trainer.__file__)
+own = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(own)
+train.Trainer = own.Trainer
+"""
+
+
+@pytest.mark.every_fairseq
+def test_a_projects_own_trainer_gets_a_warning(fairseq, tmp_path):
+    (tmp_path / "own_project").mkdir()
+    (tmp_path / "own_project/__init__.py").write_text(OWN_TRAINER)
+    own = ["--user-dir", tmp_path / "own_project", "--log-graph"]
+    (warning,) = fairseq.train("lstm", *own).succeeded().warnings
+    assert "a Trainer of its own" in warning
+    (tmp_path / "own_project/__init__.py").write_text("")
+    (tmp_path / "train.py").write_text(OWN_TRAINER)
+    given = fairseq.arguments("lstm", fairseq.new_folder())
+    (warning,) = fairseq.call("fairseq_graphlog._cli", "train", *given, *own).succeeded().warnings
+    assert f"run {tmp_path}/train.py" in warning

@@ -201,7 +201,8 @@ print(statistics.OWN, csv.OWN, html.OWN, "google.protobuf" in sys.modules, sys.p
 @needs_compile
 def test_clipping_can_be_compiled(tmp_path):
     body = """
-clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=torch.__version__ >= "2.6")
+is_whole = torch.__version__ >= "2.6"
+clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=is_whole)
 (model := mlp())(X).sum().backward()
 print(clip(list(model.parameters()), 1.0))
 """

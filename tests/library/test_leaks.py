@@ -113,7 +113,7 @@ def only_seven(self, text):
         (
             only_seven,
             "padding",
-            "on a changed batch the model raised AssertionError: seven, please",
+            "on a changed batch the model raised AssertionError at test_leaks.py:",
         ),
         (
             lambda self, text: self.embed(text)[:, 0].sum(),

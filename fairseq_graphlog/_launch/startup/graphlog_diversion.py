@@ -93,9 +93,11 @@ class Overlay:
                 done = done.rpartition("/")[0] if name == ".." else done
                 continue
             here = f"{done}/{name}"
-            may_follow = (follow or any(rest)) and links < _MAX_LINKS and not _is_device(here)
+            may_follow = (follow or any(rest)) and not _is_device(here)
             if may_follow and stat.S_ISLNK(_mode(self._current(here))):
                 target, links = self.original_of(posix.readlink(self._current(here))), links + 1
+                if links > _MAX_LINKS:
+                    raise _error(errno.ELOOP)
                 rest += target.split("/")[::-1]
                 done = "" if target.startswith("/") else done
             else:
@@ -263,13 +265,16 @@ def divert_writes(folder: str, writable: list[str]) -> None:
     def open_file(original: Any, path: Any, mode: str = "r", *args: Any, **more: Any) -> Any:
         if set(mode).isdisjoint("wax+"):
             return original(files.for_reading(path), mode, *args, **more)
-        return original(files.for_writing(path, keep="w" not in mode), mode, *args, **more)
+        path = files.for_writing(path, "x" not in mode, keep="w" not in mode)
+        return original(path, mode, *args, **more)
 
     def open_descriptor(original: Any, path: Any, flags: int, *args: Any, **more: Any) -> Any:
         if not flags & _WRITING:
             return read(original, path, flags, *args, **more)
-        keep = not flags & os.O_TRUNC or bool(flags & os.O_EXCL)
-        return original(files.for_writing(absolute(path, more), keep=keep), flags, *args, **more)
+        is_new = bool(flags & os.O_EXCL)
+        keep = is_new or not flags & os.O_TRUNC
+        path = files.for_writing(absolute(path, more), not is_new, keep=keep)
+        return original(path, flags, *args, **more)
 
     def absolute(path: Any, options: dict[str, Any], key: str = "dir_fd") -> Any:
         """Take the folder's descriptor out of a call, since the audit hook is not told of it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._data.coverage import Coverage, checked, not_checked
-from ..._data.text import one_line
 from ..passes import ModelRaised
 from .comparison import Comparison
 from .explanation import Explanation, explain
@@ -81,7 +80,7 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
     try:
         subjects = [Subject(in_float32(x.runner, dtype), x.is_ignored) for x in given.subjects]
     except (MemoryError, RuntimeError) as error:
-        return f"float32 copies could not be made: {one_line(error)}"
+        return f"float32 copies could not be made: {type(error).__name__}"
     try:
         with NoHalfPrecision():
             fine = Comparison(subjects[0], subjects[1], None)
@@ -91,7 +90,7 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
                 return "the float32 copies return no numbers to compare"
             judgement = judge(fine)
     except ModelRaised as error:
-        return f"a float32 copy raised {error}"
+        return f"a float32 copy raised {error.for_graph()}"
     found = judgement.explanation
     size = fine.size if found is None or found.size is None else found.size
     if found and found.may_be_stored and size <= given.precision.tolerance:

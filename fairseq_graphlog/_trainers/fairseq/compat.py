@@ -13,6 +13,7 @@ import importlib.util
 import sys
 from dataclasses import Field
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Mapping, Sequence
 
 from ..._data.errors import InputError
@@ -32,6 +33,15 @@ _REQUIRED = (
 _TOO_OLD = "and fairseq_graphlog needs fairseq 0.10.2 or later"
 # The learning rate at which training stops was called min_lr until December 2020.
 NO_MINIMUM_LR = {"min_lr": -1.0, "stop_min_lr": -1.0}
+
+
+def import_fairseq(command: str, module: str = "fairseq") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, ValueError) as error:  # official fairseq on Python 3.11 or later
+        raise InputError(
+            f"{command} needs fairseq, which could not be imported: {error}"
+        ) from error
 
 
 def require_support() -> None:

@@ -1,1 +1,1 @@
-"""The adapter for a script that knows nothing of us: `run` and `check python`."""
+"""The adapter for a script that knows nothing of us: `run` and `check`."""
