@@ -31,7 +31,10 @@ setup(
     cmdclass={"build_py": BuildWithPth},
     install_requires=["torch>=1.13", "tensorboardX>=2.6.1"],
     extras_require={
-        "fairseq": ["fairseq>=0.10.2", "omegaconf"],
+        # Official fairseq does not import on Python 3.11. An installer that refuses the metadata
+        # of omegaconf 2.0 must stop there: it would go back to fairseq 0.10.2, which does not
+        # import beside today's numpy. A 0.10.2 that is already installed stays.
+        'fairseq:python_version<"3.11"': ["omegaconf>=2.0.5,<2.1", "fairseq>=0.10.2"],
         "lightning": ["lightning>=2.0"],
         "transformers": ["transformers[torch]>=4.40"],
         "wandb": ["wandb>=0.16"],
