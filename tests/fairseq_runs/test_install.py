@@ -64,3 +64,20 @@ def test_it_installs_and_replaces_nothing(fairseq, sources, kind):
     )
     assert "input/src_tokens" in hydra.graph.upstream("output/loss")
     shutil.rmtree(folder / "env")
+
+
+def resolved(sources, python, *more):
+    """Return the pins that the extra resolves to, or uv's error."""
+    wanted = "\n".join([f"fairseq_graphlog[fairseq] @ {sources['wheel'].as_uri()}", *more])
+    words = ["uv", "pip", "compile", "-", "--python", sys.executable, "--python-version", python]
+    done = subprocess.run(words, input=wanted, cwd=CHECKOUT, capture_output=True, text=True)
+    return done.stderr if done.returncode else done.stdout
+
+
+def test_the_extra_brings_a_fairseq_that_imports_or_none(sources):
+    assert "\nfairseq==0.12.2\n" in resolved(sources, "3.10")
+    # This is what is left to an installer that refuses the metadata of omegaconf 2.0.
+    assert "No solution" in resolved(sources, "3.10", "omegaconf>=2.1")
+    later = resolved(sources, "3.11")
+    assert "\ntorch==" in later
+    assert "\nfairseq==" not in later
