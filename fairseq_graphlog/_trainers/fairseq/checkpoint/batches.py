@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from fairseq import models, utils
-from fairseq.models.masked_lm import MaskedLMModel
-from fairseq.tasks.audio_pretraining import AudioPretrainingTask
-from fairseq.tasks.sentence_prediction import SentencePredictionTask
-from fairseq.tasks.sentence_ranking import SentenceRankingTask
-from fairseq.tasks.speech_to_text import SpeechToTextTask
 from torch import Tensor
 
 from .. import compat
 
+# A fork may lack any of these. Nothing is an instance of `()`.
+_MASKED_LM = compat.find("models.masked_lm:MaskedLMModel") or ()
+_AUDIO_TASK = compat.find("tasks.audio_pretraining:AudioPretrainingTask") or ()
 _HUBERT_TASK = compat.find("tasks.hubert_pretraining:HubertPretrainingTask") or ()
+_PREDICTION_TASK = compat.find("tasks.sentence_prediction:SentencePredictionTask") or ()
+_RANKING_TASK = compat.find("tasks.sentence_ranking:SentenceRankingTask") or ()
+_SPEECH_TASK = compat.find("tasks.speech_to_text:SpeechToTextTask") or ()
 # Sizes that are easy to tell apart in a shape.
 _ROWS, _SOURCE_TOKENS, _TARGET_TOKENS, _FRAMES, _SECONDS = 3, 13, 11, 100, 2
 
@@ -47,9 +48,9 @@ def synthetic_batch(task: Any, model: Any) -> Any:
     """Return random values in the form of the task's batches, or None if that is not known."""
     if isinstance(model, models.FairseqMultiModel):
         return {pair: _text_batch(task, each) for pair, each in model.models.items()}
-    if isinstance(task, (AudioPretrainingTask, _HUBERT_TASK)):
+    if isinstance(task, (_AUDIO_TASK, _HUBERT_TASK)):
         return _waveform_batch(task, model)
-    if type(task).load_dataset is SpeechToTextTask.load_dataset:
+    if _SPEECH_TASK and type(task).load_dataset is _SPEECH_TASK.load_dataset:
         features = torch.randn(_ROWS, _FRAMES, task.data_cfg.input_feat_per_channel)
         return _with_target(_source(features), task.target_dictionary, teacher_forcing=True)
     return _text_batch(task, model)
@@ -59,22 +60,22 @@ def _text_batch(task: Any, model: Any) -> Any:
     parts = [getattr(model, name, None) for name in ("encoder", "decoder")]
     found = (getattr(each, "dictionary", None) for each in parts)
     dictionaries = [each for each in found if each and len(each) > each.nspecial]
-    if not dictionaries or isinstance(task, SpeechToTextTask):
+    if not dictionaries or isinstance(task, _SPEECH_TASK):
         return None
     tokens = _tokens(dictionaries[0], _SOURCE_TOKENS)
     if isinstance(model, models.FairseqEncoderDecoderModel):
         return _with_target(_source(tokens), dictionaries[-1], teacher_forcing=True)
     labels = torch.zeros(_ROWS, 1, dtype=torch.long)
-    if isinstance(task, SentencePredictionTask):
+    if isinstance(task, _PREDICTION_TASK):
         return _batch(_source(tokens), target=labels)
-    if isinstance(task, SentenceRankingTask):
+    if isinstance(task, _RANKING_TASK):
         choices = range(1, task.args.num_classes + 1)
         pairs = {f"net_input{number}": _source(tokens.clone()) for number in choices}
         return _batch({}, target=labels, **pairs)
     target = tokens.roll(-1, 1)
     if not isinstance(model, models.FairseqLanguageModel):  # only masked tokens are predicted
         target[:, torch.arange(_SOURCE_TOKENS) % 6 != 2] = dictionaries[0].pad()
-    if isinstance(model, MaskedLMModel):
+    if isinstance(model, _MASKED_LM):
         inputs = {**_source(tokens), "segment_labels": torch.zeros_like(tokens)}
         return _batch(inputs, lm_target=target, sentence_target=labels)
     return _batch(_source(tokens), target=target)

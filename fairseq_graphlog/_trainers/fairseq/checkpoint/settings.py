@@ -5,17 +5,21 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import typing
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, ContextManager, Iterator
 
 from fairseq import checkpoint_utils, models, registry, tasks
-from fairseq.tasks.speech_to_text import SpeechToTextTask
-from omegaconf import DictConfig, open_dict
 
 from ...guarded import intercepted
 from .. import compat
+
+try:
+    from omegaconf import DictConfig, open_dict
+except ImportError:  # a fork from before October 2020 needs none, and has only Namespaces
+    DictConfig = type("DictConfig", (), {})
 
 
 def upgrade(cfg: Any, prefix: str = "") -> list[str]:
@@ -83,11 +87,17 @@ def task_name(cfg: Any) -> Any:
     return compat.setting(cfg, "task.task") or compat.setting(cfg, "task._name")
 
 
+def first_path(data: str) -> str:
+    """Return the first of a task's folders or files, which colons or commas may separate."""
+    return data if os.path.exists(data) else re.split(f"[{os.pathsep},]", data)[0]
+
+
 def relocate_paths(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
     """Set the data path to `folder`, and look for other missing files there and in `beside`."""
     compat.overwrite(cfg, "data", folder)
     task, model = compat.group(cfg, "task"), compat.group(cfg, "model")
-    places = [Path(folder.split(os.pathsep)[0]), beside]
+    first = Path(first_path(folder))
+    places = [first.parent if first.is_file() else first, beside]
     for group, name, value in [*_texts(task), *_texts(model)]:
         is_path = os.path.isabs(value) or name == "label_dir"
         if name == "data" or not is_path or os.path.exists(value):
@@ -99,8 +109,7 @@ def relocate_paths(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
             setattr(group, name, Path(value).name)
         elif isinstance(group, Namespace) or name == "label_dir":
             setattr(group, name, None)  # such as pretrained weights, which the checkpoint replaces
-    kind = tasks.TASK_REGISTRY.get(task_name(cfg))
-    if kind is SpeechToTextTask and not (places[0] / task.config_yaml).exists():
+    if task_name(cfg) == "speech_to_text" and not (places[0] / task.config_yaml).exists():
         _write_speech_config(task, model, places[0], scratch / "config.yaml")
 
 
