@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import glob
 import io
 import logging
 import os
+import re
 import warnings
 from typing import Any, Iterator
 
@@ -17,6 +19,9 @@ from .._reports import files
 from .._reports.table import text_table
 from .._trainers.fairseq.compat import import_fairseq, require_support
 from .options import Parser, path, positive_integer
+
+# fairseq's tasks separate their folders as PATH does, and some forks their files by commas.
+_LISTED_PATH = re.compile(f"[^{os.pathsep},]+")
 
 
 def run(arguments: list[str]) -> int:
@@ -28,7 +33,11 @@ def run(arguments: list[str]) -> int:
         from .._trainers.fairseq.checkpoint.drawing import draw
 
         graph, updates = draw(
-            options.checkpoint, options.data, options.user_dir, options.model_overrides
+            options.checkpoint,
+            options.data,
+            options.user_dir,
+            options.model_overrides,
+            options.trust,
         )
     try:
         print(text_table(graph, options.depth), flush=True)
@@ -44,7 +53,7 @@ def _parser() -> Parser:
     parser = Parser("draw", __doc__)
     parser.add_argument("checkpoint", type=path)
     parser.add_argument(
-        "--data", metavar="DIR", type=_folders, help="use a real batch (default: synthetic)"
+        "--data", metavar="PATH", type=_paths, help="use a real batch (default: synthetic)"
     )
     parser.add_argument(
         "--user-dir", metavar="DIR", type=_folder, help="the code of your own model or task"
@@ -52,6 +61,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--model-overrides", metavar="DICT", type=_overrides, default={}, help="as in fairseq"
     )
+    parser.add_argument("--trust", action="store_true", help="let the checkpoint run code")
     parser.add_argument(
         "--logdir", metavar="DIR", type=_folder, help="write an event file for TensorBoard"
     )
@@ -67,8 +77,8 @@ def _folder(text: str) -> str:
     return os.path.expanduser(text)
 
 
-def _folders(text: str) -> str:
-    return os.pathsep.join(map(_folder, text.split(os.pathsep)))
+def _paths(text: str) -> str:
+    return _LISTED_PATH.sub(lambda each: _folder(each[0]), text)
 
 
 def _overrides(text: str) -> dict[str, Any]:
@@ -84,9 +94,11 @@ def _check_paths(options: argparse.Namespace) -> None:
     if checkpoint.is_dir():
         raise InputError(f"{checkpoint} is a folder; name a checkpoint in it")
     checkpoint.open("rb").close()
-    for folder in options.data.split(os.pathsep) if options.data is not None else ():
-        if not os.path.isdir(folder):
-            raise InputError(f"--data: there is no folder {folder!r}")
+    if options.data is not None and not os.path.exists(options.data):
+        for each in _LISTED_PATH.findall(options.data) or [options.data]:
+            # A task may also take a pattern, or what the names of its files begin with.
+            if not (os.path.exists(each) or (each and glob.glob(f"{each}*"))):
+                raise InputError(f"--data: there is no folder or file {each!r}")
     if output is not None:
         files.format_of(output)
         if output.exists() and output.samefile(checkpoint):

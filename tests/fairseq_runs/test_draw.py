@@ -10,11 +10,10 @@ import torch
 
 from fairseq_graphlog import load
 from tests.support import zoo
-from tests.support.checkpoints import data_of, published, trained
+from tests.support.checkpoints import UNSAFE, data_of, draw, only_line, published, trained
 from tests.support.events import only_graph
-from tests.support.runs import CHECKOUT, ENVIRONMENT
+from tests.support.runs import CHECKOUT, ENVIRONMENT, command
 
-UNSAFE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 SAMPLE = {"transformer_layerdrop", "multilingual_translation", "s2ut_transformer_multitask"}
 PUBLISHED = {"transformer", "transformer_lm", "s2t_transformer"}
 MORE_PUBLISHED = {
@@ -34,12 +33,6 @@ def needs(name, stack):
         pytest.skip(f"stock fairseq does not train it on the {stack} stack")
 
 
-def draw(fairseq, *args, **env):
-    folder = fairseq.new_folder()
-    args = ("draw", *args, "--logdir", folder / "tb")
-    return fairseq.call("fairseq_graphlog._cli", *args, folder=folder, env={UNSAFE: "", **env})
-
-
 def assert_whole(run, training):
     """The loss reads an input and every layer, whatever LayerDrop would skip."""
     assert f"\n{training.parameters} parameters" in run.succeeded().log
@@ -50,12 +43,6 @@ def assert_whole(run, training):
     assert {graph.parameters[name] for name in layers} <= feeds_loss
     assert [each for each in load(run.logdir).findings if each.level == "warning"] == []
     return graph
-
-
-def only_line(run):
-    assert run.status == 1
-    (line,) = run.log.splitlines()
-    return line
 
 
 @each_run(zoo.NAMES, SAMPLE)
@@ -109,7 +96,6 @@ def test_another_versions_settings_are_left_out_and_named(fairseq, stack, name):
     } == set(dropped) - {"task.eval_wer_config.new_in_decoding"}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch loads any class")
 def test_a_file_may_rebuild_a_type_but_index_nothing_else(fairseq, stack):
     if stack == "current":  # later versions of omegaconf save the type in another way
         assert b"getitem" in published(fairseq, "lstm", "2021").read_bytes()
@@ -139,6 +125,49 @@ def test_a_tilde_is_the_home_folder_in_each_path(fairseq):
     assert len(json.loads((home / "a.json").read_text())["modules"]) == len(
         load(home / "tb").modules
     )
+
+
+LISTS_ITS_DATA = """
+from pathlib import Path
+from fairseq.tasks.translation import TranslationTask
+
+def setup_task(cfg, setup=TranslationTask.setup_task):
+    cfg.data = "".join(Path(each).read_text() for each in cfg.data.split(","))
+    return setup(cfg)
+
+TranslationTask.setup_task = setup_task
+"""
+
+
+def test_data_may_be_a_list_of_files(fairseq, tmp_path):
+    data = data_of(fairseq, "lstm")
+    (tmp_path / "__init__.py").write_text(LISTS_ITS_DATA)
+    (tmp_path / "a.tsv").write_text(f"{data.parent}/")
+    (tmp_path / "b.tsv").write_text(data.name)
+    args = ("--user-dir", tmp_path, "--data=~/a.tsv,~/b.tsv")
+    run = draw(fairseq, trained(fairseq, "lstm")[1], *args, HOME=str(tmp_path))
+    assert "on a batch of split valid" in run.succeeded().log
+
+
+LACKS_MODULES = """
+import sys
+import fairseq
+
+for name in "speech_to_text audio_pretraining sentence_prediction sentence_ranking".split():
+    sys.modules[f"fairseq.tasks.{name}"] = None
+sys.modules["fairseq.models.masked_lm"] = None
+if not hasattr(sys.modules["fairseq.dataclass"], "configs"):  # 0.10 can do without these too
+    sys.modules["fairseq.dataclass"] = sys.modules["omegaconf"] = sys.modules["hydra"] = None
+
+from fairseq_graphlog._cli import main
+"""
+
+
+@pytest.mark.every_fairseq
+def test_a_fork_may_lack_the_tasks_and_libraries_that_the_model_does_not_use(fairseq, tmp_path):
+    checkpoint, code = trained(fairseq, "lstm")[1], f"{LACKS_MODULES}sys.exit(main())"
+    run = command("python", "-c", code, "draw", checkpoint, folder=tmp_path)
+    assert "on a synthetic batch" in run.succeeded().log
 
 
 def test_a_process_of_its_own_prints_only_the_table_and_saves_a_file(fairseq, tmp_path):
@@ -182,12 +211,16 @@ def test_a_model_of_your_own_needs_its_user_dir(fairseq):
     assert graph.flows("encoder", "adapter")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch loads any class")
-def test_a_foreign_class_is_named_and_both_ways_to_allow_it_work(fairseq, tmp_path):
+@pytest.mark.every_fairseq
+def test_a_foreign_class_is_named_and_all_ways_to_allow_it_work(fairseq, tmp_path):
     checkpoint = published(fairseq, "lstm", "foreign class")
     line = only_line(draw(fairseq, checkpoint))
     assert f"{UNSAFE}=1" in line
     draw(fairseq, checkpoint, **{UNSAFE: "1"}).succeeded()
+    draw(fairseq, checkpoint, "--trust").succeeded()
+    if torch.__version__ < "2.4":
+        assert "add_safe_globals" not in line
+        return
     advice = re.search(r"torch\.serialization\.\w+\(\[fractions\.Fraction\]\)", line)[0]
     (tmp_path / "__init__.py").write_text(f"import fractions, torch\n{advice}\n")
     draw(fairseq, checkpoint, "--user-dir", tmp_path).succeeded()
@@ -214,7 +247,8 @@ def test_bad_input_gets_one_line(fairseq, tmp_path):
         ([published(fairseq, "lstm", "one tensor")], "not a fairseq .* only a Tensor"),
         ([alone], r"dict\.de\.txt.* put its dictionaries beside it, or pass .*--data"),
         ([alone, "-o", tmp_path / "link.json"], "is the checkpoint itself"),
-        ([checkpoint, "--data", tmp_path / "nowhere"], "there is no folder"),
+        ([checkpoint, "--data", tmp_path / "nowhere"], "there is no folder or file"),
+        ([checkpoint, "--data", f"{text},{tmp_path}/nowhere"], "no folder or file .*nowhere'$"),
         ([checkpoint, "--data", checkpoint.parent], "could not load a batch.* leave out --data"),
         ([checkpoint, "--user-dir", tmp_path / "nowhere"], "could not import --user-dir"),
         ([checkpoint, "--model-overrides", "{'decoder_embed_dim': 8}"], "size mismatch"),

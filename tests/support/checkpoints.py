@@ -15,7 +15,9 @@ import typing
 from pathlib import Path
 
 from tests.support import zoo
+from tests.support.runs import CHECKOUT
 
+UNSAFE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 _NO_SAVING = ("--no-save", "checkpoint.no_save=true")
 
 
@@ -41,6 +43,20 @@ def published(fairseq, name, form="plain"):
         shutil.copy(each, path.parent / each.relative_to(data))
     fairseq.call(__name__, form, trained(fairseq, name)[1], path, fairseq.data).succeeded()
     return path
+
+
+def draw(fairseq, *args, cwd=CHECKOUT, **env):
+    """Run `draw`, with safe loading on unless `env` says otherwise."""
+    folder = fairseq.new_folder()
+    args = ("draw", *args, "--logdir", folder / "tb")
+    options = {"folder": folder, "cwd": cwd, "env": {UNSAFE: "", **env}}
+    return fairseq.call("fairseq_graphlog._cli", *args, **options)
+
+
+def only_line(run):
+    assert run.status == 1, run.log
+    (line,) = run.log.splitlines()
+    return line
 
 
 def _moved(value, folder):

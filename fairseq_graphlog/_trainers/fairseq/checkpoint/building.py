@@ -11,8 +11,8 @@ from fairseq import models, tasks
 
 from ...._data.errors import InputError
 from .. import compat
-from .reading import allow_fairseq_types, as_input_error
-from .settings import relocate_paths, task_name, upgrade, upgrade_on_load
+from .reading import as_input_error
+from .settings import first_path, relocate_paths, task_name, upgrade, upgrade_on_load
 
 
 class LoadedCheckpoint(NamedTuple):
@@ -37,19 +37,18 @@ def build(path: Path, state: dict[str, Any], data: str | None, scratch: Path) ->
         try:
             return _build(path, state, str(path.parent), scratch)
         except Exception:
-            if not os.path.isdir(trained_on.split(os.pathsep)[0]):
+            if not os.path.exists(first_path(trained_on)):
                 raise
         return _build(path, state, trained_on, scratch)
 
 
 def _build(path: Path, state: dict[str, Any], folder: str, scratch: Path) -> LoadedCheckpoint:
-    with allow_fairseq_types():  # a model may load the one that it was fine-tuned from
-        cfg = copy.deepcopy(state["cfg"])
-        dropped = upgrade(cfg)
-        relocate_paths(cfg, folder, path.parent, scratch)
-        weights = copy.copy(state["model"])  # fairseq renames and drops entries
-        with upgrade_on_load(dropped):
-            model, cfg, task = compat.load_model(str(path), {**state, "model": weights}, cfg)
+    cfg = copy.deepcopy(state["cfg"])
+    dropped = upgrade(cfg)
+    relocate_paths(cfg, folder, path.parent, scratch)
+    weights = copy.copy(state["model"])  # fairseq renames and drops entries
+    with upgrade_on_load(dropped):
+        model, cfg, task = compat.load_model(str(path), {**state, "model": weights}, cfg)
     for module in model.modules():
         # fairseq's fused encoder layer hides its parts, and raises on torch 2.
         if hasattr(module, "can_use_fastpath"):

@@ -31,6 +31,7 @@ from ..settings import collect_losses
 from .batches import real_batch, synthetic_batch
 from .building import LoadedCheckpoint, build
 from .reading import as_input_error, full_error_line, read_checkpoint
+from .safety import no_saved_code, trusted
 from .settings import task_name
 
 # Validation would also decode and score, with tools that may not be installed.
@@ -48,11 +49,16 @@ class _Step(NamedTuple):
 
 
 def draw(
-    path: Path, data: str | None, user_dir: str | None, overrides: Mapping[str, Any]
+    path: Path, data: str | None, user_dir: str | None, overrides: Mapping[str, Any], trust: bool
 ) -> tuple[GraphData, int]:
     """Return the graph, and the number of updates that the checkpoint has had."""
     with as_input_error(f"could not import --user-dir {user_dir}"):
         utils.import_user_module(Namespace(user_dir=user_dir))
+    with trusted() if trust else no_saved_code(overrides):
+        return _draw(path, data, overrides)
+
+
+def _draw(path: Path, data: str | None, overrides: Mapping[str, Any]) -> tuple[GraphData, int]:
     state = read_checkpoint(path, {**_NO_SCORING, **overrides})
     updates = int(state["optimizer_history"][-1]["num_updates"])
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), data_utils.numpy_seed(0):
