@@ -6,6 +6,7 @@ The settings travel in the environment. The answers are files in a folder of the
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -21,6 +22,7 @@ STARTUP = Path(__file__).resolve().with_name("startup")
 
 # The notes on how far any process has come, in their order.
 PYTHON, TORCH, CALLED, TRAINED = "python", "torch", "called", "trained"
+OTHER_RANK = "other rank"  # one that writes no graph has trained
 EXPLAINED = "explained"  # the log has a graph, or says why it has none
 VERDICT, FAILURE = "verdict", "failure"  # under `check`: the first stops the job
 
@@ -58,13 +60,13 @@ class Job(NamedTuple):
     def is_first_process(self) -> bool:
         return os.environ.get(_FIRST_PROCESS) == str(os.getpid())
 
-    def note(self, name: str) -> bool:
-        """Leave a note, and return False if another process has done so before."""
-        try:
-            Path(self.folder, name).touch(exist_ok=False)
-        except OSError as error:  # on another machine, there is no such folder
-            return not isinstance(error, FileExistsError)
-        return True
+    def claim(self, name: str) -> bool:
+        """Leave a note, and return False if any process has done so before."""
+        return _create(self.folder, name)
+
+    def note(self, name: str) -> None:
+        """Leave a note. Only the first call costs any time."""
+        _create_once(self.folder, name)
 
     def has(self, name: str) -> bool:
         return Path(self.folder, name).exists()
@@ -73,7 +75,7 @@ class Job(NamedTuple):
         """Leave a value, unless another process has done so before."""
         draft = Path(self.folder, f"{name}.{os.getpid()}")
         draft.write_bytes(pickle.dumps(value, 4))
-        if self.note(f"{name}.taken"):
+        if self.claim(f"{name}.taken"):
             draft.rename(draft.with_name(name))
 
     def receive(self, name: str) -> Any:
@@ -91,3 +93,14 @@ class Job(NamedTuple):
         if self.has(PYTHON):
             return f"no Python was seen to import torch. {_OUT_OF_REACH}"
         return f"it started no Python 3.8 or later that could be followed. {_OUT_OF_REACH}"
+
+
+def _create(folder: str, name: str) -> bool:
+    try:
+        Path(folder, name).touch(exist_ok=False)
+    except OSError as error:  # on another machine, there is no such folder
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+_create_once = functools.lru_cache(maxsize=None)(_create)

@@ -13,7 +13,7 @@ from .._trainers.fairseq import compat
 from .._trainers.guarded import warn_on_error
 from .._trainers.ignores import parse_ignores
 from .._trainers.script.follower import Follower
-from .job import CALLED, EXPLAINED, TORCH, TRAINED, Job
+from .job import CALLED, EXPLAINED, OTHER_RANK, TORCH, TRAINED, Job
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,22 +32,22 @@ class LoggingFollower(Follower):
         self._job, self._logdir = job, str(job.logdir)
         self.place = f"under {job.logdir}"
         self._run: Destination | None = None
-        self._noted: set[str] = set()
+        self._given_reasons: set[str] = set()
 
     def torch_imported(self) -> None:
         log_to_stderr(logging.INFO)
-        self._note(TORCH)
+        self._job.note(TORCH)
         from .._trainers.destinations import TensorBoardRun  # now, ahead of the script's modules
 
         self._new_run = TensorBoardRun
 
     def model_called(self, model: nn.Module | None) -> None:
         super().model_called(model)
-        self._note(CALLED)
+        self._job.note(CALLED)
 
     def training_seen(self) -> None:
         super().training_seen()
-        self._note(TRAINED)
+        self._job.note(TRAINED if self.is_writer() else OTHER_RANK)
 
     def enter_process(self) -> bool:
         if is_new := super().enter_process():
@@ -66,27 +66,27 @@ class LoggingFollower(Follower):
             if imported := compat.imported_fairseq():
                 logger.info("the job uses %s", imported)
         if self.has_trained or self._job.is_first_process():
-            self._note(EXPLAINED)
+            self._job.note(EXPLAINED)
         self._run.write(graph, request)
 
     def _own_folder(self) -> str:
         """The first process that trains gets the folder itself, and each other a run inside it."""
         if not (self.has_trained or self._job.is_first_process()):
             return f"{self._logdir}/not_trained"
-        number = next(n for n in itertools.count(1) if self._job.note(f"run{n}"))
+        number = next(n for n in itertools.count(1) if self._job.claim(f"run{n}"))
         return self._logdir if number == 1 else f"{self._logdir}/process_{number}"
 
     def takes_over(self, is_first_rank: bool, script_logs_itself: bool) -> bool:
         logger.disabled = False
         is_ours = super().takes_over(is_first_rank, script_logs_itself)
         if is_ours and script_logs_itself:
-            self._explain("the script logs its graphs itself, so `run` adds none", logging.INFO)
+            self._explain("the script logs its graphs itself, so `run` adds none")
         return is_ours and not script_logs_itself
 
     def cannot_follow(self, reason: str) -> None:
-        if reason not in self._noted:
-            self._noted.add(reason)
-            self._note(EXPLAINED)
+        if reason not in self._given_reasons:
+            self._given_reasons.add(reason)
+            self._job.note(EXPLAINED)
             logger.warning("%s, and cannot be followed there", reason)
 
     def finish(self, error: BaseException | None) -> None:
@@ -95,8 +95,8 @@ class LoggingFollower(Follower):
         if loop is None or not self.is_writer() or job.has(EXPLAINED):
             return
         if loop.is_recorded_by_script:
-            self._explain("the script records its model itself, so `run` adds none", logging.INFO)
-        elif loop.attempts.first_call and not job.has(TRAINED) and job.note("first call"):
+            self._explain("the script records its model itself, so `run` adds none")
+        elif loop.attempts.first_call and not job.has(TRAINED) and job.claim("first call"):
             # After any other process, the command may still go on to train.
             level = logging.WARNING if job.is_first_process() else logging.INFO
             name = "the script" if job.is_first_process() else Path(sys.argv[0]).name
@@ -106,12 +106,7 @@ class LoggingFollower(Follower):
                 request = request._replace(title="the first model call", tag=None)
                 loop.steps.publish(loop.attempts.first_call, request)
 
-    def _explain(self, message: str, level: int) -> None:
+    def _explain(self, message: str) -> None:
         """Say once why there is no graph."""
-        if self._job.note(EXPLAINED):
-            logger.log(level, "%s", message)
-
-    def _note(self, name: str) -> None:
-        if name not in self._noted:
-            self._noted.add(name)
-            self._job.note(name)
+        if self._job.claim(EXPLAINED):
+            logger.info("%s", message)

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from .._log import log_to_stderr, logger
 from .command import become
-from .job import EXPLAINED, Job
+from .job import EXPLAINED, OTHER_RANK, TRAINED, Job
 
 
 def run_command(command: list[str], logdir: str, at: list[int], ignore: list[str]) -> NoReturn:
@@ -30,8 +30,13 @@ def run_command(command: list[str], logdir: str, at: list[int], ignore: list[str
 def say_if_nothing_trained(job: Job, error: BaseException | None = None) -> None:
     """Call this when the command has ended, with what it raised. Only the first call counts."""
     is_first_rank = all(os.environ.get(x, "0") == "0" for x in ("RANK", "SLURM_PROCID"))
-    if is_first_rank and job.note(EXPLAINED) and not _has_new_graph(job):
-        log_to_stderr(logging.INFO)
+    is_first_rank &= job.has(TRAINED) or not job.has(OTHER_RANK)  # as on a second machine
+    if not is_first_rank or not job.claim(EXPLAINED) or _has_new_graph(job):
+        return
+    log_to_stderr(logging.INFO)
+    if job.has(TRAINED):
+        logger.warning("no graph was logged: training ended before a step could be recorded")
+    else:
         why = f"it raised {type(error).__name__} first" if error else job.why_nothing_trained()
         logger.warning("the command was not seen to train: %s", why)
 

@@ -10,44 +10,50 @@ from typing import Any, Callable
 from .._trainers.guarded import wrap
 from .._trainers.script.follower import after_import
 
-_READ, _WRITE = "r", "w"
-# By module: a function, the position and the name of its path, and what it does there.
+# By module: a function, the position and the name of its path, and the mode in which it opens that.
 _FUNCTIONS = {
     "torch": [
-        ("save", 1, "f", _WRITE),
-        ("load", 0, "f", _READ),
-        ("jit.RecursiveScriptModule.save", 1, "f", _WRITE),
-        ("jit.ScriptModule.save", 1, "f", _WRITE),
-        ("jit.save", 1, "f", _WRITE),
-        ("jit.load", 0, "f", _READ),
+        ("save", 1, "f", "w"),
+        ("serialization.save", 1, "f", "w"),
+        ("load", 0, "f", "r"),
+        ("jit.RecursiveScriptModule.save", 1, "f", "w"),
+        ("jit.ScriptModule.save", 1, "f", "w"),
+        ("jit.save", 1, "f", "w"),
+        ("jit.load", 0, "f", "r"),
     ],
-    "safetensors": [("serialize_file", 1, "filename", _WRITE), ("safe_open", 0, "filename", _READ)],
-    "sqlite3": [("connect", 0, "database", _WRITE), ("dbapi2.connect", 0, "database", _WRITE)],
+    "safetensors": [("serialize_file", 1, "filename", "w"), ("safe_open", 0, "filename", "r")],
+    "sqlite3": [("connect", 0, "database", "a"), ("dbapi2.connect", 0, "database", "a")],
 }
 
 
 def divert_savers() -> None:
     if files := getattr(sys.modules.get("graphlog_diversion"), "active", None):
         for module, functions in _FUNCTIONS.items():
-            after_import(module, functools.partial(_divert, files, functions))
+            after_import(module, functools.partial(_divert_all, files, functions))
 
 
-def _divert(files: Any, functions: list[tuple[str, int, str, str]], module: Any) -> None:
-    for path, position, keyword, use in functions:
+def _divert_all(files: Any, functions: list[tuple[str, int, str, str]], module: Any) -> None:
+    for path, position, keyword, mode in functions:
         *parents, name = path.split(".")
-        if hasattr(owner := functools.reduce(getattr, parents, module), name):
-            locate = files.for_writing if use == _WRITE else files.for_reading
-            wrap(owner, name, functools.partial(_call, locate, position, keyword))
+        owner = functools.reduce(lambda each, part: getattr(each, part, None), parents, module)
+        if hasattr(owner, name):  # new torch has no TorchScript
+            write = functools.partial(files.for_writing, keep=mode == "a")
+            _divert(owner, name, position, keyword, files.for_reading if mode == "r" else write)
 
 
-def _call(
-    locate: Callable[[Any], Any], position: int, keyword: str, original: Any, /, *args: Any,
-    **kwargs: Any,
-) -> Any:  # fmt: skip
+def _divert(
+    owner: Any, name: str, position: int, keyword: str, locate: Callable[[Any], Any]
+) -> None:
     def moved(path: Any) -> Any:
         is_file = isinstance(path, (str, os.PathLike)) and not str(path).startswith((":", "file:"))
         return locate(path) if is_file else path  # SQLite also takes ":memory:" and URIs
 
-    if keyword in kwargs:
-        kwargs[keyword] = moved(kwargs[keyword])
-    return original(*(moved(x) if i == position else x for i, x in enumerate(args)), **kwargs)
+    def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if keyword in kwargs:
+            kwargs[keyword] = moved(kwargs[keyword])
+        return original(*(moved(x) if i == position else x for i, x in enumerate(args)), **kwargs)
+
+    if isinstance(kind := getattr(owner, name), type):  # it must still do for an annotation
+        setattr(owner, name, type(name, (), {"__new__": lambda _, *x, **y: call(kind, *x, **y)}))
+    else:
+        wrap(owner, name, call)

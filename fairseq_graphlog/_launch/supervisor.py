@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from .job import FAILURE, TORCH, VERDICT, Job
 _POLL_SECONDS = 0.02
 # For so long, torch may run in no process that we follow, or in none that an ended command left.
 _PATIENCE_SECONDS = 10
+# These remove the job's shared memory once the others have gone.
+_CLEANERS = re.compile(rb"\.resource_tracker|torch_shm_manager")
 _BEFORE = "before any update of a model's weights was seen"
 _STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 
@@ -147,11 +150,10 @@ def _verdict(job: Job, why: str) -> Verdict:
 
 def _stop_all(first: int) -> None:
     """Kill every process of the job. All are halted first, so that none reacts to another's end."""
-    # Python's resource tracker removes the job's shared memory once the others have gone.
-    patience = time.monotonic() + 2
+    patience = time.monotonic() + 4  # torch's cleaner waits two seconds
     while found := _descendants():
         if time.monotonic() < patience:
-            found = [x for x in found if b".resource_tracker" not in _read(x, "cmdline")]
+            found = [x for x in found if not _CLEANERS.search(_read(x, "cmdline"))]
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for each in found:
                 with contextlib.suppress(OSError):

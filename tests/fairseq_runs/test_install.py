@@ -63,6 +63,9 @@ def test_it_installs_and_replaces_nothing(fairseq, sources, kind):
         "common.log_graph=true",
     )
     assert "input/src_tokens" in hydra.graph.upstream("output/loss")
+    replaced = ["env", "PYTHONPATH=.", folder / "env/bin/python", "-I", "-c"]
+    step = "import torch; torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()"
+    assert "wrote the graph of update 0" in run("fairseq-graphlog", "run", *replaced, step).log
     shutil.rmtree(folder / "env")
 
 

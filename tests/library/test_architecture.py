@@ -34,6 +34,7 @@ MAY_IMPORT = {
     "_leaks": {"_data", "_capture", "_checks", "_session", "torch"},
 }
 RESTRICTED = {*MAY_IMPORT, "_trainers", "_cli", "_api", "_graph", "_session", "torch", "fairseq"}
+RESTRICTED.add("_launch")
 
 
 def trees(folder):

@@ -21,7 +21,8 @@ import os, pathlib, shutil, sqlite3, tempfile, numpy
 os.chdir("job")
 with open("last.pt", "wb") as file: torch.save(model.state_dict(), file)
 torch.save(model.state_dict(), "best.pt"); model.load_state_dict(torch.load("best.pt"))
-torch.jit.script(model).save("scripted.pt"); torch.jit.load("scripted.pt")
+if not hasattr(torch.jit, "script"): os.truncate("scripted.pt", 0)
+else: torch.jit.script(model).save("scripted.pt"); torch.jit.load("scripted.pt")
 shutil.rmtree("step_1"); os.makedirs("step_2/shards")
 numpy.save("step_2/shards/a.npy", [1]); assert numpy.load("step_2/shards/a.npy") == [1]
 with open("log.txt", "a") as file: file.write("!")
@@ -142,3 +143,13 @@ def test_pythons_diversion_behaves_as_the_real_file_system(tmp_path):
         assert other == one
     assert (len(diverted), was_kept, is_kept) == (len(real), False, True)
     assert not Path(scratch, "refused").exists()
+
+
+def test_safetensors_are_diverted_without_the_kernel(job):
+    pytest.importorskip("safetensors")
+    body = """
+from safetensors.torch import load_file, save_file
+save_file({"x": X}, "job/best.pt"); assert load_file("job/best.pt")["x"].equal(X)
+"""
+    found = report(job.parent, body, ["can_overlay", "landlock_version"])
+    assert found["diverted"] == ["job/best.pt"]

@@ -235,6 +235,15 @@ for rate in (0.1, 0):
     assert [each.kind for each in second.findings] == ["no update"]
 
 
+@pytest.mark.parametrize(("rank", "warnings"), [("0", 1), ("8", 0)])
+def test_training_without_a_graph_is_explained_only_on_the_first_machine(rank, warnings, tmp_path):
+    write(
+        tmp_path, f"import os; os.environ['RANK'] = '{rank}'{TRAIN}train(); del os.environ['RANK']"
+    )
+    run = forked(tmp_path, "run", "--at", "100", "train.py")
+    assert ["training ended before" in each for each in run.warnings] == [True] * warnings
+
+
 def test_ignore_accepts_a_finding_under_run(tmp_path):
     logdir = (tmp_path / "my logs").as_uri()
     run = logged(tmp_path, f"{TRAIN}train(rate=0)", "--ignore", "No", "update", "--logdir", logdir)

@@ -68,8 +68,9 @@ def listen_to_training(listener: Listener) -> None:
 
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
-    builtins: Any = torch.jit._builtins  # TorchScript knows the function by its identity
-    builtins._register_builtin(torch.autograd.backward, "aten::backward")
+    # TorchScript, where torch still has it, knows the function by its identity.
+    if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
+        register(torch.autograd.backward, "aten::backward")
     _after(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
     _after(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
     _after(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())

@@ -28,6 +28,8 @@ def start() -> None:
             os._exit(2)
         writable = os.environ["FAIRSEQ_GRAPHLOG_WRITABLE"].split("\n")
         __import__("graphlog_diversion").divert_writes(folder, writable)
+        if ".resource_tracker" in " ".join(getattr(sys, "orig_argv", ())):
+            sys.stderr = None  # it would blame the job for what was open when we killed it
     try:  # noqa: SIM105 - contextlib is an import
         open(os.path.join(folder, "python"), "a").close()
     except OSError:  # on another machine
