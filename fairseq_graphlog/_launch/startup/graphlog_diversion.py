@@ -364,12 +364,13 @@ def divert_writes(folder: str, writable: list[str]) -> None:
 def _replace(wrappers: list[_Wrapper]) -> None:
     """Put the wrappers wherever the standard library holds their originals."""
     by_id = {id(each.__wrapped__): each for each in wrappers}
-    # Before Python 3.11, pathlib copies them when it is imported, as a `.pth` file may have done.
-    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
-    for owner in filter(None, (os, io, builtins, accessor)):
+    # Classes of these two copy them when they are imported, as a `.pth` file may have done.
+    early = (vars(sys.modules[name]) for name in ("pathlib", "glob") if name in sys.modules)
+    classes = [each for names in early for each in names.values() if isinstance(each, type)]
+    for owner in (os, io, builtins, *classes):
         for name, value in list(vars(owner).items()):
-            if id(value) in by_id:
-                setattr(owner, name, by_id[id(value)])
+            if wrapper := by_id.get(id(value.__func__ if type(value) is staticmethod else value)):
+                setattr(owner, name, wrapper)
     for able in (os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         able.update([by_id[id(each)] for each in able if id(each) in by_id])
 
