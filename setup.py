@@ -27,7 +27,7 @@ setup(
     python_requires=">=3.8",
     # hydra_plugins is a namespace that other packages share, so it has no __init__.py.
     packages=[*find_packages(include=["fairseq_graphlog*"]), "hydra_plugins"],
-    package_data={"fairseq_graphlog": ["py.typed", "_reports/page/*.*", "_launch/startup/*.*"]},
+    package_data={"fairseq_graphlog": ["py.typed", "_reports/page/*.*", "_launch/startup/*.pth"]},
     cmdclass={"build_py": BuildWithPth},
     install_requires=["torch>=1.13", "tensorboardX>=2.6.1"],
     extras_require={

@@ -15,7 +15,7 @@ from .._log import logger
 from .._reports.table import printable
 from .._trainers.fairseq.autoinstall import install
 from .._trainers.fairseq.command_line import own_training_script
-from .._trainers.fairseq.compat import import_fairseq
+from .._trainers.fairseq.compat import import_fairseq, imported_fairseq, warn_of_other_fairseq
 from .options import PROGRAM
 
 
@@ -31,6 +31,8 @@ def _train(arguments: list[str]) -> int:
     sys.argv = [f"{PROGRAM} train", *arguments]
     train = import_fairseq("train", "fairseq_cli.train")
     install()
+    logger.info("the job uses %s", imported_fairseq())
+    warn_of_other_fairseq("train")
     if own := own_training_script(arguments):
         logger.warning(
             "this runs %s, and not the trainer of %s. For that one, use: %s run %s ...",

@@ -40,7 +40,7 @@ def json_report(verdict: Verdict) -> str:
         ],
         "start": verdict.start or None,
         "fairseq": verdict.fairseq or None,
-        "diverted": verdict.diverted,
+        "changes": verdict.changes,
         "refused": verdict.refused,
         "unused_ignores": [
             {"kind": each.kind, "module": each.module, "reason": why}
@@ -51,8 +51,8 @@ def json_report(verdict: Verdict) -> str:
 
 
 def _about_files(verdict: Verdict) -> Iterator[str]:
-    if verdict.diverted:
-        yield f"Left as they were, though the job wrote them: {listed(verdict.diverted, 5)}."
+    for verb, files in verdict.changes.items():
+        yield f"Without check, the job would {verb}: {listed(files, 5)}." if files else ""
     if verdict.refused:
         yield f"Refused, since the write could not be diverted: {listed(verdict.refused, 5)}."
     yield verdict.limit_of_guard

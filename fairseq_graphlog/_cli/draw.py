@@ -17,7 +17,7 @@ from .._data.errors import InputError
 from .._data.graph import GraphData
 from .._reports import files
 from .._reports.table import text_table
-from .._trainers.fairseq.compat import import_fairseq, require_support
+from .._trainers.fairseq.compat import import_fairseq, require_support, warn_of_other_fairseq
 from .options import Parser, path, positive_integer
 
 # fairseq's tasks separate their folders as PATH does, and some forks their files by commas.
@@ -27,6 +27,7 @@ _LISTED_PATH = re.compile(f"[^{os.pathsep},]+")
 def run(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     _check_paths(options)  # fail before importing fairseq and reading a large file
+    warn_of_other_fairseq("draw")
     with _quiet():
         import_fairseq("draw")
         require_support()

@@ -118,6 +118,9 @@ class Checker(Follower):
                 verdict.error = without_our_frames(error)
             else:
                 self._progress.conclude(steps and steps.clock.device, why)
+                if compat.imported_fairseq():
+                    what = "which checkpoint fairseq loaded, and decoding"
+                    verdict.not_checked(what, "fairseq's own `main` does not run this job", True)
         except Exception as fault:  # noqa: BLE001 - it is reported
             verdict.error = fault
             _show(fault)

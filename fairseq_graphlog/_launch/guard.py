@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
+import socket
+import struct
 import tempfile
+import threading
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator, NoReturn
 
 from .._data.errors import InputError
-from . import kernel
+from . import interception, kernel
 from .job import WRITABLE, Job
+from .startup.graphlog_diversion import OWN_ONLY, divert_writes
 
 _SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "csh", "tcsh", "fish")
 
@@ -28,57 +33,94 @@ class Guard:
                     cleanup.callback(_remove_if_empty, each)
             if os.path.isdir(cache):
                 self._kept.append(str(cache))
-        self._has_overlay = kernel.can_overlay(job.folder, self._kept)
+        self.has_overlay = kernel.works(lambda: kernel.overlay(job.folder, _used([]), self._kept))
+        self.has_interception = kernel.works(interception.install_filter)
+        self.has_landlock = bool(kernel.landlock_version())
+        cleanup.callback(self._remove_made_folders)
 
     @property
     def limit(self) -> str:
         """Say what this system can't do, or return ""."""
-        if not kernel.landlock_version():
-            where = " outside of your own folders" if self._has_overlay else ""
-            return f"This system cannot stop a program other than Python from writing{where}."
-        if not self._has_overlay:
-            return "This system diverts only Python's writes. Other programs' are refused."
-        return ""
+        others = "other programs and compiled libraries"
+        if self.has_interception:
+            return ""
+        where = "Outside of your own folders, this" if self.has_overlay else "This"
+        if self.has_landlock:
+            return f"{where} system diverts only Python's writes. Those of {others} fail."
+        return f"{where} system cannot keep {others} from changing files."
 
-    def require_safety(self, command: list[str]) -> None:
+    def start(self, command: list[str], become: Callable[[dict[str, str]], NoReturn]) -> int:
+        """Start a confined child, and return its id. This process then serves it in a thread."""
         is_shell = Path(command[0]).name in _SHELLS or command[0].endswith(".sh")
-        if is_shell and not (self._has_overlay or kernel.landlock_version()):
+        if is_shell and not (self.has_overlay or self.has_interception or self.has_landlock):
             raise InputError(
                 "this system cannot keep a shell from changing files, so give `check` the "
                 "script's training command instead"
             )
+        folder = self._job.folder
+        os.mkdir(f"{folder}/tmp")
+        covered = kernel.overlay(folder, _used(command), self._kept) if self.has_overlay else []
+        is_partial = bool(covered) and not kernel.is_privileged()
+        writable = [*self._kept, *(OWN_ONLY * is_partial + each for each in covered)]
+        ours, theirs = socket.socketpair()
+        if (child := os.fork()) == 0:
+            kernel.refuse_writes([*self._kept, *covered])
+            if self.has_interception:
+                # Root's overlays cover all that the job is likely to read back.
+                listener = struct.pack("i", interception.install_filter(is_partial or not covered))
+                theirs.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)])
+            become({**self._job.environment(), WRITABLE: "\n".join(writable), **_quiet(folder)})
+        theirs.close()
+        for _, _, listener in ours.recvmsg(1, socket.CMSG_SPACE(4))[1]:
+            arguments = *struct.unpack("i", listener), divert_writes(folder, writable), folder
+            threading.Thread(target=interception.serve, args=arguments).start()
+        return child
 
-    def enter(self, command: list[str]) -> dict[str, str]:
-        """Confine this process for good, and return the environment for the command."""
-        writable, temporary = self._kept, Path(self._job.folder, "tmp")
-        temporary.mkdir()
-        if self._has_overlay:
-            named = [x for word in command if os.path.isabs(x := word.rpartition("=")[2])]
-            used = [os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), "/var/tmp", *named]
-            writable = [*writable, *kernel.overlay(self._job.folder, used, self._kept)]
-        kernel.refuse_writes(writable)
-        return {
-            **self._job.environment(),
-            WRITABLE: "\n".join(writable),
-            "TMPDIR": str(temporary),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "WANDB_MODE": "disabled",  # a run on its server is no file, but it would stay
-        }
-
-    def diverted(self) -> list[str]:
-        """Return the files that the job believes to have written or removed."""
+    def changes(self) -> dict[str, list[str]]:
+        """Return the files that the job would have removed, changed and created."""
         folder = Path(self._job.folder)
         layers = [*kernel.overlaid_files(str(folder)), (Path("/"), folder / "files")]
-        found = {lower / x.relative_to(upper) for lower, upper in layers for x in _files(upper)}
         removed = folder / "removed"
-        found |= {Path("/", each.parent.relative_to(removed)) for each in _files(removed)}
-        return sorted(map(_short, found))
+        found = {Path("/", x.parent.relative_to(removed)): "remove" for x in _files(removed)}
+        for lower, upper in layers:
+            for copy in _files(upper):
+                original = lower / copy.relative_to(upper)
+                found[original] = _change(original, copy)
+        kinds = ("remove", "change", "create")
+        return {kind: sorted(_short(x) for x in found if found[x] == kind) for kind in kinds}
 
     def refused(self) -> list[str]:
+        return sorted(set(map(_short, self._listed("refused"))))
+
+    def _listed(self, name: str) -> list[Path]:
         with contextlib.suppress(FileNotFoundError):
-            paths = os.fsdecode(Path(self._job.folder, "refused").read_bytes()).split("\0")
-            return sorted({_short(Path(each)) for each in paths if each})
+            paths = Path(self._job.folder, name).read_bytes().split(b"\0")
+            return [Path(os.fsdecode(each)) for each in paths if each]
         return []
+
+    def _remove_made_folders(self) -> None:
+        for folder in reversed(self._listed("made")):
+            _remove_if_empty(folder)
+
+
+def _used(command: list[str]) -> list[str]:
+    named = [x for word in command if os.path.isabs(x := word.rpartition("=")[2])]
+    return [os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), "/var/tmp", *named]
+
+
+def _quiet(folder: str) -> dict[str, str]:
+    """Return the settings with which a job leaves less behind, also on W&B's server."""
+    return {"TMPDIR": f"{folder}/tmp", "PYTHONDONTWRITEBYTECODE": "1", "WANDB_MODE": "disabled"}
+
+
+def _change(original: Path, copy: Path) -> str:
+    if not os.path.lexists(original):
+        return "create"
+    if copy.is_char_device():  # an overlay's mark
+        return "remove"
+    with contextlib.suppress(OSError):
+        return "" if filecmp.cmp(original, copy, shallow=False) else "change"
+    return "change"
 
 
 def _caches() -> list[Path]:

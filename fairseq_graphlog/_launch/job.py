@@ -21,9 +21,10 @@ WRITABLE = "FAIRSEQ_GRAPHLOG_WRITABLE"
 STARTUP = Path(__file__).resolve().with_name("startup")
 
 # The notes on how far any process has come, in their order.
-PYTHON, TORCH, CALLED, TRAINED = "python", "torch", "called", "trained"
+PYTHON, FOLLOWED, TORCH, CALLED, TRAINED = "python", "followed", "torch", "called", "trained"
 OTHER_RANK = "other rank"  # one that writes no graph has trained
 EXPLAINED = "explained"  # the log has a graph, or says why it has none
+ENDING = "ending"  # the command's status, as `os.wait` gives it
 VERDICT, FAILURE = "verdict", "failure"  # under `check`: the first stops the job
 
 _OUT_OF_REACH = (

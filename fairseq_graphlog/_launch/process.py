@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 
 from .._data.errors import InputError
-from .job import FAILURE, VERDICT, Job
+from .job import FAILURE, FOLLOWED, VERDICT, Job
 
 
 def follow() -> None:
     """Follow whatever this process trains. torch may not have been imported yet."""
     if (job := Job.current()) is None:
         return
+    job.note(FOLLOWED)
     if job.logdir is None:
         from .checker import Checker
 
@@ -45,6 +46,7 @@ def start_fairseq(is_hydra: bool) -> None:
     sys.argv[0] = "fairseq-graphlog check"
     try:
         compat.import_fairseq("check", "fairseq_cli.train")
+        compat.warn_of_other_fairseq("check")
         compat.require_support()
         compat.entry_point(is_hydra)()
     except (InputError, SystemExit) as error:  # a parser has printed its reason by now

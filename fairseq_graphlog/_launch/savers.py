@@ -22,6 +22,8 @@ _FUNCTIONS = {
         ("jit.load", 0, "f", "r"),
     ],
     "safetensors": [("serialize_file", 1, "filename", "w"), ("safe_open", 0, "filename", "r")],
+    "tokenizers": [("Tokenizer.save", 1, "path", "w")],
+    "h5py": [("File.__init__", 1, "name", "a")],
     "sqlite3": [("connect", 0, "database", "a"), ("dbapi2.connect", 0, "database", "a")],
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -18,7 +19,7 @@ from .._trainers.verdict import Verdict
 from . import kernel
 from .command import become
 from .guard import Guard
-from .job import FAILURE, TORCH, VERDICT, Job
+from .job import ENDING, FAILURE, FOLLOWED, VERDICT, Job
 
 _POLL_SECONDS = 0.02
 # For so long, torch may run in no process that we follow, or in none that an ended command left.
@@ -79,15 +80,14 @@ def _supervise(command: list[str], timeout: float, is_wanted: Callable[[], bool]
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="graphlog-"))
             job = Job(os.path.realpath(folder))
             guard = Guard(job, cleanup)
-            guard.require_safety(command)
             if (first := os.fork()) == 0:
                 _end_with(lambda: _start(command, job, guard))
             try:
-                why = _wait(first, job, timeout, is_wanted)
+                why = _wait(job, timeout, is_wanted)
             finally:
                 _stop_all(first)
             verdict = _verdict(job, why)
-            verdict.diverted, verdict.refused = guard.diverted(), guard.refused()
+            verdict.changes, verdict.refused = guard.changes(), guard.refused()
             verdict.limit_of_guard = guard.limit
             return verdict
     except (InputError, OSError) as error:
@@ -95,16 +95,23 @@ def _supervise(command: list[str], timeout: float, is_wanted: Callable[[], bool]
 
 
 def _start(command: list[str], job: Job, guard: Guard) -> int:
+    """Start the command, and stay for as long as any of its processes."""
     os.setpgid(0, 0)
     os.dup2(2, 1)  # the standard output is the report's
+    kernel.adopt_orphans()  # only an ancestor may read their memory
     try:
-        become(command, guard.enter(command))
+        first = guard.start(command, functools.partial(become, command))
     except (InputError, OSError) as error:
         job.send(VERDICT, Verdict(error=InputError(str(error))))
-    return 2
+        return 2
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if (ended := os.wait())[0] == first:
+                job.send(ENDING, ended[1])
+    return 0
 
 
-def _wait(first: int, job: Job, timeout: float, is_wanted: Callable[[], bool]) -> str:
+def _wait(job: Job, timeout: float, is_wanted: Callable[[], bool]) -> str:
     """Wait for the verdict. Return why there may be none."""
     started = hopeful = looked = time.monotonic()
     ending = ""
@@ -112,9 +119,9 @@ def _wait(first: int, job: Job, timeout: float, is_wanted: Callable[[], bool]) -
         now = time.monotonic()
         if not is_wanted():
             return "it was interrupted"
-        if not ending and (ended := os.waitpid(first, os.WNOHANG))[0]:
-            ending = _ending(ended[1])
-            if ended[1]:
+        if not ending and (status := job.receive(ENDING)) is not None:
+            ending = _ending(status)
+            if status:
                 return f"{ending} {_BEFORE}"
         # A script may end and leave its training in the background.
         if ending and (job.has(FAILURE) or not _descendants()):
@@ -124,7 +131,7 @@ def _wait(first: int, job: Job, timeout: float, is_wanted: Callable[[], bool]) -
             break
         if now - looked > 1:
             looked, has_torch = now, any(map(_has_torch, _descendants()))
-            is_unseen = has_torch and not job.has(TORCH)
+            is_unseen = has_torch and not job.has(FOLLOWED)
             if not (is_unseen or (ending and not has_torch)):
                 hopeful = now
             elif now - hopeful > _PATIENCE_SECONDS:
@@ -151,9 +158,12 @@ def _verdict(job: Job, why: str) -> Verdict:
 def _stop_all(first: int) -> None:
     """Kill every process of the job. All are halted first, so that none reacts to another's end."""
     patience = time.monotonic() + 4  # torch's cleaner waits two seconds
+    killed: set[str] = set()
     while found := _descendants():
+        killed.update(map(str, found))
         if time.monotonic() < patience:
-            found = [x for x in found if not _CLEANERS.search(_read(x, "cmdline"))]
+            # `first` answers their system calls, and ends by itself after them.
+            found = [x for x in found if x != first and not _CLEANERS.search(_read(x, "cmdline"))]
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for each in found:
                 with contextlib.suppress(OSError):
@@ -161,6 +171,13 @@ def _stop_all(first: int) -> None:
         if time.monotonic() > patience + 30:  # one hangs in a driver, and will die when it returns
             break
         time.sleep(_POLL_SECONDS)
+    # torch and OpenMP name their shared memory after the process.
+    for file in Path("/dev/shm").glob("*"):
+        if (owner := re.match(r"(torch|__KMP_REGISTERED_LIB)_(\d+)", file.name)) and owner[
+            2
+        ] in killed:
+            with contextlib.suppress(OSError):
+                file.unlink()
     with contextlib.suppress(OSError):
         os.killpg(first, signal.SIGKILL)  # where there is no /proc
     with contextlib.suppress(ChildProcessError):

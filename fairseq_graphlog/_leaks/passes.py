@@ -40,14 +40,14 @@ class ModelRaised(Exception):
     """The model itself raised in a pass. Any other error from a pass is a fault of ours."""
 
     def __init__(self, error: Exception) -> None:
-        super().__init__(one_line(error, limit=200))
-        self.error = error
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        self.error, self._place = error, f"{os.path.basename(last.filename)}:{last.lineno}"
+        super().__init__(f"{one_line(error, limit=200)} at {self._place}")
 
     def for_graph(self) -> str:
         """Return the error's type and place. Its text may quote the batch, and is only logged."""
         logger.info("in an extra pass, the model raised %s", self)
-        last = traceback.extract_tb(self.error.__traceback__)[-1]
-        return f"{type(self.error).__name__} at {os.path.basename(last.filename)}:{last.lineno}"
+        return f"{type(self.error).__name__} at {self._place}"
 
 
 @dataclasses.dataclass

@@ -38,7 +38,7 @@ class Verdict:
     has_trained: bool = False
     error: BaseException | None = None  # why it could not run. An InputError needs no traceback
     fairseq: str = ""  # the one that the job imported
-    diverted: list[str] = field(default_factory=list)  # files that it wrote in the scratch folder
+    changes: dict[str, list[str]] = field(default_factory=dict)  # the files that it would "remove"
     refused: list[str] = field(default_factory=list)
     limit_of_guard: str = ""  # which writes this system cannot divert or refuse
 

@@ -276,3 +276,11 @@ def test_a_projects_own_trainer_gets_a_warning(fairseq, tmp_path):
     given = fairseq.arguments("lstm", fairseq.new_folder())
     (warning,) = fairseq.call("fairseq_graphlog._cli", "train", *given, *own).succeeded().warnings
     assert f"run {tmp_path}/train.py" in warning
+
+
+def test_a_fork_in_the_working_folder_is_not_silently_passed_over(fairseq, tmp_path):
+    (tmp_path / "fairseq").mkdir()
+    (tmp_path / "fairseq/__init__.py").touch()
+    given = fairseq.arguments("lstm", fairseq.new_folder())
+    run = fairseq.call("fairseq_graphlog._cli", "train", *given, cwd=tmp_path).succeeded()
+    assert ["python -m fairseq_graphlog train" in each for each in run.warnings] == [True]

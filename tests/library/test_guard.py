@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from fairseq_graphlog._launch import kernel
+from fairseq_graphlog._launch import interception, kernel
 from fairseq_graphlog._launch.job import WRITABLE, Job
 from tests.library.test_run_loops import LOOP, SET_UP
 from tests.support import file_operations
 from tests.support.scripts import forked, write
 
+NO_KERNEL = ("overlay", "interception", "landlock")
 OLD = b"the weights of a finished job"
 SAVES = """
 import os, pathlib, shutil, sqlite3, tempfile, numpy
@@ -50,7 +51,7 @@ def contents(folder):
 
 
 def report(folder, body, without=(), command=("python", "train.py")):
-    """Check a script on a kernel `without` some of "can_overlay" and "landlock_version"."""
+    """Check a script on a kernel `without` some of the means in `NO_KERNEL`."""
     write(folder, f"{SET_UP}{body}\n{LOOP}")
     run = forked(folder, "check", "--format", "json", *command, lacking=without)
     assert run.status == 0, run.err
@@ -59,48 +60,59 @@ def report(folder, body, without=(), command=("python", "train.py")):
 
 def needs(feature, tmp_path):
     (scratch := tmp_path / "probe").mkdir()
-    is_there = {"landlock": kernel.landlock_version, "overlay": lambda: overlay_works(scratch)}
-    if not is_there[feature]():
+    attempts = {
+        "landlock": kernel.landlock_version,
+        "overlay": lambda: kernel.overlay(str(scratch), [tmp_path], [str(scratch)]),
+        "interception": interception.install_filter,
+    }
+    if not kernel.works(attempts[feature]):
         pytest.skip(f"this kernel has no {feature} for us")
 
 
-def overlay_works(scratch):
-    return kernel.can_overlay(str(scratch), [str(scratch)])
-
-
-@pytest.mark.parametrize(
-    "without", [(), ("can_overlay",), ("can_overlay", "landlock_version")], ids=str
-)
+@pytest.mark.parametrize("without", [(), ("overlay",), NO_KERNEL], ids=str)
 def test_ordinary_writes_succeed_and_change_nothing(without, job):
     found = report(job.parent, SAVES, without)
-    new = ["runs.db", "step_2/shards/a.npy"]
-    written = {x.replace("job/step_1/model.pt", "job/step_1") for x in found["diverted"]}
-    assert written == {f"job/{x}".replace("/model.pt", "") for x in FILES + new}
+    assert found["changes"].pop("remove")[0] == "job/step_1"
+    assert found["changes"] == {
+        "change": [f"job/{each}" for each in FILES[:-1]],
+        "create": ["job/runs.db", "job/step_2/shards/a.npy"],
+    }
     assert found["refused"] == []
 
 
-def test_a_shell_writes_and_reads_back_under_an_overlay(job):
-    needs("overlay", job.parent)
-    script = "rm -r job/step_1; echo new > job/best.pt; grep new job/best.pt; python train.py"
-    found = report(job.parent, "", command=("sh", "-ec", script))
-    assert found["diverted"] == ["job/best.pt", "job/step_1"]
+SHELL = """
+rm -r job/step_1; test ! -e job/step_1
+echo new > job/best.pt; grep new job/best.pt
+mkdir -p job/new; mkdir -p job/new/logs; mv job/last.pt job/new; cp job/new/last.pt job/new/logs
+cd job/new/logs; echo more | tee -a last.pt; grep jobmore last.pt; ln -s last.pt link; test -s link
+chmod +x last.pt; test -x last.pt; rm link; cd ../../..
+python train.py
+"""
 
 
-def test_without_an_overlay_the_kernel_refuses_other_programs(job):
+@pytest.mark.parametrize("means", ["overlay", "interception"])
+def test_a_shell_writes_and_reads_back(means, job):
+    needs(means, job.parent)
+    found = report(job.parent, "", {*NO_KERNEL} - {means}, ("sh", "-ec", SHELL))["changes"]
+    assert found["remove"][:2] == ["job/last.pt", "job/step_1"]
+    assert found["change"] == ["job/best.pt"]
+    assert found["create"] == ["job/new/last.pt", "job/new/logs/last.pt"]
+
+
+def test_what_cannot_be_diverted_is_refused_by_the_kernel(job):
     needs("landlock", job.parent)
     commands = ["echo > job/best.pt", "rm job/last.pt", "mv job/log.txt job/x", "mkdir job/new"]
-    report(job.parent, f"import os\nassert all(map(os.system, {commands}))\n", ["can_overlay"])
+    report(job.parent, f"import os\nassert all(map(os.system, {commands}))\n", NO_KERNEL[:2])
 
 
 def test_a_write_around_the_wrappers_is_refused_and_named(job):
     body = "import contextlib, io\nwith contextlib.suppress(OSError): io.FileIO('job/best.pt', 'w')"
-    found = report(job.parent, body, ["can_overlay", "landlock_version"])
+    found = report(job.parent, body, NO_KERNEL)
     assert found["refused"] == ["job/best.pt"]
 
 
 def test_a_shell_is_refused_where_nothing_could_stop_it(job):
-    lacking = ["can_overlay", "landlock_version"]
-    run = forked(job.parent, "check", "sh", "-c", "rm job/best.pt", lacking=lacking)
+    run = forked(job.parent, "check", "sh", "-c", "rm job/best.pt", lacking=NO_KERNEL)
     assert (run.status, "cannot keep a shell" in run.err) == (2, True)
 
 
@@ -151,5 +163,5 @@ def test_safetensors_are_diverted_without_the_kernel(job):
 from safetensors.torch import load_file, save_file
 save_file({"x": X}, "job/best.pt"); assert load_file("job/best.pt")["x"].equal(X)
 """
-    found = report(job.parent, body, ["can_overlay", "landlock_version"])
-    assert found["diverted"] == ["job/best.pt"]
+    found = report(job.parent, body, NO_KERNEL)
+    assert found["changes"]["change"] == ["job/best.pt"]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fairseq_graphlog import load
 from fairseq_graphlog._cli import main
-from fairseq_graphlog._launch import kernel
+from fairseq_graphlog._launch import interception, kernel
 from tests.support import in_place
 from tests.support.callbacks import tags
 from tests.support.runs import CHECKOUT, ENVIRONMENT
@@ -21,6 +21,11 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [__name__, "torch._dynamo", "fairseq_graphlog._trainers.script.checked_steps"]
 )
+_KERNEL = {
+    "overlay": (kernel, "overlay"),
+    "interception": (interception, "install_filter"),
+    "landlock": (kernel, "landlock_version"),
+}
 _HEAD = """\
 import copy, random, sys
 import torch
@@ -87,7 +92,7 @@ def line_of(folder, marker):
 def forked(folder, *words, lacking=(), env=()):
     """Run our command or, without one, `train.py` itself. torch is imported already.
 
-    `lacking` names the functions of `_launch/kernel.py` that are to answer as on an old kernel.
+    `lacking` names the keys of `_KERNEL` that the guard is to do without, as on an old kernel.
     """
     process = _FORKS.Process(target=_in_fork, args=(folder, list(words), lacking, env))
     process.start()
@@ -103,7 +108,7 @@ def _in_fork(folder, words, lacking, env):
     sys.path.insert(0, "")
     os.environ.update(env, PATH=ENVIRONMENT["PATH"])
     for name in lacking:
-        setattr(kernel, name, lambda *_: 0)
+        setattr(*_KERNEL[name], lambda *_: 0)
     in_place.install()
     sys.exit(main(words) if words else runpy.run_path("train.py", run_name="__main__") and 0)
 

@@ -19,7 +19,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
 
+# Ahead of a writable folder: that holds only for the parts that are our own user's and group's.
+OWN_ONLY = "own:"
+# Beside an absolute path, the kernel ignores a descriptor. With this one, so does interception.py.
+UNFILTERED = 0x7FFFFFF0
 _MARKER = "/.graphlog-removed"
+_DEVICES = ("/dev/", "/proc/", "/sys/")
 _MAX_LINKS = 40  # as in Linux
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READERS = ("stat", "access", "statvfs", "getxattr", "listxattr")
@@ -42,13 +47,23 @@ active: Overlay | None = None
 def _mode(path: str) -> int:
     """Return a real file's type and permissions, or 0 if there is none."""
     try:
-        return posix.lstat(path).st_mode
+        return posix.lstat(path, dir_fd=UNFILTERED if str(path)[:1] == "/" else None).st_mode
     except OSError:
         return 0
 
 
+def _exists(path: str) -> bool:
+    """This is faster than a failing `lstat`."""
+    return posix.access(path, os.F_OK, dir_fd=UNFILTERED, follow_symlinks=False)
+
+
+def _is_own(path: str) -> bool:
+    found = posix.lstat(path, dir_fd=UNFILTERED)
+    return (found.st_uid, found.st_gid) == (posix.geteuid(), posix.getegid())
+
+
 def _is_under(path: str, *folders: str) -> bool:
-    return any(f"{path}/".startswith(f"{each}/") for each in folders)
+    return f"{path}/".startswith(tuple(map("{}/".format, folders)))
 
 
 def _is_path(value: object) -> bool:
@@ -73,6 +88,7 @@ class Overlay:
 
     def __init__(self, folder: str, writable: list[str]) -> None:
         self._folder, self._writable = folder, writable
+        self._own_only = [x[len(OWN_ONLY) :] for x in writable if x.startswith(OWN_ONLY)]
         self._files, self._removed = f"{folder}/files", f"{folder}/removed"
 
     def original_of(self, path: str) -> str:
@@ -108,22 +124,30 @@ class Overlay:
         """Tell whether a write may go to the file itself: a cache, a device or a pipe."""
         mode = _mode(resolved)
         is_special = stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-        return is_special or _is_device(resolved) or _is_under(resolved, *self._writable)
+        if is_special or _is_device(resolved) or _is_under(resolved, *self._writable):
+            return True
+        while resolved not in self._own_only:  # an overlay mount must copy all folders on the way
+            if not resolved or (_mode(resolved) and not _is_own(resolved)):
+                return False
+            resolved = resolved.rpartition("/")[0]
+        return True
 
     def _is_removed(self, resolved: str) -> bool:
-        while resolved and _mode(self._removed):
-            if _mode(self._removed + resolved + _MARKER):
-                return True
-            resolved = resolved.rpartition("/")[0]
+        marked = self._removed
+        for name in resolved.split("/")[1:]:
+            marked += f"/{name}"
+            if not _exists(marked) or _exists(marked + _MARKER):
+                return _exists(marked)
         return False
 
     def _current(self, resolved: str) -> str:
         copy = self._files + resolved
-        is_merged = stat.S_ISDIR(_mode(copy)) and stat.S_ISDIR(_mode(resolved))
-        return copy if (_mode(copy) and not is_merged) or self._is_removed(resolved) else resolved
+        if _exists(copy) and not (stat.S_ISDIR(_mode(copy)) and stat.S_ISDIR(_mode(resolved))):
+            return copy
+        return copy if self._is_removed(resolved) else resolved
 
     def has_copies(self) -> bool:
-        return bool(_mode(self._files))
+        return _exists(self._files)
 
     def for_reading(self, path: Any, follow: bool = True, dir_fd: int | None = None) -> Any:
         if not (_is_path(path) and self.has_copies()):
@@ -184,7 +208,7 @@ class Overlay:
 
 
 def _is_device(resolved: str) -> bool:
-    return _is_under(resolved, "/dev", "/proc", "/sys") and not _is_under(resolved, "/dev/shm")
+    return f"{resolved}/".startswith(_DEVICES) and not _is_under(resolved, "/dev/shm")
 
 
 class _Wrapper:
@@ -245,7 +269,7 @@ class _Scan:
     __exit__ = close
 
 
-def divert_writes(folder: str, writable: list[str]) -> None:
+def divert_writes(folder: str, writable: list[str]) -> Overlay:
     """Wrap Python's functions on files for good. `writable` are folders that need no diversion."""
     global active
     files = active = Overlay(folder, writable)
@@ -359,6 +383,7 @@ def divert_writes(folder: str, writable: list[str]) -> None:
     wrappers = [_Wrapper(getattr(os, name), *x) for name, x in calls.items() if hasattr(os, name)]
     _replace([*wrappers, _Wrapper(io.open, open_file, "file", "mode")])
     sys.addaudithook(files.refuse_others)
+    return files
 
 
 def _replace(wrappers: list[_Wrapper]) -> None:

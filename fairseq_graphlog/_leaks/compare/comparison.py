@@ -145,7 +145,8 @@ class Comparison:
                 if twin is not None and side.is_float(edge) and twin.is_defined:
                     for name in {*lineage(source.module or "")} - {*lineage(node.module or "")}:
                         found[name] = max(found.get(name, 0), twin.whole)
-        if sizes := [each.difference for each in self.compared if each not in self.tipped]:
+        sizes = [each.difference for each in self.compared if each not in self.tipped]
+        if sizes and all(each.size for each in self.outputs):  # no number fits another shape
             found[""] = max(sizes)
         return found
 

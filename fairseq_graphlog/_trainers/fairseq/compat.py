@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
 from dataclasses import Field
 from pathlib import Path
@@ -17,6 +18,7 @@ from types import ModuleType
 from typing import Any, Mapping, Sequence
 
 from ..._data.errors import InputError
+from ..._log import logger
 from ..guarded import intercepted, wrap
 
 # What the hooks wrap or call outside their guards. fairseq 0.9 has neither of the first two.
@@ -36,12 +38,26 @@ NO_MINIMUM_LR = {"min_lr": -1.0, "stop_min_lr": -1.0}
 
 
 def import_fairseq(command: str, module: str = "fairseq") -> ModuleType:
+    """Import fairseq for one of our commands, or raise InputError."""
     try:
         return importlib.import_module(module)
     except (ImportError, ValueError) as error:  # official fairseq on Python 3.11 or later
         raise InputError(
             f"{command} needs fairseq, which could not be imported: {error}"
         ) from error
+
+
+def warn_of_other_fairseq(command: str) -> None:
+    """Warn if the working folder is a fork's checkout, and our command does not import that."""
+    own, used = Path("fairseq/__init__.py"), importlib.util.find_spec("fairseq")
+    if own.is_file() and used and used.origin and not own.samefile(used.origin):
+        logger.warning(
+            "%s uses the fairseq in %s, and not the one in this folder. For that, start it as "
+            "`python -m fairseq_graphlog %s`",
+            command,
+            os.path.dirname(used.origin),
+            command,
+        )
 
 
 def require_support() -> None:

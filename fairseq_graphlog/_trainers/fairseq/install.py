@@ -125,7 +125,7 @@ def _warning_if_unhooked(cfg: Any) -> Iterator[None]:
     def settle(level: int, why: str) -> None:
         pending.pop().remove()
         is_master = not compat.setting(cfg, "distributed_training.distributed_rank")
-        if is_master and all(each in earlier for each in _hooks):
+        if is_master and not hook_choosers and all(each in earlier for each in _hooks):
             logger.log(level, "no graph is logged: %s", why)
 
     StepHook(lambda _: settle(logging.WARNING, _OWN_TRAINER), pending)

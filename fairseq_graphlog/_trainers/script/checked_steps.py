@@ -42,7 +42,9 @@ class Progress(Collector):
         """Complete the verdict, or raise InputError if there was no update."""
         has_cause = self.tried and self._verdict.status  # such as an optimizer of another model
         if not (self.made or has_cause):
-            raise InputError(f"{why_stopped} before any update of a model's weights was seen")
+            reason = f"{why_stopped} before any update of a model's weights was seen"
+            hint = ". A step is no update if its gradients overflow, or if no optimizer follows it"
+            raise InputError(reason + hint * bool(self.tried))
         self.finish(device)
         findings, coverage = self.leaks.run()
         self._verdict.add(findings)

@@ -43,7 +43,8 @@ def read_checkpoint(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
         except KeyError as error:
             _refuse_if_unreadable(path)
             raise InputError(
-                f"{path} is not a fairseq checkpoint, or needs a --user-dir that has {error}"
+                f"{path} is not a fairseq checkpoint, or needs a --user-dir or a fork that has "
+                f"{error}. This is {compat.imported_fairseq()}"
             ) from error
         except ModuleNotFoundError as error:
             raise InputError(
