@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
-from typing import Any, Callable
+from typing import Any
 
 from .._trainers.guarded import wrap
 from .._trainers.script.follower import after_import
@@ -23,7 +24,7 @@ _FUNCTIONS = {
     ],
     "safetensors": [("serialize_file", 1, "filename", "w"), ("safe_open", 0, "filename", "r")],
     "tokenizers": [("Tokenizer.save", 1, "path", "w")],
-    "h5py": [("File.__init__", 1, "name", "a")],
+    "h5py": [("File.__init__", 1, "name", "")],  # its next argument is the mode
     "sqlite3": [("connect", 0, "database", "a"), ("dbapi2.connect", 0, "database", "a")],
 }
 
@@ -39,21 +40,26 @@ def _divert_all(files: Any, functions: list[tuple[str, int, str, str]], module: 
         *parents, name = path.split(".")
         owner = functools.reduce(lambda each, part: getattr(each, part, None), parents, module)
         if hasattr(owner, name):  # new torch has no TorchScript
-            write = functools.partial(files.for_writing, keep=mode == "a")
-            _divert(owner, name, position, keyword, files.for_reading if mode == "r" else write)
+            _divert(files, owner, name, position, keyword, mode)
 
 
 def _divert(
-    owner: Any, name: str, position: int, keyword: str, locate: Callable[[Any], Any]
+    files: Any, owner: Any, name: str, position: int, keyword: str, usual_mode: str
 ) -> None:
-    def moved(path: Any) -> Any:
-        is_file = isinstance(path, (str, os.PathLike)) and not str(path).startswith((":", "file:"))
-        return locate(path) if is_file else path  # SQLite also takes ":memory:" and URIs
+    def moved(path: Any, mode: str) -> Any:
+        if not isinstance(path, (str, os.PathLike)) or str(path).startswith((":", "file:")):
+            return path  # a file object, or SQLite's ":memory:" or URI
+        if mode != "r":
+            with contextlib.suppress(PermissionError):  # SQLite then only reads
+                return files.for_writing(path, keep=mode != "w")
+        return files.for_reading(path)
 
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mode = usual_mode or kwargs.get("mode", [*args[position + 1 :], "r"][0])
         if keyword in kwargs:
-            kwargs[keyword] = moved(kwargs[keyword])
-        return original(*(moved(x) if i == position else x for i, x in enumerate(args)), **kwargs)
+            kwargs[keyword] = moved(kwargs[keyword], mode)
+        args = tuple(moved(x, mode) if i == position else x for i, x in enumerate(args))
+        return original(*args, **kwargs)
 
     if isinstance(kind := getattr(owner, name), type):  # it must still do for an annotation
         setattr(owner, name, type(name, (), {"__new__": lambda _, *x, **y: call(kind, *x, **y)}))
