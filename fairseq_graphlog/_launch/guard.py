@@ -36,7 +36,7 @@ class Guard:
         self.has_overlay = kernel.works(lambda: kernel.overlay(job.folder, _used([]), self._kept))
         self.has_interception = kernel.works(interception.install_filter)
         self.has_landlock = bool(kernel.landlock_version())
-        cleanup.callback(self._remove_made_folders)
+        cleanup.callback(self._remove_made)
 
     @property
     def limit(self) -> str:
@@ -59,6 +59,9 @@ class Guard:
             )
         folder = self._job.folder
         os.mkdir(f"{folder}/tmp")
+        # A cluster's job may have staged its data there.
+        for each in Path(tempfile.gettempdir()).iterdir() if "TMPDIR" in os.environ else ():
+            Path(folder, "tmp", each.name).symlink_to(each)
         covered = kernel.overlay(folder, _used(command), self._kept) if self.has_overlay else []
         is_partial = bool(covered) and not kernel.is_privileged()
         writable = [*self._kept, *(OWN_ONLY * is_partial + each for each in covered)]
@@ -98,9 +101,11 @@ class Guard:
             return [Path(os.fsdecode(each)) for each in paths if each]
         return []
 
-    def _remove_made_folders(self) -> None:
-        for folder in reversed(self._listed("made")):
-            _remove_if_empty(folder)
+    def _remove_made(self) -> None:
+        for path in reversed(self._listed("made")):
+            with contextlib.suppress(OSError):
+                is_shared_memory = path.parent == Path("/dev/shm") and path.is_file()
+                path.unlink() if is_shared_memory else path.rmdir()
 
 
 def _used(command: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ import os
 import platform
 import re
 import struct
+from pathlib import Path
 from typing import Any, Callable
 
 from .kernel import call, forbid_new_privileges
@@ -71,6 +72,9 @@ def install_filter(with_reads: bool = True) -> int:
     version = [*map(int, re.findall(r"\d+", platform.release())[:2])]
     if platform.machine() not in _MACHINES or version < [5, 9]:
         raise OSError("this kernel cannot hand a descriptor to another process")
+    yama = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if yama.exists() and int(yama.read_text()) > 1:
+        raise OSError("this kernel lets no process read its children's memory")
     _, machine, seccomp, _ = _MACHINES[platform.machine()]
     numbers = [n for n, (action, _) in _calls().items() if with_reads or "read" not in action]
     program = [(_LOAD, 0, 0, _MACHINE_AT), (_JUMP_IF_EQUAL, 0, len(numbers) + 3, machine)]
@@ -85,7 +89,7 @@ def install_filter(with_reads: bool = True) -> int:
 
 def serve(listener: int, files: Overlay, folder: str) -> None:
     """Answer the job's calls for ever."""
-    calls = _calls()
+    calls, made = _calls(), _Made(folder)
     while True:
         request = bytearray(_REQUEST.size)
         with contextlib.suppress(OSError):  # the caller may be killed or interrupted meanwhile
@@ -93,7 +97,7 @@ def serve(listener: int, files: Overlay, folder: str) -> None:
             key, thread, _, number, _, _, *arguments = _REQUEST.unpack(request)
             try:
                 halted = _Call(listener, key, thread, number, arguments, calls[number][1])
-                result = halted.divert(calls[number][0], files, folder)
+                result = halted.divert(calls[number][0], files, made)
             except Exception as error:  # noqa: BLE001 - without an answer, the job would hang
                 result = -(getattr(error, "errno", None) or errno.EIO)
             value = result or 0
@@ -110,7 +114,7 @@ class _Call:
         self._listener, self._key, self._number = listener, key, number
         self._process, self._arguments, self._roles = f"/proc/{thread}", arguments, roles
 
-    def divert(self, action: str, files: Overlay, folder: str) -> int | None:
+    def divert(self, action: str, files: Overlay, made: _Made) -> int | None:
         """Make the call and return its result, or return None if it may go on as it is."""
         flags = (
             os.O_WRONLY | os.O_CREAT | os.O_TRUNC if action == "create" else self._number_in("f")
@@ -125,10 +129,12 @@ class _Call:
             paths = [self._path(index) for index, role in enumerate(self._roles) if role == "p"]
         except (OSError, OverflowError, ValueError):  # the kernel will say what is wrong with it
             return None
-        if not all(paths) or all(os.path.normpath(x).startswith(f"{folder}/") for x in paths):
+        if not all(paths) or all(map(files.is_copy, paths)):
+            return None
+        if action != "mkdir" and not only_reads and all(map(made.admits_shared_memory, paths)):
             return None
         if action == "chdir":
-            _make_enterable(files, paths[0], folder)
+            made.make_enterable(files, paths[0])
             return None
         if not (is_open or only_reads or action == "change"):
             if all(files.is_writable(files.resolve(each, False)) for each in paths):
@@ -204,11 +210,28 @@ class _Call:
             os.close(memory)
 
 
-def _make_enterable(files: Overlay, path: str, folder: str) -> None:
-    """We cannot change another's working folder, so make a real one, which the guard removes."""
-    if os.path.isdir(path) and not files.is_writable(resolved := files.resolve(path)):
-        parts = resolved.split("/")
-        for each in ("/".join(parts[:end]) for end in range(2, len(parts) + 1)):
-            with contextlib.suppress(OSError), open(f"{folder}/made", "ab") as made:
-                call("mkdir", each, 0o777)
-                made.write(os.fsencode(each) + b"\0")
+class _Made:
+    """What must be real while the job runs. It is listed in a file, for the guard to remove."""
+
+    def __init__(self, folder: str) -> None:
+        self._list = f"{folder}/made"
+        self._paths: set[str] = set()
+
+    def make_enterable(self, files: Overlay, path: str) -> None:
+        """Make a new folder real, since we cannot change another process's working folder."""
+        if os.path.isdir(path) and not files.is_writable(resolved := files.resolve(path)):
+            for each in (*reversed(Path(resolved).parents), resolved):
+                with contextlib.suppress(OSError):
+                    call("mkdir", each, 0o777)
+                    self._add(str(each))
+
+    def admits_shared_memory(self, path: str) -> bool:
+        """Tell whether this is the job's own shared memory, which a GPU can't map from a disk."""
+        if os.path.dirname(path) == "/dev/shm" and not os.path.lexists(path):
+            self._add(path)
+        return path in self._paths and os.path.dirname(path) == "/dev/shm"
+
+    def _add(self, path: str) -> None:
+        self._paths.add(path)
+        with open(self._list, "ab") as file:
+            file.write(os.fsencode(path) + b"\0")

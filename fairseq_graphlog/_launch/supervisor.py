@@ -158,9 +158,7 @@ def _verdict(job: Job, why: str) -> Verdict:
 def _stop_all(first: int) -> None:
     """Kill every process of the job. All are halted first, so that none reacts to another's end."""
     patience = time.monotonic() + 4  # torch's cleaner waits two seconds
-    killed: set[str] = set()
     while found := _descendants():
-        killed.update(map(str, found))
         if time.monotonic() < patience:
             # `first` answers their system calls, and ends by itself after them.
             found = [x for x in found if x != first and not _CLEANERS.search(_read(x, "cmdline"))]
@@ -171,13 +169,6 @@ def _stop_all(first: int) -> None:
         if time.monotonic() > patience + 30:  # one hangs in a driver, and will die when it returns
             break
         time.sleep(_POLL_SECONDS)
-    # torch and OpenMP name their shared memory after the process.
-    for file in Path("/dev/shm").glob("*"):
-        if (owner := re.match(r"(torch|__KMP_REGISTERED_LIB)_(\d+)", file.name)) and owner[
-            2
-        ] in killed:
-            with contextlib.suppress(OSError):
-                file.unlink()
     with contextlib.suppress(OSError):
         os.killpg(first, signal.SIGKILL)  # where there is no /proc
     with contextlib.suppress(ChildProcessError):

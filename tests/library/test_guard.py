@@ -13,7 +13,7 @@ from fairseq_graphlog._launch import interception, kernel
 from fairseq_graphlog._launch.job import WRITABLE, Job
 from tests.library.test_run_loops import LOOP, SET_UP
 from tests.support import file_operations
-from tests.support.scripts import forked, write
+from tests.support.scripts import forked, python, write
 
 NO_KERNEL = ("overlay", "interception", "landlock")
 OLD = b"the weights of a finished job"
@@ -165,3 +165,20 @@ save_file({"x": X}, "job/best.pt"); assert load_file("job/best.pt")["x"].equal(X
 """
     found = report(job.parent, body, NO_KERNEL)
     assert found["changes"]["change"] == ["job/best.pt"]
+
+
+def test_staged_data_is_found_and_shared_memory_is_real_until_the_end(job):
+    needs("interception", job.parent)
+    shared = Path(f"/dev/shm/graphlog-test-{os.getpid()}")
+    script = f"""
+        grep finished $TMPDIR/best.pt; echo new > $TMPDIR/best.pt
+        echo new > {shared}; test $(stat -fc %T {shared}) = tmpfs
+        python train.py
+    """
+    write(job.parent, SET_UP + LOOP)
+    (staged := job.parent / "staged").mkdir()
+    (staged / "best.pt").write_bytes(OLD)
+    run = python(job.parent, "-m", "fairseq_graphlog", "check", "sh", "-ec", script, TMPDIR=staged)
+    assert run.status == 0, run.err
+    assert not shared.exists()
+    assert [each.read_bytes() for each in staged.iterdir()] == [OLD]

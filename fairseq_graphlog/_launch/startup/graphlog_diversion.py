@@ -91,6 +91,9 @@ class Overlay:
         self._own_only = [x[len(OWN_ONLY) :] for x in writable if x.startswith(OWN_ONLY)]
         self._files, self._removed = f"{folder}/files", f"{folder}/removed"
 
+    def is_copy(self, path: str) -> bool:
+        return _is_under(os.path.normpath(path), self._files)
+
     def original_of(self, path: str) -> str:
         return path[len(self._files) :] or "/" if _is_under(path, self._files) else path
 
@@ -196,8 +199,7 @@ class Overlay:
         if event not in _EVENTS or (event == "open" and not args[2] & _WRITING):
             return
         for path in (args[index] for index in _EVENTS[event] if _is_path(args[index])):
-            text = os.fsdecode(path)
-            if not _is_under(os.path.normpath(os.path.join(posix.getcwd(), text)), self._folder):
+            if not self.is_copy(text := os.path.join(posix.getcwd(), os.fsdecode(path))):
                 self._refuse(self.resolve(text, follow=event in ("open", "os.truncate")))
 
     def _refuse(self, resolved: str) -> None:
