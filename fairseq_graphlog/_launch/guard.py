@@ -25,14 +25,7 @@ class Guard:
 
     def __init__(self, job: Job, cleanup: contextlib.ExitStack) -> None:
         self._job = job
-        self._kept = [job.folder]
-        for cache in _caches():
-            for each in (x for x in (*reversed(cache.parents), cache) if not os.path.exists(x)):
-                with contextlib.suppress(OSError):  # the kernel needs a folder to grant
-                    each.mkdir()
-                    cleanup.callback(_remove_if_empty, each)
-            if os.path.isdir(cache):
-                self._kept.append(str(cache))
+        self._kept = [job.folder, *map(str, _caches())]
         self.has_overlay = kernel.works(lambda: kernel.overlay(job.folder, _used([]), self._kept))
         self.has_interception = kernel.works(interception.install_filter)
         self.has_landlock = bool(kernel.landlock_version())
@@ -137,22 +130,23 @@ def _caches() -> list[Path]:
     home = Path(os.path.expanduser("~"))
     cache = folder("XDG_CACHE_HOME", home / ".cache")
     hugging_face = folder("HF_HOME", cache / "huggingface")
-    found = [
+    downloads = [
         folder("HF_HUB_CACHE", hugging_face / "hub"),
         folder("HF_DATASETS_CACHE", hugging_face / "datasets"),
-        folder("HF_XET_CACHE", hugging_face / "xet"),
         folder("TORCH_HOME", cache / "torch") / "hub",
+    ]
+    others = [
+        folder("HF_XET_CACHE", hugging_face / "xet"),
         folder("TORCH_EXTENSIONS_DIR", cache / "torch_extensions"),
         folder("TRITON_CACHE_DIR", home / ".triton/cache"),
         folder("UV_CACHE_DIR", cache / "uv"),
     ]
+    for each in downloads:  # on a new machine too, the real job is not to download again
+        with contextlib.suppress(OSError):
+            each.mkdir(parents=True, exist_ok=True)
     # A variable may name a whole disk, with the project on it.
-    return [each for each in found if each not in (Path.cwd(), *Path.cwd().parents, home)]
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+    too_wide = (Path.cwd(), *Path.cwd().parents, home)
+    return [each for each in downloads + others if os.path.isdir(each) and each not in too_wide]
 
 
 def _files(folder: Path) -> Iterator[Path]:

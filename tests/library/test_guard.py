@@ -127,8 +127,8 @@ for name in ("huggingface/hub/download", "my_project/model.pt"):
     cache = tmp_path / "cache"
     env = {"XDG_CACHE_HOME": str(cache), "HF_HOME": "", "HF_HUB_CACHE": ""}
     assert forked(tmp_path, "check", "train.py", env=env).status == 0
-    left = sorted(str(each.relative_to(cache)) for each in cache.rglob("*"))
-    assert left == ["huggingface", "huggingface/hub", "huggingface/hub/download"]
+    left = sorted(str(each.relative_to(cache)) for each in cache.rglob("*") if each.is_file())
+    assert left == ["huggingface/hub/download"]
 
 
 def test_pythons_diversion_behaves_as_the_real_file_system(tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from fairseq_graphlog import load, record
+from tests.library.test_nans import kernel, poisoned
 from tests.support.models import net, rows, step, written
 
 MARK = 73519
@@ -163,3 +164,9 @@ def test_the_text_of_an_exception_goes_only_to_the_log(fail, kept, tmp_path, cap
     assert kept in finding.message
     assert re.search(f"Jane|{MARK}", caplog.text)
     assert_unmarked(recording.graph, tmp_path)
+
+
+def test_a_batch_that_a_kernel_copies_into_new_memory(tmp_path):
+    graph = step(nn.Sequential(does(lambda x: kernel(x, poisoned(x))), nn.Linear(4, 4)), salaries())
+    assert graph.modules["0"].output_rms > 0
+    assert_unmarked(graph, tmp_path)

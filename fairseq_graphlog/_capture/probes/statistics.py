@@ -71,7 +71,9 @@ class Statistics(Probe):
 
     def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
         edge = self.context.tensors.edge_of(main_output)
-        summary = self._values.summaries.get(edge) if edge else None
+        # A kernel may have filled new memory since, and what that held must decide nothing.
+        is_known = edge and self.context.recording.nodes[edge[0]].role is not Role.UNINITIALISED
+        summary = self._values.summaries.get(edge) if edge and is_known else None
         if summary is None or summary.count != main_output.numel() or not _has_peak(summary):
             summary = self._summariser.summarise(main_output, peak=True)
         if summary is not None:
