@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .._data.errors import InputError
 from .._log import log_to_stderr
 from .._trainers.fairseq import compat
-from .._trainers.script.follower import Follower, after_import
+from .._trainers.script.follower import Follower, after_import, rank
 from .._trainers.script.tracebacks import without_our_frames
 from .._trainers.verdict import Verdict
 from .job import CALLED, FAILURE, TORCH, TRAINED, VERDICT, Job
@@ -149,10 +149,10 @@ class Checker(Follower):
             return  # it is followed as a plain training loop
         from .._trainers.fairseq.launch import replace_training
 
-        def start(is_first_rank: bool) -> None:
+        def start() -> None:
             self.leave_to_trainer()
             self._is_stopping = True
-            if not is_first_rank:
+            if rank():
                 self._wait_for_end()
 
         def deliver(verdict: Verdict) -> NoReturn:

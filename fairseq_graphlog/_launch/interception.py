@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .kernel import call, forbid_new_privileges
-from .startup.graphlog_diversion import UNFILTERED, Overlay
+from .startup.graphlog_diversion import UNFILTERED, WRITING, Overlay
 
 # Each call's number on x86-64 and on Arm, what it does, and its arguments: a folder's descriptor,
 # a path, flags, a mode, text, the buffer of a `stat` or a `statx`, or anything else.
@@ -120,9 +120,7 @@ class _Call:
             os.O_WRONLY | os.O_CREAT | os.O_TRUNC if action == "create" else self._number_in("f")
         )
         is_open = action in ("open", "create")
-        only_reads = action in ("read", "read_link", "chdir") or (
-            is_open and not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC)
-        )
+        only_reads = action in ("read", "read_link", "chdir") or (is_open and not flags & WRITING)
         if only_reads and not files.has_copies():
             return None
         try:

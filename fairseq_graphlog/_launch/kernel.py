@@ -143,10 +143,8 @@ def _candidates(used: Iterable[str]) -> list[Path]:
     unsuited = {x for each in points for x in Path(os.fsdecode(each)).parents}  # it hides mounts
     unsuited |= {Path(each) for each in _SYSTEM}
     suited = (x for x in folders - unsuited if os.path.isdir(x) and not x.is_symlink())
-    ours = os.geteuid(), os.getegid()
-    return sorted(
-        x for x in suited if is_privileged() or (x.stat().st_uid, x.stat().st_gid) == ours
-    )
+    ours, takes_all = (os.geteuid(), os.getegid()), is_privileged()
+    return sorted(x for x in suited if takes_all or (x.stat().st_uid, x.stat().st_gid) == ours)
 
 
 def is_privileged() -> bool:

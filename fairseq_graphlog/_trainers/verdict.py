@@ -35,7 +35,6 @@ class Verdict:
     start: str = ""  # the line on which checkpoint was loaded
     unused_ignores: dict[Ignore, str] = field(default_factory=dict)  # and why
     unused_breaks_ddp: bool = False  # in the job itself, though not in its dry run
-    has_trained: bool = False
     error: BaseException | None = None  # why it could not run. An InputError needs no traceback
     fairseq: str = ""  # the one that the job imported
     changes: dict[str, list[str]] = field(default_factory=dict)  # the files that it would "remove"
@@ -103,7 +102,6 @@ class Verdict:
         """Note that the trainer raised `error` because of a NaN, which is then a finding."""
         if not any(map(_is_fatal, self.findings)):
             self.add([Finding(Status.NAN.value, "", "", "", f"training stopped: {error}")])
-        self.has_trained = True
         self.not_checked("leaks, and everything after the NaN", "training stopped there")
 
     @contextlib.contextmanager
@@ -141,7 +139,6 @@ class Collector:
         if not self.updates:
             raise InputError("no step could be recorded")
         verdict, last = self._verdict, max(self.updates)
-        verdict.has_trained = True
         for subject in SUBJECTS:
             # The last update shows all that an earlier one would, but not the other way round.
             if why := self.updates[last].get(subject):

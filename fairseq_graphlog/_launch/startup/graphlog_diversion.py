@@ -26,7 +26,7 @@ UNFILTERED = 0x7FFFFFF0
 _MARKER = "/.graphlog-removed"
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 _MAX_LINKS = 40  # as in Linux
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READERS = ("stat", "access", "statvfs", "getxattr", "listxattr")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "mkfifo", "mknod")
 # Python's audit events that change a file, and which of their arguments are its paths.
@@ -196,7 +196,7 @@ class Overlay:
 
     def refuse_others(self, event: str, args: tuple[Any, ...]) -> None:
         """An audit hook, for the writes that have gone around the wrappers."""
-        if event not in _EVENTS or (event == "open" and not args[2] & _WRITING):
+        if event not in _EVENTS or (event == "open" and not args[2] & WRITING):
             return
         for path in (args[index] for index in _EVENTS[event] if _is_path(args[index])):
             if not self.is_copy(text := os.path.join(posix.getcwd(), os.fsdecode(path))):
@@ -295,7 +295,7 @@ def divert_writes(folder: str, writable: list[str]) -> Overlay:
         return original(path, mode, *args, **more)
 
     def open_descriptor(original: Any, path: Any, flags: int, *args: Any, **more: Any) -> Any:
-        if not flags & _WRITING:
+        if not flags & WRITING:
             return read(original, path, flags, *args, **more)
         is_new = bool(flags & os.O_EXCL)
         keep = is_new or not flags & os.O_TRUNC

@@ -41,14 +41,14 @@ _AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
-def replace_training(start: Callable[[bool], None], deliver: Callable[[Verdict], NoReturn]) -> None:
-    """Have fairseq's `main` end in `deliver`. `start` is told whether this is the first rank."""
+def replace_training(start: Callable[[], None], deliver: Callable[[Verdict], NoReturn]) -> None:
+    """Have fairseq's `main` begin with `start`, and end in `deliver`."""
 
     def call_main(original: Any, cfg: Any, main: Any, *args: Any, **kwargs: Any) -> Any:
         file = PurePath(getattr(getattr(main, "__code__", None), "co_filename", ""))
         if file.parts[-2:] != ("fairseq_cli", "train.py"):  # a project's own is followed as it runs
             return original(cfg, main, *args, **kwargs)
-        start(os.environ.get("RANK", "0") == "0")
+        start()
         return _run_main(deliver, cfg, main, kwargs)
 
     def parse(original: Any, *args: Any, **kwargs: Any) -> Any:
