@@ -58,7 +58,8 @@ def command_to_check(words: list[str]) -> list[str]:
     if _is_for_fairseq(words):
         command = command_line.without_program(words)
         return [*_our_fairseq(command.is_hydra), *command.for_one_job()]
-    if (name := Path(words[0]).name) in _REMOTE:
+    program_name = next((each for each in words if not _VARIABLE.fullmatch(each)), "")
+    if (name := Path(program_name).name) in _REMOTE:
         raise InputError(
             f"what {name} starts is out of check's reach. Put `fairseq-graphlog check` inside of "
             "it, right before the training command"

@@ -40,7 +40,7 @@ def end_command() -> None:
 
 def start_fairseq(is_hydra: bool) -> None:
     """Run fairseq-train or fairseq-hydra-train under `check`."""
-    from .._trainers.fairseq import compat
+    from .._trainers.fairseq import command_line, compat
     from .._trainers.verdict import Verdict
 
     sys.argv[0] = "fairseq-graphlog check"
@@ -48,7 +48,10 @@ def start_fairseq(is_hydra: bool) -> None:
         compat.import_fairseq("check", "fairseq_cli.train")
         compat.warn_of_other_fairseq("check")
         compat.require_support()
-        compat.entry_point(is_hydra)()
+        entry_point = compat.entry_point(is_hydra)
+        if is_hydra:
+            sys.argv[1:] = command_line.in_run_mode(sys.argv[1:])
+        entry_point()
     except (InputError, SystemExit) as error:  # a parser has printed its reason by now
         is_said = isinstance(error, InputError) or isinstance(error.code, str)
         reason = InputError(str(error) if is_said else "fairseq stopped before it trained")

@@ -170,6 +170,7 @@ def test_only_fairseqs_own_programs_lose_their_launcher(typed, started, monkeypa
     [
         ("--json python train.py", "unknown option --json"),
         ("sbatch job.sh", "out of check's reach"),
+        ("A=b sbatch job.sh", "out of check's reach"),
     ],
 )
 def test_check_refuses_what_it_cannot_start(words, message, tmp_path):

@@ -333,7 +333,7 @@ def divert_writes(folder: str, writable: list[str]) -> Overlay:
         try:
             call(stand_in)
         except OSError:
-            if stand_in != current and stat.S_ISREG(_mode(stand_in)):
+            if stand_in != current and files.is_copy(stand_in) and stat.S_ISREG(_mode(stand_in)):
                 posix.unlink(stand_in)
             raise
         files.hide(files.resolve(path, False))

@@ -64,6 +64,18 @@ def without_program(words: list[str]) -> Command:
     return Command(has_overrides or not flags.isdisjoint(_HYDRA_FLAGS), words)
 
 
+def in_run_mode(arguments: list[str]) -> list[str]:
+    """Override a sweep that the config itself asks for, as it can from hydra 1.2 on."""
+    from hydra.conf import HydraConf
+
+    if not hasattr(HydraConf, "mode"):
+        return arguments
+    words = [each for each in arguments if not each.startswith("hydra.mode=")]
+    # Hydra's parser needs all overrides next to each other.
+    first = next((i for i, x in enumerate(words) if "=" in x and not x.startswith("-")), len(words))
+    return [*words[:first], "hydra.mode=RUN", *words[first:]]
+
+
 def own_training_script(words: list[str]) -> str | None:
     """Return the `train.py` of a project that has its own, in the working folder or by its code.
 
