@@ -234,6 +234,9 @@ def test_checkpoints_work_without_the_plugin_and_other_commands_with_it(fairseq)
     fairseq.call("fairseq_cli.preprocess", *raw, *PLUGIN).succeeded()
     assert (first.folder / "bin/train.bin").exists()
 
+    # tensorboardX names its files by the second, so a quick resume would overwrite this one.
+    for file in first.logdir.glob("train/*"):
+        file.rename(f"{file}.first")
     resume = ["--max-update", "4", "--restore-file", checkpoint]
     stock = fairseq.train("lstm", *resume, **elsewhere).succeeded()
     logged = fairseq.train("lstm", *resume, *PLUGIN, "--log-graph", folder=first.folder).succeeded()
