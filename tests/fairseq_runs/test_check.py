@@ -182,6 +182,7 @@ def test_a_hydra_job_is_resumed_from_its_own_folder_and_left_as_it_was(fairseq):
 def test_the_installed_command_prints_only_its_report_and_makes_no_folder(fairseq, user_dir):
     cwd = fairseq.new_folder()
     given = [*zoo.arguments("hydra_transformer_lm", fairseq.data), f"common.user_dir={user_dir}"]
+    given.append("common.log_graph=true")
     done = subprocess.run(
         [sys.executable, "-m", "fairseq_graphlog", "check", "fairseq-hydra-train", *given],
         cwd=cwd,
@@ -191,6 +192,7 @@ def test_the_installed_command_prints_only_its_report_and_makes_no_folder(fairse
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Checked: ") and done.stdout.endswith("\nNo warnings.\n")
+    assert "\nChecked: decoding" in done.stdout
     assert contents(cwd) == {}
 
 

@@ -17,7 +17,7 @@ from torch import distributed
 from ..._data.errors import InputError
 from ..guarded import wrap
 from ..verdict import Verdict
-from . import compat, install
+from . import autoinstall, compat, install
 from .command_line import Command
 from .dry_run import dry_run
 from .restoring import report_checkpoint
@@ -59,6 +59,7 @@ def replace_training(start: Callable[[], None], deliver: Callable[[Verdict], NoR
                 raise
             deliver(Verdict(error=InputError("the command names no model; add --arch")))
 
+    autoinstall.install()  # first, or under --log-graph it would wrap `main` before we see it
     wrap(distributed_utils, "call_main", call_main)
     wrap(options, "parse_args_and_arch", parse)
 
