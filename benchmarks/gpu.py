@@ -13,7 +13,7 @@ from fairseq.trainer import Trainer
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from fairseq_graphlog import record
-from fairseq_graphlog._trainers.fairseq.autoinstall import install
+from fairseq_graphlog._training.fairseq.autoinstall import install
 
 from . import models
 

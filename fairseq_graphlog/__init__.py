@@ -19,12 +19,12 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
-from ._trainers.fairseq import autoinstall as _autoinstall
+from ._training.fairseq import autoinstall as _autoinstall
 
 if _typing.TYPE_CHECKING:
     from ._api import add_graph, check_leaks, compare, record, trace
     from ._graph import Graph, load
-    from ._trainers.fairseq.mixin import GraphLogTaskMixin
+    from ._training.fairseq.mixin import GraphLogTaskMixin
 
 __all__ = [
     "Graph",
@@ -39,7 +39,7 @@ __all__ = [
 
 _MODULES = {
     "Graph": "._graph",
-    "GraphLogTaskMixin": "._trainers.fairseq.mixin",
+    "GraphLogTaskMixin": "._training.fairseq.mixin",
     "add_graph": "._api",
     "check_leaks": "._api",
     "compare": "._api",

@@ -15,11 +15,11 @@ from ._capture.settings import Settings
 from ._data.graph import GraphData
 from ._graph import Graph
 from ._headroom import headroom
-from ._leaks.compare.precision import with_inputs_cast
-from ._leaks.compare.report import compare_calls
-from ._leaks.sandbox import record_call, sandbox
-from ._leaks.search import check_call
 from ._log import logger
+from ._passes.compare.precision import with_inputs_cast
+from ._passes.compare.report import compare_calls
+from ._passes.sandbox import record_call, sandbox
+from ._passes.search import check_call
 from ._reports.events.writing import check_destination
 from ._session import Session, check_model, graph_of, log_findings
 from ._undo import SureExit

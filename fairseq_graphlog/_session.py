@@ -12,8 +12,7 @@ from ._capture.settings import Settings
 from ._capture.watcher import RunningCall, Watcher
 from ._checks import diagnose
 from ._checks.coverage import unchecked
-from ._data.coverage import Coverage
-from ._data.findings import WARNING, Diagnosis, Finding
+from ._data.findings import WARNING, Coverage, Diagnosis, Finding
 from ._data.graph import GraphData
 from ._data.recording import Recording
 from ._headroom import headroom, raise_limits

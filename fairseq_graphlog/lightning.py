@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys as _sys
 import typing as _typing
 
-from ._trainers import ignores as _ignores
-from ._trainers import lightning as _adapter
-from ._trainers import schedule as _schedule
+from ._training import ignores as _ignores
+from ._training import lightning as _adapter
+from ._training import schedule as _schedule
 
 if _typing.TYPE_CHECKING:
     from typing import Any, Iterable

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import typing as _typing
 
-from ._trainers import ignores as _ignores
-from ._trainers import schedule as _schedule
-from ._trainers import transformers as _adapter
+from ._training import ignores as _ignores
+from ._training import schedule as _schedule
+from ._training import transformers as _adapter
 
 if _typing.TYPE_CHECKING:
     from typing import Any, Iterable

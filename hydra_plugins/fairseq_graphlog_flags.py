@@ -9,7 +9,7 @@ import sys
 
 if "fairseq_cli.train" in sys.modules:
     try:
-        from fairseq_graphlog._trainers.fairseq.autoinstall import install
+        from fairseq_graphlog._training.fairseq.autoinstall import install
 
         install()
     except Exception as error:  # noqa: BLE001 - runs that never asked for a graph come here too

@@ -14,8 +14,8 @@ import textwrap
 from pathlib import Path
 from typing import Iterator
 
-from fairseq_graphlog._leaks import stock_checksums
-from fairseq_graphlog._leaks.stock import methods_in
+from fairseq_graphlog._passes import stock_checksums
+from fairseq_graphlog._passes.stock import methods_in
 
 _HISTORY = ("HEAD", "--tags", "--full-history")
 _FOLDERS = ("fairseq/models", "fairseq/modules")

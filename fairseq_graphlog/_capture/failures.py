@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from .._data.arguments import Arguments
 from .._data.graph import Edge, format_shape
+from .._data.messages import first_line, one_line
 from .._data.recording import Call, Failure, RecordedNode, Recording
-from .._data.text import first_line, one_line
 from .dataflow.autograd import AutogradWatch
 from .dataflow.producers import Producers
 from .ops import PendingOp

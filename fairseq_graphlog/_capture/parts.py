@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._data.recording import Recording
 from .dataflow.origins import Origins
 from .dataflow.producers import Producers
-from .probes.probe import Probes
+from .probe import Probes
 from .scopes.inventory import Inventory
 from .scopes.stack import CallStack
 from .settings import Settings

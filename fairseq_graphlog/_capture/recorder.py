@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from .._data.graph import Kind
 from .._data.recording import Recording
+from .._probes import PROBES
+from .._probes.opaque import mark_unmeasured
 from . import settings as _settings
 from .dataflow.autograd import AutogradWatch
 from .dataflow.origins import Origins
@@ -18,9 +20,7 @@ from .failures import FailureWatch
 from .module_writer import ModuleWriter
 from .op_writer import OpWriter
 from .parts import Parts
-from .probes import PROBES
-from .probes.opaque import mark_unmeasured
-from .probes.probe import Context, Probes
+from .probe import Context, Probes
 from .results import Results
 from .scopes.inventory import Inventory
 from .scopes.ownership import assign_modules

@@ -8,7 +8,7 @@ from typing import Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from .containers import Path
-from .probes.probe import Context, Probe
+from .probe import Context, Probe
 from .step import StepInfo
 
 MAX_OPS = 1_000_000

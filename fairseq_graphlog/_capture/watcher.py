@@ -22,7 +22,7 @@ from .compat.swapping import forget_before_a_swap
 from .guard import Guard
 from .mode import RecordingMode
 from .module_writer import CompiledCall
-from .probes.probe import remove_hooks
+from .probe import remove_hooks
 from .recorder import Recorder
 from .settings import Settings
 

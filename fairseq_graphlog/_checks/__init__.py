@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Iterable
 
-from .._data.coverage import GRADIENTS, LOSS, MODES, OPTIMIZER, SCALE
-from .._data.findings import Diagnosis
+from .._data.findings import GRADIENTS, LOSS, MODES, OPTIMIZER, SCALE, Diagnosis
 from .._data.recording import Recording
 from .._log import logger
 from . import (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._data.coverage import OPTIMIZER, SUBJECTS
+from .._data.findings import OPTIMIZER, SUBJECTS
 from .._data.recording import Recording
 
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from .._data.graph import Kind, Status
 from .._data.recording import RecordedNode, Recording, Role
-from .._data.usage import detaches, no_grad_entries, parameter_usage, passes_gradient
+from .._data.usage import WeightUses, detaches, no_grad_entries, parameter_usage, passes_gradient
 from .._data.walk import upstream_of
-from .._data.weight_uses import WeightUses
 
 
 class Cut(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from .._data.findings import Finding
 from .._data.history import History, Series, UpdateNumbers
-from .._data.text import listed
+from .._data.messages import listed
 from .wording import MAX_LISTED
 
 KIND = "spike"

@@ -8,8 +8,8 @@ from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .._data.findings import WARNING, Diagnosis, Finding, accepts
 from .._data.graph import Kind, Status, lineage
+from .._data.messages import listed
 from .._data.recording import Block, RecordedNode, Recording
-from .._data.text import listed
 from .._data.updates import OptimizerStep
 from .._data.usage import detaches, parameter_usage
 

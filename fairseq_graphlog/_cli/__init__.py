@@ -10,12 +10,12 @@ import re
 import sys
 from typing import Callable, NamedTuple, Sequence
 
-from .._data.errors import InputError
+from .._data.messages import InputError
 from .._log import logger
 from .._reports.table import printable
-from .._trainers.fairseq.autoinstall import install
-from .._trainers.fairseq.command_line import own_training_script
-from .._trainers.fairseq.compat import import_fairseq, imported_fairseq, warn_of_other_fairseq
+from .._training.fairseq.autoinstall import install
+from .._training.fairseq.command_line import own_training_script
+from .._training.fairseq.compat import import_fairseq, imported_fairseq, warn_of_other_fairseq
 from .options import PROGRAM
 
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import sys
 
-from .._data.errors import InputError
+from .._data.messages import InputError
 from .._launch.command import command_to_check
 from .._launch.supervisor import check_command
+from .._launch.verdict import Verdict
 from .._reports.table import printable
-from .._trainers.ignores import Ignore, parse_ignores
-from .._trainers.verdict import Verdict
+from .._training.ignores import Ignore, parse_ignores
 from .check_report import json_report, text_report
 from .options import PROGRAM, CommandParser, positive_integer
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Iterator
 
-from .._data.coverage import SUBJECTS, Coverage
-from .._data.findings import WARNING
-from .._data.text import listed
+from .._data.findings import SUBJECTS, WARNING, Coverage
+from .._data.messages import listed
 from .._reports.table import printable
 
 if TYPE_CHECKING:
-    from .._trainers.verdict import Verdict
+    from .._launch.verdict import Verdict
 
 
 def text_report(verdict: Verdict) -> str:

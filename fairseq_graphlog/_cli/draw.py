@@ -13,11 +13,11 @@ import re
 import warnings
 from typing import Any, Iterator
 
-from .._data.errors import InputError
 from .._data.graph import GraphData
+from .._data.messages import InputError
 from .._reports import files
 from .._reports.table import text_table
-from .._trainers.fairseq.compat import import_fairseq, require_support, warn_of_other_fairseq
+from .._training.fairseq.compat import import_fairseq, require_support, warn_of_other_fairseq
 from .options import Parser, path, positive_integer
 
 # fairseq's tasks separate their folders as PATH does, and some forks their files by commas.
@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> int:
     with _quiet():
         import_fairseq("draw")
         require_support()
-        from .._trainers.fairseq.checkpoint.drawing import draw
+        from .._training.fairseq.checkpoint.drawing import draw
 
         graph, updates = draw(
             options.checkpoint,
@@ -119,7 +119,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _log(graph: GraphData, logdir: str, updates: int) -> None:
-    from .._trainers.destinations import TensorBoardRun
-    from .._trainers.schedule import RecordingRequest
+    from .._training.destinations import TensorBoardRun
+    from .._training.schedule import RecordingRequest
 
     TensorBoardRun(logdir, logdir).write(graph, RecordingRequest(updates, graph.title))

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import NoReturn
 
-from .._data.kinds import is_kind
+from .._data.findings import is_kind
 from .._reports.files import FORMATS
 
 PROGRAM = "fairseq-graphlog"

@@ -8,11 +8,11 @@ import tempfile
 import urllib.parse
 from pathlib import Path
 
-from .._data.errors import InputError
+from .._data.messages import InputError
 from .._launch.command import command_to_run, with_arguments
 from .._launch.running import run_command
-from .._trainers.ignores import parse_ignores
-from .._trainers.schedule import parse_steps
+from .._training.ignores import parse_ignores
+from .._training.schedule import parse_steps
 from .options import CommandParser
 
 _CLOUDS = ("s3", "gs")  # those that tensorboardX writes to

@@ -1,9 +1,12 @@
-"""What a check reports, and the nodes that the report is about."""
+"""What the checks report: findings, their kinds, and what was left unchecked."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from .messages import InputError
 
 WARNING = "warning"
 INFO = "info"
@@ -76,3 +79,76 @@ class CommentedLocation(str):
 
 def accepts(location: str, kind: str) -> bool:
     return isinstance(location, CommentedLocation) and kind in location.kinds
+
+
+KINDS = (
+    "no gradient",
+    "zero gradient",
+    "not run",
+    "not optimized",
+    "softmax twice",
+    "broadcast",
+    "discarded",
+    "wrong mode",
+    "graph kept",
+    "scale",
+    "NaN",
+    "failed",
+    "batch leak",
+    "future leak",
+    "padding leak",
+    "decoding differs",
+    "differs",
+    "bad target",
+    "stale gradient",
+    "no update",
+    "not synchronized",
+    "spike",
+    "no checkpoint",
+)
+FATAL_KINDS = ("NaN", "failed")  # those that explain why a step died
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_BY_WORDS = {kind.lower(): kind for kind in KINDS}
+
+
+def parse_kind(text: str) -> str:
+    """Return the kind for `no gradient`, `No-Gradient` or `"no_gradient"`."""
+    if not is_kind(text):
+        kinds = ", ".join(KINDS)
+        raise InputError(f"{text.strip()!r} is not a kind of finding. The kinds are: {kinds}")
+    return _BY_WORDS[_words(text)]
+
+
+def is_kind(text: str) -> bool:
+    return _words(text) in _BY_WORDS
+
+
+def _words(text: str) -> str:
+    return " ".join(re.sub(f"[-_\u2010-\u2015{QUOTES}]", " ", text).lower().split())
+
+
+# What the checks of a recorded training step are about.
+GRADIENTS, OPTIMIZER, LOSS, MODES, SCALE = "gradients", "optimizer", "loss", "modes", "scale"
+SUBJECTS = (GRADIENTS, OPTIMIZER, LOSS, MODES, SCALE)
+
+
+class Coverage(NamedTuple):
+    """One subject, such as "padding leak", and how it was checked or why it was not."""
+
+    what: str
+    is_checked: bool
+    detail: str
+    is_open: bool = False  # it was not checked, though in another run or model it would be
+
+    @property
+    def line(self) -> str:
+        return f"{'Checked' if self.is_checked else 'Not checked'}: {self.what} ({self.detail})."
+
+
+def checked(what: str, detail: str) -> Coverage:
+    return Coverage(what, True, detail)
+
+
+def not_checked(what: str, why: str, by_design: bool = False) -> Coverage:
+    """`by_design` is for what no check ever looks at. It does not count as left open."""
+    return Coverage(what, False, why, is_open=not by_design)

@@ -15,20 +15,20 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .._data.errors import InputError
+from .._data.messages import InputError
 from .._log import log_to_stderr
-from .._trainers.fairseq import compat
-from .._trainers.script.follower import Follower, after_import, rank
-from .._trainers.script.tracebacks import without_our_frames
-from .._trainers.verdict import Verdict
+from .._training.fairseq import compat
+from .._training.script.follower import Follower, after_import, rank
+from .._training.script.tracebacks import without_our_frames
 from .job import CALLED, FAILURE, TORCH, TRAINED, VERDICT, Job
 from .savers import divert_savers
+from .verdict import Verdict
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from .._trainers.script.checked_steps import Progress, Stall
-    from .._trainers.step_logger import StepLogger
+    from .._training.script.checked_steps import Progress, Stall
+    from .._training.step_logger import StepLogger
 
 
 class Checker(Follower):
@@ -46,13 +46,13 @@ class Checker(Follower):
 
     @functools.cached_property
     def _progress(self) -> Progress:
-        from .._trainers.script.checked_steps import Progress
+        from .._training.script.checked_steps import Progress
 
         return Progress(self._verdict)
 
     @functools.cached_property
     def _stall(self) -> Stall:
-        from .._trainers.script.checked_steps import Stall
+        from .._training.script.checked_steps import Stall
 
         return Stall(self._stop_unrecognised)
 
@@ -78,7 +78,7 @@ class Checker(Follower):
         self._stall.count_pass()
 
     def steps(self, device: Any) -> StepLogger:
-        from .._trainers.script.checked_steps import CheckedSteps
+        from .._training.script.checked_steps import CheckedSteps
 
         self._steps = CheckedSteps(self._progress, device, self._stop)
         return self._steps
@@ -147,7 +147,7 @@ class Checker(Follower):
             compat.require_support()
         except InputError:
             return  # it is followed as a plain training loop
-        from .._trainers.fairseq.launch import replace_training
+        from .._training.fairseq.launch import replace_training
 
         def start() -> None:
             self.leave_to_trainer()

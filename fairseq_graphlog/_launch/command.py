@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Mapping, NoReturn
 
-from .._data.errors import InputError
-from .._trainers.fairseq import command_line
+from .._data.messages import InputError
+from .._training.fairseq import command_line
 
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=.*", re.DOTALL)

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Callable, Iterator, NoReturn
 
-from .._data.errors import InputError
+from .._data.messages import InputError
 from . import interception, kernel
 from .job import WRITABLE, Job
 from .startup.graphlog_diversion import OWN_ONLY, divert_writes

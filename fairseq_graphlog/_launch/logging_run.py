@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._log import log_to_stderr, logger
-from .._trainers.fairseq import compat
-from .._trainers.guarded import warn_on_error
-from .._trainers.ignores import parse_ignores
-from .._trainers.script.follower import Follower
+from .._training.fairseq import compat
+from .._training.guarded import warn_on_error
+from .._training.ignores import parse_ignores
+from .._training.script.follower import Follower
 from .job import CALLED, EXPLAINED, OTHER_RANK, TORCH, TRAINED, Job
 
 if TYPE_CHECKING:
     from torch import nn
 
     from .._data.graph import GraphData
-    from .._trainers.destinations import Destination
-    from .._trainers.schedule import RecordingRequest
-    from .._trainers.step_logger import StepLogger
+    from .._training.destinations import Destination
+    from .._training.schedule import RecordingRequest
+    from .._training.step_logger import StepLogger
 
 
 class LoggingFollower(Follower):
@@ -37,7 +37,7 @@ class LoggingFollower(Follower):
     def torch_imported(self) -> None:
         log_to_stderr(logging.INFO)
         self._job.note(TORCH)
-        from .._trainers.destinations import TensorBoardRun  # now, ahead of the script's modules
+        from .._training.destinations import TensorBoardRun
 
         self._new_run = TensorBoardRun
 
@@ -55,7 +55,7 @@ class LoggingFollower(Follower):
         return is_new
 
     def steps(self, device: Any) -> StepLogger:
-        from .._trainers.step_logger import StepLogger
+        from .._training.step_logger import StepLogger
 
         ignores = parse_ignores(self._job.ignore)
         return StepLogger([self], frozenset(self._job.at), device=device, ignores=ignores)

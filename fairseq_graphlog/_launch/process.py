@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .._data.errors import InputError
+from .._data.messages import InputError
 from .job import FAILURE, FOLLOWED, VERDICT, Job
 
 
@@ -33,15 +33,15 @@ def end_command() -> None:
 
         say_if_nothing_trained(job, error)
     elif error is not None:
-        from .._trainers.verdict import Verdict
+        from .verdict import Verdict
 
         job.send(FAILURE, Verdict(error=error).portable())
 
 
 def start_fairseq(is_hydra: bool) -> None:
     """Run fairseq-train or fairseq-hydra-train under `check`."""
-    from .._trainers.fairseq import command_line, compat
-    from .._trainers.verdict import Verdict
+    from .._training.fairseq import command_line, compat
+    from .verdict import Verdict
 
     sys.argv[0] = "fairseq-graphlog check"
     try:

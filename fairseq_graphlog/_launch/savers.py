@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any
 
-from .._trainers.guarded import wrap
-from .._trainers.script.follower import after_import
+from .._training.guarded import wrap
+from .._training.script.follower import after_import
 
 # By module: a function, the position and the name of its path, and the mode in which it opens that.
 _FUNCTIONS = {

@@ -14,12 +14,12 @@ import traceback
 from pathlib import Path
 from typing import Callable, NoReturn
 
-from .._data.errors import InputError
-from .._trainers.verdict import Verdict
+from .._data.messages import InputError
 from . import kernel
 from .command import become
 from .guard import Guard
 from .job import ENDING, FAILURE, FOLLOWED, VERDICT, Job
+from .verdict import Verdict
 
 _POLL_SECONDS = 0.02
 # For so long, torch may run in no process that we follow, or in none that an ended command left.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .._data.errors import InputError
 from .._data.graph import GraphData
+from .._data.messages import InputError
 from .data import csv_text, json_text
 from .modules import chosen_records, find_module
 from .page.document import page_text

@@ -7,8 +7,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Iterable
 
-from .._data.errors import InputError
 from .._data.graph import GraphData, Shape, lineage
+from .._data.messages import InputError
 from .._view.totals import add_up
 
 

@@ -7,8 +7,8 @@ import unicodedata
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 from .._data.graph import GraphData, Kind, Status, format_shape, lineage, unread_inputs
+from .._data.messages import listed
 from .._data.metrics import DIFFERENCE, FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
-from .._data.text import listed
 from .._view.totals import Breakdown, Totals, add_up
 from .modules import check_fields, chosen_records
 

@@ -11,7 +11,7 @@ from torch.distributions import Normal
 from torch.nn import functional
 
 from fairseq_graphlog import record
-from fairseq_graphlog._capture.probes import bounds, summaries
+from fairseq_graphlog._probes import bounds, summaries
 from tests.support.models import net
 from tests.support.silent_bugs import Step, chain, each_of, labels, lin, rows, training
 

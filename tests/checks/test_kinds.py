@@ -3,8 +3,8 @@
 import ast
 import re
 
-from fairseq_graphlog._data.kinds import KINDS
-from fairseq_graphlog._leaks import search
+from fairseq_graphlog._data.findings import KINDS
+from fairseq_graphlog._passes import search
 from tests.support import docs
 from tests.support.runs import CHECKOUT
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from fairseq_graphlog._data.findings import Finding
-from fairseq_graphlog._trainers.batches import ids_as_text, ids_of
-from fairseq_graphlog._trainers.readings import Reading
-from fairseq_graphlog._trainers.schedule import Schedule
-from fairseq_graphlog._trainers.spikes import SpikeWatcher
+from fairseq_graphlog._training.batches import ids_as_text, ids_of
+from fairseq_graphlog._training.readings import Reading
+from fairseq_graphlog._training.schedule import Schedule
+from fairseq_graphlog._training.spikes import SpikeWatcher
 
 
 def follow(numbers, updates=300, first=0, model=None):

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from fairseq_graphlog import load, record
-from fairseq_graphlog._capture.probes import summaries
-from fairseq_graphlog._capture.probes.updates import watch
 from fairseq_graphlog._cli import main
+from fairseq_graphlog._probes import summaries
+from fairseq_graphlog._probes.updates import watch
 from tests.support.events import drawn
 from tests.support.models import net, place_of, written
 from tests.support.silent_bugs import Step, chain, each_of, labels, lin, rows

@@ -9,16 +9,15 @@ from torch import nn
 
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
-from fairseq_graphlog._capture.probes import PROBES
 from fairseq_graphlog._checks import not_optimized
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._cli.check_report import text_report
 from fairseq_graphlog._cli.options import CommandParser
-from fairseq_graphlog._data.coverage import SUBJECTS
-from fairseq_graphlog._data.kinds import KINDS
-from fairseq_graphlog._trainers.ignores import parse_ignores
-from fairseq_graphlog._trainers.step_logger import StepLogger
-from fairseq_graphlog._trainers.verdict import Collector, Verdict
+from fairseq_graphlog._data.findings import KINDS, SUBJECTS
+from fairseq_graphlog._launch.verdict import Collector, Verdict
+from fairseq_graphlog._probes import PROBES
+from fairseq_graphlog._training.ignores import parse_ignores
+from fairseq_graphlog._training.step_logger import StepLogger
 from tests.support.models import needs_compile, needs_torchscript, net, rows
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from fairseq_graphlog import _checks, load
 from fairseq_graphlog._capture import recorder
-from fairseq_graphlog._capture.probes.probe import Probe
+from fairseq_graphlog._capture.probe import Probe
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks.wording import culprit, diagnosis
 from fairseq_graphlog._cli import main
@@ -27,13 +27,14 @@ from tests.support.runs import CHECKOUT
 PACKAGE = CHECKOUT / "fairseq_graphlog"
 MAY_IMPORT = {
     "_data": set(),
-    "_capture": {"_data", "torch"},
+    "_capture": {"_data", "_probes", "torch"},
+    "_probes": {"_data", "_capture", "torch"},
     "_checks": {"_data"},
     "_view": {"_data"},
     "_reports": {"_data", "_view"},
-    "_leaks": {"_data", "_capture", "_checks", "_session", "torch"},
+    "_passes": {"_probes", "_data", "_capture", "_checks", "_session", "torch"},
 }
-RESTRICTED = {*MAY_IMPORT, "_trainers", "_cli", "_api", "_graph", "_session", "torch", "fairseq"}
+RESTRICTED = {*MAY_IMPORT, "_training", "_cli", "_api", "_graph", "_session", "torch", "fairseq"}
 RESTRICTED.add("_launch")
 
 
@@ -67,7 +68,7 @@ def test_only_compat_touches_what_is_private_to_torch():
     public = {"_getframe", "_replace", "_asdict", "_fields"}
     reaches = [
         f"{file}:{node.lineno}"
-        for folder in ("_capture", "_leaks")
+        for folder in ("_capture", "_probes", "_passes")
         for file, tree in trees(folder)
         if "compat" not in file.parts
         for node in ast.walk(tree)

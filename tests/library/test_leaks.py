@@ -14,9 +14,9 @@ from torch import nn
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
 from fairseq_graphlog._capture.op_writer import OpWriter
-from fairseq_graphlog._capture.state import ModelState
-from fairseq_graphlog._leaks import first_op, regions
-from fairseq_graphlog._leaks.passes import KeyProbe
+from fairseq_graphlog._passes import first_op, regions
+from fairseq_graphlog._passes.passes import KeyProbe
+from fairseq_graphlog._passes.state import ModelState
 from tests.support import docs
 from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fairseq_graphlog import check_leaks, trace
-from fairseq_graphlog._capture.state import ModelState
+from fairseq_graphlog._passes.state import ModelState
 from tests.support.models import net, rows, step
 
 CHANGES = {

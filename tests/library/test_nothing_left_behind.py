@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import fairseq_graphlog
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture import op_writer, settings
-from fairseq_graphlog._trainers.schedule import RecordingRequest
-from fairseq_graphlog._trainers.step_logger import StepLogger
+from fairseq_graphlog._training.schedule import RecordingRequest
+from fairseq_graphlog._training.step_logger import StepLogger
 from tests.library.test_same_bits import Passive
 from tests.support.events import drawn
 from tests.support.models import net, rows, step

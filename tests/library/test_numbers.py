@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture.compat import private
-from fairseq_graphlog._capture.probes import gradient_sums, summaries, timing
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._capture.step import Timing
 from fairseq_graphlog._graph import Graph
+from fairseq_graphlog._probes import gradient_sums, summaries, timing
 from fairseq_graphlog._session import Session
 from tests.support.events import drawn
 from tests.support.models import net, rows, step

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import Graph, load, trace
-from fairseq_graphlog._data.errors import InputError
+from fairseq_graphlog._data.messages import InputError
 from fairseq_graphlog._reports.picture import graphviz, looks
 from fairseq_graphlog._reports.picture.layers import Item, find_stacks
 from tests.support.models import net, place_of, rows, step

@@ -19,7 +19,7 @@ from tensorboardX.proto.event_pb2 import Event
 from torch import nn
 
 from fairseq_graphlog import load, trace
-from fairseq_graphlog._data.errors import InputError
+from fairseq_graphlog._data.messages import InputError
 from fairseq_graphlog._graph import Graph
 from fairseq_graphlog._reports import files
 from fairseq_graphlog._reports.events import graphdef, profile, records, scanning, stored, text

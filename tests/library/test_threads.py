@@ -10,7 +10,7 @@ from torch import nn
 from fairseq_graphlog import load, record, trace
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._reports.events.text import markdown
-from fairseq_graphlog._trainers.step_logger import StepLogger
+from fairseq_graphlog._training.step_logger import StepLogger
 from tests.support.models import net, rows, step, written
 
 

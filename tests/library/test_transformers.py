@@ -93,7 +93,7 @@ def test_a_weight_that_the_optimizer_lacks_is_found(tmp_path):
 
 
 def test_a_fault_of_ours_is_one_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("fairseq_graphlog._trainers.transformers.find_tensors", None)
+    monkeypatch.setattr("fairseq_graphlog._training.transformers.find_tensors", None)
     assert train(tmp_path, max_steps=11) == train(tmp_path, False, max_steps=11)
     (warning,) = warnings_of(caplog)
     assert "training is not affected" in warning

@@ -11,7 +11,7 @@ from ..._data.graph import Edge
 from ..compat import compiled, private, saved
 from ..compat.compiled import never_compiled
 from ..compat.hooks import ParameterHook
-from ..probes.probe import BackwardFunction, Probes, remove_hooks
+from ..probe import BackwardFunction, Probes, remove_hooks
 
 _Gradients = Sequence[Optional[Tensor]]
 

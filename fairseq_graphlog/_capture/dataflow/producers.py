@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._data.graph import Edge, Kind
 from ..._data.recording import RecordedNode, Recording
 from ..compat import private
-from ..probes.probe import Probes
+from ..probe import Probes
 from ..scopes.stack import StackFrame
 from ..tensors import describe
 from .autograd import AutogradWatch

@@ -7,8 +7,8 @@ import re
 import tokenize
 from typing import Dict, FrozenSet, Iterator, Sequence
 
-from ..._data.errors import InputError
-from ..._data.kinds import parse_kind
+from ..._data.findings import parse_kind
+from ..._data.messages import InputError
 from ..._log import logger
 
 KindsByLine = Dict[int, FrozenSet[str]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Iterable
 
 from ..._data.graph import Node
-from ..._data.text import listed, ranges
+from ..._data.messages import listed, ranges
 
 _MAX_LISTED = 10
 

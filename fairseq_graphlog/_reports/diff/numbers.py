@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ..._data.errors import InputError
 from ..._data.graph import GraphData, lineage
+from ..._data.messages import InputError
 from ..._data.metrics import Unit, format_value
 from .changes import Change
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
 
 from ..._data.graph import GraphData
-from ..._data.text import listed
+from ..._data.messages import listed
 from ..._log import logger
 from ..table import printable
 from . import stored, wire

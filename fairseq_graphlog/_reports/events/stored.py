@@ -13,9 +13,9 @@ import operator
 import zlib
 from typing import Any, Iterable
 
-from ..._data.errors import InputError
 from ..._data.findings import Finding
 from ..._data.graph import Box, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
+from ..._data.messages import InputError
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
 from . import first_release
 from .arguments import read_arguments, to_json

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 
-from ..._data.errors import InputError
+from ..._data.messages import InputError
 
 _TIMEOUT = 8  # seconds
 LARGEST = 6000  # of `Figure.size`: minutes of layout

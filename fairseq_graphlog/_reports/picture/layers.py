@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from typing import Callable, Hashable, Iterator, NamedTuple, Sequence
 
-from ..._data.text import ranges
+from ..._data.messages import ranges
 
 _LONGEST_LAYER = 20  # items, if it is spread over several lists: convs.0, norms.0, relu
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Iterable, Iterator
 
 from ..._data import families
-from ..._data.errors import InputError
 from ..._data.findings import WARNING
 from ..._data.graph import (
     RETURNED,
@@ -22,6 +21,7 @@ from ..._data.graph import (
     Status,
     lineage,
 )
+from ..._data.messages import InputError
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
 from ..._view.totals import add_up

@@ -1,0 +1,174 @@
+"""The interface of a measurement, and the set of them that one recording runs."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+from torch import Tensor, nn
+
+from .._data.graph import Edge
+from .._data.metrics import Metric
+from .._data.recording import RecordedNode, Recording
+from .._log import logger
+from .dataflow.table import TensorTable
+from .ops import PendingOp
+from .scopes.inventory import Inventory
+from .step import StepInfo
+
+
+class Context(NamedTuple):
+    """What a probe may know of the recording in progress."""
+
+    recording: Recording
+    step: StepInfo
+    model: nn.Module
+    inventory: Inventory
+    tensors: TensorTable
+    hooks: list[Any]  # handles, which are removed when the step ends
+
+
+class BackwardFunction(NamedTuple):
+    """One of autograd's functions, and the node that it differentiates."""
+
+    node: int
+    name: str  # as in `AddmmBackward0`
+
+
+class Probe:
+    """Measures one thing as a step passes. It must change nothing, and keep no tensor alive."""
+
+    metrics: tuple[Metric, ...] = ()
+    needs_real_step = False  # if so, it is left out of a call that is made only to be drawn
+    subjects: tuple[str, ...] = ()  # what cannot be checked without it
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def is_wanted(self) -> bool:
+        return True
+
+    def before_op(self, pending: PendingOp) -> None:
+        """Called just before an op runs."""
+
+    def after_op(self) -> None:
+        """Called as soon as it has returned."""
+
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
+        """Called once that op has its node, if it gets one."""
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        """Called for each output of each node, the inputs and weights too."""
+
+    def on_saved(self, index: int, saved: Sequence[Any]) -> None:
+        """Called for each of a node's backward functions, with what it saved, packed or not."""
+
+    def before_backward(self, fills_gradients: bool) -> None:
+        """Called before a backward pass, or with False before `torch.autograd.grad`."""
+
+    def before_backward_function(self, function: BackwardFunction) -> None:
+        """Called in the backward pass, just before one of those functions runs."""
+
+    def after_backward_function(
+        self,
+        function: BackwardFunction,
+        produced: Sequence[Tensor | None],
+        received: Sequence[Tensor | None],
+    ) -> None:
+        """Called as soon as it has returned, with the gradients that it gave and got."""
+
+    def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        """Called in the backward pass with the gradients of this node's outputs."""
+
+    def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
+        """Called in the backward pass, before the gradient is added to `weight.grad`."""
+
+    def after_backward(self) -> None:
+        """Called when a backward pass has returned."""
+
+    def on_module_call(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Called before a module runs."""
+
+    def on_call_elsewhere(self, module: nn.Module) -> None:
+        """Called in another thread, before any module runs there."""
+
+    def on_module_result(self, module: nn.Module, main_output: Tensor) -> None:
+        """Called after a module's first call that returns a tensor."""
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        """Put what is left into the recording. Nodes and modules have their names by now."""
+
+
+_EVENTS = [name for name in vars(Probe) if name.startswith(("before_", "after_", "on_", "finish"))]
+
+
+class Probes(Probe):
+    """Passes each event on to the probes that listen for it. A fault costs only that probe."""
+
+    def __init__(self, context: Context, kinds: Iterable[Callable[[Context], Probe]]) -> None:
+        super().__init__(context)
+        self._running: list[Probe] = []
+        self._failed: list[Probe] = []
+        for kind in kinds:
+            try:
+                if (probe := kind(context)).is_wanted():
+                    self._running.append(probe)
+            except Exception as fault:  # noqa: BLE001 - it costs only this probe
+                self._report(getattr(kind, "func", kind), fault)
+        self._subscribe()
+
+    def conclude(self, modules: Mapping[str, nn.Module]) -> None:
+        """Finish the probes, and take out the numbers of those that failed."""
+        self.finish(modules)
+        recording = self.context.recording
+        recording.metrics = {each.name: each for probe in self._running for each in probe.metrics}
+        for probe in self._failed:
+            for holder in (*recording.nodes, *recording.modules.values()):
+                for metric in probe.metrics:
+                    holder.metrics.pop(metric.name, None)  # type: ignore[attr-defined]
+
+    def _subscribe(self) -> None:
+        for event in _EVENTS:
+            listeners = [
+                getattr(probe, event)
+                for probe in self._running
+                if getattr(type(probe), event) is not getattr(Probe, event)
+            ]
+            setattr(self, event, self._broadcast(listeners))
+
+    def _broadcast(self, listeners: list[Callable[..., None]]) -> Callable[..., None]:
+        probes = weakref.proxy(self)  # which holds `send`
+
+        def send(*args: Any) -> None:
+            for listener in listeners:
+                try:
+                    listener(*args)
+                except Exception as fault:  # noqa: BLE001 - this may be a backward pass
+                    probes.drop(listener.__self__, fault)  # type: ignore[attr-defined]
+
+        return send
+
+    def drop(self, probe: Probe, fault: Exception) -> None:
+        """Stop calling a probe that has raised."""
+        if probe in self._running:
+            self._running.remove(probe)
+            self._failed.append(probe)
+            self._subscribe()
+            self._report(type(probe), fault)
+
+    def _report(self, kind: Any, fault: Exception) -> None:
+        name, recording = kind.__name__, self.context.recording
+        logger.warning("the probe %s failed (%r); training is not affected", name, fault)
+        logger.debug("the fault's traceback", exc_info=True)
+        recording.note_gap(f"The probe {name} failed, and is left out.")
+        for subject in getattr(kind, "subjects", ()):
+            recording.unchecked[subject] = f"the probe {name} failed"
+
+
+def remove_hooks(hooks: list[Any]) -> None:
+    """Empty a list of handles. Each stays listed until it is removed, in case of an interrupt."""
+    while hooks:
+        hooks[-1].remove()
+        hooks.pop()

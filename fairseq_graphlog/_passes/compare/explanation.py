@@ -1,0 +1,195 @@
+"""Puts into words where a comparison found its difference."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..._checks.wording import Culprit, culprit
+from ..._data import families
+from ..._data.graph import Edge, Kind
+from ..._data.messages import listed
+from ..._data.walk import upstream_of
+from .comparison import Comparison, output_edges
+from .distance import RELATED
+from .samples import Sample, Side
+from .twins import Twin, Twins
+from .weights import MISSING, Weights, find_fault
+
+
+class Explanation(NamedTuple):
+    """The op to blame, in the comparison's recording, and what is known about it."""
+
+    op: int | None
+    place: Culprit
+    where: str  # a clause, as in "first at `add` in layers.2 at model.py:40"
+    details: list[str]  # sentences
+    weights: tuple[str, ...] = ()  # that are at fault
+    size: float | None = None  # of the first difference that could be measured
+    may_be_stored: bool = False  # a weight or a table that the op reads may be the cause
+
+
+def explain(comparison: Comparison) -> Explanation:
+    twins, divergence = comparison.twins, comparison.divergence
+    cand, ref = twins.candidate, twins.reference
+    if any(side.result.recording.cut_short_at is not None for side in (cand, ref)):
+        return Explanation(None, Culprit(""), "in a call too long to record whole", [])
+    if not divergence.suspects:
+        return _wrong_output(comparison)
+    op, faults = _weight_faults(comparison)
+    place = culprit(comparison.recording, op)
+    if op in cand.unreadable and not faults:
+        where = f"at or after {place.text}, whose values cannot be sampled, as under vmap"
+        return Explanation(op, place, where, [])
+    where, size = f"first at {place.text}{_which_pass(cand, op)}", None
+    if (measured := divergence.measured) is not None:
+        twin = divergence.counterparts[measured]
+        size, amount = twin.piece, f"{by(twin.piece)} from {_of_reference(ref, twin.sample)}"
+        if (later := culprit(comparison.recording, measured[0]).text) == place.text:
+            where += f", which differs {amount}"
+        else:
+            where += f", or in the ops from there to {later}, which differs {amount}"
+    else:
+        where += ", whose result is like none of the reference's"
+    details = [*_sentences(faults), *_other_inputs(comparison, op)]
+    if op == divergence.suspects[0]:
+        details += _other_operands(twins, op, divergence.counterparts.get((op, 0)))
+    if place.op in families.RESHAPES:
+        details.append("It reshapes across axes: is a transpose missing?")
+    details.append(_last_agreement(comparison))
+    may_be_stored = bool(faults) or divergence.reads_table
+    return Explanation(op, place, where, details, (*faults,), size, may_be_stored)
+
+
+def by(size: float) -> str:
+    return f"by {size:.2g}" if math.isfinite(size) else "by a NaN or an infinity"
+
+
+def _of_reference(side: Side, sample: Sample) -> str:
+    index, _ = side.origin(sample.edges[0])
+    text = f"the reference's {_result(side, index)}"
+    return f"a step inside {text}" if sample.is_inner else text
+
+
+def _result(side: Side, index: int) -> str:
+    node = side.nodes[index]
+    if node.kind is Kind.OP:
+        return culprit(side.result.recording, index).text
+    return f"{node.kind.value} `{node.parameter or '/'.join(node.path) or node.name}`"
+
+
+def _which_pass(side: Side, op: int) -> str:
+    for edges in side.loops:
+        if (op, 0) in edges:
+            return f" (pass {edges.index((op, 0)) + 1} of {len(edges)})"
+    return ""
+
+
+def _last_agreement(comparison: Comparison) -> str:
+    twins, agreed = comparison.twins, comparison.divergence.agreed
+    if agreed is not None and (twin := twins.nearest(agreed)) is not None:
+        own, other = (
+            _result(twins.candidate, agreed[0]),
+            _of_reference(twins.reference, twin.sample),
+        )
+        last = f"They last agree at {own}, which is {other}"
+    else:
+        last = "Nothing before it agrees"
+    results = (x for x in twins.candidate.result_shapes if twins.candidate.is_float(x))
+    sizes = (twin.whole for twin in comparison.divergence.counterparts.values())
+    if any(size < RELATED or math.isinf(size) for size in sizes) or any(
+        twins.agrees(x, comparison.tolerance) and not twins.is_featureless(x) for x in results
+    ):
+        return last
+    return (
+        f"{last}. Nothing that they compute corresponds: "
+        "were the weights loaded, and do both get the same inputs?"
+    )
+
+
+def _wrong_output(comparison: Comparison) -> Explanation:
+    """Explain an output that the reference computes too, but does not return so."""
+    twins = comparison.twins
+    cand, ref = twins.candidate, twins.reference
+    # Of several outputs that differ, explain the one that the finding names.
+    agreed = max(map(cand.origin, output_edges(cand, comparison.worst.name)), default=None)
+    if agreed is None or not twins.agrees(agreed, comparison.tolerance):
+        agreed = comparison.divergence.agreed
+    if agreed is None or (twin := twins.nearest(agreed)) is None:
+        return Explanation(None, Culprit(""), "and no op of the candidate's made it", [])
+    place = culprit(comparison.recording, agreed[0])
+    where = f"and ends too early, at {_result(cand, agreed[0])}"
+    same = f"That agrees with {_of_reference(ref, twin.sample)}"
+    start = ref.origin(twin.sample.edges[0])
+    returned = {x: {*map(ref.origin, output_edges(ref, x))} for x in comparison.reference_shapes}
+    ends = returned[comparison.worst.reference]
+    if start in ends:
+        where = f"after {_result(cand, agreed[0])}"
+        advice = "so only the order of the axes differs, or too few values to show in a sample"
+        return Explanation(agreed[0], place, where, [f"{same}, {advice}"])
+    if others := [name for name, edges in returned.items() if start in edges]:
+        advice = f"which the reference returns as `{others[0]}`. Have outputs changed places?"
+        where = f"after {_result(cand, agreed[0])}"
+        return Explanation(agreed[0], place, where, [f"{same}, {advice}"])
+    before_end = upstream_of(ref.nodes, (index for index, _ in ends))
+    following = (i for i in sorted(before_end) if _reads(ref, i, start))
+    if (index := next(following, None)) is None:
+        return Explanation(
+            agreed[0], place, where, [f"{same}, which the reference does not return"]
+        )
+    return Explanation(agreed[0], place, where, [f"{same}, which goes on to {_result(ref, index)}"])
+
+
+def _reads(side: Side, index: int, origin: Edge) -> bool:
+    is_view = side.origin((index, 0)) != (index, 0)
+    return not is_view and origin in map(side.origin, side.nodes[index].inputs)
+
+
+def _weight_faults(comparison: Comparison) -> tuple[int, dict[str, str]]:
+    """Return the first suspect with faulty weights and their faults, or else the first suspect."""
+    twins, divergence = comparison.twins, comparison.divergence
+    reference, candidate = (
+        Weights(subject.runner.model, side.result.recording)
+        for subject, side in zip(comparison.subjects, (twins.reference, twins.candidate))
+    )
+    for op in divergence.suspects:
+        twin = divergence.counterparts.get((op, 0))
+        expected = []
+        if twin is not None and twins.op_of(twin.sample) == twins.candidate.nodes[op].op:
+            expected = reference.read_by(twins.reference.origin(twin.sample.edges[0])[0])
+        faults = {x: find_fault(x, candidate, reference, expected) for x in candidate.read_by(op)}
+        if any(faults.values()):
+            return op, {name: fault for name, fault in faults.items() if fault}
+    return divergence.suspects[0], {}
+
+
+def _sentences(faults: dict[str, str]) -> list[str]:
+    """Give one sentence for all the weights that the reference lacks."""
+    missing = [name for name, fault in faults.items() if fault == MISSING]
+    rest = [fault for fault in faults.values() if fault != MISSING]
+    return [f"{MISSING} {listed(missing, 3)}", *rest] if missing else rest
+
+
+def _other_operands(twins: Twins, op: int, counterpart: Twin | None) -> list[str]:
+    """Name an operand of the reference's same op that this one lacks, as after a lost op."""
+    cand, ref = twins.candidate, twins.reference
+    if counterpart is None or twins.op_of(counterpart.sample) != cand.nodes[op].op:
+        return []
+    read = [twins.nearest(edge) for edge in cand.nodes[op].inputs]
+    own = {ref.origin(twin.sample.edges[0]) for twin in read if twin is not None}
+    theirs = ref.nodes[ref.origin(counterpart.sample.edges[0])[0]].inputs
+    others = sorted(x for x in map(ref.origin, theirs) if x not in own and ref.is_float(x))
+    moves = families.MOVES | families.JOINS
+    ops = (i for i, _ in others if ref.nodes[i].inputs and ref.nodes[i].op not in moves)
+    return [f"There the reference reads {_result(ref, index)}" for index in ops][:1]
+
+
+def _other_inputs(comparison: Comparison, op: int) -> list[str]:
+    """Name the inputs of the model that an op reads, and that the reference was not given."""
+    twins, side = comparison.twins, comparison.twins.candidate
+    edges = {side.origin(edge) for edge in side.nodes[op].inputs}
+    given = [x for x in sorted(edges) if side.nodes[x[0]].kind is Kind.INPUT]
+    other = [
+        x for x in given if not (twins.agrees(x, comparison.tolerance) or twins.is_featureless(x))
+    ]
+    return [f"The reference got nothing equal to the {_result(side, index)}" for index, _ in other]

@@ -1,0 +1,100 @@
+"""Decides whether two calls differ: by more than rounding, and more than chance."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._data.findings import Coverage, checked, not_checked
+from ..passes import ModelRaised
+from .comparison import Comparison
+from .explanation import Explanation, explain
+from .precision import NoHalfPrecision, half_dtype, in_float32
+from .samples import Subject
+
+# How far rounding errors may add up in a deep model, in multiples of the tolerance.
+_DEEP, _DEEP_IN_HALF = 10, 4
+_UNDER_ROUNDING = "differences smaller than the rounding"
+
+
+class Judgement(NamedTuple):
+    """The outcome of comparing two calls."""
+
+    given: Comparison  # of the models as they are
+    decisive: Comparison  # the same, or that of their float32 copies
+    explanation: Explanation | None = None  # of `decisive`, if it differs
+    coverage: tuple[Coverage, ...] = ()
+    is_rounding: bool = False  # it differs, but no more than rounding errors can add up to
+    agrees_in_float32: bool = False
+
+
+class Randomness(NamedTuple):
+    """A model whose output changes from call to call."""
+
+    is_reference: bool
+    comparison: Comparison  # of the model with itself
+
+
+def find_randomness(given: Comparison) -> list[Randomness]:
+    """Call a model again with other random numbers, if it drew any or the outputs differ."""
+    found = []
+    for subject, side in zip(given.subjects, (given.reference, given.candidate)):
+        if given.differs or side.result.drew_random_numbers:
+            again = Comparison(subject, subject, given.tolerance, reseed=True)
+            if again.differs:
+                found.append(Randomness(side is given.reference, again))
+    return found
+
+
+def judge(given: Comparison, is_strict: bool = False) -> Judgement:
+    """Look under the rounding of 16-bit models. With `is_strict`, only their own outputs count."""
+    coverage: tuple[Coverage, ...] = ()
+    agrees_in_float32 = False
+    is_paired = any(each.size for each in given.outputs)
+    if half_dtype(given.precision) and is_paired and (given.differs or not is_strict):
+        fine = _judge_in_float32(given)
+        if isinstance(fine, str):
+            coverage = (not_checked(_UNDER_ROUNDING, fine),)
+        elif fine.explanation is not None and not fine.is_rounding:
+            return fine._replace(given=given)
+        else:
+            coverage, agrees_in_float32 = fine.coverage, True
+    if not given.differs:
+        return Judgement(given, given, None, coverage)
+    is_rounding = not is_strict and _is_rounding(given, agrees_in_float32)
+    return Judgement(given, given, explain(given), coverage, is_rounding, agrees_in_float32)
+
+
+def _is_rounding(given: Comparison, agrees_in_float32: bool) -> bool:
+    """Tell whether a difference above the tolerance is still that of a sound, deep model."""
+    if half_dtype(given.precision):
+        return agrees_in_float32 and given.size <= _DEEP_IN_HALF * given.tolerance
+    if any(each.is_exact for each in given.differing):
+        return False
+    return given.size <= _DEEP * given.tolerance and not given.divergence.is_sudden
+
+
+def _judge_in_float32(given: Comparison) -> Judgement | str:
+    """Compare float32 copies of both models, or say why that tells nothing."""
+    dtype = half_dtype(given.precision)
+    assert dtype is not None
+    try:
+        subjects = [Subject(in_float32(x.runner, dtype), x.is_ignored) for x in given.subjects]
+    except (MemoryError, RuntimeError) as error:
+        return f"float32 copies could not be made: {type(error).__name__}"
+    try:
+        with NoHalfPrecision():
+            fine = Comparison(subjects[0], subjects[1], None)
+            if half_dtype(fine.precision):
+                return f"even a float32 copy computes in {fine.precision.name}"
+            if not (fine.compared or fine.differs):
+                return "the float32 copies return no numbers to compare"
+            judgement = judge(fine)
+    except ModelRaised as error:
+        return f"a float32 copy raised {error.for_graph()}"
+    found = judgement.explanation
+    size = fine.size if found is None or found.size is None else found.size
+    if found and found.may_be_stored and size <= given.precision.tolerance:
+        return f"the two round a weight or a table differently, which {found.place.text} reads"
+    limit = _DEEP * fine.tolerance if judgement.is_rounding else fine.tolerance
+    how = f"in float32 copies with the weights rounded alike, to within {limit:g}"
+    return judgement._replace(coverage=(checked(_UNDER_ROUNDING, how),))

@@ -1,0 +1,184 @@
+"""Looks for each kind of leak, and says what it found and what it could not look for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
+
+from torch import Tensor, nn
+
+from .._capture.binding import BoundCall
+from .._checks.wording import Culprit, culprit, diagnosis
+from .._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
+from .._data.graph import GraphData
+from .._data.identity import align, op_keys
+from .._data.messages import listed
+from .._data.recording import Recording
+from .._log import logger
+from .._session import graph_of
+from . import batch, future, padding
+from .baseline import Baseline, CannotCheck, Trial
+from .first_op import first_leaking_op
+from .passes import Inputs, ModelRaised, Runner
+from .spec import BatchSpec, parse_spec
+
+BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
+
+
+class _Kind(NamedTuple):
+    """One kind of leak: its trials, and the two halves of its message."""
+
+    trials: Callable[[Baseline], Iterator[Trial]]
+    problem: str
+    advice: str
+
+
+_KINDS = {
+    BATCH: _Kind(
+        batch.trials,
+        "one example's result depends on the others in the batch",
+        "Check which axis it treats as the batch: batch_first, dim=, or a view used as a transpose",
+    ),
+    FUTURE: _Kind(
+        future.trials,
+        "a position's result depends on later positions of {}",
+        "Mask later positions, pad convolutions on the left only, and take no statistic over time",
+    ),
+    PADDING: _Kind(
+        padding.trials,
+        "the result depends on how much padding {} has",
+        "Keep padded positions out of attention, convolutions, pooling and the count of positions",
+    ),
+}
+
+
+class Leak(NamedTuple):
+    """One leak, and the op at which it begins."""
+
+    kind: str
+    place: Culprit
+    node: int | None  # in the report's recording
+    description: str
+    shapes: dict[str, tuple[int, ...]]  # of the outputs that were compared, the main one first
+    leaking: list[str]
+    inputs: Inputs  # the changed batch that showed it
+
+    def diagnosis(self, recording: Recording, why_harmless: str | None = None) -> Diagnosis:
+        """Return a warning with advice, or, given `why_harmless`, info that says so instead."""
+        message = f"{self.description}. {why_harmless or _KINDS[self.kind].advice}"
+        causes = () if self.node is None else (self.node,)
+        level = INFO if why_harmless else WARNING
+        return diagnosis(recording, self.kind, self.place, message, causes=causes, level=level)
+
+
+class Report(NamedTuple):
+    """What the passes showed."""
+
+    recording: Recording  # of the unchanged batch
+    leaks: list[Leak]
+    coverage: list[Coverage]
+    failures: list[Coverage]  # the kinds that were asked for, but could not be checked
+
+
+def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) -> GraphData:
+    """Do the work of `check_leaks`, given its arguments."""
+    # One tensor may serve as both tokens and labels, which have different pad values.
+    padded = [key for key in call.kwargs if isinstance(pad_values, Mapping) and key in pad_values]
+    aliases = {key: x.detach() for key in padded if isinstance(x := call.kwargs[key], Tensor)}
+    runner = Runner(model, BoundCall(call.model, call.args, {**call.kwargs, **aliases}))
+    try:
+        report = find_leaks(runner, parse_spec(runner.inputs, causal, pad_values))
+    except ModelRaised as raised:
+        error = raised.error
+    else:
+        for failure in report.failures:
+            logger.warning("%s", failure.line)
+        leaks = [leak.diagnosis(report.recording) for leak in report.leaks]
+        return graph_of(report.recording, leaks, report.coverage)
+    raise error  # outside the handler, which would chain our exception to it
+
+
+def find_leaks(
+    runner: Runner, spec: BatchSpec, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
+) -> Report:
+    """Run the trials of each kind. Raises `ModelRaised` if the unchanged batch fails."""
+    base = Baseline(runner, inputs or runner.inputs, spec)
+    recording, leaks, coverage, failures = report = Report(base.original.recording, [], [], [])
+    subjects = {
+        BATCH: "the batch",
+        FUTURE: spec.causal and f"`{spec.causal}`",
+        PADDING: " or ".join(f"`{name}`" for name in spec.pad_values),
+    }
+    for kind in kinds:
+        if not (subject := subjects[kind]):
+            wanted = "causal" if kind == FUTURE else "padded"
+            coverage.append(not_checked(kind, f"no input is known to be {wanted}"))
+            continue
+        try:
+            trial = _decisive_trial(base, kind)
+        except CannotCheck as reason:
+            coverage.append(not_checked(kind, str(reason)))
+            failures.append(coverage[-1])
+            continue
+        limit = _percent(trial.tolerance)
+        coverage.append(checked(kind, f"by changing {subject} in eval mode, to within {limit}"))
+        if trial.states:
+            names = listed([f"`{name}`" for name in trial.states], 2)
+            why = "a recurrent state or cache changes with the padding, by design"
+            coverage.append(not_checked(f"what padding does to {names}", why, by_design=True))
+        if trial.leaking:
+            leaks.append(_describe(recording, kind, subject, trial))
+    if any(node.op == "batch_norm" for node in recording.nodes):
+        why = "in training it mixes examples and positions, by design"
+        coverage.append(not_checked("what batch norm lets through", why, by_design=True))
+    return report
+
+
+def _decisive_trial(base: Baseline, kind: str) -> Trial:
+    """Return a trial that leaks, into the main output if any does, or else one that passed."""
+    if not base.original.outputs:
+        raise CannotCheck("the model returned no tensor with values")
+    compared, has_effect = [], False
+    try:
+        for trial in _KINDS[kind].trials(base):
+            if trial.leaking and trial.leaking[0] == next(iter(trial.changes)):
+                return trial
+            if trial.changes:
+                compared.append(trial)
+            has_effect |= trial.has_effect
+    except CannotCheck:
+        if not any(trial.leaking for trial in compared):
+            raise
+    if not compared:
+        unit = "position" if kind == FUTURE else "example"
+        raise CannotCheck(f"no result could be compared {unit} by {unit}")
+    if not has_effect:
+        raise CannotCheck("the result did not respond to the change at all")
+    if not next(iter(base.original.outputs.values())).isfinite().any():
+        raise CannotCheck("the result is not finite")
+    states = tuple(dict.fromkeys(name for trial in compared for name in trial.states))
+    return max(compared, key=lambda x: (bool(x.leaking), x.tolerance))._replace(states=states)
+
+
+def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Leak:
+    """Find where a trial's leak begins, and put it into words."""
+    base, original = trial.baseline, trial.baseline.original
+    place, node, where = Culprit(""), None, "in a call too long to record whole"
+    if (index := first_leaking_op(trial)) is not None:
+        place = culprit(original.recording, index, in_backward=False)
+        where = f"first through {place.text}"
+        # The trial may have started from a doubled or truncated batch, with another recording.
+        node = dict(align(op_keys(original.recording.nodes), op_keys(recording.nodes)))[index]
+    if kind == PADDING:
+        longer = (x for x in base.spec.pad_values if trial.inputs[x].shape != base.inputs[x].shape)
+        subject = " or ".join(f"`{name}`" for name in longer)
+    change = trial.changes[trial.leaking[0]]
+    amount = f"by {_percent(change)}" if math.isfinite(change) else "to or from NaN or infinity"
+    output = f"`{trial.leaking[0]}`" if len(original.outputs) > 1 else "the output"
+    description = f"{_KINDS[kind].problem.format(subject)} ({output} changed {amount}), {where}"
+    shapes = {name: original.shapes[name] for name in original.outputs if name in trial.changes}
+    return Leak(kind, place, node, description, shapes, trial.leaking, trial.inputs)
+
+
+def _percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"

@@ -1,0 +1,136 @@
+"""Which dropout and batch norm ran in training mode, and which in eval mode."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from types import FrameType
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._capture.compat.bytecode import is_argument_of
+from .._capture.ops import PendingOp, tensors_in
+from .._capture.probe import Context, Probe
+from .._capture.scopes.code import local_variables
+from .._capture.scopes.models import Models
+from .._capture.scopes.stack import ModuleCall
+from .._data.findings import LOSS, MODES
+from .._data.recording import RecordedNode
+
+_DROPOUT, _BATCH_NORM = "dropout", "batch norm"
+_DROPOUTS = frozenset(
+    {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+    | {"dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout_"}
+)
+_ATTENTION = "scaled_dot_product_attention"
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Modes(Probe):
+    """Notes each such layer's mode. Under no_grad and in frozen parts, eval mode is no matter."""
+
+    needs_real_step = True
+    subjects = (MODES, LOSS)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._off: dict[int, str] = {}  # these three are by the module's id
+        self._on: set[int] = set()
+        self._in_eval: set[int] = set()
+
+    def on_module_call(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        kind: type = type(module)
+        setting = _setting(kind)
+        if setting is None or not _is_positive(getattr(module, setting[1], None)):
+            return
+        if module.training:
+            self._on.add(id(module))
+        else:
+            tensors = [*tensors_in([*args, *kwargs.values()]), *module.parameters()]
+            self._note_off(module, setting[0], tensors)
+
+    def before_op(self, pending: PendingOp) -> None:
+        """Notice a dropout that is off. It returns its input, and so never comes to `on_op`."""
+        module = pending.place.owner.module if pending.op.name in _DROPOUTS else None
+        if module is not None and not module.training:
+            given = _arguments_of(pending.op.func)
+            if _is_positive(given.get("p")) and not given.get("training"):
+                self._note_off(module, _DROPOUT, pending.tensors)
+
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
+        args, kwargs = pending.args, pending.kwargs
+        if node.op in _DROPOUTS:
+            given = {**dict(zip(("input", "p", "train"), args)), **kwargs}
+            rate = given.get("p") if given.get("training", given.get("train")) else None
+        elif node.op == _ATTENTION:
+            rate = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+        else:
+            return
+        if not _is_positive(rate):
+            return
+        call: ModuleCall | None = pending.place.owner
+        while call is not None and (call.module is None or call.module.training):
+            call = call.parent
+        recording = self.context.recording
+        if call is not None:
+            recording.observations.dropouts_in_eval.append(len(recording.nodes) - 1)
+        else:
+            self._on.add(id(pending.place.owner.module))
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        seen, model = self.context.recording.observations, self.context.model
+        seen.is_real_step = True
+        if isinstance(model, Models):
+            members = set(map(id, model.children()))
+            seen.models = tuple(name for name, each in modules.items() if id(each) in members)
+        for name, module in modules.items() if self._off else ():
+            if id(module) in self._off:
+                seen.switched_off[name] = self._off[id(module)]
+            if id(module) in self._on:
+                seen.switched_on.add(name)
+            if id(module) in self._in_eval:
+                seen.in_eval.add(name)
+
+    @functools.cached_property
+    def _nothing_is_frozen(self) -> bool:
+        return all(each.requires_grad for each in self.context.model.parameters())
+
+    def _note_off(self, module: nn.Module, what: str, tensors: Sequence[Tensor]) -> None:
+        if not torch.is_grad_enabled():
+            return
+        if any(each.requires_grad for each in tensors) or self._nothing_is_frozen:
+            if not self._off:  # the modes may be others by the time the recording ends
+                modules = self.context.model.modules()
+                self._in_eval = {id(each) for each in modules if not each.training}
+            self._off[id(module)] = what
+
+
+@functools.lru_cache(maxsize=1024)
+def _setting(kind: type[nn.Module]) -> tuple[str, str] | None:
+    """Return what a kind of layer does in training only, and the attribute that turns that on."""
+    if issubclass(kind, _BATCH_NORMS):
+        return _BATCH_NORM, "track_running_stats"
+    if issubclass(kind, (nn.MultiheadAttention, nn.RNNBase)):
+        return _DROPOUT, "dropout"
+    # Some layers, such as fairseq's, call dropout only while they train.
+    code = getattr(inspect.getattr_static(kind, "forward"), "__code__", None)
+    may_drop = code and "p" in code.co_names and not _DROPOUTS.isdisjoint(code.co_names)
+    return (_DROPOUT, "p") if code and may_drop and is_argument_of(code, "p", _DROPOUTS) else None
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, (int, float)) and value > 0
+
+
+def _arguments_of(function: object) -> dict[str, Any]:
+    """Return the arguments of the Python function whose call is being recorded."""
+    code = getattr(function, "__code__", None)
+    frame: FrameType | None = sys._getframe(1) if code else None
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return {} if frame is None else local_variables(frame)
