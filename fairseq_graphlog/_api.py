@@ -103,6 +103,8 @@ def record(model: nn.Module | Mapping[str, nn.Module]) -> RecordedBlock:
         >>> recording.graph.findings
         ()
     """
+    if isinstance(model, Mapping) and not model:
+        raise ValueError("the mapping of models is empty")
     return RecordedBlock(Models(model) if isinstance(model, Mapping) else check_model(model))
 
 

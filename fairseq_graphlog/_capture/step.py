@@ -41,9 +41,8 @@ class StepInfo:
     # The step is the user's own: it keeps its bits, and its gradients and values are watched.
     # Otherwise it is a call of ours, in which fused and compiled parts are opened.
     is_real_step: bool = True
-    is_micro_batch: bool = False  # the update goes on after it, and the trainer watches that
+    update_tracker: Any = None  # a trainer's, if the update goes on after this micro-batch
     timing: Timing = Timing.MAYBE_COLD
-    optimizers: Callable[[], Sequence[Any]] | None = None  # all of them, if a trainer knows
     text: Callable[[], TextInfo] | None = None
     loss_scale: float | None = None  # of a trainer's own scaler; torch's GradScaler is seen
     overflow_is_fatal: bool = False  # the trainer has given up on this batch

@@ -11,10 +11,10 @@ import sys
 from typing import Callable, NamedTuple, Sequence
 
 from .._data.messages import InputError
+from .._launch.fairseq_command import own_training_script
 from .._log import logger
 from .._reports.table import printable
 from .._training.fairseq.autoinstall import install
-from .._training.fairseq.command_line import own_training_script
 from .._training.fairseq.compat import import_fairseq, imported_fairseq, warn_of_other_fairseq
 from .options import PROGRAM
 

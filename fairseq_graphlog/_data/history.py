@@ -6,8 +6,6 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .graph import GraphData
-
 
 class UpdateNumbers(NamedTuple):
     """What a trainer knows of one update. None stands for a number that it does not have."""
@@ -43,7 +41,6 @@ class History:
     spikes: list[int] = field(default_factory=list)  # the updates at which they began
     is_in_spike: bool = False  # the numbers have not come back since the last
     traced_nans: set[int] = field(default_factory=set)  # the updates whose graphs show a NaN
-    last_graph: GraphData | None = None  # only its title and its modules' numbers
 
     def add(self, numbers: UpdateNumbers) -> None:
         self.recent.append(numbers)

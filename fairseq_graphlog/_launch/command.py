@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Mapping, NoReturn
 
 from .._data.messages import InputError
-from .._training.fairseq import command_line
+from . import fairseq_command
 
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=.*", re.DOTALL)
@@ -53,10 +53,10 @@ def command_to_check(words: list[str]) -> list[str]:
     """Also take fairseq's arguments without a program, and drop the launcher of fairseq's own."""
     if not words:
         raise InputError("check needs a command, such as python train.py or fairseq-train ...")
-    if program := command_line.named_program(words):
+    if program := fairseq_command.named_program(words):
         return [*_fairseq_program(words, program), *program.command.for_one_job()]
     if _is_for_fairseq(words):
-        command = command_line.without_program(words)
+        command = fairseq_command.without_program(words)
         return [*_our_fairseq(command.is_hydra), *command.for_one_job()]
     program_name = next((each for each in words if not _VARIABLE.fullmatch(each)), "")
     if (name := Path(program_name).name) in _REMOTE:
@@ -120,10 +120,10 @@ def _is_for_fairseq(words: list[str]) -> bool:
         return False  # also after a mistyped option, or a launcher that is not installed
     if first.startswith("-") or "=" in first:
         return not (_VARIABLE.fullmatch(first) or re.fullmatch(r"-m[\w.]+", first))
-    return not _find(first) and command_line.Command(False, words).names_architecture
+    return not _find(first) and fairseq_command.Command(False, words).names_architecture
 
 
-def _fairseq_program(words: list[str], program: command_line.Program) -> list[str]:
+def _fairseq_program(words: list[str], program: fairseq_command.Program) -> list[str]:
     """Return what starts the same fairseq as these words would, in one process."""
     before, name = words[: program.start], words[program.start]
     variables = [each for each in before if _VARIABLE.fullmatch(each)]

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from .._training.guarded import wrap
-from .._training.script.follower import after_import
+from .._training.imports import after_import
 
 # By module: a function, the position and the name of its path, and the mode in which it opens that.
 _FUNCTIONS = {

@@ -1,17 +1,13 @@
-"""Gathers the result of `fairseq-graphlog check` from the steps of any trainer."""
+"""The result of `fairseq-graphlog check`. The launcher reads it, so it needs no torch."""
 
 from __future__ import annotations
 
-import contextlib
-import logging.handlers
-import sys
 import traceback
 from dataclasses import dataclass, field, replace
-from typing import Hashable, Iterable, Iterator, Sequence
+from typing import Hashable, Iterable, Sequence
 
 from .._data.findings import (
     FATAL_KINDS,
-    SUBJECTS,
     WARNING,
     Coverage,
     Diagnosis,
@@ -19,15 +15,10 @@ from .._data.findings import (
     checked,
     not_checked,
 )
-from .._data.graph import GraphData, Status
-from .._data.messages import InputError, first_line, listed, one_line, ranges
-from .._log import logger
-from .._training.guarded import replaced
+from .._data.graph import Status
+from .._data.messages import InputError, first_line, listed, one_line
 from .._training.ignores import Ignore, accept, left_over, touching
-from .._training.schedule import RecordingRequest
 
-UPDATES = 2  # a layer that starts at zero lets gradients through only in the second
-MAX_STEPS = 16  # a loss scaler skips updates until it has found its scale
 # The search for each of these ends at the first op that shows it.
 _FIRST_ONLY = ("batch leak", "future leak", "padding leak", "decoding differs")
 
@@ -69,7 +60,7 @@ class Verdict:
         """Return a copy for the launcher, whose Python may not know the error's class."""
         return replace(self, error=self.error and InputError(_reason(self.error)))
 
-    def add(self, found: Iterable[Finding | Diagnosis]) -> None:
+    def add(self, *found: Finding | Diagnosis) -> None:
         for each in found:
             diagnosis = each if isinstance(each, Diagnosis) else Diagnosis(each)
             self.diagnoses += [
@@ -107,60 +98,8 @@ class Verdict:
     def stop_at_nan(self, error: BaseException) -> None:
         """Note that the trainer raised `error` because of a NaN, which is then a finding."""
         if not any(map(_is_fatal, self.findings)):
-            self.add([Finding(Status.NAN.value, "", "", "", f"training stopped: {error}")])
+            self.add(Finding(Status.NAN.value, "", "", "", f"training stopped: {error}"))
         self.not_checked("leaks, and everything after the NaN", "training stopped there")
-
-    @contextlib.contextmanager
-    def findings_not_logged(self) -> Iterator[None]:
-        """Hold our log messages back, then emit those that the report won't repeat."""
-        held = logging.handlers.BufferingHandler(sys.maxsize)
-        try:
-            with replaced(logger, "propagate", False), replaced(logger, "handlers", [held]):
-                yield
-        finally:
-            messages = tuple(each.message for each in self.findings)
-            for record in held.buffer:
-                if not record.getMessage().endswith(messages):
-                    logger.handle(record)
-
-
-class Collector:
-    """The step logger's destination under `check`. It fills in a verdict, and writes nothing."""
-
-    place = "into the report"
-
-    def __init__(self, verdict: Verdict) -> None:
-        self._verdict = verdict
-        self.updates: dict[int, dict[str, str]] = {}  # those recorded, and what each left unchecked
-
-    def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        if request.is_nan_rerun:  # the rest would only be the NaN's consequences
-            self._verdict.add(each for each in graph.diagnoses if _is_fatal(each.finding))
-        else:
-            self._verdict.add(graph.diagnoses)
-            self.updates[request.update] = graph.unchecked
-
-    def finish(self, device: object) -> None:
-        """Call this after the last update, to say what the recorded steps have covered."""
-        if not self.updates:
-            raise InputError("no step could be recorded")
-        verdict, last = self._verdict, max(self.updates)
-        for subject in SUBJECTS:
-            # The last update shows all that an earlier one would, but not the other way round.
-            if why := self.updates[last].get(subject):
-                verdict.not_checked(subject, why)
-            else:
-                numbers = [n for n, unchecked in self.updates.items() if subject not in unchecked]
-                words = ranges(numbers, " to ") if numbers[2:] else map(str, numbers)
-                verdict.checked(subject, f"update {' and '.join(words)}, {device}")
-        for unchecked in self.updates.values():
-            verdict.cover(
-                not_checked(*each) for each in unchecked.items() if each[0] not in SUBJECTS
-            )
-        if len(self.updates) < UPDATES:
-            verdict.not_checked("a second update", "only one could be recorded")
-        later = "validation, saving, and later updates"
-        verdict.not_checked(later, "the check stops before them", by_design=True)
 
 
 def _reason(error: BaseException) -> str:

@@ -10,7 +10,6 @@ from .inputs import ModuleInputs
 from .kept import KeptBytes
 from .modes import Modes
 from .no_grad import NoGradBlocks
-from .optimizers import Optimizers
 from .overwrites import Overwrites
 from .retained import RetainedGraphs
 from .sizes import OutputSizes
@@ -32,7 +31,6 @@ PROBES: tuple[type[Probe], ...] = (
     UnwrittenMemory,  # it corrects the statistics, so it follows them
     ModuleInputs,
     UnseenModules,
-    Optimizers,
     Updates,
     Modes,
     DroppedResults,

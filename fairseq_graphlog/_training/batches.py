@@ -1,14 +1,15 @@
-"""Finds a batch's size, the ids of its examples, and its share of padding."""
+"""A micro-batch as an adapter describes it: its size, its examples' ids and its padding."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from typing import Any, Callable, Optional, Tuple
+from typing import Any, Callable, NamedTuple, Optional, Tuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._capture.containers import find_tensors
+from .._capture.settings import Settings
 
 # Given a tensor's key and the tensors beside it: its padded positions, and all of them.
 PaddingRule = Callable[[str, Any], Optional[Tuple[int, int]]]
@@ -76,3 +77,13 @@ def masked_positions(key: str, tensors: Mapping[str, Tensor]) -> tuple[int, int]
         return None
     padded, real = int((mask == 0).sum()), int((mask == 1).sum())
     return (padded, mask.numel()) if real and padded + real == mask.numel() else None
+
+
+class MicroBatch(NamedTuple):
+    """One forward and backward pass. What takes time to find out is asked only for a recording."""
+
+    model: nn.Module
+    data: Any = None
+    settings: Callable[[], Settings] = Settings
+    size: int = 0  # in examples or tokens; by default, the length of its first tensor
+    padding: PaddingRule = masked_positions

@@ -1,11 +1,9 @@
-"""Times the phases of a whole step, and words the line that says where its time went."""
+"""Times a whole step, and words the line on its time, its padding and its memory."""
 
 from __future__ import annotations
 
-import collections
 import time
-from enum import Enum
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Mapping
 
 import torch
 
@@ -15,134 +13,80 @@ from .._log import stops_on_error
 _guarded = stops_on_error("time the step")
 
 
-class Phase(Enum):
-    """A part of a step."""
-
-    DATA = "waiting for data"
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    UPDATE = "update"
-
-
-class StepTimes(NamedTuple):
-    """The milliseconds of one step, by phase."""
-
-    update: int
-    phases: Mapping[Phase, float]
-    peak_bytes: int | None
-
-
 class StepClock:
-    """Runs during a recorded step and the one before it. Time outside any phase is not counted.
+    """Measures one update, from its first micro-batch to its last optimizer's step.
 
-    On a GPU, the phases are bounded by events in the stream, which are read after the recording.
+    On a GPU both ends are events in the stream, which are read only after the next recording.
     """
 
-    def __init__(self, device: torch.device | None) -> None:
-        self.is_on = device is not None
-        self.is_running = False
-        self.device = device or torch.device("cpu")
-        self._marks: list[tuple[Phase | None, Any]] = []  # each begins a phase
-        self._wait: float | None = None
-        self._peak: int | None = None
-        self._unrecorded: Callable[[], StepTimes] | None = None
+    def __init__(self, update: int, device: torch.device) -> None:
+        self.is_on = True
+        self.update, self._device = update, device
+        self._begin: Any = None
+        self._end: Any = None
+        self._wait: float | None = None  # these two are in seconds
+        self._wait_before_begin = 0.0
+        self._peak = 0
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._end is not None
+
+    def add_wait(self, seconds: float) -> None:
+        self._wait = (self._wait or 0) + seconds
+        if self._begin is None:
+            self._wait_before_begin += seconds
 
     @_guarded
-    def enter(self, phase: Phase | None) -> None:
-        if not self.is_running:
-            return
-        if self.device.type == "cuda":
-            event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-            event.record(torch.cuda.current_stream(self.device))
-            self._marks.append((phase, event))
-        elif self.device.type == "cpu":
-            self._marks.append((phase, time.perf_counter()))
-        backend = getattr(torch, self.device.type, None)
-        if hasattr(backend, "max_memory_allocated"):  # at each mark, since trainers reset it
-            peak = backend.max_memory_allocated(self.device)  # type: ignore[union-attr]
-            self._peak = max(self._peak or 0, peak)
+    def start(self) -> None:
+        if self._begin is None:
+            self._begin = self._now()
 
-    def timed(
-        self,
-        phase: Phase | None,
-        then: Phase | None,
-        function: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """Call a function in one phase, and go on in another."""
-        self.enter(phase)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.enter(then)
+    @_guarded
+    def stop(self) -> None:
+        """Mark the end, or move it to now."""
+        if self._begin is not None:
+            self._end = self._now()
+        backend: Any = getattr(torch, self._device.type, None)
+        if hasattr(backend, "max_memory_allocated"):  # now, since a trainer may reset it next
+            self._peak = backend.max_memory_allocated(self._device)
 
-    def set_wait(self, seconds: float | None) -> None:
-        """Give the wait for data, if that was timed elsewhere."""
-        self._wait = seconds
+    def describe_time(self) -> str:
+        if isinstance(self._end, float):
+            milliseconds = (self._end - self._begin) * 1e3
+        else:
+            self._end.synchronize()
+            milliseconds = self._begin.elapsed_time(self._end)
+        whole = _as_text(milliseconds + self._wait_before_begin * 1e3)
+        wait = "without the wait for data, which is unknown"
+        if self._wait is not None:
+            wait = f"of which {_as_text(self._wait * 1e3)} is waiting for data"
+        return f"A whole step takes {whole}, {wait} (update {self.update}, not recorded)."
 
-    def reset(self, run: bool) -> None:
-        self.is_running = run and self.is_on
-        self._marks, self._wait, self._peak = [], None, None
+    def describe_memory(self) -> str:
+        if not self._peak:
+            return ""
+        size = format_value(self._peak, Unit.BYTES)
+        return f"The peak memory of {self._device}, since its last reset, is {size}."
 
-    def keep(self, update: int) -> None:
-        """Keep the marks of a warm, unrecorded step for the next recording's line."""
-        if self._marks:
-            marks, wait, peak = self._marks, self._wait, self._peak
-            self._unrecorded = lambda: StepTimes(update, _phases(marks, wait), peak)
-
-    def line(self, is_cold: bool, padding: Mapping[str, float]) -> str:
-        """Describe the last step that was kept or, failing that, the present, recorded one."""
-        sentences, peak = [], self._peak
-        if self.is_on and self._unrecorded is not None:
-            times = self._unrecorded()
-            sentences, peak = [_split(times)], times.peak_bytes
-        elif self.is_on and not is_cold:
-            wait = _phases(self._marks, self._wait).get(Phase.DATA)
-            reason = "no warm step before it ran without the recorder"
-            if self.device.type not in ("cpu", "cuda"):
-                reason = f"there is no clock for {self.device.type}"
-            sentences.append(f"The whole step's time is unknown: {reason}.")
-            if wait is not None:
-                sentences.append(f"It spent {_milliseconds(wait)} {Phase.DATA.value}.")
-        if padding:
-            shares = ", ".join(f"{share:.0%} of {name}" for name, share in padding.items())
-            sentences.append(f"In the recorded batch, padding is {shares}.")
-        if peak:
-            size = format_value(peak, Unit.BYTES)
-            sentences.append(f"The peak memory of {self.device}, since its last reset, is {size}.")
-        return " ".join(sentences)
+    def _now(self) -> Any:
+        """Return a mark of the present, or None for a device whose work we cannot time."""
+        if self._device.type == "cuda":
+            return torch.cuda.current_stream(self._device).record_event(
+                torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            )
+        return time.perf_counter() if self._device.type == "cpu" else None
 
 
-def _phases(marks: list[tuple[Phase | None, Any]], wait: float | None) -> dict[Phase, float]:
-    phases: dict[Phase, float] = collections.defaultdict(float)
-    if wait is not None:
-        phases[Phase.DATA] = wait * 1e3
-    backwards = [index for index, (phase, _) in enumerate(marks) if phase is Phase.BACKWARD]
-    for index, ((phase, begin), (_, end)) in enumerate(zip(marks, marks[1:])):
-        if phase is Phase.FORWARD and backwards and index > backwards[-1]:
-            phase = Phase.UPDATE  # no further micro-batch came
-        if phase is not None and isinstance(end, float):
-            phases[phase] += (end - begin) * 1e3
-        elif phase is not None:
-            end.synchronize()
-            phases[phase] += begin.elapsed_time(end)
-    return dict(phases)
+def step_line(timed: StepClock | None, recorded: StepClock, padding: Mapping[str, float]) -> str:
+    """Describe a step by the last that was `timed` without the recorder, and by the `recorded`."""
+    sentences = [] if timed is None else [timed.describe_time()]
+    if padding:
+        shares = ", ".join(f"{share:.0%} of {name}" for name, share in padding.items())
+        sentences.append(f"In the recorded batch, padding is {shares}.")
+    sentences.append((timed or recorded).describe_memory())
+    return " ".join(filter(None, sentences))
 
 
-def _split(times: StepTimes) -> str:
-    phases = times.phases
-    parts = [f"{each.value} {_milliseconds(phases[each])}" for each in Phase if each in phases]
-    if Phase.BACKWARD not in phases:
-        rest = sum(value for phase, value in phases.items() if phase is not Phase.DATA)
-        parts = parts[:1] if Phase.DATA in phases else []
-        parts.append(f"forward, backward and update together {_milliseconds(rest)}")
-    if Phase.DATA not in phases:
-        parts.append(f"without the time spent {Phase.DATA.value}, which is unknown")
-    whole = _milliseconds(sum(phases.values()))
-    return f"A whole step takes {whole}: {', '.join(parts)} (update {times.update}, not recorded)."
-
-
-def _milliseconds(value: float) -> str:
-    return format_value(value, Unit.MILLISECONDS)
+def _as_text(milliseconds: float) -> str:
+    return format_value(milliseconds, Unit.MILLISECONDS)

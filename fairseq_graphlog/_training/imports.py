@@ -8,6 +8,8 @@ import pkgutil
 import sys
 from typing import Any, Callable, ContextManager, Iterator
 
+from .guarded import warn_on_error
+
 
 def around_import(name: str, block: Callable[[], ContextManager[object]]) -> None:
     """Have a module's code run inside `block()`, when it is first imported."""
@@ -15,7 +17,7 @@ def around_import(name: str, block: Callable[[], ContextManager[object]]) -> Non
 
 
 @contextlib.contextmanager
-def standard_library_first() -> Iterator[None]:
+def _standard_library_first() -> Iterator[None]:
     """Keep a script's own `statistics.py` from the block's imports, and theirs from the script."""
     library, path = os.path.dirname(os.__file__), sys.path[:]
     ahead = [each or "." for each in path[: path.index(library)]] if library in path else []
@@ -67,3 +69,18 @@ class _Loader:
         with self._finder.block():
             self._loader.exec_module(module)
             sys.meta_path[:] = [each for each in sys.meta_path if each is not self._finder]
+
+
+def after_import(name: str, use: Callable[[Any], object]) -> None:
+    """Call `use` with a module as soon as the script has imported it."""
+
+    @contextlib.contextmanager
+    def block() -> Iterator[None]:
+        yield
+        with warn_on_error(f"follow {name}"), _standard_library_first():
+            use(sys.modules[name])
+
+    if name in sys.modules:
+        with block():
+            return
+    around_import(name, block)

@@ -1,4 +1,4 @@
-"""The adapter for Lightning: hands its batches to the step logger."""
+"""The callback for Lightning, which is also its adapter."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ import functools
 import importlib.machinery
 import importlib.util
 import sys
-from types import FrameType
-from typing import Any, Callable, Iterable, Iterator, Sequence
+import time
+from typing import Any, Callable, Iterable, Iterator
 
-from torch import Tensor
+import torch
 
+from .._capture.compat.training import LOADER_ITERATOR
 from .._capture.containers import find_tensors
 from .._capture.settings import Settings
 from .._log import logger
-from .batches import masked_positions
-from .clock import Phase
+from .._undo import Undo
+from .batches import MicroBatch
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import MethodWrapper, warn_on_error
-from .ignores import Ignore
+from .guarded import warn_on_error
+from .ignores import parse_ignores
 from .imports import around_import
-from .optimizers import checkable_optimizers
-from .step_logger import StepLogger
+from .monitor import TrainingMonitor
+from .schedule import Schedule, parse_steps
 
 # Lightning's two packages, each with a top-level package and a part that show it to be installed.
 _PACKAGES = {
@@ -30,16 +31,147 @@ _PACKAGES = {
     "pytorch_lightning": ("pytorch_lightning", "trainer"),
 }
 _MAX_MANUAL_BATCHES = 64  # a module that never steps its optimizer still gets its graph
-# What Lightning tells its profiler. The time between two callbacks would also include validation,
-# saving and the other callbacks.
-_PHASES = {
-    "train_dataloader_next": Phase.DATA,
-    "get_train_batch": Phase.DATA,  # in Lightning 1.5
-    "run_training_batch": Phase.FORWARD,
-}
 
 
-def derive_from_callback(kind: type) -> None:
+class _Base:
+    """Lets Lightning's classes become bases later, which Python refuses a child of `object`."""
+
+
+class GraphLogCallback(_Base):
+    """Logs the graph and the findings of training steps, on rank 0.
+
+    They go to each `TensorBoardLogger` and `WandbLogger` of the trainer.
+
+    Args:
+        at: The steps to record, by `trainer.global_step`: a number, several, or text such as
+            "0,10000". By default, this process's 1st, 10th, 100th, 1,000th step and so on, and the
+            step after a spike of the loss. A spike is logged in either case.
+        ignore: The findings to accept, as `KIND` or `KIND:MODULE`: one text, which may list several
+            with commas, or several texts. They become info, in the log and in the graph.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from fairseq_graphlog.lightning import GraphLogCallback
+        >>> trainer = Trainer(callbacks=[GraphLogCallback(at=[0, 10000])])
+    """
+
+    def __init__(
+        self, at: int | str | Iterable[int] | None = None, ignore: str | Iterable[str] | None = None
+    ) -> None:
+        self._at = parse_steps(at, "at")
+        self._ignores = parse_ignores(ignore)
+        self._monitor: TrainingMonitor | None = None  # during `fit`, on rank 0
+        self._loader = _LoaderTimer()
+        self._global_step: int | None = None  # of the present update
+        self._batches = 0  # of that update
+        self._has_loss = False  # of the present batch
+        self._has_stepped = False  # in that batch. Lightning 1.5 counts the step only afterwards
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_monitor": None, "_loader": _LoaderTimer()}  # they hold the trainer
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._monitor = self._global_step = None
+        with warn_on_error("record the graph"):
+            self._monitor = self._new_monitor(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        if (monitor := self._monitor) is None:
+            return
+        monitor.stop()
+        if trainer.global_step != self._global_step:  # the same while gradients accumulate
+            self._global_step, self._batches = trainer.global_step, 0
+            monitor.begin_update(trainer.global_step, lambda: {"": pl_module}, trainer.optimizers)
+        has_scaler = _has_scaler(trainer) or str(trainer.precision).startswith("16")
+        monitor.observe(wait=self._loader.stop(), has_loss_scaler=has_scaler)
+        self._has_loss = self._has_stepped = False
+        if batch is not None:
+            settings = functools.partial(Settings, inputs=lambda: find_tensors({"batch": batch}))
+            monitor.start(MicroBatch(pl_module, batch, settings), sys._getframe(1))
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._monitor is not None and not _has_scaler(trainer):  # or else it has been scaled
+            self._has_loss = True
+            self._monitor.observe(loss=loss, loss_parts=trainer.accumulate_grad_batches)
+
+    def on_before_optimizer_step(
+        self, trainer: Any, pl_module: Any, optimizer: Any, *_: Any, **__: Any
+    ) -> None:
+        self._has_stepped = True
+        if self._monitor is not None and not pl_module.automatic_optimization:
+            self._monitor.observe(optimizer=optimizer)  # the module may clear the gradients next
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if (monitor := self._monitor) is None:
+            return
+        monitor.stop()
+        if not self._has_loss and isinstance(outputs, dict):
+            monitor.observe(loss=outputs.get("loss"), loss_parts=trainer.accumulate_grad_batches)
+        self._batches += 1
+        is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
+        has_stepped = self._has_stepped or monitor.has_stepped
+        if trainer.global_step != self._global_step or has_stepped or is_overdue:
+            monitor.end_update()
+        if monitor.is_due_in(2):  # so the next batch may belong to a timed update
+            self._loader.start()
+
+    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.end_update()  # a module may end the epoch instead of running the batch
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_run(exception)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_run(None)
+
+    def _end_run(self, error: BaseException | None) -> None:
+        self._loader.stop()
+        monitor, self._monitor = self._monitor, None
+        if monitor is not None:
+            monitor.end_run(error)
+
+    def _new_monitor(self, trainer: Any) -> TrainingMonitor | None:
+        """Return None if this rank has nothing to write."""
+        if not trainer.is_global_zero:
+            return None
+        if destinations := list(filter(None, map(_destination, _loggers(trainer)))):
+            return TrainingMonitor(destinations, Schedule(self._at), ignores=self._ignores)
+        logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
+        return None
+
+
+class _LoaderTimer:
+    """Times the DataLoaders between two batches, where validation and other callbacks run too."""
+
+    def __init__(self) -> None:
+        self._seconds: list[float] = []
+        self._undo = Undo()
+
+    def start(self) -> None:
+        self.stop()
+        original: Callable[[Any], Any] = LOADER_ITERATOR.__next__
+        seconds = self._seconds
+
+        def timed_next(iterator: Any) -> Any:
+            begin = time.perf_counter()
+            batch = original(iterator)
+            if torch.is_grad_enabled():  # Lightning validates without
+                seconds.append(time.perf_counter() - begin)
+            return batch
+
+        self._undo.replace(LOADER_ITERATOR, "__next__", timed_next)
+
+    def stop(self) -> float | None:
+        """Return the seconds, or None if no DataLoader gave a batch."""
+        self._undo.close()
+        seconds, self._seconds = self._seconds, []
+        return sum(seconds) if seconds else None
+
+
+def _derive_from_callback(kind: type) -> None:
     """Make a class a `Callback` of each of Lightning's packages, now or when that is imported.
 
     Each accepts only its own callbacks. Importing one here would change the user's logging, since
@@ -83,145 +215,30 @@ def _has_submodule(package: str, part: str) -> bool:
     return importlib.machinery.PathFinder.find_spec(part, folders) is not None
 
 
-def _is_instance(value: Any, module: str, *names: str) -> bool:
-    """Test `value` against those of the named classes that an imported package has."""
-    modules = [getattr(_package(package), module, None) for package in _PACKAGES]
-    return any(isinstance(value, getattr(each, name, ())) for each in modules for name in names)
+def _is_logger(value: Any, name: str) -> bool:
+    """Test `value` against the class of this name in each package that has been imported."""
+    modules = [getattr(_package(package), "loggers", None) for package in _PACKAGES]
+    return any(isinstance(value, getattr(each, name, ())) for each in modules)
 
 
-def strategy_of(trainer: Any) -> Any:
-    """Return the trainer's strategy, which Lightning 1.5 calls its training type plugin."""
-    return trainer.strategy if hasattr(type(trainer), "strategy") else trainer.training_type_plugin
+def _has_scaler(trainer: Any) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
 
 
 def _loggers(trainer: Any) -> Iterable[Any]:
     """Return the trainer's loggers. Lightning 1.5 has one, which may be a collection."""
     if hasattr(trainer, "loggers"):
         return list(trainer.loggers)
-    is_collection = _is_instance(trainer.logger, "loggers", "LoggerCollection")
+    is_collection = _is_logger(trainer.logger, "LoggerCollection")
     return list(trainer.logger) if is_collection else [trainer.logger]
 
 
-def hook_for(trainer: Any, at: frozenset[int], ignores: Sequence[Ignore]) -> TrainHook | None:
-    """Return a hook for this run, or None if this rank has nothing to write."""
-    if trainer.is_global_zero:
-        with warn_on_error("record the graph"):
-            if destinations := list(filter(None, map(_destination, _loggers(trainer)))):
-                device = strategy_of(trainer).root_device
-                steps = StepLogger(destinations, at, device=device, ignores=ignores)
-                return TrainHook(trainer, steps)
-            logger.warning("no graph is logged: the trainer has no TensorBoardLogger")
-    return None
-
-
-class TrainHook:
-    """Follows one call of `Trainer.fit`."""
-
-    def __init__(self, trainer: Any, steps: StepLogger) -> None:
-        self._trainer, self._steps = trainer, steps
-        self._global_step: int | None = None
-        self._batches = 0  # of the present update
-        self._has_loss = False  # of the present batch
-        self._has_stepped = False  # in that batch. Lightning 1.5 counts the step only afterwards
-        self._wrappers: list[MethodWrapper] = []
-        self._is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
-        self._phases: list[Phase | None] = [None]  # a `training_step` may fetch its own batches
-        steps.spikes.has_loss_scaler = self._is_scaled or str(trainer.precision).startswith("16")
-
-    def begin_batch(self, batch: Any, frame: FrameType) -> None:
-        trainer, steps = self._trainer, self._steps
-        module = trainer.lightning_module
-        steps.stop(None)
-        if trainer.global_step != self._global_step:  # the same while gradients accumulate
-            self._global_step, self._batches = trainer.global_step, 0
-            steps.begin_update(trainer.global_step, lambda: {"": module})
-            steps.spikes.read_rates(trainer.optimizers)
-        steps.updates.resume()
-        steps.spikes.add_batch(batch)
-        self._has_loss = self._has_stepped = False
-        if batch is not None and (request := steps.schedule.due()):
-            steps.measure_padding(batch, masked_positions)
-            steps.start(module, lambda: _settings(trainer, batch), request, frame)
-
-    def before_backward(self, loss: Tensor) -> None:
-        if not self._is_scaled:  # or else this is the scaled loss
-            self._add_loss(loss)
-        self._steps.clock.enter(Phase.BACKWARD)
-
-    def after_backward(self) -> None:
-        self._steps.clock.enter(Phase.FORWARD)
-
-    def before_optimizer_step(self) -> None:
-        self._has_stepped = True
-        if not self._trainer.lightning_module.automatic_optimization:
-            self._steps.spikes.before_gradients_are_cleared()
-            self._steps.clock.enter(Phase.UPDATE)
-
-    def end_batch(self, outputs: Any) -> None:
-        trainer, steps = self._trainer, self._steps
-        steps.stop(None)
-        steps.updates.pause()
-        if not self._has_loss and isinstance(outputs, dict) and "loss" in outputs:
-            self._add_loss(outputs["loss"])
-        self._batches += 1
-        is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
-        has_stepped = self._has_stepped or steps.updates.has_stepped
-        if trainer.global_step != self._global_step or has_stepped or is_overdue:
-            self.end_update()
-
-    def end_update(self) -> None:
-        self._steps.stop(None)
-        self._steps.end_update()
-        self._listen_to_profiler(self._steps.clock.is_running)
-
-    def end_run(self, error: BaseException | None = None) -> None:
-        self._listen_to_profiler(False)
-        self._steps.stop(error)
-        self._steps.end_update(error)
-        if error is None:
-            self._steps.spikes.finish()
-        else:
-            self._steps.explain_out_of_memory(error)
-
-    def _add_loss(self, loss: Any) -> None:
-        self._has_loss = True
-        self._steps.spikes.add_loss(loss, self._trainer.accumulate_grad_batches)
-
-    def _listen_to_profiler(self, is_wanted: bool) -> None:
-        if is_wanted and not self._wrappers:
-            for name, around in (("start", self._start), ("stop", self._stop)):
-                self._wrappers.append(MethodWrapper(self._trainer.profiler, name, around))
-        while self._wrappers and not is_wanted:
-            self._wrappers.pop().remove()
-
-    def _start(self, original: Callable[..., None], action_name: str) -> None:
-        original(action_name)
-        if phase := _PHASES.get(action_name.rpartition(".")[2]):
-            self._phases.append(phase)
-            self._steps.clock.enter(phase)
-
-    def _stop(self, original: Callable[..., None], action_name: str) -> None:
-        if action_name.rpartition(".")[2] in _PHASES and self._phases[1:]:
-            self._phases.pop()
-            self._steps.clock.enter(self._phases[-1])
-        original(action_name)
-
-
 def _destination(source: Any) -> Destination | None:
-    if _is_instance(source, "loggers", "TensorBoardLogger"):
+    if _is_logger(source, "TensorBoardLogger"):
         folder = source.log_dir
         return TensorBoardRun(folder, folder, lambda: contextlib.nullcontext(source.experiment))
-    is_wandb = _is_instance(source, "loggers", "WandbLogger")
+    is_wandb = _is_logger(source, "WandbLogger")
     return WandbRun(lambda: source.experiment) if is_wandb else None
 
 
-def _settings(trainer: Any, batch: Any) -> Settings:
-    strategy, kinds = strategy_of(trainer), ("SingleDevice", "DDP", "DDPSpawn")
-    unsharded = _is_instance(strategy, "strategies", *(f"{each}Strategy" for each in kinds))
-    if not hasattr(type(trainer), "strategy"):
-        unsharded = _is_instance(strategy, "plugins", *(f"{each}Plugin" for each in kinds))
-    optimizers = trainer.optimizers if unsharded else ()
-    return Settings(
-        inputs=lambda: find_tensors({"batch": batch}),
-        optimizers=checkable_optimizers(optimizers, trainer.lightning_module),
-    )
+_derive_from_callback(GraphLogCallback)

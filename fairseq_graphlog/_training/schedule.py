@@ -34,7 +34,7 @@ class Schedule:
     memory or is skipped, the next step is recorded instead.
     """
 
-    def __init__(self, at: frozenset[int], with_defaults: bool = False) -> None:
+    def __init__(self, at: frozenset[int] = frozenset(), with_defaults: bool = False) -> None:
         self._named = sorted(at, reverse=True)  # the next is last
         self._next_default: float = 1  # a count of steps
         if at:
@@ -96,16 +96,17 @@ class Schedule:
         timing = Timing.OFF if self.is_cold else Timing.WARM
         return RecordingRequest(self.update, f"update {self.update}", tag, timing=timing)
 
-    def done(self) -> None:
+    def done(self, request: RecordingRequest) -> None:
         self._drop_named(self.update)
-        self._spike = None
+        if request.spike is not None:
+            self._spike = None
         # The first recording has no times even if it came late, so the next one stays due.
         if self._steps >= self._next_default:
             self._next_default *= 10
 
-    def give_up(self) -> None:
+    def give_up(self, request: RecordingRequest) -> None:
         """After an error of ours, which would recur, keep only later steps that the user named."""
-        self.done()
+        self.done(request)
         self._next_default = math.inf
 
     def _is_named(self, steps: int) -> bool:
@@ -116,6 +117,16 @@ class Schedule:
         while self._named and self._named[-1] <= last:
             dropped.append(self._named.pop())
         return dropped
+
+
+class EveryUpdate(Schedule):
+    """Selects all updates, as a dry run does."""
+
+    def due(self) -> RecordingRequest | None:
+        return self.request(f"update_{self.update}")
+
+    def is_due_in(self, steps: int) -> bool:
+        return True
 
 
 def parse_steps(value: Any, option: str) -> frozenset[int]:

@@ -5,28 +5,63 @@ from __future__ import annotations
 import collections
 import math
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Callable, Iterable, Mapping
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._capture.compat import private, shards
-from .._capture.compat.distributed import has_other_ranks
 from .._capture.scopes.tree import ModuleTree
 from .._checks import nan_loss, spike
-from .._data.findings import Diagnosis, Finding
+from .._data.findings import Finding
 from .._data.history import History, UpdateNumbers
 from .._log import stops_on_error
-from .._probes.summaries import Summariser
-from .._probes.updates.optimizer_state import learning_rates
+from .._probes.summaries import Summariser, plain_values
+from .._probes.updates.optimizers import learning_rates
 from .._probes.updates.weights import weights_of
-from .._session import log_findings
 from .batches import ids_as_text, ids_of, size_of
-from .readings import Reading
 
 Models = Callable[[], Mapping[str, nn.Module]]  # by name; the model's own is ""
 
-_MAX_SPIKES = 3
+_MAX_SPIKES = 3  # a run that has had these has made its point, and each costs a recording
 _guarded = stops_on_error("follow the loss")
+
+
+class Reading:
+    """A number that may still be on its way from a GPU. On other accelerators it has no value."""
+
+    def __init__(self, number: object) -> None:
+        self._number: Any = number if isinstance(number, Real) else None
+        self._arrival: Any = None
+        if isinstance(number, Tensor):
+            with private.disable_torch_function():  # a step may be being recorded
+                self._take(number)
+
+    def _take(self, tensor: Tensor) -> None:
+        plain = None if private.is_partial(tensor) else plain_values(tensor)
+        if plain is None or plain.numel() != 1 or plain.is_complex():
+            return
+        if plain.is_cuda and not private.is_capturing_cuda_graph():
+            self._number = plain.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(plain.device).record_event()
+        elif plain.device.type == "cpu":
+            self._number = _only_element(plain)
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._arrival is None or bool(self._arrival.query())
+
+    def value(self) -> float | None:
+        """Return the number, which waits unless it has arrived."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._number, self._arrival = _only_element(self._number), None
+        return None if self._number is None else float(self._number)
+
+
+def _only_element(tensor: Tensor) -> Any:
+    return (tensor.reshape(()) if tensor.dim() else tensor).tolist()
 
 
 @dataclass
@@ -60,16 +95,14 @@ class SpikeWatcher:
     Only an update that has jumped costs a look at the gradients, or a wait for the device.
     """
 
-    def __init__(
-        self,
-        on_spike: Callable[[int, Finding], None],
-        is_on: bool,
-        accept: Callable[[Diagnosis], Diagnosis] = lambda each: each,
-    ) -> None:
+    def __init__(self, on_spike: Callable[[int, Finding, list[str]], None], is_on: bool) -> None:
+        """`on_spike` gets the update, the finding, and the ids of that update's examples."""
         self.is_on = is_on
         self.history = History()
         self.has_loss_scaler = False
-        self._on_spike, self._accept = on_spike, accept
+        self._on_spike = on_spike
+        self._usual_kind: object = None
+        self._last_kind: object = None
         self._models: Models = dict  # only during an update, so that a trainer can be freed
         self._update: _Update | None = None
         self._pending: collections.deque[_Update] = collections.deque()
@@ -103,7 +136,7 @@ class SpikeWatcher:
 
     @_guarded
     def read_rates(self, optimizers: Iterable[Any]) -> None:
-        if self._update is not None:
+        if self._update is not None and not self._update.rates:
             self._update.rates = learning_rates(optimizers)
 
     @_guarded
@@ -117,10 +150,17 @@ class SpikeWatcher:
             if so_far.has_arrived and spike.find_jumps(self.history, so_far.numbers()):
                 self._measure_gradients(update)
 
-    def start_afresh(self) -> None:
-        """Compare no later update with those so far."""
-        self._pending.clear()
-        self.history = History(last_graph=self.history.last_graph)
+    def set_kind(self, kind: object) -> None:
+        """Leave out an update of an unusual kind. Two in a row begin a new history."""
+        if self._usual_kind is None:
+            self._usual_kind = kind
+        elif kind != self._usual_kind:
+            self.skip()
+            if kind == self._last_kind:  # another training, or another phase
+                self._usual_kind = kind
+                self._pending.clear()
+                self.history = History(traced_nans=self.history.traced_nans)
+        self._last_kind = kind
 
     def skip(self) -> None:
         """Forget the present update. Unless it has ended, it is left out."""
@@ -176,10 +216,7 @@ class SpikeWatcher:
             self._publish(first, finding)
 
     def _publish(self, update: _Update, finding: Finding) -> None:
-        """Log the finding, and hand it on for the next graph. Only the log names the examples."""
-        finding = self._accept(Diagnosis(finding)).finding
-        log_findings([spike.with_examples(finding, ids_as_text(update.ids), has_other_ranks())])
-        self._on_spike(update.number, finding)
+        self._on_spike(update.number, finding, ids_as_text(update.ids))
 
     def _measure_gradients(self, update: _Update) -> None:
         """Clipping by norm and loss scaling change all gradients alike, so their shares hold."""

@@ -1,6 +1,6 @@
-"""The adapter for transformers' `Trainer`.
+"""The callback for transformers' `Trainer`, which is also its adapter.
 
-Its callbacks see neither the batch nor an exception, so `training_step` is wrapped instead.
+Callbacks see neither the batch nor an exception, so `training_step` is wrapped instead.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ import contextlib
 import functools
 import os
 import sys
+import time
 import traceback
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -23,128 +24,141 @@ except ImportError as error:
 from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
-from .batches import masked_positions
-from .clock import Phase
+from .batches import MicroBatch
 from .destinations import Destination, TensorBoardRun, WandbRun
 from .guarded import MethodWrapper, warn_on_error
-from .ignores import Ignore
-from .optimizers import checkable_optimizers
-from .step_logger import StepLogger
-
-__all__ = ["TrainHook", "TrainerCallback", "hook_for_caller"]
+from .ignores import parse_ignores
+from .monitor import TrainingMonitor
+from .schedule import Schedule, parse_steps
 
 
-def hook_for_caller(at: frozenset[int], ignores: Sequence[Ignore]) -> TrainHook | None:
-    """Return a hook for the `Trainer` on the call stack, since callbacks are not given it."""
-    with warn_on_error("record the graph"):
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if isinstance(trainer := local_variables(frame).get("self"), Trainer):
-                device = trainer.args.device
-                steps = StepLogger(_destinations(trainer), at, device=device, ignores=ignores)
-                return TrainHook(trainer, steps)
-        raise TypeError("the callback was not called by a transformers.Trainer")
-    return None
+class GraphLogCallback(TrainerCallback):
+    """Logs the graph and the findings of training steps, on rank 0.
 
+    They go to TensorBoard, and also to W&B if the trainer reports to it.
 
-class TrainHook:
-    """Wraps the trainer's methods until the step ends: few, unless the step is watched or timed."""
+    Args:
+        at: The steps to record, by `state.global_step`: a number, several, or text such as
+            "0,10000". By default, this process's 1st, 10th, 100th, 1,000th step and so on, and the
+            step after a spike of the loss or the gradient norm. A spike is logged in either case.
+        ignore: The findings to accept, as `KIND` or `KIND:MODULE`: one text, which may list several
+            with commas, or several texts. They become info, in the log and in the graph.
 
-    def __init__(self, trainer: Any, steps: StepLogger) -> None:
-        self._trainer, self._steps = trainer, steps
+    Example:
+        >>> import torch
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from fairseq_graphlog.transformers import GraphLogCallback
+        >>> args = TrainingArguments("output", report_to="tensorboard")
+        >>> trainer = Trainer(torch.nn.Linear(4, 2), args, callbacks=[GraphLogCallback()])
+    """
+
+    def __init__(
+        self, at: int | str | Iterable[int] | None = None, ignore: str | Iterable[str] | None = None
+    ) -> None:
+        self._at = parse_steps(at, "at")
+        self._ignores = parse_ignores(ignore)
+        self._monitor: TrainingMonitor | None = None  # these two are set during `train`, on rank 0
+        self._trainer: Any = None
         self._wrappers: list[MethodWrapper] = []
-        self._has_wrapped_optimizer = False
-        steps.spikes.has_loss_scaler = trainer.args.fp16
+        self._wait: float | None = None  # for the next update's batches
 
-    def begin_step(self, update: int) -> None:
-        self.end_step()
-        trainer, steps = self._trainer, self._steps
-        steps.begin_update(update, lambda: {"": trainer.model})
-        steps.updates.pause()
-        steps.spikes.read_rates([trainer.optimizer])
-        self._has_wrapped_optimizer = False
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_monitor": None, "_trainer": None, "_wrappers": []}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.on_train_end(args, state, control)
+        with warn_on_error("record the graph"):
+            trainer = _calling_trainer()
+            self._monitor = self._new_monitor(trainer)
+            self._trainer = trainer if self._monitor else None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (monitor := self._monitor) is None:
+            return
+        trainer, wait, self._wait = self._trainer, self._wait, None
+        self._end_update()
+        monitor.begin_update(state.global_step, lambda: {"": trainer.model}, [trainer.optimizer])
+        monitor.observe(wait=wait, has_loss_scaler=args.fp16)
         self._wrap(trainer, "training_step", self._training_step)
         # The trainer computes the norm in every step, but fetches it only every `logging_steps`.
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
-        if steps.is_timed:
-            backward = functools.partial(steps.clock.timed, Phase.BACKWARD, Phase.FORWARD)
-            self._wrap(trainer.accelerator, "backward", backward)
+        if monitor.is_watching:
+            self._wrap(trainer.optimizer, "step", lambda _, step: step())
 
-    def before_optimizer_step(self) -> None:
-        self._steps.clock.enter(None)
-        self._steps.spikes.before_gradients_are_cleared()
-        self._steps.clock.enter(Phase.UPDATE)
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.observe(optimizer=self._trainer.optimizer)
 
-    def after_optimizer_step(self) -> None:
-        self._steps.clock.enter(None)  # other callbacks may evaluate or save at the step's end
-
-    def end_step(self, error: BaseException | None = None) -> None:
-        while self._wrappers:
-            self._wrappers.pop().remove()
-        self._steps.end_update(error)
-
-    def await_batches(self) -> None:
-        """Between steps, time the fetching of the next one's batches, if that is wanted."""
-        if self._steps.clock.is_running:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._end_update()
+        if self._monitor is not None and self._monitor.is_due_in(2):  # so the next one is timed
             self._wrap(self._trainer, "get_batch_samples", self._get_batch_samples)
 
-    def end_run(self) -> None:
-        self.end_step()
-        self._steps.spikes.finish()
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._end_update()
+        if self._monitor is not None:
+            self._monitor.end_run()
+        self._monitor = self._trainer = None
 
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def _new_monitor(self, trainer: Any) -> TrainingMonitor | None:
+        """Return None if this rank has nothing to write."""
+        if not trainer.state.is_world_process_zero:
+            return None
+        return TrainingMonitor(_destinations(trainer), Schedule(self._at), ignores=self._ignores)
+
+    def _end_update(self, error: BaseException | None = None) -> None:
+        while self._wrappers:
+            self._wrappers.pop().remove()
+        if self._monitor is not None:
+            self._monitor.end_update(error)
+
+    def _wrap(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
+        """Until the update ends, hand each call to `method`, with the monitor."""
+        monitor = self._monitor
+
+        def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(monitor, functools.partial(original, *args, **kwargs))
+            except BaseException as error:
+                self._end_update(error)  # the trainer won't call on_step_end
+                raise
+
         if hasattr(owner, name):
             self._wrappers.append(MethodWrapper(owner, name, around))
 
-    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._steps.clock.timed(Phase.DATA, None, original, *args, **kwargs)
-        except BaseException:
-            self.end_step()
-            raise
+    def _get_batch_samples(self, monitor: TrainingMonitor, fetch: Callable[[], Any]) -> Any:
+        begin = time.perf_counter()
+        batches = fetch()
+        self._wait = time.perf_counter() - begin
+        return batches
 
-    def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        norm = original(*args, **kwargs)
+    def _clip_grad_norm(self, monitor: TrainingMonitor, clip: Callable[[], Any]) -> Any:
+        norm = clip()
         if not self._trainer.is_deepspeed_enabled:  # its norm may be that of an earlier step
-            self._steps.spikes.set_norm(norm)
+            monitor.observe(grad_norm=norm)
         return norm
 
-    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step, steps = functools.partial(original, *args, **kwargs), self._steps
-        if steps.updates.is_open and not self._has_wrapped_optimizer:
-            self._has_wrapped_optimizer = True
-            self._wrap(self._trainer.optimizer, "step", self._watched)
-        batch = args[1] if args[1:] else kwargs.get("inputs")
-        steps.spikes.add_batch(batch)
-        if request := steps.schedule.due():
-            steps.measure_padding(batch, masked_positions)
-            settings = functools.partial(self._settings, batch)
-            loss = self._watched(steps.run, self._trainer.model, settings, request, step)
-        else:
-            steps.clock.enter(Phase.FORWARD)
-            loss = self._watched(step)
-        steps.spikes.add_loss(loss)
+    def _training_step(self, monitor: TrainingMonitor, step: functools.partial[Any]) -> Any:
+        batch = step.args[1] if step.args[1:] else step.keywords.get("inputs")
+        settings = functools.partial(_settings, batch)
+        with monitor.micro_batch(MicroBatch(self._trainer.model, batch, settings)):
+            loss = step()
+        monitor.observe(loss=loss)
         return loss
 
-    def _watched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._steps.updates.resume()
-            return function(*args, **kwargs)
-        except BaseException as error:
-            self.end_step(error)  # the trainer won't call on_step_end
-            self._steps.explain_out_of_memory(error)
-            raise
-        finally:
-            self._steps.updates.pause()
 
-    def _settings(self, batch: Any) -> Settings:
-        trainer = self._trainer
-        # Collect them now, since compute_loss may pop the labels.
-        inputs = find_tensors(dict(batch) if isinstance(batch, Mapping) else {"batch": batch})
-        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        optimizers = () if is_sharded else [trainer.optimizer]
-        return Settings(
-            inputs=lambda: inputs, optimizers=checkable_optimizers(optimizers, trainer.model)
-        )
+def _calling_trainer() -> Any:
+    """Return the `Trainer` on the call stack, since callbacks are not given it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if isinstance(trainer := local_variables(frame).get("self"), Trainer):
+            return trainer
+    raise TypeError("the callback was not called by a transformers.Trainer")
+
+
+def _settings(batch: Any) -> Settings:
+    # Collect them now, since compute_loss may pop the labels.
+    inputs = find_tensors(dict(batch) if isinstance(batch, Mapping) else {"batch": batch})
+    return Settings(inputs=lambda: inputs)
 
 
 def _destinations(trainer: Any) -> list[Destination]:

@@ -1,17 +1,14 @@
 """A weight that gets a gradient and that no optimizer holds is named by its attribute."""
 
 import copy
-import sys
 import types
 
 import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks import not_optimized
 from fairseq_graphlog._data.observations import Unoptimized
-from fairseq_graphlog._session import Session
 from tests.support.models import line_of
 from tests.support.recordings import Sketch
 from tests.support.silent_bugs import Step, between, chain, each_of, lin, rows, training
@@ -100,15 +97,6 @@ def test_with_a_closure_and_with_a_scheduler():
         return loss
 
     assert Step(model, lambda: optimizer.step(closure)).only(KIND).module == "head"
-
-
-def test_a_trainer_names_its_optimizers():
-    model = chain(body=lin(), head=lin())
-    groups = types.SimpleNamespace(param_groups=[{"params": list(model.body.parameters())}])
-    session = Session(model, Settings(optimizers=lambda: [groups]))
-    session.start(sys._getframe())
-    model(rows()).sum().backward()
-    assert [(each.kind, each.module) for each in session.stop().findings] == [(KIND, "head")]
 
 
 def test_an_average_of_the_weights_is_no_update_of_them():

@@ -12,15 +12,14 @@ from torch import nn
 
 from fairseq_graphlog._data.findings import Finding
 from fairseq_graphlog._training.batches import ids_as_text, ids_of
-from fairseq_graphlog._training.readings import Reading
 from fairseq_graphlog._training.schedule import Schedule
-from fairseq_graphlog._training.spikes import SpikeWatcher
+from fairseq_graphlog._training.spikes import Reading, SpikeWatcher
 
 
 def follow(numbers, updates=300, first=0, model=None):
     """`numbers(update)` gives the loss, or that with the norm, the rate and the batch's size."""
     found = {}
-    watcher = SpikeWatcher(found.__setitem__, is_on=True)
+    watcher = SpikeWatcher(lambda update, finding, _: found.update({update: finding}), is_on=True)
     for update in range(first, first + updates):
         given = numbers(update - first)
         given = given if isinstance(given, tuple) else (given,)
@@ -136,7 +135,7 @@ def test_the_message_has_the_jump_the_modules_and_the_rate(rate, words):
 def test_numbers_that_arrive_late_are_judged_then_and_nothing_waits_for_them(monkeypatch):
     found, arrived = {}, set()
     monkeypatch.setattr(Reading, "has_arrived", property(lambda self: self._number in arrived))
-    watcher = SpikeWatcher(found.__setitem__, is_on=True)
+    watcher = SpikeWatcher(lambda update, finding, _: found.update({update: finding}), is_on=True)
     for update in range(20):
         watcher.begin(update, dict)
         watcher.add_loss(loss := 121 if update == 19 else 2 + update / 100)
@@ -172,7 +171,7 @@ def recorded(schedule, updates, spike_at=None):
         schedule.begin_step(update)
         if request := schedule.due():
             tags += itertools.compress([request.tag, request.spike_tag], [1, request.spike_tag])
-            schedule.done()
+            schedule.done(request)
         if update == spike_at:
             schedule.add_spike(update, Finding("spike", "", "", "", "it jumped"))
     return tags

@@ -11,7 +11,7 @@ from torch import nn
 from fairseq_graphlog import load, record
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._probes import summaries
-from fairseq_graphlog._probes.updates import watch
+from fairseq_graphlog._probes.updates import tracker
 from tests.support.events import drawn
 from tests.support.models import net, place_of, written
 from tests.support.silent_bugs import Step, chain, each_of, labels, lin, rows
@@ -204,7 +204,7 @@ def test_the_ratio_reaches_the_file_the_table_the_json_and_the_cards(tmp_path, c
 
 
 def test_a_fault_of_the_watch_costs_only_the_update(monkeypatch, caplog):
-    monkeypatch.setattr(watch, "describe_optimizer", lambda *_: 1 / 0)
+    monkeypatch.setattr(tracker, "describe_optimizer", lambda *_: 1 / 0)
     model = classifier()
     graph = graph_of(training(model, sgd(model)))
     assert graph.modules[""].update_ratio is None

@@ -1,6 +1,5 @@
 """What `--ignore` accepts, and what the report of `check` claims to have checked."""
 
-import functools
 import json
 
 import pytest
@@ -14,26 +13,30 @@ from fairseq_graphlog._cli import main
 from fairseq_graphlog._cli.check_report import text_report
 from fairseq_graphlog._cli.options import CommandParser
 from fairseq_graphlog._data.findings import KINDS, SUBJECTS
-from fairseq_graphlog._launch.verdict import Collector, Verdict
+from fairseq_graphlog._launch.dry_run import DryRun
+from fairseq_graphlog._launch.verdict import Verdict
 from fairseq_graphlog._probes import PROBES
+from fairseq_graphlog._probes.updates.optimizers import MasterCopies
+from fairseq_graphlog._training.batches import MicroBatch
 from fairseq_graphlog._training.ignores import parse_ignores
-from fairseq_graphlog._training.step_logger import StepLogger
+from fairseq_graphlog._training.monitor import TrainingMonitor
 from tests.support.models import needs_compile, needs_torchscript, net, rows
 
 
-def dry_run(model, ignore="", update=None, updates=2, **known):
+def dry_run(model, ignore="", update=None, updates=2, others=(), **known):
     """Do what a trainer's adapter does under `check`."""
     verdict, optimizer = Verdict(), torch.optim.SGD(model.parameters(), lr=0.01)
-    steps = StepLogger([collector := Collector(verdict)], frozenset({0, 1}))
-    known = {"optimizers": lambda: [optimizer], **known}
+    run = DryRun(verdict)
+    monitor = run.new_monitor()
     for number in range(updates):
         optimizer.zero_grad()
-        steps.begin_update(number, lambda: {"": model})
-        wanted, request = functools.partial(settings.Settings, **known), steps.schedule.due()
-        steps.run(model, wanted, request, lambda: model(rows()).square().mean().backward())
+        monitor.begin_update(number, lambda: {"": model}, [optimizer, *others])
+        with monitor.micro_batch(MicroBatch(model, settings=lambda: settings.Settings(**known))):
+            model(rows()).square().mean().backward()
         (update or optimizer.step)()
-        steps.end_update()
-    collector.finish("cpu")
+        monitor.end_update()
+    run.made = updates  # as a trainer that counts them tells it
+    run.conclude("", lambda: ([], []))
     verdict.accept(parse_ignores(ignore) if ignore else [])
     return verdict
 
@@ -105,7 +108,7 @@ def test_what_is_accepted_in_one_update_hides_nothing_in_the_next():
 @pytest.mark.parametrize(("ignore", "is_open"), [("batch-leak:0", True), ("batch-leak", False)])
 def test_an_accepted_leak_may_hide_another(ignore, is_open):
     verdict = Verdict()
-    verdict.add(check_leaks(nn.Sequential(nn.Softmax(0)), rows()).findings)
+    verdict.add(*check_leaks(nn.Sequential(nn.Softmax(0)), rows()).findings)
     verdict.accept(parse_ignores(ignore))
     assert verdict.status == 0
     assert text_report(verdict).endswith("left open: any further batch leak.\n") == is_open
@@ -163,7 +166,6 @@ def test_a_healthy_run_leaves_nothing_open():
     ("name", "subjects"),
     [
         ("Statistics", {*SUBJECTS}),
-        ("Optimizers", {"optimizer"}),
         ("Updates", {"optimizer"}),
         ("Targets", {"loss"}),
         ("Flops", set()),
@@ -181,9 +183,22 @@ def test_a_failed_check_leaves_its_subject_open(monkeypatch):
     assert "Not checked: optimizer (the check `not optimized` failed)." in text_report(verdict)
 
 
+def test_a_trainer_names_an_optimizer_whose_step_is_skipped():
+    model, found = healthy(), []
+    monitor = TrainingMonitor([DryRun(Verdict())], on_finding=found.append)
+    copies = [{"params": [torch.ones(20)]}]
+    monitor.begin_update(0, lambda: {"": model}, [MasterCopies(copies, [*model.a.parameters()])])
+    with monitor.micro_batch(MicroBatch(model)):
+        model(rows()).sum().backward()
+    monitor.end_update()
+    assert [(x.finding.kind, x.finding.module) for x in found] == [("not optimized", "b")]
+
+
 def test_an_optimizer_that_is_not_seen_or_not_known():
     assert left_open(dry_run(healthy(), update=lambda: None)) == {"optimizer"}
-    assert left_open(dry_run(healthy(), optimizers=None)) == {"optimizer"}
+    assert left_open(dry_run(healthy(), others=[torch.optim.SGD([torch.ones(3)], 1)])) == {
+        "optimizer"
+    }
 
 
 def test_a_recording_that_is_cut_short(monkeypatch):

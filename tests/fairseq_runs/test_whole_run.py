@@ -64,8 +64,8 @@ def test_the_whole_step_shows_a_slow_loader_and_leaves_out_validation(fairseq):
     run = fairseq.train("transformer", *fairseq.own_model, *flags, **options).succeeded()
     assert run.log.count("begin validation") >= 4
     graph = load(run.logdir)
-    wait, *others = step_times(graph)
+    wait, rest = step_times(graph)
     assert 200 <= wait < 1100
-    assert 0 < min(others) <= max(others) < 1000
+    assert 0 < rest < 2000
     assert "(update 2, not recorded)" in step_line(graph)
     assert re.search(r"padding is \d+% of src_tokens, \d+% of prev_output_tokens", step_line(graph))

@@ -19,8 +19,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import fairseq_graphlog
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture import op_writer, settings
+from fairseq_graphlog._training.batches import MicroBatch
+from fairseq_graphlog._training.monitor import TrainingMonitor
 from fairseq_graphlog._training.schedule import RecordingRequest
-from fairseq_graphlog._training.step_logger import StepLogger
 from tests.library.test_same_bits import Passive
 from tests.support.events import drawn
 from tests.support.models import net, rows, step
@@ -112,9 +113,8 @@ def interrupted(run, nth):
 
 
 def logged_step(model, x):
-    StepLogger([]).run(
-        model, settings.Settings, RecordingRequest(0, ""), lambda: model(x).sum().backward()
-    )
+    with TrainingMonitor([]).micro_batch(MicroBatch(model), RecordingRequest(0, "")):
+        model(x).sum().backward()
 
 
 @pytest.mark.parametrize("watch", [step, trace, logged_step])
@@ -162,10 +162,9 @@ def test_a_batch_that_cannot_be_read_leaves_nothing_behind(caplog):
     model = nn.Linear(4, 4)
     before = attachments(model)
     broken = settings.Settings(inputs=lambda: 1 / 0)
-    assert (
-        StepLogger([]).run(model, lambda: broken, RecordingRequest(0, ""), lambda: "result")
-        == "result"
-    )
+    batch = MicroBatch(model, settings=lambda: broken)
+    with TrainingMonitor([]).micro_batch(batch, RecordingRequest(0, "")):
+        assert attachments(model) == before
     assert attachments(model) == before
     assert "ZeroDivisionError" in caplog.text
 

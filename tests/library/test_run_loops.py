@@ -340,3 +340,56 @@ def test_training_in_another_thread_is_said_to_be_unseen(tmp_path):
     assert logged(tmp_path, SET_UP + body).warnings == [
         "the script trains in a second thread, and cannot be followed there"
     ]
+
+
+def test_accumulating_in_eval_mode_is_a_wrong_mode(tmp_path):
+    run = logged(tmp_path, f"{SET_UP}model.eval()\n{ONE_MODEL['accumulation']}")
+    assert [each.kind for each in run.graph().findings] == ["wrong mode"]
+
+
+WITHOUT_LOADER = "for _ in range({}): step(F.cross_entropy(model(X[:8]), Y[:8]), optimizer)\n"
+
+
+@pytest.mark.parametrize("trial", ["model(X)", "for _ in range(3): model(X)", "mlp()(X)"])
+def test_a_trial_call_that_only_the_loss_gives_away_costs_one_update(trial, tmp_path):
+    set_up = f"{SET_UP}model[1] = nn.BatchNorm1d(32, affine=False)\n{trial}\n"
+    run = logged(tmp_path, set_up + WITHOUT_LOADER.format(12))
+    assert (run.recorded, run.warnings) == ([1, 9], [])
+    assert run.graph().modules[""].flops == run.graph("update_9").modules[""].flops == FLOPS
+
+
+def test_a_trial_call_before_the_optimizer_costs_none(tmp_path):
+    set_up = "model = mlp(); model(X); optimizer = torch.optim.Adam(model.parameters())\n"
+    run = logged(tmp_path, set_up + WITHOUT_LOADER.format(2))
+    assert (run.recorded, run.graph().modules[""].flops) == ([0], FLOPS)
+
+
+def test_a_single_update_after_a_trial_call_still_gets_a_graph(tmp_path):
+    assert logged(tmp_path, f"{SET_UP}model(X)\n{WITHOUT_LOADER.format(1)}").recorded == [0]
+
+
+def test_a_loader_that_begins_inside_the_step_does_not_cut_its_graph(tmp_path):
+    body = """
+def endless():
+    while True: yield from loader
+others = endless()
+for x, y in loader:
+    first = model(x)
+    step(F.cross_entropy(first + model(next(others)[0]), y), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.warnings) == ([1, 9], [])
+    assert run.graph().modules[""].flops == 2 * FLOPS
+
+
+def test_a_model_that_no_variable_shows_is_found_by_its_call(tmp_path):
+    body = """
+def hidden(head): return (lambda x: head(x)), head.parameters()
+head, weights = hidden(nn.Linear(4, 4))
+optimizer.add_param_group({"params": weights})
+for x, y in loader: step(F.cross_entropy(head(model(x)), y), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+    for graph in (run.graph(), run.graph("update_9")):
+        assert graph.modules["Linear"].update_ratio > 0 < graph.modules["model"].update_ratio

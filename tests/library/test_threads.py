@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import load, record, trace
-from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._reports.events.text import markdown
-from fairseq_graphlog._training.step_logger import StepLogger
+from fairseq_graphlog._training.batches import MicroBatch
+from fairseq_graphlog._training.destinations import TensorBoardRun
+from fairseq_graphlog._training.monitor import TrainingMonitor
 from tests.support.models import net, rows, step, written
 
 
@@ -93,11 +94,14 @@ def test_trace_opens_data_parallel(parallel):
     assert trace(parallel(mlp()), rows(4)).modules[""].flops == 2 * 2 * 4 * 4 * 4
 
 
-def test_a_trainer_does_not_wait_for_a_step_that_it_can_see(parallel):
-    steps, wrapper = StepLogger([]), parallel(mlp())
-    steps.schedule.begin_step(0)
-    steps.run(wrapper, Settings, steps.schedule.due(), lambda: wrapper(rows(4)).sum().backward())
-    assert steps.schedule.due() is None
+def test_a_trainer_does_not_wait_for_a_step_that_it_can_see(parallel, tmp_path):
+    monitor, wrapper = TrainingMonitor([TensorBoardRun(str(tmp_path), "")]), parallel(mlp())
+    monitor.begin_update(0, lambda: {"": wrapper})
+    assert monitor.is_due_in(0)
+    with monitor.micro_batch(MicroBatch(wrapper)):
+        wrapper(rows(4)).sum().backward()
+    assert not monitor.is_due_in(0)
+    monitor.end_run()
 
 
 @pytest.mark.parametrize("is_frozen", [True, False])

@@ -19,7 +19,12 @@ from tests.support.runs import CHECKOUT, ENVIRONMENT
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    [__name__, "torch._dynamo", "fairseq_graphlog._training.script.checked_steps"]
+    [
+        __name__,
+        "torch._dynamo",
+        "fairseq_graphlog._launch.dry_run",
+        "fairseq_graphlog._training.script.leaks",
+    ]
 )
 _KERNEL = {
     "overlay": (kernel, "overlay"),

@@ -2,8 +2,6 @@
 
 import re
 
-PHASES = ("waiting for data", "forward", "backward", "update")
-
 
 def step_line(graph):
     (line,) = [each for each in graph.summary().splitlines() if "whole step" in each]
@@ -11,11 +9,6 @@ def step_line(graph):
 
 
 def step_times(graph):
-    """Return the milliseconds of the four phases, which must add up to the whole."""
-    line = step_line(graph)
-    whole, *times = (
-        float(re.search(rf"{each} ([\d,.]+) ms", line)[1].replace(",", ""))
-        for each in ("takes", *PHASES)
-    )
-    assert abs(whole - sum(times)) < 0.03
-    return times
+    """Return the milliseconds of the wait for data, and of the rest of the step."""
+    whole, wait = (float(x.replace(",", "")) for x in re.findall(r"([\d,.]+) ms", step_line(graph)))
+    return wait, whole - wait

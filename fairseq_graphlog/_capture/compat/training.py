@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import Any, Callable, Protocol
 
@@ -18,16 +19,19 @@ from ..scopes.code import local_variable
 from . import compiled, private
 from .compiled import never_compiled
 from .hooks import hook_modules, silence_compile_warning
-from .optimizers import StepHook, live_instances
+from .optimizers import StepHook
 from .scalers import GRAD_SCALER
 
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Listener(Protocol):
     """Each method is called after the event that it names, but for `before_backward`."""
 
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
+
+    def loader_started(self) -> None: ...
 
     def loss_scaled(self, loss: object, scaled: object) -> None: ...
 
@@ -72,6 +76,8 @@ def listen_to_training(listener: Listener) -> None:
     if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
         register(torch.autograd.backward, "aten::backward")
     _after(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
+    _after(LOADER_ITERATOR, "__init__", lambda args, _: _iterators.add(args[0]))
+    _after(LOADER_ITERATOR, "__init__", lambda *_: listener.loader_started())
     _after(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
     _after(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
     _after(clip_grad, "clip_grad_norm_", lambda _, norm: listener.gradients_clipped(norm))
@@ -98,7 +104,7 @@ def _after(owner: Any, name: str, notify: Callable[[tuple[Any, ...], Any], None]
 
 def batch_sizes() -> set[int]:
     """Return the batch size of each DataLoader that is being iterated."""
-    samplers = (getattr(each, "_index_sampler", None) for each in live_instances(LOADER_ITERATOR))
+    samplers = (getattr(each, "_index_sampler", None) for each in _iterators)
     return {getattr(each, "batch_size", 0) for each in samplers}
 
 

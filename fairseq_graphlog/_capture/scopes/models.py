@@ -14,8 +14,6 @@ class Models(nn.Module):
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        if not models:
-            raise ValueError("the mapping of models is empty")
         for name, model in models.items():
             if not isinstance(name, str) or not name:
                 raise TypeError(f"a model's name must be a string that is not empty, not {name!r}")
@@ -24,6 +22,10 @@ class Models(nn.Module):
         self.only: str | None = None  # the one model whose graph this is, without its name
         # add_module would refuse a name such as "train".
         private.children_of(self).update(models)
+
+    def add(self, name: str, model: nn.Module) -> None:
+        """Take one more model into the recording, which may be running."""
+        private.children_of(self)[name] = model
 
     def keep(self, names: Collection[str]) -> None:
         """Leave the other models out of the recording, which may be running."""

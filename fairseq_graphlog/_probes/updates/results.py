@@ -1,4 +1,4 @@
-"""Puts what an `UpdateWatch` saw into a recording."""
+"""Puts what an `UpdateTracker` saw into a recording."""
 
 from __future__ import annotations
 
@@ -16,28 +16,30 @@ from ..._data.updates import OptimizerStep, Rounding
 from ..._data.usage import modules_holding
 from ..privacy import MIN_ELEMENTS
 from ..summaries import Summary
-from .watch import Change, Step, Update, UpdateWatch
+from .tracker import Change, Step, Update, UpdateTracker
 from .weights import Weight
 
 
-def describe_updates(watch: UpdateWatch, recording: Recording) -> None:
-    """End the update, and fetch its numbers."""
-    watch.end_update()
-    if not watch.is_on:
+def describe_updates(tracker: UpdateTracker, recording: Recording) -> None:
+    """Fetch the numbers of the updates that have ended."""
+    with private.disable_torch_function():
+        while tracker.on_end:
+            tracker.on_end.pop()()
+    if not tracker.is_on:
         recording.unchecked[OPTIMIZER] = "the update could not be watched"
         return recording.note_gap("The update could not be watched.")
     seen = recording.observations.updates
-    counted = max(watch.most_steps, len(watch.updates)) - 1
+    counted = max(tracker.most_steps, len(tracker.updates)) - 1
     if seen.earlier is None and counted > 0:
         seen.earlier = counted
-    if not watch.updates:
+    if not tracker.updates:
         return None
     with private.disable_torch_function(), private.disable_torch_dispatch():
-        watch.summariser.fetch()
-        nodes = _nodes(watch, recording)
-        updates = list(filter(_was_made, watch.updates))
+        tracker.summariser.fetch()
+        nodes = _nodes(tracker, recording)
+        updates = list(filter(_was_made, tracker.updates))
         seen.ratios = [_ratios(each.changes, nodes) for each in updates]
-        for *earlier_steps, last in watch.steps.values():
+        for *earlier_steps, last in tracker.steps.values():
             if any(last.update is each for each in updates):
                 step = _described(last, nodes)
                 step.rounding = _rounding(last)
@@ -45,15 +47,15 @@ def describe_updates(watch: UpdateWatch, recording: Recording) -> None:
                     step.previous = _described(previous, nodes)
                     step.state_has_moved = last.state != previous.state
                 seen.steps.append(step)
-        seen.ran_a_copy = _ran_a_copy(watch)
+        seen.ran_a_copy = _ran_a_copy(tracker)
         if updates:
             _add_metric(recording, _latest_changes(updates), nodes)
     return None
 
 
-def _nodes(watch: UpdateWatch, recording: Recording) -> dict[Weight, int]:
+def _nodes(tracker: UpdateTracker, recording: Recording) -> dict[Weight, int]:
     named = {(n.module, n.name): index for index, n in enumerate(recording.nodes) if n.parameter}
-    keys = ((w, (watch.module_names.get(id(w.module)), w.name)) for w in watch.weights)
+    keys = ((w, (tracker.module_names.get(id(w.module)), w.name)) for w in tracker.table.weights)
     return {weight: named[key] for weight, key in keys if key in named}
 
 
@@ -152,10 +154,10 @@ def _rounding(step: Step) -> Rounding | None:
     return Rounding(dtype, changed / pushed, squares / pushed) if pushed else None
 
 
-def _ran_a_copy(watch: UpdateWatch) -> bool:
+def _ran_a_copy(tracker: UpdateTracker) -> bool:
     """Tell whether the gradients that no optimizer took fit most of the model's weights."""
-    own = {id(each.parameter): each.parameter for each in watch.weights}
-    others = [each.shape for key, each in watch.arrivals.items() if key not in own]
+    own = {id(each.parameter): each.parameter for each in tracker.table.weights}
+    others = [each.shape for key, each in tracker.arrivals.items() if key not in own]
     trainable = [shape_of(x) or () for x in own.values() if x.requires_grad] if others else []
     alike = collections.Counter(others) & collections.Counter(trainable)
     return 2 * sum(map(math.prod, alike.elements())) > sum(map(math.prod, trainable))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 import torch
@@ -28,14 +27,20 @@ class Sample(NamedTuple):
     layout: object  # samples with the same one are of the same elements
 
 
-@dataclass(eq=False)
 class Weight:
     """A parameter, or this rank's part of a sharded weight."""
 
-    parameter: Tensor  # as an optimizer would hold it
-    module: nn.Module
-    name: str
-    select: Callable[[Tensor], Tensor] | None = None  # from a shard to this weight's elements
+    def __init__(
+        self,
+        parameter: Tensor,
+        module: nn.Module,
+        name: str,
+        select: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.parameter = parameter  # as an optimizer would hold it
+        self.module, self.name = module, name
+        self.select = select  # from a shard to this weight's elements
+        self.key = id(parameter), id(module), name
 
     @property
     def is_16_bit(self) -> bool:

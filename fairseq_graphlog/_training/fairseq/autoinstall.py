@@ -13,7 +13,7 @@ from ..._log import logger
 from ..imports import around_import
 from . import compat
 
-_NEED_NO_FAIRSEQ = (__name__, *(f"{__package__}.{x}" for x in ("command_line", "compat", "mixin")))
+_NEED_NO_FAIRSEQ = (__name__, *(f"{__package__}.{x}" for x in ("compat", "mixin")))
 
 
 def install_with_fairseq() -> None:

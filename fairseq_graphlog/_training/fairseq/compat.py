@@ -178,11 +178,6 @@ def entry_point(is_hydra: bool) -> Any:
     return importlib.import_module("fairseq_cli.hydra_train").cli_main
 
 
-def is_sharded(trainer: Any) -> bool:
-    """Tell if the trainer uses FSDP. Early versions of it have no `Trainer.is_fsdp`."""
-    return bool(setting(config_of(trainer), "distributed_training.ddp_backend") == "fully_sharded")
-
-
 def prepared_batch(result: Any) -> Any:
     """Unpack the result of `Trainer._prepare_sample`, since 2021 a pair (batch, is_dummy)."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], bool)

@@ -18,10 +18,11 @@ from ..._capture.containers import find_tensors
 from ..._capture.scopes.models import Models
 from ..._capture.settings import Settings
 from ..._log import logger
+from ..batches import MicroBatch
 from ..destinations import TensorBoardRun
 from ..guarded import replaced, warn_on_error, wrap
+from ..monitor import TrainingMonitor
 from ..schedule import RecordingRequest
-from ..step_logger import StepLogger
 from . import compat
 from .mixin import named_inputs
 from .settings import collect_losses
@@ -73,25 +74,25 @@ class FirstBatch:
             return step()
         self._hooks.close()
         with _logging_to_stderr(), collect_losses(given.get("criterion")) as losses:
-            steps = None
+            monitor = None
             with warn_on_error("record the graph"):
-                steps = self._start(given, losses)
-            if steps is None:
+                monitor = self._start(given, losses)
+            if monitor is None:
                 return step()
             try:
                 self._result = step()
             except BaseException as error:
-                steps.stop(error)
+                monitor.stop(error)
                 raise
-            steps.stop(None)
+            monitor.stop(None)
         result, self._result = self._result, None
         return result
 
-    def _start(self, given: Mapping[str, Any], losses: _Outputs) -> StepLogger:
+    def _start(self, given: Mapping[str, Any], losses: _Outputs) -> TrainingMonitor:
         frame = sys._getframe(1)
         command = Path(sys._getframe(3).f_code.co_filename).stem  # the caller of the wrapper
         logdir = logdir_of(self._cfg, expand_home=True)
-        steps = StepLogger([TensorBoardRun(os.path.join(logdir, command), logdir)])
+        monitor = TrainingMonitor([TensorBoardRun(os.path.join(logdir, command), logdir)])
         criterion = given.get("criterion")
         extras = {name: given.get(name) for name in ("prefix_tokens", "constraints")}
         settings = Settings(
@@ -99,10 +100,9 @@ class FirstBatch:
             outputs=lambda: losses or _outputs(self._result, is_loss=criterion is not None),
             companions={} if criterion is None else {"criterion": criterion},
         )
-        steps.start(
-            _model(given), lambda: settings, RecordingRequest(0, f"{command}, first batch"), frame
-        )
-        return steps
+        request = RecordingRequest(0, f"{command}, first batch")
+        monitor.start(MicroBatch(_model(given), settings=lambda: settings), frame, request=request)
+        return monitor
 
 
 def _model(given: Mapping[str, Any]) -> nn.Module:

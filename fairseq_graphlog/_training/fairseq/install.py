@@ -20,7 +20,7 @@ from . import autoinstall, compat
 from .batches import timing_batches
 
 if TYPE_CHECKING:
-    from .hook import TrainHook
+    from .adapter import FairseqAdapter
 
 _PACKAGE = __name__.partition(".")[0]
 _HELP = (
@@ -37,9 +37,9 @@ _OWN_TRAINER = (
     "the flag, as `fairseq-graphlog run train.py ...`"
 )
 # By trainer, since hydra's --multirun runs all its jobs in one process.
-_hooks: weakref.WeakKeyDictionary[Any, TrainHook | None] = weakref.WeakKeyDictionary()
+_hooks: weakref.WeakKeyDictionary[Any, FairseqAdapter | None] = weakref.WeakKeyDictionary()
 # Under `run`: given a trainer, and whether its flag is on, each may return its own hook.
-hook_choosers: list[Callable[[Any, bool], TrainHook | None]] = []
+hook_choosers: list[Callable[[Any, bool], FairseqAdapter | None]] = []
 
 
 def hook_fairseq() -> None:
@@ -146,7 +146,7 @@ def _train_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
     return hook.train_step(trainer, samples, functools.partial(original, trainer, *args, **kwargs))
 
 
-def _hook_for(trainer: Any) -> TrainHook | None:
+def _hook_for(trainer: Any) -> FairseqAdapter | None:
     with warn_on_error("record the graph"):
         cfg = compat.config_of(trainer)
         updates = _requested_updates(cfg)
@@ -155,7 +155,7 @@ def _hook_for(trainer: Any) -> TrainHook | None:
                 return hook
         if updates is not None:
             # A run with the flag off never loads the recorder.
-            from .hook import hook_for, steps_under_flag
+            from .adapter import adapter_for, monitor_under_flag
 
-            return hook_for(trainer, functools.partial(steps_under_flag, cfg, updates))
+            return adapter_for(trainer, functools.partial(monitor_under_flag, cfg, updates))
     return None

@@ -1,20 +1,17 @@
-"""Finds what a recording must know of a fairseq step: its inputs, targets, optimizer and losses."""
+"""Finds what a recording must know of a fairseq step: its inputs, targets and losses."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping
 
 from fairseq.models import FairseqDecoder, FairseqIncrementalDecoder
 from fairseq.nan_detector import NanDetector
-from fairseq.optim import FP16Optimizer
 from torch import Tensor, nn
 
 from ..._capture.containers import Path, walk
 from ..._capture.settings import Settings
 from ..._capture.step import TextInfo, TokenBatch
-from ..optimizers import ParamGroups, checkable_optimizers
-from . import compat
 from .mixin import named_inputs
 
 
@@ -26,7 +23,6 @@ def step_settings(
         inputs=lambda: named_inputs(trainer.task, sample),
         companions={"criterion": trainer.get_criterion()},
         ignored=(NanDetector,),
-        optimizers=_optimizers(trainer),
         text=lambda: _text(trainer.task, sample),
         loss_scale=getattr(getattr(trainer.optimizer, "scaler", None), "loss_scale", None),
         overflow_is_fatal=overflow_is_fatal,
@@ -43,15 +39,6 @@ def _text(task: Any, sample: Any) -> TextInfo:
         parts = (each for _, _, each, _ in walk(sample) if isinstance(each, Mapping))
         batches = [TokenBatch(x.get("target"), *numbers) for x in parts if "net_input" in x]
     return TextInfo(batches, FairseqDecoder, FairseqIncrementalDecoder)
-
-
-def _optimizers(trainer: Any) -> Callable[[], Sequence[Any]] | None:
-    if compat.is_sharded(trainer):  # it holds flat shards
-        return None
-    optimizer = trainer.optimizer
-    if isinstance(optimizer, FP16Optimizer):  # its groups hold fp32 copies of these
-        optimizer = ParamGroups([{"params": optimizer.fp16_params}])
-    return checkable_optimizers([optimizer], trainer.get_model(), trainer.get_criterion())
 
 
 @contextlib.contextmanager

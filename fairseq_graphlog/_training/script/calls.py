@@ -1,25 +1,22 @@
-"""A script's calls of its models, and which of them belong to one step.
-
-Only a backward pass proves that a call was training, and by then it must have been recorded. So a
-recording starts at any call, and starts anew when a later one shows that it began too early.
-"""
+"""A script's calls of its models, and whether those of one recording are a training step."""
 
 from __future__ import annotations
 
-import ast
 import functools
-import linecache
 import traceback
-import warnings
 from types import FrameType
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..._capture.compat import private
+from ..._capture.probe import Context, Probe
 from ..._capture.scopes.code import Code, local_variable
-from .models import has_weights
+from ..._data.graph import Edge, Kind
+from ..._data.recording import Condition, RecordedNode, Recording
+from ..._data.walk import upstream_of
+from .models import Candidates, has_weights
 
 _code = functools.lru_cache(maxsize=4096)(Code)
 
@@ -29,13 +26,105 @@ class ModelCall(NamedTuple):
 
     model: nn.Module | None  # the outermost module with weights whose method is running
     site: int  # a hash of the stack, the module and the two modes
-    loops: frozenset[tuple[str, int]]  # the script's loops around it
     has_grad: bool
     is_training: bool
 
     @property
     def may_train(self) -> bool:
         return self.has_grad and self.is_training
+
+
+class Step:
+    """The calls of one recording. Until a backward pass, they may be of no training step."""
+
+    def __init__(self, models: Candidates, is_sure: bool) -> None:
+        self.models = models
+        self.is_sure = is_sure  # it began where a step is known to begin
+        self.calls: list[ModelCall] = []
+        self.module_calls = 0
+        self.has_earlier_history = False  # it reads a tensor whose gradient goes further back
+        self._nodes: list[RecordedNode] = []
+        self._second_call = 0  # the index of its first node
+
+    def add(self, call: ModelCall) -> None:
+        if len(self.calls) == 1:
+            self._second_call = len(self._nodes)
+        self.calls.append(call)
+        self.models.note_call(call.model)
+
+    def probe(self, context: Context) -> Probe:
+        self._nodes = context.recording.nodes
+        return _StepProbe(context, self)
+
+    @property
+    def may_train(self) -> bool:
+        return any(each.may_train for each in self.calls)
+
+    def repeats(self, call: ModelCall) -> bool:
+        return any(each.site == call.site for each in self.calls)
+
+    def has_left_eval_mode(self) -> bool:
+        """Tell whether none of the calls could train, and `train()` has been called since."""
+        switched = (x.model is not None and x.model.training > x.is_training for x in self.calls)
+        return not self.may_train and any(switched)
+
+    def was_evaluation(self, call: ModelCall) -> bool:
+        """Tell whether this call turns from evaluating, or trying another model, to training."""
+        if self.may_train:
+            return False
+        if call.model is not None and not self.models.knows(call.model):
+            return True
+        had_no_grad = any(each.model is call.model and not each.has_grad for each in self.calls)
+        return self.has_left_eval_mode() or (call.has_grad and had_no_grad)
+
+    def is_followed_by_evaluation(self, call: ModelCall) -> bool:
+        """Tell whether this call runs a model without gradients that the step ran with them."""
+        return not call.has_grad and any(x.model is call.model and x.has_grad for x in self.calls)
+
+    def began_with_a_trial(self, recording: Recording) -> bool:
+        """Tell whether the first call had gradients on, and yet did not lead to a loss."""
+        nodes = recording.nodes
+        first = enumerate(nodes[: self._second_call])
+        ops = [index for index, node in first if node.kind is Kind.OP and node.module is not None]
+        if not (ops and self.calls[0].has_grad) or any(nodes[i].gradient is not None for i in ops):
+            return False
+        return ops[-1] not in upstream_of(nodes, (index for index, _ in recording.losses))
+
+
+class _StepProbe(Probe):
+    """Tells a step which weights get a gradient, and of tensors that were computed before it."""
+
+    def __init__(self, context: Context, step: Step) -> None:
+        super().__init__(context)
+        self._step = step
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        node = self.context.recording.nodes[edge[0]]
+        if node.tracked and node.kind is not Kind.OP and not tensor.is_leaf:
+            self._step.has_earlier_history = True
+
+    def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
+        self._step.models.note_trained([weight])
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        step, seen = self._step, self.context.recording.observations
+
+        def excuse_eval_mode() -> None:
+            if step.has_left_eval_mode():  # as after an attack's passes: a later one trained
+                seen.switched_off.clear()
+
+        if self.context.step.update_tracker is not None:
+            self.context.step.update_tracker.on_end.append(excuse_eval_mode)
+
+
+def has_nan(recording: Recording) -> bool:
+    return any(Condition.NAN in (each.values, each.gradient) for each in recording.nodes)
+
+
+def is_from_model(error: BaseException, recording: Recording) -> bool:
+    """Tell an error of an op or a model from one of the code that follows a trial call."""
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return bool(recording.failure and recording.failure.operands) or private.CALL_IMPL in codes
 
 
 def is_nested(frame: FrameType, own_calls: int) -> bool:
@@ -69,65 +158,6 @@ def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall
             model, outside = receiver if has_weights(receiver) else model, index + 1
         elif issubclass(type(receiver), torch.optim.Optimizer):  # it calls a closure
             outside = index + 1
-    own = [each for each in frames[outside:] if not _code(each.f_code).is_library]
-    loops = frozenset(
-        (each.f_code.co_filename, lines.start)
-        for each in own
-        for lines in _loops(each.f_code.co_filename)
-        if each.f_lineno in lines and lines.start >= each.f_code.co_firstlineno
-    )
     modes = torch.is_grad_enabled(), getattr(model, "training", True)
     stack = (_code(each.f_code).position(each)[0] for each in frames)
-    return ModelCall(model, hash((*stack, id(module), modes)), loops, *modes), frames[outside]
-
-
-@functools.lru_cache(maxsize=256)
-def _loops(file: str) -> list[range]:
-    """Return the lines of each loop in a file."""
-    try:
-        with warnings.catch_warnings():  # Python has given them when it compiled the file
-            warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # it has been edited since
-        return []
-    loops = (each for each in ast.walk(tree) if isinstance(each, (ast.For, ast.While)))
-    return [range(each.lineno, (each.end_lineno or 0) + 1) for each in loops]
-
-
-def is_from_step(error: BaseException | None, calls: Sequence[ModelCall]) -> bool:
-    """Tell an error of a loop or of a model from one of the code that follows a trial call."""
-    if not isinstance(error, Exception):
-        return False
-    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(each.loops for each in calls) or private.CALL_IMPL in codes
-
-
-def repeats_evaluation(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
-    """Tell whether this is the next round of a loop that evaluates or generates."""
-    is_repeated = any(each.site == call.site for each in earlier)
-    return is_repeated and not any(each.may_train for each in earlier)
-
-
-def has_left_eval_mode(earlier: Sequence[ModelCall]) -> bool:
-    """Tell whether none of the earlier calls could train, and `train()` has been called since."""
-    switched = (x for x in earlier if x.model is not None and x.model.training > x.is_training)
-    return any(switched) and not any(each.may_train for each in earlier)
-
-
-def begins_step(call: ModelCall, earlier: Sequence[ModelCall]) -> bool:
-    """Tell whether the earlier calls, which no backward pass has followed, were something else."""
-    same = [each for each in earlier if each.model is call.model]
-    if has_left_eval_mode(earlier):
-        return True
-    if (
-        call.has_grad
-        and not any(x.may_train for x in earlier)
-        and any(not x.has_grad for x in same)
-    ):
-        return True
-    last = earlier[-1].loops
-    if call.loops <= last:
-        return False
-    # A loop begins. It is the step's own if it unrolls a decoder after an encoder.
-    is_set_up = not any(each.has_grad and each.loops for each in earlier)
-    return is_set_up or len(same) == len(earlier) or bool(same and last - call.loops)
+    return ModelCall(model, hash((*stack, id(module), modes)), *modes), frames[outside]

@@ -1,54 +1,85 @@
-"""Turns torch's events in a hand-written training loop into updates and recordings.
+"""The adapter for any script: turns torch's events into the monitor's updates and micro-batches.
 
-An update is over when its optimizers have stepped or, if there are none, after each backward pass.
-A recording ends then, or when the loop comes back to the *first site*: that of its first call.
+An update is over when the optimizers of its models have stepped, or when the loop comes back, after
+some have, to a call or a backward pass that it has made before. Without an optimizer, each backward
+pass is a step. Only a backward pass proves that a call was training, and by then it must have been
+recorded. So a recording that is due starts at any call of a model, and starts anew if an optimizer
+is built, a DataLoader begins, or evaluation gives way to training. It ends with the update, or
+where a call repeats. If it turns out to have begun at the wrong call, the next update is recorded.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
+import math
 import os
 import sys
 import threading
+import weakref
 from types import FrameType
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Protocol, TypeVar, cast
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ..._capture.compat import private
 from ..._capture.compat.optimizers import held_by
-from ..._capture.compat.training import CallHook
+from ..._capture.compat.training import LOADER_ITERATOR, CallHook, batch_sizes
 from ..._capture.containers import find_tensors
 from ..._capture.mode import RecordingMode
+from ..._capture.settings import Settings
 from ..._capture.watcher import RunningCall
-from ..clock import Phase
+from ..._data.recording import Recording
+from ..._log import logger
+from ..batches import MicroBatch
 from ..guarded import warn_on_error
-from .attempts import Attempt, Attempts
-from .calls import (
-    ModelCall,
-    describe_call,
-    has_left_eval_mode,
-    is_from_step,
-    is_in_closure,
-    is_nested,
-)
-from .follower import Follower
-from .models import has_weights
-from .optimizers import Optimizers
-from .updates import Updates
+from ..monitor import TrainingMonitor
+from .calls import ModelCall, Step, describe_call, has_nan, is_from_model, is_in_closure, is_nested
+from .models import Candidates, has_weights
+from .updates import Cycle, Update
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 _MAX_PASSES = 256  # if no optimizer has ever stepped by then, we can't see it step
+_MAX_MODULE_CALLS = 20_000  # in a recording that no backward pass has confirmed
+_MAX_OPS = 10_000  # in such a recording, between two calls of modules: it may be preparing data
+_MAX_TRAININGS = 8  # further models, each of which gets a graph
+
+
+class State(enum.Enum):
+    """Where the loop is in an update."""
+
+    AWAITING = "the update has begun, and its step has not"
+    TENTATIVE = "calls are recorded, and no backward pass has confirmed them"
+    RECORDING = "a training step is recorded"
+    TRAINING = "the step is under way, and is not recorded, or no longer"
+    OVER = "the optimizers have stepped, and master weights may yet be copied back"
+
+
+class Host(Protocol):
+    """The command that follows the script."""
+
+    shares_steps: bool  # it records a step even if the script does so too
+
+    def new_monitor(self) -> TrainingMonitor: ...
+
+    def is_writer(self) -> bool: ...
+
+    def enter_process(self) -> None: ...
+
+    def model_called(self, model: nn.Module | None) -> None: ...
+
+    def training_seen(self) -> None: ...
+
+    def cannot_follow(self, reason: str) -> None: ...
 
 
 def _event(method: _Method) -> _Method:
     """Skip other threads and processes, keep our errors from the script, and set the hook after."""
 
     @functools.wraps(method)
-    def guarded(loop: Loop, *args: Any) -> None:
+    def guarded(loop: ScriptAdapter, *args: Any) -> None:
         if not loop.is_on or loop.home != (os.getpid(), threading.get_ident()):
             return
         loop.is_on = False  # what the method calls is no event
@@ -61,171 +92,94 @@ def _event(method: _Method) -> _Method:
             loop.switch(True)
             return
         loop.switch(False)
-        loop.follower.cannot_follow("the script goes on after that error")
+        loop.host.cannot_follow("the script goes on after that error")
 
     return cast(_Method, guarded)
 
 
-class Loop:
+class ScriptAdapter:
     """Listens to torch. Modules are hooked only while a step is awaited or recorded."""
 
-    def __init__(self, follower: Follower) -> None:
-        self.follower = follower
-        self._optimizers = Optimizers()
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._cycle = Cycle()
         self._begin()
 
     def _begin(self) -> None:
-        follower = self.follower
-        steps = self.steps = follower.steps(torch.device("cpu"))
-        steps.skips_left = 0
-        self.is_on = False
+        self.monitor = self.host.new_monitor()
         self.home = os.getpid(), threading.get_ident()
-        self.is_recorded_by_script = False
+        self.is_on = self.has_trained = self.is_recorded_by_script = False
+        # One that was given up: the first call until the script trains, and then a whole step.
+        self.spare: Recording | None = None
         self._hook = CallHook(self._before_call)
-        self._updates = Updates(steps)
-        self.attempts = Attempts(steps, self._updates, self._optimizers, follower.is_writer)
-        self._have_stepped: set[int] = set()
-        self._scaled: tuple[int, object] = (0, None)
-        self._steps_unseen = False
+        self._state, self._number, self._update = State.AWAITING, 0, Update()
+        self._step: Step | None = None  # while one is recorded
+        self._scaled: tuple[int, object] = (0, None)  # the id of a scaled loss, and the loss
+        self._had_passes = False  # in the last update
+        # What recordings have shown: the last one's models and first call, and all their models.
+        self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+        self._first_site: int | None = None
+        self._calls_no_module = False
+        self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._trainings = 0
+        self.monitor.begin_update(0, dict)
 
     def restart(self, is_on: bool) -> None:
         """Forget all but the optimizers, in a fork that trains for itself."""
         self.switch(False)
-        self.steps.end_update(StopIteration())
+        self.monitor.end_update(StopIteration())
+        self._cycle.have_stepped.clear()
         self._begin()
         self.switch(is_on)
 
     def switch(self, is_on: bool) -> None:
         """Listen, or stand aside."""
         if is_on and self._hook.is_on:  # a rank may learn its number late
-            is_on = self.follower.is_writer()
+            is_on = self.host.is_writer()
         self.is_on = is_on
         if not is_on:
-            self.attempts.drop()
-        update, steps = self._updates.current, self.steps
-        if update.is_over or update.stepped:
-            is_awaited = steps.updates.is_open or steps.schedule.is_due_in(1)
+            self._cancel()
+        if self._state is State.TRAINING:
+            is_near = self.monitor.is_watching or self.monitor.is_due_in(1)
+            is_awaited = is_near and self._update.has_stepped
         else:
-            is_due = not update.passes and steps.schedule.is_due_in(0)
-            is_awaited = is_due or (steps.is_timed and not update.is_timing)
-        self._hook.switch(is_on and (is_awaited or self.attempts.current is not None))
+            is_awaited = self._step is not None or self.monitor.is_watching
+        self._hook.switch(is_on and is_awaited)
 
     def finish(self, error: BaseException | None) -> None:
         """Report what is left when the script has ended. `error` is what it raised."""
-        attempt, update = self.attempts.current, self._updates.current
         self.is_on = False
-        if attempt is not None and (attempt.has_trained or is_from_step(error, attempt.calls)):
-            self.attempts.first_call = None
-            self.attempts.stop(error)
+        if self._state is State.RECORDING or (self._step and isinstance(error, Exception)):
+            self._stop(error)
         self.switch(False)
-        if update.is_over or update.stepped or (update.passes and error is None):
-            self._updates.end()
-        self.steps.end_update(error or StopIteration())  # this one has not happened
-        self.steps.spikes.finish()
-        if error is not None:
-            self.steps.explain_out_of_memory(error)
+        if self._update.has_stepped or (self._update.passes and error is None):
+            self._end_update()
+        if self.has_trained and self.spare is not None:
+            self.monitor.report(self.spare, f"update {self._number - (not self._update.passes)}")
+            self.spare = None
+        self.monitor.end_run(error or StopIteration())  # the last that began has not happened
+
+    # torch's events, in the order in which a loop causes them.
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         with warn_on_error("follow the script"):
-            self.follower.enter_process()
-            self._optimizers.number(optimizer)
+            self.host.enter_process()
+            self._cycle.add(optimizer)
+        self._start_anew()
+
+    def loader_started(self) -> None:
+        self._start_anew()
 
     @_event
-    def loss_scaled(self, loss: object, scaled: object) -> None:
-        if scaled is not loss:
-            self.steps.spikes.has_loss_scaler = True
-            self._scaled = id(scaled), loss
-
-    def before_backward(self, loss: object, caller: FrameType) -> None:
-        with warn_on_error("follow the script"):
-            self.follower.enter_process()
-            self.follower.training_seen()
-        if self.is_on and self.home[0] == os.getpid() and self.home[1] != threading.get_ident():
-            self.follower.cannot_follow("the script trains in a second thread")
-        self._before_backward(loss, (caller.f_code, caller.f_lineno))
-
-    @_event
-    def _before_backward(self, loss: object, site: tuple[Any, int]) -> None:
-        update, steps = self._updates.current, self.steps
-        self.attempts.note_training()
-        is_late = bool(update.stepped) and site in update.passes and not update.is_over
-        if not (self._have_stepped or self._is_by_hand() or is_in_closure(sys._getframe())):
-            is_late = self._steps_unseen = self._optimizers.have_stepped_unseen()
-        if (update.is_over or is_late) and self.attempts.current is None:
-            update = self._updates.advance()
-        if self.attempts.current is not None:
-            self.attempts.current.has_trained = True
-        elif not (update.passes or self.is_recorded_by_script) and steps.schedule.due():
-            self.attempts.first_site, self.attempts.missed = None, None if is_late else update
-        elif update.passes and update.is_recorded:
-            steps.updates.before_unrecorded_backward()
-        update.passes.append(site)
-        (scaled, unscaled), self._scaled = self._scaled, (0, None)
-        steps.spikes.add_loss(unscaled if id(loss) == scaled else loss)
-        steps.is_timed &= update.is_timing
-        if steps.is_timed:
-            steps.clock.enter(Phase.BACKWARD)
-
-    @_event
-    def after_backward(self, caller: FrameType) -> None:
-        update, attempt = self._updates.current, self.attempts.current
-        if self.steps.is_timed:  # until the next micro-batch's call, the script loads data
-            update.is_timing = len(update.passes) >= len(self._updates.previous.passes)
-            self.steps.clock.enter(Phase.UPDATE if update.is_timing else None)
-        if not self._have_stepped and len(update.passes) >= _MAX_PASSES:
-            self._steps_unseen = not is_in_closure(caller)
-        if update.is_over or (self._is_by_hand() and not (attempt and attempt.calls)):
-            self._complete(caller)
-
-    @_event
-    def gradients_clipped(self, norm: object) -> None:
-        self.steps.spikes.set_norm(norm)
-
-    @_event
-    def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None:
-        update, optimizers, spikes = self._updates.current, self._optimizers, self.steps.spikes
-        if not (update.passes or self._has_other_gradients(optimizer)):
-            return  # it is idle, or is a subclass or a wrapper whose inner step has been seen
-        number = optimizers.number(optimizer)
-        self._steps_unseen = False
-        if not update.passes:
-            self.follower.training_seen()
-        self.attempts.note_training()
-        if self.attempts.current is not None and not is_in_backward:
-            self.attempts.current.has_trained = True
-            optimizers.set_models(self.attempts.current.models.in_step().values())
-        elif self._have_stepped and number not in self._have_stepped and not is_in_backward:
-            self.attempts.look_for_new_model(optimizer)
-        self._have_stepped.add(number)
-        if not update.stepped:
-            spikes.read_rates([optimizer])
-        update.stepped.add(number)
-        if is_in_backward:
-            update.is_over = True
-            return
-        spikes.before_gradients_are_cleared()
-        # Without a first site to wait for, the last update says which optimizers take part.
-        is_as_before = (
-            self.attempts.first_site is None and update.stepped == self._updates.previous.stepped
-        )
-        if (
-            is_as_before
-            or self.attempts.missed is update
-            or optimizers.partners(optimizer) <= update.stepped
-        ):
-            is_watched = self.steps.updates.is_open
-            self._complete(sys._getframe(), is_watched and optimizers.holds_own_weights(optimizer))
-
-    @_event
-    def scaler_updated(self) -> None:
-        update = self._updates.current
-        if update.passes and not (update.stepped or update.is_over):
-            update.has_overflowed = True
-            self._complete(sys._getframe())
+    def _start_anew(self) -> None:
+        if self._state is State.TENTATIVE and self._step and not self._step.is_sure:
+            self._cancel()
 
     def _before_call(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
-        if self.is_on:
-            self.attempts.count_module_call()
+        step = self._step
+        if self.is_on and step and self._state is State.TENTATIVE and not step.is_sure:
+            step.module_calls += 1
+            self._limit_ops(_MAX_OPS)
         if not (is_nested(frame, 0 if module is None else 1) or private.is_in_backward()):
             self._before_model(module, args, frame)
 
@@ -234,87 +188,257 @@ class Loop:
         if private.is_jit_tracing() or not (module is None or has_weights(module)):
             return
         call, caller = describe_call(module, frame)
-        attempt, update, steps = self.attempts.current, self._updates.current, self.steps
+        step = self._step
         if call.model is None:  # compiled code may also be the optimizer's, or a metric's
-            first = attempt.calls[0].site if attempt and attempt.calls else self.attempts.first_site
-            if (update.passes and call.site != first) or not find_tensors(args):
+            first = step.calls[0].site if step and step.calls else self._first_site
+            if (self._update.passes and call.site != first) or not find_tensors(args):
                 return
-        self.follower.model_called(call.model)
-        if not (attempt and attempt.has_trained) and self._script_is_recording():
-            self.attempts.drop()
+        self.host.model_called(call.model)
+        if self._state is not State.RECORDING and self._script_is_recording():
+            self._cancel()
             return
-        if attempt is not None and not attempt.has_trained:
-            self.attempts.review(attempt, call)
-        elif attempt is not None and not update.stepped and has_left_eval_mode(attempt.calls):
-            self.attempts.drop()  # its backward pass was for a saliency map or an attack
-            update.passes.clear()
-        elif attempt is not None and self._is_past_step(attempt, call):
-            self.attempts.stop(None)
-            update.is_over |= bool(update.stepped) or self._is_by_hand()
-        if update.is_over or (update.stepped and call.site == self.attempts.first_site):
-            update = self._updates.advance()
-        update.has_call = True
-        # Such a call is no part of a training loop, and the script may free its model after it.
-        is_lone = call.model is module and not (
-            call.has_grad or call.loops or self.attempts.current
-        )
-        is_idle = call.site in update.idle or (
-            is_lone and (self.attempts.has_trained or self.attempts.first_call)
-        )
-        if not (self.attempts.current or update.passes or is_idle):
-            self.attempts.start(call, caller, RunningCall(module, args, frame))
-            if is_lone and self.attempts.current and module is not None:
-                self._hook.after_call_of(module, self._lone_call_ended)
-        if self.attempts.current is not None:
-            self.attempts.current.calls.append(call)
-            self.attempts.current.models.note_call(call.model)
-        elif steps.is_timed and (update.passes or call.site == self.attempts.first_site):
-            update.is_timing = True
-            steps.clock.enter(Phase.FORWARD)
+        if step is not None:
+            self._review(step, call)
+        is_back = self._update.has_stepped and call.site == self._first_site
+        if self._state is State.OVER or (self._state is State.TRAINING and is_back):
+            self._next_update()
+        self._update.has_call = True
+        if self._state is State.AWAITING:
+            self._await(call, caller, RunningCall(module, args, frame))
+        if self._step is not None:
+            self._step.add(call)
+
+    @_event
+    def loss_scaled(self, loss: object, scaled: object) -> None:
+        if scaled is not loss:
+            self.monitor.observe(has_loss_scaler=True)
+            self._scaled = id(scaled), loss
+
+    def before_backward(self, loss: object, caller: FrameType) -> None:
+        with warn_on_error("follow the script"):
+            self.host.enter_process()
+            self.host.training_seen()
+        if self.is_on and self.home[0] == os.getpid() and self.home[1] != threading.get_ident():
+            self.host.cannot_follow("the script trains in a second thread")
+        self._before_backward(loss, (caller.f_code, caller.f_lineno))
+
+    @_event
+    def _before_backward(self, loss: object, site: tuple[Any, int]) -> None:
+        cycle, is_back = self._cycle, self._update.has_stepped and site in self._update.passes
+        if not (cycle.have_stepped or cycle.is_by_hand or is_in_closure(sys._getframe())):
+            is_back = cycle.look_for_unseen_step()
+        is_late = self._state is State.TRAINING and is_back
+        if is_late or self._state is State.OVER:
+            self._next_update()
+        self._note_training(is_late)
+        self._update.passes.append(site)
+        (scaled, unscaled), self._scaled = self._scaled, (0, None)
+        self.monitor.before_backward()
+        self.monitor.observe(loss=unscaled if id(loss) == scaled else loss)
+
+    @_event
+    def after_backward(self, caller: FrameType) -> None:
+        cycle, update = self._cycle, self._update
+        if update.optimizers and self._state is State.OVER:  # they stepped inside the pass
+            self._complete(caller)
+            return
+        if not cycle.have_stepped and len(update.passes) >= _MAX_PASSES:
+            cycle.has_unseen_steps = not is_in_closure(caller)
+        if cycle.is_by_hand:
+            update.has_stepped = True
+            if not (self._step and self._step.calls):  # or else it goes on until a call repeats
+                self._complete(caller)
+
+    @_event
+    def gradients_clipped(self, norm: object) -> None:
+        self.monitor.observe(grad_norm=norm)
+
+    @_event
+    def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None:
+        cycle, update = self._cycle, self._update
+        if not update.passes:
+            if not self._has_other_gradients(optimizer):
+                return  # it is idle, or is a subclass or a wrapper whose inner step has been seen
+            self.host.training_seen()
+            self._note_training(is_late=False)
+        if is_in_backward:
+            self._state = State.OVER
+            cycle.note_step(optimizer, update)
+            return
+        if self._step is not None and not update.has_stepped:
+            cycle.expect(self._step.models.in_step().values())
+        elif self._step is None and cycle.have_stepped:
+            self._look_for_new_model(optimizer)
+        cycle.note_step(optimizer, update)
+        self.monitor.observe(optimizer=optimizer)
+        if cycle.is_complete(update):
+            self._complete(sys._getframe())
+
+    @_event
+    def scaler_updated(self) -> None:
+        if self._update.passes and not self._update.has_stepped:
+            self._update.has_stepped = self._update.has_overflowed = True
+            self._complete(sys._getframe())
+
+    # From state to state.
+
+    def _await(self, call: ModelCall, caller: FrameType, running: RunningCall) -> None:
+        """Begin a recording at this call, or the timing of the step, if it may begin here."""
+        if not self.monitor.is_due_in(0):
+            if call.model is not None and call.site == self._first_site:
+                self.monitor.start(MicroBatch(call.model), caller)
+                self._state = State.TRAINING
+            return
+        # Such a call is seldom part of a step, and the script may free its model right after it.
+        is_lone = not (call.has_grad or self.has_trained or batch_sizes())
+        if call.site in self._update.idle or (is_lone and self.spare is not None):
+            return
+        self._start(call, caller, running)
+        if is_lone and self._step and call.model is running.module and call.model is not None:
+            self._hook.after_call_of(call.model, self._start_anew)
+
+    def _start(
+        self, call: ModelCall | None, caller: FrameType, running: RunningCall | None
+    ) -> None:
+        if not (self.monitor.is_due_in(0) and self.host.is_writer()):
+            return
+        models = Candidates(call and call.model, self._drawn, caller)
+        step = Step(models, is_sure=call is None or call.site == self._first_site)
+        settings = Settings(ignored=(LOADER_ITERATOR,), extra_probes=(step.probe,))
+        if self.monitor.start(MicroBatch(models.root, settings=lambda: settings), caller, running):
+            self._state, self._step = State.TENTATIVE, step
+            self._limit_ops(None if step.is_sure else _MAX_OPS)
+
+    def _review(self, step: Step, call: ModelCall) -> None:
+        """End the recording, if this call shows that it is of no step, or that its step is over."""
+        update = self._update
+        if self._state is State.TENTATIVE:
+            if step.is_sure:
+                return
+            is_evaluating = step.repeats(call) and not step.may_train
+            if call.site == self._first_site or step.was_evaluation(call):
+                self._cancel()
+            elif is_evaluating or step.module_calls > _MAX_MODULE_CALLS:
+                update.idle.update(each.site for each in (*step.calls, call))
+                self._cancel()
+        elif not update.has_stepped and step.has_left_eval_mode():
+            update.passes.clear()  # its backward pass was for a saliency map or an attack
+            self._cancel()
+        elif step.repeats(call) or (update.has_stepped and step.is_followed_by_evaluation(call)):
+            self._stop(None)
+            self._state = State.OVER if update.has_stepped else State.TRAINING
+
+    def _note_training(self, is_late: bool) -> None:
+        """Confirm the recording or, if one is due and none has begun, prepare for the next."""
+        if not self.has_trained:
+            self.has_trained, self.spare = True, None
+        if self._state is State.TENTATIVE:
+            self._limit_ops(None)
+        if self._step is not None:
+            self._state = State.RECORDING
+        elif self._state is State.AWAITING:
+            self._state = State.TRAINING
+            if self.monitor.is_due_in(0) and not self.is_recorded_by_script:
+                self._first_site = None
+                self._calls_no_module = not (is_late or self._update.has_call)
+                self._cycle.expect_any()
+
+    def _limit_ops(self, more: int | None) -> None:
+        if not self.monitor.limit_ops(more):
+            self._cancel()
+
+    def _cancel(self) -> None:
+        """Give up the recording, if there is one. The update stays due."""
+        step, self._step = self._step, None
+        if step is None:
+            return
+        self._state = State.TRAINING if self._update.passes else State.AWAITING
+        self._update.has_restarted = True
+        if self.has_trained or self.spare is not None:
+            self.monitor.cancel()
+        else:
+            step.models.narrow()
+            self.monitor.stop(is_step=self._keep_as_spare)
+
+    def _keep_as_spare(self, recording: Recording) -> bool:
+        self.spare = recording
+        return False
+
+    def _stop(self, error: BaseException | None) -> None:
+        """End the recording of a training step, if there is one."""
+        step, self._step = self._step, None
+        if step is not None:
+            if not step.models.in_step():  # as when the whole step is compiled
+                step.models.note_trained(held_by(self._cycle.optimizers))
+            self._models = weakref.WeakValueDictionary(step.models.narrow())
+            self._drawn.update(self._models.values())
+            self._cycle.expect(self._models.values())
+            self.monitor.stop(error, functools.partial(self._is_step, step, error))
+
+    def _is_step(self, step: Step, error: BaseException | None, recording: Recording) -> bool:
+        """Refuse a recording that began at the wrong call, but not two in a row, nor a NaN's."""
+        if error is not None and self._state is State.TENTATIVE:
+            is_step = step.is_sure or bool(batch_sizes()) or is_from_model(error, recording)
+            self.spare = None if is_step else self.spare
+            return is_step
+        if error is None and self.spare is None and not step.is_sure and not has_nan(recording):
+            is_late = self._update.has_restarted and step.has_earlier_history
+            if is_late or step.began_with_a_trial(recording):
+                return self._keep_as_spare(recording)
+        self.spare, self._calls_no_module = None, not step.calls
+        self._first_site = step.calls[0].site if step.calls else None
+        return True
+
+    def _complete(self, frame: FrameType) -> None:
+        """End the update now or, if its weights may still change, at the next call."""
+        self._state = State.OVER
+        if self._step is not None and self._hook.is_in_compiled_code:
+            return
+        self._stop(None)
+        if self._calls_no_module or self.monitor.has_final_weights:
+            self._next_update()
+        if self._calls_no_module:  # so nothing will tell us when the next step begins
+            self._start(None, describe_call(None, frame)[1], None)
+
+    def _next_update(self) -> None:
+        self._stop(None)
+        self._end_update()
+        if self._cycle.turns_to_other_weights(self._update):
+            self._first_site = None
+        self._number += not self._update.has_overflowed
+        self._had_passes = bool(self._update.passes)
+        self._state, self._update = State.AWAITING, Update()
+        self.monitor.begin_update(self._number, lambda: dict(self._models))
+
+    def _end_update(self) -> None:
+        logger.disabled = False  # as a script's `dictConfig` leaves it
+        if self._update.has_overflowed:
+            self.monitor.observe(grad_norm=math.inf)  # no spike, but its loss may be a NaN
+        else:
+            self.monitor.observe(kind=(self._update.passes, self._update.optimizers))
+        self.monitor.end_update()
+
+    def _look_for_new_model(self, optimizer: Optimizer) -> None:
+        """Ask for a graph if this is the first step of one that trains a model which is in none."""
+        cycle = self._cycle
+        if cycle.add(optimizer) in cycle.have_stepped or self._trainings >= _MAX_TRAININGS:
+            return
+        drawn = {id(weight) for model in self._drawn for weight in model.parameters()}
+        if drawn.isdisjoint(map(id, held_by([optimizer]))):
+            self._trainings += 1
+            self.monitor.record_also(self._number + 2)
 
     def _script_is_recording(self) -> bool:
         """Tell whether to stand aside for the script's own `trace` or `record`."""
         modes = [each for each in private.active_modes() if isinstance(each, RecordingMode)]
-        if len(modes) <= (self.attempts.current is not None):
+        if len(modes) <= (self._step is not None):
             return False
         is_real_step = all(each.is_real_step for each in modes)
-        self.is_recorded_by_script |= is_real_step and not self.follower.shares_steps
-        return not (is_real_step and self.follower.shares_steps)
-
-    @_event
-    def _lone_call_ended(self) -> None:
-        self.attempts.drop()
-
-    def _is_past_step(self, attempt: Attempt, call: ModelCall) -> bool:
-        """Tell whether this call begins the next micro-batch, or an evaluation."""
-        if any(each.site == call.site for each in attempt.calls):
-            return True
-        if self._is_by_hand():
-            return not call.may_train
-        has_trained = any(each.model is call.model and each.has_grad for each in attempt.calls)
-        return bool(self._updates.current.stepped) and has_trained and not call.has_grad
-
-    def _complete(self, frame: FrameType, are_weights_final: bool = False) -> None:
-        """End the update. A watched one may last until the next call: master weights are copied."""
-        self._updates.current.is_over = True
-        if self.attempts.current is not None and self._hook.is_in_compiled_code:
-            return
-        steps, missed = self.steps, self.attempts.missed
-        calls_no_module = self.attempts.calls_no_module or (
-            missed is not None and not missed.has_call
-        )
-        self.attempts.stop(None)
-        steps.clock.enter(None)
-        if calls_no_module or are_weights_final or not steps.updates.is_open:
-            self._updates.advance()
-        if calls_no_module:  # so nothing will tell us when the next step begins
-            self.attempts.start(None, describe_call(None, frame)[1])
-
-    def _is_by_hand(self) -> bool:
-        return self._steps_unseen or not self._optimizers.numbers
+        self.is_recorded_by_script |= is_real_step and not self.host.shares_steps
+        return not (is_real_step and self.host.shares_steps)
 
     def _has_other_gradients(self, optimizer: Optimizer) -> bool:
         """Tell whether the script gets its gradients otherwise, as from `autograd.grad`."""
         with private.disable_torch_function():
-            weights = () if self._updates.previous.passes else held_by([optimizer])
+            weights = () if self._had_passes else held_by([optimizer])
             return any(each.grad is not None for each in weights)

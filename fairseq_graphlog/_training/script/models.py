@@ -1,50 +1,49 @@
-"""Finds a script's models, and their names."""
+"""Finds a script's models, and their names, among the variables of its running code."""
 
 from __future__ import annotations
 
-import gc
 import itertools
 from types import FrameType
 from typing import Any, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from ..._capture.compat import private, wrappers
+from ..._capture.compat import wrappers
 from ..._capture.containers import attributes_of, contents_of, walk
-from ..._capture.probe import Context, Probe
 from ..._capture.scopes.code import Code, local_variables
 from ..._capture.scopes.models import Models
 
-_MAX_ITEMS, _MAX_DEPTH = 20_000, 3  # of the variables that are searched for a name
+# How far the variables are searched: `trainer.agent.policy` is three deep. A model beyond that is
+# found when it is called.
+_MAX_DEPTH, _MAX_ITEMS, _MAX_ITEMS_PER_CONTAINER = 3, 20_000, 1000
 
 
 class Candidates:
-    """The models that are alive when a recording starts. Those that take part are its graph's."""
+    """The models that a recording may meet. Those that take part are its graph's."""
 
-    def __init__(self, first: nn.Module | None, frame: FrameType) -> None:
-        self.models = _named(_live_models(first), frame)
-        self._owners = {
-            id(module): name
-            for name, model in reversed([*self.models.items()])
-            for module in model.modules()
-        }
-        self._owners.update((id(wrappers.unwrapped(x)), name) for name, x in self.models.items())
+    def __init__(self, first: nn.Module | None, others: Iterable[nn.Module], frame: FrameType):
+        """`first` is the model whose call begins the recording, and `frame` runs the step."""
+        variables = list(_variables(frame))
+        self.models: dict[str, nn.Module] = {}
+        self.root = Models({})
+        self._names = {id(wrappers.unwrapped(x)): name for name, x in reversed(variables) if name}
+        self._owners: dict[int, str] = {}  # the model that each module is in
         self._called: set[str] = set()
         self._differentiated: set[int] = set()
-        self.root = Models(self.models) if self.models else nn.Module()
+        for model in _outermost(first, [*(each for _, each in variables), *others]):
+            self._add(model)
 
     def knows(self, module: nn.Module) -> bool:
         return id(wrappers.unwrapped(module)) in self._owners
 
     def note_call(self, module: nn.Module | None) -> None:
-        if module is not None and self.knows(module):
+        if module is not None:
+            if not self.knows(module):
+                self._add(module)
             self._called.add(self._owners[id(wrappers.unwrapped(module))])
 
     def note_trained(self, weights: Iterable[Tensor]) -> None:
         self._differentiated.update(map(id, weights))
-
-    def probe(self, context: Context) -> Probe:
-        return _Differentiated(context, self._differentiated)
 
     def in_step(self) -> dict[str, nn.Module]:
         """Return those that were called, or whose weights got a gradient in some other way."""
@@ -59,20 +58,19 @@ class Candidates:
     def narrow(self) -> dict[str, nn.Module]:
         """Leave the others out of the graph, and return the rest by their names in it."""
         models = self.in_step()
-        if isinstance(self.root, Models):
-            self.root.keep(models)
+        self.root.keep(models)
         return {"": next(iter(models.values()))} if len(models) == 1 else models
 
-
-class _Differentiated(Probe):
-    """Collects the ids of the weights that get a gradient."""
-
-    def __init__(self, context: Context, found: set[int]) -> None:
-        super().__init__(context)
-        self._found = found
-
-    def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
-        self._found.add(id(weight))
+    def _add(self, model: nn.Module) -> None:
+        """Name a model after its variable, or else after its class."""
+        plain = wrappers.unwrapped(model)
+        stem = self._names.get(id(plain)) or wrappers.class_name(type(plain))
+        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        name = next(each for each in names if each not in self.models)
+        self.models[name] = model
+        self.root.add(name, model)
+        self._owners = {**dict.fromkeys(map(id, model.modules()), name), **self._owners}
+        self._owners[id(plain)] = name
 
 
 def has_weights(module: nn.Module) -> bool:
@@ -81,19 +79,14 @@ def has_weights(module: nn.Module) -> bool:
     return "_modules" in attributes_of(module) and any(True for _ in nn.Module.parameters(module))
 
 
-def _live_models(first: nn.Module | None) -> list[nn.Module]:
+def _outermost(first: nn.Module | None, others: list[nn.Module]) -> list[nn.Module]:
     """Return the modules with weights that are part of no other, each with its wrappers."""
-    objects: Iterator[Any] = itertools.chain([first], gc.get_objects())
-    modules = [
-        each
-        for each in objects
-        if issubclass(type(each), nn.Module) and not isinstance(each, Models)
-        if "_modules" in attributes_of(each)
-    ]
-    parts = {id(x) for each in modules for x in private.children_of(each).values()}
+    distinct = {id(x): x for x in (first, *others) if x is not None and not isinstance(x, Models)}
+    modules = list(filter(has_weights, distinct.values()))
+    parts = {id(part) for each in modules for part in nn.Module.modules(each) if part is not each}
     found: dict[int, nn.Module] = {}
     for each in modules:
-        if id(each) not in parts and has_weights(each):
+        if id(each) not in parts:
             # What merely holds the called model, as an exporter's leftover does, is no model.
             is_holder = first is not None and _weights(each) == _weights(first)
             is_holder &= first not in wrappers.chain_of(each)
@@ -106,30 +99,16 @@ def _weights(module: nn.Module) -> set[int]:
     return set(map(id, nn.Module.parameters(module)))
 
 
-def _named(models: list[nn.Module], frame: FrameType) -> dict[str, nn.Module]:
-    """Name each model after its variable, or else after its class."""
-    variables: dict[int, str] = {}
-    for key, item in _variables(frame) if models[1:] else ():
-        variables.setdefault(id(wrappers.unwrapped(item)), key)
-    named: dict[str, nn.Module] = {}
-    for model in models:
-        plain = wrappers.unwrapped(model)
-        stem = variables.get(id(plain)) or wrappers.class_name(type(plain))
-        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-        named[next(name for name in names if name not in named)] = model
-    return named
-
-
 def _variables(frame: FrameType | None) -> Iterator[tuple[str, nn.Module]]:
-    """Yield the modules that the running code holds. Its outermost names come first."""
+    """Yield the modules that the running code holds, each with a name or "". Outer code first."""
     scopes: list[Any] = []
     while frame is not None:
         if not Code(frame.f_code).is_library:
             scopes[:0] = [frame.f_globals, local_variables(frame)]
         frame = frame.f_back
-    for _, key, item, depth in walk(scopes, contents_of, _MAX_ITEMS, per_container=1000):
+    for _, key, item, depth in walk(scopes, contents_of, _MAX_ITEMS, _MAX_ITEMS_PER_CONTAINER):
         if depth > _MAX_DEPTH + 1:
             break
-        is_name = isinstance(key, str) and key.isidentifier() and key != "self"
-        if is_name and issubclass(type(item), nn.Module):
-            yield key, item
+        if issubclass(type(item), nn.Module):
+            is_name = isinstance(key, str) and key.isidentifier() and key != "self"
+            yield key if is_name else "", item

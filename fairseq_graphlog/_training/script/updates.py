@@ -1,73 +1,87 @@
-"""Counts the updates of a hand-written training loop, and tells the step logger of each."""
+"""Decides when an update of a hand-written loop is over, by the optimizers that have stepped."""
 
 from __future__ import annotations
 
-import math
+import itertools
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Iterable
 
 from torch import nn
+from torch.optim import Optimizer
 
-from ..._log import logger
-from ..step_logger import StepLogger
+from ..._capture.compat import private
+from ..._capture.compat.optimizers import held_by
 
 
 @dataclass
 class Update:
-    """What has been seen of the present update."""
+    """What has been seen of one update."""
 
     passes: list[tuple[Any, int]] = field(default_factory=list)  # where each backward was called
-    stepped: set[int] = field(default_factory=set)  # the optimizers' numbers
+    optimizers: set[int] = field(default_factory=set)  # the numbers of those that have stepped
+    moved: set[int] = field(default_factory=set)  # the ids of what they hold
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
+    has_stepped: bool = False  # also by hand
     has_call: bool = False
-    is_recorded: bool = False
-    is_timing: bool = False
-    is_over: bool = False
+    has_restarted: bool = False  # a recording was given up
     has_overflowed: bool = False
 
-    def kind(self) -> object:
-        """Return what must be the same for the losses of two updates to be comparable."""
-        return self.passes, self.stepped
 
+class Cycle:
+    """A script's optimizers, and which of them make up an update. It keeps none of them alive."""
 
-class Updates:
-    """The present update and the one before it. One that overflowed does not count."""
+    def __init__(self) -> None:
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.have_stepped: set[int] = set()
+        self.has_unseen_steps = False
+        self._numbers = itertools.count()
+        self._expected: set[int] | None = None  # the ids of what a whole update moves
+        self._versions: dict[int, int] = {}
 
-    def __init__(self, steps: StepLogger) -> None:
-        self.number = 0
-        self.current, self.previous = Update(), Update()
-        # Those of the last recorded step, by their names in its graph.
-        self.models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
-        self._steps = steps
-        self._usual_kind: object = None
-        self._begin()
+    @property
+    def is_by_hand(self) -> bool:
+        """Tell whether no step will be heard of, so that each backward pass counts as one."""
+        return self.has_unseen_steps or not self.optimizers
 
-    def advance(self) -> Update:
-        """End the present update, and begin the next."""
-        self.end()
-        if not self.current.has_overflowed:
-            self.number, self.previous = self.number + 1, self.current
-        self.current = Update()
-        self._begin()
-        return self.current
+    def add(self, optimizer: Optimizer) -> int:
+        """Return the optimizer's number."""
+        if optimizer not in self.optimizers:
+            self.optimizers[optimizer] = next(self._numbers)
+        return self.optimizers[optimizer]
 
-    def _begin(self) -> None:
-        self._steps.begin_update(self.number, lambda: dict(self.models))
-        if not self.models:
-            self._steps.updates.forget()
+    def note_step(self, optimizer: Optimizer, update: Update) -> None:
+        self.have_stepped.add(number := self.add(optimizer))
+        self.has_unseen_steps = False
+        update.has_stepped = True
+        update.optimizers.add(number)
+        update.moved.update(map(id, held_by([optimizer])))
 
-    def end(self) -> None:
-        logger.disabled = False  # as a script's `dictConfig` leaves it
-        steps, kind = self._steps, self.current.kind()
-        if self.current.has_overflowed:
-            steps.is_timed = False
-            steps.spikes.set_norm(math.inf)  # no spike, but its loss may be a NaN
-        elif self._usual_kind is None:
-            self._usual_kind = kind
-        elif kind != self._usual_kind:
-            steps.spikes.skip()
-            if kind == self.previous.kind():  # another training, or another phase
-                self._usual_kind = kind
-                steps.spikes.start_afresh()
-        steps.end_update()
+    def expect(self, models: Iterable[nn.Module]) -> None:
+        """From now on, wait for the optimizers of these models, or for all if they hold copies."""
+        held = set(map(id, held_by(self.optimizers)))
+        self._expected = held.intersection(id(x) for m in models for x in m.parameters()) or held
+
+    def expect_any(self) -> None:
+        self._expected = set()
+
+    def is_complete(self, update: Update) -> bool:
+        if self._expected is None:
+            self.expect(())
+        return update.moved.issuperset(self._expected or ())
+
+    def turns_to_other_weights(self, update: Update) -> bool:
+        """If a finished update moved none of the expected weights, expect its own from now on."""
+        is_other = bool(update.moved) and update.moved.isdisjoint(self._expected or ())
+        if is_other:
+            self._expected = update.moved
+        return is_other
+
+    def look_for_unseen_step(self) -> bool:
+        """Tell whether a weight was written since the last call. A compiled step tells no hook."""
+        last = (group["params"][-1:] for each in self.optimizers for group in each.param_groups)
+        with private.disable_torch_function():
+            versions = {id(x): private.version_of(x) for weights in last for x in weights}
+        before, self._versions = self._versions, versions
+        self.has_unseen_steps = any(before.get(key, new) != new for key, new in versions.items())
+        return self.has_unseen_steps

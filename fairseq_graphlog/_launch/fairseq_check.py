@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import logging
 import os
 import sys
 from pathlib import PurePath
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable, ContextManager, Iterator, NoReturn
 from unittest import mock
 
 import torch
-from fairseq import distributed_utils, options
+from fairseq import checkpoint_utils, distributed_utils, options
+from fairseq.file_io import PathManager
 from torch import distributed
 
-from ..._data.messages import InputError
-from ..._launch.verdict import Verdict
-from ..guarded import wrap
-from . import autoinstall, compat, install
-from .command_line import Command
-from .dry_run import dry_run
-from .restoring import report_checkpoint
+from .._data.findings import Finding
+from .._data.messages import InputError
+from .._training.fairseq import autoinstall, compat, install
+from .._training.fairseq.adapter import FairseqAdapter
+from .._training.fairseq.leaks import ModelCall
+from .._training.guarded import intercepted, replaced, wrap
+from .dry_run import MAX_STEPS, DryRun
+from .fairseq_command import Command
+from .verdict import Verdict
 
 # Each is changed only if this fairseq has it.
 _OVERRIDES: dict[str, dict[str, Any]] = {
@@ -71,7 +76,7 @@ def _run_main(
     verdict = Verdict()
 
     def train(cfg: Any, trainer: Any, task: Any, epoch_itr: Any, *_: Any, **__: Any) -> None:
-        dry_run(trainer, epoch_itr, verdict)
+        _dry_run(trainer, epoch_itr, verdict)
         deliver(verdict)
 
     main.__globals__["train"] = train  # under `python -m`, its module is `__main__`
@@ -88,6 +93,35 @@ def _run_main(
     except Exception as error:  # noqa: BLE001 - reported by the command
         verdict.error = error
     deliver(verdict)
+
+
+def _dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
+    """Fill in the verdict. An error in training is raised, but a NaN becomes a finding."""
+    first, dry_run, call = trainer.get_num_updates(), DryRun(verdict), ModelCall(trainer)
+    adapter = FairseqAdapter(dry_run.new_monitor(), verdict.unused_breaks_ddp)
+    try:
+        # On an error the trainer saves crash.pt, whatever --no-save says.
+        with call.awaited(), replaced(trainer, "save_checkpoint", lambda *args, **kwargs: None):
+            for sample in itertools.islice(_batches(trainer, epoch_itr), MAX_STEPS):
+                step = functools.partial(trainer.train_step, [sample], raise_oom=True)
+                adapter.train_step(trainer, [sample], step)
+                dry_run.made = trainer.get_num_updates() - first  # whatever its optimizer is
+                if dry_run.is_done:
+                    break
+    except FloatingPointError as error:
+        verdict.stop_at_nan(error)
+        return
+    trainer.zero_grad()
+    dry_run.conclude(f"fairseq took {dry_run.tried} steps", call.leaks)
+
+
+def _batches(trainer: Any, epoch_itr: Any) -> Iterator[Any]:
+    curriculum = compat.setting(compat.config_of(trainer), "dataset.curriculum")
+    for _ in range(MAX_STEPS):
+        is_shuffled = epoch_itr.next_epoch_idx > curriculum
+        batches = epoch_itr.next_epoch_itr(shuffle=is_shuffled)
+        trainer.begin_epoch(epoch_itr.epoch)
+        yield from batches
 
 
 def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
@@ -135,3 +169,79 @@ def _one_rank_group(on_gpu: bool) -> Iterator[None]:
             yield
         finally:
             distributed.destroy_process_group()
+
+
+_LAST = "checkpoint_last.pt"  # also the default of --restore-file
+
+
+def report_checkpoint(cfg: Any, verdict: Verdict) -> ContextManager[None]:
+    """Tell the verdict what the block loads. `cfg` is the job's own, before the check's changes."""
+    has_shards = compat.setting(cfg, "distributed_training.ddp_backend") == "fully_sharded"
+    has_shards = has_shards and bool(compat.setting(cfg, "distributed_training.use_sharded_state"))
+
+    # Which file fairseq picks differs between versions, so see what it asks the trainer for.
+    def load(original: Any, settings: Any, trainer: Any, **more: Any) -> Any:
+        report = functools.partial(_load_file, verdict, settings, trainer, has_shards)
+        with intercepted(trainer, "load_checkpoint", report):
+            return original(settings, trainer, **more)
+
+    return intercepted(checkpoint_utils, "load_checkpoint", load)
+
+
+def _load_file(
+    verdict: Verdict,
+    settings: Any,
+    trainer: Any,
+    has_shards: bool,
+    original: Any,
+    filename: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    state = original(filename, *args, **kwargs)
+    option = _option_that_named(filename, settings)
+    # The check runs unsharded, so it is not given the name that the job's first rank would be.
+    is_shard = has_shards and filename != getattr(settings, "finetune_from_model", None)
+    is_shard = is_shard and option != "--continue-once"
+    wanted = filename.replace(".pt", "-shard0.pt") if is_shard else filename
+    if PathManager.isfile(filename):
+        is_reset = kwargs.get("reset_optimizer", any(args[:1]))
+        what = "without its optimizer" if is_reset else f"at update {trainer.get_num_updates():,}"
+        verdict.start = f"Loaded: {_absolute(filename)} ({what})."
+    else:
+        verdict.start = f"Started afresh: there is no {_absolute(filename)}."
+    if not PathManager.isfile(wanted):
+        if option:
+            verdict.add(_missing(option, wanted, settings))
+    elif is_shard:
+        verdict.not_checked(_absolute(wanted), "the check cannot load a checkpoint in shards")
+    return state
+
+
+def _option_that_named(filename: str, settings: Any) -> str | None:
+    """Return the option that asked for this file, or None for the job's own last checkpoint."""
+    suffix = getattr(settings, "checkpoint_suffix", None) or ""
+    own = os.path.join(settings.save_dir, f"checkpoint_last{suffix}.pt")
+    if os.path.realpath(filename) == os.path.realpath(own):
+        return None
+    if settings.restore_file != _LAST:
+        return "--restore-file"
+    return "--continue-once" if filename == getattr(settings, "continue_once", None) else None
+
+
+def _missing(option: str, filename: str, settings: Any) -> Finding:
+    advice = "Correct the path"
+    if not os.path.isabs(filename) and PathManager.isfile(
+        os.path.join(settings.save_dir, filename)
+    ):
+        advice = "A relative path starts at the working folder, not at --save-dir"
+    message = (
+        f"{option} leads to {_absolute(filename)}, which is not a file, so fairseq would silently"
+        f" start afresh. {advice}"
+    )
+    return Finding("no checkpoint", "", "", "", message)
+
+
+def _absolute(filename: str) -> str:
+    """Return a path that also makes sense outside hydra's working folder."""
+    return filename if "://" in filename else os.path.abspath(filename)

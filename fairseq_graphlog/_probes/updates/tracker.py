@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
@@ -11,14 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._capture.compat import distributed, private
-from ..._capture.compat.optimizers import StepCallers, held_by
-from ..._capture.tensors import size_of
+from ..._capture.compat.optimizers import StepCallers, StepHook
+from ..._capture.probe import remove_hooks
 from ..._data.updates import OptimizerStep
 from ..._log import stops_on_error
 from ..summaries import Summariser, Summary
-from .applied import AppliedGradients
-from .optimizer_state import describe_optimizer, fingerprint, steps_taken
-from .weights import Sample, Weight, joined, sample_of, weights_of
+from .optimizers import (
+    Holding,
+    Holds,
+    OptimizerTable,
+    describe_optimizer,
+    fingerprint,
+    steps_taken,
+)
+from .weights import Sample, Weight, joined, sample_of
 
 Samples = Dict[Weight, Sample]
 
@@ -69,20 +75,22 @@ def _guarded(method: Callable[..., None]) -> Callable[..., None]:
     """Hide a method's ops from torch's modes, and keep its faults from the training step."""
 
     @stops_on_error("watch the update")
-    def guarded(watch: UpdateWatch, *args: Any) -> None:
+    def guarded(tracker: UpdateTracker, *args: Any) -> None:
         with private.disable_torch_function(), private.disable_torch_dispatch():
-            method(watch, *args)
+            method(tracker, *args)
 
     return guarded
 
 
-class UpdateWatch:
-    """Follows any number of updates in a row. It never waits for a device.
+class UpdateTracker:
+    """Follows the optimizers through any number of updates in a row. It never waits for a device.
 
     An update ends at the next forward pass, not with the step: master weights are copied later.
     """
 
-    def __init__(self, models: Sequence[nn.Module]) -> None:
+    def __init__(self) -> None:
+        self.models: list[nn.Module] = []
+        self.table = OptimizerTable()
         self.summariser = Summariser()
         self.is_on = True  # until a fault
         self.updates: list[Update] = []
@@ -91,51 +99,66 @@ class UpdateWatch:
         self.module_names: dict[int, str] = {}
         self.other_collectives = 0  # those that are known to carry no gradient
         self.most_steps = 0  # that any optimizer has taken
-        self._models = models
+        self.on_step: Callable[[], None] = lambda: None  # before our own look at it
+        self.on_end: list[Callable[[], None]] = []  # what a recording leaves for its update's end
+        self._hooks: list[Any] = []
         self._applied = AppliedGradients(self.summariser)
         self._callers = StepCallers()
         self._update = Update()
         self._stepped: list[Step] = []  # in this update
         self._before: Samples = {}
-        self._differentiated: set[int] = set()  # the ids of all parameters that got a gradient
         self._passes = 0
-        self._fills_gradients = False
+        self._is_sharded = self._fills_gradients = False
         self._collectives: int | None = None
 
-    @functools.cached_property
-    def weights(self) -> list[Weight]:
-        return weights_of(self._models)
+    def listen(self, handles: list[Any] | None = None) -> None:
+        """Hook the optimizers, until `stop_listening` or until the given `handles` are removed."""
+        # Weakly, since a trainer may be ended by an error that its callbacks never hear of.
+        hooks = self._hooks if handles is None else handles
+        tracker = weakref.ref(self, lambda _: remove_hooks(hooks) if handles is None else None)
 
-    @functools.cached_property
-    def _by_parameter(self) -> dict[int, list[Weight]]:
-        found = collections.defaultdict(list)
-        for weight in self.weights:
-            found[id(weight.parameter)].append(weight)
-        return dict(found)
+        def after_step(optimizer: Optimizer) -> None:
+            if (alive := tracker()) is not None:
+                alive._after_step(optimizer)
 
-    @functools.cached_property
-    def _is_sharded(self) -> bool:
-        return any(each.select is not None for each in self.weights)
+        StepHook(after_step, hooks)
 
-    @functools.cached_property
-    def _copyable(self) -> dict[int, list[Weight]]:
-        """The sets of weights that may have master copies, by their number of elements."""
-        trainable = [each for each in self.weights if each.parameter.requires_grad]
-        sets = trainable, [each for each in trainable if each.is_16_bit]
-        return {sum(size_of(x.parameter) for x in each): each for each in sets}
+    def stop_listening(self) -> None:
+        remove_hooks(self._hooks)
 
-    @property
-    def has_stepped(self) -> bool:
-        """Tell whether an optimizer has stepped since `forget_updates`."""
-        return bool(self._stepped) or any(each.trained for each in self.updates)
+    @_guarded
+    def begin_update(
+        self, models: list[nn.Module], optimizers: Sequence[Any], is_recorded: bool
+    ) -> None:
+        """Begin a trainer's next update. Of the last, keep only what this one is compared with."""
+        self.models, self.updates, self.arrivals = models, [], {}
+        self.table.named, self.table.stepped = optimizers, {}
+        if not is_recorded:  # so nobody will report its backward passes
+            self.list_weights()
+            self._before = self._sample()
+            self._passes += 1
+
+    @_guarded
+    def cancel_recording(self, models: list[nn.Module]) -> None:
+        """Forget a recording that was not of a training step, and go back to these models."""
+        self.models = models
+        self._update, self._before, self.arrivals, self.on_end = Update(), {}, {}, []
+        self.list_weights()
+
+    @_guarded
+    def list_weights(self) -> None:
+        self.table.list_weights(self.models)
+        self._is_sharded = any(each.select is not None for each in self.table.weights)
 
     @_guarded
     def before_backward(self, fills_gradients: bool) -> None:
         self._fills_gradients = fills_gradients
         self._collectives = self._count_collectives()
         self.end_update_if_stepped()
-        if not self._is_sharded:
-            self._begin()
+        if not (self._is_sharded or self._update.passes):
+            if not self.updates:  # the forward pass may have made weights
+                self.list_weights()
+            self._before = self._sample()  # or initialised or clipped them
         self._passes += 1
         self._update.passes += 1
 
@@ -145,20 +168,14 @@ class UpdateWatch:
             self._before = self._sample()
 
     @_guarded
-    def begin_unrecorded_update(self) -> None:
-        """Begin an update whose backward passes will not be reported."""
-        self._begin()
-        self._passes += 1
-
-    @_guarded
     def before_unrecorded_backward(self) -> None:
         """Notice gradients that were cleared after the recorded pass, as after an attack's."""
-        for weight in self.weights:
+        for weight in self.table.weights:
             self._applied.before_accumulation(weight.parameter)
 
     @_guarded
     def on_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        self._differentiated.add(id(parameter))
+        self.table.read.add(id(parameter))
         if self._fills_gradients:
             self._applied.before_accumulation(parameter)
             if id(parameter) not in self.arrivals:
@@ -166,16 +183,24 @@ class UpdateWatch:
                 self.arrivals[id(parameter)] = _Arrival(sample, parameter.shape, self._collectives)
 
     @_guarded
-    def after_step(self, optimizer: Optimizer) -> None:
-        steps = self.steps.get(id(optimizer))
+    def _after_step(self, optimizer: Optimizer) -> None:
+        self.on_step()
+        if not self.table.weights:
+            self.list_weights()
+        holding, steps = self.table.note_step(optimizer), self.steps.get(id(optimizer))
         # A step that follows no backward pass is empty, or is the same one, seen in a subclass.
         if self._passes > (steps[-1].pass_number if steps else 0):
-            step = self._look_at(optimizer)
+            step = self._look_at(optimizer, holding)
             if step.weights:
                 self.steps.setdefault(id(optimizer), collections.deque(maxlen=2)).append(step)
                 self._update.trained.update(step.weights)
                 self._stepped.append(step)
                 self.most_steps = max(self.most_steps, steps_taken(optimizer))
+
+    @property
+    def has_stepped(self) -> bool:
+        """Tell whether an optimizer has stepped on the models' weights since `begin_update`."""
+        return bool(self._stepped) or any(each.trained for each in self.updates)
 
     def end_update_if_stepped(self) -> None:
         if self._stepped:
@@ -204,36 +229,20 @@ class UpdateWatch:
         if len(self.steps) > 1 and not self._stepped:  # one may clear what another's loss left
             self._applied.forget()
 
-    def forget_updates(self) -> None:
-        """Keep only what the next update is compared with."""
-        self.updates, self.arrivals = [], {}
-
-    def _begin(self) -> None:
-        if not self._update.passes:  # the forward pass may have initialised or clipped them
-            self._before = self._sample()
-
     def _sample(self) -> Samples:
-        samples = ((weight, weight.sample()) for weight in self.weights)
+        samples = ((weight, weight.sample()) for weight in self.table.weights)
         return {weight: sample for weight, sample in samples if sample is not None}
 
     def _count_collectives(self) -> int | None:
         count = distributed.collectives_so_far()
         return None if count is None else count - self.other_collectives
 
-    def _look_at(self, optimizer: Optimizer) -> Step:
-        parameters = list(held_by([optimizer]))
-        held = [weight for each in parameters for weight in self._by_parameter.get(id(each), ())]
-        foreign = [each for each in parameters if id(each) not in self._by_parameter]
-        # Another model's weights get gradients from autograd, and master weights don't.
-        may_be_copy = foreign and self._differentiated.isdisjoint(map(id, foreign))
-        # They are handed one, unlike the weights of a model that was replaced.
-        may_be_copy = may_be_copy and any(each.grad is not None for each in foreign)
-        copied = self._copyable.get(sum(map(size_of, foreign)), []) if may_be_copy else []
-        weights, is_copy = list(dict.fromkeys([*held, *copied])), bool(copied)
+    def _look_at(self, optimizer: Optimizer, holding: Holding) -> Step:
+        weights, is_copy = holding.weights, holding.kind is Holds.COPIES
         seen = describe_optimizer(optimizer, *self._callers.source_of(optimizer))
         seen.has_master_weights = is_copy
 
-        keys = {*map(id, parameters), *(id(each.parameter) for each in weights)}
+        keys = set(map(id, holding.tensors))
         arrivals = {key: self.arrivals.pop(key) for key in keys if key in self.arrivals}
         counts = {each.collectives for each in arrivals.values()}
         if None not in counts and counts == {self._count_collectives()}:
@@ -259,3 +268,57 @@ class UpdateWatch:
 
     def _summarise(self, value: object) -> Summary | None:
         return self.summariser.summarise(value) if isinstance(value, Tensor) else None
+
+
+@dataclass
+class _Applied:
+    """A `.grad` as an optimizer's step left it."""
+
+    optimizer: int
+    address: int
+    version: int
+    # Its values before each backward pass since. Zeroing `.grad.data` changes no version.
+    contents: list[Summary | None] = field(default_factory=list)
+
+
+class AppliedGradients:
+    """Holds no gradient, and reads only those that seem not to have been cleared."""
+
+    def __init__(self, summariser: Summariser) -> None:
+        self._summariser = summariser
+        self._applied: dict[int, _Applied] = {}  # by the parameter's id
+
+    def before_accumulation(self, parameter: Tensor) -> None:
+        """Look at `.grad` before autograd adds to it."""
+        applied, gradient = self._applied.get(id(parameter)), parameter.grad
+        if applied is None:
+            return
+        if gradient is None or not (applied.contents or _is_untouched(gradient, applied)):
+            del self._applied[id(parameter)]
+        else:
+            applied.contents.append(self._summariser.summarise(gradient))
+
+    def after_step(self, parameter: Tensor, optimizer: int) -> list[Summary | None]:
+        """Return summaries of `.grad` since this optimizer last applied it, or [] if it is new.
+
+        Unless one of them is zero, the old gradient was applied again.
+        """
+        old, gradient = self._applied.pop(id(parameter), None), parameter.grad
+        if gradient is None:
+            return []
+        address = _address(gradient)
+        self._applied[id(parameter)] = _Applied(optimizer, address, private.version_of(gradient))
+        if old is None or not old.contents or (old.optimizer, old.address) != (optimizer, address):
+            return []
+        return [*old.contents, self._summariser.summarise(gradient)]
+
+    def forget(self) -> None:
+        self._applied.clear()
+
+
+def _is_untouched(gradient: Tensor, applied: _Applied) -> bool:
+    return (_address(gradient), private.version_of(gradient)) == (applied.address, applied.version)
+
+
+def _address(gradient: Tensor) -> int:
+    return 0 if gradient.is_sparse else private.data_address(gradient)

@@ -1,0 +1,132 @@
+"""The dry run of `check`: it records every update of any trainer, until the verdict is in."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable, Sequence, Tuple
+
+import torch
+from torch import nn
+
+from .._capture.compat import private
+from .._capture.probe import Context, Probe
+from .._data.findings import SUBJECTS, Coverage, Diagnosis, not_checked
+from .._data.graph import GraphData
+from .._data.messages import InputError, ranges
+from .._data.metrics import UPDATE_RATIO
+from .._training.monitor import TrainingMonitor
+from .._training.schedule import EveryUpdate, RecordingRequest
+from .verdict import Verdict
+
+# What a trainer asks of the model after the updates: its findings, and what it has checked.
+Questions = Callable[[], Tuple[Sequence[Diagnosis], Sequence[Coverage]]]
+
+UPDATES = 2  # a layer that starts at zero lets gradients through only in the second
+MAX_STEPS = 16  # a loss scaler skips updates until it has found its scale
+# Past these, a script is not on its way to an update that we would recognise.
+_MAX_CALLS = 100_000  # an evaluation of ImageNet, one image at a time, has half as many
+_MAX_PASSES = 4096  # twice those of two updates with 1,024 micro-batches each
+_MAX_CHANGES = 32  # of a model's weights; loading and initialising them makes a few
+
+
+class DryRun:
+    """Fills in a verdict from the graphs of its monitors, whose destination it is."""
+
+    place = "into the report"
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.tried = self.made = 0  # steps, and those of them that were seen to be updates
+        self.unchecked: dict[int, dict[str, str]] = {}  # of each update that was recorded
+        self._verdict = verdict
+        self.monitor: TrainingMonitor | None = None  # the latest
+
+    @property
+    def is_done(self) -> bool:
+        return self.made >= UPDATES or self.tried >= MAX_STEPS
+
+    def new_monitor(
+        self,
+        on_done: Callable[[], None] = lambda: None,
+        probes: Sequence[Callable[[Context], Probe]] = (),
+    ) -> TrainingMonitor:
+        def count() -> None:
+            self.tried += 1
+            if self.is_done:
+                on_done()
+
+        self.monitor = TrainingMonitor(
+            [self], EveryUpdate(), on_finding=self._verdict.add, on_update=count, probes=probes
+        )
+        return self.monitor
+
+    def write(self, graph: GraphData, request: RecordingRequest) -> None:
+        if not request.is_nan_rerun:
+            self.unchecked[request.update] = graph.unchecked
+            self.made += UPDATE_RATIO.name in graph.metrics
+
+    def conclude(self, why_stopped: str, questions: Questions) -> None:
+        """Complete the verdict, or raise InputError if there was no update."""
+        has_cause = self.tried and self._verdict.status  # such as an optimizer of another model
+        if not (self.made or has_cause):
+            reason = f"{why_stopped} before any update of a model's weights was seen"
+            hint = ". A step is no update if its gradients overflow, or if no optimizer follows it"
+            raise InputError(reason + hint * bool(self.tried))
+        if not self.unchecked:
+            raise InputError("no step could be recorded")
+        self._cover_updates()
+        findings, coverage = questions()
+        self._verdict.add(*findings)
+        self._verdict.cover(coverage)
+
+    def _cover_updates(self) -> None:
+        verdict, last = self._verdict, max(self.unchecked)
+        device = self.monitor and self.monitor.device
+        for subject in SUBJECTS:
+            # The last update shows all that an earlier one would, but not the other way round.
+            if why := self.unchecked[last].get(subject):
+                verdict.not_checked(subject, why)
+            else:
+                numbers = [n for n, unchecked in self.unchecked.items() if subject not in unchecked]
+                words = ranges(numbers, " to ") if numbers[2:] else map(str, numbers)
+                verdict.checked(subject, f"update {' and '.join(words)}, {device}")
+        for unchecked in self.unchecked.values():
+            verdict.cover(
+                not_checked(*each) for each in unchecked.items() if each[0] not in SUBJECTS
+            )
+        if len(self.unchecked) < UPDATES:
+            verdict.not_checked("a second update", "only one could be recorded")
+        later = "validation, saving, and later updates"
+        verdict.not_checked(later, "the check stops before them", by_design=True)
+
+
+class Stall:
+    """Stops a script that works on and on without an update, such as an evolution strategy."""
+
+    def __init__(self, stop_script: Callable[[str], None]) -> None:
+        self._stop_script = stop_script
+        self.passes = self._calls = self._changes = 0
+        self._sums: dict[int, float] = {}  # of one weight of each model, by the model's id
+
+    def count_pass(self) -> None:
+        self.passes += 1
+        if self.passes > _MAX_PASSES:
+            self._stop_script(f"{_MAX_PASSES:,} backward passes")
+
+    def count_call(self, model: nn.Module | None) -> None:
+        """Count a call, and look whether the weights of `model` have changed since its last."""
+        self._calls += 1
+        if model is not None and (now := _sum_of_last_weight(model)) is not None:
+            self._changes += self._sums.get(id(model), now) != now
+            self._sums[id(model)] = now
+        if self._changes > _MAX_CHANGES:
+            self._stop_script(f"{_MAX_CHANGES} changes of its weights without a backward pass")
+        if self._calls > _MAX_CALLS:
+            self._stop_script(f"{_MAX_CALLS:,} calls of a model")
+
+
+def _sum_of_last_weight(model: nn.Module) -> float | None:
+    # Reading a sharded weight would need the other ranks, and one under `vmap` raises.
+    with contextlib.suppress(Exception), private.disable_torch_function():
+        *_, weight = (x for x in model.parameters() if type(x) in (nn.Parameter, torch.Tensor))
+        return float(weight.detach().flatten()[:1024].sum())
+    return None

@@ -1,0 +1,200 @@
+"""The adapter for fairseq: tells the monitor of each call of `Trainer.train_step`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any, Callable, Iterator
+
+from fairseq import distributed_utils
+from fairseq import trainer as trainer_module
+from fairseq.optim import FP16Optimizer
+
+from ..._capture.scopes.code import local_variable
+from ..._log import logger
+from ..._probes.updates.optimizers import MasterCopies
+from ..batches import MicroBatch
+from ..guarded import intercepted, replaced
+from ..ignores import parse_ignores
+from ..monitor import TrainingMonitor
+from ..schedule import Schedule
+from ..spikes import Reading
+from . import compat
+from .batches import padded_positions, seconds_waited_for
+from .settings import step_settings
+from .writer import training_destinations
+
+_IGNORE_GRAD_POSITION = 5  # in train_step(sample, model, criterion, optimizer, update_num, ...)
+
+
+def adapter_for(trainer: Any, new_monitor: Callable[[], TrainingMonitor]) -> FairseqAdapter | None:
+    """Return None if the job cannot be watched. `new_monitor` makes that of the first rank."""
+    cfg = compat.config_of(trainer)
+    is_on_tpu = compat.setting(cfg, "common.tpu")
+    if is_on_tpu or compat.setting(cfg, "distributed_training.pipeline_model_parallel"):
+        setup = "on a TPU" if is_on_tpu else "under pipeline parallelism"
+        logger.warning("no graph is logged: a step cannot be recorded safely %s", setup)
+        return None
+    is_master = distributed_utils.is_master(compat.group(cfg, "distributed_training"))
+    return FairseqAdapter(new_monitor() if is_master else TrainingMonitor([]))
+
+
+def monitor_under_flag(cfg: Any, updates: frozenset[int]) -> TrainingMonitor:
+    schedule = Schedule(updates, with_defaults=bool(compat.setting(cfg, "common.log_graph")))
+    ignores = parse_ignores(compat.setting(cfg, "common.log_graph_ignore"))
+    return TrainingMonitor(training_destinations(cfg), schedule, ignores=ignores)
+
+
+class FairseqAdapter:
+    """Follows one trainer's steps. It holds no reference to it, so the trainer can be freed."""
+
+    def __init__(self, monitor: TrainingMonitor, unused_breaks_ddp: bool = False) -> None:
+        self._monitor = monitor
+        self._unused_breaks_ddp = unused_breaks_ddp  # in the job that a dry run stands for
+        self._task_patch = contextlib.ExitStack()
+        self._is_in_step = False
+        self._fatal_error_was_seen = False
+        self._micro_batches = 1
+
+    def train_step(self, trainer: Any, samples: Any, step: Callable[[], Any]) -> Any:
+        """Run one call of `Trainer.train_step`, with the trainer patched for its length."""
+        if self._is_in_step:  # under --amp, the step calls itself to try its batch again
+            return step()
+        monitor = self._monitor
+        self._micro_batches = len(samples) if isinstance(samples, list) else 1
+        self._fatal_error_was_seen = False
+        with contextlib.ExitStack() as changes:
+            changes.enter_context(replaced(self, "_is_in_step", True))
+            changes.push(lambda kind, error, traceback: monitor.end_update(error))
+            monitor.begin_update(
+                trainer.get_num_updates(),
+                lambda: {"": trainer.get_model(), "criterion": trainer.get_criterion()},
+                [_optimizer(trainer)],
+            )
+            monitor.observe(wait=seconds_waited_for(samples))
+            changes.push(self._task_patch)
+            self._await_micro_batch(trainer)
+            for owner, name, wrapper in (
+                (trainer, "clip_grad_norm", self._clip_grad_norm),
+                (trainer, "_log_oom", self._log_oom),
+                (trainer_module, "NanDetector", self._nan_detector),  # made to rerun a fatal batch
+            ):
+                if hasattr(owner, name):
+                    changes.enter_context(
+                        intercepted(owner, name, functools.partial(wrapper, trainer))
+                    )
+            result = step()
+            is_made = isinstance(result, dict)  # and not an overflow, or out of memory
+            monitor.observe(loss=result.get("loss") if is_made else None, is_void=not is_made)
+            return result
+
+    def _await_micro_batch(self, trainer: Any) -> None:
+        wrapper = functools.partial(self._micro_batch, trainer)
+        self._task_patch.enter_context(intercepted(trainer.task, "train_step", wrapper))
+
+    def _micro_batch(self, trainer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._task_patch.close()  # the step may copy or pickle its task
+        try:
+            if kwargs.get("ignore_grad", any(args[_IGNORE_GRAD_POSITION:][:1])):
+                self._monitor.observe(is_void=True)  # a dummy batch: no gradient is normalised
+                return original(*args, **kwargs)
+            with self._monitor.micro_batch(self._describe(trainer, args, kwargs, is_rerun=False)):
+                return original(*args, **kwargs)
+        finally:
+            self._await_micro_batch(trainer)
+
+    def _describe(self, trainer: Any, args: Any, kwargs: Any, *, is_rerun: bool) -> MicroBatch:
+        sample = args[0] if args else kwargs.get("sample")
+        tokens = sample.get("ntokens") if isinstance(sample, dict) else None
+        return MicroBatch(
+            trainer.get_model(),
+            sample,
+            functools.partial(step_settings, trainer, sample, is_rerun, self._unused_breaks_ddp),
+            size=tokens if isinstance(tokens, int) else 0,
+            padding=functools.partial(padded_positions, trainer.task),
+        )
+
+    def _clip_grad_norm(self, trainer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        norm = original(*args, **kwargs)
+        self._monitor.observe(grad_norm=norm)  # fairseq waits for it next, to see if it is finite
+        return norm
+
+    def _log_oom(self, trainer: Any, original: Callable[..., None], error: Exception) -> None:
+        original(error)
+        self._monitor.end_update(error)
+
+    @contextlib.contextmanager
+    def _nan_detector(
+        self, trainer: Any, make_detector: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Iterator[Any]:
+        """Replace fairseq's `NanDetector` with one that also records the rerun."""
+        self._task_patch.close()
+        self._monitor.end_update(sys.exc_info()[1] or FloatingPointError())
+        # Under --amp the error passes through each nested retry, and each reruns the batch.
+        is_new = not self._fatal_error_was_seen and not _only_ranks_disagree(trainer)
+        self._fatal_error_was_seen = True
+        with make_detector(*args, **kwargs) as detector:
+            # Its backward hooks make torch raise StopIteration at a module that returns a
+            # dict of lists, as fairseq's encoders do. Those on the innermost modules suffice.
+            for module, hook in zip(trainer.get_model().modules(), getattr(detector, "bhooks", ())):
+                if next(module.children(), None) is not None:
+                    hook.remove()
+            with self._recording_rerun(trainer) if is_new else contextlib.nullcontext():
+                yield detector
+
+    @contextlib.contextmanager
+    def _recording_rerun(self, trainer: Any) -> Iterator[None]:
+        """Record each micro-batch of the rerun, until one shows the cause."""
+        monitor, request = self._monitor, self._monitor.rerun_request()
+        reruns, is_empty = 0, _has_sample_size_zero()
+
+        def train_step(original: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal reruns
+            reruns += 1
+            if monitor.has_traced_nan(request.update):
+                return original(*args, **kwargs)
+            with monitor.micro_batch(self._describe(trainer, args, kwargs, is_rerun=True), request):
+                return original(*args, **kwargs)
+
+        with intercepted(trainer.task, "train_step", train_step):
+            yield
+        if monitor.has_traced_nan(request.update):
+            return
+        if is_empty:
+            logger.warning(
+                "update %d: the sample size is 0, as when no target counts, and the gradient is "
+                "divided by it. Leave such batches out",
+                request.update,
+            )
+        elif reruns:
+            reason = "it may depend on random numbers, or come from another rank"
+            if reruns < self._micro_batches:
+                reason = f"this fairseq reruns only the last of {self._micro_batches} micro-batches"
+            logger.warning(
+                "update %d: the NaN or infinity did not recur when this rank ran the batch "
+                "again; %s",
+                request.update,
+                reason,
+            )
+
+
+def _optimizer(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    with contextlib.suppress(AttributeError):  # a fork's may differ
+        if isinstance(optimizer, FP16Optimizer):
+            return MasterCopies(optimizer.param_groups, optimizer.fp16_params)
+    return optimizer
+
+
+def _has_sample_size_zero() -> bool:
+    """Ask the call of `Trainer.train_step` that is handling the error. It has summed all ranks."""
+    traceback = sys.exc_info()[2]
+    return Reading(traceback and local_variable(traceback.tb_frame, "sample_size")).value() == 0
+
+
+def _only_ranks_disagree(trainer: Any) -> bool:
+    """Tell unequal gradient norms from a NaN on some rank: fairseq raises the same for both."""
+    norms = getattr(trainer, "_grad_norm_buf", None)
+    is_about_ranks = "inconsistent between workers" in str(sys.exc_info()[1])
+    return is_about_ranks and norms is not None and bool(norms.isfinite().all())

@@ -1,0 +1,396 @@
+"""`TrainingMonitor`: what every adapter tells of a run. Its errors are warnings."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from types import FrameType
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from .._capture.compat import private
+from .._capture.probe import Context, Probe
+from .._capture.watcher import RunningCall
+from .._data.findings import Diagnosis
+from .._data.metrics import UPDATE_RATIO
+from .._data.recording import Recording
+from .._probes.updates.optimizers import Holds
+from .._probes.updates.results import describe_updates
+from .._probes.updates.tracker import UpdateTracker
+from .._session import Session
+from .batches import MicroBatch, padding_of
+from .clock import StepClock, step_line
+from .destinations import Destination
+from .guarded import warn_on_error
+from .ignores import Ignore
+from .reporter import Reporter, is_out_of_memory
+from .schedule import RecordingRequest, Schedule
+from .spikes import Models, SpikeWatcher
+
+_MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
+_NO_STEP = "No optimizer stepped in update {}, as after an overflow, so its effect is unknown."
+
+
+@dataclasses.dataclass
+class _Update:
+    """The update that is under way."""
+
+    models: Models
+    due: RecordingRequest | None  # until a micro-batch has been recorded
+    clock: StepClock | None = None  # set if the update is watched
+    is_timed: bool = False
+    recorded: tuple[Recording, RecordingRequest] | None = None  # reported as the update ends
+    padding: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+class TrainingMonitor:
+    """Watches one training run, and reports on it. An adapter says what it knows:
+
+        monitor.begin_update(number, models, optimizers)
+        with monitor.micro_batch(batch):  # or `start` and `stop`, if there are only callbacks
+            ...
+        monitor.observe(loss=loss, grad_norm=norm)
+        monitor.end_update()
+
+    Every update gives its numbers to the search for spikes. In a *recorded* update, the first
+    micro-batch is recorded op by op. That update and the one before it are *watched*: their weights
+    and optimizers are tracked. The one before shows whether the rate is rising and which gradients
+    have been applied, and it is timed.
+    """
+
+    def __init__(
+        self,
+        destinations: Sequence[Destination],
+        schedule: Schedule | None = None,
+        *,
+        ignores: Sequence[Ignore] = (),
+        on_finding: Callable[[Diagnosis], None] | None = None,
+        on_update: Callable[[], None] = lambda: None,
+        probes: Sequence[Callable[[Context], Probe]] = (),
+    ) -> None:
+        """Without `destinations`, only reruns are recorded, as on a rank other than the first.
+
+        Args:
+            ignores: The findings that become info, in the log and in the graphs.
+            on_finding: Gets each finding of each graph. By default, new ones are logged.
+            on_update: Called when an update has ended without an error.
+            probes: Take part in each recording, beside the usual ones.
+        """
+        self.device = ""  # where most of the model was in the last recording
+        self._schedule = schedule or Schedule()
+        self._is_writer = bool(destinations)
+        self._on_update, self._probes = on_update, tuple(probes)
+        self._reporter = Reporter(destinations, self._schedule, ignores, on_finding)
+        self._spikes = SpikeWatcher(self._reporter.report_spike, self._is_writer)
+        self._spikes.history.traced_nans = self._reporter.traced_nans
+        self._tracker: UpdateTracker | None = None  # through a run of watched updates
+        self._timed: StepClock | None = None  # of the last update that was
+        self._update: _Update | None = None
+        self._running: tuple[Session, RecordingRequest] | None = None
+        self._skipped = 0
+
+    def begin_update(self, number: int, models: Models, optimizers: Sequence[Any] = ()) -> None:
+        """Begin the update after `number` earlier ones. Name all the `optimizers`, or none."""
+        self.end_update()
+        schedule = self._schedule
+        self._spikes.begin(number, models)
+        self._spikes.read_rates(optimizers)
+        schedule.begin_step(number)
+        update = self._update = _Update(models, schedule.due() if self._is_writer else None)
+        if not (update.due or self.is_due_in(1)):
+            self._tracker = None
+            return
+        with warn_on_error("watch the update"):
+            listed = [*models().values()]
+            update.clock = StepClock(number, _device_of(listed))
+            update.is_timed = not (update.due or schedule.is_cold)
+            tracker = self._tracker = self._tracker or UpdateTracker()
+            tracker.begin_update(listed, optimizers, bool(update.due))
+            tracker.on_step = update.clock.stop
+            tracker.listen()
+
+    @contextlib.contextmanager
+    def micro_batch(
+        self, batch: MicroBatch, request: RecordingRequest | None = None
+    ) -> Iterator[None]:
+        """Run a micro-batch in the block, and record it if that is due or requested."""
+        try:
+            self.start(batch, sys._getframe(2), request=request)
+            yield
+            self.stop()
+        except BaseException as error:
+            self.stop(error)
+            raise
+
+    def start(
+        self,
+        batch: MicroBatch,
+        frame: FrameType,
+        call: RunningCall | None = None,
+        *,
+        request: RecordingRequest | None = None,
+    ) -> bool:
+        """Begin a micro-batch, and tell whether it is recorded.
+
+        `frame` is the code that runs it, which may have begun a `call`. One that is no part of an
+        update is recorded if there is a `request`, and reported as soon as it stops.
+        """
+        update = self._update
+        if update is not None:
+            self._spikes.add_batch(batch.data, batch.size)
+            request = update.due
+            if update.clock is not None:
+                update.clock.start()
+        if request is None:
+            return False
+        with warn_on_error("record the graph"):
+            session = self._new_session(batch, request)
+            self._running = session, request  # first, so that `stop` finds it after an interrupt
+            session.start(frame, call)
+            return True
+        self._running = None
+        self._give_up(request)
+        return False
+
+    def stop(
+        self,
+        error: BaseException | None = None,
+        is_step: Callable[[Recording], bool] | None = None,
+    ) -> None:
+        """End the micro-batch. If `is_step` refuses its recording, the next one is recorded."""
+        if self._running is None:
+            return
+        session, request = self._running
+        try:
+            self._running = None
+            if error is None or isinstance(error, Exception):  # not after an interrupt
+                with warn_on_error("record the graph"):
+                    recording = session.stop_recording(error)
+                    if (is_step or self._has_run_model)(recording):
+                        self._conclude(recording, request, error)
+                    else:
+                        self._forget_recording()
+                    return
+                self._give_up(request)
+        finally:
+            session.close()
+
+    def observe(
+        self,
+        *,
+        loss: object = None,
+        loss_parts: int | None = None,
+        grad_norm: object = None,
+        optimizer: Any = None,
+        wait: float | None = None,
+        has_loss_scaler: bool = False,
+        kind: object = None,
+        is_void: bool = False,
+    ) -> None:
+        """Take whichever numbers of the update the trainer has by now. None is waited for.
+
+        Args:
+            loss: A part of the update's loss, without a loss scaler's factor.
+            loss_parts: The number by which each part was divided, if some may never come.
+            grad_norm: The gradient's norm before clipping.
+            optimizer: One that steps now, so that the gradients are complete and not yet cleared.
+            wait: Seconds that were spent waiting for the update's data.
+            has_loss_scaler: The run has one, and so skips an update that overflows.
+            kind: Only updates of equal kinds have comparable losses.
+            is_void: The update's numbers and time mean nothing, as after a dummy batch.
+        """
+        spikes, update = self._spikes, self._update
+        spikes.has_loss_scaler |= has_loss_scaler
+        if update is None:
+            return
+        if loss is not None:
+            spikes.add_loss(loss, loss_parts)
+        if grad_norm is not None:
+            spikes.set_norm(grad_norm)
+        if optimizer is not None:
+            spikes.read_rates([optimizer])
+            spikes.before_gradients_are_cleared()
+        if wait is not None and update.clock is not None:
+            update.clock.add_wait(wait)
+        if kind is not None:
+            spikes.set_kind(kind)
+        if is_void:
+            spikes.skip()
+            update.is_timed = False
+
+    def end_update(self, error: BaseException | None = None) -> None:
+        """End the update, if one has begun, and report on it. `error` is what cut it short."""
+        self.stop(error)
+        update, self._update = self._update, None
+        if update is not None:
+            if error is None:
+                self._spikes.end()
+            self._spikes.skip()
+            if self._tracker is not None and update.clock is not None:
+                self._end_watched_update(update, self._tracker, update.clock, error=error)
+        if error is not None and is_out_of_memory(error):
+            self._reporter.explain_out_of_memory(self._schedule.update)
+        if update is not None and error is None:
+            self._on_update()
+
+    def end_run(self, error: BaseException | None = None) -> None:
+        """End the last update, and judge the numbers that were still on their way."""
+        self.end_update(error)
+        self._spikes.finish()
+        self._tracker = None
+
+    # What an adapter asks if it must hook something only near a recording.
+
+    def is_due_in(self, updates: int) -> bool:
+        """Tell whether the update that many after this one may be recorded. 0 is this one."""
+        if not updates:
+            return self._update is not None and self._update.due is not None
+        return self._is_writer and self._schedule.is_due_in(updates)
+
+    @property
+    def is_watching(self) -> bool:
+        return self._update is not None and self._update.clock is not None
+
+    @property
+    def has_stepped(self) -> bool:
+        """Tell whether an optimizer has stepped in this update, as far as it is watched."""
+        return self._tracker is not None and self._tracker.has_stepped
+
+    @property
+    def has_final_weights(self) -> bool:
+        """Tell whether the steps so far leave nothing to be copied back, as far as that matters."""
+        holdings = self._tracker.table.stepped.values() if self._tracker else ()
+        is_direct = all(each.kind in (Holds.OWN, Holds.SHARDS) for each in holdings)
+        return not self.is_watching or (self.has_stepped and is_direct)
+
+    # For a trainer that runs a batch once more after a NaN.
+
+    def rerun_request(self) -> RecordingRequest:
+        return self._schedule.request(f"nan_{self._schedule.update}")._replace(is_nan_rerun=True)
+
+    def has_traced_nan(self, update: int) -> bool:
+        return update in self._reporter.traced_nans
+
+    # For a script, of whose calls it turns out only later whether they were training.
+
+    def cancel(self) -> None:
+        """End a recording without a graph. The update stays due."""
+        running, self._running = self._running, None
+        if running is not None:
+            running[0].close()
+            self._forget_recording()
+
+    def limit_ops(self, more: int | None) -> bool:
+        """Record only that many more ops, or any. Return False if an earlier limit was reached."""
+        return self._running is None or self._running[0].limit_ops(more)
+
+    def before_backward(self) -> None:
+        """Look at the gradients before a backward pass that follows the recorded ones."""
+        if self._tracker is not None and self._update is not None and self._update.recorded:
+            self._tracker.before_unrecorded_backward()
+
+    def record_also(self, update: int) -> None:
+        self._schedule.add_default(update)
+
+    def report(self, recording: Recording, title: str) -> None:
+        """Report on a recording that was refused, as the run's graph."""
+        self._report(recording, RecordingRequest(self._schedule.update, title))
+
+    def _new_session(self, batch: MicroBatch, request: RecordingRequest) -> Session:
+        update, settings = self._update, batch.settings()
+        if update is not None:
+            with warn_on_error("measure the padding"), private.disable_torch_function():
+                update.padding = padding_of(batch.data, batch.padding)
+        settings = dataclasses.replace(
+            settings,
+            timing=request.timing,
+            update_tracker=self._tracker if self.is_watching else None,
+            extra_probes=(*settings.extra_probes, *self._probes),
+        )
+        return Session(batch.model, settings)
+
+    def _has_run_model(self, recording: Recording) -> bool:
+        """Tell a step from one that skipped its batch. One that trained other weights counts."""
+        nodes = recording.nodes
+        has_run = (
+            recording.failure is not None
+            or any(node.module is not None and node.inputs for node in nodes)
+            or any(info.is_unseen for info in recording.modules.values())
+            or any(node.op == "parameter" and node.gradient is not None for node in nodes)
+        )
+        self._skipped += not has_run
+        return has_run or self._skipped > _MAX_SKIPPED
+
+    def _forget_recording(self) -> None:
+        if self._tracker is not None and self._update is not None:
+            self._tracker.cancel_recording([*self._update.models().values()])
+
+    def _conclude(
+        self, recording: Recording, request: RecordingRequest, error: BaseException | None
+    ) -> None:
+        """Mark the recording as done, unless the step must be retried, and see to its report."""
+        recording.observations.updates.earlier = request.update
+        update, self.device = self._update, recording.home_device
+        if request.is_nan_rerun:
+            self._reporter.report_rerun(recording, request)
+        elif error is not None and is_out_of_memory(error):
+            self._reporter.report_out_of_memory(recording, request)  # the next batch may fit
+        else:
+            self._schedule.done(request)
+            if update is not None:
+                update.due = None
+            if update is not None and error is None and self.is_watching:
+                update.recorded = recording, request
+            else:
+                self._report(recording, request)
+
+    def _end_watched_update(
+        self,
+        update: _Update,
+        tracker: UpdateTracker,
+        clock: StepClock,
+        *,
+        error: BaseException | None,
+    ) -> None:
+        tracker.stop_listening()
+        has_stepped = error is None and tracker.has_stepped
+        if not has_stepped:
+            clock.stop()
+        if error is None:
+            tracker.end_update()
+        if error is not None or not self.is_due_in(1):
+            self._tracker = None
+        was_skipped = self._spikes.has_loss_scaler and not has_stepped
+        if update.is_timed and clock.has_stopped and error is None and not was_skipped:
+            self._timed = clock
+        if update.recorded is None:
+            return
+        recording, request = update.recorded
+        with warn_on_error("watch the update"):
+            describe_updates(tracker, recording)
+        if not has_stepped and UPDATE_RATIO.name not in recording.metrics:
+            recording.note_gap(_NO_STEP.format(request.update))
+        with warn_on_error("time the step"):
+            if line := step_line(self._timed, clock, update.padding):
+                recording.notes.append(line)
+        self._report(recording, request)
+
+    def _report(self, recording: Recording, request: RecordingRequest) -> None:
+        with warn_on_error("record the graph"):
+            self._reporter.report_step(recording, request)
+            return
+        self._give_up(request)
+
+    def _give_up(self, request: RecordingRequest) -> None:
+        self._schedule.give_up(request)
+        if self._update is not None:
+            self._update.due = None
+
+
+def _device_of(models: Sequence[nn.Module]) -> torch.device:
+    """Return the device of the first weight."""
+    weights = (weight for model in models for weight in model.parameters())
+    return next((each.device for each in weights), torch.device("cpu"))
