@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..._capture.compat import private
 from ..._capture.probe import Context, Probe
 from ..._capture.scopes.code import Code, local_variable
-from ..._data.graph import Edge, Kind
-from ..._data.recording import Condition, RecordedNode, Recording
+from ..._data.graph import Kind
+from ..._data.recording import Condition, RecordedNode, Recording, Role
 from ..._data.walk import upstream_of
 from .models import Candidates, has_weights
 
@@ -42,7 +42,6 @@ class Step:
         self.is_sure = is_sure  # it began where a step is known to begin
         self.calls: list[ModelCall] = []
         self.module_calls = 0
-        self.has_earlier_history = False  # it reads a tensor whose gradient goes further back
         self._nodes: list[RecordedNode] = []
         self._second_call = 0  # the index of its first node
 
@@ -92,16 +91,11 @@ class Step:
 
 
 class _StepProbe(Probe):
-    """Tells a step which weights get a gradient, and of tensors that were computed before it."""
+    """Tells a step which weights get a gradient."""
 
     def __init__(self, context: Context, step: Step) -> None:
         super().__init__(context)
         self._step = step
-
-    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
-        node = self.context.recording.nodes[edge[0]]
-        if node.tracked and node.kind is not Kind.OP and not tensor.is_leaf:
-            self._step.has_earlier_history = True
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
         self._step.models.note_trained([weight])
@@ -115,6 +109,11 @@ class _StepProbe(Probe):
 
         if self.context.step.update_tracker is not None:
             self.context.step.update_tracker.on_end.append(excuse_eval_mode)
+
+
+def has_unseen_start(recording: Recording) -> bool:
+    """Tell whether a gradient goes back through ops outside the models that were not recorded."""
+    return any(x.role is Role.OPAQUE and x.tracked and x.module is None for x in recording.nodes)
 
 
 def has_nan(recording: Recording) -> bool:

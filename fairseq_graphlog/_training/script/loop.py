@@ -35,7 +35,16 @@ from ..._log import logger
 from ..batches import MicroBatch
 from ..guarded import warn_on_error
 from ..monitor import TrainingMonitor
-from .calls import ModelCall, Step, describe_call, has_nan, is_from_model, is_in_closure, is_nested
+from .calls import (
+    ModelCall,
+    Step,
+    describe_call,
+    has_nan,
+    has_unseen_start,
+    is_from_model,
+    is_in_closure,
+    is_nested,
+)
 from .models import Candidates, has_weights
 from .updates import Cycle, Update
 
@@ -353,7 +362,7 @@ class ScriptAdapter:
         if step is None:
             return
         self._state = State.TRAINING if self._update.passes else State.AWAITING
-        self._update.has_restarted = True
+        self._update.has_restarted |= any(each.has_grad for each in step.calls)
         if self.has_trained or self.spare is not None:
             self.monitor.cancel()
         else:
@@ -382,7 +391,7 @@ class ScriptAdapter:
             self.spare = None if is_step else self.spare
             return is_step
         if error is None and self.spare is None and not step.is_sure and not has_nan(recording):
-            is_late = self._update.has_restarted and step.has_earlier_history
+            is_late = self._update.has_restarted and has_unseen_start(recording)
             if is_late or step.began_with_a_trial(recording):
                 return self._keep_as_spare(recording)
         self.spare, self._calls_no_module = None, not step.calls
