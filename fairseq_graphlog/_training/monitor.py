@@ -268,11 +268,18 @@ class TrainingMonitor:
 
     # For a trainer that runs a batch once more after a NaN.
 
-    def rerun_request(self) -> RecordingRequest:
-        return self._schedule.request(f"nan_{self._schedule.update}")._replace(is_nan_rerun=True)
+    def rerun_request(self) -> RecordingRequest | None:
+        """Return the request for a rerun of the last update, or None if its NaN has a graph."""
+        request = self._schedule.request(f"nan_{self.last_update}")._replace(is_nan_rerun=True)
+        return None if request.tag == self._reporter.last_tag else request
 
-    def has_traced_nan(self, update: int) -> bool:
-        return update in self._reporter.traced_nans
+    @property
+    def last_update(self) -> int:
+        return self._schedule.update
+
+    @property
+    def has_traced_nan(self) -> bool:
+        return self.last_update in self._reporter.traced_nans
 
     # For a script, of whose calls it turns out only later whether they were training.
 

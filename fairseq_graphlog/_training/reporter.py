@@ -40,6 +40,7 @@ class Reporter:
         on_finding: Callable[[Diagnosis], None] | None,
     ) -> None:
         self.traced_nans: set[int] = set()  # the updates whose graphs show a NaN
+        self.last_tag: str | None = None
         self._destinations, self._schedule, self._on_finding = destinations, schedule, on_finding
         self._accept = functools.partial(accept, tuple(ignores))
         self._logged: list[Finding] = []
@@ -105,7 +106,7 @@ class Reporter:
             request = request._replace(tag=request.tag or f"nan_{request.update}")
             self.traced_nans.add(request.update)
         prefix = f"{request.title}: " if has_nan or self._has_reported else ""
-        self._has_reported = True
+        self._has_reported, self.last_tag = True, request.tag
         if self._on_finding is None:
             self._log_new([finding for each in new for finding in each.logged], prefix)
         else:

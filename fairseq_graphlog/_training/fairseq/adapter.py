@@ -146,26 +146,24 @@ class FairseqAdapter:
     @contextlib.contextmanager
     def _recording_rerun(self, trainer: Any) -> Iterator[None]:
         """Record each micro-batch of the rerun, until one shows the cause."""
-        monitor, request = self._monitor, self._monitor.rerun_request()
-        reruns, is_empty = 0, _has_sample_size_zero()
+        monitor, reruns, is_empty = self._monitor, 0, _has_sample_size_zero()
 
         def train_step(original: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal reruns
             reruns += 1
-            if monitor.has_traced_nan(request.update):
-                return original(*args, **kwargs)
-            with monitor.micro_batch(self._describe(trainer, args, kwargs, is_rerun=True), request):
+            batch = self._describe(trainer, args, kwargs, is_rerun=True)
+            with monitor.micro_batch(batch, monitor.rerun_request()):
                 return original(*args, **kwargs)
 
         with intercepted(trainer.task, "train_step", train_step):
             yield
-        if monitor.has_traced_nan(request.update):
+        if monitor.has_traced_nan:
             return
         if is_empty:
             logger.warning(
                 "update %d: the sample size is 0, as when no target counts, and the gradient is "
                 "divided by it. Leave such batches out",
-                request.update,
+                monitor.last_update,
             )
         elif reruns:
             reason = "it may depend on random numbers, or come from another rank"
@@ -174,7 +172,7 @@ class FairseqAdapter:
             logger.warning(
                 "update %d: the NaN or infinity did not recur when this rank ran the batch "
                 "again; %s",
-                request.update,
+                monitor.last_update,
                 reason,
             )
 
