@@ -11,7 +11,7 @@ import sys
 from typing import Callable, NamedTuple, Sequence
 
 from .._data.messages import InputError
-from .._launch.fairseq_command import own_training_script
+from .._launch.command import own_training_script
 from .._log import logger
 from .._reports.table import printable
 from .._training.fairseq.autoinstall import install

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
-from typing import Mapping, NoReturn
+from pathlib import Path, PurePath
+from typing import Mapping, NamedTuple, NoReturn
 
 from .._data.messages import InputError
-from . import fairseq_command
 
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=.*", re.DOTALL)
@@ -26,6 +26,42 @@ _FAIRSEQ = (
     "import sys; sys.path[0] = {!r}; "
     "from fairseq_graphlog._launch.process import start_fairseq; start_fairseq({!r})"
 )
+# Whether each takes hydra's arguments.
+_PROGRAMS = {
+    "fairseq-train": False,
+    "fairseq_cli.train": False,
+    "fairseq-hydra-train": True,
+    "fairseq_cli.hydra_train": True,
+}
+_OUR_PROGRAMS = ("fairseq-graphlog", "fairseq_graphlog")
+_HYDRA_FLAGS = ("--config-dir", "--config-name", "--config-path", "-cd", "-cn", "-cp")
+_MULTIRUN = ("-m", "--multirun")
+
+
+class FairseqCommand(NamedTuple):
+    """The arguments that fairseq gets."""
+
+    is_hydra: bool
+    arguments: list[str]
+
+    @property
+    def names_architecture(self) -> bool:
+        return any(
+            word.partition("=")[0] == "--arch" or word[:2] == "-a" for word in self.arguments
+        )
+
+    def for_one_job(self) -> list[str]:
+        """Return the arguments without hydra's sweep, whose launcher may send jobs elsewhere."""
+        sweep = (*_MULTIRUN, "hydra.mode=MULTIRUN") if self.is_hydra else ()
+        return [each for each in self.arguments if each not in sweep]
+
+
+class Program(NamedTuple):
+    """One of fairseq's programs, and the slice of a command's words that names it."""
+
+    start: int
+    end: int
+    command: FairseqCommand
 
 
 def command_to_run(words: list[str]) -> list[str]:
@@ -53,10 +89,10 @@ def command_to_check(words: list[str]) -> list[str]:
     """Also take fairseq's arguments without a program, and drop the launcher of fairseq's own."""
     if not words:
         raise InputError("check needs a command, such as python train.py or fairseq-train ...")
-    if program := fairseq_command.named_program(words):
+    if program := _named_program(words):
         return [*_fairseq_program(words, program), *program.command.for_one_job()]
     if _is_for_fairseq(words):
-        command = fairseq_command.without_program(words)
+        command = _without_program(words)
         return [*_our_fairseq(command.is_hydra), *command.for_one_job()]
     program_name = next((each for each in words if not _VARIABLE.fullmatch(each)), "")
     if (name := Path(program_name).name) in _REMOTE:
@@ -120,10 +156,10 @@ def _is_for_fairseq(words: list[str]) -> bool:
         return False  # also after a mistyped option, or a launcher that is not installed
     if first.startswith("-") or "=" in first:
         return not (_VARIABLE.fullmatch(first) or re.fullmatch(r"-m[\w.]+", first))
-    return not _find(first) and fairseq_command.Command(False, words).names_architecture
+    return not _find(first) and FairseqCommand(False, words).names_architecture
 
 
-def _fairseq_program(words: list[str], program: fairseq_command.Program) -> list[str]:
+def _fairseq_program(words: list[str], program: Program) -> list[str]:
     """Return what starts the same fairseq as these words would, in one process."""
     before, name = words[: program.start], words[program.start]
     variables = [each for each in before if _VARIABLE.fullmatch(each)]
@@ -146,3 +182,56 @@ def _fairseq_program(words: list[str], program: fairseq_command.Program) -> list
 def _our_fairseq(is_hydra: bool) -> list[str]:
     """Start the fairseq that this process would import."""
     return [*_this_python(), "-c", _FAIRSEQ.format(sys.path[0], is_hydra)]
+
+
+def _named_program(words: list[str]) -> Program | None:
+    if not words[0].startswith("-") or words[0] == "-m":  # else they are all fairseq's options
+        for start, word in enumerate(words):
+            name, rest = _program_name(word), words[start + 1 :]
+            if name in _OUR_PROGRAMS and rest[:1] == ["train"]:
+                return Program(start, start + 2, FairseqCommand(False, rest[1:]))
+            if name in _PROGRAMS and not os.path.isdir(word):
+                return Program(start, start + 1, FairseqCommand(_PROGRAMS[name], rest))
+    return None
+
+
+def _without_program(words: list[str]) -> FairseqCommand:
+    """Tell whether these arguments are for hydra."""
+    flags = {word.partition("=")[0] for word in words if word.startswith("-")} - {*_MULTIRUN}
+    has_overrides = not flags and any("=" in word for word in words)
+    return FairseqCommand(has_overrides or not flags.isdisjoint(_HYDRA_FLAGS), words)
+
+
+def in_run_mode(arguments: list[str]) -> list[str]:
+    """Override a sweep that the config itself asks for, as it can from hydra 1.2 on."""
+    from hydra.conf import HydraConf
+
+    if not hasattr(HydraConf, "mode"):
+        return arguments
+    words = [each for each in arguments if not each.startswith("hydra.mode=")]
+    # Hydra's parser needs all overrides next to each other.
+    first = next((i for i, x in enumerate(words) if "=" in x and not x.startswith("-")), len(words))
+    return [*words[:first], "hydra.mode=RUN", *words[first:]]
+
+
+def own_training_script(words: list[str]) -> str | None:
+    """Return the `train.py` of a project that has its own, in the working folder or by its code.
+
+    That of fairseq's checkout only calls `fairseq_cli`, and defines no function.
+    """
+    parts = [part for word in words for part in word.split("=", 1)]
+    user_dirs = [value for name, value in zip(parts, parts[1:]) if name == "--user-dir"]
+    for folder in (Path(), *(Path(each).parent for each in user_dirs)):
+        with contextlib.suppress(OSError):
+            source = (folder / "train.py").read_bytes()
+            if b"fairseq" in source and re.search(rb"\bTrainer\b|\bdef main\b", source):
+                return str(folder / "train.py")
+    return None
+
+
+def _program_name(word: str) -> str:
+    """Return `fairseq-train` for `bin/fairseq-train`, and `a.b` for the script `a/b.py`."""
+    path = PurePath(word)
+    if "=" in word:
+        return ""
+    return f"{path.parent.name}.{path.stem}" if path.suffix == ".py" else path.name

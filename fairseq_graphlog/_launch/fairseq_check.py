@@ -23,8 +23,8 @@ from .._training.fairseq import autoinstall, compat, install
 from .._training.fairseq.adapter import FairseqAdapter
 from .._training.fairseq.leaks import ModelCall
 from .._training.guarded import intercepted, replaced, wrap
+from .command import FairseqCommand
 from .dry_run import MAX_STEPS, DryRun
-from .fairseq_command import Command
 from .verdict import Verdict
 
 # Each is changed only if this fairseq has it.
@@ -60,7 +60,7 @@ def replace_training(start: Callable[[], None], deliver: Callable[[Verdict], NoR
         try:
             return original(*args, **kwargs)
         except RuntimeError as error:
-            if error.args or Command(False, sys.argv[1:]).names_architecture:
+            if error.args or FairseqCommand(False, sys.argv[1:]).names_architecture:
                 raise
             deliver(Verdict(error=InputError("the command names no model; add --arch")))
 

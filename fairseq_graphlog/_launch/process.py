@@ -18,7 +18,7 @@ def follow() -> None:
 
         Checker(job).attach()
     else:
-        from .logging_run import LoggingFollower
+        from .running import LoggingFollower
 
         LoggingFollower(job).attach()
 
@@ -41,7 +41,7 @@ def end_command() -> None:
 def start_fairseq(is_hydra: bool) -> None:
     """Run fairseq-train or fairseq-hydra-train under `check`."""
     from .._training.fairseq import compat
-    from . import fairseq_command
+    from .command import in_run_mode
     from .verdict import Verdict
 
     sys.argv[0] = "fairseq-graphlog check"
@@ -51,7 +51,7 @@ def start_fairseq(is_hydra: bool) -> None:
         compat.require_support()
         entry_point = compat.entry_point(is_hydra)
         if is_hydra:
-            sys.argv[1:] = fairseq_command.in_run_mode(sys.argv[1:])
+            sys.argv[1:] = in_run_mode(sys.argv[1:])
         entry_point()
     except (InputError, SystemExit) as error:  # a parser has printed its reason by now
         is_said = isinstance(error, InputError) or isinstance(error.code, str)

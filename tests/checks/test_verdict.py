@@ -10,7 +10,7 @@ from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
 from fairseq_graphlog._checks import not_optimized
 from fairseq_graphlog._cli import main
-from fairseq_graphlog._cli.check_report import text_report
+from fairseq_graphlog._cli.check import text_report
 from fairseq_graphlog._cli.options import CommandParser
 from fairseq_graphlog._data.findings import KINDS, SUBJECTS
 from fairseq_graphlog._launch.dry_run import DryRun

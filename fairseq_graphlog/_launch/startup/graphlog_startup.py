@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PACKAGE = "fairseq_graphlog"
-# All that `_training/script` hooks. Each may be half imported by the time that it imports torch.
+# All that `_launch/follower.py` hooks. Each may be half imported by the time that it imports torch.
 _FOLLOWED = frozenset({"torch", "fairseq", "transformers", "lightning", "pytorch_lightning"})
 
 
