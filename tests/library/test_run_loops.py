@@ -393,3 +393,26 @@ for x, y in loader: step(F.cross_entropy(head(model(x)), y), optimizer)
     assert (run.recorded, run.warnings) == ([0, 9], [])
     for graph in (run.graph(), run.graph("update_9")):
         assert graph.modules["Linear"].update_ratio > 0 < graph.modules["model"].update_ratio
+
+
+def test_a_target_network_that_comes_first_is_in_every_graph(tmp_path):
+    body = """
+target = copy.deepcopy(model)
+for _ in range(12):
+    with torch.no_grad(): wanted = target(X[8:16])
+    step(F.mse_loss(model(X[:8]), wanted), optimizer)
+"""
+    run = logged(tmp_path, SET_UP + body)
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+    for graph in (run.graph(), run.graph("update_9")):
+        assert graph.modules["target"].flops == graph.modules["model"].flops == FLOPS
+
+
+def test_a_model_of_the_set_up_is_freed_as_it_is_deleted(tmp_path):
+    body = """
+import weakref
+encoder = mlp(); alive = weakref.ref(encoder)
+with torch.no_grad(): encoder(X)
+del encoder; print(alive())
+"""
+    assert logged(tmp_path, body + SET_UP + LOOP).recorded == [0, 9]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import threading
 import weakref
@@ -27,11 +28,13 @@ _iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Listener(Protocol):
-    """Each method is called after the event that it names, but for `before_backward`."""
+    """Each method is called after the event that it names, unless it says otherwise."""
 
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
     def loader_started(self) -> None: ...
+
+    def before_freeing(self) -> None: ...
 
     def loss_scaled(self, loss: object, scaled: object) -> None: ...
 
@@ -75,17 +78,20 @@ def listen_to_training(listener: Listener) -> None:
     # TorchScript, where torch still has it, knows the function by its identity.
     if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
         register(torch.autograd.backward, "aten::backward")
-    _after(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
-    _after(LOADER_ITERATOR, "__init__", lambda args, _: _iterators.add(args[0]))
-    _after(LOADER_ITERATOR, "__init__", lambda *_: listener.loader_started())
-    _after(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
-    _after(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
-    _after(clip_grad, "clip_grad_norm_", lambda _, norm: listener.gradients_clipped(norm))
+    _notify(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
+    _notify(LOADER_ITERATOR, "__init__", lambda args, _: _iterators.add(args[0]))
+    _notify(LOADER_ITERATOR, "__init__", lambda *_: listener.loader_started())
+    _notify(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
+    _notify(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
+    _notify(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
+    _notify(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
+    _notify(clip_grad, "clip_grad_norm_", lambda _, norm: listener.gradients_clipped(norm))
     vars(nn.utils)["clip_grad_norm_"] = clip_grad.clip_grad_norm_
     StepHook(lambda each: listener.optimizer_stepped(each, bool(running)), [], is_last=True)
 
 
-def _after(owner: Any, name: str, notify: Callable[[tuple[Any, ...], Any], None]) -> None:
+def _notify(owner: Any, name: str, notify: Callable[..., None], is_before: bool = False) -> None:
+    """Pass the arguments and the result of each call to `notify`."""
     original = getattr(owner, name)
 
     @never_compiled
@@ -94,8 +100,10 @@ def _after(owner: Any, name: str, notify: Callable[[tuple[Any, ...], Any], None]
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:  # a script may compile it, as the original
+        if is_before and not private.is_compiling():
+            tell(args, None)
         result = original(*args, **kwargs)
-        if not private.is_compiling():
+        if not (is_before or private.is_compiling()):
             tell(args, result)
         return result
 

@@ -179,6 +179,10 @@ class ScriptAdapter:
     def loader_started(self) -> None:
         self._start_anew()
 
+    def before_freeing(self) -> None:
+        if self._step is not None and not any(each.has_grad for each in self._step.calls):
+            self._start_anew()  # it holds the models, and the script may have deleted one
+
     @_event
     def _start_anew(self) -> None:
         if self._state is State.TENTATIVE and self._step and not self._step.is_sure:
@@ -298,8 +302,8 @@ class ScriptAdapter:
                 self.monitor.start(MicroBatch(call.model), caller)
                 self._state = State.TRAINING
             return
-        # Such a call is seldom part of a step, and the script may free its model right after it.
-        is_lone = not (call.has_grad or self.has_trained or batch_sizes())
+        # Such a call is part of the set-up, and the script may free its model right after it.
+        is_lone = not (call.has_grad or self.has_trained or self._cycle.optimizers)
         if call.site in self._update.idle or (is_lone and self.spare is not None):
             return
         self._start(call, caller, running)
