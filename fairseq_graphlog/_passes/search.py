@@ -62,6 +62,7 @@ class Leak(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the outputs that were compared, the main one first
     leaking: list[str]
     inputs: Inputs  # the changed batch that showed it
+    padded: list[str]  # the inputs that are longer in it
 
     def diagnosis(self, recording: Recording, why_harmless: str | None = None) -> Diagnosis:
         """Return a warning with advice, or, given `why_harmless`, info that says so instead."""
@@ -169,15 +170,15 @@ def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Le
         where = f"first through {place.text}"
         # The trial may have started from a doubled or truncated batch, with another recording.
         node = dict(align(op_keys(original.recording.nodes), op_keys(recording.nodes)))[index]
+    padded = [x for x in base.spec.pad_values if trial.inputs[x].shape != base.inputs[x].shape]
     if kind == PADDING:
-        longer = (x for x in base.spec.pad_values if trial.inputs[x].shape != base.inputs[x].shape)
-        subject = " or ".join(f"`{name}`" for name in longer)
+        subject = " or ".join(f"`{name}`" for name in padded)
     change = trial.changes[trial.leaking[0]]
     amount = f"by {_percent(change)}" if math.isfinite(change) else "to or from NaN or infinity"
     output = f"`{trial.leaking[0]}`" if len(original.outputs) > 1 else "the output"
     description = f"{_KINDS[kind].problem.format(subject)} ({output} changed {amount}), {where}"
     shapes = {name: original.shapes[name] for name in original.outputs if name in trial.changes}
-    return Leak(kind, place, node, description, shapes, trial.leaking, trial.inputs)
+    return Leak(kind, place, node, description, shapes, trial.leaking, trial.inputs, padded)
 
 
 def _percent(share: float) -> str:

@@ -1,15 +1,12 @@
 """Which leaks `fairseq-graphlog check` excuses, and whose fault a failed search is."""
 
 import importlib.util
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.fairseq_runs.test_check import check, found, planted, user_dir  # noqa: F401
-from tests.support import runs, zoo
+from tests.support import zoo
 
 FAIRSEQ = Path(importlib.util.find_spec("fairseq").origin).parent
 OWN_MODEL = """
@@ -44,67 +41,22 @@ TORCHS = {"layer": "nn.Conv1d", "call": "self.conv(x.permute(1, 2, 0)).permute(2
 FAIRSEQS = {"layer": "ConvTBC", "call": "self.conv(x)"}
 
 
-@pytest.fixture
-def fork(tmp_path):
-    shutil.copytree(FAIRSEQ, tmp_path / "fairseq", ignore=shutil.ignore_patterns("examples"))
-    return tmp_path
-
-
-def check_in(fork, fairseq, name, *extra):
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "fairseq_graphlog",
-            "check",
-            *zoo.arguments(name, fairseq.data),
-            *extra,
-        ],
-        cwd=fork,
-        env={**runs.ENVIRONMENT, "PYTHONPATH": str(runs.CHECKOUT)},
-        capture_output=True,
-        text=True,
-    )
-    return runs.Run(fork, done.returncode, done.stdout + done.stderr)
-
-
-@pytest.mark.full
-def test_a_users_convolution_in_a_fork_is_a_warning(fairseq, fork):
-    (fork / "fairseq/models/smooth.py").write_text(OWN_MODEL.format(**TORCHS))
-    run = check_in(fork, fairseq, "transformer", "--arch", "smooth_tiny")
-    assert run.status == 1, run.log
-    assert "`conv1d` in encoder.layer_norm.conv at fairseq/" in dict(found(run))["padding leak"]
-
-
 @pytest.mark.parametrize(("code", "op"), [(TORCHS, "conv1d"), (FAIRSEQS, "conv_tbc")])
-def test_a_users_layer_is_a_warning_wherever_its_file_lies(fairseq, tmp_path, code, op):
-    folder = tmp_path / "fairseq/smooth"
-    folder.mkdir(parents=True)
-    (folder.parent / "__init__.py").touch()
+def test_a_convolution_over_padded_tokens_is_a_warning(fairseq, tmp_path, code, op):
+    folder = tmp_path / "smooth"
+    folder.mkdir()
     (folder / "__init__.py").write_text(OWN_MODEL.format(**code))
     run = check(fairseq, "transformer", "--user-dir", folder, "--arch", "smooth_tiny")
     assert run.status == 1, run.log
-    assert f"`{op}` in encoder.layer_norm.conv at fairseq/" in dict(found(run))["padding leak"]
+    assert f"`{op}` in encoder.layer_norm.conv at " in dict(found(run))["padding leak"]
 
 
-def test_fairseqs_own_convolution_is_info(fairseq, stack):
-    if not zoo.trains_on("s2t_transformer", stack):
+@pytest.mark.parametrize(("name", "op"), [("s2t_transformer", "conv1d"), ("hubert", "group_norm")])
+def test_the_padding_of_frames_and_waveforms_is_info_at_such_an_op(fairseq, stack, name, op):
+    if not zoo.trains_on(name, stack):
         pytest.skip(f"stock fairseq does not train it on the {stack} stack")
-    run = check(fairseq, "s2t_transformer").succeeded()
-    assert "fairseq's own layer" in dict(found(run, "info"))["padding leak"]
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(("line", "status"), [("# a comment", 0), ("x = 2 * x", 1)])
-def test_it_is_the_users_once_its_code_is_edited(fairseq, stack, fork, line, status):
-    if not zoo.trains_on("s2t_transformer", stack):
-        pytest.skip(f"stock fairseq does not train it on the {stack} stack")
-    loop = "        for conv in self.conv_layers:\n"
-    for file in (fork / "fairseq/models/speech_to_text").rglob("*.py"):
-        file.write_text(file.read_text().replace(loop, f"        {line}\n{loop}"))
-    run = check_in(fork, fairseq, "s2t_transformer")
-    assert run.status == status, run.log
-    assert "padding leak" in dict(found(run, ("info", "warning")[status]))
+    run = check(fairseq, name).succeeded()
+    assert f"`{op}` in " in dict(found(run, "info"))["padding leak"]
 
 
 def test_a_memory_of_earlier_batches_is_no_leak(fairseq):

@@ -18,7 +18,6 @@ from ..._passes.inputs import are_lengths, is_shifted
 from ..._passes.passes import Inputs, ModelRaised, Runner
 from ..._passes.search import FUTURE, PADDING, Leak, find_leaks
 from ..._passes.spec import BatchSpec
-from ..._passes.stock import is_in_stock_layer
 from ..guarded import intercepted, replaced
 from . import compat
 from .decoding import DECODING, check_decoding
@@ -70,10 +69,10 @@ class ModelCall:
         runner = Runner(model, call)
         spec = _infer_spec(self._trainer, self._sample, runner.inputs)
         report = find_leaks(runner, spec)
-        leaks = [_retry_with_more_padding(each, model, runner, spec) for each in report.leaks]
+        leaks = [_retry_with_more_padding(each, runner, spec) for each in report.leaks]
         causal = runner.inputs.get(spec.causal or "")
-        findings = [x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks]
-        if any(x.kind != PADDING and not _why_harmless(x, model, causal) for x in leaks):
+        findings = [x.diagnosis(report.recording, _why_harmless(x, causal)) for x in leaks]
+        if any(x.kind != PADDING and not _why_harmless(x, causal) for x in leaks):
             why = "with that leak, no cache could give the scores of training"
             return findings, [*report.coverage, not_checked(DECODING, why)]
         more, coverage = check_decoding(runner, spec)
@@ -156,32 +155,30 @@ def _is_on(trainer: Any, option: str) -> bool:
     return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
 
 
-def _is_stock_padding_leak(leak: Leak, model: nn.Module) -> bool:
-    return (
-        leak.kind == PADDING
-        and leak.place.op in _MASKLESS_OPS
-        and is_in_stock_layer(model, leak.place)
-    )
+def _is_in_front_end(leak: Leak) -> bool:
+    """Tell whether the padding of frames or of a waveform enters by an op that takes no mask."""
+    are_frames = any(leak.inputs[name].is_floating_point() for name in leak.padded)
+    return are_frames and leak.place.op in _MASKLESS_OPS
 
 
-def _retry_with_more_padding(leak: Leak, model: nn.Module, runner: Runner, spec: BatchSpec) -> Leak:
-    """Return a leak that one in fairseq's own convolution hides, or else `leak` itself.
+def _retry_with_more_padding(leak: Leak, runner: Runner, spec: BatchSpec) -> Leak:
+    """Return a leak that one in a speech model's front end hides, or else `leak` itself.
 
     A convolution reads only the first few padded positions, so it stops leaking once they exist.
     """
     leaks = [leak]
     for _ in range(_MAX_RETRIES):
-        if leaks and _is_stock_padding_leak(leaks[0], model):
+        if leaks and _is_in_front_end(leaks[0]):
             leaks = find_leaks(runner, spec, leaks[0].inputs, [PADDING]).leaks
-    return leaks[0] if leaks and not _is_stock_padding_leak(leaks[0], model) else leak
+    return leaks[0] if leaks and not _is_in_front_end(leaks[0]) else leak
 
 
-def _why_harmless(leak: Leak, model: nn.Module, causal: Tensor | None) -> str | None:
+def _why_harmless(leak: Leak, causal: Tensor | None) -> str | None:
     """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
     if next(iter(leak.shapes)) not in leak.leaking:
         return "The model's main output does not leak, so this may be intended"
-    if _is_stock_padding_leak(leak, model):
-        return "fairseq's own layer takes no mask here, and its models are trained that way"
+    if _is_in_front_end(leak):
+        return "This op takes no mask, and speech models are usually trained that way"
     if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
         for name, shape in leak.shapes.items():
             if shape == causal.shape and name not in leak.leaking:
