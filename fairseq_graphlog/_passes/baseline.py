@@ -31,11 +31,14 @@ class Trial(NamedTuple):
     changes: dict[str, float]  # of the outputs in which the region was found, the main one first
     tolerance: float
     has_effect: bool  # some output changed, inside the region or not
-    states: tuple[str, ...] = ()  # recurrent states, which may change and are not in `changes`
 
     @property
     def leaking(self) -> list[str]:
         return [name for name, change in self.changes.items() if change > self.tolerance]
+
+    @property
+    def reaches_main_output(self) -> bool:
+        return next(iter(self.changes), None) in self.leaking
 
 
 class Baseline:

@@ -22,7 +22,6 @@ from .inputs import (
     unpadded_spans,
 )
 from .passes import Inputs, ModelRaised, Pass
-from .recurrence import final_states
 from .regions import Region, resized_axes
 
 
@@ -66,10 +65,9 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
     positions = functools.partial(_positions, spans[row], length, left, math.floor)
     region = Region(shapes, size, axes, rows, time_axes, positions, covers_all=True)
     trial = base.compare(inputs, after, region)
-    states = final_states(trial, after, _added(length) / length)
-    changes = {name: change for name, change in trial.changes.items() if name not in states}
+    changes = trial.changes
     # A statistic of the whole batch may count padding, unless the model returns nothing else.
-    has_rows = any(axes.get(name) for name in base.original.outputs if name not in states)
+    has_rows = any(axes.get(name) for name in base.original.outputs)
     if has_rows or corrupted is not None:
         changes = {name: change for name, change in changes.items() if axes.get(name)}
     if corrupted is not None:  # it must be possible to tell that example from the others
@@ -77,7 +75,7 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
     wider = functools.partial(_positions, spans[row], length, left, math.ceil)
     region = replace(region, positions=wider)
-    return trial._replace(changes=changes, has_effect=True, region=region, states=states)
+    return trial._replace(changes=changes, has_effect=True, region=region)
 
 
 def _run_first_accepted(

@@ -12,7 +12,6 @@ from .._checks.wording import Culprit, culprit, diagnosis
 from .._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
 from .._data.graph import GraphData
 from .._data.identity import align, op_keys
-from .._data.messages import listed
 from .._data.recording import Recording
 from .._log import logger
 from .._session import graph_of
@@ -23,6 +22,7 @@ from .passes import Inputs, ModelRaised, Runner
 from .spec import BatchSpec, parse_spec
 
 BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
+SECONDARY = "The model's main output does not leak, so this may be intended"
 
 
 class _Kind(NamedTuple):
@@ -61,11 +61,14 @@ class Leak(NamedTuple):
     description: str
     shapes: dict[str, tuple[int, ...]]  # of the outputs that were compared, the main one first
     leaking: list[str]
+    reaches_main_output: bool
     inputs: Inputs  # the changed batch that showed it
     padded: list[str]  # the inputs that are longer in it
 
     def diagnosis(self, recording: Recording, why_harmless: str | None = None) -> Diagnosis:
         """Return a warning with advice, or, given `why_harmless`, info that says so instead."""
+        if self.kind == PADDING and not self.reaches_main_output:
+            why_harmless = f"{SECONDARY}, as in a recurrent state or a cache"
         message = f"{self.description}. {why_harmless or _KINDS[self.kind].advice}"
         causes = () if self.node is None else (self.node,)
         level = INFO if why_harmless else WARNING
@@ -115,50 +118,45 @@ def find_leaks(
             wanted = "causal" if kind == FUTURE else "padded"
             coverage.append(not_checked(kind, f"no input is known to be {wanted}"))
             continue
+        trials = []
         try:
-            trial = _decisive_trial(base, kind)
+            for trial in _compared_trials(base, kind):
+                trials.append(trial)
+            limit = _percent(max(trial.tolerance for trial in trials))
+            coverage.append(checked(kind, f"by changing {subject} in eval mode, to within {limit}"))
         except CannotCheck as reason:
             coverage.append(not_checked(kind, str(reason)))
             failures.append(coverage[-1])
-            continue
-        limit = _percent(trial.tolerance)
-        coverage.append(checked(kind, f"by changing {subject} in eval mode, to within {limit}"))
-        if trial.states:
-            names = listed([f"`{name}`" for name in trial.states], 2)
-            why = "a recurrent state or cache changes with the padding, by design"
-            coverage.append(not_checked(f"what padding does to {names}", why, by_design=True))
-        if trial.leaking:
-            leaks.append(_describe(recording, kind, subject, trial))
+        if leaking := [trial for trial in trials if trial.leaking]:
+            worst = max(leaking, key=lambda trial: trial.reaches_main_output)
+            leaks.append(_describe(recording, kind, subject, worst))
     if any(node.op == "batch_norm" for node in recording.nodes):
         why = "in training it mixes examples and positions, by design"
         coverage.append(not_checked("what batch norm lets through", why, by_design=True))
     return report
 
 
-def _decisive_trial(base: Baseline, kind: str) -> Trial:
-    """Return a trial that leaks, into the main output if any does, or else one that passed."""
+def _compared_trials(base: Baseline, kind: str) -> Iterator[Trial]:
+    """Yield trials until one leaks into the main output.
+
+    If none does, and they do not show that it is free of this leak either, raise `CannotCheck`.
+    """
     if not base.original.outputs:
         raise CannotCheck("the model returned no tensor with values")
-    compared, has_effect = [], False
-    try:
-        for trial in _KINDS[kind].trials(base):
-            if trial.leaking and trial.leaking[0] == next(iter(trial.changes)):
-                return trial
-            if trial.changes:
-                compared.append(trial)
-            has_effect |= trial.has_effect
-    except CannotCheck:
-        if not any(trial.leaking for trial in compared):
-            raise
-    if not compared:
+    was_compared = has_effect = False
+    for trial in _KINDS[kind].trials(base):
+        yield trial
+        if trial.reaches_main_output:
+            return
+        was_compared |= bool(trial.changes)
+        has_effect |= trial.has_effect
+    if not was_compared:
         unit = "position" if kind == FUTURE else "example"
         raise CannotCheck(f"no result could be compared {unit} by {unit}")
     if not has_effect:
         raise CannotCheck("the result did not respond to the change at all")
     if not next(iter(base.original.outputs.values())).isfinite().any():
         raise CannotCheck("the result is not finite")
-    states = tuple(dict.fromkeys(name for trial in compared for name in trial.states))
-    return max(compared, key=lambda x: (bool(x.leaking), x.tolerance))._replace(states=states)
 
 
 def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Leak:
@@ -178,7 +176,17 @@ def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Le
     output = f"`{trial.leaking[0]}`" if len(original.outputs) > 1 else "the output"
     description = f"{_KINDS[kind].problem.format(subject)} ({output} changed {amount}), {where}"
     shapes = {name: original.shapes[name] for name in original.outputs if name in trial.changes}
-    return Leak(kind, place, node, description, shapes, trial.leaking, trial.inputs, padded)
+    return Leak(
+        kind,
+        place,
+        node,
+        description,
+        shapes,
+        trial.leaking,
+        trial.reaches_main_output,
+        trial.inputs,
+        padded,
+    )
 
 
 def _percent(share: float) -> str:

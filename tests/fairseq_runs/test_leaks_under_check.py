@@ -51,8 +51,11 @@ def test_a_convolution_over_padded_tokens_is_a_warning(fairseq, tmp_path, code, 
     assert f"`{op}` in encoder.layer_norm.conv at " in dict(found(run))["padding leak"]
 
 
-@pytest.mark.parametrize(("name", "op"), [("s2t_transformer", "conv1d"), ("hubert", "group_norm")])
-def test_the_padding_of_frames_and_waveforms_is_info_at_such_an_op(fairseq, stack, name, op):
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [("s2t_transformer", "conv1d"), ("wav2vec_ctc", "group_norm"), ("tacotron2", "conv1d")],
+)
+def test_such_an_op_is_info_in_a_speech_model(fairseq, stack, name, op):
     if not zoo.trains_on(name, stack):
         pytest.skip(f"stock fairseq does not train it on the {stack} stack")
     run = check(fairseq, name).succeeded()

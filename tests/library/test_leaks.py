@@ -1,6 +1,7 @@
 """`check_leaks` names each leak where it begins, and is silent on healthy models."""
 
 import copy
+import os
 import random
 import re
 import threading
@@ -43,7 +44,7 @@ def unchecked(graph):
 def test_a_leak_is_named_where_it_begins(name):
     case = LEAKS[name](True)
     (found,) = warnings(check(case))
-    assert (found.kind, found.module, found.op) == (case.kind, case.module, case.op or found.op)
+    assert (found.kind, found.module, found.op) == (case.kind, case.module, case.op)
     assert case.module in found.message
 
 
@@ -229,9 +230,36 @@ def test_a_layer_that_only_some_passes_run_does_not_shift_the_others():
     assert (found.module, found.op) == ("", "mean")
 
 
-def test_a_state_is_said_to_be_left_out():
-    summary = check(LEAKS["into_a_mean_beside_the_logits"](False)).summary()
-    assert "Not checked: what padding does to `output['more']` (a recurrent state" in summary
+@pytest.mark.parametrize(
+    ("pack", "found"),
+    [
+        (lambda logits, last: (logits, last), ("info", "gru")),
+        (lambda logits, last: (logits, logits.mean(1)), ("info", "mean")),
+        (lambda logits, last: (logits.mean(1), logits), ("warning", "mean")),
+    ],
+)
+def test_padding_that_changes_only_a_secondary_output_is_info(pack, found):
+    def forward(self, text):
+        states, last = self.gru(self.embed(text))
+        return pack(self.head(states), last)
+
+    graph = check_leaks(net(forward, gru=nn.GRU(16, 16, batch_first=True)), tokens(), **BOTH)
+    assert [(x.kind, x.level, x.op) for x in graph.findings] == [("padding leak", *found)]
+
+
+def test_a_state_hides_neither_a_leak_nor_an_input_that_could_not_be_padded():
+    def forward(self, text, more):
+        x = self.embed(text)
+        return x + self.embed(more).mean(1, keepdim=True), x[:, -1]
+
+    def fixed(self, text, more):
+        return forward(self, text, more.view(len(more), 4))
+
+    batch, padding = (tokens(), tokens(length=4)), {"text": PAD, "more": PAD}
+    assert [x.op for x in warnings(check_leaks(net(forward), batch, padding=padding))] == ["mean"]
+    graph = check_leaks(net(fixed), batch, padding=padding)
+    assert [x.level for x in graph.findings] == ["info"]
+    assert "Not checked: padding leak (for `more`" in graph.summary()
 
 
 @pytest.mark.parametrize("name", ["mamba", "rwkv"])
@@ -241,9 +269,8 @@ def test_the_cache_of_a_recurrent_language_model_is_no_leak(name):
     config = transformers.AutoConfig.for_model(name, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     graph = check_leaks(model, {"input_ids": tokens()}, padding={"input_ids": PAD})
-    assert warnings(graph) == []
+    assert [(x.kind, x.level) for x in graph.findings] == [("padding leak", "info")]
     assert "Checked: padding leak" in graph.summary()
-    assert "Not checked: what padding does to" in graph.summary()
 
 
 def test_the_passes_are_not_timed():
@@ -351,6 +378,8 @@ def test_pretrained_models_pass_until_their_mask_is_taken(name, kind, causal):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = getattr(transformers, kind).from_pretrained(name)
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"the weights cannot be had: {error}")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = ["The graph shows where a leak begins, and why.", "Padding must not matter.", "Fine."]

@@ -10,6 +10,7 @@ PAD = 1
 CAUSAL = {"causal": "text"}
 PADDED = {"padding": {"text": PAD}}
 BOTH = {**CAUSAL, **PADDED}
+ATTENTION = "multi_head_attention_forward"
 
 
 class Case(NamedTuple):
@@ -56,7 +57,7 @@ def leak_no_causal_mask(broken):
         return self.second(self.first(self.embed(text), mask), None if broken else mask)
 
     model = net(forward, first=attention(), second=attention())
-    return Case(model, tokens(), CAUSAL, "future leak", "second.self_attn")
+    return Case(model, tokens(), CAUSAL, "future leak", "second.self_attn", ATTENTION)
 
 
 def leak_mask_off_by_one(broken, dtype=torch.float32, size=3, length=7):
@@ -93,7 +94,7 @@ def leak_centred_convolution(broken):
         return self.conv(frames.transpose(1, 2))[..., : frames.shape[1]]
 
     model = net(forward, conv=nn.Conv1d(16, 8, 3, padding=1 if broken else 2))
-    return Case(model, torch.randn(3, 9, 16), {"causal": "frames"}, "future leak", "conv")
+    return Case(model, torch.randn(3, 9, 16), {"causal": "frames"}, "future leak", "conv", "conv1d")
 
 
 def leak_norm_over_time(broken):
@@ -101,7 +102,14 @@ def leak_norm_over_time(broken):
         x = self.embed(text)
         return self.norm(x.transpose(1, 2)).permute(2, 0, 1) if broken else x.transpose(0, 1)
 
-    return Case(net(forward, norm=nn.GroupNorm(1, 16)), tokens(), CAUSAL, "future leak", "norm")
+    return Case(
+        net(forward, norm=nn.GroupNorm(1, 16)),
+        tokens(),
+        CAUSAL,
+        "future leak",
+        "norm",
+        "group_norm",
+    )
 
 
 def leak_two_way_lstm_with_flat_logits(broken):
@@ -113,7 +121,7 @@ def leak_two_way_lstm_with_flat_logits(broken):
         }
 
     model = net(forward, lstm=nn.LSTM(16, 16, batch_first=True, bidirectional=broken))
-    return Case(model, tokens(length=16), CAUSAL, "future leak", "lstm")
+    return Case(model, tokens(length=16), CAUSAL, "future leak", "lstm", "lstm")
 
 
 def leak_within_pairs_of_positions(broken):
@@ -122,7 +130,8 @@ def leak_within_pairs_of_positions(broken):
         coarse = self.pool(x if broken else F.pad(x, (1, -1)))
         return x + coarse.repeat_interleave(2, 2)
 
-    return Case(net(forward, pool=nn.AvgPool1d(2)), tokens(length=8), CAUSAL, "future leak")
+    model = net(forward, pool=nn.AvgPool1d(2))
+    return Case(model, tokens(length=8), CAUSAL, "future leak", "", "repeat_interleave")
 
 
 def leak_in_a_model_of_fixed_length(broken):
@@ -137,7 +146,8 @@ def leak_batch_first_forgotten(broken, batch=None):
         lambda self, text: self.head(self.block(self.embed(text))),
         block=attention(batch_first=not broken),
     )
-    return Case(model, tokens() if batch is None else batch, {}, "batch leak", "block.self_attn")
+    batch = tokens() if batch is None else batch
+    return Case(model, batch, {}, "batch leak", "block.self_attn", ATTENTION)
 
 
 def leak_batch_first_forgotten_in_a_batch_of_one(broken):
@@ -182,7 +192,7 @@ def leak_into_selected_tokens(broken):
 
     model = net(forward, block=attention(batch_first=not broken))
     batch = (tokens(), torch.arange(21).view(3, 7) % 4 == 1)
-    return Case(model, batch, {}, "batch leak", "block.self_attn")
+    return Case(model, batch, {}, "batch leak", "block.self_attn", ATTENTION)
 
 
 def leak_padding_not_masked(broken, batch=None, dtype=torch.float32):
@@ -191,7 +201,7 @@ def leak_padding_not_masked(broken, batch=None, dtype=torch.float32):
 
     model = net(forward, block=attention()).to(dtype)
     batch = tokens() if batch is None else batch
-    return Case(model, batch, PADDED, "padding leak", "block.self_attn")
+    return Case(model, batch, PADDED, "padding leak", "block.self_attn", ATTENTION)
 
 
 def leak_left_padding_not_masked(broken):
@@ -226,7 +236,7 @@ def leak_last_state_read_after_the_padding(broken):
         return self.head(self.gru(x)[1][0])
 
     model = net(forward, gru=nn.GRU(16, 16, batch_first=True))
-    return Case(model, (ragged(), torch.tensor([7, 5, 2])), PADDED, "padding leak", "gru")
+    return Case(model, (ragged(), torch.tensor([7, 5, 2])), PADDED, "padding leak", "gru", "gru")
 
 
 def leak_with_a_mask_made_from_lengths(broken):
@@ -237,7 +247,8 @@ def leak_with_a_mask_made_from_lengths(broken):
 
     batch = (torch.randn(3, 7, 16), torch.tensor([7, 5, 2]))
     options = {"padding": {"frames": 0.0}}
-    return Case(net(forward, block=attention()), batch, options, "padding leak", "block.self_attn")
+    model = net(forward, block=attention())
+    return Case(model, batch, options, "padding leak", "block.self_attn", ATTENTION)
 
 
 def leak_positions_that_count_left_padding(broken):
@@ -255,7 +266,7 @@ def leak_padding_in_a_batch_of_the_greatest_length(broken):
         return self.block(x, src_key_padding_mask=None if broken else text == PAD)
 
     model = net(forward, place=nn.Embedding(7, 16), block=attention())
-    return Case(model, tokens(), PADDED, "padding leak", "block.self_attn")
+    return Case(model, tokens(), PADDED, "padding leak", "block.self_attn", ATTENTION)
 
 
 def leak_padding_counted_in_the_loss(broken):
@@ -278,7 +289,8 @@ def leak_norm_over_a_padded_waveform(broken):
         return self.norm(frames) if broken else frames
 
     model = net(forward, conv=nn.Conv1d(1, 4, 40, 40), norm=nn.GroupNorm(4, 4))
-    return Case(model, torch.randn(2, 800), {"padding": {"sound": 0}}, "padding leak", "norm")
+    options = {"padding": {"sound": 0}}
+    return Case(model, torch.randn(2, 800), options, "padding leak", "norm", "group_norm")
 
 
 def leak_ahead_of_a_table_of_relative_positions(broken):
@@ -289,48 +301,7 @@ def leak_ahead_of_a_table_of_relative_positions(broken):
         return (x.mT @ table.T)[..., length - 1]
 
     model = net(forward, place=nn.Embedding(39, 16), conv=nn.Conv1d(16, 16, 3, padding=1))
-    return Case(model, tokens(), PADDED, "padding leak", "conv")
-
-
-def with_second_result(second, broken):
-    """A recurrent language model, whose healthy twin returns its state in that place."""
-
-    def forward(self, text):
-        states, last = self.gru(self.embed(text))
-        return {"logits": self.head(states), "more": second(self, states) if broken else last}
-
-    model = net(forward, gru=nn.GRU(16, 16, batch_first=True), classify=nn.Linear(16, 16))
-    return Case(model, tokens(), BOTH, "padding leak")
-
-
-def leak_into_a_mean_beside_the_logits(broken):
-    return with_second_result(lambda self, h: h.mean(1), broken)
-
-
-def leak_into_a_mean_added_to_the_last_state(broken):
-    return with_second_result(lambda self, h: h.mean(1) + h[:, -1], broken)
-
-
-def leak_into_a_running_sum_beside_the_logits(broken):
-    return with_second_result(lambda self, h: h.cumsum(1)[:, -1], broken)
-
-
-def leak_into_an_attention_pool_beside_the_logits(broken):
-    return with_second_result(lambda self, h: h[..., :2].softmax(1).mT @ h, broken)
-
-
-def leak_into_a_classifier_beside_the_logits(broken):
-    return with_second_result(lambda self, h: self.classify(h[:, -1]), broken)
-
-
-def leak_into_a_sum_that_a_loop_builds_up(broken):
-    def forward(self, text):
-        states, state = [], None
-        for x in self.embed(text).unbind(1):
-            states.append(state := self.cell(x, state))
-        return self.head(torch.stack(states, 1)), sum(states) if broken else state
-
-    return Case(net(forward, cell=nn.GRUCell(16, 16)), tokens(), BOTH, "padding leak")
+    return Case(model, tokens(), PADDED, "padding leak", "conv", "conv1d")
 
 
 def leak_last_state_as_the_main_result(broken):
@@ -339,7 +310,7 @@ def leak_last_state_as_the_main_result(broken):
         return (last[0], states) if broken else (states, last[0])
 
     model = net(forward, gru=nn.GRU(16, 16, batch_first=True))
-    return Case(model, tokens(), PADDED, "padding leak", "gru")
+    return Case(model, tokens(), PADDED, "padding leak", "gru", "gru")
 
 
 def leak_through_a_memory_that_is_read_too_late(broken):
@@ -348,13 +319,14 @@ def leak_through_a_memory_that_is_read_too_late(broken):
         self.memory = [torch.cat([past, x], 1)[:, -9:].detach()]
         return self.head(x + (self.memory[0] if broken else past).mean(1, keepdim=True))
 
-    return Case(net(forward, memory=[torch.randn(3, 9, 16)]), tokens(), CAUSAL, "future leak")
+    model = net(forward, memory=[torch.randn(3, 9, 16)])
+    return Case(model, tokens(), CAUSAL, "future leak", "", "add")
 
 
-def fine_state_of_an_lstm_before_the_logits():
+def fine_state_of_an_lstm():
     def forward(self, text):
         states, last = self.lstm(self.embed(text))
-        return last, self.head(states)
+        return self.head(states), last
 
     return Case(net(forward, lstm=nn.LSTM(16, 16, 2, batch_first=True)), ragged(), BOTH)
 

@@ -16,7 +16,7 @@ from ..._data.findings import Coverage, Diagnosis, not_checked
 from ..._headroom import headroom
 from ..._passes.inputs import are_lengths, is_shifted
 from ..._passes.passes import Inputs, ModelRaised, Runner
-from ..._passes.search import FUTURE, PADDING, Leak, find_leaks
+from ..._passes.search import FUTURE, PADDING, SECONDARY, Leak, find_leaks
 from ..._passes.spec import BatchSpec
 from ..guarded import intercepted, replaced
 from . import compat
@@ -155,10 +155,12 @@ def _is_on(trainer: Any, option: str) -> bool:
     return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
 
 
-def _is_in_front_end(leak: Leak) -> bool:
-    """Tell whether the padding of frames or of a waveform enters by an op that takes no mask."""
+def _is_in_front_end(leak: Leak, causal: Tensor | None) -> bool:
+    """Tell whether padding enters a speech model by an op that takes no mask."""
     are_frames = any(leak.inputs[name].is_floating_point() for name in leak.padded)
-    return are_frames and leak.place.op in _MASKLESS_OPS
+    predicts_frames = causal is not None and causal.is_floating_point()
+    is_speech = leak.kind == PADDING and (are_frames or predicts_frames)
+    return is_speech and leak.place.op in _MASKLESS_OPS
 
 
 def _retry_with_more_padding(leak: Leak, runner: Runner, spec: BatchSpec) -> Leak:
@@ -166,18 +168,18 @@ def _retry_with_more_padding(leak: Leak, runner: Runner, spec: BatchSpec) -> Lea
 
     A convolution reads only the first few padded positions, so it stops leaking once they exist.
     """
-    leaks = [leak]
+    leaks, causal = [leak], runner.inputs.get(spec.causal or "")
     for _ in range(_MAX_RETRIES):
-        if leaks and _is_in_front_end(leaks[0]):
+        if leaks and _is_in_front_end(leaks[0], causal):
             leaks = find_leaks(runner, spec, leaks[0].inputs, [PADDING]).leaks
-    return leaks[0] if leaks and not _is_in_front_end(leaks[0]) else leak
+    return leaks[0] if leaks and not _is_in_front_end(leaks[0], causal) else leak
 
 
 def _why_harmless(leak: Leak, causal: Tensor | None) -> str | None:
     """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
-    if next(iter(leak.shapes)) not in leak.leaking:
-        return "The model's main output does not leak, so this may be intended"
-    if _is_in_front_end(leak):
+    if not leak.reaches_main_output:
+        return SECONDARY
+    if _is_in_front_end(leak, causal):
         return "This op takes no mask, and speech models are usually trained that way"
     if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
         for name, shape in leak.shapes.items():

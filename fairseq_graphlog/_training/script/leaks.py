@@ -20,7 +20,7 @@ from ..._data.recording import Recording
 from ..._headroom import headroom
 from ..._passes.inputs import is_mask, is_shifted
 from ..._passes.passes import Inputs, ModelRaised, Runner
-from ..._passes.search import BATCH, Leak, find_leaks
+from ..._passes.search import BATCH, SECONDARY, Leak, find_leaks
 from ..._passes.spec import BatchSpec
 from .calls import is_nested
 
@@ -123,8 +123,8 @@ def _predicts_its_input(model: Any, inputs: Inputs) -> bool:
 
 def _why_harmless(leak: Leak, recording: Recording) -> str | None:
     """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
-    if next(iter(leak.shapes)) not in leak.leaking:
-        return "The model's main output does not leak, so this may be intended"
+    if not leak.reaches_main_output:
+        return SECONDARY
     if leak.kind == BATCH and leak.node is not None:
         sizes = {len(each) for each in leak.inputs.values() if each.dim() > 1 and len(each)}
         sources = ((recording.nodes[i], n) for i, n in recording.nodes[leak.node].inputs)
