@@ -16,7 +16,7 @@ from ._data.graph import GraphData
 from ._graph import Graph
 from ._headroom import headroom
 from ._log import logger
-from ._passes.compare.precision import with_inputs_cast
+from ._passes.compare.judgement import with_inputs_cast
 from ._passes.compare.report import compare_calls
 from ._passes.sandbox import record_call, sandbox
 from ._passes.search import check_call

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fairseq_graphlog import compare, load
-from fairseq_graphlog._passes.compare.layouts import Plan, orders
+from fairseq_graphlog._passes.compare.samples import Plan, orders
 from tests.support import docs, ports
 from tests.support.models import written
 from tests.support.pages import column, part

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import compare
-from fairseq_graphlog._passes.compare.distance import distance
-from fairseq_graphlog._passes.compare.precision import precision_of
+from fairseq_graphlog._passes.numerics import distance, precision_of
 from tests.support.ports import agrees, differs
 
 Span = collections.namedtuple("Span", "start end")

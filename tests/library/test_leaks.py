@@ -15,8 +15,8 @@ from torch import nn
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
 from fairseq_graphlog._capture.op_writer import OpWriter
-from fairseq_graphlog._passes import first_op, regions
-from fairseq_graphlog._passes.passes import KeyProbe
+from fairseq_graphlog._passes import search
+from fairseq_graphlog._passes.runner import KeyProbe
 from fairseq_graphlog._passes.state import ModelState
 from tests.support import docs
 from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
@@ -76,9 +76,8 @@ def test_the_blamed_node_is_in_the_graph_of_the_batch_as_given():
     assert graph.modules["head"].output_shape == (1, 7, 16)
 
 
-def test_small_samples_and_chunks_find_the_same(monkeypatch):
-    monkeypatch.setattr(regions, "_CHUNK", 50)
-    monkeypatch.setattr(first_op, "_MAX_SAMPLE", 20)
+def test_small_samples_find_the_same(monkeypatch):
+    monkeypatch.setattr(search, "_MAX_SAMPLE", 20)
     (found,) = warnings(check(LEAKS["no_causal_mask"](True)))
     assert found.module == "second.self_attn"
 
@@ -358,7 +357,7 @@ def test_a_fault_of_ours_in_any_pass_is_raised(monkeypatch, owner, name, size):
 
 
 def test_a_fault_in_the_search_for_the_first_op_is_raised(monkeypatch):
-    monkeypatch.setattr(first_op, "_sample", lambda *args: 1 / 0)
+    monkeypatch.setattr(search, "_sample", lambda *args: 1 / 0)
     with pytest.raises(RuntimeError, match="the probe that follows each op"):
         check(LEAKS["no_causal_mask"](True))
 

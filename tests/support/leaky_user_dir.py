@@ -14,7 +14,7 @@ FAULT = os.environ.get("FAULT", "")
 if FAULT == "a check that raises":
     importlib.import_module("fairseq_graphlog._checks").CHECKS += (lambda recording: 1 / 0,)
 if FAULT == "a fault of ours":
-    from fairseq_graphlog._passes.passes import KeyProbe
+    from fairseq_graphlog._passes.runner import KeyProbe
 
     KeyProbe.on_tensor = lambda *args: 1 / 0
 

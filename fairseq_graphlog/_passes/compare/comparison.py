@@ -8,13 +8,11 @@ import math
 from ..._data.graph import Edge, Kind, lineage
 from ..._data.recording import Recording
 from ..._data.walk import reachable
-from ..passes import output_name
-from .distance import RELATED, Measure
-from .locate import Divergence, Search
+from ..numerics import RELATED, Measure, precision_of
+from ..runner import output_name
 from .outputs import Output, outputs_of, pair_outputs
-from .precision import precision_of
 from .samples import FUSED_PROJECTIONS, Request, Side, Subject, sampled_pass
-from .twins import Twins
+from .twins import Divergence, Search, Twins
 
 # Elements that are sampled of each result. A fault in one row shows only in a large sample.
 _FEWEST = 256

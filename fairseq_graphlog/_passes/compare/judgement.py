@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+import dataclasses
+from typing import Any, Callable, NamedTuple, Sequence
 
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..._capture.binding import BoundCall
+from ..._capture.tensors import short_name
 from ..._data.findings import Coverage, checked, not_checked
-from ..passes import ModelRaised
+from ..numerics import Precision
+from ..objects import copied
+from ..runner import ModelRaised, Runner, is_dense
 from .comparison import Comparison
 from .explanation import Explanation, explain
-from .precision import NoHalfPrecision, half_dtype, in_float32
 from .samples import Subject
 
 # How far rounding errors may add up in a deep model, in multiples of the tolerance.
 _DEEP, _DEEP_IN_HALF = 10, 4
 _UNDER_ROUNDING = "differences smaller than the rounding"
+
+_HALF = (torch.bfloat16, torch.float16)
 
 
 class Judgement(NamedTuple):
@@ -98,3 +109,58 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
     limit = _DEEP * fine.tolerance if judgement.is_rounding else fine.tolerance
     how = f"in float32 copies with the weights rounded alike, to within {limit:g}"
     return judgement._replace(coverage=(checked(_UNDER_ROUNDING, how),))
+
+
+def half_dtype(precision: Precision) -> torch.dtype | None:
+    return next((each for each in _HALF if short_name(each) == precision.name), None)
+
+
+def in_float32(runner: Runner, dtype: torch.dtype) -> Runner:
+    """Return a runner of a float32 copy of the model, whose weights and inputs `dtype` can hold.
+
+    Two such copies differ only in what they compute, though one model was cast and one was not.
+    """
+    model, call = runner.model, runner.call
+    memo: dict[int, Any] = {}
+    for tensor in (*model.parameters(), *model.buffers(), *runner.inputs.values()):
+        if is_dense(tensor) and tensor.is_floating_point():
+            wide = tensor.detach().to(dtype).float()
+            is_weight = isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = nn.Parameter(wide, tensor.requires_grad) if is_weight else wide
+    model, part, args, kwargs = copied((model, call.model, call.args, call.kwargs), memo, [])
+    call = dataclasses.replace(call, model=part, args=args, kwargs=kwargs)
+    return Runner(model, call, all_outputs=True)
+
+
+class NoHalfPrecision(TorchFunctionMode):
+    """Makes casts to 16 bits give float32, and switches autocast off."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+
+        func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
+        with contextlib.ExitStack() as stack:
+            for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            return func(*map(widened, args), **{k: widened(x) for k, x in (kwargs or {}).items()})
+
+
+def with_inputs_cast(call: BoundCall, other: nn.Module) -> BoundCall:
+    """Cast inputs from the dtype of the other model's weights to that of this one's."""
+    own, given = _main_dtype(call.model), _main_dtype(other)
+    if own is None or own is given:
+        return call
+    memo = {id(x): x.detach().to(own) if x.dtype is given else x for _, x in call.named_inputs()}
+    return BoundCall(call.model, *copied((call.args, call.kwargs), memo, []))
+
+
+def _main_dtype(model: nn.Module) -> torch.dtype | None:
+    """Return the dtype of the first weight, which is the likeliest to meet the inputs."""
+    return next((each.dtype for each in model.parameters() if each.is_floating_point()), None)

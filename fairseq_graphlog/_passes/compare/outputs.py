@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._capture.containers import Path
-from ..passes import STACKED, Pass, is_position, output_name
-from .distance import RELATED, Measure, as_real, distance, measure
-from .layouts import fits, orders, positions
+from ..numerics import RELATED, Measure, as_real, distance, measure, positions
+from ..runner import STACKED, Pass, is_position, output_name
+from .samples import fits, orders
 
 Outputs = Dict[Path, Tensor]  # the main one first
 _GLANCE = 256

@@ -19,7 +19,7 @@ from ..._data.metrics import DIFFERENCE
 from ..._data.recording import Recording
 from ..._log import logger
 from ..._session import graph_of
-from ..passes import ModelRaised, Runner
+from ..runner import ModelRaised, Runner
 from .comparison import Comparison
 from .explanation import Explanation, by, explain
 from .judgement import Judgement, Randomness, find_randomness, judge

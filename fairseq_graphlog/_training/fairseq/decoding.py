@@ -13,14 +13,13 @@ from torch import Tensor
 from ..._capture.binding import BoundCall
 from ..._checks.wording import diagnosis
 from ..._data.findings import Coverage, Diagnosis, checked, not_checked
-from ..._passes.baseline import CannotCheck
 from ..._passes.compare.comparison import Comparison
 from ..._passes.compare.explanation import by
 from ..._passes.compare.judgement import Judgement, find_randomness, judge
 from ..._passes.compare.samples import Subject
-from ..._passes.inputs import with_examples
-from ..._passes.passes import Inputs, ModelRaised, Runner
-from ..._passes.spec import BatchSpec
+from ..._passes.leaks.baseline import CannotCheck
+from ..._passes.leaks.inputs import BatchSpec, with_examples
+from ..._passes.runner import Inputs, ModelRaised, Runner
 from ..guarded import intercepted
 
 KIND = "decoding differs"

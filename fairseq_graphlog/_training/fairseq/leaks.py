@@ -14,10 +14,9 @@ from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
 from ..._data.findings import Coverage, Diagnosis, not_checked
 from ..._headroom import headroom
-from ..._passes.inputs import are_lengths, is_shifted
-from ..._passes.passes import Inputs, ModelRaised, Runner
+from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
+from ..._passes.runner import Inputs, ModelRaised, Runner
 from ..._passes.search import FUTURE, PADDING, SECONDARY, Leak, find_leaks
-from ..._passes.spec import BatchSpec
 from ..guarded import intercepted, replaced
 from . import compat
 from .decoding import DECODING, check_decoding

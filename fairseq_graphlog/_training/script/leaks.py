@@ -18,10 +18,9 @@ from ..._capture.scopes.models import root_of
 from ..._data.findings import Coverage, Diagnosis, not_checked
 from ..._data.recording import Recording
 from ..._headroom import headroom
-from ..._passes.inputs import is_mask, is_shifted
-from ..._passes.passes import Inputs, ModelRaised, Runner
+from ..._passes.leaks.inputs import BatchSpec, is_mask, is_shifted
+from ..._passes.runner import Inputs, ModelRaised, Runner
 from ..._passes.search import BATCH, SECONDARY, Leak, find_leaks
-from ..._passes.spec import BatchSpec
 from .calls import is_nested
 
 _NEARBY_ITEMS = 2000  # of a frame's variables, that are searched for the targets

@@ -25,9 +25,8 @@ from .._data.messages import one_line
 from .._data.recording import Recording
 from .._log import logger
 from .._session import Session
-from .copying import copied
-from .sandbox import record_call, sandbox
-from .state.generators import advance_generators, generator_states
+from .objects import copied
+from .sandbox import advance_generators, generator_states, record_call, sandbox
 
 Inputs = Dict[str, Tensor]  # by their paths, as in `batch/tokens`
 # Finds a tensor again in another pass: an output's name, or an op and the index of its result.

@@ -1,4 +1,4 @@
-"""`padding leak`: add padding. The outputs at the real positions must stay the same."""
+"""`batch leak`: change the first example, then all the others. The rest must stay the same."""
 
 from __future__ import annotations
 
@@ -11,21 +11,119 @@ from typing import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .baseline import Baseline, CannotCheck, Trial
+from ..numerics import chunks
+from ..runner import Inputs, ModelRaised, Pass
+from .baseline import (
+    Axes,
+    Baseline,
+    CannotCheck,
+    Region,
+    Trial,
+    axes_of_size,
+    difference,
+    resized_axes,
+)
 from .inputs import (
     aligned_with,
     are_lengths,
     end_runs,
     is_mask,
     padding_mask,
+    perturbed,
     truncated,
     unpadded_spans,
+    with_examples,
 )
-from .passes import Inputs, ModelRaised, Pass
-from .regions import Region, resized_axes
 
 
-def trials(base: Baseline) -> Iterator[Trial]:
+def batch_trials(base: Baseline) -> Iterator[Trial]:
+    if base.batch_size == 1:
+        try:
+            base = Baseline(base.runner, with_examples(base.inputs, 1, [0, 0]), base.spec)
+        except ModelRaised:
+            raise CannotCheck("the batch has one example, and the model refused two") from None
+    size, axes = base.batch_size, base.batch_axes
+    # In these outputs the batch axis is merged with another, so no slice of it is one example.
+    flattened = [
+        name
+        for name, output in base.original.outputs.items()
+        if len(axes.get(name, ())) == 1 and output.shape[axes[name][0]] != size
+    ]
+    earlier = None
+    for changed, kept in ((slice(0, 1), range(1, size)), (slice(1, size), range(1))):
+        inputs = _with_rows_changed(base, changed)
+        after = base.run(inputs)
+        trial = base.compare(inputs, after, Region(base.original.shapes, size, axes, kept))
+        for name in flattened:
+            trial.changes.pop(name, None)
+            if earlier is not None and name in earlier.outputs and name in after.outputs:
+                trial.changes.update(_change_in_both(name, base.original, earlier, after))
+        earlier = after if flattened else None
+        yield trial
+
+
+def _with_rows_changed(base: Baseline, rows: slice) -> Inputs:
+    """Change the data of these examples. Masks and lengths stay, so the batch remains valid."""
+    inputs = dict(base.inputs)
+    for name, tensor in base.inputs.items():
+        # Unless the model took a larger batch, an equal first axis may be chance.
+        is_batched = tensor.shape[:1] == (base.batch_size,) and base.measured_batch_axes is not None
+        if name == base.main_input or (is_batched and tensor.dim() > 1 and not is_mask(tensor)):
+            inputs[name] = perturbed(tensor, (rows,), base.spec.pad_values.get(name))
+    return inputs
+
+
+def _change_in_both(name: str, *passes: Pass) -> dict[str, float]:
+    """Measure the elements that changed in both trials: wherever they are, they mix examples."""
+    outputs = [each.outputs[name] for each in passes]
+    if len({each.shape for each in outputs}) > 1:
+        return {}
+    largest = 0.0
+    for parts in zip(*map(chunks, outputs)):
+        original, one, other = (each.nan_to_num() for each in parts)
+        nearer = one.where((one - original).abs() < (other - original).abs(), other)
+        largest = max(largest, difference(original, nearer))
+    return {name: largest}
+
+
+def future_trials(base: Baseline) -> Iterator[Trial]:
+    name, pad_values, shapes = base.spec.causal, base.spec.pad_values, base.original.shapes
+    assert name is not None
+    sequence = base.inputs[name]
+    spans = unpadded_spans(base.inputs, name, pad_values)
+    span = max(spans, key=len)  # a padded position may attend to anything
+    if len(span) < 2:
+        raise CannotCheck(f"`{name}` has only one position")
+    row, axes = spans.index(span), _time_axes(base, name)
+    # A leak within blocks, as of a strided pooling, shows only if the cut falls inside a block.
+    middle, last = len(span) // 2, len(span) - 1
+    for offset in dict.fromkeys((middle, min(middle + 1, last), last, 1)):
+        later = (slice(row, row + 1), slice(span[offset], None))
+        inputs = {**base.inputs, name: perturbed(sequence, later, pad_values.get(name))}
+        earlier = functools.partial(_earlier_positions, span[:offset], sequence.shape[1])
+        region = Region(
+            shapes, base.batch_size, base.batch_axes, range(row, row + 1), axes, earlier
+        )
+        yield base.compare(inputs, base.run(inputs), region)
+
+
+def _time_axes(base: Baseline, name: str) -> Axes:
+    """Find the axes that shrink with the input. If the model refuses that, guess by their size."""
+    length = base.inputs[name].shape[1]
+    shorter = truncated(base.inputs, name, length // 2 if length > 3 else length - 1)
+    try:
+        return resized_axes(base.original, base.run(shorter))
+    except CannotCheck:
+        sized, batch = axes_of_size(base.original, length), base.measured_batch_axes or {}
+        return {key: tuple({*axes} - {*batch.get(key, ())}) for key, axes in sized.items()}
+
+
+def _earlier_positions(span: range, length: int, old_size: int, new_size: int) -> list[range]:
+    """Map `span` to an axis. If that is n shorter than the input, each position may see n ahead."""
+    return [range(span.start, span.stop - max(0, length - old_size))]
+
+
+def padding_trials(base: Baseline) -> Iterator[Trial]:
     """Yield a trial for each group of inputs that have the same length and padding side."""
     groups: dict[tuple[int, bool], list[str]] = {}
     for name in base.spec.pad_values:
@@ -62,7 +160,7 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
     row = max((i for i in range(size) if i != corrupted), key=lambda i: len(spans[i]))
     shapes, axes, rows = base.original.shapes, base.batch_axes, range(row, row + 1)
     time_axes = resized_axes(base.original, after)
-    positions = functools.partial(_positions, spans[row], length, left, math.floor)
+    positions = functools.partial(_real_positions, spans[row], length, left, math.floor)
     region = Region(shapes, size, axes, rows, time_axes, positions, covers_all=True)
     trial = base.compare(inputs, after, region)
     changes = trial.changes
@@ -73,7 +171,7 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
     if corrupted is not None:  # it must be possible to tell that example from the others
         changes = {k: v for k, v in changes.items() if all(shapes[k][a] == size for a in axes[k])}
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
-    wider = functools.partial(_positions, spans[row], length, left, math.ceil)
+    wider = functools.partial(_real_positions, spans[row], length, left, math.ceil)
     region = replace(region, positions=wider)
     return trial._replace(changes=changes, has_effect=True, region=region)
 
@@ -143,7 +241,7 @@ def _pads_left(base: Baseline, name: str) -> bool:
     return bool(leading.max() > min(1, int(leading.min()))) or name in base.spec.left_padded
 
 
-def _positions(
+def _real_positions(
     span: range, length: int, left: bool, rounded: Callable[[float], int], old: int, new: int
 ) -> list[range]:
     """Map `span` to an axis that padding took from size `old` to `new`, and may be subsampled."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import NamedTuple
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..regions import chunks
-from .layouts import positions
+from .._data.recording import RecordedNode
 
 RELATED = 0.5  # results that differ by more may be two different things
 _CHUNK = 1 << 18
+_DEVICE_CHUNK = 1 << 22  # elements that are compared at a time
 _LARGE, _HUGE = 1e4, 1e8  # below minus these, one in each tensor, two values are masks anywhere
 
 # A fill is what a mask writes over scores, or adds to them. See `_smallest_fill`.
@@ -23,6 +24,67 @@ _SPREAD = 8  # times the largest score: how much the scores under an added mask 
 _ROUNDING = 0.01  # and by this share of the fill, as in bfloat16
 _FEWEST = 8  # fewer values can look so by chance, and then a fill must be a whole number
 _SAMPLE = 1 << 14
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+_RECURRENT = ("lstm", "gru", "rnn")
+
+
+def positions(size: int, count: int) -> Tensor:
+    """Return up to `count` flat indices. Any run of them is spread evenly along every axis."""
+    step = next(x for x in itertools.count(int(size * _GOLDEN)) if math.gcd(x, size) == 1)
+    return torch.arange(min(size, count), device="cpu") * step % size
+
+
+def chunks(tensor: Tensor, size: int = _DEVICE_CHUNK) -> Iterator[Tensor]:
+    """Yield small parts in full precision, since logits may fill much of the device."""
+    if tensor.numel() > size:
+        for half in tensor.chunk(2, tensor.shape.index(max(tensor.shape))):
+            yield from chunks(half, size)
+    elif tensor.numel():
+        yield tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class Precision(NamedTuple):
+    """The coarsest dtype in a pass, and the relative difference that its rounding may cause."""
+
+    name: str
+    tolerance: float
+    rounding: float  # what a few ops give
+
+
+_FLOAT32 = Precision("float32", 1e-5, 1e-6)
+_TF32 = Precision("TensorFloat-32", 8e-3, 1e-3)
+_PRECISIONS = (
+    Precision("bfloat16", 6e-2, 8e-3),
+    Precision("float16", 8e-3, 1e-3),
+    _TF32,
+    _FLOAT32,
+    Precision("float64", 1e-12, 1e-14),
+)
+
+
+def precision_of(nodes: Sequence[RecordedNode]) -> Precision:
+    used = {dtype for node in nodes for dtype in node.dtypes}
+    on_gpu = [x.op for x in nodes if x.device.startswith("cuda") and "float32" in x.dtypes]
+    if any(map(_may_use_tf32, set(on_gpu))):
+        used.add(_TF32.name)
+    return next((each for each in _PRECISIONS if each.name in used), _FLOAT32)
+
+
+def _may_use_tf32(op: str) -> bool:
+    """Read `fp32_precision` where torch has it: once that is set, `allow_tf32` raises."""
+    cudnn: Any = torch.backends.cudnn
+    matmul, is_recurrent = torch.backends.cuda.matmul, op.startswith(_RECURRENT)
+    uses_cudnn = is_recurrent or op.startswith("conv")
+    if not hasattr(cudnn, "conv"):
+        return bool(matmul.allow_tf32 or (uses_cudnn and cudnn.allow_tf32))
+    settings = [matmul, cudnn.rnn if is_recurrent else cudnn.conv] if uses_cudnn else [matmul]
+    return any(each.fp32_precision == "tf32" for each in settings)
 
 
 class Measure(NamedTuple):
@@ -122,7 +184,3 @@ def unmasked(values: Tensor) -> Tensor:
     """Return the values in double precision, with zeros for NaNs and for what a mask has filled."""
     finite = values.double().nan_to_num(0, 0, 0)
     return finite.masked_fill(finite.abs() >= min(_smallest_fill(values), _HUGE), 0)
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import io
 import itertools
 import operator
 import queue
 import threading
+import types
 from typing import Any, Callable, Collection, Iterable
 
 from torch import Tensor, nn
 
-from ..._capture.compat import private
-from ..._capture.containers import NEVER_OPENED, SCALARS, attributes_of, slot_values, slots_of, walk
-from ..._data.walk import reachable
+from .._capture.compat import private
+from .._capture.containers import (
+    NEVER_OPENED,
+    SCALARS,
+    attributes_of,
+    contents_of,
+    find_tensors,
+    slot_values,
+    slots_of,
+    walk,
+)
+from .._data.walk import reachable
 
 MUTABLE = (list, dict, set, collections.deque)
 _CONTAINERS = (collections.OrderedDict, *MUTABLE, tuple, frozenset)
@@ -26,6 +37,8 @@ _FRAMEWORKS = ("torch", "fairscale")
 _MAX_DEPTH = 10
 _MAX_ITEMS = 50_000  # under one module
 _MIN_TABLE_SIZE = 1001
+
+_BUILT_IN = (list, tuple, dict, set, frozenset, collections.deque, collections.OrderedDict)
 
 
 class Snapshot:
@@ -182,3 +195,39 @@ def _is_shared(kind: type) -> bool:
 def _plain_attributes(item: Any) -> dict[str, Any]:
     # A dict whose keys are its attributes may be its own `__dict__`.
     return stored if type(stored := attributes_of(item)) is dict else {}
+
+
+def copied(item: Any, memo: dict[int, Any], shared: list[Any]) -> Any:
+    """Return `copy.deepcopy(item, memo)`. A part that refuses is kept, and added to `shared`."""
+    if _try_deepcopy(item, memo):
+        return memo.get(id(item), item)
+    if not isinstance(item, Tensor) and (type(item) in _BUILT_IN or find_tensors(item)):
+        memo[id(item)] = item  # for a part that refers back to it
+        for _, part in contents_of(item):
+            copied(part, memo, shared)
+        del memo[id(item)]
+        if _try_deepcopy(item, memo):
+            return memo.get(id(item), item)
+        with contextlib.suppress(TypeError):  # a class written in C
+            return memo.setdefault(id(item), _rebuilt(item, memo))
+    shared.append(item)
+    return memo.setdefault(id(item), item)
+
+
+def _try_deepcopy(item: Any, memo: dict[int, Any]) -> bool:
+    """Put a copy of the item into `memo`, unless it is immutable. Tell whether that worked."""
+    memo.setdefault(id(memo), [])  # deepcopy keeps the originals alive here
+    size = len(memo)
+    try:
+        copy.deepcopy(item, memo)
+    except Exception:  # noqa: BLE001 - a class refuses with any error that it likes
+        while len(memo) > size:  # these copies are half made
+            memo.popitem()
+        return False
+    return True
+
+
+def _rebuilt(item: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(item, types.MappingProxyType):
+        return types.MappingProxyType({key: memo.get(id(x), x) for key, x in item.items()})
+    return Snapshot(item).copy_with(lambda part: memo.get(id(part), part))

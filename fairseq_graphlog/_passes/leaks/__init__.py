@@ -1,0 +1,1 @@
+"""Finds outputs that depend on other examples, on later positions or on padding."""
