@@ -18,6 +18,7 @@ from ._headroom import headroom
 from ._log import logger
 from ._passes.compare.judgement import with_inputs_cast
 from ._passes.compare.report import compare_calls
+from ._passes.runner import ModelRaised
 from ._passes.sandbox import record_call, sandbox
 from ._passes.search import check_call
 from ._reports.events.writing import check_destination
@@ -142,7 +143,7 @@ def check_leaks(
         'future leak'
     """
     call = bind(check_model(model), args, kwargs)
-    return _publish(check_call(model, call, causal, padding), lambda graph: None)
+    return _publish_passes(lambda: check_call(model, call, causal, padding))
 
 
 @headroom()
@@ -198,8 +199,7 @@ def compare(
         call, other = with_inputs_cast(call, candidate), with_inputs_cast(other, reference)
     else:
         other = bind(candidate, candidate_args, None)
-    data = compare_calls(reference, call, candidate, other, tolerance)
-    return _publish(data, lambda graph: None)
+    return _publish_passes(lambda: compare_calls(reference, call, candidate, other, tolerance))
 
 
 class RecordedBlock:
@@ -262,8 +262,9 @@ def _trace(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, use: Callable[[Graph], None]
 ) -> Graph:
     call = bind(check_model(model), args, kwargs)
-    with sandbox(model) as settings:
-        recording = record_call(model, call, settings, functools.partial(_publish_after_error, use))
+    on_error = functools.partial(_publish_after_error, use)
+    with sandbox(model) as (settings, _):
+        recording = record_call(model, call, settings, on_error=on_error)
     return _publish(graph_of(recording), use)
 
 
@@ -272,6 +273,15 @@ def _publish(data: GraphData, use: Callable[[Graph], None]) -> Graph:
     log_findings(data.logged_findings)
     use(graph := Graph(data))
     return graph
+
+
+def _publish_passes(run: Callable[[], GraphData]) -> Graph:
+    """Publish the graph of some extra passes. If the model raises, raise its own error."""
+    try:
+        return _publish(run(), lambda graph: None)
+    except ModelRaised as raised:
+        error = raised.error
+    raise error  # outside the handler, which would chain our exception to it
 
 
 def _publish_after_error(

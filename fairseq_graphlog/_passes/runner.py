@@ -26,7 +26,7 @@ from .._data.recording import Recording
 from .._log import logger
 from .._session import Session
 from .objects import copied
-from .sandbox import advance_generators, generator_states, record_call, sandbox
+from .sandbox import record_call, sandbox
 
 Inputs = Dict[str, Tensor]  # by their paths, as in `batch/tokens`
 # Finds a tensor again in another pass: an output's name, or an op and the index of its result.
@@ -49,6 +49,10 @@ class ModelRaised(Exception):
         return f"{type(self.error).__name__} at {self._place}"
 
 
+class CannotCheck(Exception):
+    """A question about the model cannot be answered. The message says why."""
+
+
 @dataclasses.dataclass
 class Pass:
     """The outcome of one call. Of the tensors that its ops made, it has only the shapes."""
@@ -58,7 +62,7 @@ class Pass:
     paths: dict[str, Path]  # that these names stand for
     shapes: dict[Key, tuple[int, ...]]
     edges: dict[Key, Edge]
-    drew_random_numbers: bool
+    is_random: bool  # it drew from a generator. Whether that matters shows with `reseed`
 
 
 class Runner:
@@ -77,28 +81,35 @@ class Runner:
     def run(
         self,
         inputs: Inputs,
+        *,
         hook: TensorHook | None = None,
         reseed: bool = False,
         probe: Callable[[Context], Probe] | None = None,
     ) -> Pass:
-        """Run a pass on these inputs. `hook` gets each op's results as they are made."""
+        """Run a pass on these inputs. `hook` gets each op's results as they are made.
+
+        With `reseed`, the model draws other random numbers than in any pass without.
+        """
         call, shared = self.call_with(inputs)
         returned: list[Any] = []
         finished: list[KeyProbe] = []
         keying = functools.partial(KeyProbe, self._names, hook, finished)
         probes = [keying, probe] if probe else [keying]
-        with sandbox(self.model, shared) as settings, _eval_mode(self._modules), torch.no_grad():
-            if reseed:
-                advance_generators(self._modules)
+        restoring = sandbox(self.model, shared)
+        with restoring as (settings, generators), _eval_mode(self._modules), torch.no_grad():
+            for generator in generators if reseed else ():
+                generator.draw()
             settings = dataclasses.replace(
                 settings,
                 timing=Timing.UNWANTED,
                 outputs=lambda: find_tensors(returned[0]),
                 extra_probes=(*settings.extra_probes, *probes),
             )
-            states = generator_states(self._modules)
-            recording = record_call(self.model, call, settings, _blame_model, returned.append)
-            has_drawn = generator_states(self._modules) != states
+            states = [each.fingerprint() for each in generators]
+            recording = record_call(
+                self.model, call, settings, on_error=_blame_model, on_result=returned.append
+            )
+            has_drawn = [each.fingerprint() for each in generators] != states
             by_path = _outputs(returned.pop(), self._all_outputs)
         if not finished:
             raise RuntimeError("the probe that follows each op from pass to pass failed")
@@ -110,7 +121,9 @@ class Runner:
         edges = {id(x): keys.edges[name] for name, x in outputs.items() if name in keys.edges}
         keys.edges.update({name: edges[id(x)] for name, x in outputs.items() if id(x) in edges})
         keys.shapes.update({name: tuple(tensor.shape) for name, tensor in outputs.items()})
-        return Pass(recording, outputs, paths, keys.shapes, keys.edges, has_drawn)
+        return Pass(
+            recording, outputs, paths, shapes=keys.shapes, edges=keys.edges, is_random=has_drawn
+        )
 
     def call_with(self, inputs: Inputs) -> tuple[BoundCall, list[Any]]:
         """Return the call on a copy of the batch, and the parts that could not be copied."""

@@ -9,10 +9,10 @@ import inspect
 import pickle
 import random
 import sys
-from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Callable, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._capture.ops import PendingOp
@@ -27,13 +27,17 @@ _torch: Any = torch  # these functions have no types in older releases
 
 
 @contextlib.contextmanager
-def sandbox(model: nn.Module, others: Collection[Any] = ()) -> Iterator[Settings]:
+def sandbox(
+    model: nn.Module, others: Collection[Any] = ()
+) -> Iterator[tuple[Settings, list[Generator]]]:
     """Restore the model, the `others`, the generators and autocast's cache when the block ends.
 
-    Yields the settings for `record_call`, with which a weight is copied just before it is written.
+    Yields the settings for `record_call`, with which a weight is copied just before it is written,
+    and the random generators.
     """
     modules = list(model.modules())
     state = ModelState(modules, others)
+    generators = [*_generators(modules, state.objects)]
     faults: list[Exception] = []
 
     def noting_faults(hook: Callable[..., None], *args: Any) -> None:
@@ -43,14 +47,18 @@ def sandbox(model: nn.Module, others: Collection[Any] = ()) -> Iterator[Settings
             faults.append(fault)
             raise
 
-    with generators_kept(modules, state.objects), autocast_cache_kept() as probes:
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        for each in generators:
+            undo.callback(each.set_state, each.get_state())
+        settings = Settings(
+            is_real_step=False,
+            extra_probes=(*_keep_autocast_cache(undo), state.probe),
+            before_write=functools.partial(noting_faults, state.before_write),
+            before_backward=functools.partial(noting_faults, state.before_backward),
+        )
         try:
-            yield Settings(
-                is_real_step=False,
-                extra_probes=(*probes, state.probe),
-                before_write=functools.partial(noting_faults, state.before_write),
-                before_backward=functools.partial(noting_faults, state.before_backward),
-            )
+            yield settings, generators
         finally:
             state.restore()
             if faults:  # the hooks run inside the model, which may catch this or be blamed for it
@@ -61,6 +69,7 @@ def record_call(
     model: nn.Module,
     call: BoundCall,
     settings: Settings,
+    *,
     on_error: Callable[[Session, BaseException], None],
     on_result: Callable[[Any], None] = lambda result: None,
 ) -> Recording:
@@ -78,64 +87,76 @@ def record_call(
         session.close()
 
 
-@contextlib.contextmanager
-def generators_kept(modules: Sequence[nn.Module], held: Iterable[Any]) -> Iterator[None]:
-    """On exit, restore the grad mode, the global generators, and any generator among `held`."""
-    numpy = sys.modules.get("numpy")
+class Generator(NamedTuple):
+    """A source of random numbers, whichever library's it is."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    draw: Callable[[], object]
+
+    def fingerprint(self) -> bytes:
+        """Return a value that changes whenever a number is drawn."""
+        state = self.get_state()
+        return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
+
+
+def _generators(modules: Sequence[nn.Module], held: Iterable[Any]) -> Iterator[Generator]:
+    """Yield the global generators, those of the model's devices, and any among `held`."""
     devices = parameter_devices(modules)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if _torch.cuda.is_initialized():
         devices.add(torch.device("cuda", torch.cuda.current_device()))
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        restore.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        if numpy is not None:
-            restore.callback(numpy.random.set_state, numpy.random.get_state())
-        for device in devices:
-            backend = getattr(torch, device.type, None)
-            if backend is not None and hasattr(backend, "get_rng_state"):
-                # Before torch 2.4, MPS's calls take no device.
-                where = (device,) if inspect.signature(backend.get_rng_state).parameters else ()
-                restore.callback(backend.set_rng_state, backend.get_rng_state(*where), *where)
-        for value in held:
-            kind = type(value)
-            if kind is torch.Generator:
-                restore.callback(value.set_state, value.get_state())
-            elif issubclass(kind, random.Random) and kind is not random.SystemRandom:
-                restore.callback(value.setstate, value.getstate())
-            elif numpy is not None and issubclass(kind, numpy.random.RandomState):
-                restore.callback(value.set_state, value.get_state(legacy=False))
-            elif numpy is not None and issubclass(kind, numpy.random.Generator):
-                restore.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-        yield
-
-
-def generator_states(modules: Sequence[nn.Module]) -> list[Any]:
-    """Return values that change when the CPU's, a GPU's, Python's or numpy's generator is used."""
-    gpus = sorted((x for x in parameter_devices(modules) if x.type == "cuda"), key=str)
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+    for device in devices:
+        if hasattr(backend := getattr(torch, device.type, None), "get_rng_state"):
+            yield _device_generator(backend, device)
     numpy = sys.modules.get("numpy")
-    of_numpy = numpy and pickle.dumps(numpy.random.get_state())
-    return [random.getstate(), of_numpy, *(each.tolist() for each in states)]
+    for each in (torch.default_generator, random, numpy and numpy.random, *held):
+        yield from _as_generator(each, numpy)
 
 
-def advance_generators(modules: Sequence[nn.Module]) -> None:
-    """Draw from the global generators and the modules' own, so that other numbers follow."""
-    random.random()
-    if (numpy := sys.modules.get("numpy")) is not None:
-        numpy.random.random()
-    for device in {torch.device("cpu"), *parameter_devices(modules)}:
-        torch.rand(1, device=device)
-    for module in modules:
-        for value in vars(module).values():
-            if type(value) is torch.Generator:
-                torch.rand(1, generator=value, device=value.device)
+def _device_generator(backend: Any, device: torch.device) -> Generator:
+    # Before torch 2.4, MPS's calls take no device.
+    where = (device,) if inspect.signature(backend.get_rng_state).parameters else ()
+    return Generator(
+        lambda: backend.get_rng_state(*where),
+        lambda state: backend.set_rng_state(state, *where),
+        lambda: torch.rand(1, device=device),
+    )
+
+
+def _as_generator(item: Any, numpy: Any) -> Iterator[Generator]:
+    """Yield the item if it is a generator, or a module that stands for its global one."""
+    kind = type(item)  # isinstance would wake a lazy proxy
+    if kind is torch.Generator:
+        draw = functools.partial(torch.rand, 1, generator=item, device=item.device)
+        yield Generator(item.get_state, item.set_state, draw)
+    elif item is random or (issubclass(kind, random.Random) and kind is not random.SystemRandom):
+        yield Generator(item.getstate, item.setstate, item.random)
+    elif numpy and (item is numpy.random or issubclass(kind, numpy.random.RandomState)):
+        yield Generator(lambda: item.get_state(legacy=False), item.set_state, item.random)
+    elif numpy and issubclass(kind, numpy.random.Generator):
+        bits = item.bit_generator
+        yield Generator(lambda: bits.state, functools.partial(setattr, bits, "state"), item.random)
+
+
+def _keep_autocast_cache(undo: contextlib.ExitStack) -> list[Callable[[Context], Probe]]:
+    """Switch the cache of the caller's `autocast` block off. Return the probes that this needs.
+
+    The cache holds each weight's cast until the outermost block ends. The caller would reuse a cast
+    that was made without gradients, or from values that have been restored since.
+    """
+    # torch gives the number of open blocks only as it changes that number.
+    if not (_torch.autocast_increment_nesting() and _torch.autocast_decrement_nesting()):
+        return []
+    undo.callback(_torch.set_autocast_cache_enabled, _torch.is_autocast_cache_enabled())
+    # Merely clearing it would change the order in which the caller's gradients are summed.
+    _torch.set_autocast_cache_enabled(False)
+    return [functools.partial(_ClearsCache, undo)]
 
 
 class _ClearsCache(Probe):
-    """Empties the cache afterwards if a block inside the model switched it on again."""
+    """Empties autocast's cache afterwards if a block inside the model switched it on again."""
 
-    def __init__(self, context: Context, undo: contextlib.ExitStack) -> None:
+    def __init__(self, undo: contextlib.ExitStack, context: Context) -> None:
         super().__init__(context)
         self._undo: contextlib.ExitStack | None = undo
 
@@ -143,17 +164,3 @@ class _ClearsCache(Probe):
         if self._undo is not None and _torch.is_autocast_cache_enabled():
             self._undo.callback(_torch.clear_autocast_cache)
             self._undo = None
-
-
-@contextlib.contextmanager
-def autocast_cache_kept() -> Iterator[tuple[Callable[[Context], Probe], ...]]:
-    """Switch the cache off for the block. Yields the probes with which to record the call."""
-    _torch.autocast_increment_nesting()
-    if not _torch.autocast_decrement_nesting():  # the caller is in no autocast block
-        yield ()
-        return
-    with contextlib.ExitStack() as undo:
-        undo.callback(_torch.set_autocast_cache_enabled, _torch.is_autocast_cache_enabled())
-        # Merely clearing it would change the order in which the caller's gradients are summed.
-        _torch.set_autocast_cache_enabled(False)
-        yield (lambda context: _ClearsCache(context, undo),)

@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._checks.wording import Culprit, culprit, diagnosis
 from .._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
 from .._data.graph import Edge, GraphData, Kind
-from .._data.identity import align, op_keys
 from .._data.recording import Recording, Role
-from .._data.walk import reachable
 from .._log import logger
 from .._session import graph_of
-from .leaks.baseline import Baseline, CannotCheck, Trial, least_difference
+from .leaks.baseline import Baseline, Trial, least_difference
 from .leaks.inputs import BatchSpec, parse_spec
 from .leaks.trials import batch_trials, future_trials, padding_trials
-from .runner import Inputs, Key, ModelRaised, Runner
+from .numerics import changed_upstream, same_ops, sample_of
+from .runner import CannotCheck, Inputs, Key, Runner
 
 BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
 SECONDARY = "The model's main output does not leak, so this may be intended"
@@ -29,7 +27,6 @@ SECONDARY = "The model's main output does not leak, so this may be intended"
 _MAX_SAMPLE = 8192
 _MIN_SAMPLE = 16
 _BUDGET = 1 << 24
-_PRIME = 2_147_483_647  # steps of this size visit every position of every axis
 
 
 class _Kind(NamedTuple):
@@ -97,16 +94,11 @@ def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) 
     padded = [key for key in call.kwargs if isinstance(pad_values, Mapping) and key in pad_values]
     aliases = {key: x.detach() for key in padded if isinstance(x := call.kwargs[key], Tensor)}
     runner = Runner(model, BoundCall(call.model, call.args, {**call.kwargs, **aliases}))
-    try:
-        report = find_leaks(runner, parse_spec(runner.inputs, causal, pad_values))
-    except ModelRaised as raised:
-        error = raised.error
-    else:
-        for failure in report.failures:
-            logger.warning("%s", failure.line)
-        leaks = [leak.diagnosis(report.recording) for leak in report.leaks]
-        return graph_of(report.recording, leaks, report.coverage)
-    raise error  # outside the handler, which would chain our exception to it
+    report = find_leaks(runner, parse_spec(runner.inputs, causal, pad_values))
+    for failure in report.failures:
+        logger.warning("%s", failure.line)
+    leaks = [leak.diagnosis(report.recording) for leak in report.leaks]
+    return graph_of(report.recording, leaks, report.coverage)
 
 
 def find_leaks(
@@ -174,7 +166,7 @@ def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Le
         place = culprit(original.recording, index, in_backward=False)
         where = f"first through {place.text}"
         # The trial may have started from a doubled or truncated batch, with another recording.
-        node = dict(align(op_keys(original.recording.nodes), op_keys(recording.nodes)))[index]
+        node = same_ops(original.recording.nodes, recording.nodes).get(index)
     padded = [x for x in base.spec.pad_values if trial.inputs[x].shape != base.inputs[x].shape]
     if kind == PADDING:
         subject = " or ".join(f"`{name}`" for name in padded)
@@ -203,8 +195,7 @@ def _percent(share: float) -> str:
 def first_leaking_op(trial: Trial) -> int | None:
     """Return the earliest op whose change reaches the output, or None if the recording is cut.
 
-    It walks back from the output and stops at unchanged tensors. So an op whose change is undone
-    later, as by a mask, is never blamed.
+    It compares a sample of every op's results in two more passes.
     """
     original = trial.baseline.original
     if original.recording.cut_short_at is not None:
@@ -223,7 +214,7 @@ def first_leaking_op(trial: Trial) -> int | None:
         return is_computed and not is_unchanged.get(edge)
 
     output = original.edges[trial.leaking[0]]
-    reached = reachable([output], lambda edge: filter(may_leak, nodes[edge[0]].inputs))
+    reached = changed_upstream(nodes, [output], may_leak)
     changed = reached & is_unchanged.keys()
     # Prefer tensors with a batch axis: a table of relative positions may change with the length.
     batched = {edge for key, edge in original.edges.items() if trial.region.batch_axes.get(key)}
@@ -237,18 +228,7 @@ def _samples(trial: Trial, inputs: Inputs) -> dict[Key, list[Tensor]]:
     samples = {}
 
     def keep_sample(key: Key, tensor: Tensor) -> None:
-        samples[key] = [_sample(view, count) for view in trial.region.views(key, tensor)]
+        samples[key] = [sample_of(view, count) for view in trial.region.views(key, tensor)]
 
-    trial.baseline.runner.run(inputs, keep_sample)
+    trial.baseline.runner.run(inputs, hook=keep_sample)
     return samples
-
-
-def _sample(view: Tensor, count: int) -> Tensor:
-    if view.numel() > count:
-        picks = torch.arange(count, device=view.device) * _PRIME % view.numel()
-        indices = []
-        for size in reversed(view.shape):
-            indices.append(picks % size)
-            picks = picks.div(size, rounding_mode="floor")
-        view = view[tuple(reversed(indices))]
-    return view.detach().to("cpu", copy=True)

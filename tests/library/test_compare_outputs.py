@@ -10,12 +10,16 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import compare
-from fairseq_graphlog._passes.numerics import distance, precision_of
+from fairseq_graphlog._passes.numerics import precision_of, rms_difference
 from tests.support.ports import agrees, differs
 
 Span = collections.namedtuple("Span", "start end")
 Fields = dataclasses.make_dataclass("Fields", ["start", "end", "more"])
 LOWEST = torch.finfo(torch.float32).min
+
+
+def distance(values, reference):
+    return rms_difference(values, reference).difference
 
 
 class Heads(nn.Module):

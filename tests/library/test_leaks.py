@@ -7,6 +7,7 @@ import re
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,11 @@ from torch import nn
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
 from fairseq_graphlog._capture.op_writer import OpWriter
-from fairseq_graphlog._passes import search
+from fairseq_graphlog._passes import numerics, search
 from fairseq_graphlog._passes.runner import KeyProbe
 from fairseq_graphlog._passes.state import ModelState
 from tests.support import docs
-from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
+from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, later, net, ragged, tokens
 
 OWN_GENERATOR = random.Random(0)
 
@@ -80,6 +81,53 @@ def test_small_samples_find_the_same(monkeypatch):
     monkeypatch.setattr(search, "_MAX_SAMPLE", 20)
     (found,) = warnings(check(LEAKS["no_causal_mask"](True)))
     assert found.module == "second.self_attn"
+
+
+def test_a_change_in_the_last_chunk_of_a_large_output_counts():
+    before = torch.ones(3, 2_000_000)
+    after = before.clone()
+    after[-1, -1] = 2
+    assert numerics.max_difference(before, after) == 0.5
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize("fill", [-100.0, -9999.0, -1e4, -1e9, -torch.inf])
+def test_a_mask_in_the_output_neither_hides_a_leak_nor_is_one(fill, is_added):
+    def leaking(share):
+        def forward(self, text):
+            x, is_banned = self.embed(text), torch.arange(16) < 3
+            x = x + share * x.mean(1, keepdim=True)
+            mask = torch.zeros(16).masked_fill(is_banned, fill)
+            return x + mask if is_added else x.masked_fill(is_banned, fill)
+
+        return net(forward)
+
+    found = warnings(check_leaks(leaking(0.01), tokens(), **BOTH))
+    assert [(x.kind, x.op) for x in found] == [("future leak", "add"), ("padding leak", "mean")]
+    graph = check_leaks(leaking(0), tokens(), **BOTH)
+    assert (graph.findings, unchecked(graph)) == ((), [])
+
+
+@pytest.mark.parametrize("fill", [-100.0, -9999.0, -torch.inf])
+def test_an_additive_mask_among_the_inputs_is_cut_with_the_text(fill):
+    def forward(self, text, mask):
+        x = self.embed(text)
+        return (x @ x.mT / 16 + mask).softmax(-1) @ x
+
+    mask = torch.zeros(7, 7).masked_fill(later(7), fill)
+    graph = check_leaks(net(forward), (tokens(7, 7), mask), **CAUSAL)
+    assert graph.findings == ()
+    assert "Checked: future leak" in graph.summary()
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_noise_from_a_generator_of_the_models_own_is_no_leak(make):
+    def forward(self, text):
+        noise = self.generator.random((*text.shape, 1))
+        return self.embed(text) + 0.01 * torch.tensor(noise).float()
+
+    graph = check_leaks(net(forward, generator=make(0)), ragged(lengths=(2, 5, 7)), **BOTH)
+    assert (graph.findings, unchecked(graph)) == ((), [])
 
 
 def test_everything_is_put_back():
@@ -357,7 +405,7 @@ def test_a_fault_of_ours_in_any_pass_is_raised(monkeypatch, owner, name, size):
 
 
 def test_a_fault_in_the_search_for_the_first_op_is_raised(monkeypatch):
-    monkeypatch.setattr(search, "_sample", lambda *args: 1 / 0)
+    monkeypatch.setattr(search, "sample_of", lambda *args: 1 / 0)
     with pytest.raises(RuntimeError, match="the probe that follows each op"):
         check(LEAKS["no_causal_mask"](True))
 

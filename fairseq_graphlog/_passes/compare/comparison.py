@@ -8,9 +8,9 @@ import math
 from ..._data.graph import Edge, Kind, lineage
 from ..._data.recording import Recording
 from ..._data.walk import reachable
-from ..numerics import RELATED, Measure, precision_of
+from ..numerics import Measure, precision_of
 from ..runner import output_name
-from .outputs import Output, outputs_of, pair_outputs
+from .outputs import RELATED, Output, outputs_of, pair_outputs
 from .samples import FUSED_PROJECTIONS, Request, Side, Subject, sampled_pass
 from .twins import Divergence, Search, Twins
 

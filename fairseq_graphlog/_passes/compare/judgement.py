@@ -49,7 +49,7 @@ def find_randomness(given: Comparison) -> list[Randomness]:
     """Call a model again with other random numbers, if it drew any or the outputs differ."""
     found = []
     for subject, side in zip(given.subjects, (given.reference, given.candidate)):
-        if given.differs or side.result.drew_random_numbers:
+        if given.differs or side.result.is_random:
             again = Comparison(subject, subject, given.tolerance, reseed=True)
             if again.differs:
                 found.append(Randomness(side is given.reference, again))

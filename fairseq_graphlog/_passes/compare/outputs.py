@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..._capture.containers import Path
-from ..numerics import RELATED, Measure, as_real, distance, measure, positions
+from ..numerics import Measure, as_real, rms_difference, sample_of
 from ..runner import STACKED, Pass, is_position, output_name
 from .samples import fits, orders
 
 Outputs = Dict[Path, Tensor]  # the main one first
-_GLANCE = 256
+_GLANCE = 256  # elements by which outputs are paired
+RELATED = 0.5  # results that differ by more may be two different things
 
 
 class Output(NamedTuple):
@@ -143,7 +144,9 @@ def _compare(name: str, other: str, values: Tensor, wanted: Tensor) -> Output:
         values = values.permute(_nearest_order(values, wanted)[1]).reshape(wanted.shape)
     size = wanted.numel()
     if values.is_floating_point() and wanted.is_floating_point():
-        return Output(name, other, size, measure(values, wanted), is_rearranged=is_rearranged)
+        return Output(
+            name, other, size, rms_difference(values, wanted), is_rearranged=is_rearranged
+        )
     a, b = (x.cpu().double() if x.is_floating_point() else x.cpu().long() for x in (values, wanted))
     share = Measure(int((a != b).sum()) / size)
     return Output(name, other, size, share, is_exact=True, is_rearranged=is_rearranged)
@@ -159,6 +162,6 @@ def _orders(values: Tensor, wanted: Tensor) -> list[tuple[int, ...]]:
 
 def _nearest_order(values: Tensor, wanted: Tensor) -> tuple[float, tuple[int, ...]]:
     values, wanted = as_real(values), as_real(wanted)
-    picks = positions(wanted.numel(), _GLANCE)
-    goal, picks = wanted.take(picks.to(wanted.device)), picks.to(values.device)
-    return min((distance(values.permute(x).take(picks), goal), x) for x in _orders(values, wanted))
+    goal = sample_of(wanted, _GLANCE)
+    glances = {x: sample_of(values.permute(x), _GLANCE) for x in _orders(values, wanted)}
+    return min((rms_difference(glance, goal).difference, x) for x, glance in glances.items())

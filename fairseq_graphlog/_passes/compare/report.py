@@ -13,13 +13,13 @@ from ..._capture.binding import BoundCall
 from ..._checks.wording import Culprit, diagnosis
 from ..._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import GraphData, format_shape
-from ..._data.identity import align, op_keys
 from ..._data.messages import listed
 from ..._data.metrics import DIFFERENCE
 from ..._data.recording import Recording
 from ..._log import logger
 from ..._session import graph_of
-from ..runner import ModelRaised, Runner
+from ..numerics import same_ops
+from ..runner import Runner
 from .comparison import Comparison
 from .explanation import Explanation, by, explain
 from .judgement import Judgement, Randomness, find_randomness, judge
@@ -37,15 +37,12 @@ def compare_calls(
             raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
         if not 0 <= (tolerance := float(tolerance)) < math.inf:
             raise ValueError(f"tolerance must be a relative difference from 0 up, not {tolerance}")
-    subjects = Subject(Runner(reference, call, True)), Subject(Runner(candidate, other, True))
-    try:
-        return _graph(Comparison(*subjects, tolerance), is_strict=tolerance is not None)
-    except ModelRaised as raised:
-        error = raised.error
-    raise error  # outside the handler, which would chain our exception to it
-
-
-def _graph(given: Comparison, is_strict: bool) -> GraphData:
+    given = Comparison(
+        Subject(Runner(reference, call, all_outputs=True)),
+        Subject(Runner(candidate, other, all_outputs=True)),
+        tolerance,
+    )
+    is_strict = tolerance is not None
     coverage = [*_coverage(given, is_strict)]
     if not given.compared and not given.differs:
         logger.warning("%s", coverage[0].line)
@@ -179,8 +176,8 @@ def _randomness(random: Randomness, found: Explanation) -> str:
 
 def _causes(recording: Recording, comparison: Comparison, found: Explanation) -> list[int]:
     """Return the op to blame as a node of another pass's recording, if that has it."""
-    same = dict(align(op_keys(comparison.recording.nodes), op_keys(recording.nodes)))
-    return [] if found.op is None or (index := same[found.op]) is None else [index]
+    same = same_ops(comparison.recording.nodes, recording.nodes)
+    return [same[found.op]] if found.op in same else []
 
 
 def _with_differences(recording: Recording, differences: dict[str, float]) -> Recording:

@@ -21,7 +21,7 @@ from ..._capture.probe import Context, Probe
 from ..._data import families
 from ..._data.graph import Edge, Kind
 from ..._data.recording import RecordedNode, Role
-from ..numerics import as_real, positions
+from ..numerics import as_real, sample_indices, take, unravel
 from ..runner import Pass, Runner, is_dense
 
 Shape = Tuple[int, ...]
@@ -64,7 +64,7 @@ class Plan:
     def __init__(self, pieces: Sequence[Shape], count: int, targets: ShapesBySize | None) -> None:
         """With the reference's shapes as `targets`, take each order of axes that fits one."""
         size = sum(map(math.prod, pieces))
-        picked = positions(size, count)
+        picked = sample_indices(size, count)
         self.shapes: list[Shape] = []
         rows: list[tuple[Tensor, Tensor]] = []
         for parts, axis in _joins(pieces):
@@ -94,24 +94,17 @@ def _joins(pieces: Sequence[Shape]) -> Iterator[tuple[Sequence[Shape], int]]:
 
 def _unpermuted(indices: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
     """Turn flat indices into `tensor.permute(order)` into flat indices into the tensor."""
-    flat = torch.zeros_like(indices)
-    for axis in reversed(order):
-        flat += indices % shape[axis] * math.prod(shape[axis + 1 :])
-        indices = _divided(indices, shape[axis])
-    return flat
+    along = dict(zip(order, unravel(indices, [shape[axis] for axis in order])))
+    return torch.stack([x * math.prod(shape[axis + 1 :]) for axis, x in along.items()]).sum(0)
 
 
 def _split(indices: Tensor, shape: Shape, axis: int, lengths: list[int]) -> tuple[Tensor, Tensor]:
     """Return the piece that each flat index of the whole lies in, and the flat index there."""
     inner, sizes = math.prod(shape[axis + 1 :]), indices.new_tensor(lengths)
     ends = sizes.cumsum(0)
-    outer, along = _divided(indices, inner * shape[axis]), _divided(indices, inner) % shape[axis]
+    outer, along, within = unravel(indices, (math.prod(shape[:axis]), shape[axis], inner))
     piece = torch.searchsorted(ends, along, right=True)
-    return piece, ((outer + 1) * sizes[piece] + along - ends[piece]) * inner + indices % inner
-
-
-def _divided(indices: Tensor, size: int) -> Tensor:
-    return indices.div(size, rounding_mode="floor")
+    return piece, ((outer + 1) * sizes[piece] + along - ends[piece]) * inner + within
 
 
 class Subject(NamedTuple):
@@ -257,7 +250,7 @@ class Sampler(Probe):
         if edge in self._pieces and tensor.shape == self._request.shapes[edge]:
             whole, number = self._pieces[edge]
             indices, places = whole.plan.picks[number]
-            whole.values.view(-1)[places] = _take(tensor, indices).double()
+            whole.values.view(-1)[places] = take(tensor, indices).double()
             del self._pieces[edge]
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
@@ -293,12 +286,8 @@ class Sampler(Probe):
         tensor = as_real(tensor)
         if not (plan := self._plan(tuple(tensor.shape))).shapes:
             return None
-        values = _take(tensor, plan.picks[0][0]).view_as(plan.piece_of)
+        values = take(tensor, plan.picks[0][0]).view_as(plan.piece_of)
         return Sample([edge], plan, values, is_inner)
-
-
-def _take(tensor: Tensor, indices: Tensor) -> Tensor:
-    return tensor.take(indices.to(tensor.device)).cpu()
 
 
 def _unfused(op: str, pending: PendingOp) -> Callable[..., Any] | None:

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from ..._data import families
 from ..._data.graph import Edge, Kind
-from ..._data.identity import align, op_keys
 from ..._data.walk import downstream_of, reachable
-from ..numerics import distance, ratio, squares, unmasked
+from ..numerics import changed_upstream, rms_difference, rms_ratio, same_ops, squares, unmasked
 from .samples import Plan, Sample, Side, fits
 
 _GLANCE = 128  # elements by which all results are ranked, before the best are compared in full
@@ -70,7 +69,7 @@ class Twins:
 
     def __init__(self, reference: Side, candidate: Side, tolerance: float) -> None:
         self.reference, self.candidate, self._tolerance = reference, candidate, tolerance
-        self._same_op = dict(align(op_keys(candidate.nodes), op_keys(reference.nodes)))
+        self._same_op = same_ops(candidate.nodes, reference.nodes)
         self._shelves: dict[int, _Shelf] = {}
         # For each result, its samples and those of its views, each with the number of its piece.
         self._samples: dict[Edge, list[tuple[Sample, int]]] = collections.defaultdict(list)
@@ -164,7 +163,7 @@ class Twins:
     def _by_same_code(self, sample: Sample) -> list[Twin]:
         """Compare a sample with the result of the same op, if the two models share its code."""
         (index, slot), *more = sample.edges
-        same = self._same_op[index]
+        same = self._same_op.get(index)
         other = None if same is None else self.reference.singles.get((same, slot))
         if other is not None and more:
             return self._search_among(sample, {other})
@@ -231,12 +230,12 @@ def _twins(sample: Sample, layout: int, other: Sample, row: int) -> list[Twin]:
     values, reference = sample.values[layout], other.values[row]
     if len(sample.edges) == 1:
         is_equal = values.dtype is reference.dtype and values.equal(reference)
-        size = 0.0 if is_equal else distance(values, reference)
+        size = 0.0 if is_equal else rms_difference(values, reference).difference
         return [Twin(other, size, size)]
     owners, count = sample.plan.piece_of[layout], len(sample.edges)
     gaps, scales = (owners.bincount(x, count).tolist() for x in squares(values, reference))
-    whole = ratio(sum(gaps), sum(scales))
-    return [Twin(other, ratio(g, s) if s else whole, whole) for g, s in zip(gaps, scales)]
+    whole = rms_ratio(sum(gaps), sum(scales))
+    return [Twin(other, rms_ratio(g, s) if s else whole, whole) for g, s in zip(gaps, scales)]
 
 
 def _is_featureless(sample: Sample) -> bool:
@@ -249,7 +248,7 @@ def _resembles(twin: Twin) -> bool:
     values = unmasked(twin.sample.values[0])
     if len(values) < _FEWEST:
         return False
-    spread = ratio(float(values.var()), float(values.square().mean()))
+    spread = rms_ratio(float(values.var()), float(values.square().mean()))
     return twin.whole < _RESEMBLANCE * spread
 
 
@@ -298,8 +297,7 @@ class Search:
             is_compared = self._nodes[index].kind is Kind.OP and index not in self._side.ignored
             return is_compared and not self._twins.agrees(edge, limit)
 
-        ends = filter(is_wrong, self._outputs)
-        return reachable(ends, lambda edge: filter(is_wrong, self._nodes[edge[0]].inputs))
+        return changed_upstream(self._nodes, filter(is_wrong, self._outputs), is_wrong)
 
     def _margin(self, wrong: set[Edge]) -> float:
         """Return the largest difference among the agreeing results that the wrong ones read."""

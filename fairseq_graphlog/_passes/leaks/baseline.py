@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass, field
 from typing import Callable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
-import torch
 from torch import Tensor
 
-from ..numerics import chunks
-from ..runner import Inputs, Key, ModelRaised, Pass, Runner
+from ..numerics import TF32, max_difference, precision_of
+from ..runner import CannotCheck, Inputs, Key, ModelRaised, Pass, Runner
 from .inputs import BatchSpec, is_mask, with_examples
 
+# With more padding, the sound ones of 67 stock fairseq runs changed by under 1e-6 of their largest
+# output, and by 1e-3 in float16.
 _MIN_TOLERANCE = 1e-4
-_MAX_TOLERANCE = 0.2
 _ROUNDING_ERRORS = 10  # that add up when other shapes make the kernels sum in another order
-_NOISE_MARGIN = 3
+_NOISE_MARGIN = 3  # times the noise between two passes, since one pair may show little of it
+_MAX_TOLERANCE = 0.2  # beyond this, passing would say nothing: a lost causal mask may give 0.04
 
 Axes = Mapping[Key, Tuple[int, ...]]
 # Takes a time axis's size in the original pass and in this one. Returns where the positions may be.
 Positions = Callable[[int, int], Sequence[range]]
-
-_MASKED = 1e4  # a value this large that stays the same was put there by a mask
-
-
-class CannotCheck(Exception):
-    """A kind of leak cannot be looked for. The message says why."""
 
 
 class Trial(NamedTuple):
@@ -99,7 +93,7 @@ class Baseline:
         """Measure how much each output changed in the region, and how much of that may be noise."""
         same_shapes = list(after.shapes.items()) == list(self.original.shapes.items())
         noise = self._repeat_noise if same_shapes else self._seed_noise
-        rounding = max(_MIN_TOLERANCE, self._epsilon * (1 if same_shapes else _ROUNDING_ERRORS))
+        rounding = max(_MIN_TOLERANCE, self._rounding * (1 if same_shapes else _ROUNDING_ERRORS))
         changes, tolerance, is_noisy = {}, rounding, False
         for name, before in self.original.outputs.items():
             now = region.views(name, after.outputs[name]) if name in after.outputs else []
@@ -111,7 +105,9 @@ class Baseline:
                 changes[name] = change
                 tolerance = max(tolerance, margin) if change > rounding else tolerance
         has_effect = any(self._differences(after).values())
-        trial = Trial(self, inputs, region, changes, tolerance, has_effect)
+        trial = Trial(
+            self, inputs, region, changes=changes, tolerance=tolerance, has_effect=has_effect
+        )
         if is_noisy and not trial.leaking:
             cause = "from call to call" if same_shapes else "with the random numbers that it draws"
             raise CannotCheck(f"even in eval mode the model's result varies {cause}")
@@ -120,22 +116,21 @@ class Baseline:
     @functools.cached_property
     def _seed_noise(self) -> dict[str, float]:
         """How much each output changes with other random numbers, which other shapes draw."""
+        if not self.original.is_random:
+            return self._repeat_noise
         noise = self._differences(self.run(self.inputs, reseed=True))
         return {name: max(size, self._repeat_noise[name]) for name, size in noise.items()}
 
     @functools.cached_property
-    def _epsilon(self) -> float:
-        """The machine epsilon of the model's coarsest 16-bit dtype, or 0 if it has none."""
+    def _rounding(self) -> float:
         nodes = self.original.recording.nodes
-        used = {dtype for node in nodes for dtype in node.dtypes}
-        if any(node.device.startswith("cuda") for node in nodes):
-            used.add("float16")  # TensorFloat-32 has as few digits
-        coarse = used & {"bfloat16", "float16"}
-        return max((torch.finfo(getattr(torch, name)).eps for name in coarse), default=0.0)
+        # On a GPU, a custom kernel may use TensorFloat-32 whatever torch's settings say.
+        is_on_gpu = any(node.device.startswith("cuda") for node in nodes)
+        return max(precision_of(nodes).rounding, TF32.rounding if is_on_gpu else 0)
 
     def _differences(self, after: Pass) -> dict[str, float]:
         outputs = self.original.outputs.items()  # a missing one is compared with another shape
-        return {name: difference(x, after.outputs.get(name, x[None])) for name, x in outputs}
+        return {name: max_difference(x, after.outputs.get(name, x[None])) for name, x in outputs}
 
 
 @dataclass(frozen=True)
@@ -208,19 +203,4 @@ def least_difference(ones: Sequence[Tensor], others: Sequence[Tensor]) -> float 
     """Compare a region in two passes, under the layout in which it differs least."""
     if not ones or [each.shape for each in ones] != [each.shape for each in others]:
         return None
-    return min(map(difference, ones, others))
-
-
-def difference(one: Tensor, other: Tensor) -> float:
-    """Return the largest change, as a share of the largest value."""
-    if one.shape != other.shape:
-        return math.inf
-    gap = scale = 0.0
-    for a, b in zip(chunks(one), chunks(other)):
-        differs = (a != b) & ~(a.isnan() & b.isnan())
-        sizes = a.abs().maximum(b.abs())
-        gaps = (a - b).abs().masked_fill(~differs, 0).nan_to_num(math.inf, math.inf)
-        counts = sizes.isfinite() & (differs | (sizes < _MASKED))
-        gap = max(gap, float(gaps.max()))
-        scale = max(scale, float(sizes.masked_fill(~counts, 0).max()))
-    return gap and (gap / scale if scale else math.inf)
+    return min(map(max_difference, ones, others))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._data.graph import format_shape
 from ..._data.messages import InputError
+from ..numerics import smallest_fill
 from ..runner import Inputs
 
 
@@ -66,10 +67,10 @@ def _check_pad_value(fill: Any, name: str, tensor: Tensor) -> float:
 
 
 def is_mask(tensor: Tensor) -> bool:
-    """Tell whether a tensor holds only 0, 1 and the large negative values of an additive mask."""
+    """Tell whether a tensor holds only 0, 1 and the fills of an additive mask."""
     if tensor.is_complex():
         return False
-    additive = tensor <= -1e4 if tensor.is_floating_point() else False
+    additive = tensor <= -smallest_fill(tensor) if tensor.is_floating_point() else False
     return bool(((tensor == 0) | (tensor == 1) | additive).all())
 
 

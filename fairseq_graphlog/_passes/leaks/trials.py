@@ -11,16 +11,14 @@ from typing import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..numerics import chunks
-from ..runner import Inputs, ModelRaised, Pass
+from ..numerics import LARGE_FILL, chunks, max_difference
+from ..runner import CannotCheck, Inputs, ModelRaised, Pass
 from .baseline import (
     Axes,
     Baseline,
-    CannotCheck,
     Region,
     Trial,
     axes_of_size,
-    difference,
     resized_axes,
 )
 from .inputs import (
@@ -82,7 +80,7 @@ def _change_in_both(name: str, *passes: Pass) -> dict[str, float]:
     for parts in zip(*map(chunks, outputs)):
         original, one, other = (each.nan_to_num() for each in parts)
         nearer = one.where((one - original).abs() < (other - original).abs(), other)
-        largest = max(largest, difference(original, nearer))
+        largest = max(largest, max_difference(original, nearer))
     return {name: largest}
 
 
@@ -216,7 +214,7 @@ def _pad_value_at(tensor: Tensor, is_padding: Tensor) -> float:
     if is_padding.any():
         return tensor[is_padding.to(tensor.device)].flatten()[0].item()
     if is_mask(tensor) and not tensor.any():
-        return -1e4 if tensor.is_floating_point() else 1
+        return -LARGE_FILL if tensor.is_floating_point() else 1
     return 0
 
 

@@ -17,9 +17,8 @@ from ..._passes.compare.comparison import Comparison
 from ..._passes.compare.explanation import by
 from ..._passes.compare.judgement import Judgement, find_randomness, judge
 from ..._passes.compare.samples import Subject
-from ..._passes.leaks.baseline import CannotCheck
 from ..._passes.leaks.inputs import BatchSpec, with_examples
-from ..._passes.runner import Inputs, ModelRaised, Runner
+from ..._passes.runner import CannotCheck, Inputs, ModelRaised, Runner
 from ..guarded import intercepted
 
 KIND = "decoding differs"
