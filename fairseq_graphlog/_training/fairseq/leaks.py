@@ -14,12 +14,12 @@ from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
 from ..._data.findings import Coverage, Diagnosis, not_checked
 from ..._headroom import headroom
+from ..._passes.decoding import DECODING, check_decoding
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
 from ..._passes.runner import Inputs, ModelRaised, Runner
 from ..._passes.search import FUTURE, PADDING, SECONDARY, Leak, find_leaks
 from ..guarded import intercepted, replaced
 from . import compat
-from .decoding import DECODING, check_decoding
 
 # The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.
 _DECODER_INPUT = "prev_output_tokens"

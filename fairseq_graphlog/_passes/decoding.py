@@ -10,16 +10,16 @@ import torch
 from fairseq.models import FairseqIncrementalDecoder
 from torch import Tensor
 
-from ..._capture.binding import BoundCall
-from ..._checks.wording import diagnosis
-from ..._data.findings import Coverage, Diagnosis, checked, not_checked
-from ..._passes.compare.comparison import Comparison
-from ..._passes.compare.explanation import by
-from ..._passes.compare.judgement import Judgement, find_randomness, judge
-from ..._passes.compare.samples import Subject
-from ..._passes.leaks.inputs import BatchSpec, with_examples
-from ..._passes.runner import CannotCheck, Inputs, ModelRaised, Runner
-from ..guarded import intercepted
+from .._capture.binding import BoundCall
+from .._checks.wording import diagnosis
+from .._data.findings import Coverage, Diagnosis, checked, not_checked
+from .._training.guarded import intercepted
+from .compare.comparison import Comparison
+from .compare.explanation import by
+from .compare.judgement import Judgement, find_randomness, judge
+from .compare.samples import Subject
+from .leaks.inputs import BatchSpec, with_examples
+from .runner import CannotCheck, Inputs, ModelRaised, Runner
 
 KIND = "decoding differs"
 DECODING = "decoding"
