@@ -102,7 +102,7 @@ def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) 
 
 
 def find_leaks(
-    runner: Runner, spec: BatchSpec, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
+    runner: Runner, spec: BatchSpec, *, inputs: Inputs | None = None, kinds: Iterable[str] = _KINDS
 ) -> Report:
     """Run the trials of each kind. Raises `ModelRaised` if the unchanged batch fails."""
     base = Baseline(runner, inputs or runner.inputs, spec)

@@ -15,10 +15,13 @@ from torch import nn
 
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
+from fairseq_graphlog._capture.binding import bind
 from fairseq_graphlog._capture.op_writer import OpWriter
 from fairseq_graphlog._passes import numerics, search
+from fairseq_graphlog._passes.leaks.inputs import BatchSpec, is_mask
 from fairseq_graphlog._passes.runner import KeyProbe
 from fairseq_graphlog._passes.state import ModelState
+from fairseq_graphlog._passes.training_call import check_training_call
 from tests.support import docs
 from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, later, net, ragged, tokens
 
@@ -108,16 +111,10 @@ def test_a_mask_in_the_output_neither_hides_a_leak_nor_is_one(fill, is_added):
     assert (graph.findings, unchecked(graph)) == ((), [])
 
 
-@pytest.mark.parametrize("fill", [-100.0, -9999.0, -torch.inf])
-def test_an_additive_mask_among_the_inputs_is_cut_with_the_text(fill):
-    def forward(self, text, mask):
-        x = self.embed(text)
-        return (x @ x.mT / 16 + mask).softmax(-1) @ x
-
-    mask = torch.zeros(7, 7).masked_fill(later(7), fill)
-    graph = check_leaks(net(forward), (tokens(7, 7), mask), **CAUSAL)
-    assert graph.findings == ()
-    assert "Checked: future leak" in graph.summary()
+@pytest.mark.parametrize("fill", [-100.0, -9999.0, -1e9, -torch.inf])
+def test_an_input_is_an_additive_mask_by_the_same_rule(fill):
+    assert is_mask(torch.zeros(7, 7).masked_fill(later(7), fill))
+    assert not is_mask(torch.randn(7, 7).masked_fill(later(7), fill))
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
@@ -318,6 +315,41 @@ def test_the_cache_of_a_recurrent_language_model_is_no_leak(name):
     graph = check_leaks(model, {"input_ids": tokens()}, padding={"input_ids": PAD})
     assert [(x.kind, x.level) for x in graph.findings] == [("padding leak", "info")]
     assert "Checked: padding leak" in graph.summary()
+
+
+@pytest.mark.parametrize(
+    ("forward", "level", "op"),
+    [
+        (lambda self, x: self.head(x).softmax(0), "warning", "softmax"),
+        (lambda self, x: (self.head(x), x.softmax(0)), "info", "softmax"),
+        (lambda self, x: F.batch_norm(x, None, None, training=True), "info", "batch_norm"),
+        (lambda self, x: (x @ self.head(x).T).logsumexp(1), "info", "logsumexp"),
+    ],
+)
+def test_under_check_a_leak_that_may_be_intended_is_info(forward, level, op):
+    model = net(forward)
+    call = bind(model, torch.randn(5, 16), None)
+    found, _ = check_training_call(model, call, lambda inputs: BatchSpec(None, {}))
+    assert [(x.finding.level, x.finding.op) for x in found] == [(level, op)]
+
+
+@pytest.mark.parametrize(
+    ("is_text", "pools", "found"),
+    [
+        (False, False, ("info", "conv1d")),
+        (True, False, ("warning", "conv1d")),
+        (False, True, ("warning", "mean")),
+    ],
+)
+def test_under_check_a_convolution_may_read_the_padding_of_frames(is_text, pools, found):
+    def forward(self, x):
+        x = self.conv(self.head(self.embed(x) if is_text else x).mT).mT
+        return x - x.mean(1, keepdim=True) if pools else x
+
+    model = net(forward, conv=nn.Conv1d(16, 16, 3, padding=1))
+    call = bind(model, tokens() if is_text else torch.randn(3, 7, 16), None)
+    ((leak, *_),), _ = check_training_call(model, call, lambda inputs: BatchSpec(None, {"x": 0}))
+    assert (leak.level, leak.op) == found
 
 
 def test_the_passes_are_not_timed():

@@ -1,23 +1,23 @@
-"""Repeats the call that the criterion made, to check for leaks and to check decoding."""
+"""Gives the extra passes of `check` the call that fairseq's criterion made, and its roles."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
-from fairseq.models import BaseFairseqModel
+from fairseq.models import BaseFairseqModel, FairseqIncrementalDecoder
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
-from ..._data.findings import Coverage, Diagnosis, not_checked
-from ..._headroom import headroom
+from ..._data.findings import not_checked
 from ..._passes.decoding import DECODING, check_decoding
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
-from ..._passes.runner import Inputs, ModelRaised, Runner
-from ..._passes.search import FUTURE, PADDING, SECONDARY, Leak, find_leaks
+from ..._passes.runner import Inputs, Runner
+from ..._passes.search import Leak
+from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..guarded import intercepted, replaced
 from . import compat
 
@@ -25,8 +25,6 @@ from . import compat
 _DECODER_INPUT = "prev_output_tokens"
 _SOURCES = ("src_tokens", "source")
 _MASK = "padding_mask"
-_MASKLESS_OPS = ("conv1d", "conv2d", "conv_tbc", "group_norm")
-_MAX_RETRIES = 3
 
 
 class ModelCall:
@@ -49,33 +47,14 @@ class ModelCall:
                     changes.enter_context(replaced(module, "forward", forward))
             yield
 
-    def leaks(self) -> tuple[list[Diagnosis], list[Coverage]]:
+    def leaks(self) -> Outcome:
         """Return the findings, and what was checked. A fault of ours is raised."""
+        questions = [Question(DECODING, _check_decoding)]
         if self._call is None:
-            return [], _neither_checked("the criterion never calls the model as a whole")
-        try:
-            with headroom():
-                return self._search(self._call)
-        except ModelRaised as error:  # it trains, so the other checks stand
-            return [], _neither_checked(f"in eval mode the model raised {error}")
-        except Exception as fault:
-            raise RuntimeError(
-                f"the search for leaks failed through a fault of fairseq_graphlog's own: {fault!r}"
-            ) from fault
-
-    def _search(self, call: BoundCall) -> tuple[list[Diagnosis], list[Coverage]]:
+            return left_open("the criterion never calls the model as a whole", questions)
         model = self._trainer.get_model()
-        runner = Runner(model, call)
-        spec = _infer_spec(self._trainer, self._sample, runner.inputs)
-        report = find_leaks(runner, spec)
-        leaks = [_retry_with_more_padding(each, runner, spec) for each in report.leaks]
-        causal = runner.inputs.get(spec.causal or "")
-        findings = [x.diagnosis(report.recording, _why_harmless(x, causal)) for x in leaks]
-        if any(x.kind != PADDING and not _why_harmless(x, causal) for x in leaks):
-            why = "with that leak, no cache could give the scores of training"
-            return findings, [*report.coverage, not_checked(DECODING, why)]
-        more, coverage = check_decoding(runner, spec)
-        return [*findings, *more], [*report.coverage, *coverage]
+        roles = functools.partial(_roles, self._trainer, self._sample)
+        return check_training_call(model, self._call, roles, questions=questions)
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
@@ -95,11 +74,13 @@ class ModelCall:
         return forward
 
 
-def _neither_checked(why: str) -> list[Coverage]:
-    return [not_checked("leaks", why), not_checked(DECODING, why)]
+def _check_decoding(runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
+    if not isinstance(getattr(runner.call.model, "decoder", None), FairseqIncrementalDecoder):
+        return [], [not_checked(DECODING, "the model has no incremental decoder", by_design=True)]
+    return check_decoding(runner, spec, leaks)
 
 
-def _infer_spec(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
+def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
     """Work out from the task and its sample which input is causal, and how inputs are padded."""
     sequences = {name: x for name, x in inputs.items() if x.dim() > 1 and x.numel()}
     # A multilingual task's sample has a batch for each language.
@@ -152,36 +133,3 @@ def _pad_index(task: Any, is_source: bool) -> int | None:
 
 def _is_on(trainer: Any, option: str) -> bool:
     return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
-
-
-def _is_in_front_end(leak: Leak, causal: Tensor | None) -> bool:
-    """Tell whether padding enters a speech model by an op that takes no mask."""
-    are_frames = any(leak.inputs[name].is_floating_point() for name in leak.padded)
-    predicts_frames = causal is not None and causal.is_floating_point()
-    is_speech = leak.kind == PADDING and (are_frames or predicts_frames)
-    return is_speech and leak.place.op in _MASKLESS_OPS
-
-
-def _retry_with_more_padding(leak: Leak, runner: Runner, spec: BatchSpec) -> Leak:
-    """Return a leak that one in a speech model's front end hides, or else `leak` itself.
-
-    A convolution reads only the first few padded positions, so it stops leaking once they exist.
-    """
-    leaks, causal = [leak], runner.inputs.get(spec.causal or "")
-    for _ in range(_MAX_RETRIES):
-        if leaks and _is_in_front_end(leaks[0], causal):
-            leaks = find_leaks(runner, spec, leaks[0].inputs, [PADDING]).leaks
-    return leaks[0] if leaks and not _is_in_front_end(leaks[0], causal) else leak
-
-
-def _why_harmless(leak: Leak, causal: Tensor | None) -> str | None:
-    """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
-    if not leak.reaches_main_output:
-        return SECONDARY
-    if _is_in_front_end(leak, causal):
-        return "This op takes no mask, and speech models are usually trained that way"
-    if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
-        for name, shape in leak.shapes.items():
-            if shape == causal.shape and name not in leak.leaking:
-                return f"`{name}` is causal, so this may be a postnet, which looks ahead by design"
-    return None

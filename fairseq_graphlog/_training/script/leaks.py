@@ -1,4 +1,4 @@
-"""Looks for leaks in a script's call of its model, as far as the inputs' roles can be told."""
+"""Gives the extra passes of `check` a script's call of its model, and the roles that show."""
 
 from __future__ import annotations
 
@@ -15,12 +15,10 @@ from ..._capture.containers import find_tensors
 from ..._capture.probe import Context, Probe
 from ..._capture.scopes.code import Code, local_variables
 from ..._capture.scopes.models import root_of
-from ..._data.findings import Coverage, Diagnosis, not_checked
-from ..._data.recording import Recording
-from ..._headroom import headroom
+from ..._data.findings import not_checked
 from ..._passes.leaks.inputs import BatchSpec, is_mask, is_shifted
-from ..._passes.runner import Inputs, ModelRaised, Runner
-from ..._passes.search import BATCH, SECONDARY, Leak, find_leaks
+from ..._passes.runner import Inputs, Runner
+from ..._passes.training_call import Outcome, check_training_call, left_open
 from .calls import is_nested
 
 _NEARBY_ITEMS = 2000  # of a frame's variables, that are searched for the targets
@@ -45,28 +43,20 @@ class LeakSearch:
         if size:
             self._sizes[id(call.model)] = size
 
-    def run(self) -> tuple[list[Diagnosis], list[Coverage]]:
-        """Return the findings, and what was checked."""
+    def run(self) -> Outcome:
+        """Return the findings, and what was checked. A fault of ours is raised."""
         if self._found is None:
-            return [], [not_checked("leaks", "no call of a model was seen")]
+            return left_open("no call of a model was seen")
         root, call, spec = self._found
         if spec is None:
             why = "nothing shows that the inputs' first axis is the batch; try `check_leaks`"
-            return [], [not_checked("leaks", why)]
-        try:
-            with headroom():
-                report = find_leaks(Runner(root_of(root), call), spec)
-        except ModelRaised as error:  # it trains, so the other checks stand
-            return [], [not_checked("leaks", f"in eval mode the model raised {error}")]
-        coverage = report.coverage
+            return left_open(why)
+        findings, coverage = check_training_call(root_of(root), call, lambda inputs: spec)
         if len(self._sizes) > 1:
-            why = (
-                f"the search is in the largest module that is called, a {type(call.model).__name__}"
-            )
-            coverage = [*coverage, not_checked("leaks in other modules", why)]
-        return [
-            x.diagnosis(report.recording, _why_harmless(x, report.recording)) for x in report.leaks
-        ], coverage
+            kind = type(call.model).__name__
+            why = f"the search is in the largest module that is called, a {kind}"
+            coverage.append(not_checked("leaks in other modules", why))
+        return findings, coverage
 
 
 class _Calls(Probe):
@@ -118,18 +108,3 @@ def _predicts_its_input(model: Any, inputs: Inputs) -> bool:
     if "token_type_ids" in inputs or model.config.is_encoder_decoder or not model.can_generate():
         return False
     return bool(((labels == tokens) | (labels == _IGNORED_LABEL)).all())
-
-
-def _why_harmless(leak: Leak, recording: Recording) -> str | None:
-    """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
-    if not leak.reaches_main_output:
-        return SECONDARY
-    if leak.kind == BATCH and leak.node is not None:
-        sizes = {len(each) for each in leak.inputs.values() if each.dim() > 1 and len(each)}
-        sources = ((recording.nodes[i], n) for i, n in recording.nodes[leak.node].inputs)
-        for shape in (
-            shape for node, n in sources if node.inputs for shape in node.shapes[n : n + 1]
-        ):
-            if shape and shape == (shape[0],) * 2 and any(shape[0] % size == 0 for size in sizes):
-                return "It reads scores of all pairs of examples, as a contrastive loss does"
-    return "Batch norm does so by design" if leak.place.op == "batch_norm" else None
