@@ -18,7 +18,7 @@ from ._headroom import headroom
 from ._log import logger
 from ._passes.compare.judgement import with_inputs_cast
 from ._passes.compare.report import compare_calls
-from ._passes.runner import ModelRaised
+from ._passes.runner import ModelRaised, Runner
 from ._passes.sandbox import record_call, sandbox
 from ._passes.search import check_call
 from ._reports.events.writing import check_destination
@@ -48,7 +48,7 @@ def trace(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = N
         >>> trace(torch.nn.Linear(8, 2), torch.ones(4, 8)).modules[""].output_shape
         (4, 2)
     """
-    return _trace(model, args, kwargs, lambda graph: None)
+    return _trace(model, args, kwargs, use=lambda graph: None)
 
 
 def add_graph(
@@ -80,7 +80,7 @@ def add_graph(
         ...     graph = add_graph(writer, torch.nn.Linear(8, 2), torch.ones(4, 8))
     """
     check_destination(writer, tag, step)
-    return _trace(model, args, kwargs, lambda graph: graph.write(writer, tag, step))
+    return _trace(model, args, kwargs, use=lambda graph: graph.write(writer, tag, step))
 
 
 def record(model: nn.Module | Mapping[str, nn.Module]) -> RecordedBlock:
@@ -143,7 +143,7 @@ def check_leaks(
         'future leak'
     """
     call = bind(check_model(model), args, kwargs)
-    return _publish_passes(lambda: check_call(model, call, causal, padding))
+    return _publish_passes(lambda: check_call(model, call, causal=causal, pad_values=padding))
 
 
 @headroom()
@@ -199,7 +199,8 @@ def compare(
         call, other = with_inputs_cast(call, candidate), with_inputs_cast(other, reference)
     else:
         other = bind(candidate, candidate_args, None)
-    return _publish_passes(lambda: compare_calls(reference, call, candidate, other, tolerance))
+    runners = Runner(reference, call, all_outputs=True), Runner(candidate, other, all_outputs=True)
+    return _publish_passes(lambda: compare_calls(*runners, tolerance))
 
 
 class RecordedBlock:

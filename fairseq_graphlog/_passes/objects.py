@@ -1,4 +1,4 @@
-"""Saves the containers and plain objects that a model holds, and restores their contents."""
+"""Saves, restores and copies the containers and plain objects that a model or a batch holds."""
 
 from __future__ import annotations
 
@@ -34,11 +34,10 @@ _CONTAINERS = (collections.OrderedDict, *MUTABLE, tuple, frozenset)
 _SHARED = (io.IOBase, queue.Queue, threading.Thread, threading.Condition, threading.Event)
 _FRAMEWORKS = ("torch", "fairscale")
 
+# Limits on the time that saving takes, since a module may hold a task with all its data.
 _MAX_DEPTH = 10
 _MAX_ITEMS = 50_000  # under one module
 _MIN_TABLE_SIZE = 1001
-
-_BUILT_IN = (list, tuple, dict, set, frozenset, collections.deque, collections.OrderedDict)
 
 
 class Snapshot:
@@ -201,7 +200,7 @@ def copied(item: Any, memo: dict[int, Any], shared: list[Any]) -> Any:
     """Return `copy.deepcopy(item, memo)`. A part that refuses is kept, and added to `shared`."""
     if _try_deepcopy(item, memo):
         return memo.get(id(item), item)
-    if not isinstance(item, Tensor) and (type(item) in _BUILT_IN or find_tensors(item)):
+    if not isinstance(item, Tensor) and (type(item) in _CONTAINERS or find_tensors(item)):
         memo[id(item)] = item  # for a part that refers back to it
         for _, part in contents_of(item):
             copied(part, memo, shared)

@@ -68,7 +68,7 @@ class Pass:
 class Runner:
     """Repeats a call of the model, or of a submodule, from the same state and random seed."""
 
-    def __init__(self, model: nn.Module, call: BoundCall, all_outputs: bool = False) -> None:
+    def __init__(self, model: nn.Module, call: BoundCall, *, all_outputs: bool = False) -> None:
         """With `all_outputs`, a pass has every tensor that is returned, at each path to it.
 
         Without, it has each once, and masks and lengths only if the model returns nothing else.

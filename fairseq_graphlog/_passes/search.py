@@ -1,4 +1,4 @@
-"""Looks for each kind of leak, and says what it found and what it could not look for."""
+"""Runs the trials of each kind of leak, finds the op at which a leak begins, and reports it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .runner import CannotCheck, Inputs, Key, Runner
 BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
 SECONDARY = "The model's main output does not leak, so this may be intended"
 
-# Elements that are kept of one tensor, and of a whole pass.
+# Elements that are kept of one tensor, and of a whole pass, for which that is 64 MB in float32.
 _MAX_SAMPLE = 8192
 _MIN_SAMPLE = 16
 _BUDGET = 1 << 24
@@ -76,7 +76,9 @@ class Leak(NamedTuple):
         message = f"{self.description}. {why_harmless or _KINDS[self.kind].advice}"
         causes = () if self.node is None else (self.node,)
         level = INFO if why_harmless else WARNING
-        return diagnosis(recording, self.kind, self.place, message, causes=causes, level=level)
+        return diagnosis(
+            recording, self.kind, self.place, message=message, causes=causes, level=level
+        )
 
 
 class Report(NamedTuple):
@@ -88,7 +90,7 @@ class Report(NamedTuple):
     failures: list[Coverage]  # the kinds that were asked for, but could not be checked
 
 
-def check_call(model: nn.Module, call: BoundCall, causal: Any, pad_values: Any) -> GraphData:
+def check_call(model: nn.Module, call: BoundCall, *, causal: Any, pad_values: Any) -> GraphData:
     """Do the work of `check_leaks`, given its arguments."""
     # One tensor may serve as both tokens and labels, which have different pad values.
     padded = [key for key in call.kwargs if isinstance(pad_values, Mapping) and key in pad_values]
@@ -106,7 +108,8 @@ def find_leaks(
 ) -> Report:
     """Run the trials of each kind. Raises `ModelRaised` if the unchanged batch fails."""
     base = Baseline(runner, inputs or runner.inputs, spec)
-    recording, leaks, coverage, failures = report = Report(base.original.recording, [], [], [])
+    report = Report(base.original.recording, leaks=[], coverage=[], failures=[])
+    recording, leaks, coverage, failures = report
     subjects = {
         BATCH: "the batch",
         FUTURE: spec.causal and f"`{spec.causal}`",
@@ -128,7 +131,7 @@ def find_leaks(
             failures.append(coverage[-1])
         if leaking := [trial for trial in trials if trial.leaking]:
             worst = max(leaking, key=lambda trial: trial.reaches_main_output)
-            leaks.append(_describe(recording, kind, subject, worst))
+            leaks.append(_describe(worst, kind, subject, recording=recording))
     if any(node.op == "batch_norm" for node in recording.nodes):
         why = "in training it mixes examples and positions, by design"
         coverage.append(not_checked("what batch norm lets through", why, by_design=True))
@@ -158,12 +161,12 @@ def _compared_trials(base: Baseline, kind: str) -> Iterator[Trial]:
         raise CannotCheck("the result is not finite")
 
 
-def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Leak:
+def _describe(trial: Trial, kind: str, subject: str, *, recording: Recording) -> Leak:
     """Find where a trial's leak begins, and put it into words."""
     base, original = trial.baseline, trial.baseline.original
     place, node, where = Culprit(""), None, "in a call too long to record whole"
-    if (index := first_leaking_op(trial)) is not None:
-        place = culprit(original.recording, index, in_backward=False)
+    if (index := _first_leaking_op(trial)) is not None:
+        place = culprit(original.recording, index)
         where = f"first through {place.text}"
         # The trial may have started from a doubled or truncated batch, with another recording.
         node = same_ops(original.recording.nodes, recording.nodes).get(index)
@@ -179,12 +182,12 @@ def _describe(recording: Recording, kind: str, subject: str, trial: Trial) -> Le
         kind,
         place,
         node,
-        description,
-        shapes,
-        trial.leaking,
-        trial.reaches_main_output,
-        trial.inputs,
-        padded,
+        description=description,
+        shapes=shapes,
+        leaking=trial.leaking,
+        reaches_main_output=trial.reaches_main_output,
+        inputs=trial.inputs,
+        padded=padded,
     )
 
 
@@ -192,7 +195,7 @@ def _percent(share: float) -> str:
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 
-def first_leaking_op(trial: Trial) -> int | None:
+def _first_leaking_op(trial: Trial) -> int | None:
     """Return the earliest op whose change reaches the output, or None if the recording is cut.
 
     It compares a sample of every op's results in two more passes.

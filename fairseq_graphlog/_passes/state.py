@@ -1,4 +1,4 @@
-"""Saves a model's state before a call, and restores what the call changed."""
+"""Saves a model's tensors and attributes before a call, and restores what the call changed."""
 
 from __future__ import annotations
 

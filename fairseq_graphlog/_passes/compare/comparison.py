@@ -8,34 +8,39 @@ import math
 from ..._data.graph import Edge, Kind, lineage
 from ..._data.recording import Recording
 from ..._data.walk import reachable
-from ..numerics import Measure, precision_of
+from ..numerics import TF32, Measure, precision_of
 from ..runner import output_name
 from .outputs import RELATED, Output, outputs_of, pair_outputs
 from .samples import FUSED_PROJECTIONS, Request, Side, Subject, sampled_pass
 from .twins import Divergence, Search, Twins
 
 # Elements that are sampled of each result. A fault in one row shows only in a large sample.
-_FEWEST = 256
-_MOST = 16384
+_MIN_SAMPLE, _MAX_SAMPLE = 256, 16384
 _BUDGET = 1 << 22  # for all the results of a pass, in one layout
 # Scores that differ by d tip a share of some d of the decisions made from them, and of about
 # 1,000 d where a thousand are sorted. More than that is no rounding.
 _TIPPED = 1000
-_COARSE = 1e-4  # the tolerances above this are those of 16 bits and of TensorFloat-32
 
 
 class Comparison:
     """Calls both models once and compares their outputs. The rest is worked out when asked for."""
 
     def __init__(
-        self, reference: Subject, candidate: Subject, tolerance: float | None, reseed: bool = False
+        self,
+        reference: Subject,
+        candidate: Subject,
+        tolerance: float | None,
+        *,
+        reseed: bool = False,
     ) -> None:
         """With `reseed`, the candidate draws other random numbers than the reference."""
         self.subjects, self._reseed = (reference, candidate), reseed
-        self.reference = sampled_pass(reference, Request(_FEWEST))
-        self.candidate = sampled_pass(candidate, Request(_FEWEST, self.reference.shapes), reseed)
+        self.reference = sampled_pass(reference, Request(_MIN_SAMPLE))
+        request = Request(_MIN_SAMPLE, self.reference.shapes)
+        self.candidate = sampled_pass(candidate, request, reseed)
         self.precision = precision_of([*self.reference.nodes, *self.candidate.nodes])
         self.tolerance = self.precision.tolerance if tolerance is None else tolerance
+        self.is_strict = tolerance is not None  # then nothing beyond it passes as rounding
         ref = outputs_of(self.reference.result, self.candidate.result)
         cand = outputs_of(self.candidate.result, self.reference.result)
         self.outputs = pair_outputs(cand, ref)
@@ -50,7 +55,7 @@ class Comparison:
         ]
         # Integers and booleans that differ, but no more than rounding can make them.
         # A tolerance that was given may let in so much noise that any share would pass.
-        most = 1 if tolerance is None else RELATED
+        most = RELATED if self.is_strict else 1
         exact = [x for x in self.differing if x.is_exact and x.difference <= most]
         self.tipped = [*filter(self._may_be_tipped, exact)]
         self.differing = [x for x in self.differing if x not in self.tipped]
@@ -67,7 +72,8 @@ class Comparison:
         if noise <= self.tolerance:
             return output.difference <= _TIPPED * noise
         # In few bits, sound scores may have no twin. The scores that are returned decide then.
-        return self.precision.tolerance > _COARSE and any(not x.is_exact for x in self.compared)
+        is_coarse = self.precision.tolerance >= TF32.tolerance
+        return is_coarse and any(not x.is_exact for x in self.compared)
 
     @property
     def compared(self) -> list[Output]:
@@ -110,11 +116,12 @@ class Comparison:
         has_fused = not is_alike and any(node.op == FUSED_PROJECTIONS for node in ref.nodes)
         if not (self.differs or in_pieces or joined or has_fused):
             return twins
-        count = max(_FEWEST, min(_MOST, _BUDGET // max(len(ref.nodes), len(cand.nodes))))
-        request = Request(count, None, joined, ref.result_shapes, opens_attention=True)
+        share = _BUDGET // max(len(ref.nodes), len(cand.nodes))
+        count = max(_MIN_SAMPLE, min(_MAX_SAMPLE, share))
+        request = Request(count, loops=joined, shapes=ref.result_shapes, opens_attention=True)
         ref = sampled_pass(self.subjects[0], request)
         ref.result.outputs.clear()
-        request = Request(count, ref.shapes, in_pieces, cand.result_shapes)
+        request = Request(count, ref.shapes, loops=in_pieces, shapes=cand.result_shapes)
         cand = sampled_pass(self.subjects[1], request, self._reseed)
         cand.result.outputs.clear()
         return Twins(ref, cand, limit)
@@ -153,7 +160,9 @@ class Comparison:
         """The main output if it differs, or else the one that differs most."""
         main = next(iter(self.candidate_shapes))
         if not self.differing:  # then the two main outputs have other shapes
-            return Output(main, next(iter(self.reference_shapes)), 0, Measure(math.inf))
+            return Output(
+                main, next(iter(self.reference_shapes)), size=0, measure=Measure(math.inf)
+            )
         return max(self.differing, key=lambda each: (each.name == main, each.difference))
 
 

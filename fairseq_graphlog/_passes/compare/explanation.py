@@ -1,9 +1,9 @@
-"""Puts into words where a comparison found its difference."""
+"""Puts into words where a comparison found its difference, and which weight is at fault."""
 
 from __future__ import annotations
 
 import math
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from .outputs import RELATED
 from .samples import Sample, Side
 from .twins import Twin, Twins
 
-MISSING = "The reference has no weight with the values of"
+_MISSING = "The reference has no weight with the values of"
 _PASSES_ON = families.MOVES | families.CONCATS
 _RUN = 8  # neighbouring elements, by which a row is recognised
 # Whether an op takes a matrix as (outputs, inputs), rather than the other way round.
@@ -33,24 +33,25 @@ class Explanation(NamedTuple):
     op: int | None
     place: Culprit
     where: str  # a clause, as in "first at `add` in layers.2 at model.py:40"
-    details: list[str]  # sentences
+    details: Sequence[str] = ()  # sentences
     weights: tuple[str, ...] = ()  # that are at fault
     size: float | None = None  # of the first difference that could be measured
     may_be_stored: bool = False  # a weight or a table that the op reads may be the cause
 
 
 def explain(comparison: Comparison) -> Explanation:
+    """Find the op to blame in a comparison that differs, and gather the evidence."""
     twins, divergence = comparison.twins, comparison.divergence
     cand, ref = twins.candidate, twins.reference
     if any(side.result.recording.cut_short_at is not None for side in (cand, ref)):
-        return Explanation(None, Culprit(""), "in a call too long to record whole", [])
+        return Explanation(None, Culprit(""), "in a call too long to record whole")
     if not divergence.suspects:
         return _wrong_output(comparison)
     op, faults = _weight_faults(comparison)
     place = culprit(comparison.recording, op)
     if op in cand.unreadable and not faults:
         where = f"at or after {place.text}, whose values cannot be sampled, as under vmap"
-        return Explanation(op, place, where, [])
+        return Explanation(op, place, where)
     where, size = f"first at {place.text}{_which_pass(cand, op)}", None
     if (measured := divergence.measured) is not None:
         twin = divergence.counterparts[measured]
@@ -68,7 +69,15 @@ def explain(comparison: Comparison) -> Explanation:
         details.append("It reshapes across axes: is a transpose missing?")
     details.append(_last_agreement(comparison))
     may_be_stored = bool(faults) or divergence.reads_table
-    return Explanation(op, place, where, details, (*faults,), size, may_be_stored)
+    return Explanation(
+        op,
+        place,
+        where,
+        details=details,
+        weights=(*faults,),
+        size=size,
+        may_be_stored=may_be_stored,
+    )
 
 
 def by(size: float) -> str:
@@ -126,28 +135,23 @@ def _wrong_output(comparison: Comparison) -> Explanation:
     if agreed is None or not twins.agrees(agreed, comparison.tolerance):
         agreed = comparison.divergence.agreed
     if agreed is None or (twin := twins.nearest(agreed)) is None:
-        return Explanation(None, Culprit(""), "and no op of the candidate's made it", [])
-    place = culprit(comparison.recording, agreed[0])
-    where = f"and ends too early, at {_result(cand, agreed[0])}"
-    same = f"That agrees with {_of_reference(ref, twin.sample)}"
+        return Explanation(None, Culprit(""), "and no op of the candidate's made it")
     start = ref.origin(twin.sample.edges[0])
     returned = {x: {*map(ref.origin, output_edges(ref, x))} for x in comparison.reference_shapes}
     ends = returned[comparison.worst.reference]
+    where = "after"
     if start in ends:
-        where = f"after {_result(cand, agreed[0])}"
-        advice = "so only the order of the axes differs, or too few values to show in a sample"
-        return Explanation(agreed[0], place, where, [f"{same}, {advice}"])
-    if others := [name for name, edges in returned.items() if start in edges]:
-        advice = f"which the reference returns as `{others[0]}`. Have outputs changed places?"
-        where = f"after {_result(cand, agreed[0])}"
-        return Explanation(agreed[0], place, where, [f"{same}, {advice}"])
-    before_end = upstream_of(ref.nodes, (index for index, _ in ends))
-    following = (i for i in sorted(before_end) if _reads(ref, i, start))
-    if (index := next(following, None)) is None:
-        return Explanation(
-            agreed[0], place, where, [f"{same}, which the reference does not return"]
-        )
-    return Explanation(agreed[0], place, where, [f"{same}, which goes on to {_result(ref, index)}"])
+        why = "so only the order of the axes differs, or too few values to show in a sample"
+    elif others := [name for name, edges in returned.items() if start in edges]:
+        why = f"which the reference returns as `{others[0]}`. Have outputs changed places?"
+    else:
+        where, why = "and ends too early, at", "which the reference does not return"
+        before_end = upstream_of(ref.nodes, (index for index, _ in ends))
+        if following := [index for index in before_end if _reads(ref, index, start)]:
+            why = f"which goes on to {_result(ref, min(following))}"
+    op, same = agreed[0], f"That agrees with {_of_reference(ref, twin.sample)}, {why}"
+    place = culprit(comparison.recording, op)
+    return Explanation(op, place, f"{where} {_result(cand, op)}", details=[same])
 
 
 def _reads(side: Side, index: int, origin: Edge) -> bool:
@@ -159,7 +163,7 @@ def _weight_faults(comparison: Comparison) -> tuple[int, dict[str, str]]:
     """Return the first suspect with faulty weights and their faults, or else the first suspect."""
     twins, divergence = comparison.twins, comparison.divergence
     reference, candidate = (
-        Weights(subject.runner.model, side.result.recording)
+        _Weights(subject.runner.model, side.result.recording)
         for subject, side in zip(comparison.subjects, (twins.reference, twins.candidate))
     )
     for op in divergence.suspects:
@@ -167,7 +171,10 @@ def _weight_faults(comparison: Comparison) -> tuple[int, dict[str, str]]:
         expected = []
         if twin is not None and twins.op_of(twin.sample) == twins.candidate.nodes[op].op:
             expected = reference.read_by(twins.reference.origin(twin.sample.edges[0])[0])
-        faults = {x: find_fault(x, candidate, reference, expected) for x in candidate.read_by(op)}
+        faults = {
+            x: _find_fault(x, candidate, reference, expected=expected)
+            for x in candidate.read_by(op)
+        }
         if any(faults.values()):
             return op, {name: fault for name, fault in faults.items() if fault}
     return divergence.suspects[0], {}
@@ -175,9 +182,9 @@ def _weight_faults(comparison: Comparison) -> tuple[int, dict[str, str]]:
 
 def _sentences(faults: dict[str, str]) -> list[str]:
     """Give one sentence for all the weights that the reference lacks."""
-    missing = [name for name, fault in faults.items() if fault == MISSING]
-    rest = [fault for fault in faults.values() if fault != MISSING]
-    return [f"{MISSING} {listed(missing, 3)}", *rest] if missing else rest
+    missing = [name for name, fault in faults.items() if fault == _MISSING]
+    rest = [fault for fault in faults.values() if fault != _MISSING]
+    return [f"{_MISSING} {listed(missing, 3)}", *rest] if missing else rest
 
 
 def _other_operands(twins: Twins, op: int, counterpart: Twin | None) -> list[str]:
@@ -215,7 +222,7 @@ def _weights_read(nodes: list[RecordedNode], index: int) -> list[int]:
     return sorted(each for each in found if nodes[each].kind in (Kind.PARAMETER, Kind.CONSTANT))
 
 
-class Weights:
+class _Weights:
     """The weights and buffers of one model, and the ops of one pass that read them."""
 
     def __init__(self, model: nn.Module, recording: Recording) -> None:
@@ -237,24 +244,22 @@ class Weights:
 
     def has_outputs_first(self, name: str) -> bool | None:
         """Tell how a matrix is laid out, if an op that reads it directly gives that away."""
-        nodes = self._nodes
-        for node in nodes:
-            if node.op in _HAS_OUTPUTS_FIRST and any(
-                _name(nodes[i]) == name for i, _ in node.inputs
-            ):
+        for node in self._nodes:
+            read = (_name(self._nodes[index]) for index, _ in node.inputs)
+            if node.op in _HAS_OUTPUTS_FIRST and name in read:
                 return _HAS_OUTPUTS_FIRST[node.op]
         return None
 
 
-def find_fault(
-    name: str, candidate: Weights, reference: Weights, expected: list[str]
+def _find_fault(
+    name: str, candidate: _Weights, reference: _Weights, expected: list[str]
 ) -> str | None:
     """Say what is wrong with a weight, if anything. The reference reads `expected` there."""
     weight = candidate.tensors[name]
     ranked = sorted(reference.tensors, key=lambda other: (other not in expected, other != name))
     matches = [next(_holders(run, reference, ranked), None) for run in _runs(weight)]
     if not any(matches):
-        return MISSING
+        return _MISSING
     if not all(matches):
         return f"The reference has only some of the values of {name}"
     other, is_transposed = next(filter(None, matches))
@@ -286,7 +291,7 @@ def _runs(weight: Tensor) -> list[Tensor]:
     return [rows[row, :_RUN] for row in {0, len(rows) // 2, len(rows) - 1}]
 
 
-def _holders(run: Tensor, reference: Weights, names: list[str]) -> Iterator[tuple[str, bool]]:
+def _holders(run: Tensor, reference: _Weights, names: list[str]) -> Iterator[tuple[str, bool]]:
     """Yield each weight that holds these values in a row, or (with True) down a column."""
     for name in names:
         held = reference.tensors[name]

@@ -1,4 +1,7 @@
-"""Decides whether two calls differ: by more than rounding, and more than chance."""
+"""Decides whether two calls differ: by more than rounding, and more than chance.
+
+To look under the rounding of a 16-bit model, it compares float32 copies of the two.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ from .comparison import Comparison
 from .explanation import Explanation, explain
 from .samples import Subject
 
-# How far rounding errors may add up in a deep model, in multiples of the tolerance.
+# How far rounding errors may add up in a deep model, in multiples of the tolerance. A choice: in
+# bfloat16, the 30 layers of SmolLM2-135M use up two thirds of the tolerance.
 _DEEP, _DEEP_IN_HALF = 10, 4
 _UNDER_ROUNDING = "differences smaller than the rounding"
 
@@ -56,12 +60,12 @@ def find_randomness(given: Comparison) -> list[Randomness]:
     return found
 
 
-def judge(given: Comparison, is_strict: bool = False) -> Judgement:
-    """Look under the rounding of 16-bit models. With `is_strict`, only their own outputs count."""
+def judge(given: Comparison) -> Judgement:
+    """Look under the rounding of 16-bit models. With a given tolerance, only outputs count."""
     coverage: tuple[Coverage, ...] = ()
     agrees_in_float32 = False
     is_paired = any(each.size for each in given.outputs)
-    if half_dtype(given.precision) and is_paired and (given.differs or not is_strict):
+    if _half_dtype(given.precision) and is_paired and (given.differs or not given.is_strict):
         fine = _judge_in_float32(given)
         if isinstance(fine, str):
             coverage = (not_checked(_UNDER_ROUNDING, fine),)
@@ -70,14 +74,21 @@ def judge(given: Comparison, is_strict: bool = False) -> Judgement:
         else:
             coverage, agrees_in_float32 = fine.coverage, True
     if not given.differs:
-        return Judgement(given, given, None, coverage)
-    is_rounding = not is_strict and _is_rounding(given, agrees_in_float32)
-    return Judgement(given, given, explain(given), coverage, is_rounding, agrees_in_float32)
+        return Judgement(given, given, coverage=coverage)
+    is_rounding = not given.is_strict and _is_rounding(given, agrees_in_float32)
+    return Judgement(
+        given,
+        given,
+        explain(given),
+        coverage=coverage,
+        is_rounding=is_rounding,
+        agrees_in_float32=agrees_in_float32,
+    )
 
 
 def _is_rounding(given: Comparison, agrees_in_float32: bool) -> bool:
     """Tell whether a difference above the tolerance is still that of a sound, deep model."""
-    if half_dtype(given.precision):
+    if _half_dtype(given.precision):
         return agrees_in_float32 and given.size <= _DEEP_IN_HALF * given.tolerance
     if any(each.is_exact for each in given.differing):
         return False
@@ -86,16 +97,16 @@ def _is_rounding(given: Comparison, agrees_in_float32: bool) -> bool:
 
 def _judge_in_float32(given: Comparison) -> Judgement | str:
     """Compare float32 copies of both models, or say why that tells nothing."""
-    dtype = half_dtype(given.precision)
+    dtype = _half_dtype(given.precision)
     assert dtype is not None
     try:
-        subjects = [Subject(in_float32(x.runner, dtype), x.is_ignored) for x in given.subjects]
+        subjects = [Subject(_in_float32(x.runner, dtype), x.is_ignored) for x in given.subjects]
     except (MemoryError, RuntimeError) as error:
         return f"float32 copies could not be made: {type(error).__name__}"
     try:
-        with NoHalfPrecision():
+        with _NoHalfPrecision():
             fine = Comparison(subjects[0], subjects[1], None)
-            if half_dtype(fine.precision):
+            if _half_dtype(fine.precision):
                 return f"even a float32 copy computes in {fine.precision.name}"
             if not (fine.compared or fine.differs):
                 return "the float32 copies return no numbers to compare"
@@ -111,11 +122,11 @@ def _judge_in_float32(given: Comparison) -> Judgement | str:
     return judgement._replace(coverage=(checked(_UNDER_ROUNDING, how),))
 
 
-def half_dtype(precision: Precision) -> torch.dtype | None:
+def _half_dtype(precision: Precision) -> torch.dtype | None:
     return next((each for each in _HALF if short_name(each) == precision.name), None)
 
 
-def in_float32(runner: Runner, dtype: torch.dtype) -> Runner:
+def _in_float32(runner: Runner, dtype: torch.dtype) -> Runner:
     """Return a runner of a float32 copy of the model, whose weights and inputs `dtype` can hold.
 
     Two such copies differ only in what they compute, though one model was cast and one was not.
@@ -132,7 +143,7 @@ def in_float32(runner: Runner, dtype: torch.dtype) -> Runner:
     return Runner(model, call, all_outputs=True)
 
 
-class NoHalfPrecision(TorchFunctionMode):
+class _NoHalfPrecision(TorchFunctionMode):
     """Makes casts to 16 bits give float32, and switches autocast off."""
 
     def __torch_function__(

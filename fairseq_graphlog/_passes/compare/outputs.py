@@ -82,7 +82,7 @@ def pair_outputs(candidate: Outputs, reference: Outputs) -> list[Output]:
     for keys, (own, theirs) in groups.items():
         # Beside keys that both have, one that only one model has is likely an extra output.
         are_alike = len(own) == len(theirs) and bool(keys or not shared)
-        pairs.update(_pair_group(own, theirs, mains, are_alike))
+        pairs.update(_pair_group(own, theirs, mains, are_alike=are_alike))
     # Pairing by value forgives outputs that have changed places, but the caller will not.
     for one, other in itertools.combinations(sorted(pairs), 2):
         if _are_crossed((one, other), (pairs[one], pairs[other])):
@@ -138,18 +138,20 @@ def _are_crossed(own: tuple[Path, Path], theirs: tuple[Path, Path]) -> bool:
 
 def _compare(name: str, other: str, values: Tensor, wanted: Tensor) -> Output:
     if not _orders(values, wanted):
-        return Output(name, other, 0, Measure(math.inf))
+        return Output(name, other, size=0, measure=Measure(math.inf))
     values, wanted = as_real(values), as_real(wanted)
     if is_rearranged := values.shape != wanted.shape:
         values = values.permute(_nearest_order(values, wanted)[1]).reshape(wanted.shape)
-    size = wanted.numel()
-    if values.is_floating_point() and wanted.is_floating_point():
-        return Output(
-            name, other, size, rms_difference(values, wanted), is_rearranged=is_rearranged
-        )
-    a, b = (x.cpu().double() if x.is_floating_point() else x.cpu().long() for x in (values, wanted))
-    share = Measure(int((a != b).sum()) / size)
-    return Output(name, other, size, share, is_exact=True, is_rearranged=is_rearranged)
+    size, is_exact = wanted.numel(), not (values.is_floating_point() and wanted.is_floating_point())
+    measure = _share_unequal(values, wanted) if is_exact else rms_difference(values, wanted)
+    return Output(
+        name, other, size, measure=measure, is_exact=is_exact, is_rearranged=is_rearranged
+    )
+
+
+def _share_unequal(*pair: Tensor) -> Measure:
+    a, b = (x.cpu().double() if x.is_floating_point() else x.cpu().long() for x in pair)
+    return Measure(int((a != b).sum()) / a.numel())
 
 
 def _orders(values: Tensor, wanted: Tensor) -> list[tuple[int, ...]]:

@@ -7,11 +7,8 @@ import dataclasses
 import math
 from typing import Any, Collection, Iterator
 
-from torch import nn
-
-from ..._capture.binding import BoundCall
 from ..._checks.wording import Culprit, diagnosis
-from ..._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
+from ..._data.findings import INFO, Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import GraphData, format_shape
 from ..._data.messages import listed
 from ..._data.metrics import DIFFERENCE
@@ -29,21 +26,15 @@ from .samples import Subject
 DIFFERS = "differs"
 
 
-def compare_calls(
-    reference: nn.Module, call: BoundCall, candidate: nn.Module, other: BoundCall, tolerance: Any
-) -> GraphData:
+def compare_calls(reference: Runner, candidate: Runner, tolerance: Any) -> GraphData:
+    """Compare two calls. Raises `ModelRaised` if either model does."""
     if tolerance is not None:
         if isinstance(tolerance, bool) or not hasattr(tolerance, "__float__"):
             raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
         if not 0 <= (tolerance := float(tolerance)) < math.inf:
             raise ValueError(f"tolerance must be a relative difference from 0 up, not {tolerance}")
-    given = Comparison(
-        Subject(Runner(reference, call, all_outputs=True)),
-        Subject(Runner(candidate, other, all_outputs=True)),
-        tolerance,
-    )
-    is_strict = tolerance is not None
-    coverage = [*_coverage(given, is_strict)]
+    given = Comparison(Subject(reference), Subject(candidate), tolerance)
+    coverage = [*_coverage(given)]
     if not given.compared and not given.differs:
         logger.warning("%s", coverage[0].line)
     random = find_randomness(given)
@@ -53,18 +44,16 @@ def compare_calls(
     for each in random:
         why = f"{_randomness(each, explain(each.comparison))}; both drew the same ones here"
         coverage.append(not_checked("other random numbers", why))
-    judgement = judge(given, is_strict)
+    judgement = judge(given)
     differences = judgement.decisive.module_differences()
-    recording = (
-        given.twins.candidate if judgement.decisive is given else given.candidate
-    ).result.recording
+    recording = given.recording if judgement.decisive is given else given.candidate.result.recording
     found = [] if judgement.explanation is None else [_diagnosis(recording, judgement)]
     return graph_of(
         _with_differences(recording, differences), found, [*coverage, *judgement.coverage]
     )
 
 
-def _coverage(given: Comparison, is_strict: bool) -> Iterator[Coverage]:
+def _coverage(given: Comparison) -> Iterator[Coverage]:
     if not (given.candidate_shapes and given.reference_shapes):
         model = "reference" if given.candidate_shapes else "candidate"
         yield not_checked("the outputs", f"nothing corresponds: the {model} returned no tensor")
@@ -72,7 +61,7 @@ def _coverage(given: Comparison, is_strict: bool) -> Iterator[Coverage]:
     if compared := [each for each in given.compared if each not in given.tipped]:
         results = []
         if sizes := [each.difference for each in compared if not each.is_exact]:
-            basis = "as given" if is_strict else f"for {given.precision.name}"
+            basis = "as given" if given.is_strict else f"for {given.precision.name}"
             limit = f"the tolerance is {given.tolerance:g}, {basis}"
             results.append(f"the relative difference is {max(sizes):.2g}; {limit}")
         if exact := [each for each in compared if each.is_exact]:
@@ -130,14 +119,16 @@ def _diagnosis(recording: Recording, judgement: Judgement) -> Diagnosis:
         opening = f"with both in float32, {opening}"
     if judgement.is_rounding:
         why = "In float32 they agree" if judgement.agrees_in_float32 else "No op adds much to that"
-        advice = f"{why}, so rounding errors have added up"
-        return diagnosis(recording, DIFFERS, Culprit(""), f"{opening}. {advice}", level=INFO)
+        message = f"{opening}. {why}, so rounding errors have added up"
+        return diagnosis(recording, DIFFERS, Culprit(""), message=message, level=INFO)
     sentences = [f"{opening}, {found.where}", *found.details]
     if judgement.agrees_in_float32:
         sentences.append(f"In float32 they agree, so {comparison.precision.name} is the cause")
     causes = _causes(recording, comparison, found)
     message = " ".join(x if x.endswith("?") else f"{x}." for x in sentences).rstrip(".")
-    return diagnosis(recording, DIFFERS, found.place, message, causes, (), WARNING, found.weights)
+    return diagnosis(
+        recording, DIFFERS, found.place, message=message, causes=causes, affected=found.weights
+    )
 
 
 def _headline(comparison: Comparison) -> str:
@@ -163,9 +154,9 @@ def _random_diagnosis(
     )
     message = f"the outputs differ, but {sentences}. {advice}"
     if random[-1].is_reference:
-        return diagnosis(recording, DIFFERS, Culprit(""), message)
+        return diagnosis(recording, DIFFERS, Culprit(""), message=message)
     causes = _causes(recording, random[-1].comparison, explained[-1])
-    return diagnosis(recording, DIFFERS, explained[-1].place, message, causes)
+    return diagnosis(recording, DIFFERS, explained[-1].place, message=message, causes=causes)
 
 
 def _randomness(random: Randomness, found: Explanation) -> str:
@@ -181,13 +172,9 @@ def _causes(recording: Recording, comparison: Comparison, found: Explanation) ->
 
 
 def _with_differences(recording: Recording, differences: dict[str, float]) -> Recording:
-    modules = {
-        name: dataclasses.replace(
-            info, metrics={**info.metrics, DIFFERENCE.name: differences[name]}
-        )
-        if name in differences
-        else info
-        for name, info in recording.modules.items()
-    }
+    modules = dict(recording.modules)
+    for name in differences.keys() & modules.keys():
+        measured = {**modules[name].metrics, DIFFERENCE.name: differences[name]}
+        modules[name] = dataclasses.replace(modules[name], metrics=measured)
     metrics = {**recording.metrics, DIFFERENCE.name: DIFFERENCE}
     return dataclasses.replace(recording, modules=modules, metrics=metrics)

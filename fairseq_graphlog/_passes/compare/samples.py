@@ -1,4 +1,7 @@
-"""Picks the same elements from two tensors that hold one result in different layouts."""
+"""Runs a pass that keeps a sample of each op's result, and none of the results.
+
+A sample picks the same elements from two tensors that hold one result in different layouts.
+"""
 
 from __future__ import annotations
 
@@ -33,85 +36,32 @@ FUSED_PROJECTIONS = "multi_head_attention_forward"  # attention with its four li
 _KEEPS_VALUES = families.RESHAPES | families.TRANSPOSES | families.COPIES | families.DETACHES
 
 
-def orders(shape: Shape) -> Iterator[tuple[int, ...]]:
-    """Yield the orders of the axes that give different sequences of elements, its own first."""
-    movable = [axis for axis, size in enumerate(shape) if size > 1][:_PERMUTED_AXES]
-    for moved in itertools.permutations(movable):
-        places = dict(zip(movable, moved))
-        yield tuple(places.get(axis, axis) for axis in range(len(shape)))
-
-
-@functools.lru_cache(maxsize=4096)
-def fits(one: Shape, other: Shape) -> bool:
-    """Tell whether splitting axes and merging neighbours turns one shape into the other."""
-    if math.prod(one) != math.prod(other):
-        return False
-    ends = sorted({end for x in (one, other) for end in itertools.accumulate(x, operator.mul)})
-    return 0 in ends or all(not large % small for small, large in zip(ends, ends[1:]))
-
-
-class Plan:
-    """Says which elements to sample of a result, in each layout that it could be compared in.
-
-    The result may come in pieces, one for each step of a loop, to be joined along any axis.
-
-    Attributes:
-        shapes: The whole result's shape in each layout.
-        piece_of: For each layout, the piece that each sampled element lies in.
-        picks: For each piece, its flat indices to take, and their flat places in the sample.
-    """
-
-    def __init__(self, pieces: Sequence[Shape], count: int, targets: ShapesBySize | None) -> None:
-        """With the reference's shapes as `targets`, take each order of axes that fits one."""
-        size = sum(map(math.prod, pieces))
-        picked = sample_indices(size, count)
-        self.shapes: list[Shape] = []
-        rows: list[tuple[Tensor, Tensor]] = []
-        for parts, axis in _joins(pieces):
-            lengths = [part[axis] for part in parts]
-            whole = (*parts[0][:axis], sum(lengths), *parts[0][axis + 1 :])
-            for order in itertools.islice(orders(whole), 1 if targets is None else None):
-                shape = tuple(whole[each] for each in order)
-                if targets is None or any(fits(shape, x) for x in targets.get(size, ())):
-                    self.shapes.append(shape)
-                    rows.append(_split(_unpermuted(picked, whole, order), whole, axis, lengths))
-        if rows:
-            self.piece_of, indices = map(torch.stack, zip(*rows))
-            owners, places = self.piece_of.flatten().sort(stable=True)
-            counts = owners.bincount(minlength=len(pieces)).tolist()
-            self.picks = [(indices.flatten()[x], x) for x in torch.split(places, counts)]
-
-
-def _joins(pieces: Sequence[Shape]) -> Iterator[tuple[Sequence[Shape], int]]:
-    """Yield each axis along which the pieces can be joined, with their shapes for that."""
-    if len(set(pieces)) == 1:
-        yield [(1, *piece) for piece in pieces], 0
-    if len(pieces) > 1 and len(set(map(len, pieces))) == 1:
-        for axis in range(len(pieces[0])):
-            if len({(piece[:axis], piece[axis + 1 :]) for piece in pieces}) == 1:
-                yield pieces, axis
-
-
-def _unpermuted(indices: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
-    """Turn flat indices into `tensor.permute(order)` into flat indices into the tensor."""
-    along = dict(zip(order, unravel(indices, [shape[axis] for axis in order])))
-    return torch.stack([x * math.prod(shape[axis + 1 :]) for axis, x in along.items()]).sum(0)
-
-
-def _split(indices: Tensor, shape: Shape, axis: int, lengths: list[int]) -> tuple[Tensor, Tensor]:
-    """Return the piece that each flat index of the whole lies in, and the flat index there."""
-    inner, sizes = math.prod(shape[axis + 1 :]), indices.new_tensor(lengths)
-    ends = sizes.cumsum(0)
-    outer, along, within = unravel(indices, (math.prod(shape[:axis]), shape[axis], inner))
-    piece = torch.searchsorted(ends, along, right=True)
-    return piece, ((outer + 1) * sizes[piece] + along - ends[piece]) * inner + within
-
-
 class Subject(NamedTuple):
     """One of the two calls that are compared."""
 
     runner: Runner
     is_ignored: Callable[[], bool] = lambda: False  # asked while it runs: this part is not compared
+
+
+class Request(NamedTuple):
+    """What to sample in a pass."""
+
+    elements: int  # of each result
+    targets: ShapesBySize | None = None  # the reference's shapes, if this is the candidate
+    loops: Collection[Sequence[Edge]] = ()  # results to join, as an earlier pass had them
+    shapes: Mapping[Edge, Shape] = {}  # in that pass
+    opens_attention: bool = False
+
+
+def sampled_pass(subject: Subject, request: Request, reseed: bool = False) -> Side:
+    """Run a pass, and take the samples that are asked for."""
+    finished: list[Sampler] = []
+    probe = functools.partial(Sampler, request, subject.is_ignored, finished)
+    result = subject.runner.run(subject.runner.inputs, reseed=reseed, probe=probe)
+    if not finished:
+        raise RuntimeError("the probe that samples each op's result failed")
+    kept = finished.pop()
+    return Side(result, kept.singles, kept.others, ignored=kept.ignored, unreadable=kept.unreadable)
 
 
 @dataclass(eq=False)
@@ -189,26 +139,6 @@ class Side:
         return origins
 
 
-class Request(NamedTuple):
-    """What to sample in a pass."""
-
-    elements: int  # of each result
-    targets: ShapesBySize | None = None  # the reference's shapes, if this is the candidate
-    loops: Collection[Sequence[Edge]] = ()  # results to join, as an earlier pass had them
-    shapes: Mapping[Edge, Shape] = {}  # in that pass
-    opens_attention: bool = False
-
-
-def sampled_pass(subject: Subject, request: Request, reseed: bool = False) -> Side:
-    finished: list[Sampler] = []
-    probe = functools.partial(Sampler, request, subject.is_ignored, finished)
-    result = subject.runner.run(subject.runner.inputs, reseed=reseed, probe=probe)
-    if not finished:
-        raise RuntimeError("the probe that samples each op's result failed")
-    sampler = finished.pop()
-    return Side(result, sampler.singles, sampler.others, sampler.ignored, sampler.unreadable)
-
-
 class Sampler(Probe):
     """Takes the samples that a `Request` asks for."""
 
@@ -267,9 +197,8 @@ class Sampler(Probe):
                     self.others += filter(None, [self._sample(edge, tensor, is_inner=True)])
             return result
 
-        with contextlib.suppress(RuntimeError, TypeError), DispatchMode(
-            run
-        ):  # then it stays closed
+        # If it cannot be run again, it stays closed.
+        with contextlib.suppress(RuntimeError, TypeError), DispatchMode(run):
             unfused(*pending.args, **pending.kwargs)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
@@ -287,7 +216,7 @@ class Sampler(Probe):
         if not (plan := self._plan(tuple(tensor.shape))).shapes:
             return None
         values = take(tensor, plan.picks[0][0]).view_as(plan.piece_of)
-        return Sample([edge], plan, values, is_inner)
+        return Sample([edge], plan, values, is_inner=is_inner)
 
 
 def _unfused(op: str, pending: PendingOp) -> Callable[..., Any] | None:
@@ -319,3 +248,77 @@ def _attention_by_hand(
     elif attn_mask is not None:
         scores = scores + attn_mask
     return scores.softmax(-1)
+
+
+class Plan:
+    """Says which elements to sample of a result, in each layout that it could be compared in.
+
+    The result may come in pieces, one for each step of a loop, to be joined along any axis.
+
+    Attributes:
+        shapes: The whole result's shape in each layout.
+        piece_of: For each layout, the piece that each sampled element lies in.
+        picks: For each piece, its flat indices to take, and their flat places in the sample.
+    """
+
+    def __init__(self, pieces: Sequence[Shape], count: int, targets: ShapesBySize | None) -> None:
+        """With the reference's shapes as `targets`, take each order of axes that fits one."""
+        size = sum(map(math.prod, pieces))
+        picked = sample_indices(size, count)
+        self.shapes: list[Shape] = []
+        rows: list[tuple[Tensor, Tensor]] = []
+        for parts, axis in _joins(pieces):
+            lengths = [part[axis] for part in parts]
+            whole = (*parts[0][:axis], sum(lengths), *parts[0][axis + 1 :])
+            for order in itertools.islice(orders(whole), 1 if targets is None else None):
+                shape = tuple(whole[each] for each in order)
+                if targets is None or any(fits(shape, x) for x in targets.get(size, ())):
+                    self.shapes.append(shape)
+                    rows.append(_split(_unpermuted(picked, whole, order), whole, axis, lengths))
+        if rows:
+            self.piece_of, indices = map(torch.stack, zip(*rows))
+            owners, places = self.piece_of.flatten().sort(stable=True)
+            counts = owners.bincount(minlength=len(pieces)).tolist()
+            self.picks = [(indices.flatten()[x], x) for x in torch.split(places, counts)]
+
+
+def orders(shape: Shape) -> Iterator[tuple[int, ...]]:
+    """Yield the orders of the axes that give different sequences of elements, its own first."""
+    movable = [axis for axis, size in enumerate(shape) if size > 1][:_PERMUTED_AXES]
+    for moved in itertools.permutations(movable):
+        places = dict(zip(movable, moved))
+        yield tuple(places.get(axis, axis) for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def fits(one: Shape, other: Shape) -> bool:
+    """Tell whether splitting axes and merging neighbours turns one shape into the other."""
+    if math.prod(one) != math.prod(other):
+        return False
+    ends = sorted({end for x in (one, other) for end in itertools.accumulate(x, operator.mul)})
+    return 0 in ends or all(not large % small for small, large in zip(ends, ends[1:]))
+
+
+def _joins(pieces: Sequence[Shape]) -> Iterator[tuple[Sequence[Shape], int]]:
+    """Yield each axis along which the pieces can be joined, with their shapes for that."""
+    if len(set(pieces)) == 1:
+        yield [(1, *piece) for piece in pieces], 0
+    if len(pieces) > 1 and len(set(map(len, pieces))) == 1:
+        for axis in range(len(pieces[0])):
+            if len({(piece[:axis], piece[axis + 1 :]) for piece in pieces}) == 1:
+                yield pieces, axis
+
+
+def _unpermuted(indices: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
+    """Turn flat indices into `tensor.permute(order)` into flat indices into the tensor."""
+    along = dict(zip(order, unravel(indices, [shape[axis] for axis in order])))
+    return torch.stack([x * math.prod(shape[axis + 1 :]) for axis, x in along.items()]).sum(0)
+
+
+def _split(indices: Tensor, shape: Shape, axis: int, lengths: list[int]) -> tuple[Tensor, Tensor]:
+    """Return the piece that each flat index of the whole lies in, and the flat index there."""
+    inner, sizes = math.prod(shape[axis + 1 :]), indices.new_tensor(lengths)
+    ends = sizes.cumsum(0)
+    outer, along, within = unravel(indices, (math.prod(shape[:axis]), shape[axis], inner))
+    piece = torch.searchsorted(ends, along, right=True)
+    return piece, ((outer + 1) * sizes[piece] + along - ends[piece]) * inner + within

@@ -1,4 +1,4 @@
-"""Pairs the candidate's results with the reference's, by their samples."""
+"""Pairs the candidate's results with the reference's, and finds the first that goes wrong."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from ..numerics import changed_upstream, rms_difference, rms_ratio, same_ops, sq
 from .samples import Plan, Sample, Side, fits
 
 _GLANCE = 128  # elements by which all results are ranked, before the best are compared in full
-_SHORTLIST = 6
-_FEWEST = 16  # fewer elements resemble others by chance
-_NEAR = 0.05
+_SHORTLIST = 6  # so many of them
+_MIN_VALUES = 16  # fewer elements resemble others by chance
+_NEAR = 0.05  # a counterpart this close ends the search for a better one
 _RESEMBLANCE = 0.6  # unrelated results differ by 1.4 times their standard deviation
 
 _JUMP = 4  # times the difference before it. Rounding errors grow more slowly
-_UNDER_FLOOR = 16
+_UNDER_FLOOR = 16  # how far under the rounding of a few ops a diluted fault is still followed
 _PICKS = families.SELECTIONS | families.SPLITS
 
 
@@ -40,37 +40,13 @@ class Twin(NamedTuple):
         return self.whole > 0 or bool(self.sample.values.isfinite().any())
 
 
-class _Shelf:
-    """The reference's samples of one size, with a row for each layout."""
-
-    def __init__(self, samples: list[Sample]) -> None:
-        self.rows = [(each, row) for each in samples for row in range(len(each.values))]
-        self._values = torch.cat([unmasked(each.values[:, :_GLANCE]) for each in samples]).T
-        self._squares = self._values.square()
-        self._fitting: dict[Plan, Tensor] = {}
-
-    def gaps(self, values: Tensor, counts: Tensor) -> Tensor:
-        """Return the squared distance of each row of `values` to each row, where `counts` is 1."""
-        own = values * counts
-        gaps = own.square().sum(1, keepdim=True) - 2 * own @ self._values + counts @ self._squares
-        return gaps.nan_to_num()
-
-    def fitting(self, plan: Plan) -> Tensor:
-        """Tell, for each of the plan's layouts and each row, whether their shapes fit."""
-        if plan not in self._fitting:
-            shapes = [sample.plan.shapes[row] for sample, row in self.rows]
-            table = [[fits(own, other) for other in shapes] for own in plan.shapes]
-            self._fitting[plan] = torch.tensor(table, device="cpu")
-        return self._fitting[plan]
-
-
 class Twins:
     """Finds, when asked, the twin or the counterpart of each of the candidate's results."""
 
     def __init__(self, reference: Side, candidate: Side, tolerance: float) -> None:
         self.reference, self.candidate, self._tolerance = reference, candidate, tolerance
         self._same_op = same_ops(candidate.nodes, reference.nodes)
-        self._shelves: dict[int, _Shelf] = {}
+        self._indexes: dict[int, _Index] = {}
         # For each result, its samples and those of its views, each with the number of its piece.
         self._samples: dict[Edge, list[tuple[Sample, int]]] = collections.defaultdict(list)
         for sample in (*candidate.others, *candidate.singles.values()):
@@ -175,30 +151,30 @@ class Twins:
         """Return a twin for each piece of the sample: all in the nearest of these results."""
         if among is not None and not among:
             return []
-        shelf = self._shelf(math.prod(sample.plan.shapes[0]))
-        is_allowed = shelf.fitting(sample.plan)
+        index = self._index_of(math.prod(sample.plan.shapes[0]))
+        is_allowed = index.fitting(sample.plan)
         if among is not None:
-            is_allowed = is_allowed & is_allowed.new_tensor([x in among for x, _ in shelf.rows])
+            is_allowed = is_allowed & is_allowed.new_tensor([x in among for x, _ in index.rows])
         values = unmasked(sample.values[:, :_GLANCE])
         # A loop's first step is often right though the others are not, so it is also tried alone.
         is_first = (sample.plan.piece_of[:, :_GLANCE] == 0).double()
         found = []
         for counts in [torch.ones_like(values), is_first][: len(sample.edges)]:
-            gaps = shelf.gaps(values, counts).masked_fill(~is_allowed, math.inf).flatten()
+            gaps = index.gaps(values, counts).masked_fill(~is_allowed, math.inf).flatten()
             for place in gaps.argsort()[: min(_SHORTLIST, int(is_allowed.sum()))].tolist():
-                layout, row = divmod(place, len(shelf.rows))
-                found.append(_twins(sample, layout, *shelf.rows[row]))
+                layout, row = divmod(place, len(index.rows))
+                found.append(_twins(sample, layout, *index.rows[row]))
                 if found[-1][0].whole <= self._tolerance:
                     return found[-1]
         return min(found, key=lambda x: (x[0].piece > self._tolerance, x[0].whole), default=[])
 
-    def _shelf(self, size: int) -> _Shelf:
-        if size not in self._shelves:
+    def _index_of(self, size: int) -> _Index:
+        if size not in self._indexes:
             samples = self.reference.samples
-            self._shelves[size] = _Shelf(
+            self._indexes[size] = _Index(
                 [x for x in samples if math.prod(x.plan.shapes[0]) == size]
             )
-        return self._shelves[size]
+        return self._indexes[size]
 
     def _value(self, sample: Sample) -> Hashable:
         """Return what a sample of the reference has in common with those of its views."""
@@ -226,6 +202,30 @@ class Twins:
         return found
 
 
+class _Index:
+    """The reference's samples of one size, with a row for each layout."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.rows = [(each, row) for each in samples for row in range(len(each.values))]
+        self._values = torch.cat([unmasked(each.values[:, :_GLANCE]) for each in samples]).T
+        self._squares = self._values.square()
+        self._fitting: dict[Plan, Tensor] = {}
+
+    def gaps(self, values: Tensor, counts: Tensor) -> Tensor:
+        """Return the squared distance of each row of `values` to each row, where `counts` is 1."""
+        own = values * counts
+        gaps = own.square().sum(1, keepdim=True) - 2 * own @ self._values + counts @ self._squares
+        return gaps.nan_to_num()
+
+    def fitting(self, plan: Plan) -> Tensor:
+        """Tell, for each of the plan's layouts and each row, whether their shapes fit."""
+        if plan not in self._fitting:
+            shapes = [sample.plan.shapes[row] for sample, row in self.rows]
+            table = [[fits(own, other) for other in shapes] for own in plan.shapes]
+            self._fitting[plan] = torch.tensor(table, device="cpu")
+        return self._fitting[plan]
+
+
 def _twins(sample: Sample, layout: int, other: Sample, row: int) -> list[Twin]:
     values, reference = sample.values[layout], other.values[row]
     if len(sample.edges) == 1:
@@ -246,7 +246,7 @@ def _is_featureless(sample: Sample) -> bool:
 
 def _resembles(twin: Twin) -> bool:
     values = unmasked(twin.sample.values[0])
-    if len(values) < _FEWEST:
+    if len(values) < _MIN_VALUES:
         return False
     spread = rms_ratio(float(values.var()), float(values.square().mean()))
     return twin.whole < _RESEMBLANCE * spread
@@ -328,7 +328,14 @@ class Search:
         sources = {side.origin(x) for index in ops for x in nodes[index].inputs if side.is_float(x)}
         unmatched = (x for x in sources if not self._is_activation(x) and x not in agreeing)
         reads_table = any(nodes[index].kind is not Kind.PARAMETER for index, _ in unmatched)
-        return Divergence(ops, measured, agreed, counterparts, is_sudden, reads_table)
+        return Divergence(
+            ops,
+            measured,
+            agreed,
+            counterparts=counterparts,
+            is_sudden=is_sudden,
+            reads_table=reads_table,
+        )
 
     def _upstream(self, edges: list[Edge], among: set[Edge]) -> set[Edge]:
         origin, nodes = self._side.origin, self._nodes

@@ -1,4 +1,4 @@
-"""The pass on the unchanged batch, with which each pass on a changed batch is compared."""
+"""Compares a pass on a changed batch with the baseline, in a region of tensors of any layout."""
 
 from __future__ import annotations
 
@@ -88,6 +88,10 @@ class Baseline:
         except ModelRaised as error:
             reason = f"on a changed batch the model raised {error.for_graph()}"
         raise CannotCheck(reason)  # outside the handler, whose traceback holds the pass's tensors
+
+    def region(self, examples: range) -> Region:
+        """Return all positions of these examples."""
+        return Region(self.original.shapes, self.batch_size, self.batch_axes, examples=examples)
 
     def compare(self, inputs: Inputs, after: Pass, region: Region) -> Trial:
         """Measure how much each output changed in the region, and how much of that may be noise."""

@@ -1,4 +1,4 @@
-"""What is known of a batch: which input is causal, and how inputs are padded."""
+"""Tells a batch's data from its masks, lengths and padding, and makes changed copies of it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`batch leak`: change the first example, then all the others. The rest must stay the same."""
+"""The trials for each kind of leak: how the batch is changed, and what must stay the same."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from ..runner import CannotCheck, Inputs, ModelRaised, Pass
 from .baseline import (
     Axes,
     Baseline,
-    Region,
     Trial,
     axes_of_size,
     resized_axes,
@@ -35,6 +34,7 @@ from .inputs import (
 
 
 def batch_trials(base: Baseline) -> Iterator[Trial]:
+    """Change the first example, then all the others. The rest must stay the same."""
     if base.batch_size == 1:
         try:
             base = Baseline(base.runner, with_examples(base.inputs, 1, [0, 0]), base.spec)
@@ -51,7 +51,7 @@ def batch_trials(base: Baseline) -> Iterator[Trial]:
     for changed, kept in ((slice(0, 1), range(1, size)), (slice(1, size), range(1))):
         inputs = _with_rows_changed(base, changed)
         after = base.run(inputs)
-        trial = base.compare(inputs, after, Region(base.original.shapes, size, axes, kept))
+        trial = base.compare(inputs, after, base.region(kept))
         for name in flattened:
             trial.changes.pop(name, None)
             if earlier is not None and name in earlier.outputs and name in after.outputs:
@@ -85,7 +85,8 @@ def _change_in_both(name: str, *passes: Pass) -> dict[str, float]:
 
 
 def future_trials(base: Baseline) -> Iterator[Trial]:
-    name, pad_values, shapes = base.spec.causal, base.spec.pad_values, base.original.shapes
+    """Change an example from some position on. Its earlier positions must stay the same."""
+    name, pad_values = base.spec.causal, base.spec.pad_values
     assert name is not None
     sequence = base.inputs[name]
     spans = unpadded_spans(base.inputs, name, pad_values)
@@ -99,9 +100,7 @@ def future_trials(base: Baseline) -> Iterator[Trial]:
         later = (slice(row, row + 1), slice(span[offset], None))
         inputs = {**base.inputs, name: perturbed(sequence, later, pad_values.get(name))}
         earlier = functools.partial(_earlier_positions, span[:offset], sequence.shape[1])
-        region = Region(
-            shapes, base.batch_size, base.batch_axes, range(row, row + 1), axes, earlier
-        )
+        region = replace(base.region(range(row, row + 1)), time_axes=axes, positions=earlier)
         yield base.compare(inputs, base.run(inputs), region)
 
 
@@ -122,7 +121,7 @@ def _earlier_positions(span: range, length: int, old_size: int, new_size: int) -
 
 
 def padding_trials(base: Baseline) -> Iterator[Trial]:
-    """Yield a trial for each group of inputs that have the same length and padding side."""
+    """Pad each group of inputs of one length and side. Real positions must stay the same."""
     groups: dict[tuple[int, bool], list[str]] = {}
     for name in base.spec.pad_values:
         groups.setdefault((base.inputs[name].shape[1], _pads_left(base, name)), []).append(name)
@@ -156,10 +155,13 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
     # The example with the least padding is the most sensitive to more.
     spans = unpadded_spans(base.inputs, names[0], base.spec.pad_values)
     row = max((i for i in range(size) if i != corrupted), key=lambda i: len(spans[i]))
-    shapes, axes, rows = base.original.shapes, base.batch_axes, range(row, row + 1)
-    time_axes = resized_axes(base.original, after)
-    positions = functools.partial(_real_positions, spans[row], length, left, math.floor)
-    region = Region(shapes, size, axes, rows, time_axes, positions, covers_all=True)
+    shapes, axes = base.original.shapes, base.batch_axes
+    region = replace(
+        base.region(range(row, row + 1)),
+        time_axes=resized_axes(base.original, after),
+        positions=functools.partial(_real_positions, spans[row], length, left, math.floor),
+        covers_all=True,
+    )
     trial = base.compare(inputs, after, region)
     changes = trial.changes
     # A statistic of the whole batch may count padding, unless the model returns nothing else.
