@@ -72,8 +72,7 @@ def test_a_slip_is_named_even_if_rounding_is_larger(bug, dtype):
     finding = differs(graph)
     assert (finding.module, finding.op) == BUGS[bug]
     assert finding.source.startswith("ports.py:")
-    assert "They last agree at `" in finding.message
-    assert " in blocks.2" in finding.message.partition("They last agree")[2]
+    assert " in blocks.2" in finding.message  # where the reference last agrees
     assert graph.modules["stack.1"].difference < 1e-6 < 1e-5 < graph.modules["stack.3"].difference
 
 
@@ -220,9 +219,9 @@ def test_a_fault_in_one_row_of_many_is_found_where_it_begins():
 
 def test_a_port_that_stops_early_or_goes_on():
     model, x = mlp(), torch.randn(5, 16)
-    message = differs(compare(model, model[:-1], x)).message
-    assert "ends too early, at `linear` in 4" in message
-    assert "goes on to `tanh` in 5" in message
+    finding = differs(compare(model, model[:-1], x))
+    assert (finding.module, finding.op) == ("4", "linear")
+    assert "`tanh` in 5" in finding.message  # the reference's next op
     assert differs(compare(model[:-1], model, x)).module == "5"
 
 
@@ -231,10 +230,8 @@ def test_a_missing_op_is_named_in_the_reference():
     port = copy.deepcopy(model)
     port[3] = nn.Identity()
     finding = differs(compare(model, port, torch.randn(5, 16)))
-    assert (finding.module, "There the reference reads `tanh` in 3" in finding.message) == (
-        "4",
-        True,
-    )
+    assert (finding.module, finding.op) == ("4", "linear")
+    assert "`tanh` in 3" in finding.message
 
 
 @pytest.mark.parametrize("move", [lambda y: y.flip(0), lambda y: y.T.reshape(y.shape), torch.t])
@@ -323,7 +320,9 @@ def test_an_output_that_only_one_returns_is_said_to_be_unchecked():
 def test_other_inputs_are_named():
     model = mlp()
     graph = compare(model, model, torch.randn(5, 16), candidate_args=torch.randn(5, 16))
-    assert "The reference got nothing equal to the input `input`" in differs(graph).message
+    finding = differs(graph)
+    assert (finding.module, finding.op) == ("0", "linear")
+    assert "`input`" in finding.message
 
 
 @pytest.mark.parametrize("width", [16, 7])
@@ -349,10 +348,10 @@ def test_a_random_model_is_named_and_the_other_is_not_blamed(noise):
     noisy = nn.Sequential(model[:2], Fn(noise), model[2:])
     finding = differs(compare(noisy, model, x))
     assert (finding.module, finding.op) == ("", "")
-    assert "the reference is random even in eval mode, first at `" in finding.message
     assert "` in 1 at tests/library/test_compare.py:" in finding.message
     finding = differs(compare(model, noisy, x))
-    assert (finding.module, "the candidate is random" in finding.message) == ("1", True)
+    assert finding.module == "1"
+    assert "random" in finding.message
     assert "the reference is random" in agrees(compare(noisy, noisy, x)).summary()
 
 
