@@ -59,7 +59,9 @@ def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
     graph = assert_same_results(fairseq, command, *arguments(fairseq, command, "lstm"), *extra)
     (loop,) = (name for name in graph.children[""] if "loop" in name)
     assert re.fullmatch(r"generate_loop_x\d+", loop)
-    assert graph.children[""] - {"finish", "finish(2)", "bookkeeping"} == {
+    # How many boxes finish the hypotheses depends on what was sampled.
+    finishing = {name for name in graph.children[""] if name.startswith("finish")}
+    assert graph.children[""] - finishing - {"bookkeeping"} == {
         *("input", "encoder", "prepare", "prepare(2)", loop, "output")
     }
     assert graph.ops_of("decoder.layers") < graph.scope(f"{loop}/decoder")
