@@ -1,11 +1,13 @@
 """`check_leaks` names each leak where it begins, and is silent on healthy models."""
 
 import copy
+import os
 import random
 import re
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,12 +15,15 @@ from torch import nn
 
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
+from fairseq_graphlog._capture.binding import bind
 from fairseq_graphlog._capture.op_writer import OpWriter
-from fairseq_graphlog._passes import first_op, regions
-from fairseq_graphlog._passes.passes import KeyProbe
+from fairseq_graphlog._passes import numerics, search
+from fairseq_graphlog._passes.leaks.inputs import BatchSpec, is_mask
+from fairseq_graphlog._passes.runner import KeyProbe
 from fairseq_graphlog._passes.state import ModelState
+from fairseq_graphlog._passes.training_call import check_training_call
 from tests.support import docs
-from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, net, ragged, tokens
+from tests.support.leak_cases import BOTH, CAUSAL, FINE, LEAKS, PAD, later, net, ragged, tokens
 
 OWN_GENERATOR = random.Random(0)
 
@@ -43,8 +48,7 @@ def unchecked(graph):
 def test_a_leak_is_named_where_it_begins(name):
     case = LEAKS[name](True)
     (found,) = warnings(check(case))
-    assert (found.kind, found.module, found.op) == (case.kind, case.module, case.op or found.op)
-    assert case.module in found.message
+    assert (found.kind, found.module, found.op) == (case.kind, case.module, case.op)
 
 
 @pytest.mark.parametrize("name", LEAKS)
@@ -75,11 +79,51 @@ def test_the_blamed_node_is_in_the_graph_of_the_batch_as_given():
     assert graph.modules["head"].output_shape == (1, 7, 16)
 
 
-def test_small_samples_and_chunks_find_the_same(monkeypatch):
-    monkeypatch.setattr(regions, "_CHUNK", 50)
-    monkeypatch.setattr(first_op, "_MAX_SAMPLE", 20)
+def test_small_samples_find_the_same(monkeypatch):
+    monkeypatch.setattr(search, "_MAX_SAMPLE", 20)
     (found,) = warnings(check(LEAKS["no_causal_mask"](True)))
     assert found.module == "second.self_attn"
+
+
+def test_a_change_in_the_last_chunk_of_a_large_output_counts():
+    before = torch.ones(3, 2_000_000)
+    after = before.clone()
+    after[-1, -1] = 2
+    assert numerics.max_difference(before, after) == 0.5
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize("fill", [-100.0, -9999.0, -1e4, -1e9, -torch.inf])
+def test_a_mask_in_the_output_neither_hides_a_leak_nor_is_one(fill, is_added):
+    def leaking(share):
+        def forward(self, text):
+            x, is_banned = self.embed(text), torch.arange(16) < 3
+            x = x + share * x.mean(1, keepdim=True)
+            mask = torch.zeros(16).masked_fill(is_banned, fill)
+            return x + mask if is_added else x.masked_fill(is_banned, fill)
+
+        return net(forward)
+
+    found = warnings(check_leaks(leaking(0.01), tokens(), **BOTH))
+    assert [(x.kind, x.op) for x in found] == [("future leak", "add"), ("padding leak", "mean")]
+    graph = check_leaks(leaking(0), tokens(), **BOTH)
+    assert (graph.findings, unchecked(graph)) == ((), [])
+
+
+@pytest.mark.parametrize("fill", [-100.0, -9999.0, -1e9, -torch.inf])
+def test_an_input_is_an_additive_mask_by_the_same_rule(fill):
+    assert is_mask(torch.zeros(7, 7).masked_fill(later(7), fill))
+    assert not is_mask(torch.randn(7, 7).masked_fill(later(7), fill))
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_noise_from_a_generator_of_the_models_own_is_no_leak(make):
+    def forward(self, text):
+        noise = self.generator.random((*text.shape, 1))
+        return self.embed(text) + 0.01 * torch.tensor(noise).float()
+
+    graph = check_leaks(net(forward, generator=make(0)), ragged(lengths=(2, 5, 7)), **BOTH)
+    assert (graph.findings, unchecked(graph)) == ((), [])
 
 
 def test_everything_is_put_back():
@@ -206,9 +250,9 @@ def test_the_models_own_error_is_raised():
 @pytest.mark.parametrize(
     ("pack", "words"),
     [
-        (lambda good, bad: bad, "(the output changed by "),
-        (lambda good, bad: (bad, good), "(`output[0]` changed by "),
-        (lambda good, bad: (good, {"attn": [bad]}), "(`output[1]['attn'][0]` changed by "),
+        (lambda good, bad: bad, "the output"),
+        (lambda good, bad: (bad, good), "`output[0]`"),
+        (lambda good, bad: (good, {"attn": [bad]}), "`output[1]['attn'][0]`"),
     ],
 )
 def test_the_message_names_the_output_that_changed(pack, words):
@@ -229,9 +273,36 @@ def test_a_layer_that_only_some_passes_run_does_not_shift_the_others():
     assert (found.module, found.op) == ("", "mean")
 
 
-def test_a_state_is_said_to_be_left_out():
-    summary = check(LEAKS["into_a_mean_beside_the_logits"](False)).summary()
-    assert "Not checked: what padding does to `output['more']` (a recurrent state" in summary
+@pytest.mark.parametrize(
+    ("pack", "found"),
+    [
+        (lambda logits, last: (logits, last), ("info", "gru")),
+        (lambda logits, last: (logits, logits.mean(1)), ("info", "mean")),
+        (lambda logits, last: (logits.mean(1), logits), ("warning", "mean")),
+    ],
+)
+def test_padding_that_changes_only_a_secondary_output_is_info(pack, found):
+    def forward(self, text):
+        states, last = self.gru(self.embed(text))
+        return pack(self.head(states), last)
+
+    graph = check_leaks(net(forward, gru=nn.GRU(16, 16, batch_first=True)), tokens(), **BOTH)
+    assert [(x.kind, x.level, x.op) for x in graph.findings] == [("padding leak", *found)]
+
+
+def test_a_state_hides_neither_a_leak_nor_an_input_that_could_not_be_padded():
+    def forward(self, text, more):
+        x = self.embed(text)
+        return x + self.embed(more).mean(1, keepdim=True), x[:, -1]
+
+    def fixed(self, text, more):
+        return forward(self, text, more.view(len(more), 4))
+
+    batch, padding = (tokens(), tokens(length=4)), {"text": PAD, "more": PAD}
+    assert [x.op for x in warnings(check_leaks(net(forward), batch, padding=padding))] == ["mean"]
+    graph = check_leaks(net(fixed), batch, padding=padding)
+    assert [x.level for x in graph.findings] == ["info"]
+    assert "Not checked: padding leak (for `more`" in graph.summary()
 
 
 @pytest.mark.parametrize("name", ["mamba", "rwkv"])
@@ -241,9 +312,43 @@ def test_the_cache_of_a_recurrent_language_model_is_no_leak(name):
     config = transformers.AutoConfig.for_model(name, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     graph = check_leaks(model, {"input_ids": tokens()}, padding={"input_ids": PAD})
-    assert warnings(graph) == []
+    assert [(x.kind, x.level) for x in graph.findings] == [("padding leak", "info")]
     assert "Checked: padding leak" in graph.summary()
-    assert "Not checked: what padding does to" in graph.summary()
+
+
+@pytest.mark.parametrize(
+    ("forward", "level", "op"),
+    [
+        (lambda self, x: self.head(x).softmax(0), "warning", "softmax"),
+        (lambda self, x: (self.head(x), x.softmax(0)), "info", "softmax"),
+        (lambda self, x: F.batch_norm(x, None, None, training=True), "info", "batch_norm"),
+        (lambda self, x: (x @ self.head(x).T).logsumexp(1), "info", "logsumexp"),
+    ],
+)
+def test_under_check_a_leak_that_may_be_intended_is_info(forward, level, op):
+    model = net(forward)
+    call = bind(model, torch.randn(5, 16), None)
+    found, _ = check_training_call(model, call, lambda inputs: BatchSpec(None, {}))
+    assert [(x.finding.level, x.finding.op) for x in found] == [(level, op)]
+
+
+@pytest.mark.parametrize(
+    ("is_text", "pools", "found"),
+    [
+        (False, False, ("info", "conv1d")),
+        (True, False, ("warning", "conv1d")),
+        (False, True, ("warning", "mean")),
+    ],
+)
+def test_under_check_a_convolution_may_read_the_padding_of_frames(is_text, pools, found):
+    def forward(self, x):
+        x = self.conv(self.head(self.embed(x) if is_text else x).mT).mT
+        return x - x.mean(1, keepdim=True) if pools else x
+
+    model = net(forward, conv=nn.Conv1d(16, 16, 3, padding=1))
+    call = bind(model, tokens() if is_text else torch.randn(3, 7, 16), None)
+    ((leak, *_),), _ = check_training_call(model, call, lambda inputs: BatchSpec(None, {"x": 0}))
+    assert (leak.level, leak.op) == found
 
 
 def test_the_passes_are_not_timed():
@@ -255,7 +360,7 @@ def test_the_passes_are_not_timed():
 def test_a_leak_in_a_call_too_long_to_record_is_still_found(monkeypatch):
     monkeypatch.setattr(settings, "MAX_OPS", 2)
     (found,) = warnings(check(LEAKS["mask_off_by_one"](True)))
-    assert "in a call too long to record whole" in found.message
+    assert (found.kind, found.op) == ("future leak", "")
 
 
 class Refuses:
@@ -331,7 +436,7 @@ def test_a_fault_of_ours_in_any_pass_is_raised(monkeypatch, owner, name, size):
 
 
 def test_a_fault_in_the_search_for_the_first_op_is_raised(monkeypatch):
-    monkeypatch.setattr(first_op, "_sample", lambda *args: 1 / 0)
+    monkeypatch.setattr(search, "sample_of", lambda *args: 1 / 0)
     with pytest.raises(RuntimeError, match="the probe that follows each op"):
         check(LEAKS["no_causal_mask"](True))
 
@@ -351,6 +456,8 @@ def test_pretrained_models_pass_until_their_mask_is_taken(name, kind, causal):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = getattr(transformers, kind).from_pretrained(name)
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"the weights cannot be had: {error}")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = ["The graph shows where a leak begins, and why.", "Padding must not matter.", "Fine."]

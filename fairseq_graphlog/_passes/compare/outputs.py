@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..._capture.containers import Path
-from ..passes import STACKED, Pass, is_position, output_name
-from .distance import RELATED, Measure, as_real, distance, measure
-from .layouts import fits, orders, positions
+from ..numerics import Measure, as_real, rms_difference, sample_of
+from ..runner import STACKED, Pass, is_position, output_name
+from .samples import fits, orders
 
 Outputs = Dict[Path, Tensor]  # the main one first
-_GLANCE = 256
+_GLANCE = 256  # elements by which outputs are paired
+RELATED = 0.5  # results that differ by more may be two different things
 
 
 class Output(NamedTuple):
@@ -81,7 +82,7 @@ def pair_outputs(candidate: Outputs, reference: Outputs) -> list[Output]:
     for keys, (own, theirs) in groups.items():
         # Beside keys that both have, one that only one model has is likely an extra output.
         are_alike = len(own) == len(theirs) and bool(keys or not shared)
-        pairs.update(_pair_group(own, theirs, mains, are_alike))
+        pairs.update(_pair_group(own, theirs, mains, are_alike=are_alike))
     # Pairing by value forgives outputs that have changed places, but the caller will not.
     for one, other in itertools.combinations(sorted(pairs), 2):
         if _are_crossed((one, other), (pairs[one], pairs[other])):
@@ -137,16 +138,20 @@ def _are_crossed(own: tuple[Path, Path], theirs: tuple[Path, Path]) -> bool:
 
 def _compare(name: str, other: str, values: Tensor, wanted: Tensor) -> Output:
     if not _orders(values, wanted):
-        return Output(name, other, 0, Measure(math.inf))
+        return Output(name, other, size=0, measure=Measure(math.inf))
     values, wanted = as_real(values), as_real(wanted)
     if is_rearranged := values.shape != wanted.shape:
         values = values.permute(_nearest_order(values, wanted)[1]).reshape(wanted.shape)
-    size = wanted.numel()
-    if values.is_floating_point() and wanted.is_floating_point():
-        return Output(name, other, size, measure(values, wanted), is_rearranged=is_rearranged)
-    a, b = (x.cpu().double() if x.is_floating_point() else x.cpu().long() for x in (values, wanted))
-    share = Measure(int((a != b).sum()) / size)
-    return Output(name, other, size, share, is_exact=True, is_rearranged=is_rearranged)
+    size, is_exact = wanted.numel(), not (values.is_floating_point() and wanted.is_floating_point())
+    measure = _share_unequal(values, wanted) if is_exact else rms_difference(values, wanted)
+    return Output(
+        name, other, size, measure=measure, is_exact=is_exact, is_rearranged=is_rearranged
+    )
+
+
+def _share_unequal(*pair: Tensor) -> Measure:
+    a, b = (x.cpu().double() if x.is_floating_point() else x.cpu().long() for x in pair)
+    return Measure(int((a != b).sum()) / a.numel())
 
 
 def _orders(values: Tensor, wanted: Tensor) -> list[tuple[int, ...]]:
@@ -159,6 +164,6 @@ def _orders(values: Tensor, wanted: Tensor) -> list[tuple[int, ...]]:
 
 def _nearest_order(values: Tensor, wanted: Tensor) -> tuple[float, tuple[int, ...]]:
     values, wanted = as_real(values), as_real(wanted)
-    picks = positions(wanted.numel(), _GLANCE)
-    goal, picks = wanted.take(picks.to(wanted.device)), picks.to(values.device)
-    return min((distance(values.permute(x).take(picks), goal), x) for x in _orders(values, wanted))
+    goal = sample_of(wanted, _GLANCE)
+    glances = {x: sample_of(values.permute(x), _GLANCE) for x in _orders(values, wanted)}
+    return min((rms_difference(glance, goal).difference, x) for x, glance in glances.items())

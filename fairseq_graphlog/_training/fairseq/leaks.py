@@ -1,34 +1,30 @@
-"""Repeats the call that the criterion made, to check for leaks and to check decoding."""
+"""Gives the extra passes of `check` the call that fairseq's criterion made, and its roles."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
-from fairseq.models import BaseFairseqModel
+from fairseq.models import BaseFairseqModel, FairseqIncrementalDecoder
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
-from ..._data.findings import Coverage, Diagnosis, not_checked
-from ..._headroom import headroom
-from ..._passes.inputs import are_lengths, is_shifted
-from ..._passes.passes import Inputs, ModelRaised, Runner
-from ..._passes.search import FUTURE, PADDING, Leak, find_leaks
-from ..._passes.spec import BatchSpec
-from ..._passes.stock import is_in_stock_layer
+from ..._data.findings import not_checked
+from ..._passes.decoding import DECODING, check_decoding
+from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
+from ..._passes.runner import Inputs, Runner
+from ..._passes.search import Leak
+from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..guarded import intercepted, replaced
 from . import compat
-from .decoding import DECODING, check_decoding
 
 # The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.
 _DECODER_INPUT = "prev_output_tokens"
 _SOURCES = ("src_tokens", "source")
 _MASK = "padding_mask"
-_MASKLESS_OPS = ("conv1d", "conv2d", "conv_tbc", "group_norm")
-_MAX_RETRIES = 3
 
 
 class ModelCall:
@@ -51,33 +47,14 @@ class ModelCall:
                     changes.enter_context(replaced(module, "forward", forward))
             yield
 
-    def leaks(self) -> tuple[list[Diagnosis], list[Coverage]]:
+    def leaks(self) -> Outcome:
         """Return the findings, and what was checked. A fault of ours is raised."""
+        questions = [Question(DECODING, _check_decoding)]
         if self._call is None:
-            return [], _neither_checked("the criterion never calls the model as a whole")
-        try:
-            with headroom():
-                return self._search(self._call)
-        except ModelRaised as error:  # it trains, so the other checks stand
-            return [], _neither_checked(f"in eval mode the model raised {error}")
-        except Exception as fault:
-            raise RuntimeError(
-                f"the search for leaks failed through a fault of fairseq_graphlog's own: {fault!r}"
-            ) from fault
-
-    def _search(self, call: BoundCall) -> tuple[list[Diagnosis], list[Coverage]]:
+            return left_open("the criterion never calls the model as a whole", questions)
         model = self._trainer.get_model()
-        runner = Runner(model, call)
-        spec = _infer_spec(self._trainer, self._sample, runner.inputs)
-        report = find_leaks(runner, spec)
-        leaks = [_retry_with_more_padding(each, model, runner, spec) for each in report.leaks]
-        causal = runner.inputs.get(spec.causal or "")
-        findings = [x.diagnosis(report.recording, _why_harmless(x, model, causal)) for x in leaks]
-        if any(x.kind != PADDING and not _why_harmless(x, model, causal) for x in leaks):
-            why = "with that leak, no cache could give the scores of training"
-            return findings, [*report.coverage, not_checked(DECODING, why)]
-        more, coverage = check_decoding(runner, spec)
-        return [*findings, *more], [*report.coverage, *coverage]
+        roles = functools.partial(_roles, self._trainer, self._sample)
+        return check_training_call(model, self._call, roles, questions=questions)
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
@@ -97,11 +74,13 @@ class ModelCall:
         return forward
 
 
-def _neither_checked(why: str) -> list[Coverage]:
-    return [not_checked("leaks", why), not_checked(DECODING, why)]
+def _check_decoding(runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
+    if not isinstance(getattr(runner.call.model, "decoder", None), FairseqIncrementalDecoder):
+        return [], [not_checked(DECODING, "the model has no incremental decoder", by_design=True)]
+    return check_decoding(runner, spec, leaks)
 
 
-def _infer_spec(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
+def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
     """Work out from the task and its sample which input is causal, and how inputs are padded."""
     sequences = {name: x for name, x in inputs.items() if x.dim() > 1 and x.numel()}
     # A multilingual task's sample has a batch for each language.
@@ -154,36 +133,3 @@ def _pad_index(task: Any, is_source: bool) -> int | None:
 
 def _is_on(trainer: Any, option: str) -> bool:
     return str(compat.setting(compat.config_of(trainer), f"task.{option}")).lower() == "true"
-
-
-def _is_stock_padding_leak(leak: Leak, model: nn.Module) -> bool:
-    return (
-        leak.kind == PADDING
-        and leak.place.op in _MASKLESS_OPS
-        and is_in_stock_layer(model, leak.place)
-    )
-
-
-def _retry_with_more_padding(leak: Leak, model: nn.Module, runner: Runner, spec: BatchSpec) -> Leak:
-    """Return a leak that one in fairseq's own convolution hides, or else `leak` itself.
-
-    A convolution reads only the first few padded positions, so it stops leaking once they exist.
-    """
-    leaks = [leak]
-    for _ in range(_MAX_RETRIES):
-        if leaks and _is_stock_padding_leak(leaks[0], model):
-            leaks = find_leaks(runner, spec, leaks[0].inputs, [PADDING]).leaks
-    return leaks[0] if leaks and not _is_stock_padding_leak(leaks[0], model) else leak
-
-
-def _why_harmless(leak: Leak, model: nn.Module, causal: Tensor | None) -> str | None:
-    """Return why a leak may be intended, if so. The user made no claim, so it is then info."""
-    if next(iter(leak.shapes)) not in leak.leaking:
-        return "The model's main output does not leak, so this may be intended"
-    if _is_stock_padding_leak(leak, model):
-        return "fairseq's own layer takes no mask here, and its models are trained that way"
-    if leak.kind == FUTURE and causal is not None and causal.is_floating_point():
-        for name, shape in leak.shapes.items():
-            if shape == causal.shape and name not in leak.leaking:
-                return f"`{name}` is causal, so this may be a postnet, which looks ahead by design"
-    return None
