@@ -18,9 +18,9 @@ from ._headroom import headroom
 from ._log import logger
 from ._passes.compare.judgement import with_inputs_cast
 from ._passes.compare.report import compare_calls
+from ._passes.leaks.search import check_call
 from ._passes.runner import ModelRaised, Runner
 from ._passes.sandbox import record_call, sandbox
-from ._passes.search import check_call
 from ._reports.events.writing import check_destination
 from ._session import Session, check_model, graph_of, log_findings
 from ._undo import SureExit

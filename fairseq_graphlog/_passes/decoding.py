@@ -22,8 +22,8 @@ from .compare.explanation import by
 from .compare.judgement import Judgement, find_randomness, judge
 from .compare.samples import Subject
 from .leaks.inputs import BatchSpec, with_examples
+from .leaks.search import PADDING, Leak
 from .runner import CannotCheck, Inputs, ModelRaised, Runner
-from .search import PADDING, Leak
 from .training_call import Outcome
 
 KIND = "decoding differs"

@@ -15,8 +15,8 @@ from .._data.findings import Coverage, Diagnosis, not_checked
 from .._data.recording import Recording
 from .._headroom import headroom
 from .leaks.inputs import BatchSpec
+from .leaks.search import BATCH, FUTURE, PADDING, SECONDARY, Leak, find_leaks
 from .runner import Inputs, ModelRaised, Runner
-from .search import BATCH, FUTURE, PADDING, SECONDARY, Leak, find_leaks
 
 Outcome = Tuple[List[Diagnosis], List[Coverage]]  # the findings, and what was checked
 

@@ -4,7 +4,7 @@ import ast
 import re
 
 from fairseq_graphlog._data.findings import KINDS
-from fairseq_graphlog._passes import search
+from fairseq_graphlog._passes.leaks import search
 from tests.support import docs
 from tests.support.runs import CHECKOUT
 

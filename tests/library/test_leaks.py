@@ -17,7 +17,8 @@ from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
 from fairseq_graphlog._capture.binding import bind
 from fairseq_graphlog._capture.op_writer import OpWriter
-from fairseq_graphlog._passes import numerics, search
+from fairseq_graphlog._passes import numerics
+from fairseq_graphlog._passes.leaks import search
 from fairseq_graphlog._passes.leaks.inputs import BatchSpec, is_mask
 from fairseq_graphlog._passes.runner import KeyProbe
 from fairseq_graphlog._passes.state import ModelState
@@ -277,6 +278,8 @@ def test_a_layer_that_only_some_passes_run_does_not_shift_the_others():
     ("pack", "found"),
     [
         (lambda logits, last: (logits, last), ("info", "gru")),
+        (lambda logits, last: (last[0], logits), ("info", "gru")),
+        (lambda logits, last: (logits[:, -1], logits), ("warning", "getitem")),
         (lambda logits, last: (logits, logits.mean(1)), ("info", "mean")),
         (lambda logits, last: (logits.mean(1), logits), ("warning", "mean")),
     ],

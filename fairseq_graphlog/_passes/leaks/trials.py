@@ -11,6 +11,8 @@ from typing import Callable, Iterator
 import torch
 from torch import Tensor
 
+from ..._data.families import MOVES
+from ..._data.walk import upstream_of
 from ..numerics import LARGE_FILL, chunks, max_difference
 from ..runner import CannotCheck, Inputs, ModelRaised, Pass
 from .baseline import (
@@ -173,7 +175,29 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
     wider = functools.partial(_real_positions, spans[row], length, left, math.ceil)
     region = replace(region, positions=wider)
-    return trial._replace(changes=changes, has_effect=True, region=region)
+    trial = trial._replace(changes=changes, has_effect=True, region=region)
+    if trial.reaches_main_output and _is_state(trial):
+        first, *others = changes.items()
+        return trial._replace(changes=dict([*others, first]))
+    return trial
+
+
+def _is_state(trial: Trial) -> bool:
+    """Tell whether the first output is a part of what a correct output is computed from."""
+    original = trial.baseline.original
+    nodes = original.recording.nodes
+
+    def origin(name: str) -> int:
+        index = original.edges[name][0]
+        while nodes[index].op in MOVES and nodes[index].inputs:
+            index = nodes[index].inputs[0][0]
+        return index
+
+    if original.recording.cut_short_at is not None:
+        return False
+    correct = [origin(name) for name in trial.changes if name not in trial.leaking]
+    sources = (source for index in correct for source, _ in nodes[index].inputs)
+    return origin(trial.leaking[0]) in upstream_of(nodes, sources)
 
 
 def _run_first_accepted(

@@ -15,8 +15,8 @@ from ..._capture.containers import walk
 from ..._data.findings import not_checked
 from ..._passes.decoding import DECODING, check_decoding
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
+from ..._passes.leaks.search import Leak
 from ..._passes.runner import Inputs, Runner
-from ..._passes.search import Leak
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..guarded import intercepted, replaced
 from . import compat

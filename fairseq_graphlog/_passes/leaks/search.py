@@ -7,18 +7,18 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
-from .._capture.binding import BoundCall
-from .._checks.wording import Culprit, culprit, diagnosis
-from .._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
-from .._data.graph import Edge, GraphData, Kind
-from .._data.recording import Recording, Role
-from .._log import logger
-from .._session import graph_of
-from .leaks.baseline import Baseline, Trial, least_difference
-from .leaks.inputs import BatchSpec, parse_spec
-from .leaks.trials import batch_trials, future_trials, padding_trials
-from .numerics import changed_upstream, same_ops, sample_of
-from .runner import CannotCheck, Inputs, Key, Runner
+from ..._capture.binding import BoundCall
+from ..._checks.wording import Culprit, culprit, diagnosis
+from ..._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
+from ..._data.graph import Edge, GraphData, Kind
+from ..._data.recording import Recording, Role
+from ..._log import logger
+from ..._session import graph_of
+from ..numerics import changed_upstream, same_ops, sample_of
+from ..runner import CannotCheck, Inputs, Key, Runner
+from .baseline import Baseline, Trial, least_difference
+from .inputs import BatchSpec, parse_spec
+from .trials import batch_trials, future_trials, padding_trials
 
 BATCH, FUTURE, PADDING = "batch leak", "future leak", "padding leak"
 SECONDARY = "The model's main output does not leak, so this may be intended"
