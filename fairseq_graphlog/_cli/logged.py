@@ -36,8 +36,8 @@ def show(arguments: list[str]) -> int:
         extra = options.columns.replace(",", " ").split()
         text = text_table(graph, options.depth, options.sort, extra) + "\n"
     else:
-        write = json_text if options.format == "json" else csv_text
-        text = write(graph, chosen_records(graph, options.depth, options.sort))
+        records = chosen_records(graph, options.depth, options.sort)
+        text = json_text(graph, records) if options.format == "json" else csv_text(records)
     print(text, end="", flush=True)
     return 0
 

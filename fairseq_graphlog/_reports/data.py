@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 from .._data.graph import GraphData, Node, format_shape, lineage, unread_inputs
 from .events.scopes import scopes_of
-from .modules import ModuleRecord, field_names
+from .modules import FIELDS, ModuleRecord
 
 _NODE_FIELDS = (
     "op", "kind", "module", "parameter", "shapes", "dtypes", "device", "source", "arguments",
@@ -42,11 +42,10 @@ def json_text(graph: GraphData, records: Sequence[ModuleRecord], with_nodes: boo
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
-def csv_text(graph: GraphData, records: Sequence[ModuleRecord]) -> str:
+def csv_text(records: Sequence[ModuleRecord]) -> str:
     text = io.StringIO()
-    names = field_names(graph)
-    rows = ([_cell(name, getattr(record, name)) for name in names] for record in records)
-    csv.writer(text).writerows([names, *rows])
+    rows = ([_cell(name, getattr(record, name)) for name in FIELDS] for record in records)
+    csv.writer(text).writerows([FIELDS, *rows])
     return text.getvalue()
 
 

@@ -36,5 +36,7 @@ def content(
     if file_format == "html":
         return page_text(graph, depth, module).encode()
     records = chosen_records(graph, depth, module=module)
-    text = json_text(graph, records, True) if file_format == "json" else csv_text(graph, records)
+    text = (
+        json_text(graph, records, with_nodes=True) if file_format == "json" else csv_text(records)
+    )
     return text.encode("utf-8", "backslashreplace")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any, Iterable
 
@@ -56,28 +55,34 @@ class ModuleRecord:
     difference: float | None = None
 
 
+FIELDS = tuple(each.name for each in dataclasses.fields(ModuleRecord))
+
+
 def module_records(graph: GraphData) -> dict[str, ModuleRecord]:
-    kind = _record_type(graph)
-    shown = [name for name, metric in graph.metrics.items() if metric.per_module]
+    """Return each module's record. A metric that is no field of it shows only on the nodes."""
+    measured = [name for name in graph.metrics if name in FIELDS]
     records = {}
     for name, totals in add_up(graph).modules.items():
         info = graph.modules[name]
-        numbers = {metric: totals.metrics.get(metric) for metric in shown}
-        counts = totals.shape, totals.parameters, totals.trainable, totals.tied_to
-        records[name] = kind(name, info.type, info.status.value, *counts, **numbers)
+        numbers: dict[str, Any] = {metric: totals.metrics.get(metric) for metric in measured}
+        records[name] = ModuleRecord(
+            name=name,
+            type=info.type,
+            status=info.status.value,
+            output_shape=totals.shape,
+            parameters=totals.parameters,
+            trainable=totals.trainable,
+            tied_to=totals.tied_to,
+            **numbers,
+        )
     return records
 
 
-def field_names(graph: GraphData) -> list[str]:
-    return [each.name for each in dataclasses.fields(_record_type(graph))]
-
-
 def check_fields(graph: GraphData, names: Iterable[str]) -> None:
-    """Raise InputError for a name that is no field of this graph's records."""
-    known = field_names(graph)
+    """Raise InputError for a name that is no field of a record."""
     for name in names:
-        if name not in known:
-            raise InputError(f"unknown field {name!r}; use one of {', '.join(known)}")
+        if name not in FIELDS:
+            raise InputError(f"unknown field {name!r}; use one of {', '.join(FIELDS)}")
 
 
 def chosen_records(
@@ -114,17 +119,3 @@ def find_module(graph: GraphData, name: str) -> str:
 
 def _sort_key(value: Any) -> Any:
     return float("inf") if value != value else value  # a NaN sorts as the largest
-
-
-def _record_type(graph: GraphData) -> Any:
-    names = (name for name, metric in graph.metrics.items() if metric.per_module)
-    return _with_fields(tuple(n for n in names if n not in ModuleRecord.__dataclass_fields__))
-
-
-@functools.lru_cache(maxsize=None)
-def _with_fields(names: tuple[str, ...]) -> Any:
-    """Return a subclass of ModuleRecord with these further metrics, which a graph may carry."""
-    if not names:
-        return ModuleRecord
-    fields: Any = [(name, "float | None", None) for name in names]
-    return dataclasses.make_dataclass("ModuleRecord", fields, bases=(ModuleRecord,), frozen=True)

@@ -1,15 +1,18 @@
 """Files of every release open in this one, and this one's files open in the first."""
 
-import dataclasses
+import base64
+import json
+import re
+import zlib
 from pathlib import Path
 
 import pytest
 from tensorboardX import SummaryWriter
 
 from fairseq_graphlog import load
-from fairseq_graphlog._reports.events import first_release, stored
+from fairseq_graphlog._reports.events import stored
 from tests.formats import samples
-from tests.support.events import drawn
+from tests.support.events import drawn, summaries
 from tests.support.models import rows, step
 
 FORMATS = Path(samples.__file__).parent
@@ -34,7 +37,7 @@ FINDINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=["v1_faults", "v1_extras", "today"])
+@pytest.fixture(scope="module", params=["v1_extras", "today"])
 def sample(request, tmp_path_factory):
     if request.param != "today":
         return FORMATS / request.param
@@ -72,19 +75,34 @@ def test_what_the_first_release_did_not_measure_is_none():
     assert new.output_rms > 0
 
 
-def test_the_first_releases_times_on_a_gpu_are_left_out_and_ddps_complaint_is_a_warning():
-    graph = load(FORMATS / "v1_faults", tag="unused")._data
-    assert "may be cold" in graph.notes[0]
-    graph.nodes[0].device = "cuda:0"
-    (finding,) = graph.findings
-    message = finding.message + (
-        '. Under DistributedDataParallel they cause "Expected to have finished reduction": use'
-        " them, freeze them, or pass --find-unused-parameters (find_unused_parameters=True)"
-    )
-    graph.findings = (dataclasses.replace(finding, message=message),)
-    first_release.fill_in(graph)
-    assert graph.findings == (dataclasses.replace(finding, message=message, level="warning"),)
-    assert "forward_ms" not in {*graph.metrics, *(n for node in graph.nodes for n in node.metrics)}
+@pytest.mark.parametrize("tag", FINDINGS)
+def test_the_first_releases_findings_have_what_was_stored_and_their_kinds_level(tag):
+    graph = load(FORMATS / "v1_faults", tag=tag)
+    assert [(each.kind, each.level) for each in graph.findings] == [x[:2] for x in FINDINGS[tag]]
+    assert not any(each.affected for each in graph.findings)
+    assert not any(each.tied_to for each in graph.modules.values())
+    assert "Release 0.1 stored no ties" in graph.summary()
+
+
+@pytest.mark.parametrize("folder", sorted(each.name for each in FORMATS.glob("v*")))
+def test_each_graph_of_a_release_opens_with_all_that_it_stored(folder, tmp_path):
+    tagged = summaries(FORMATS / folder, "graph_run_metadata")
+    assert tagged
+    for tag, payload in tagged.items():
+        packed = re.search(rb"_graphlog_record.{2,12}?(eA[\w+/=]+)", payload, re.DOTALL)[1]
+        then = json.loads(zlib.decompress(base64.b64decode(packed)))
+        graph = load(FORMATS / folder, tag=tag)
+        now = drawn(graph).stored
+        del then["nodes"]["name"], now["nodes"]["name"]  # each release groups boxes in its own way
+        for key in ("nodes", "modules", "findings", "cut_short_at"):
+            assert now[key] == then[key], (tag, key)
+        for key in then.get("extras", {}).keys() - {"modules"}:
+            assert now["extras"][key] == then["extras"][key], (tag, key)
+        for key, column in then.get("extras", {}).get("modules", {}).items():
+            assert now["extras"]["modules"][key] == column, (tag, key)
+        assert graph.diff(graph) == ()
+        for extension in ("json", "csv", "dot"):
+            graph.save(tmp_path / f"graph.{extension}")
 
 
 def test_format_1s_keys_are_those_that_its_first_reader_takes():

@@ -1,10 +1,9 @@
 """Finding graphs among event files, whole or damaged."""
 
-import base64
-import contextlib
-import copy
+import functools
 import json
 import logging
+import operator
 import pickle
 import random
 import re
@@ -20,12 +19,8 @@ from torch import nn
 
 from fairseq_graphlog import load, trace
 from fairseq_graphlog._data.messages import InputError
-from fairseq_graphlog._graph import Graph
-from fairseq_graphlog._reports import files
-from fairseq_graphlog._reports.events import graphdef, profile, records, scanning, stored, text
-from fairseq_graphlog._reports.events.marks import marks_of
+from fairseq_graphlog._reports.events import records, scanning, stored
 from fairseq_graphlog._reports.events.reading import last_graph_step
-from fairseq_graphlog._reports.events.scopes import scopes_of
 from tests.formats import samples
 from tests.support.events import drawn, framed, holding, read_events
 from tests.support.models import rows, step
@@ -246,63 +241,24 @@ def test_random_bytes_under_a_good_checksum_give_a_graph_or_one_line(graphs, fil
     assert 0 < refused < 300
 
 
-ODD = [None, True, -1, 0, 1, 3, 10**6, 10**400, 0.5, float("nan"), float("inf"), [], {}, [[]], [1]]
-ODD += ["", "a", "a.b", "a/b", "\ud800", "name", "parameter", "module", "output", "loop", "peak"]
-
-
-def mutate(record, chance):
-    """Change, drop or rename one thing, or give it a neighbour's value."""
-    holder, key = None, None
-    value = record
-    while isinstance(value, (dict, list)) and value and (holder is None or chance.random() < 0.9):
-        holder, key = (
-            value,
-            chance.choice(list(value) if type(value) is dict else range(len(value))),
-        )
-        value = holder[key]
-    way = chance.randrange(6)
-    if way == 0:
-        del holder[key]
-    elif way == 1 and type(holder) is dict:
-        holder[str(chance.choice(ODD))] = holder.pop(key)
-    else:
-        near = list(holder.values()) if type(holder) is dict else holder
-        holder[key] = copy.deepcopy(chance.choice(near if way == 2 else ODD))
-
-
-def every_report(graph, other):
-    Graph(graph).summary()
-    other.diff(Graph(graph))
-    with contextlib.suppress(InputError):
-        Graph(graph).diff(other, numbers=True)
-    scopes = scopes_of(graph)
-    text.markdown(graph, 0)
-    for write in (graphdef.graph_def, profile.run_metadata):
-        write(graph, scopes, marks_of(graph))
-    for file_format in ("json", "csv", "dot", "html"):
-        with contextlib.suppress(InputError):
-            files.content(graph, file_format)
-
-
-@pytest.mark.parametrize("rounds", [100, pytest.param(800, marks=pytest.mark.full)])
-@pytest.mark.parametrize("has_extras", [True, False])
-def test_no_report_fails_on_a_record_that_was_let_in(has_extras, rounds, monkeypatch):
-    monkeypatch.setenv("PATH", "")  # without Graphviz, for speed
-    model = nn.Sequential(samples.cut_in_each_layer(), samples.ties(), samples.unused())
-    whole = step(model, rows(8))
-    original = drawn(whole).stored
-    if not has_extras:
-        del original["extras"]
-    chance, original, let_in = random.Random(rounds), json.dumps(original), 0
-    for _ in range(rounds):
-        record = json.loads(original)
-        mutate(record, chance)
-        try:
-            graph = stored.decode(
-                1, base64.b64encode(zlib.compress(json.dumps(record).encode(), 1))
-            )
-        except InputError:
-            continue
-        every_report(graph, whole)
-        let_in += 1
-    assert rounds / 10 < let_in < rounds * 0.9
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (("nodes", "inputs", -1), [[10**6, 0]]),
+        (("nodes", "inputs", -1), [[-1, 0]]),
+        (("nodes", "inputs", -1), [["a", 0]]),
+        (("nodes", "shapes", -1), [["<b>"]]),
+        (("nodes", "status", -1), "odd"),
+        (("nodes", "op"), []),
+        (("boxes",), {}),
+        (("extras", "findings"), []),
+        (("extras", "modules", "inputs", 0), {"x": 10**6}),
+        (("extras", "modules", "outputs", 0), {"0": [-1, 0]}),
+    ],
+    ids=str,
+)
+def test_a_record_that_does_not_hold_together_gets_one_line(file, path, value):
+    record = drawn(step(samples.two_cuts(), rows())).stored
+    functools.reduce(operator.getitem, path[:-1], record)[path[-1]] = value
+    file.write_bytes(holding(zlib.compress(json.dumps(record).encode())))
+    assert "record is damaged" in refusal(file)

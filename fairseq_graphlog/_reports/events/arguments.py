@@ -1,4 +1,4 @@
-"""Stores the ops' arguments as data, and recovers them from files that hold only their text."""
+"""Reads an op's arguments back from their text."""
 
 from __future__ import annotations
 
@@ -13,27 +13,11 @@ _FLOAT = re.compile(r"-?(\d+(\.\d+)?(e[-+]\d+)?|inf)|nan", re.ASCII)
 _WORDS = {"?": None, "True": True, "False": False}
 
 
-def to_json(value: Any) -> Any:
-    """Return arguments, or one of their values, with each slice marked as one."""
-    if isinstance(value, Slice):
-        return {"slice": value}
-    return list(map(to_json, value)) if isinstance(value, tuple) else value
-
-
-def read_arguments(text: str, stored: Any = None) -> Arguments:
-    """Return the arguments of an op from their stored data, or else from their text."""
-    if stored is None:
-        found = Arguments(map(_parsed, _COMMA.split(text) if text else ()))
-    else:
-        found = Arguments(Argument(str(name), _from_json(value)) for name, value in stored)
+def read_arguments(text: str) -> Arguments:
+    """Return an op's arguments from their text, as in `p=0.1, size=[?, 4]`."""
+    found = Arguments(map(_parsed, _COMMA.split(text) if text else ()))
     # A string may have looked like a number or a list, and not be written back the same.
     return found if found.text == text else Arguments([Argument("", text)])
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Slice(*map(_from_json, value["slice"]))
-    return tuple(map(_from_json, value)) if isinstance(value, list) else value
 
 
 def _parsed(text: str) -> Argument:

@@ -13,14 +13,12 @@ import operator
 import zlib
 from typing import Any, Iterable
 
-from ..._data.findings import Finding
+from ..._data.findings import INFO, WARNING, Finding
 from ..._data.graph import Box, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
 from ..._data.messages import InputError
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
-from . import first_release
-from .arguments import read_arguments, to_json
+from .arguments import read_arguments
 from .scopes import Scopes, read_tree
-from .validity import check_graph
 
 FORMAT_VERSION = 1
 VERSION_ATTRIBUTE = "_graphlog_version"
@@ -52,6 +50,10 @@ _EXTRA_MODULE_FIELDS = (
 )  # fmt: skip
 _EXTRA_FINDING_FIELDS = ("level", "affected")
 _METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
+_FIRST_RELEASE_NOTES = (
+    "The times may be cold, and on an accelerator they are only those of launching the kernels.",
+    "Release 0.1 stored no ties between weights, and no finding's causes or affected parameters.",
+)
 
 
 class UnreadableGraphError(InputError):
@@ -59,18 +61,16 @@ class UnreadableGraphError(InputError):
 
 
 def encode(graph: GraphData, scopes: Scopes) -> bytes:
+    """Return a graph's record: JSON, in zlib and base64."""
     # One list for each field is quickest to write, and compresses best.
     nodes = _columns(graph.nodes, _NODE_FIELDS)
     modules = _columns(graph.modules.values(), _MODULE_FIELDS)
     measured = [node.metrics for node in graph.nodes]
-    arguments = {each.text: each for each in nodes["arguments"]}
     extras = {
         "title": graph.title,
         "notes": graph.notes,
         "gaps": graph.gaps,
         "has_grouped_order": graph.has_grouped_order,
-        "is_first_release": graph.is_first_release,
-        "arguments": {text: to_json(each) for text, each in arguments.items()},
         "names": nodes["name"],
         "metrics": [_pick(metric, _METRIC_FIELDS) for metric in graph.metrics.values()],
         "values": {
@@ -106,6 +106,11 @@ def encode(graph: GraphData, scopes: Scopes) -> bytes:
 
 
 def decode(version: int, data: bytes) -> GraphData:
+    """Return the graph in a record, or raise UnreadableGraphError.
+
+    The event's checksum and zlib's have shown that these are the bytes that were written, so
+    the fields are not checked one by one.
+    """
     if version > FORMAT_VERSION:
         raise UnreadableGraphError(
             f"the graph has format version {version}, and this release reads up to "
@@ -116,11 +121,10 @@ def decode(version: int, data: bytes) -> GraphData:
         graph = _graph(record)
         if "extras" in record:
             _add_extras(graph, record["extras"])
-            check_graph(graph)
         else:
-            graph.metrics = {each.name: each for each in first_release.METRICS}
-            check_graph(graph)
-            first_release.fill_in(graph)
+            graph.metrics = {each.name: each for each in (FLOPS, FORWARD_MS, OUTPUT_BYTES)}
+            graph.notes = _FIRST_RELEASE_NOTES
+        _check_edges(graph)
     except UnreadableGraphError:
         raise
     except MemoryError:
@@ -142,6 +146,15 @@ def _unpacked(data: bytes) -> bytes:
                 f"the graph's record is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
             )
     return zlib.decompress(packed, bufsize=size + 1)
+
+
+def _check_edges(graph: GraphData) -> None:
+    """Refuse an edge from no node. A negative index would silently be that of another one."""
+    sources = [source for node in graph.nodes for source, _ in node.inputs]
+    for info in graph.modules.values():
+        sources += [*info.inputs.values(), *(source for source, _ in info.outputs.values())]
+    if sources and not 0 <= min(sources) <= max(sources) < len(graph.nodes):
+        raise ValueError("an edge comes from no node")
 
 
 def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
@@ -166,8 +179,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
     columns = record["nodes"]
     if len(set(map(len, columns.values()))) != 1:
         raise ValueError("its columns differ in length")
-    stored = record.get("extras", {}).get("arguments", {})
-    arguments = {text: read_arguments(text, stored.get(text)) for text in {*columns["arguments"]}}
+    arguments = {text: read_arguments(text) for text in set(columns["arguments"])}
     columns["arguments"] = [arguments[text] for text in columns["arguments"]]
     nodes = [_node(row) for row in zip(*(columns[name] for name in _NODE_FIELDS))]
     for metric, (name, factor, absent) in _COLUMNS.items():
@@ -182,7 +194,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
         nodes,
         {name: _module(fields) for name, fields in record["modules"].items()},
         read_tree(nodes, boxes),
-        tuple(Finding(*(each[name] for name in _FINDING_FIELDS)) for each in record["findings"]),
+        tuple(map(_finding, record["findings"])),
         record["cut_short_at"],
         has_grouped_order=True,
     )
@@ -191,8 +203,6 @@ def _graph(record: dict[str, Any]) -> GraphData:
 def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     graph.title, graph.notes = extras["title"], tuple(extras["notes"])
     graph.gaps = tuple(extras.get("gaps", ()))
-    was_rewritten = graph.notes[:1] in first_release.NOTES  # by a release that had no such key
-    graph.is_first_release = extras.get("is_first_release", was_rewritten)
     for node, name in zip(graph.nodes, extras.get("names", ())):
         node.name, node.path = name, node.path and (*node.path[:-1], name)
     graph.has_grouped_order = bool(extras.get("has_grouped_order", True))
@@ -216,7 +226,6 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
             setattr(info, name, tuple(value) if type(getattr(info, name)) is tuple else value)
     for info in graph.modules.values():
         info.outputs = {name: (index, slot) for name, (index, slot) in info.outputs.items()}
-        info.metrics = {name: each for name, each in info.metrics.items() if name in graph.metrics}
     if len(extras["findings"]) != len(graph.findings):
         raise ValueError("its findings differ in number")
     graph.findings = tuple(
@@ -239,5 +248,11 @@ def _module(fields: dict[str, Any]) -> ModuleInfo:
     return info
 
 
+def _finding(fields: dict[str, Any]) -> Finding:
+    """Return a finding with its kind's usual level, for release 0.1, which stored none."""
+    level = INFO if fields["kind"] == Status.NOT_RUN.value else WARNING
+    return Finding(**{name: fields[name] for name in _FINDING_FIELDS}, level=level)
+
+
 def _shape(sizes: Any) -> Shape:
-    return None if sizes is None else tuple(sizes)
+    return None if sizes is None else tuple(map(int, sizes))
