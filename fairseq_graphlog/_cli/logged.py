@@ -87,4 +87,5 @@ def diff(arguments: list[str]) -> int:
 
 
 def _lines(found: Iterable[Change]) -> list[str]:
-    return [printable(f"{each.module or '(model)'}: {each.message}") for each in found]
+    text = (f"{printable(each.module) or '(model)'}: {each.message}" for each in found)
+    return [printable(line) for each in text for line in each.split("\n")]

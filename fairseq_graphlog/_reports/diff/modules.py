@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator, Mapping
+from typing import Iterator
 
-from ..._data.graph import BoxKind, Kind, Node, Status, enclosing, format_shape, lineage
+from ..._data.graph import BoxKind, Node, Status, enclosing, format_shape, lineage
 from ..._view.totals import add_up
-from .changes import Change, joined
-from .pair import Pair, Side
-
-_Weights = Mapping[str, Mapping[str, Node]]  # by module, then by attribute
+from .pair import Change, Pair, Side, joined
 
 
-def compare(pair: Pair) -> Iterator[Change]:
+def changed_modules(pair: Pair) -> Iterator[Change]:
+    """Yield the changes that the tree of modules and the weights show, whatever the ops are."""
     yield from _only_in(pair.after, pair.before, "added", "is no longer tied to")
     yield from _only_in(pair.before, pair.after, "removed", "is now tied to")
-    before, after = (_weights(side, pair.flattened) for side in (pair.before, pair.after))
     toggled = set()
     for name in pair.shared:
         was, now = pair.before.modules[name].type, pair.after.modules[name].type
@@ -27,8 +24,8 @@ def compare(pair: Pair) -> Iterator[Change]:
             toggled.add(name)
             if toggled.isdisjoint(lineage(name)[1:]):
                 yield Change(name, "now runs" if runs else "no longer runs")
-        yield from _changed_weights(pair, name, before[name], after[name])
-    yield from _frozen_or_cast(pair, before, after)
+        yield from _changed_weights(pair, name)
+    yield from _frozen_or_cast(pair)
 
 
 def _only_in(side: Side, other: Side, verb: str, tie: str) -> Iterator[Change]:
@@ -55,27 +52,16 @@ def _aliases(side: Side) -> dict[str, str]:
     return aliases
 
 
-def _weights(side: Side, left_out: set[str]) -> _Weights:
-    weights: dict[str, dict[str, Node]] = collections.defaultdict(dict)
-    for node in side.nodes:
-        if node.kind is Kind.PARAMETER and node.parameter:
-            module, _, attribute = node.parameter.rpartition(".")
-            if module not in left_out:
-                weights[module][attribute] = node
-    return weights
-
-
 def _shape(node: Node) -> str:
     return format_shape(node.shapes[0] if node.shapes else None)
 
 
-def _changed_weights(
-    pair: Pair, name: str, old: Mapping[str, Node], new: Mapping[str, Node]
-) -> Iterator[Change]:
+def _changed_weights(pair: Pair, name: str) -> Iterator[Change]:
     """Report resized, lost and gained weights. A weight has one owner, so a tied one looks lost."""
+    old, new = pair.before.weights[name], pair.after.weights[name]
     resized = [key for key in sorted(old.keys() & new.keys()) if old[key].shapes != new[key].shapes]
     if resized:
-        yield Change(name, joined(f"{x} {_shape(old[x])} -> {_shape(new[x])}" for x in resized))
+        yield Change(name, joined([f"{x} {_shape(old[x])} -> {_shape(new[x])}" for x in resized]))
     was, now = (each.modules[name].tied_to for each in (pair.before, pair.after))
     made, undone = [each for each in now if each not in was], [e for e in was if e not in now]
     for own, others, ties, tie, verb in (
@@ -86,14 +72,14 @@ def _changed_weights(
         if keys and ties:
             yield Change(name, f"{joined(keys)} {tie} {joined(ties)}")
         elif keys:
-            yield Change(name, f"{verb} {joined(f'{key} {_shape(own[key])}' for key in keys)}")
-    # An old file's ties are only worked out from what ran.
-    if made and undone and old.keys() == new.keys() and not pair.has_old_file:
+            yield Change(name, f"{verb} {joined([f'{key} {_shape(own[key])}' for key in keys])}")
+    if made and undone and old.keys() == new.keys():
         yield Change(name, f"is tied to {joined(made)} in place of {joined(undone)}")
 
 
-def _frozen_or_cast(pair: Pair, before: _Weights, after: _Weights) -> Iterator[Change]:
+def _frozen_or_cast(pair: Pair) -> Iterator[Change]:
     """Name the largest modules all of whose weights were frozen, unfrozen or cast alike."""
+    before, after = pair.before.weights, pair.after.weights
     freezing: dict[tuple[str, str], str] = {}
     casts: dict[tuple[str, str], str] = {}
     for name in pair.shared:
@@ -104,6 +90,8 @@ def _frozen_or_cast(pair: Pair, before: _Weights, after: _Weights) -> Iterator[C
                 freezing[name, key] = "" if was == now else "frozen" if now else "trained"
             cast = f"{'/'.join(new.dtypes)} in place of {'/'.join(old.dtypes)}"
             casts[name, key] = "" if old.dtypes == new.dtypes else cast
+    if pair.is_other_precision and not any(casts.values()):  # as under autocast
+        yield Change("", f"now computes in {pair.after.dtype} in place of {pair.before.dtype}")
     for states in (freezing, casts):
         under = collections.defaultdict(set)
         for (name, _), state in states.items():

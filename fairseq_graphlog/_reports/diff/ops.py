@@ -1,126 +1,303 @@
-"""Ops that were added, removed or reordered, and the settings of those that stayed."""
+"""Compares the two listings of each module, and writes the lines that differ as a unified diff.
+
+The lines are paired before any is named, and a pair shares its variable. So a new op changes the
+line that reads it and no other, and an op that only ran earlier or later is no change.
+"""
 
 from __future__ import annotations
 
 import collections
+import difflib
 import itertools
 import math
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterator, Sequence
 
-from ..._data.arguments import format_argument
-from ..._data.families import RESHAPES, names
-from ..._data.graph import Node
-from ..._data.walk import parameters_of
-from .changes import Change, call_text, change_in, joined
-from .pair import Pair, Side
-from .steps import AlignedModules, AlignedSteps, Step
+from ..._data.arguments import Argument
+from ..._data.families import REPEATS, RESHAPES, names
+from .listing import CAST, LAYOUT, RETURN, Calls, Line, Listing, Need, Operand, comparable
+from .pair import Change, Pair, float_dtype
 
+_COMMUTATIVE = names("add mul multiply maximum minimum eq ne and or logical_and logical_or")
 _AXES = frozenset({"dim", "dim0", "dim1", "dims", "start_dim", "end_dim", "axis", "diagonal"})
 _OF_THE_MACHINE = frozenset({"device", "dtype", "non_blocking", "pin_memory", "memory_format"})
 _OF_THE_MASK = frozenset({"is_causal", "enable_gqa"})  # an explicit mask makes these needless
-_OPERANDS = frozenset({"other", ""})
 _CAN_SPLIT_AN_AXIS = RESHAPES - names("flatten squeeze unsqueeze")
+# difflib's time grows with the square or the cube of repetitive lines, so it gets this many.
+_WINDOW = 100
+# These keep a change to a screen.
+_MOST_LINES = 60
+_MOST_PARTS = 5  # of an op. If it has more, its weights and settings show only if they changed
 
 
-def compare(pair: Pair, aligned: AlignedModules) -> Iterator[Change]:
-    for module, steps in aligned.items():
-        messages = list(_changed_heads(pair, steps))
-        for old, new in steps.pairs:
-            messages += _changed_settings(pair, old, new)
-        # A step that ended early lacks ops though the code is the same.
-        if pair.is_complete:
-            messages += _new_order(steps) if steps.is_reordered else _edits(steps)
-        yield from (change_in(module, message) for message in messages)
-
-
-def _new_order(steps: AlignedSteps) -> Iterator[str]:
-    old, new = ([step for step in each if step.is_useful] for each in (steps.old, steps.new))
-    for end in (-1, 0):  # leave out the common end, then the common start
-        while old and new and old[end].name == new[end].name:
-            del old[end], new[end]
-    if old and new:
-        yield f"the order is now {_text(new)}; it was {_text(old)}"
-    elif old or new:
-        yield f"now runs {_text(new)}" if new else f"no longer runs {_text(old)}"
-
-
-def _edits(steps: AlignedSteps) -> Iterator[str]:
-    for removed, added, previous in steps.edits:
-        where = f"after {_text([previous])}" if previous else "at its start"
-        if removed and added:
-            yield f"{_text(added)} in place of {_text(removed)}"
-        elif added:
-            yield f"now runs {_text(added, with_settings=True)} {where}"
-        elif removed:
-            yield f"no longer runs {_text(removed, with_settings=True)} {where}"
-
-
-def _text(steps: Sequence[Step], with_settings: bool = False) -> str:
-    words = []
-    for step in steps:
-        if step.node is None:
-            words.append(step.name.rpartition(".")[2])
-        elif with_settings and not step.is_layout:
-            words.append(call_text(step.node))
-        else:
-            words.append(f"`{step.name}`")
-    return joined(words)
-
-
-def _changed_settings(pair: Pair, before: Step, after: Step) -> Iterator[str]:
-    """Say which settings of an op changed, if any did."""
-    if before.node is None or after.node is None or not (before.is_useful or after.is_useful):
-        return
-    if after.name == "generation":  # it stands for a search, whose length is no setting
-        return
-    old, new = _arguments(before.node), _arguments(after.node)
-    has_one_mask = pair.masks_may_differ and before.reads_mask != after.reads_mask
-    found = []
-    for name in {**new, **old}:
-        was, now = old[name], new[name]
-        texts = [", ".join(map(format_argument, each)) or "default" for each in (was, now)]
-        is_incidental = name in _OF_THE_MACHINE or (has_one_mask and name in _OF_THE_MASK)
-        if is_incidental or texts[0] == texts[1]:
+def changed_ops(pair: Pair) -> Iterator[Change]:
+    """Yield a change for each module that runs other ops, from the first of its calls that does."""
+    before, after = Calls(pair.before), Calls(pair.after)
+    for name in pair.shared:
+        is_other_class = pair.before.modules[name].type != pair.after.modules[name].type
+        is_replaced = is_other_class and name not in pair.after.parents
+        if is_replaced or not (pair.before.ran(name) and pair.after.ran(name)):
             continue
-        if was and now:
-            is_change = _is_setting(pair, name, before, after, was, now)
-        else:
-            shown_by = pair.before if was else pair.after
-            is_change = bool(name) and _is_never_hidden(pair, shown_by, (was or now)[0])
-        if is_change:
-            found.append(f"{name} {texts[0]} -> {texts[1]}".lstrip())
-    if found:
-        yield f"`{after.name}` has {', '.join(found)}"
+        was, now = before.on_activations(name), after.on_activations(name)
+        for old_call, new_call in zip(was if len(was) == len(now) else was[:1], now):
+            old = Listing(pair, pair.before, before, old_call).lines
+            new = Listing(pair, pair.after, after, new_call).lines
+            if lines := _Comparison(pair, *comparable(pair, old, new)).unified_diff():
+                yield Change(name, "\n".join(["its ops changed", *lines]))
+                break
 
 
-def _changed_heads(pair: Pair, steps: AlignedSteps) -> Iterator[str]:
-    """Say if features are split differently. Only that shows hand-written attention's heads."""
-    old, new = _splits(pair.before, steps.before), _splits(pair.after, steps.after)
-    for width in sorted(old.keys() & new.keys()):
-        if old[width] != new[width]:
-            was, now = (f"{width // each[width]} x {each[width]}" for each in (old, new))
-            yield f"splits its {width} features into {now} in place of {was}"
+class _Comparison:
+    """Two listings of one module, with their lines paired."""
+
+    def __init__(self, pair: Pair, old: list[Line], new: list[Line]) -> None:
+        self._pair, self._old, self._new = pair, old, new
+        # For a line or an argument of the old listing, that of the new one.
+        self._partners: dict[Line | str, Line | str] = {}
+        self._variables: dict[Line | str, str] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._pair_arguments()
+        self._pair_lines()
+
+    def _pair_arguments(self) -> None:
+        """Take the arguments that only one listing has for renamed, if the other has as many."""
+        was, now = (_argument_names(lines) for lines in (self._old, self._new))
+        lost, gained = [x for x in was if x not in now], [x for x in now if x not in was]
+        if len(lost) == len(gained) == len(was):
+            self._partners.update(zip(lost, gained))
+
+    def _pair_lines(self) -> None:
+        """Pair by order what looks alike, and then the rest by ever less that they share."""
+        old, new = self._old, self._new
+        for i, j in _matches([*map(_outline, old)], [*map(_outline, new)]):
+            self._partners[old[i]] = new[j]
+        self._pair_rest(_outline)
+        self._pair_rest(lambda line: line.name)
+        self._pair_rest(
+            lambda line: (line.child, *(self._partner(x.source) for x in line.operands))
+        )
+
+    def _pair_rest(self, key: Callable[[Line], Hashable]) -> None:
+        taken = set(self._partners.values())
+        free = collections.defaultdict(list)
+        for line in reversed(self._new):
+            if line not in taken:
+                free[key(line)].append(line)
+        for line in self._old:
+            if line not in self._partners and (candidates := free[key(line)]):
+                self._partners[line] = candidates.pop()
+
+    def _partner(self, source: Line | str) -> Line | str:
+        return self._partners.get(source, source)
+
+    def unified_diff(self) -> list[str]:
+        """Return the changed lines, their neighbours, and the lines that they read. Or none."""
+        rows = self._rows()
+        changed = [at for at, (sign, _) in enumerate(rows) if sign != " "]
+        operands = (each for at in changed for each in rows[at][1].operands)
+        read = {self._partner(each.source) for each in operands if each.need is Need.REQUIRED}
+        shown = {at + step for at in changed for step in (-1, 0, 1) if 0 <= at + step < len(rows)}
+        shown.update(at for at, (_, line) in enumerate(rows) if line in read)
+        others = {new: old for old, new in self._partners.items()}
+        others.update(self._partners)
+        text: list[str] = []
+        for at in sorted(shown):
+            if text and at - 1 not in shown:
+                text.append("  ...")
+            if len(text) >= _MOST_LINES:
+                rest = sum(each >= at for each in changed)
+                return [*text, f"  ... and {rest:,} more changed lines"] if rest else text
+            sign, line = rows[at]
+            text.append(f"{sign} {self._text(line, others.get(line))}")
+        return text
+
+    def _rows(self) -> list[tuple[str, Line]]:
+        """Return the lines of the new listing with their signs, and among them the removed ones."""
+        same: set[Line | str] = set()
+        removed = collections.defaultdict(list)  # by the last line before them that is the same
+        previous = None
+        for line in self._old:
+            partner = self._partners.get(line)
+            if isinstance(partner, Line) and self._are_same(line, partner):
+                same.add(previous := partner)
+            elif partner or self._counts_alone(line):
+                removed[previous].append(("-", line))
+        paired = set(self._partners.values())
+        rows = removed[None]
+        for line in self._new:
+            if line in same:
+                rows += [(" ", line), *removed[line]] if line.is_useful else removed[line]
+            elif line in paired or self._counts_alone(line):
+                rows.append(("+", line))
+        return rows
+
+    def _counts_alone(self, line: Line) -> bool:
+        """Tell whether an unpaired line is a change. A step that ended early just lacks ops."""
+        return line.is_useful and self._pair.is_complete
+
+    def _are_same(self, old: Line, new: Line) -> bool:
+        if old.name != new.name:
+            return not (self._counts_alone(old) or self._counts_alone(new))
+        if not (old.is_useful and new.is_useful):
+            return True
+        return self._read_the_same(old, new) and not _changed_settings(self._pair, old, new)
+
+    def _operands(self, line: Line, other: Line) -> list[tuple[Operand, bool]]:
+        """Return the operands that matter in one line of a pair, and if the other has each too."""
+        own, others = (
+            [x._replace(source=self._partner(x.source)) for x in each.operands]
+            for each in (line, other)
+        )
+        shared = {x[:2] for x in own} & {x[:2] for x in others}
+        is_replaced = any(x.need is Need.OPTIONAL and x[:2] not in shared for x in others)
+        needed = Need.OPTIONAL if is_replaced else Need.REQUIRED
+        return [(x, x[:2] in shared) for x in own if x[:2] in shared or x.need <= needed]
+
+    def _read_the_same(self, old: Line, new: Line) -> bool:
+        was, now = self._operands(old, new), self._operands(new, old)
+        if not all(is_shared for _, is_shared in was + now):
+            return False
+        if not (old.has_order and new.has_order) or _is_commutative(new):
+            return True
+        # Which masks and constants a call reads, and so their order, may depend on the batch.
+        loose = {x[:2] for x, _ in was + now if new.child and x.need is not Need.REQUIRED}
+        one, other = ([x[:2] for x, _ in each if x[:2] not in loose] for each in (was, now))
+        if self._pair.masks_may_differ or old.passes != new.passes or not new.node:
+            # A tensor may come by way of more masks, pads or passes.
+            one, other = list(dict.fromkeys(one)), list(dict.fromkeys(other))
+        return one == other
+
+    def _text(self, line: Line, other: Line | str | None) -> str:
+        """Write a line as code, as in `h2 = add(norm, x)`."""
+        operands = [(each, False) for each in line.operands]
+        settings = _settings(line)
+        changed = list(settings)
+        if isinstance(other, Line) and other.name == line.name:
+            old, new = (line, other) if line in self._partners else (other, line)
+            operands, changed = self._operands(line, other), _changed_settings(self._pair, old, new)
+        operands = [each for each in operands if each[0].need is not Need.UNREAD]
+        count = len(operands) + len(settings)
+        if count > _MOST_PARTS:
+            operands = [x for x in operands if not (x[1] and _is_weight(x[0]))]
+            settings = {name: settings[name] for name in changed if name in settings}
+        parts = [self._variable(each.source) + each.output for each, _ in operands]
+        parts += (str(Argument(name, value)) for name in settings for value in settings[name])
+        text = ", ".join(parts if len(parts) >= count else [*parts, "..."])
+        if line.name == RETURN:
+            return f"{RETURN} {text}".rstrip()
+        return f"{self._variable(line)} = {line.name}({text})"
+
+    def _variable(self, source: Line | str) -> str:
+        """Name a call's result after the child, and number the others as they are first shown."""
+        source = self._partner(source)
+        if isinstance(source, str):
+            return source
+        if source not in self._variables:
+            stem = source.name.partition(".")[2].replace(".", "_") if source.child else ""
+            stem = stem if stem.isidentifier() else "h"
+            self._counts[stem] += 1
+            count = self._counts[stem]
+            suffix = str(count) if stem == "h" else f"_{count}" if count > 1 else ""
+            self._variables[source] = stem + suffix
+        return self._variables[source]
 
 
-def _splits(side: Side, steps: Sequence[Step]) -> dict[int, int]:
-    """Map the size of a last axis to the smallest part that a reshape splits it into."""
-    splits: dict[int, int] = {}
-    for step in steps:
-        if step.node and step.node.inputs and step.name in _CAN_SPLIT_AN_AXIS:
-            operand = side.nodes[step.node.inputs[0][0]]
-            whole, parts = ((n.shapes[0] or ()) if n.shapes else () for n in (operand, step.node))
-            is_split = len(whole) > 1 and len(parts) > 2 and 1 < parts[-1] <= whole[-1]
-            if is_split and whole[-1] % parts[-1] == 0 and whole != parts:
-                splits[whole[-1]] = min(parts[-1], splits.get(whole[-1], whole[-1]))
-    return splits
+def _is_weight(operand: Operand) -> bool:
+    return isinstance(operand.source, str) and "." in operand.source
 
 
-def _arguments(node: Node) -> dict[str, tuple[Any, ...]]:
-    """Return the values by their names. All unnamed ones are under ""."""
-    found: dict[str, tuple[Any, ...]] = collections.defaultdict(tuple)
+def _argument_names(lines: list[Line]) -> list[str]:
+    operands = (x for line in lines for x in line.operands if x.need is Need.REQUIRED)
+    named = (x.source for x in operands if isinstance(x.source, str) and not _is_weight(x))
+    return list(dict.fromkeys(named))
+
+
+def _outline(line: Line) -> Hashable:
+    """Return what tells a line from most others, and does not depend on the pairing."""
+    sources = (each.source for each in line.operands if each.need is Need.REQUIRED)
+    return line.name, *sorted({x.name if isinstance(x, Line) else x for x in sources})
+
+
+def _matches(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    """Yield the positions of the equal items that difflib pairs, one window after another."""
+    i = j = 0
+    while i < len(old) and j < len(new):
+        a, b = old[i : i + _WINDOW], new[j : j + _WINDOW]
+        matcher = difflib.SequenceMatcher(None, a, b, autojunk=False)
+        blocks = [difflib.Match(0, 0, len(a))] if a == b else matcher.get_matching_blocks()
+        found = [(x + step, y + step) for x, y, size in blocks for step in range(size)]
+        if i + len(a) < len(old) or j + len(b) < len(new):
+            found = found[: _WINDOW // 2]  # what lies beyond the window may undo the later ones
+        yield from ((i + x, j + y) for x, y in found)
+        x, y = found[-1] if found else (_WINDOW - 1, _WINDOW - 1)
+        i, j = i + x + 1, j + y + 1
+
+
+def _is_commutative(line: Line) -> bool:
+    return line.name in _COMMUTATIVE and "alpha" not in _settings(line)
+
+
+def _settings(line: Line) -> dict[str, tuple[Any, ...]]:
+    """Return an op's arguments by name, with the unnamed ones under "".
+
+    In place of the sizes of a reshape stands how it splits the last axis, since only that shows
+    the heads of hand-written attention. `dtype` is there if the op changes it.
+    """
+    node, given = line.node, line.given
+    if node is None or node.op == "generation":  # a search, whose length is no setting
+        return {}
+    found: dict[str, tuple[Any, ...]] = {}
     for name, value in node.arguments:
-        found[name] += (value,)
+        is_size = node.op in RESHAPES | REPEATS and name not in _AXES
+        if not (is_size or name in _OF_THE_MACHINE or line.name == CAST):
+            found[name] = (*found.get(name, ()), value)
+    if given is None or not (node.shapes and given.shapes):
+        return found
+    was, now = float_dtype(given), float_dtype(node)
+    if line.name == CAST or (was and now and was != now):
+        found["dtype"] = node.dtypes[:1]
+    whole, parts = given.shapes[0] or (), node.shapes[0] or ()
+    can_split = node.op in _CAN_SPLIT_AN_AXIS and len(whole) > 1 and len(parts) > 2
+    if can_split and 1 < parts[-1] < whole[-1] and whole[-1] % parts[-1] == 0:
+        found["last_axis"] = ((whole[-1] // parts[-1], parts[-1]),)
     return found
+
+
+def _changed_settings(pair: Pair, old: Line, new: Line) -> list[str]:
+    """Return the names of the settings that differ for another reason than batch or machine."""
+    was, now = _settings(old), _settings(new)
+    differing = [name for name in {**was, **now} if was.get(name) != now.get(name)]
+    return [x for x in differing if _is_setting(pair, x, (old, new), was.get(x), now.get(x))]
+
+
+def _is_setting(pair: Pair, name: str, lines: tuple[Line, Line], was: Any, now: Any) -> bool:
+    old, new = (line.node for line in lines)
+    assert old and new
+    has_other_operands = len(old.inputs) != len(new.inputs)
+    if name == "dtype":  # autocast has other rules on another kind of device
+        is_same_device = old.device.partition(":")[0] == new.device.partition(":")[0]
+        return is_same_device and not pair.is_other_precision
+    if name == "last_axis":  # if its size differs, it may be a length
+        return bool(was and now) and math.prod(was[0]) == math.prod(now[0])
+    if name in _OF_THE_MASK and has_other_operands and pair.masks_may_differ:
+        return False
+    is_index = bool(was and now) and new.op in ("getitem", "setitem") and not has_other_operands
+    if is_index and _blanked(was) != _blanked(now):  # x[1:] against x[:-1]
+        return True
+    if None in _scalars((was or (), now or ())):  # a withheld number
+        return False
+    if not (was and now):  # a number may have been a tensor there, or a list too long to show
+        value = (was or now)[0]
+        is_number = type(value) in (int, float) and not has_other_operands
+        return bool(name) and (is_number or isinstance(value, (bool, str)))
+    a, b = ([x for x in _scalars(each) if type(x) in (int, float)] for each in (was, now))
+    if name in _AXES or not (a or b) or not pair.masks_may_differ:
+        return str(was) != str(now)  # a NaN is not equal to itself
+    if new.op in LAYOUT and not (is_index and set(b) <= set(now[0])):  # unless as in x[:, 0]
+        return False
+    # A size is withheld, unless it happens to equal a literal or a setting.
+    return len(a) != len(b) or not _sizes(pair, *lines).issuperset(
+        (x, y) for x, y in zip(a, b) if x != y
+    )
 
 
 def _scalars(value: Any) -> list[Any]:
@@ -128,42 +305,23 @@ def _scalars(value: Any) -> list[Any]:
     return [x for each in value for x in _scalars(each)] if isinstance(value, tuple) else [value]
 
 
-def _is_never_hidden(pair: Pair, shown_by: Side, value: Any) -> bool:
-    """Tell whether the other graph would show this value too, had the op been given it."""
-    if shown_by.is_old and not (pair.before.is_old and pair.after.is_old):
-        return value is True
-    # A number may have been a tensor there, or a list too long to show.
-    return value is True or (isinstance(value, str) and value.isidentifier())
+def _blanked(value: Any) -> list[Any]:
+    """Flatten an index, with None for each number."""
+    return [each if isinstance(each, str) else None for each in _scalars(value)]
 
 
-def _is_setting(pair: Pair, name: str, before: Step, after: Step, was: Any, now: Any) -> bool:
-    """Tell whether two values of an argument differ for another reason than the batch."""
-    if None in _scalars((was, now)):  # a withheld number
-        return False
-    old, new = (
-        [x for x in _scalars(value) if type(x) in (int, float) and -math.inf < x < math.inf]
-        for value in (was, now)
-    )
-    if name in _AXES or not (old or new):
-        return True
-    if after.is_layout:  # x[:, 0] and x[:, -1]
-        return len(old) == len(new) and {*old, *new} <= {0, -1}
-    if parameters_of(pair.after.nodes, after.node_index):
-        return True
-    if pair.has_old_file and name in _OPERANDS and after.key.module is None:
-        return False  # a count of tokens, or a loss scale
-    # In an old file every size shows, and in a new one a size that happens to equal a setting.
-    sizes = _batch_sizes(pair.before, before), _batch_sizes(pair.after, after)
-    differing = [(a, b) for a, b in zip(old, new) if a != b]
-    return len(old) != len(new) or not all(a in sizes[0] and b in sizes[1] for a, b in differing)
-
-
-def _batch_sizes(side: Side, step: Step) -> set[float]:
-    """Return the numbers that code may derive from the shapes of the batch and of this op."""
-    node = side.nodes[step.node_index]
-    shapes = [*side.inputs.values(), *node.shapes]
-    shapes += [shape for source, _ in node.inputs[:1] for shape in side.nodes[source].shapes]
-    sizes = {size + more for shape in shapes for size in shape or () for more in (-1, 0, 1)}
-    sizes |= {a * b for shape in shapes for a, b in itertools.combinations(shape or (), 2)}
-    scales = (size**power for size in sizes if size > 0 for power in (1, -1, 0.5, -0.5))
-    return {float(f"{each:g}") for each in scales}
+def _sizes(pair: Pair, old: Line, new: Line) -> set[tuple[float, ...]]:
+    """Return the numbers that the same code may derive from the shapes of each graph."""
+    was, now = pair.before.inputs, pair.after.inputs
+    shapes = [(was[name], now[name]) for name in was.keys() & now.keys()]
+    for one, other in ((old.node, new.node), (old.given, new.given)):
+        shapes += zip(one.shapes, other.shapes) if one and other else ()
+    sizes = set()
+    for axes in ([*zip(one or (), other or ())] for one, other in shapes):
+        sizes |= {(a + more, b + more) for a, b in axes for more in (-1, 0, 1)}
+        sizes |= {(a * c, b * d) for (a, b), (c, d) in itertools.combinations(axes, 2)}
+    return {
+        tuple(float(f"{size**power:g}") for size in both)
+        for both in sizes
+        for power in ((1, -1, 0.5, -0.5) if min(both) > 0 else (1,))
+    }
