@@ -128,6 +128,7 @@ class Graph:
 
         Returns:
             A tuple of frozen records with `module` and `message`, empty if nothing changed.
+            Where a module's ops changed, the message goes on with the lines of a unified diff.
 
         Example:
             >>> import torch, fairseq_graphlog

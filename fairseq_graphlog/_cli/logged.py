@@ -87,5 +87,4 @@ def diff(arguments: list[str]) -> int:
 
 
 def _lines(found: Iterable[Change]) -> list[str]:
-    text = (f"{printable(each.module) or '(model)'}: {each.message}" for each in found)
-    return [printable(line) for each in text for line in each.split("\n")]
+    return [f"{printable(each.module) or '(model)'}: {each.message}" for each in found]

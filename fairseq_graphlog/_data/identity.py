@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import difflib
 from typing import Hashable, Iterable, NamedTuple, Optional, Sequence, Tuple
 
 from .graph import Node
@@ -38,26 +37,9 @@ def op_keys(nodes: Iterable[Node]) -> list[OpKey]:
     return [maker.key(node.module, node.op, node.position) for node in nodes]
 
 
-def align(a: Sequence[OpKey], b: Sequence[OpKey], *, same_code: bool = True) -> list[Match]:
-    """Pair the ops of two runs. Each op is in one match, with None if the other run lacks it.
-
-    With `same_code`, equal keys are paired wherever they ran. Otherwise the source may have been
-    edited, so positions say nothing: ops of the same module and name are paired in order.
-    """
-    if same_code:
-        return [(group.get(0), group.get(1)) for group in align_all([a, b])]
-    names_a, names_b = [key[:2] for key in a], [key[:2] for key in b]
-    if names_a == names_b:  # the usual case, and difflib is quadratic in repeated names
-        return [(index, index) for index in range(len(a))]
-    matcher = difflib.SequenceMatcher(None, names_a, names_b, autojunk=False)
-    matches: list[Match] = []
-    for kind, start, end, b_start, b_end in matcher.get_opcodes():
-        if kind == "equal":
-            matches += zip(range(start, end), range(b_start, b_end))
-        else:
-            matches += [(index, None) for index in range(start, end)]
-            matches += [(None, index) for index in range(b_start, b_end)]
-    return matches
+def align(a: Sequence[OpKey], b: Sequence[OpKey]) -> list[Match]:
+    """Pair the equal keys of two runs. Each op is in one match, with None if the other lacks it."""
+    return [(group.get(0), group.get(1)) for group in align_all([a, b])]
 
 
 def align_all(runs: Iterable[Sequence[OpKey]]) -> list[dict[int, int]]:

@@ -6,35 +6,33 @@ from fairseq_graphlog import load
 from tests.support import zoo
 
 
-def lines(before, after):
-    changes = load(before.logdir).diff(load(after.logdir))
-    return [f"{each.module}: {each.message}" for each in changes]
+def changes(before, after):
+    return load(before.logdir).diff(load(after.logdir))
 
 
 @pytest.mark.parametrize(
-    ("flags", "start"),
+    ("flags", "module", "words"),
     [
-        (["--activation-fn", "gelu"], "encoder.layers.0: `gelu` in place of `relu`; likewise in"),
-        (["--encoder-layers", "3"], "encoder.layers.2: added: TransformerEncoderLayer"),
-        (["--share-decoder-input-output-embed"], "decoder.output_projection: weight is now tied"),
-        (["--dropout", "0.3"], "encoder.dropout_module: `dropout` has p 0.1 -> 0.3; likewise"),
-        (
-            ["--encoder-attention-heads", "4"],
-            "encoder.layers.0.self_attn: `multi_head_attention_forward` has num_heads 2 -> 4",
-        ),
+        (["--activation-fn", "gelu"], "encoder.layers.0", "+ h1 = gelu(fc1)"),
+        (["--encoder-layers", "3"], "encoder.layers.2", "added: TransformerEncoderLayer"),
+        (["--share-decoder-input-output-embed"], "decoder.output_projection", "is now tied"),
+        (["--dropout", "0.3"], "encoder.dropout_module", "+ h1 = dropout(x, p=0.3"),
+        (["--encoder-attention-heads", "4"], "encoder.layers.0.self_attn", "num_heads=4"),
     ],
 )
-def test_a_flag_is_one_line(fairseq, flags, start):
+def test_a_flag_is_one_change(fairseq, flags, module, words):
     other = fairseq.logged("transformer", *flags, "--seed", "7", "--batch-size", "1")
-    (line,) = lines(fairseq.logged("transformer"), other)
-    assert line.startswith(start)
+    (change,) = changes(fairseq.logged("transformer"), other)
+    assert change.module == module
+    assert words in change.message
 
 
 def test_pre_norm_for_post_norm(fairseq):
     other = fairseq.logged("transformer", "--encoder-normalize-before")
-    found = lines(fairseq.logged("transformer"), other)
-    assert found[0].startswith("encoder.layers.0: the order is now self_attn_layer_norm, self_attn")
-    assert found[1:] == ["encoder.layer_norm: added: LayerNorm with 32 parameters"]
+    found = {each.module: each.message for each in changes(fairseq.logged("transformer"), other)}
+    assert list(found) == ["encoder", "encoder.layers.0", "encoder.layer_norm"]
+    assert "+ layer_norm = self.layer_norm(layers_1)" in found["encoder"]
+    assert "+ self_attn_layer_norm = self.self_attn_layer_norm(x)" in found["encoder.layers.0"]
 
 
 _QUICK = ("lstm", "fconv", "transformer_layerdrop")
@@ -50,4 +48,4 @@ def test_another_seed_and_batch_are_no_change(fairseq, stack, name):
     flags = ["--seed", "7", "--batch-size", "2"]
     if zoo.is_hydra(name):
         flags = ["common.seed=7", "dataset.batch_size=2"]
-    assert lines(fairseq.logged(name), fairseq.logged(name, *flags)) == []
+    assert changes(fairseq.logged(name), fairseq.logged(name, *flags)) == ()

@@ -1,9 +1,13 @@
-"""`Graph.diff` and `fairseq-graphlog diff`: each change is one line, and nothing else is."""
+"""`Graph.diff` and `fairseq-graphlog diff`: each change is one record, and nothing else is."""
 
+import collections
+import cProfile
 import dataclasses
 import itertools
 import math
+import pstats
 import random
+import re
 import subprocess
 import sys
 
@@ -13,11 +17,11 @@ from tensorboardX import SummaryWriter
 from torch import nn
 from torch.nn import functional
 
-from fairseq_graphlog import load, record
+from fairseq_graphlog import load, record, trace
 from fairseq_graphlog._cli import main
-from fairseq_graphlog._data.findings import Finding
-from tests.formats import wrapped
+from tests.formats import samples, wrapped
 from tests.support import docs
+from tests.support.models import net
 from tests.support.runs import CHECKOUT
 
 PAD = 0
@@ -125,45 +129,75 @@ def graph_of(seed=0, shape=(4, 6), padded=True, **how):
 
 
 def lines(before, after, **options):
-    return [f"{each.module}: {each.message}" for each in before.diff(after, **options)]
+    """Return the lines of the command's output, without those that only give context."""
+    text = "\n".join(f"{x.module}: {x.message}" for x in before.diff(after, **options))
+    return [line for line in text.splitlines() if not line.startswith(" ")]
 
 
+IN_EACH_LAYER = "layers.0{0}: its ops changed; likewise in layers.1–2{0}"
 CHANGES = [
     ({"layers": 5}, "layers.3: added: Layer with 1,920 parameters; likewise in layers.4"),
     ({"layers": 2}, "layers.2: removed: Layer with 1,920 parameters"),
     (
         {"activation": functional.gelu},
-        "layers.0: `gelu` in place of `relu`; likewise in layers.1-2",
+        IN_EACH_LAYER.format(""), "- h1 = relu(up)", "+ h1 = gelu(up)",
     ),
     (
         {"dropout": 0.3},
-        "layers.0.dropout: `dropout` has p 0.1 -> 0.3; likewise in layers.1-2.dropout",
+        IN_EACH_LAYER.format(".dropout"),
+        "- h1 = dropout(input, p=0.1, training=True)",
+        "+ h1 = dropout(input, p=0.3, training=True)",
     ),
     (
         {"heads": 4},
-        "layers.0.attention: splits its 16 features into 4 x 4 in place of 2 x 8; "
-        "likewise in layers.1-2.attention",
-    ),
-    (
-        {"norm_first": True},
-        "layers.0: the order is now norm, attention, dropout, `add`; "
-        "it was attention, dropout, `add`, norm; likewise in layers.1-2",
+        IN_EACH_LAYER.format(".attention"),
+        "- h2 = view(h1[0], last_axis=[2, 8])", "+ h2 = view(h1[0], last_axis=[4, 4])",
     ),
     (
         {"residual": False},
-        "layers.0: no longer runs dropout, `add` after down; likewise in layers.1-2",
+        IN_EACH_LAYER.format(""),
+        "- dropout = self.dropout(down)", "- h3 = add(norm, dropout)", "- return h3",
+        "+ return down",
     ),
-    ({"bias": False}, "layers.0.up: loses bias [32]; likewise in layers.1-2.up"),
+    ({"bias": False}, "layers.0.up: loses bias [32]; likewise in layers.1–2.up"),
     ({"tied": True}, "head: weight is now tied to embed.weight"),
     ({"frozen": True}, "layers: its weights are now frozen"),
-    ({"smoothing": True}, ": outside the model, `cross_entropy` has label_smoothing 0 -> 0.1"),
-]
+    (
+        {"smoothing": True},
+        ": its ops changed",
+        "- h2 = cross_entropy(h1, tokens, ignore_index=-100, reduction=sum, label_smoothing=0)",
+        "+ h2 = cross_entropy(h1, tokens, ignore_index=-100, reduction=sum, label_smoothing=0.1)",
+    ),
+]  # fmt: skip
+BATCHES = pytest.mark.parametrize("batch", [{}, {"seed": 1, "shape": (3, 11), "padded": False}])
 
 
-@pytest.mark.parametrize("batch", [{}, {"seed": 1, "shape": (3, 11), "padded": False}])
-@pytest.mark.parametrize(("how", "line"), CHANGES, ids=[next(iter(how)) for how, _ in CHANGES])
-def test_a_change_is_one_line_whatever_the_batch(how, line, batch):
-    assert lines(graph_of(), graph_of(**how, **batch)) == [line]
+@BATCHES
+@pytest.mark.parametrize("case", CHANGES, ids=[next(iter(how)) for how, *_ in CHANGES])
+def test_a_change_is_one_record_whatever_the_batch(case, batch):
+    how, *expected = case
+    assert lines(graph_of(), graph_of(**how, **batch)) == expected
+
+
+@BATCHES
+def test_pre_norm_for_post_norm_reads_like_a_diff_of_the_code(batch):
+    (change,) = graph_of().diff(graph_of(norm_first=True, **batch))
+    assert change.message.splitlines()[1:] == [
+        "- attention = self.attention(x, padding)",
+        "+ norm = self.norm(x)",
+        "+ attention = self.attention(norm, padding)",
+        "  dropout = self.dropout(attention)",
+        "  h1 = add(x, dropout)",
+        "- norm = self.norm(h1)",
+        "- up = self.up(norm)",
+        "+ up = self.up(h1)",
+        "  h2 = relu(up)",
+        "  ...",
+        "  dropout_2 = self.dropout(down)",
+        "- h3 = add(norm, dropout_2)",
+        "+ h3 = add(h1, dropout_2)",
+        "  return h3",
+    ]
 
 
 def test_a_change_reads_the_other_way_round_too():
@@ -193,7 +227,7 @@ def called(model, *more):
 def test_a_module_that_is_shared_and_one_that_no_longer_runs():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     apart, shared = (nn.Sequential(first, nn.Sequential(each)) for each in (second, first))
-    assert lines(called(apart), called(shared)) == ["1.0: is now tied to 0"]
+    assert lines(called(apart), called(shared))[-1] == "1.0: is now tied to 0"
     assert "cell: no longer runs" in lines(graph_of(), graph_of(recurrent=False))
 
 
@@ -206,14 +240,13 @@ def test_a_mask_is_a_change_where_the_batch_cannot_have_caused_it():
     model, graphs = Masked(4, 4), []
     for model.masks in (True, False):
         graphs.append(called(model, torch.eye(3, 4).bool()))
-    (line,) = lines(*graphs)
-    assert line.startswith(": no longer runs `masked_fill")
+    assert "- h2 = masked_fill(h1, mask, value=0)" in lines(*graphs)
 
 
 def test_findings_come_and_go():
     healthy, cut = graph_of(), graph_of(detach=True)
-    op, finding = lines(healthy, cut)
-    assert op == ": now runs `detach` after `div`"
+    *ops, finding = lines(healthy, cut)
+    assert "+ h2 = detach(h1)" in ops
     assert finding.startswith(": new finding (no gradient): no gradient reaches embed")
     assert lines(cut, healthy)[-1].startswith(": finding gone (no gradient): ")
     assert cut.diff(graph_of(seed=1, shape=(2, 3), detach=True)) == ()
@@ -311,71 +344,111 @@ def test_the_example_in_the_docs(capsys):
     assert [capsys.readouterr().out] == docs.blocks(page, "text")
 
 
-def test_a_kind_of_finding_that_release_0_1_did_not_know_is_no_change():
-    old, new = (load(CHECKOUT / "tests/formats/v1") for _ in range(2))
-    new._data.notes = ()  # as if it had been recorded today
-    new._data.findings += (
-        Finding("not optimized", "", "", "", "a"),
-        Finding("NaN", "", "x", "", "b"),
-    )
-    assert lines(old, new) == [": new finding (NaN): b"]
+def test_a_name_cannot_add_a_line_to_the_output():
+    def graph(*layers):
+        return called(nn.Sequential(collections.OrderedDict(layers)))
+
+    before = graph(("a", nn.ReLU()), ("b\n", nn.ReLU()), ("c\x1b\n", nn.ReLU()))
+    after = graph(("a", nn.Tanh()), ("c\x1b\n", nn.Tanh()), ("b\n", nn.Tanh()))
+    messages = [each.message for each in before.diff(after)]
+    assert len(messages) == 2
+    assert all(line[0] in "+- " for each in messages for line in each.split("\n")[1:])
+    assert all(line.isprintable() for each in messages for line in each.split("\n"))
 
 
-WRAPPED = CHECKOUT / "tests/formats/v1_wrapped"
+@pytest.mark.parametrize("wrap", [nn.DataParallel, wrapped.checkpointed])
+def test_a_wrapper_is_no_change_and_hides_none(wrap):
+    plain, model = wrapped.graph_of(wrapped.Net()), wrapped.Net(wrap)
+    assert plain.diff(wrapped.graph_of(model)) == ()
+    next(each for each in model.modules() if type(each) is wrapped.Block).down = nn.Identity()
+    assert {each.module for each in plain.diff(wrapped.graph_of(model))} == {"block.down"}
 
 
-@pytest.mark.parametrize("tag", wrapped.MODELS)
-def test_the_wrappers_in_a_file_of_release_0_1_are_no_change(tag):
-    is_compiled = tag.startswith("compiled")
-    if is_compiled and torch.__version__ < "2.1":
-        pytest.skip("no torch.compile")
-    # Compiled code is one node. The other wrappers leave the plain model's graph.
-    model = wrapped.MODELS[tag]() if is_compiled else wrapped.Net()
-    old, new = load(WRAPPED, tag=tag), wrapped.graph_of(model)
+@pytest.mark.parametrize("release", ["v1_faults", "v1_extras"])
+@pytest.mark.parametrize("tag", ["two_cuts", "cut_in_each_layer", "unused", "failed", "ties"])
+def test_an_older_file_of_the_same_model_is_no_change(release, tag, today):
+    old, new = load(CHECKOUT / "tests/formats" / release, tag=tag), load(today, tag=tag)
     assert old.diff(new) == new.diff(old) == ()
 
 
-@pytest.mark.parametrize("tag", [each for each in wrapped.MODELS if "compiled" not in each])
-def test_a_change_inside_such_wrappers_has_the_plain_name(tag):
-    model = wrapped.Net()
-    model.block.down = nn.Identity()
-    changes = load(WRAPPED, tag=tag).diff(wrapped.graph_of(model))
-    assert (changes[0].module, changes[0].message) == (
-        "block.down",
-        "is a Identity in place of a Linear",
-    )
-    assert {each.module for each in changes} == {"block.down"}
+@pytest.fixture(scope="module")
+def today(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("today")
+    samples.write(str(folder))
+    return folder
 
 
-def test_two_files_of_release_0_1_with_other_wrappers_are_alike():
-    one, other = (load(WRAPPED, tag=tag) for tag in ("data_parallel", "fsdp"))
-    assert one.diff(other) == ()
+def test_a_change_shows_against_a_file_of_release_0_1():
+    model = samples.two_cuts()
+    model.run = lambda self, x: self.c(self.b(self.a(x).detach()).tanh().data)
+    old = load(CHECKOUT / "tests/formats/v1_faults", tag="two_cuts")
+    assert "+ h3 = tanh(b)" in lines(old, wrapped.graph_of(model))
 
 
-def test_a_wrappers_subclass_is_known_from_the_newer_graph():
-    old = load(WRAPPED, tag="data_parallel")
-    old._data.modules[""].type = "MyParallel"
-    model = type("MyParallel", (nn.DataParallel,), {})(wrapped.Net())
-    assert old.diff(wrapped.graph_of(model)) == ()
+class Unrolled(nn.Module):
+    """Runs all its layers as ops of its own, so that it has one long listing."""
 
-
-class Transposing(nn.Module):
-    def __init__(self, transposes_first, activation=torch.tanh):
+    def __init__(self, layers, activation=torch.relu, extra_at=None):
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(4, 4))
-        self.transposes_first, self.activation = transposes_first, activation
+        self.weights = nn.ParameterList(torch.eye(4) for _ in range(layers))
+        self.activation, self.extra_at = activation, extra_at
 
     def forward(self, x):
-        if self.transposes_first:
-            weight = self.weight.t()
-            return self.activation(x * x.sum()) @ weight
-        return self.activation(x * x.sum()) @ self.weight.t()
+        for number, weight in enumerate(self.weights):
+            x = x + self.activation(x @ weight) * 0.01
+            if number == self.extra_at:
+                x = x + 1
+        return x
 
 
-def test_a_reshape_that_release_0_1_lists_at_another_place_is_no_change():
-    old, new = (wrapped.graph_of(Transposing(first)) for first in (True, False))
-    assert old.diff(new) != ()
-    old._data.is_first_release = True
-    assert old.diff(new) == new.diff(old) == ()
-    changed = wrapped.graph_of(Transposing(False, torch.relu))
-    assert any("relu" in each.message for each in old.diff(changed))
+@pytest.mark.parametrize("extra_at", [0, 24, 25, 150])
+def test_an_inserted_op_changes_only_the_lines_that_read_it(extra_at):
+    _, *changed = lines(called(Unrolled(200)), called(Unrolled(200, extra_at=extra_at)))
+    ops = [line[0] + re.search(r"(\w+)\(", line)[1] for line in changed]
+    assert sorted(ops) == ["+add", "+add", "+matmul", "-add", "-matmul"]
+
+
+def test_the_work_grows_with_the_length_of_a_listing_and_the_output_does_not():
+    def calls_and_message(layers):
+        before, after = called(Unrolled(layers)), called(Unrolled(layers, torch.tanh))
+        profile = cProfile.Profile()
+        (change,) = profile.runcall(before.diff, after)
+        return pstats.Stats(profile).total_calls, change.message
+
+    (few, _), (many, message) = calls_and_message(200), calls_and_message(800)
+    assert many < 5 * few
+    *shown, last = message.splitlines()
+    assert len(shown) < 70
+    assert last == f"  ... and {1600 - sum(x[0] in '+-' for x in shown):,} more changed lines"
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(4, 6)
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
+
+    def forward(self, x):
+        weights, choices = self.gate(x).softmax(-1).max(-1)
+        out = torch.zeros_like(x)
+        for number in choices.unique().tolist():
+            (rows,) = torch.where(choices == number)
+            out.index_add_(0, rows, self.experts[number](x[rows]) * weights[rows, None])
+        return out
+
+
+def test_the_experts_that_a_batch_chooses_are_no_change():
+    graphs = [trace(Experts(), 3 * torch.randn(rows, 4)) for rows in (1, 2, 3, 3, 8, 50)]
+    for before, after in itertools.permutations(graphs, 2):
+        assert lines(before, after) == []
+
+
+def test_the_ops_that_a_failed_step_did_not_reach_are_no_change():
+    model = net(lambda self, x: self.b((self.a(x) + torch.ones(self.width)).tanh()), "a", "b")
+    model.width = 4
+    whole = wrapped.graph_of(model)
+    model.width = 5
+    with pytest.raises(RuntimeError), record(model) as recording:
+        model(torch.randn(8, 4))
+    (line,) = lines(whole, recording.graph)
+    assert "new finding (failed)" in line

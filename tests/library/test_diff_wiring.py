@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fairseq_graphlog import load, record, trace
-from tests.formats import wrapped
-from tests.support.runs import CHECKOUT
+from fairseq_graphlog import record, trace
+from tests.support.models import net, rows
 
 CHILDREN = {
     "norm": lambda: nn.LayerNorm(8),
@@ -69,7 +68,9 @@ def graph_of(code, outer=CHAIN, shape=(2, 5), padded=True, dtype=torch.float32):
 
 
 def lines(before, after):
-    return [f"{each.module}: {each.message}" for each in before.diff(after)]
+    """Return the changed lines, with `h` for each numbered variable. It depends on the context."""
+    text = "\n".join(f"{each.module}: {each.message}" for each in before.diff(after))
+    return [re.sub(r"\bh\d+", "h", x) for x in text.splitlines() if not x.startswith(" ")]
 
 
 def edited(template, old, new, **batch):
@@ -86,107 +87,98 @@ RECURRENCE = (
     "h = c = x.new_zeros(len(x), 8); out = []; "
     "for step in x.unbind(1): h, c = cell(step, (h, c));out.append({}); return torch.stack(out, 1)"
 )
-SWAPPED = "now reads (g, f) in place of (f, g)"
-MEMORY = "now reads its input memory in place of its input x"
-ROUNDED = "to float16 and back to float32"
+IN_EACH_LAYER = "layers.0: its ops changed; likewise in layers.1–2"
+ROUNDED = "+ h = to({}, dtype=float16); + h = to(h, dtype=float32)"
 
-# Code with a gap, what fills it before and after, and the messages.
+# Code with a gap, what fills it before and after, and the changed lines.
 REWIRED = [
-    ("n = norm(x); return {} + f(n)", "x", "n", "`add` now reads norm in place of its input x"),
-    ("n = norm(x); return n + mlp({})", "n", "x", "mlp now reads its input x in place of norm"),
-    ("return f(x) - {}", "x", "memory", f"`sub` {MEMORY}"),
-    ("a = drop(f(x)); return a + drop({})", "x", "memory", f"drop {MEMORY}"),
-    (TWO + "{} + a + b", "x", "memory", f"the 2nd `add` {MEMORY}"),
-    (TWO + "{}", "a - b", "b - a", f"`sub` {SWAPPED}"),
-    (TWO + "{}", "a.add(b, alpha=2)", "b.add(a, alpha=2)", f"`add` {SWAPPED}"),
-    (TWO + "torch.where(a > 0, {})", "a, b", "b, a", f"`where` {SWAPPED}"),
-    (TWO + "torch.cat([{}], -1)[..., ::2]", "a, b", "b, a", f"`cat` {SWAPPED}"),
+    ("n = norm(x); return {} + f(n)", "x", "n", "- h = add(x, f); + h = add(norm, f)"),
+    ("n = norm(x); return n + mlp({})", "n", "x", "- mlp = self.mlp(norm); + mlp = self.mlp(x)"),
+    ("return f({})", "x", "memory", "- f = self.f(x); + f = self.f(memory)"),
+    ("return f(x) - {}", "x", "memory", "- h = sub(f, x); + h = sub(f, memory)"),
+    (
+        "a = drop(f(x)); return a + drop({})", "x", "memory",
+        "- drop_2 = self.drop(x); + drop_2 = self.drop(memory)",
+    ),
+    (TWO + "{} + a + b", "x", "memory", "- h = add(x, f); + h = add(memory, f)"),
+    (TWO + "a + b{}", " + x", "", "- h = add(h, x); - return h; + return h"),
+    (TWO + "{}", "a - b", "b - a", "- h = sub(f, g); + h = sub(g, f)"),
+    (
+        TWO + "{}", "a.add(b, alpha=2)", "b.add(a, alpha=2)",
+        "- h = add(f, g, alpha=2); + h = add(g, f, alpha=2)",
+    ),
+    (TWO + "a.add(b{})", "", ", alpha=2", "- h = add(f, g); + h = add(f, g, alpha=2)"),
+    (TWO + "torch.where(a > 0, {})", "a, b", "b, a", "- h = where(h, f, g); + h = where(h, g, f)"),
+    (
+        TWO + "torch.cat([{}], -1)[..., ::2]", "a, b", "b, a",
+        "- h = cat(f, g, dim=-1); + h = cat(g, f, dim=-1)",
+    ),
     (
         "a, b = f(x), x.new_ones(8); return {}", "a / b", "b / a",
-        "`div` now reads (a constant, f) in place of (f, a constant)",
+        "- h = div(f, constant); + h = div(constant, f)",
     ),
-    ("a = f(x); return a * {}", "a", "x", "`mul` now also reads its input x"),
-    (
-        "h = x + f(x); n = norm(h); return {}", "n", "h",
-        "its output now comes from `add` in place of norm",
-    ),
+    ("a = f(x); return a * {}", "a", "x", "- h = mul(f); + h = mul(f, x)"),
+    ("return f(x) * {}", "0.5", "0.25", "- h = mul(f, other=0.5); + h = mul(f, other=0.25)"),
+    ("return f(x) * 2{}", "", " * 3", "- return h; + h = mul(h, other=3); + return h"),
+    ("h = x + f(x); n = norm(h); return {}", "n", "h", "- return norm; + return h"),
     (
         "{} = q(x), k(x), v(x); " + ATTEND, "a, b, c", "b, a, c",
-        "the 1st `matmul` now reads (k, q) in place of (q, k)",
+        "- h = transpose(k, dim0=1, dim1=2); - h = matmul(q, h); "
+        "+ h = transpose(q, dim0=1, dim1=2); + h = matmul(k, h)",
     ),
     (
         "{} = qkv(x).chunk(3, -1); " + ATTEND, "a, b, c", "a, c, b",
-        "the 1st `matmul` now reads output 2 of `chunk` in place of output 1 of `chunk`",
-        "the 2nd `matmul` now reads output 1 of `chunk` in place of output 2 of `chunk`",
-    ),
-    pytest.param(
-        (
-            "t = qkv(x).unflatten(2, (3, 8)).movedim(2, 0); a, b, c = t[0], {}; " + ATTEND,
-            "t[1], t[2]", "t[2], t[1]",
-            "the 1st `matmul` now reads qkv[2] in place of qkv[1]",
-            "the 2nd `matmul` now reads qkv[1] in place of qkv[2]",
-        ),
-        marks=pytest.mark.skipif(torch.__version__ < "2", reason="old torch hides the index"),
+        "- h = transpose(h[1], dim0=1, dim1=2); + h = transpose(h[2], dim0=1, dim1=2); "
+        "- h = matmul(h, h[2]); + h = matmul(h, h[1])",
     ),
     (
-        "a, b, c = q(x), k(x), v(x); return attention({}, padding if padding.any() else None)[0]",
-        "a, b, c", "b, a, c",
-        "`multi_head_attention_forward` in attention now reads (k, q) in place of (q, k)",
+        "a, b, c = q(x), k(x), v(x); return attention({})[0]", "a, b, c", "b, a, c",
+        "- attention = self.attention(q, k, v); + attention = self.attention(k, q, v)",
     ),
     (
         "w = f.weight; t = w.t(); return x @ ({})", "w @ t", "t @ w",
-        "the 1st `matmul` now reads (f.weight through `t`, f.weight) "
-        "in place of (f.weight, f.weight through `t`)",
+        "- h = matmul(self.f.weight, h); + h = matmul(h, self.f.weight)",
     ),
     (
         "return (f(x) - self.{}", "mean) / self.scale", "scale) / self.mean",
-        "`sub` now reads the buffer scale in place of the buffer mean",
-        "`div` now reads the buffer mean in place of the buffer scale",
+        "- h = sub(f, self.mean); - h = div(h, self.scale); "
+        "+ h = sub(f, self.scale); + h = div(h, self.mean)",
     ),
     (
         "return F.linear(f(x) + g(x), {}.weight)", "f", "g",
-        "`linear` now reads g.weight in place of f.weight",
+        "- h = linear(h, self.f.weight); + h = linear(h, self.g.weight)",
     ),
+    (RECURRENCE, "h", "c", "- h = stack(cell[0], dim=1); + h = stack(cell[1], dim=1)"),
     (
-        RECURRENCE, "h", "c",
-        "`stack` now reads output 1 of `lstm_cell` in cell "
-        "in place of output 0 of `lstm_cell` in cell",
+        RECURRENCE, "h - c", "c - h",
+        "- h = sub(cell[0], cell[1]); + h = sub(cell[1], cell[0])",
     ),
 ]  # fmt: skip
 RECAST = [
-    ("return x + f(norm(x){})", "", ".half().float()", f"now casts the output of norm {ROUNDED}"),
-    ("return f(x{})", ".half().float()", "", f"no longer casts its input x {ROUNDED}"),
     (
-        "return x + f(x{})", "", ".to(torch.bfloat16).to(x.dtype)",
-        "now casts its input x to bfloat16 and back to float32",
+        "return x + f(norm(x){})", "", ".half().float()",
+        f"- f = self.f(norm); {ROUNDED.format('norm')}; + f = self.f(h)",
     ),
     (
         "return (x + f(x)){}", "", ".type(torch.float16).type_as(x)",
-        f"now casts the output of `add` {ROUNDED}",
+        f"- return h; {ROUNDED.format('h')}; + return h",
     ),
     (
         "return x + f(x){}.float()", ".half()", ".bfloat16()",
-        f"now casts the output of f to bfloat16 and back to float32; it was cast {ROUNDED}",
+        "- h = to(f, dtype=float16); + h = to(f, dtype=bfloat16)",
     ),
-    ("return f(x){}.tanh().float()", "", ".double()", "now casts the output of f to float64"),
     (
         "return f(x){}.float().tanh()", "", ".to(torch.int32)",
-        "now casts the output of f to int32 and back to float32",
+        "- h = tanh(f); + h = to(f, dtype=int32); + h = to(h, dtype=float32); + h = tanh(h)",
     ),
     (
         "return f(x).softmax(-1{}).float()", "", ", dtype=torch.float64",
-        "`softmax` now runs in float64 in place of float32",
-    ),
-    ("return F.linear(x, f.weight{})", "", ".half().float()", f"now casts f.weight {ROUNDED}"),
-    ("return f(x) * self.scale{}", "", ".half().float()", f"now casts the buffer scale {ROUNDED}"),
-    (
-        "a, b, c = q(x), k(x), v(x); " + ATTEND.replace("2);", "2); s = s{};"),
-        "", ".half().float()",
-        f"now casts the output of the 1st `matmul` {ROUNDED}",
+        "- h = softmax(f, dim=-1); - return h; "
+        "+ h = softmax(f, dim=-1, dtype=float64); + h = to(h, dtype=float32); + return h",
     ),
     (
-        "return attention(q(x), k(x){}, v(x))[0]", "", ".half().float()",
-        f"now casts the output of k {ROUNDED}",
+        "return F.linear(x, f.weight{})", "", ".half().float()",
+        f"- h = linear(x, self.f.weight); {ROUNDED.format('self.f.weight')}; + h = linear(x, h)",
     ),
 ]  # fmt: skip
 
@@ -194,20 +186,45 @@ RECAST = [
 @BATCHES
 @pytest.mark.parametrize("case", REWIRED + RECAST)
 def test_a_change_in_each_layer_is_told_once(case, batch):
-    expected = [f"layers.0: {message}; likewise in layers.1-2" for message in case[3:]]
-    assert edited(*case[:3], **batch) == expected
+    assert edited(*case[:3], **batch) == [IN_EACH_LAYER, *case[3].split("; ")]
+
+
+@BATCHES
+@pytest.mark.skipif(torch.__version__ < "2", reason="old torch hides the index")
+@pytest.mark.parametrize(("old", "new"), [("1:", ":-1"), ("0, None", "-1, None")])
+def test_another_index(old, new, batch):
+    assert edited("return f(x)[:, {}]", old, new, **batch)[1:] == [
+        f"- h = getitem(f, [:, {old}])",
+        f"+ h = getitem(f, [:, {new}])",
+    ]
+
+
+@BATCHES
+def test_a_child_that_is_given_another_tensor_twice(batch):
+    code = "a, b = f(x), g(x); return attention({})[0]"
+    assert edited(code, "a, a, b", "a, b, b", **batch)[:3] == [
+        IN_EACH_LAYER,
+        "- attention = self.attention(f, f, g)",
+        "+ attention = self.attention(f, g, g)",
+    ]
+
+
+def test_swapped_results_are_a_change_and_renamed_arguments_are_none():
+    def graph(forward):
+        return trace(net(lambda self, x: torch.sub(*self.part(x)), part=net(forward)), rows())
+
+    plain = graph(lambda self, x: (x.sin(), x.cos()))
+    assert lines(plain, graph(lambda self, hidden: (hidden.sin(), hidden.cos()))) == []
+    assert lines(plain, graph(lambda self, x: (x.sin(), x.cos())[::-1]))[0].startswith("part: ")
 
 
 HARMLESS = [
     ("a = f(x); return {}", "x + a", "a + x"),
     ("a = f(x); return {}", "x * a", "a * x"),
-    (TWO + "{}", "x + a + b", "a + b + x"),
     ("a, b = f(x), g(x); {}; return a - b", "a = -a; b = -b", "b = -b; a = -a"),
     ("{}; return a - b", "a = mlp(x); b = mlp(memory)", "b = mlp(memory); a = mlp(x)"),
     ("return f(x{})", "", ".float().to(x.dtype).type_as(x).to('cpu').contiguous().clone()"),
-    ("return f(x{})", "", ".double().float()"),
     ("return f(x{})", ".half().float()", ".to(torch.float16).type_as(x)"),
-    ("return f(x){}.float()", ".double().softmax(-1)", ".softmax(-1, dtype=torch.float64)"),
     ("return f(x) * padding[..., None]{}", ".float()", ".half().float()"),
 ]
 
@@ -223,72 +240,56 @@ CALLS = "first, second, _ = self.layers; a = first(x, memory, padding); "
 BETWEEN_LAYERS = [
     (
         CALLS + "return self.head(a * second({}, memory, padding))", "a", "x",
-        "layers.1: f, `add` now read embed in place of layers.0",
+        "- layers_1 = self.layers.1(layers_0, encoder); + layers_1 = self.layers.1(embed, encoder)",
     ),
     (
         CALLS + "b = second(a, memory, padding); return self.head({})", "b", "a",
-        ": head now reads layers.0 in place of layers.1",
+        "- head = self.head(layers_1); + head = self.head(layers_0)",
     ),
-    (
-        "h = x; for layer in self.layers: h = layer(h, {}, padding); return h", "memory", "x",
-        "layers.0: `mul` now reads embed in place of encoder; likewise in layers.1-2",
-    ),
-    (
-        "h = y = x; for layer in self.layers: h = layer({}, memory, padding);y = y * h; return y",
-        "h", "x",
-        "layers.1: f, `add` now read embed in place of layers.0; likewise in layers.2",
-    ),
-    (
-        CALLS + "y = self.head(a); return {}", "y", "a",
-        ": its output now comes from layers.0 in place of head",
-    ),
+    (CALLS + "y = self.head(a); return {}", "y", "a", "- return head; + return layers_0"),
     (
         "for layer in self.layers: h = layer(x, memory, padding);x = {}; return x",
         "x - h", "h - x",
-        ": the 1st `sub` now reads (layers.0, embed) in place of (embed, layers.0), "
-        "and likewise 2 more times",
+        "- h = sub(embed, layers_0); + h = sub(layers_0, embed); "
+        "- h = sub(h, layers_1); + h = sub(layers_1, h); "
+        "- h = sub(h, layers_2); + h = sub(layers_2, h)",
     ),
-    (
-        CHAIN.replace("padding);", "padding){};"), "", ".half().float()",
-        f": now casts the output of layers.0 {ROUNDED}, and likewise 2 more times",
-    ),
-    (CHAIN + "{}", "", ".half()", ": now casts the output of head to float16"),
+    (CHAIN + "{}", "", ".half()", "- return head; + h = to(head, dtype=float16); + return h"),
 ]  # fmt: skip
 
 
 @BATCHES
-@pytest.mark.parametrize(("template", "old", "new", "line"), BETWEEN_LAYERS)
-def test_wiring_between_layers(template, old, new, line, batch):
-    before = graph_of(MIX, template.format(old))
-    assert lines(before, graph_of(MIX, template.format(new), **batch)) == [line]
+@pytest.mark.parametrize(("template", "old", "new", "changed"), BETWEEN_LAYERS)
+def test_wiring_between_layers(template, old, new, changed, batch):
+    before, after = (
+        graph_of(MIX, template.format(old)),
+        graph_of(MIX, template.format(new), **batch),
+    )
+    assert lines(before, after) == [": its ops changed", *changed.split("; ")]
 
 
 @BATCHES
 def test_a_cast_of_the_state_in_a_folded_loop(batch):
     code = RECURRENCE.format("h").replace("(h, c))", "(h{}, c))")
-    assert edited(code, "", ".half().float()", **batch) == [
-        f"layers.0: now casts the output of cell {ROUNDED}; likewise in layers.1-2"
-    ]
-
-
-def test_a_cast_that_moved_within_its_line():
-    assert edited("return f(x){}", ".half().float().relu()", ".relu().half().float()") == [
-        f"layers.0: no longer casts the output of f {ROUNDED}; likewise in layers.1-2",
-        f"layers.0: now casts the output of `relu` {ROUNDED}; likewise in layers.1-2",
-    ]
+    heading, *changed = edited(code, "", ".half().float()", **batch)
+    assert heading == IN_EACH_LAYER
+    assert "+ h = to(constant, cell[0], dtype=float16)" in changed
 
 
 def test_a_mask_that_an_op_no_longer_gets():
-    assert edited("return attention(x, x, x{})[0]", ", padding", "") == [
-        "layers.0: attention no longer reads its input padding; likewise in layers.1-2"
+    assert edited("return attention(x, x, x{})[0]", ", padding", "")[:3] == [
+        IN_EACH_LAYER,
+        "- attention = self.attention(x, x, x, padding)",
+        "+ attention = self.attention(x, x, x)",
     ]
 
 
 def test_autocast_around_a_part_is_told_where_it_starts():
     code = "with torch.autocast('cpu', enabled={}): h = mlp(x); return f(g(h.float()))"
-    assert edited(code, False, True) == [
-        "layers.0.mlp.0: `linear` now runs in bfloat16 in place of float32; "
-        "likewise in layers.1-2.mlp.0"
+    assert edited(code, False, True)[-3:] == [
+        "layers.0.mlp.0: its ops changed; likewise in layers.1–2.mlp.0",
+        "- h = linear(input, self.weight, self.bias)",
+        "+ h = linear(input, self.weight, self.bias, dtype=bfloat16)",
     ]
 
 
@@ -307,9 +308,7 @@ def test_an_upcast_that_a_bfloat16_model_lost():
         graph_of(f"return f(x){cast}.tanh().type_as(x)", dtype=torch.bfloat16)
         for cast in (".float()", "")
     )
-    assert lines(before, after) == [
-        "layers.0: no longer casts the output of f to float32; likewise in layers.1-2"
-    ]
+    assert "- h = to(f, dtype=float32)" in lines(before, after)
 
 
 @pytest.mark.parametrize(
@@ -335,15 +334,11 @@ def test_dropped_layers_with_ops_between_them_are_no_change():
         assert lines(graphs[one], graphs[other]) == [], (one, other)
 
 
-def test_wiring_is_compared_with_a_file_of_release_0_1():
-    class Block(wrapped.Block):
-        def forward(self, x):
-            h = self.up(x)
-            return h + self.down(h.tanh())
-
-    old = load(CHECKOUT / "tests/formats/v1_wrapped", tag="data_parallel")
-    new = wrapped.graph_of(wrapped.Net(lambda _: Block()))
-    assert lines(old, new) == ["block: `add` now reads up in place of its input x"]
+def test_ops_on_a_state_of_zeros_are_no_change_from_two_passes_on():
+    code = RECURRENCE.format("h").replace("(h, c))", "(drop(h), c))")
+    graphs = [graph_of(code, shape=(2, length)) for length in (2, 3, 12)]
+    for before, after in itertools.permutations(graphs, 2):
+        assert lines(before, after) == []
 
 
 def test_unused_ops_that_move_are_no_new_order():

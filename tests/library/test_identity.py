@@ -82,18 +82,15 @@ def random_keys(rng):
     return [maker.key(rng.choice("ab"), rng.choice("xy"), rng.randrange(2)) for _ in range(count)]
 
 
-@pytest.mark.parametrize("same_code", [True, False])
-def test_each_op_is_in_exactly_one_match(same_code):
+def test_each_op_is_in_exactly_one_match():
     rng = random.Random(0)
     for _ in range(200):
         a, b = random_keys(rng), random_keys(rng)
-        matches = align(a, b, same_code=same_code)
+        matches = align(a, b)
         assert [i for i, _ in matches if i is not None] == list(range(len(a)))
         assert sorted(j for _, j in matches if j is not None) == list(range(len(b)))
         pairs = [(a[i], b[j]) for i, j in matches if None not in (i, j)]
-        assert all(one[:2] == other[:2] for one, other in pairs)
-        if same_code:
-            assert {*pairs} == {(key, key) for key in {*a} & {*b}}
+        assert {*pairs} == {(key, key) for key in {*a} & {*b}}
 
 
 def test_an_op_that_a_later_run_adds_keeps_its_place():

@@ -9,6 +9,7 @@ from ..._data.findings import Finding
 from ..._data.graph import GraphData, Status, lineage
 from ..._data.messages import InputError, ranges
 from ..._data.metrics import Unit, format_value
+from ..table import printable
 from .modules import changed_modules
 from .ops import changed_ops
 from .pair import Change, Pair, Side, joined
@@ -24,9 +25,13 @@ def changes(before: GraphData, after: GraphData) -> list[Change]:
     """Return the changes of the model in the order of its modules, then those of the findings."""
     pair = Pair(before, after)
     position = {name: number for number, name in enumerate({**after.modules, **before.modules})}
-    found = [*changed_modules(pair), *changed_ops(pair)]
+    found = [*map(_on_one_line, changed_modules(pair)), *changed_ops(pair)]
     found.sort(key=lambda change: position[change.module])
-    return [*_merge_alike(found), *_changed_findings(pair)]
+    return [*_merge_alike(found), *map(_on_one_line, _changed_findings(pair))]
+
+
+def _on_one_line(change: Change) -> Change:
+    return Change(change.module, printable(change.message))
 
 
 def _merge_alike(found: Iterable[Change]) -> Iterator[Change]:
@@ -38,12 +43,12 @@ def _merge_alike(found: Iterable[Change]) -> Iterator[Change]:
     for first, *rest in alike.values():
         others = dict.fromkeys(each.module for each in rest if each.module != first.module)
         heading, *lines = first.message.split("\n")
-        likewise = f"; likewise in {_with_ranges(others)}" if others else ""
+        likewise = f"; likewise in {printable(_with_ranges(others))}" if others else ""
         yield Change(first.module, "\n".join([heading + likewise, *lines]))
 
 
 def _with_ranges(names: Iterable[str]) -> str:
-    """Write `layers.1.fc`, `layers.2.fc` and `layers.3.fc` as `layers.1-3.fc`."""
+    """Write `layers.1.fc`, `layers.2.fc` and `layers.3.fc` as `layers.1–3.fc`."""
     numbers: dict[tuple[str, str], list[int]] = {}
     for name in names:
         parts = name.split(".")
@@ -55,7 +60,7 @@ def _with_ranges(names: Iterable[str]) -> str:
             numbers.setdefault(around, []).append(int(parts[at]))
     words = []
     for (head, tail), each in numbers.items():
-        spans = ",".join(ranges(sorted(each)))
+        spans = ",".join(ranges(sorted(each), "–"))
         words.append(f"{head}{{{spans}}}{tail}" if "," in spans else f"{head}{spans}{tail}")
     return joined(words)
 

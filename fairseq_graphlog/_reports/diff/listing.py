@@ -128,6 +128,7 @@ class Listing:
         self._module = call.module or ""
         # The names of the tensors from outside. Of those that are one tensor, the first counts.
         self._arguments = {i: name for name, i in reversed(self._given_to(call).items())}
+        self._new_names = self._renamed_arguments() if side is pair.before else {}
         self._unnamed: dict[Edge, str] = {}
         self._lines = {each: self._line(each) for each in calls.contents[call]}
         for each, line in self._lines.items():
@@ -183,16 +184,22 @@ class Listing:
         nodes = self._side.nodes
         if isinstance(item, int):
             return [*map(self._operand, nodes[item].inputs)]
-        given = self._given_to(item).values()
-        read: dict[int, list[Operand]] = {index: [] for index in given}
+        given = self._given_to(item)
+        read: dict[int, list[Operand]] = {index: [] for index in given.values()}
         for edge in self._calls.reads[item]:
             # Its weights are its own matter, and so is a constant that an earlier call cached.
-            if edge[0] in given or (self._is_variable(edge[0]) and not nodes[edge[0]].parameter):
+            if edge[0] in read or (self._is_variable(edge[0]) and not nodes[edge[0]].parameter):
                 read.setdefault(edge[0], []).append(self._operand(edge))
-        for index, operands in read.items():
-            if not operands:
+        # The stored arguments lack the output of their node, so several of one are taken in turn.
+        operands, left = [], {index: each.copy() for index, each in read.items()}
+        for name, index in given.items():
+            if left[index]:
+                operands.append(left[index].pop(0))
+            elif not read[index]:
                 operands.append(self._operand((index, 0))._replace(need=Need.UNREAD))
-        return [each for operands in read.values() for each in operands]
+            elif "/" not in name:  # as in `attention(x, x, x)`
+                operands.append(read[index][-1])
+        return operands + [each for rest in left.values() for each in rest]
 
     def _is_variable(self, index: int) -> bool:
         """Tell whether a node depends on the batch or on a weight."""
@@ -207,6 +214,15 @@ class Listing:
         other = self._other.modules.get(call.module or "")
         is_known = other and other.inputs and self._is_first(call)
         return self._side.modules[call.module or ""].inputs if is_known else {}
+
+    def _renamed_arguments(self) -> dict[str, str]:
+        """Pair the arguments that only one graph's module has, if the other has as many."""
+        was, now = (
+            [*each.modules[self._module].inputs] if self._module else [*map("/".join, each.inputs)]
+            for each in (self._side, self._other)
+        )
+        lost, gained = [x for x in was if x not in now], [x for x in now if x not in was]
+        return dict(zip(lost, gained)) if len(lost) == len(gained) else {}
 
     def _results_of(self, module: str) -> dict[str, Edge]:
         """Return a module's results by name, if it has several and both graphs have them."""
@@ -227,7 +243,7 @@ class Listing:
             child = stack[stack.index(self._call) + 1]
             return Operand(self._lines[child], self._result_name(child, node, slot), need)
         if index in self._arguments:
-            return Operand(self._arguments[index], "", need)
+            return self._argument(self._arguments[index], need)
         if node.parameter:
             need = Need.INCIDENTAL if self._has_other_weights() else need
             return Operand(self._relative(node.parameter), "", need)
@@ -236,11 +252,17 @@ class Listing:
         if not self._is_variable(index):
             return _CONSTANT
         if not self._module:
-            return Operand("/".join(node.path), "", need)
+            return self._argument("/".join(node.path), need)
         if index in side.masks and is_optional:  # it would shift the numbers of the others
             return Operand("mask", "", Need.INCIDENTAL)
-        name = f"input{len(self._unnamed) + 1}" if self._unnamed else "input"
-        return Operand(self._unnamed.setdefault(source, name), "", need)
+        declared = [*side.modules[self._module].inputs]
+        is_sole = len(declared) == len(self._other.modules[self._module].inputs) == 1
+        name = declared[0] if is_sole and not self._arguments else "input"
+        name = f"input{len(self._unnamed) + 1}" if self._unnamed else name
+        return self._argument(self._unnamed.setdefault(source, name), need)
+
+    def _argument(self, name: str, need: Need) -> Operand:
+        return Operand(self._new_names.get(name, name), "", need)
 
     def _result_name(self, call: Box, node: Node, slot: int) -> str:
         """Return which of a child's results a tensor is. Its site says so for later calls too."""
@@ -337,7 +359,8 @@ def _unrolled(lines: list[Line]) -> list[Line]:
             if again > _LOOP_SHARE * len(between) and not is_one_expression:
                 looped |= between
         seen[site] = position
-    return [line for line in lines if line.site in looped]
+    counts = collections.Counter(sites)
+    return [line for line in lines if line.site in looped and counts[line.site] > 1]
 
 
 def _folded(lines: list[Line], looped: set[str]) -> list[Line]:

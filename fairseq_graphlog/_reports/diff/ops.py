@@ -14,6 +14,7 @@ from typing import Any, Callable, Hashable, Iterator, Sequence
 
 from ..._data.arguments import Argument
 from ..._data.families import REPEATS, RESHAPES, names
+from ..table import printable
 from .listing import CAST, LAYOUT, RETURN, Calls, Line, Listing, Need, Operand, comparable
 from .pair import Change, Pair, float_dtype
 
@@ -51,19 +52,10 @@ class _Comparison:
 
     def __init__(self, pair: Pair, old: list[Line], new: list[Line]) -> None:
         self._pair, self._old, self._new = pair, old, new
-        # For a line or an argument of the old listing, that of the new one.
-        self._partners: dict[Line | str, Line | str] = {}
-        self._variables: dict[Line | str, str] = {}
+        self._partners: dict[Line, Line] = {}  # for a line of the old listing, that of the new one
+        self._variables: dict[Line, str] = {}
         self._counts: collections.Counter[str] = collections.Counter()
-        self._pair_arguments()
         self._pair_lines()
-
-    def _pair_arguments(self) -> None:
-        """Take the arguments that only one listing has for renamed, if the other has as many."""
-        was, now = (_argument_names(lines) for lines in (self._old, self._new))
-        lost, gained = [x for x in was if x not in now], [x for x in now if x not in was]
-        if len(lost) == len(gained) == len(was):
-            self._partners.update(zip(lost, gained))
 
     def _pair_lines(self) -> None:
         """Pair by order what looks alike, and then the rest by ever less that they share."""
@@ -87,7 +79,7 @@ class _Comparison:
                 self._partners[line] = candidates.pop()
 
     def _partner(self, source: Line | str) -> Line | str:
-        return self._partners.get(source, source)
+        return source if isinstance(source, str) else self._partners.get(source, source)
 
     def unified_diff(self) -> list[str]:
         """Return the changed lines, their neighbours, and the lines that they read. Or none."""
@@ -97,8 +89,7 @@ class _Comparison:
         read = {self._partner(each.source) for each in operands if each.need is Need.REQUIRED}
         shown = {at + step for at in changed for step in (-1, 0, 1) if 0 <= at + step < len(rows)}
         shown.update(at for at, (_, line) in enumerate(rows) if line in read)
-        others = {new: old for old, new in self._partners.items()}
-        others.update(self._partners)
+        others = {**self._partners, **{new: old for old, new in self._partners.items()}}
         text: list[str] = []
         for at in sorted(shown):
             if text and at - 1 not in shown:
@@ -107,17 +98,17 @@ class _Comparison:
                 rest = sum(each >= at for each in changed)
                 return [*text, f"  ... and {rest:,} more changed lines"] if rest else text
             sign, line = rows[at]
-            text.append(f"{sign} {self._text(line, others.get(line))}")
+            text.append(printable(f"{sign} {self._text(line, others.get(line))}"))
         return text
 
     def _rows(self) -> list[tuple[str, Line]]:
         """Return the lines of the new listing with their signs, and among them the removed ones."""
-        same: set[Line | str] = set()
+        same = set()
         removed = collections.defaultdict(list)  # by the last line before them that is the same
         previous = None
         for line in self._old:
             partner = self._partners.get(line)
-            if isinstance(partner, Line) and self._are_same(line, partner):
+            if partner and self._are_same(line, partner):
                 same.add(previous := partner)
             elif partner or self._counts_alone(line):
                 removed[previous].append(("-", line))
@@ -161,17 +152,17 @@ class _Comparison:
         # Which masks and constants a call reads, and so their order, may depend on the batch.
         loose = {x[:2] for x, _ in was + now if new.child and x.need is not Need.REQUIRED}
         one, other = ([x[:2] for x, _ in each if x[:2] not in loose] for each in (was, now))
-        if self._pair.masks_may_differ or old.passes != new.passes or not new.node:
-            # A tensor may come by way of more masks, pads or passes.
-            one, other = list(dict.fromkeys(one)), list(dict.fromkeys(other))
+        may_repeat = self._pair.masks_may_differ or old.passes != new.passes or not new.node
+        if may_repeat and len(one) != len(other):  # as in `stack([x] * length)`
+            return list(dict.fromkeys(one)) == list(dict.fromkeys(other))
         return one == other
 
-    def _text(self, line: Line, other: Line | str | None) -> str:
+    def _text(self, line: Line, other: Line | None) -> str:
         """Write a line as code, as in `h2 = add(norm, x)`."""
         operands = [(each, False) for each in line.operands]
         settings = _settings(line)
         changed = list(settings)
-        if isinstance(other, Line) and other.name == line.name:
+        if other and other.name == line.name:
             old, new = (line, other) if line in self._partners else (other, line)
             operands, changed = self._operands(line, other), _changed_settings(self._pair, old, new)
         operands = [each for each in operands if each[0].need is not Need.UNREAD]
@@ -203,12 +194,6 @@ class _Comparison:
 
 def _is_weight(operand: Operand) -> bool:
     return isinstance(operand.source, str) and "." in operand.source
-
-
-def _argument_names(lines: list[Line]) -> list[str]:
-    operands = (x for line in lines for x in line.operands if x.need is Need.REQUIRED)
-    named = (x.source for x in operands if isinstance(x.source, str) and not _is_weight(x))
-    return list(dict.fromkeys(named))
 
 
 def _outline(line: Line) -> Hashable:
