@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from .._reports import files
-from .._reports.data import csv_text, json_text
 from .._reports.diff import Change, changes, moved_numbers
 from .._reports.events.reading import read_graph
+from .._reports.files import csv_text, json_text
 from .._reports.modules import chosen_records
 from .._reports.table import printable, text_table
 from .options import Parser, path, positive_integer

@@ -19,7 +19,7 @@ from torch import nn
 
 from fairseq_graphlog import load, trace
 from fairseq_graphlog._data.messages import InputError
-from fairseq_graphlog._reports.events import records, scanning, stored
+from fairseq_graphlog._reports.events import records, stored
 from fairseq_graphlog._reports.events.reading import last_graph_step
 from tests.formats import samples
 from tests.support.events import drawn, framed, holding, read_events
@@ -132,14 +132,14 @@ def test_graphs_are_found_wherever_a_chunk_ends(graphs, file, monkeypatch):
     long = framed(Event(file_version="x" * 700))
     file.write_bytes(scalars(600) + graphs[0] + long + framed(other) + graphs[1] + scalars(9))
     for size in range(64, 2000, 41):
-        monkeypatch.setattr(scanning, "_CHUNK", size)
+        monkeypatch.setattr(records, "_CHUNK", size)
         assert (kind_in(file), kind_in(file, step=0)) == ("ReLU", "Tanh")
 
 
 def test_scalars_are_skipped_in_bulk(graphs, file, monkeypatch):
     file.write_bytes(graphs[0] + scalars(20_000))
-    looked_at, original = [], scanning._length
-    monkeypatch.setattr(scanning, "_length", lambda start: looked_at.append(1) or original(start))
+    looked_at, original = [], records._length
+    monkeypatch.setattr(records, "_length", lambda start: looked_at.append(1) or original(start))
     assert kind_in(file) == "Tanh"
     assert len(looked_at) < 20
 
@@ -148,7 +148,7 @@ def test_a_record_or_an_event_over_its_limit_gets_one_line(graphs, file, monkeyp
     monkeypatch.setattr(stored, "MAX_RECORD_BYTES", 2**20)
     file.write_bytes(holding(zlib.compress(b" " * 2**21)))
     assert refusal(file) == "the graph's record is over the limit of 1 MiB"
-    monkeypatch.setattr(scanning, "MAX_EVENT_BYTES", 100)
+    monkeypatch.setattr(records, "MAX_EVENT_BYTES", 100)
     file.write_bytes(graphs[0])
     assert "has a graph over the limit" in refusal(file)
 

@@ -10,7 +10,7 @@ from torch import nn
 from fairseq_graphlog import trace
 from fairseq_graphlog._data.findings import Finding
 from fairseq_graphlog._data.metrics import Metric, Unit
-from fairseq_graphlog._reports.events import profile, text
+from fairseq_graphlog._reports.events import graphdef, text
 from fairseq_graphlog._reports.events.marks import marks_of
 from fairseq_graphlog._reports.events.scopes import scopes_of
 from fairseq_graphlog._reports.events.writing import write_graph
@@ -110,7 +110,7 @@ def test_an_op_is_never_mistaken_for_one_that_tensorboard_hides():
 
 def stats(graph):
     messages = pytest.importorskip("tensorboard.compat.proto.config_pb2")
-    metadata = profile.run_metadata(graph, scopes_of(graph), marks_of(graph))
+    metadata = graphdef.run_metadata(graph, scopes_of(graph), marks_of(graph))
     (device,) = messages.RunMetadata.FromString(metadata).step_stats.dev_stats
     return {each.node_name: each for each in device.node_stats}
 

@@ -1,14 +1,19 @@
-"""A graph as TensorBoard's GraphDef: the nodes with their cards, the warnings, and the record."""
+"""A graph as TensorBoard's two messages.
+
+The GraphDef has the nodes with their cards, the warnings, and the record. The RunMetadata has the
+times and memory, which TensorBoard can colour by.
+"""
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import re
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
-from ..._data.graph import GraphData, Kind, ModuleInfo, Shape, format_shape
-from ..._data.metrics import FORMATTERS, Metric, Unit
+from ..._data.graph import GraphData, Kind, ModuleInfo, Node, Shape, format_shape
+from ..._data.metrics import FORMATTERS, FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES, Metric, Unit
 from . import stored, wire
 from .marks import Marks, WarningNode
 from .scopes import RECORD_NODE, Scopes
@@ -25,8 +30,13 @@ _shared_fields = operator.attrgetter(
     "inferred", "status",
 )  # fmt: skip
 
+_RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
+# With no time at all, "Compute time" paints everything black. This one is lost in rounding.
+_NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
+
 
 def graph_def(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
+    """Return a serialized GraphDef, whose last node holds the record."""
     drawn = [_head(name, "colour") + _attribute(_COLOUR, x) for name, x in marks.legend.items()]
     drawn += _nodes(graph, scopes.names, marks.colours) or [_head("nothing_ran", "note")]
     colour = _attribute(_COLOUR, marks.cause_colour)
@@ -38,7 +48,7 @@ def graph_def(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
     return wire.repeated(wire.GRAPH_NODE, drawn) + versions
 
 
-def device_name(device: str) -> str:
+def _device_name(device: str) -> str:
     kind, _, index = device.partition(":")
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
@@ -125,7 +135,7 @@ def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str | None) -> 
         _COLOUR: status.value if colour is None else colour,
     }
     parts = [wire.text(wire.NODE_OP, _op_type(op, kind, is_read)), _shapes(shapes)]
-    parts.append(wire.text(wire.NODE_DEVICE, device_name(device)) if device else b"")
+    parts.append(wire.text(wire.NODE_DEVICE, _device_name(device)) if device else b"")
     return b"".join(parts + [_attribute(key, value) for key, value in attributes.items() if value])
 
 
@@ -165,12 +175,70 @@ def _entry(key: str, value: bytes) -> bytes:
 
 
 def _shapes(shapes: tuple[Shape, ...]) -> bytes:
-    listed = wire.repeated(wire.LIST_SHAPE, map(shape_message, shapes))
+    listed = wire.repeated(wire.LIST_SHAPE, map(_shape_message, shapes))
     return _entry("_output_shapes", wire.message(wire.ATTRIBUTE_LIST, listed)) if shapes else b""
 
 
-def shape_message(shape: Shape) -> bytes:
+def _shape_message(shape: Shape) -> bytes:
     if shape is None:
         return wire.number(wire.SHAPE_UNKNOWN_RANK, 1)
     sizes = (wire.number(wire.DIMENSION_SIZE, size) for size in shape)
     return wire.repeated(wire.SHAPE_DIMENSION, sizes)
+
+
+def run_metadata(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
+    """Return a serialized RunMetadata, with the time and memory of each op that ran."""
+    nodes = graph.nodes
+    ran = {name: nodes[index] for index, name in scopes.names.items() if nodes[index].kind in _RAN}
+    # What a profile leaves out is faded, and loses its name.
+    ours = [*marks.legend, *(each.name for each in marks.warnings)]
+    ran.update(dict.fromkeys(ours, Node("", device=next((n.device for n in ran.values()), ""))))
+    size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
+    describe = _timed if FORWARD_MS.name in graph.metrics else _untimed
+    named = wire.each_message(wire.STATS_NAME, map(str.encode, ran))
+    by_device = collections.defaultdict(list)
+    for node, name, stats in zip(ran.values(), named, describe(ran, size)):
+        by_device[node.device or "cpu"].append(name + stats)
+    devices = (
+        wire.text(wire.DEVICE_NAME, _device_name(device))
+        + wire.repeated(wire.DEVICE_NODE_STATS, stats)
+        for device, stats in by_device.items()
+    )
+    return wire.message(wire.RUN_STEP_STATS, wire.repeated(wire.STEP_DEVICE, devices))
+
+
+def _timed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
+    """Yield each op's stats, end to end in time: a box lasts from its first op to its last."""
+    clock = 1  # a start or a length of zero counts as unknown
+    for node in ran.values():
+        micros = _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000) or 1
+        time = wire.number(wire.STATS_START, clock) + wire.number(wire.STATS_LENGTH, micros)
+        yield time + _memory(node.metrics.get(size, 0))
+        clock += micros
+
+
+def _untimed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
+    """Yield each op's stats. What TensorBoard would draw as unused is given one byte."""
+    shown = {"", *(name.rpartition("/")[0] for name, node in ran.items() if node.metrics.get(size))}
+    for position, (name, node) in enumerate(ran.items()):
+        scope, outputs = name.rpartition("/")[0], _outputs(node.shapes)
+        # That is a box without bytes, and an op without bytes or outputs.
+        held = node.metrics.get(size) or (0 if scope in shown and outputs else 1)
+        yield _memory(held) + outputs + (b"" if position else _NO_TIME)
+        shown.add(scope)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outputs(shapes: tuple[Shape, ...]) -> bytes:
+    known = (_shape_message(shape) for shape in shapes if shape is not None)
+    described = wire.each_message(wire.DESCRIPTION_SHAPE, known)
+    return wire.repeated(wire.STATS_OUTPUT, wire.each_message(wire.OUTPUT_DESCRIPTION, described))
+
+
+@functools.lru_cache(maxsize=1024)
+def _memory(size: float) -> bytes:
+    return wire.message(wire.STATS_MEMORY, wire.number(wire.MEMORY_TOTAL_BYTES, _whole(size)))
+
+
+def _whole(value: float) -> int:
+    return round(value) if 0 <= value < 2**53 else 0

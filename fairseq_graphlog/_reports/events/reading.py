@@ -15,7 +15,7 @@ from ..._data.messages import listed
 from ..._log import logger
 from ..table import printable
 from . import stored, wire
-from .scanning import NAME_PART, has_records, scan
+from .records import NAME_PART, has_records, scan
 from .stored import UnreadableGraphError
 
 _MOST_LISTED = 5

@@ -10,14 +10,15 @@ import base64
 import dataclasses
 import json
 import operator
+import re
 import zlib
 from typing import Any, Iterable
 
+from ..._data.arguments import Argument, Arguments, Slice
 from ..._data.findings import INFO, WARNING, Finding
 from ..._data.graph import Box, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
 from ..._data.messages import InputError
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
-from .arguments import read_arguments
 from .scopes import Scopes, read_tree
 
 FORMAT_VERSION = 1
@@ -54,6 +55,11 @@ _FIRST_RELEASE_NOTES = (
     "The times may be cold, and on an accelerator they are only those of launching the kernels.",
     "Release 0.1 stored no ties between weights, and no finding's causes or affected parameters.",
 )
+
+_COMMA = re.compile(r", (?![^\[]*\])")  # but not inside a list
+_INTEGER = re.compile(r"-?\d{1,30}", re.ASCII)
+_FLOAT = re.compile(r"-?(\d+(\.\d+)?(e[-+]\d+)?|inf)|nan", re.ASCII)
+_WORDS = {"?": None, "True": True, "False": False}
 
 
 class UnreadableGraphError(InputError):
@@ -179,7 +185,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
     columns = record["nodes"]
     if len(set(map(len, columns.values()))) != 1:
         raise ValueError("its columns differ in length")
-    arguments = {text: read_arguments(text) for text in set(columns["arguments"])}
+    arguments = {text: _read_arguments(text) for text in set(columns["arguments"])}
     columns["arguments"] = [arguments[text] for text in columns["arguments"]]
     nodes = [_node(row) for row in zip(*(columns[name] for name in _NODE_FIELDS))]
     for metric, (name, factor, absent) in _COLUMNS.items():
@@ -256,3 +262,27 @@ def _finding(fields: dict[str, Any]) -> Finding:
 
 def _shape(sizes: Any) -> Shape:
     return None if sizes is None else tuple(map(int, sizes))
+
+
+def _read_arguments(text: str) -> Arguments:
+    """Return an op's arguments from their text, as in `p=0.1, size=[?, 4]`."""
+    found = Arguments(map(_parsed, _COMMA.split(text) if text else ()))
+    # A string may have looked like a number or a list, and not be written back the same.
+    return found if found.text == text else Arguments([Argument("", text)])
+
+
+def _parsed(text: str) -> Argument:
+    name, _, value = text.partition("=")
+    if not (name.isidentifier() and value):
+        name, value = "", text
+    if value.startswith("[") and value.endswith("]"):
+        items = (each.split(":", 2) for each in value[1:-1].split(", "))
+        parts = (Slice(*map(_scalar, each)) if each[1:] else _scalar(each[0]) for each in items)
+        return Argument(name, tuple(parts))
+    return Argument(name, _scalar(value))
+
+
+def _scalar(text: str) -> Any:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text, text)

@@ -14,9 +14,8 @@ from typing import Any, Iterator
 from ..._data.graph import GraphData
 from ..._headroom import headroom
 from . import wire
-from .graphdef import graph_def
+from .graphdef import graph_def, run_metadata
 from .marks import marks_of
-from .profile import run_metadata
 from .records import record
 from .scopes import scopes_of
 from .stored import TAGGED_GRAPH_PLUGIN
