@@ -364,7 +364,7 @@ def test_a_wrapper_is_no_change_and_hides_none(wrap):
     assert {each.module for each in plain.diff(wrapped.graph_of(model))} == {"block.down"}
 
 
-@pytest.mark.parametrize("release", ["v1_faults", "v1_extras"])
+@pytest.mark.parametrize("release", ["v1_faults", "v1_extras", "v1_arguments"])
 @pytest.mark.parametrize("tag", ["two_cuts", "cut_in_each_layer", "unused", "failed", "ties"])
 def test_an_older_file_of_the_same_model_is_no_change(release, tag, today):
     old, new = load(CHECKOUT / "tests/formats" / release, tag=tag), load(today, tag=tag)

@@ -37,7 +37,7 @@ FINDINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=["v1_extras", "today"])
+@pytest.fixture(scope="module", params=["v1_extras", "v1_arguments", "today"])
 def sample(request, tmp_path_factory):
     if request.param != "today":
         return FORMATS / request.param
@@ -96,7 +96,8 @@ def test_each_graph_of_a_release_opens_with_all_that_it_stored(folder, tmp_path)
         del then["nodes"]["name"], now["nodes"]["name"]  # each release groups boxes in its own way
         for key in ("nodes", "modules", "findings", "cut_short_at"):
             assert now[key] == then[key], (tag, key)
-        for key in then.get("extras", {}).keys() - {"modules"}:
+        unread = {"arguments", "is_first_release"}  # of release 0.3. The nodes have the arguments
+        for key in then.get("extras", {}).keys() - {"modules", *unread}:
             assert now["extras"][key] == then["extras"][key], (tag, key)
         for key, column in then.get("extras", {}).get("modules", {}).items():
             assert now["extras"]["modules"][key] == column, (tag, key)
