@@ -358,10 +358,11 @@ def test_a_name_cannot_add_a_line_to_the_output():
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, wrapped.checkpointed])
 def test_a_wrapper_is_no_change_and_hides_none(wrap):
-    plain, model = wrapped.graph_of(wrapped.Net()), wrapped.Net(wrap)
+    plain = wrapped.graph_of(nn.Sequential(nn.Linear(4, 4), wrapped.Net()))
+    model = nn.Sequential(nn.Linear(4, 4), wrapped.Net(wrap))
     assert plain.diff(wrapped.graph_of(model)) == ()
     next(each for each in model.modules() if type(each) is wrapped.Block).down = nn.Identity()
-    assert {each.module for each in plain.diff(wrapped.graph_of(model))} == {"block.down"}
+    assert {each.module for each in plain.diff(wrapped.graph_of(model))} == {"1.block.down"}
 
 
 @pytest.mark.parametrize("release", ["v1_faults", "v1_extras", "v1_arguments"])
