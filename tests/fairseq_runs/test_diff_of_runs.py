@@ -45,8 +45,9 @@ _QUICK = ("lstm", "fconv", "transformer_layerdrop")
 def test_another_seed_and_batch_are_no_change(fairseq, stack, name):
     if not zoo.trains_on(name, stack):
         pytest.skip(f"stock fairseq cannot train it on the {stack} stack")
-    size = "10" if name == "s2ut_transformer_multitask" else "2"  # its criterion needs padding
-    flags = ["--seed", "7", "--batch-size", size]
+    flags = ["--seed", "7", "--batch-size", "2"]
+    if name == "s2ut_transformer_multitask":  # its criterion fails on a batch without padding
+        flags = ["--seed", "7"]
     if zoo.is_hydra(name):
         flags = ["common.seed=7", "dataset.batch_size=2"]
     assert changes(fairseq.logged(name), fairseq.logged(name, *flags)) == ()
