@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from .._reports import files
-from .._reports.data import csv_text, json_text
 from .._reports.diff import Change, changes, moved_numbers
 from .._reports.events.reading import read_graph
+from .._reports.files import csv_text, json_text
 from .._reports.modules import chosen_records
 from .._reports.table import printable, text_table
 from .options import Parser, path, positive_integer
@@ -36,8 +36,8 @@ def show(arguments: list[str]) -> int:
         extra = options.columns.replace(",", " ").split()
         text = text_table(graph, options.depth, options.sort, extra) + "\n"
     else:
-        write = json_text if options.format == "json" else csv_text
-        text = write(graph, chosen_records(graph, options.depth, options.sort))
+        records = chosen_records(graph, options.depth, options.sort)
+        text = json_text(graph, records) if options.format == "json" else csv_text(records)
     print(text, end="", flush=True)
     return 0
 
@@ -87,4 +87,4 @@ def diff(arguments: list[str]) -> int:
 
 
 def _lines(found: Iterable[Change]) -> list[str]:
-    return [printable(f"{each.module or '(model)'}: {each.message}") for each in found]
+    return [f"{printable(each.module) or '(model)'}: {each.message}" for each in found]
