@@ -14,7 +14,7 @@ from .wording import Culprit, culprit, diagnosis, shortened
 _MAX_TENSORS, _MAX_WIDTH = 8, 400  # in a list of tensors
 
 
-def check(recording: Recording) -> Iterable[Diagnosis]:
+def check_failed(recording: Recording) -> Iterable[Diagnosis]:
     failure = recording.failure
     if failure is None:
         return []

@@ -8,11 +8,11 @@ from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Status
 from .._data.recording import Recording
 from .._data.usage import modules_that_ran, parameter_usage
-from .cuts import feeds_skipped_layers, parameters_by_cut
+from .gradients import feeds_skipped_layers, parameters_by_cut
 from .wording import MAX_LISTED, Culprit, diagnosis, name_owners, shortened
 
 
-def check(recording: Recording) -> Iterable[Diagnosis]:
+def check_not_run(recording: Recording) -> Iterable[Diagnosis]:
     if not recording.is_whole_step:
         return []
     nodes, usage = recording.nodes, parameter_usage(recording)

@@ -6,17 +6,18 @@ A tensor's *size* is its RMS here. A *layer* is an op that applies weights to th
 from __future__ import annotations
 
 import math
-from typing import Iterator, NamedTuple, Sequence
+import statistics
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .._data.families import SCALINGS, SHIFT_INVARIANT, SUMS, names
 from .._data.findings import INFO, WARNING, Diagnosis
 from .._data.graph import Kind
 from .._data.metrics import GRADIENT_RMS, OUTPUT_RMS, WEIGHT_RMS
-from .._data.recording import RecordedNode, Recording
+from .._data.recording import Condition, RecordedNode, Recording
+from .._data.updates import OptimizerStep
 from .._data.usage import nodes_of_kind, passes_gradient
 from .dataflow import computed_from_inputs, is_weight, leading_to_outputs, sources_of, value_origins
-from .update_size import large_update
-from .wording import culprit, diagnosis, name_owners, shortened
+from .wording import StepProblem, culprit, diagnosis, merge_step_problems, name_owners, shortened
 
 # Sizes of activations. Pretrained T5 reaches some hundreds, with weights below 30.
 _LARGE, _EXPLODED_INFO, _EXPLODED_WARNING = 1e3, 1e4, 1e5
@@ -43,7 +44,7 @@ class _Activation(NamedTuple):
     weights: list[int]  # those that its own op applies
 
 
-def check(recording: Recording) -> Iterator[Diagnosis]:
+def check_scale(recording: Recording) -> Iterator[Diagnosis]:
     rms = OUTPUT_RMS.name
     sizes = (node.metrics[rms] for node in recording.nodes if rms in node.metrics)
     may_explode = rms in recording.metrics and any(_LARGE <= size < math.inf for size in sizes)
@@ -249,3 +250,63 @@ def _cancels(recording: Recording, path: list[int], sizes: list[float]) -> bool:
                 return True
             last, may_cancel = sizes[index], is_norm  # its own weights' gradient hides the drop
     return False
+
+
+# The RMS of a weight's change over its own. Healthy runs have 0.01, and a fresh weight gives 1.4.
+_LARGE_UPDATE = 0.7
+_MIN_MATRICES = 2  # a linear model may well be solved in one step
+
+
+def large_update(recording: Recording) -> Iterable[Diagnosis]:
+    updates = recording.observations.updates
+    for ratios in updates.ratios if updates.steps else ():
+        ruined = [index for index, ratio in ratios.items() if not math.isfinite(ratio)]
+        problem = _not_finite(recording, ruined) if ruined else _too_large(recording, ratios)
+        if problem is not None:
+            return merge_step_problems(recording, "scale", [problem])
+    return []
+
+
+def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem | None:
+    parameters = nodes_of_kind(recording, Kind.PARAMETER)
+    shapes = {index: recording.nodes[index].shapes[0] or () for index in parameters}
+    large = [index for index, ratio in ratios.items() if ratio >= _LARGE_UPDATE]
+    is_most = 2 * sum(math.prod(shapes[i]) for i in large) > sum(map(math.prod, shapes.values()))
+    if not is_most or sum(len(shapes[index]) > 1 for index in large) < _MIN_MATRICES:
+        return None
+    steps = recording.observations.updates.steps
+    step = next((each for each in steps if large[0] in each.weights), steps[-1])
+    if step.searches:
+        return None
+    advice = "Lower the learning rate, and check that nothing overwrites the weights"
+    if step.has_master_weights:
+        advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"
+    level = WARNING
+    if len(recording.observations.updates.ratios) == 1 and _is_one_large_gradient(step):
+        advice, level = "The gradient was that large: if it often is, clip it", INFO
+    size = statistics.median(ratios[index] for index in large)
+    message = f"{{step}} changed the weights of {{weights}} by {size:.2g} times their own size"
+    return StepProblem(step, f"{message} in one update. {advice}", large, level)
+
+
+def _is_one_large_gradient(step: OptimizerStep) -> bool:
+    """Tell whether plain SGD at an ordinary rate gives this change, and gave no such one before."""
+    is_repeated = step.previous is not None and (step.previous.ratio or 0) >= _LARGE_UPDATE
+    if is_repeated or step.rate is None or step.rate >= 1 or step.has_master_weights:
+        return False
+    return (step.ratio or 0) <= 2 * step.rate * step.gradient_ratio
+
+
+def _not_finite(recording: Recording, ruined: list[int]) -> StepProblem | None:
+    """Blame the optimizer if all gradients were finite. Otherwise `NaN` has the cause."""
+    steps = recording.observations.updates.steps
+    step = next((each for each in steps if ruined[0] in each.weights), None)
+    if step is None or step.overflowed or not step.gradient_ratio:
+        return None
+    if any((recording.nodes[i].gradient or 0) > Condition.FINITE for i in step.weights):
+        return None
+    message = (
+        "{step} turned weights of {weights} into NaN or infinity, from finite gradients. "
+        "Check the learning rate, and keep the weights and the optimizer's state in float32"
+    )
+    return StepProblem(step, message, ruined)

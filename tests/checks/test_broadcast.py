@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributions import Normal
 from torch.nn import functional
 
-from fairseq_graphlog._checks import broadcast
+from fairseq_graphlog._checks import loss as broadcast
 from tests.support.recordings import Sketch
 from tests.support.silent_bugs import between, chain, each_of, lin, training
 
@@ -24,7 +24,7 @@ def test_it_counts_only_if_all_pairs_are_summed(after, count):
     column, row = sketch.input("a", shape=(4, 1)), sketch.input("b", shape=(4,))
     pairs = sketch.op("sub", column, row)
     sketch.loss(sketch.op(after, sketch.op("abs", pairs), shape=()))
-    assert [each.causes for each in broadcast.check(sketch.done())] == [(pairs,)] * count
+    assert [each.causes for each in broadcast.check_broadcast(sketch.done())] == [(pairs,)] * count
 
 
 @each_of(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fairseq_graphlog._checks import discarded
+from fairseq_graphlog._checks import forward as discarded
 from fairseq_graphlog._data.observations import Dropped
 from tests.support.models import line_of, net
 from tests.support.recordings import Sketch
@@ -21,7 +21,9 @@ def test_it_counts_only_if_the_input_goes_on(goes_on, count):
     dropped = sketch.op("relu", x)
     sketch.loss(sketch.op("sum", x if goes_on else sketch.input("other")))
     sketch.recording.observations.dropped.append(Dropped(dropped, {dropped}, "a.py:1", "a.py:1"))
-    assert [each.causes for each in discarded.check(sketch.done())] == [(dropped,)] * count
+    assert [each.causes for each in discarded.check_discarded(sketch.done())] == [
+        (dropped,)
+    ] * count
 
 
 def masked_fill(self, h):

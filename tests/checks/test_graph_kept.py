@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog._checks import graph_kept
+from fairseq_graphlog._checks import forward as graph_kept
 from fairseq_graphlog._data.graph import Kind
 from fairseq_graphlog._data.observations import Retained
 from tests.support.recordings import Sketch
@@ -21,7 +21,7 @@ def test_a_plain_attribute_counts_only_if_it_grows(is_buffer, grows, count):
     old = sketch.op("constant", kind=Kind.CONSTANT, module="", name="state")
     new = sketch.op("add", sketch.input(), *[old] * grows)
     sketch.recording.observations.retained.append(Retained(new, "", "state", is_buffer))
-    assert [each.causes for each in graph_kept.check(sketch.done())] == [(new,)] * count
+    assert [each.causes for each in graph_kept.check_graph_kept(sketch.done())] == [(new,)] * count
 
 
 def with_buffer(store, prepare=lambda h: h):

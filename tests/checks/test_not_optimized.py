@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._checks import not_optimized
+from fairseq_graphlog._checks import optimizer as not_optimized
 from fairseq_graphlog._data.observations import Unoptimized
 from fairseq_graphlog._session import Session
 from tests.support.models import line_of
@@ -28,7 +28,7 @@ def test_only_an_unheld_weight_with_a_gradient_is_blamed():
         Unoptimized(weights[1], "b.w"),
         Unoptimized(weights[2], "c.w"),
     ]
-    ((finding, causes, victims, *_),) = not_optimized.check(sketch.done())
+    ((finding, causes, victims, *_),) = not_optimized.check_not_optimized(sketch.done())
     assert (finding.affected, causes, victims) == (("b.w",), (ops[1],), (weights[1],))
 
 

@@ -20,7 +20,7 @@ def sketched(metric, sizes):
         with sketch.module(str(number)):
             last = sketch.op("linear", last, weight, metrics={metric: size})
     sketch.loss(last)
-    return [(each.finding.level, each.finding.module) for each in scale.check(sketch.done())]
+    return [(each.finding.level, each.finding.module) for each in scale.check_scale(sketch.done())]
 
 
 @pytest.mark.parametrize(

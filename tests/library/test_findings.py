@@ -314,7 +314,7 @@ def test_an_error_in_the_backward_pass_is_placed_at_its_op():
 
 def test_a_check_that_raises_costs_only_itself(monkeypatch, caplog):
     def check(recording):
-        yield from _checks.no_gradient.check(recording)
+        yield from _checks.no_gradient.check_no_gradient(recording)
         raise ZeroDivisionError
 
     check.__module__ = "checks.half_done"

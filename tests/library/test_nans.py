@@ -137,7 +137,7 @@ def test_gradients_that_grew_on_a_sketch():
         second = sketch.op("mul", first)
     sketch.loss(second)
     ops = [BackwardOp(second, Condition.FINITE, 6e16), BackwardOp(first, Condition.NAN)]
-    ((finding, causes, victims, *_),) = nan.check(sketch.done(backward_ops=ops))
+    ((finding, causes, victims, *_),) = nan.check_nan(sketch.done(backward_ops=ops))
     assert (causes, victims, finding.affected) == ((first,), (weight,), ("a.weight",))
     assert finding.message.startswith("the run diverged: gradients reach 6.0e+16 in b, until `att")
 

@@ -1,0 +1,249 @@
+"""`no gradient`: parameters that were used, but that the backward pass never reached."""
+
+from __future__ import annotations
+
+import collections
+from typing import Iterable, NamedTuple
+
+from .._data.families import CONCATS, SHIFT_INVARIANT, SUMS, names
+from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.graph import Kind, Status, lineage
+from .._data.recording import Condition, RecordedNode, Recording, Role
+from .._data.usage import (
+    WeightUses,
+    detaches,
+    is_under_no_grad,
+    no_grad_entries,
+    parameter_usage,
+    passes_gradient,
+)
+from .._data.walk import downstream_of, upstream_of
+from .dataflow import is_weight, rank_of, sources_of
+from .targets import find_uncounted
+from .wording import GradientProblem, merge_gradient_problems
+
+_REMOVE_CUT = "Remove the cut, or freeze these weights"
+_WAITING = "These weights have their own optimizer, which did not step, so this may be intended"
+_HELPER = "No optimizer holds this model, so this may be intended"
+_HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
+
+
+def check_no_gradient(recording: Recording) -> Iterable[Diagnosis]:
+    problems, seen = [], recording.observations
+    # The cuts of one no_grad block are one cause. Any other cut is a cause of its own.
+    causes: dict[Cut | int, dict[Cut, list[int]]] = collections.defaultdict(dict)
+    for cut, parameters in parameters_by_cut(recording).items():
+        if not feeds_skipped_layers(recording, cut):
+            is_no_grad = is_under_no_grad(recording.nodes[cut.node])
+            causes[seen.no_grad_blocks.get(cut.node, cut) if is_no_grad else cut][cut] = parameters
+    for cuts in causes.values():
+        first, *others = sorted(cuts, key=lambda cut: (not cut.reaches_loss, cut.node))
+        reason, advice = _explain(recording, first)
+        level, further = INFO if advice is _HIDDEN else WARNING, [cut.node for cut in others]
+        victims = [index for parameters in cuts.values() for index in parameters]
+        if helpers := [index for index in victims if index in seen.in_helper_models]:
+            problems.append(GradientProblem(first.node, helpers, reason, _HELPER, INFO, further))
+            victims = [index for index in victims if index not in seen.in_helper_models]
+        if due := [index for index in victims if index not in seen.awaiting_step]:
+            problems.append(GradientProblem(first.node, due, reason, advice, level, further))
+        if waiting := [index for index in victims if index in seen.awaiting_step]:
+            problems.append(GradientProblem(first.node, waiting, reason, _WAITING, INFO, further))
+    return merge_gradient_problems(recording, "no gradient", "no gradient reaches {}", problems)
+
+
+def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
+    """Return why no gradient passes a cut, and what to do."""
+    node = recording.nodes[cut.node]
+    leaves_torch = any(recording.nodes[i].role is Role.EXIT for i in recording.readers[cut.node])
+    if not cut.reaches_loss:
+        user = "only Python code" if leaves_torch else "nothing"
+        return f"{user} uses the result of", "Use it in the loss, or freeze these weights"
+    if is_hidden_code(node) and passes_gradient(node):
+        return "the weights are unused, or cut off from the loss, inside", _HIDDEN
+    if node.role is Role.EXIT or (node.role is Role.DETACH and leaves_torch):
+        advice = "Compute it with torch ops, which autograd can follow"
+        return "a tensor is rebuilt from the Python or numpy values taken at", advice
+    if node.role is Role.DETACH:
+        return "the path to the loss is cut by", _REMOVE_CUT
+    if is_under_no_grad(node):
+        return "the path to the loss is cut by no_grad, starting with", _REMOVE_CUT
+    if node.block is not None and not node.block.differentiable:
+        advice = "Pass it an input that does, or checkpoint with `use_reentrant=False`"
+        return "no input requires a gradient, so autograd skips", advice
+    if passes_gradient(node):
+        return "the path to the loss is cut inside", _REMOVE_CUT
+    advice = "Use a differentiable approximation, or a straight-through estimator"
+    return "there is no derivative of", advice
+
+
+class Cut(NamedTuple):
+    """The first op that passes no gradient back, or the last op of a path that leads nowhere."""
+
+    node: int
+    reaches_loss: bool  # the values go on to the loss, though no gradient comes back
+
+
+_UNBROKEN = Cut(-1, True)  # autograd had a path to the loss, yet no gradient came down it
+
+
+def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:
+    """Group the trainable parameters that were used but got no gradient by their cut."""
+    usage = parameter_usage(recording) if recording.is_whole_step else {}
+    nodes = recording.nodes
+    missed = [i for i, status in usage.items() if nodes[i].gradient is None and status is Status.OK]
+    by_cut = collections.defaultdict(list)
+    cuts = _find_cuts(recording) if missed else {}
+    for index in missed:
+        if cuts.get(index, _UNBROKEN) != _UNBROKEN:
+            by_cut[cuts[index]].append(index)
+    return dict(sorted(by_cut.items()))
+
+
+def is_hidden_code(node: RecordedNode) -> bool:
+    """Tell whether a node stands for code, such as compiled code, whose ops cannot be seen."""
+    return node.role is Role.OPAQUE and node.block is None
+
+
+def feeds_skipped_layers(recording: Recording, cut: Cut) -> bool:
+    """Tell whether a result went to a module that skipped all its layers, as LayerDrop may."""
+    return not cut.reaches_loss and any(
+        cut.node in nodes for nodes in recording.idle_list_inputs.values()
+    )
+
+
+def _find_cuts(recording: Recording) -> dict[int, Cut]:
+    """Give each node that could get a gradient the likeliest of the cuts that come after it."""
+    nodes, uses, entries = recording.nodes, WeightUses(recording), no_grad_entries(recording)
+    losses = {index for index, _ in recording.losses}
+    before_loss = upstream_of(nodes, losses)
+    cuts: dict[int, Cut] = {}
+    for index in reversed(range(len(nodes))):
+        is_parameter = nodes[index].kind is Kind.PARAMETER
+        if index in losses or not (is_parameter or passes_gradient(nodes[index])):
+            continue
+        found = []
+        readers = uses.users_of(index) if is_parameter else recording.readers[index]
+        for reader in readers:
+            if not passes_gradient(nodes[reader]):
+                if reader in before_loss:
+                    found.append(Cut(entries.get(reader, reader), True))
+            elif cuts.get(reader, _UNBROKEN) != _UNBROKEN:
+                found.append(cuts[reader])
+            elif reader in before_loss:
+                may_hide_cut = nodes[reader].block is not None or is_hidden_code(nodes[reader])
+                found.append(Cut(reader, True) if may_hide_cut else _UNBROKEN)
+        if not found and is_parameter:
+            found = [Cut(entries.get(each, each), False) for each in readers]
+        cuts[index] = max(found, key=lambda cut: _rank(recording, cut), default=Cut(index, False))
+    return cuts
+
+
+def _rank(recording: Recording, cut: Cut) -> tuple[bool, int, int]:
+    """Prefer a cut on the way to the loss, then a deliberate one, then the latest."""
+    node = recording.nodes[cut.node]
+    if cut == _UNBROKEN:
+        certainty = 1
+    elif passes_gradient(node):
+        certainty = 0
+    else:
+        certainty = 3 if detaches(node) or not node.grad_enabled else 2
+    return cut.reaches_loss, certainty, cut.node
+
+
+_ADDITIVE = SUMS | CONCATS | names("updated")
+_AFFINE = names(
+    "linear addmm bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
+_RANDOM_OR_ROUTING = names("bernoulli rand rand_like uniform multinomial topk argmax")
+_REASON = "it becomes zero on its way back through"
+_ZERO_INIT = "A factor there starts at zero and is learning, so later steps will give a gradient"
+_SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
+_DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"
+
+
+def check_zero_gradient(recording: Recording) -> Iterable[Diagnosis]:
+    nodes = recording.nodes
+    usage = parameter_usage(recording) if recording.is_whole_step else {}
+    zero = [i for i in usage if nodes[i].gradient is Condition.ZERO and usage[i] is Status.OK]
+    if zero:  # often just the bias of attention's keys, in a module that does learn
+        learning = {m for i in usage if nodes[i].gradient for m in lineage(nodes[i].module or "")}
+        zero = [index for index in zero if nodes[index].module not in learning]
+    if not zero:
+        return []
+    zero_inits = _zero_inits(recording)
+    causes, by_cause = _find_causes(recording, zero_inits), collections.defaultdict(list)
+    of_bad_targets = {index for each in find_uncounted(recording) for index in each.effects}
+    for index in zero:
+        if index in causes and causes[index] not in of_bad_targets:
+            by_cause[causes[index]].append(index)
+    draws = (index for index, node in enumerate(nodes) if node.op in _RANDOM_OR_ROUTING)
+    random = downstream_of(recording.readers, draws)
+    problems = []
+    for cause, victims in sorted(by_cause.items()):
+        if cause in zero_inits:
+            problems.append(GradientProblem(cause, victims, _REASON, _ZERO_INIT, INFO))
+        elif _is_skipped_branch(recording, nodes[cause], random):
+            problems.append(GradientProblem(cause, victims, _REASON, _SKIPPED, INFO))
+        elif not _is_bias_that_cancels(recording, cause, victims):
+            problems.append(GradientProblem(cause, victims, _REASON, _DEAD, WARNING))
+    opening = "the gradient of {} is exactly zero"
+    return merge_gradient_problems(recording, "zero gradient", opening, problems)
+
+
+def _zero_inits(recording: Recording) -> set[int]:
+    """Return the ops that multiply by a zero which this step's update will change, as in LoRA."""
+    nodes = recording.nodes
+
+    def gets_gradient(index: int) -> bool:
+        return passes_gradient(nodes[index]) and nodes[index].gradient is not Condition.ZERO
+
+    learning = (index for index, node in enumerate(nodes) if is_weight(node) and node.gradient)
+    changing = downstream_of(recording.readers, learning, gets_gradient)
+    zeros = {index for index in changing if nodes[index].values is Condition.ZERO}
+    readers = {i for zero in zeros for i in recording.readers[zero] if i in changing}
+    return {index for index in readers if not zeros.isdisjoint(_factors(recording, nodes[index]))}
+
+
+def _factors(recording: Recording, op: RecordedNode) -> set[int]:
+    """Return the operands that an op multiplies by the others, and not those it adds, as a bias."""
+    if len(op.inputs) < 2 or op.op in _ADDITIVE:
+        return set()
+    nodes = recording.nodes
+    vectors = [i for i in sources_of(op) if is_weight(nodes[i]) and rank_of(nodes[i]) <= 1]
+    biases = vectors if op.op in _AFFINE else vectors[1:]  # a norm's first vector is its gain
+    return set(sources_of(op)).difference(biases)
+
+
+def _is_skipped_branch(recording: Recording, op: RecordedNode, random: set[int]) -> bool:
+    """Recognise stochastic depth that dropped every example, and an expert that got no token."""
+    for source, output in op.inputs:
+        operand = recording.nodes[source]
+        if operand.shapes and 0 in (operand.shapes[output] or ()):
+            return True
+        is_switch = operand.values is Condition.ZERO or operand.dtypes == ("bool",)
+        if is_switch and source in random and len(op.inputs) > 1 and op.op not in _AFFINE:
+            return True
+    return False
+
+
+def _find_causes(recording: Recording, zero_inits: set[int]) -> dict[int, int]:
+    """For each node, find the nearest op downstream that still got a gradient other than zero."""
+    nodes = recording.nodes
+    causes: dict[int, int] = {}
+    for index in reversed(range(len(nodes))):
+        options = []
+        for reader in recording.readers[index]:
+            if nodes[reader].gradient or reader in zero_inits:
+                options.append(reader)
+            elif reader in causes and passes_gradient(nodes[reader]):
+                options.append(causes[reader])
+        if options:
+            causes[index] = min(options)
+    return causes
+
+
+def _is_bias_that_cancels(recording: Recording, cause: int, victims: list[int]) -> bool:
+    """Tell whether the only victim is a bias that has no effect by design, as before a softmax."""
+    is_lone_bias = len(victims) == 1 and rank_of(recording.nodes[victims[0]]) <= 1
+    cancels = cause in recording.readers[victims[0]] or recording.nodes[cause].op in SHIFT_INVARIANT
+    return is_lone_bias and cancels

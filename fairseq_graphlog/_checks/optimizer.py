@@ -1,0 +1,209 @@
+"""`not optimized`: weights that get a gradient, but that no optimizer holds."""
+
+from __future__ import annotations
+
+import collections
+from typing import Iterable, Sequence, Tuple
+
+from .._data.findings import INFO, WARNING, Diagnosis, accepts
+from .._data.observations import Unoptimized
+from .._data.recording import Recording
+from .._data.updates import OptimizerStep, Updates
+from .wording import StepProblem, culprit, diagnosis, merge_step_problems, name_owners, shortened
+
+_KIND = "not optimized"
+# The advice for each way in which a weight can miss its optimizer.
+_REGISTERED = (
+    "Build the optimizer after the last change to the model, from all its parameters, "
+    "or freeze those that should not train"
+)
+_UNREGISTERED = (
+    "`parameters()` cannot find weights that are kept in a plain attribute, list or dict: "
+    "use nn.Parameter, nn.ModuleList or nn.ModuleDict"
+)
+_DERIVED = (
+    "A cast or any other op turns a parameter into a plain tensor: "
+    "apply it inside nn.Parameter(...)"
+)
+_TEMPORARY = "A layer created in `forward` gets new weights in each step: create it in `__init__`"
+_OUTSIDE_MODEL = "Add them to the optimizer, or freeze them if they should not train"
+
+
+def check_not_optimized(recording: Recording) -> Iterable[Diagnosis]:
+    groups = collections.defaultdict(list)
+    for weight in recording.observations.unoptimized:
+        if _gets_gradient(recording, weight.node):
+            reader = recording.nodes[recording.readers[weight.node][0]]
+            groups[_advice(recording, weight), accepts(reader.location, _KIND)].append(weight)
+    return [_describe_unheld(recording, weights, advice) for (advice, _), weights in groups.items()]
+
+
+def _gets_gradient(recording: Recording, index: int) -> bool:
+    nodes, readers = recording.nodes, recording.readers[index]
+    if nodes[index].op == "parameter":
+        return bool(readers) and nodes[index].gradient is not None
+    return any(nodes[each].tracked and nodes[each].gradient is not None for each in readers)
+
+
+def _advice(recording: Recording, weight: Unoptimized) -> str:
+    if recording.observations.in_helper_models.get(weight.node):  # and in eval mode
+        return _OUTSIDE_MODEL
+    if recording.nodes[weight.node].parameter:
+        return _REGISTERED
+    if weight.name:
+        return _DERIVED if weight.is_derived else _UNREGISTERED
+    in_model = any(recording.nodes[i].module is not None for i in recording.readers[weight.node])
+    return _TEMPORARY if in_model else _OUTSIDE_MODEL
+
+
+def _describe_unheld(
+    recording: Recording, weights: Sequence[Unoptimized], advice: str
+) -> Diagnosis:
+    victims = [weight.node for weight in weights]
+    readers = list(dict.fromkeys(recording.readers[index][0] for index in victims))
+    place = culprit(recording, readers[0])
+    names = [weight.name for weight in weights if weight.name]
+    if owners := name_owners(recording, victims) if advice is _REGISTERED else names:
+        subject = shortened([name or "the model" for name in owners])
+        message = f"no optimizer holds {subject}, though a gradient comes back from {place.text}"
+    else:
+        message = f"no optimizer holds the weights of {place.text}, though they get a gradient"
+    # Weights that only the loss uses, as in a perceptual loss, are often left unfrozen.
+    is_unsure = advice is _OUTSIDE_MODEL or recording.observations.may_miss_optimizers
+    message, level = f"{message}. {advice}", INFO if is_unsure else WARNING
+    modules = (recording.nodes[index].module or "" for index in readers)
+    return diagnosis(recording, _KIND, place, message, readers, victims, level, names, modules)
+
+
+_Reason = Tuple[str, str]  # the explanation with its advice, and the level
+
+_TINY_RATE, _TINY_RATIO = 1e-8, 1e-6
+_SLOWEST_WARM_UP = 1e-11  # a gain in each update: it takes 100,000 of them to reach 1e-6
+_LAST_RATE = 1e-17  # a cosine schedule ends above this
+_FLOAT32_EPSILON = 1.2e-7
+# Rounding to the nearest value lets only small weights change. Stochastic rounding lets all.
+_FEW_CHANGED, _ONLY_SMALL_CHANGED = 0.1, 1e-3
+_MOMENTS = 2  # a further tensor in the state may hold what rounding loses
+_USEFUL_RATE = 1e-6  # from here on, master weights show in the model's own within two updates
+
+
+def check_no_update(recording: Recording) -> Iterable[Diagnosis]:
+    updates, problems = recording.observations.updates, []
+    for step in updates.steps:
+        if step.ratio is not None and not step.overflowed and (reason := _reason(step, updates)):
+            message = "{step} does not train {weights}: " + reason[0]
+            problems.append(StepProblem(step, message, step.weights, reason[1]))
+    return merge_step_problems(recording, "no update", problems)
+
+
+def _reason(step: OptimizerStep, updates: Updates) -> _Reason | None:
+    if step.rate is not None and step.rate < _TINY_RATE:
+        return _tiny_rate(step, step.rate, updates)
+    if step.gradient_ratio:
+        return _rounded_away(step) or _stalled(step)
+    if not _only_decayed(step) or step.has_master_weights:
+        return None
+    if step.got_gradient:
+        # A loop may drop one bad batch in this way.
+        is_lasting = step.previous is None or _only_decayed(step.previous)
+        reason = "the gradients were cleared after the backward pass and before the step"
+        return f"{reason}. Call `zero_grad()` after the step", WARNING if is_lasting else INFO
+    if updates.ran_a_copy:
+        reason = "the loss ran another copy of the model, and that got the gradients"
+        return f"{reason}. Look for a reference to a model that was replaced or copied", WARNING
+    return None
+
+
+def _tiny_rate(step: OptimizerStep, rate: float, updates: Updates) -> _Reason | None:
+    if (step.ratio or 0) >= _TINY_RATIO:  # the rate is not all that sets its steps' size
+        return None
+    reason = f"the learning rate is {rate:.2g}"
+    before = None if step.previous is None else step.previous.rate
+    if before is None:
+        is_start = updates.earlier == 0
+        return None if is_start else (f"{reason}. That is fine if a warm-up begins here", INFO)
+    if rate - before >= _SLOWEST_WARM_UP or before > max(rate, _LAST_RATE):
+        return None
+    if any((other.ratio or 0) >= _TINY_RATIO for other in updates.steps):
+        return f"{reason}. Freeze these weights if that is meant", INFO
+    reason += f", and was {before:.2g} in the update before"
+    return f"{reason}. Check the schedule, and what a checkpoint restored of it", WARNING
+
+
+def _rounded_away(step: OptimizerStep) -> _Reason | None:
+    if step.rounding is None or _is_warming_up(step):
+        return None
+    dtype, changed, changed_squares = step.rounding
+    if changed >= _FEW_CHANGED or changed_squares >= _ONLY_SMALL_CHANGED:
+        return None
+    reason = (
+        f"the update rounds away in {dtype}, and only {changed:.1%} of the elements with a "
+        "gradient changed. Keep the weights in float32 and use autocast, or use master weights"
+    )
+    # One update alone cannot be told from the start of a warm-up.
+    is_sure = step.previous is not None and step.state_tensors <= _MOMENTS
+    return reason, WARNING if is_sure else INFO
+
+
+def _stalled(step: OptimizerStep) -> _Reason | None:
+    has_moved = step.ratio or (step.previous is not None and step.previous.ratio != 0)
+    if has_moved or step.rate is None or step.searches:
+        return None
+    if step.has_master_weights:
+        if step.previous is None or step.rate < _USEFUL_RATE or _is_warming_up(step):
+            return None
+        reason = "the optimizer holds master weights, and they never reach the model"
+        return f"{reason}. Copy them back after each step", WARNING
+    if step.rounding is not None or step.rate * step.gradient_ratio < _FLOAT32_EPSILON:
+        return None  # a gradient this small is for `scale` to judge
+    reason = f"{step.optimizer} has gradients and a rate of {step.rate:.2g}, yet changes nothing"
+    # Some optimizers only gather statistics in their first steps.
+    is_sure = step.previous is not None and not step.state_has_moved
+    return f"{reason}. Look at what its `step` skips", WARNING if is_sure else INFO
+
+
+def _only_decayed(step: OptimizerStep) -> bool:
+    allowed = 2 * step.decay + _FLOAT32_EPSILON if step.decay else 0
+    return step.ratio is not None and step.ratio <= allowed
+
+
+def _is_warming_up(step: OptimizerStep) -> bool:
+    """Tell whether the rate is rising, or far below the one that its schedule starts from."""
+    rate, before = step.rate or 0, None if step.previous is None else step.previous.rate
+    return (before is not None and rate > before) or 2 * rate < (step.scheduled_rate or 0)
+
+
+def check_stale_gradient(recording: Recording) -> Iterable[Diagnosis]:
+    problems = []
+    for step in recording.observations.updates.steps:
+        # An optimizer that accumulates by itself applies nothing until it has enough.
+        if step.stale and step.previous is not None and step.previous.ratio:
+            advice = "Call `zero_grad()` for these weights after each step"
+            if step.has_master_weights:
+                advice = "The optimizer holds master weights, so call the model's `zero_grad()` too"
+            message = (
+                "the gradient of {weights} is not cleared between updates, so {step} applies the "
+                f"previous one again. {advice}"
+            )
+            problems.append(StepProblem(step, message, step.stale))
+    return merge_step_problems(recording, "stale gradient", problems)
+
+
+_OPENING = (
+    "{step} updated {weights} with gradients that DistributedDataParallel never averaged, "
+    "so the ranks drift apart. "
+)
+_BYPASSED = (
+    "Call the wrapper itself, not its `.module`, with the last backward pass outside `no_sync()`, "
+    "and don't cast, move or replace weights after wrapping them"
+)
+_ON_PURPOSE = "The step ran inside `no_sync()`, as it does in local SGD"
+
+
+def check_not_synchronized(recording: Recording) -> Iterable[Diagnosis]:
+    problems = []
+    for step in recording.observations.updates.steps:
+        if step.skipped_reduction and not step.overflowed:
+            advice, level = (_ON_PURPOSE, INFO) if step.is_in_no_sync else (_BYPASSED, WARNING)
+            problems.append(StepProblem(step, _OPENING + advice, step.weights, level))
+    return merge_step_problems(recording, "not synchronized", problems)
