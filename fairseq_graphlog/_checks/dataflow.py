@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Sequence
 
 from .._data.families import MOVES
@@ -37,5 +38,14 @@ def is_weight(node: RecordedNode) -> bool:
     return node.op == "parameter" and node.kind is not Kind.OP
 
 
+def shape_of(node: RecordedNode) -> tuple[int, ...]:
+    """Return the shape of a node's first result, or () if that is unknown."""
+    return node.shapes[0] or ()
+
+
+def elements_of(node: RecordedNode) -> int:
+    return math.prod(shape_of(node))
+
+
 def rank_of(node: RecordedNode) -> int:
-    return len(node.shapes[0] or ())
+    return len(shape_of(node))

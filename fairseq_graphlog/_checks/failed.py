@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterable
 
-from .._data.findings import Diagnosis
 from .._data.graph import Kind
 from .._data.observations import Overwrite
 from .._data.recording import Failure, Recording
 from .dataflow import sources_of
-from .wording import Culprit, culprit, diagnosis, shortened
+from .wording import Culprit, Problem, check, culprit, shortened
 
 _MAX_TENSORS, _MAX_WIDTH = 8, 400  # in a list of tensors
 
 
-def check_failed(recording: Recording) -> Iterable[Diagnosis]:
+@check("failed", subject=None)
+def failed(recording: Recording) -> Iterable[Problem]:
     failure = recording.failure
     if failure is None:
         return []
-    logged = _describe(recording, failure, failure.logged_error or failure.error).finding
-    return [_describe(recording, failure, failure.error)._replace(excerpts=(logged,))]
+    logged = _describe(recording, failure, failure.logged_error or failure.error)
+    return [replace(_describe(recording, failure, failure.error), logged=[logged])]
 
 
-def _describe(recording: Recording, failure: Failure, error: str) -> Diagnosis:
+def _describe(recording: Recording, failure: Failure, error: str) -> Problem:
     seen = recording.observations
     node, causes = recording.nodes[failure.node], [failure.node]
     place, error = culprit(recording, failure.node, failure.in_backward), error.rstrip(".")
@@ -32,7 +33,7 @@ def _describe(recording: Recording, failure: Failure, error: str) -> Diagnosis:
             f"the step failed: {error}. The device reports errors late, so the cause may be any op"
             f" up to {where}. Rerun with {seen.blocking_setting} to find that op"
         )
-        return diagnosis(recording, "failed", Culprit(""), message, causes)
+        return Problem(Culprit(""), message, causes)
     if node.op == "raise":
         parts = [f"{place.module or 'the step'} raised at {place.location}: {error}"]
     else:
@@ -48,7 +49,7 @@ def _describe(recording: Recording, failure: Failure, error: str) -> Diagnosis:
     devices = failure.operand_devices or {recording.nodes[i].device for i in operands}
     if home and devices - {home} and (strays := _on_other_devices(recording, operands)):
         parts.append(f"The rest is on {home}, but {shortened(strays, _MAX_TENSORS, _MAX_WIDTH)}")
-    return diagnosis(recording, "failed", place, ". ".join(parts), causes)
+    return Problem(place, ". ".join(parts), causes)
 
 
 def _describe_overwrite(recording: Recording, write: Overwrite) -> str:

@@ -1,4 +1,4 @@
-"""`discarded`: the model throws an op's result away, and continues with the op's input."""
+"""`discarded`, `wrong mode` and `graph kept`: slips in a model's own code that raise no error."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 from typing import Iterable, Iterator
 
 from .._data.families import MOVES
-from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.findings import GRADIENTS, INFO, MODES, WARNING
 from .._data.graph import Kind, lineage
 from .._data.observations import Dropped, Retained
 from .._data.recording import Recording
@@ -14,10 +14,12 @@ from .._data.usage import detaches
 from .._data.walk import downstream_of
 from .dataflow import leading_to_outputs, sources_of
 from .gradients import parameters_by_cut
-from .wording import Culprit, OpProblem, culprit, diagnosis, merge_op_problems, shortened
+from .wording import Culprit, Problem, check, culprit, merge_op_problems, shortened
 
 
-def check_discarded(recording: Recording) -> Iterable[Diagnosis]:
+@check("discarded", subject=GRADIENTS)
+def discarded(recording: Recording) -> Iterable[Problem]:
+    """Find the results that the model throws away, while it goes on with their op's input."""
     is_complete = recording.failure is None and recording.cut_short_at is None
     if not (is_complete and recording.observations.dropped):
         return []
@@ -35,7 +37,7 @@ def check_discarded(recording: Recording) -> Iterable[Diagnosis]:
         if used.isdisjoint(dropped.call)  # or the call was for what its hooks catch on the way
         if _is_mistake(recording, dropped, nearest_used[dropped.node])
     ]
-    return merge_op_problems(recording, "discarded", problems)
+    return merge_op_problems(problems)
 
 
 def _is_mistake(recording: Recording, dropped: Dropped, kept: int) -> bool:
@@ -49,7 +51,7 @@ def _is_mistake(recording: Recording, dropped: Dropped, kept: int) -> bool:
     return is_alike and new.op not in MOVES and recording.readers[kept][-1] > dropped.node
 
 
-def _describe_discarded(recording: Recording, dropped: Dropped) -> OpProblem:
+def _describe_discarded(recording: Recording, dropped: Dropped) -> Problem:
     place = culprit(recording, dropped.node)
     place = place._replace(source=dropped.source, location=dropped.location)
     fate, advice = "is thrown away", "Assign the result to a variable, and use it"
@@ -57,10 +59,12 @@ def _describe_discarded(recording: Recording, dropped: Dropped) -> OpProblem:
         fate = f"goes into `{dropped.variable}`, which is never read"
         advice = f"Did you mean to use `{dropped.variable}`?"
     message = f"the result of {place.text} {fate}, and its input is used unchanged. {advice}"
-    return OpProblem(place, message, (dropped.node,))
+    return Problem(place, message, (dropped.node,))
 
 
-def check_wrong_mode(recording: Recording) -> Iterator[Diagnosis]:
+@check("wrong mode", subject=MODES)
+def wrong_mode(recording: Recording) -> Iterator[Problem]:
+    """Find training in eval mode, and dropout that stays on in eval mode."""
     if recording.is_whole_step and recording.observations.switched_off:
         yield from _trained_in_eval(recording)
     problems = []
@@ -70,11 +74,11 @@ def check_wrong_mode(recording: Recording) -> Iterator[Diagnosis]:
             f"dropout is on in eval mode, in {place.text}."
             " Unless that is intended, apply it only if `self.training` is set"
         )
-        problems.append(OpProblem(place, message, (index,), INFO))
-    yield from merge_op_problems(recording, "wrong mode", problems)
+        problems.append(Problem(place, message, (index,), level=INFO))
+    yield from merge_op_problems(problems)
 
 
-def _trained_in_eval(recording: Recording) -> Iterator[Diagnosis]:
+def _trained_in_eval(recording: Recording) -> Iterator[Problem]:
     """Report the modules that train although eval mode switches off their dropout or batch norm."""
     seen, nodes = recording.observations, recording.nodes
     if not seen.updated and any(node.kind is Kind.INPUT and node.tracked for node in nodes):
@@ -103,11 +107,13 @@ def _trained_in_eval(recording: Recording) -> Iterator[Diagnosis]:
             f" switches off the {what} in {shortened([name or 'its own code' for name in off])}."
             " Call `train()` on it first"
         )
-        place, victims = Culprit(modules[0]), [i for module in modules for i in trained[module]]
-        yield diagnosis(recording, "wrong mode", place, message, victims[:1], victims, level)
+        affected = [index for module in modules for index in trained[module]]
+        yield Problem(Culprit(modules[0]), message, affected[:1], level=level, affected=affected)
 
 
-def check_graph_kept(recording: Recording) -> Iterable[Diagnosis]:
+@check("graph kept", subject=GRADIENTS)
+def graph_kept(recording: Recording) -> Iterable[Problem]:
+    """Find the buffers and attributes that keep the step's autograd graph alive."""
     if not recording.observations.retained:
         return []
     nodes, problems = recording.nodes, []
@@ -121,7 +127,7 @@ def check_graph_kept(recording: Recording) -> Iterable[Diagnosis]:
             problems.append(
                 _describe_kept(recording, kept, WARNING if nodes[old].tracked else INFO)
             )
-    return merge_op_problems(recording, "graph kept", problems)
+    return merge_op_problems(problems)
 
 
 def _chains_to(recording: Recording, old: int, new: int) -> bool:
@@ -134,7 +140,7 @@ def _chains_to(recording: Recording, old: int, new: int) -> bool:
     return new in downstream_of(recording.readers, [old], keeps_history)
 
 
-def _describe_kept(recording: Recording, kept: Retained, level: str) -> OpProblem:
+def _describe_kept(recording: Recording, kept: Retained, level: str) -> Problem:
     causes = () if kept.node is None else (kept.node,)
     place = culprit(recording, causes[0]) if causes else Culprit(kept.module)
     name = f"{kept.module}.{kept.attribute}".lstrip(".")
@@ -143,4 +149,4 @@ def _describe_kept(recording: Recording, kept: Retained, level: str) -> OpProble
         f"the {'buffer' if kept.is_buffer else 'attribute'} {name} holds on to the step's"
         f" autograd graph{through}. Detach the value before you store it"
     )
-    return OpProblem(place, message, causes, level)
+    return Problem(place, message, causes, level=level)

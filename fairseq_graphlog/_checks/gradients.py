@@ -1,14 +1,18 @@
-"""`no gradient`: parameters that were used, but that the backward pass never reached."""
+"""`no gradient` and `zero gradient`: parameters that were used, and yet cannot learn.
+
+The *cut* of a parameter without a gradient is where its path to the loss breaks.
+"""
 
 from __future__ import annotations
 
 import collections
-from typing import Iterable, NamedTuple
+import itertools
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from .._data.families import CONCATS, SHIFT_INVARIANT, SUMS, names
-from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.findings import GRADIENTS, INFO, WARNING
 from .._data.graph import Kind, Status, lineage
-from .._data.recording import Condition, RecordedNode, Recording, Role
+from .._data.recording import Block, Condition, RecordedNode, Recording, Role
 from .._data.usage import (
     WeightUses,
     detaches,
@@ -20,16 +24,61 @@ from .._data.usage import (
 from .._data.walk import downstream_of, upstream_of
 from .dataflow import is_weight, rank_of, sources_of
 from .targets import find_uncounted
-from .wording import GradientProblem, merge_gradient_problems
+from .wording import (
+    MAX_WIDTH,
+    Culprit,
+    Problem,
+    backward_block,
+    check,
+    culprit,
+    line_key,
+    more_modules,
+    name_owners,
+    shortened,
+)
 
+_ADDITIVE = SUMS | CONCATS | names("updated")
+_AFFINE = names(
+    "linear addmm bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
+_RANDOM_OR_ROUTING = names("bernoulli rand rand_like uniform multinomial topk argmax")
+
+# The advice for a missing gradient.
 _REMOVE_CUT = "Remove the cut, or freeze these weights"
 _WAITING = "These weights have their own optimizer, which did not step, so this may be intended"
 _HELPER = "No optimizer holds this model, so this may be intended"
 _HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
+# And for one that is zero.
+_ZERO_INIT = "A factor there starts at zero and is learning, so later steps will give a gradient"
+_SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
+_DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"
+# With any other advice, the finding is a warning.
+_MAY_BE_INTENDED = (_WAITING, _HELPER, _HIDDEN, _ZERO_INIT, _SKIPPED)
 
 
-def check_no_gradient(recording: Recording) -> Iterable[Diagnosis]:
-    problems, seen = [], recording.observations
+class Cut(NamedTuple):
+    """The first op that passes no gradient back, or the last op of a path that leads nowhere."""
+
+    node: int
+    reaches_loss: bool  # the values go on to the loss, though no gradient comes back
+
+
+_UNBROKEN = Cut(-1, True)  # autograd had a path to the loss, yet no gradient came down it
+
+
+class _Blockage(NamedTuple):
+    """Ops that keep a gradient from some parameters, for one reason."""
+
+    ops: Sequence[int]  # the message names the first
+    affected: Sequence[int]
+    reason: str  # the op's name follows it in the message
+    advice: str
+
+
+@check("no gradient", subject=GRADIENTS)
+def no_gradient(recording: Recording) -> Iterable[Problem]:
+    """Find the parameters that the backward pass never reached."""
+    blockages, seen = [], recording.observations
     # The cuts of one no_grad block are one cause. Any other cut is a cause of its own.
     causes: dict[Cut | int, dict[Cut, list[int]]] = collections.defaultdict(dict)
     for cut, parameters in parameters_by_cut(recording).items():
@@ -37,18 +86,18 @@ def check_no_gradient(recording: Recording) -> Iterable[Diagnosis]:
             is_no_grad = is_under_no_grad(recording.nodes[cut.node])
             causes[seen.no_grad_blocks.get(cut.node, cut) if is_no_grad else cut][cut] = parameters
     for cuts in causes.values():
-        first, *others = sorted(cuts, key=lambda cut: (not cut.reaches_loss, cut.node))
-        reason, advice = _explain(recording, first)
-        level, further = INFO if advice is _HIDDEN else WARNING, [cut.node for cut in others]
-        victims = [index for parameters in cuts.values() for index in parameters]
-        if helpers := [index for index in victims if index in seen.in_helper_models]:
-            problems.append(GradientProblem(first.node, helpers, reason, _HELPER, INFO, further))
-            victims = [index for index in victims if index not in seen.in_helper_models]
-        if due := [index for index in victims if index not in seen.awaiting_step]:
-            problems.append(GradientProblem(first.node, due, reason, advice, level, further))
-        if waiting := [index for index in victims if index in seen.awaiting_step]:
-            problems.append(GradientProblem(first.node, waiting, reason, _WAITING, INFO, further))
-    return merge_gradient_problems(recording, "no gradient", "no gradient reaches {}", problems)
+        ranked = sorted(cuts, key=lambda cut: (not cut.reaches_loss, cut.node))
+        ops, (reason, advice) = [cut.node for cut in ranked], _explain(recording, ranked[0])
+        by_advice: dict[str, list[int]] = {_HELPER: [], advice: [], _WAITING: []}
+        for index in itertools.chain(*cuts.values()):
+            if index in seen.in_helper_models:
+                by_advice[_HELPER].append(index)
+            else:
+                by_advice[_WAITING if index in seen.awaiting_step else advice].append(index)
+        for each, affected in by_advice.items():
+            if affected:
+                blockages.append(_Blockage(ops, affected, reason, advice=each))
+    return _merge(recording, "no gradient reaches {}", blockages)
 
 
 def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
@@ -58,7 +107,7 @@ def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
     if not cut.reaches_loss:
         user = "only Python code" if leaves_torch else "nothing"
         return f"{user} uses the result of", "Use it in the loss, or freeze these weights"
-    if is_hidden_code(node) and passes_gradient(node):
+    if _is_hidden_code(node) and passes_gradient(node):
         return "the weights are unused, or cut off from the loss, inside", _HIDDEN
     if node.role is Role.EXIT or (node.role is Role.DETACH and leaves_torch):
         advice = "Compute it with torch ops, which autograd can follow"
@@ -76,16 +125,6 @@ def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
     return "there is no derivative of", advice
 
 
-class Cut(NamedTuple):
-    """The first op that passes no gradient back, or the last op of a path that leads nowhere."""
-
-    node: int
-    reaches_loss: bool  # the values go on to the loss, though no gradient comes back
-
-
-_UNBROKEN = Cut(-1, True)  # autograd had a path to the loss, yet no gradient came down it
-
-
 def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:
     """Group the trainable parameters that were used but got no gradient by their cut."""
     usage = parameter_usage(recording) if recording.is_whole_step else {}
@@ -97,11 +136,6 @@ def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:
         if cuts.get(index, _UNBROKEN) != _UNBROKEN:
             by_cut[cuts[index]].append(index)
     return dict(sorted(by_cut.items()))
-
-
-def is_hidden_code(node: RecordedNode) -> bool:
-    """Tell whether a node stands for code, such as compiled code, whose ops cannot be seen."""
-    return node.role is Role.OPAQUE and node.block is None
 
 
 def feeds_skipped_layers(recording: Recording, cut: Cut) -> bool:
@@ -130,7 +164,7 @@ def _find_cuts(recording: Recording) -> dict[int, Cut]:
             elif cuts.get(reader, _UNBROKEN) != _UNBROKEN:
                 found.append(cuts[reader])
             elif reader in before_loss:
-                may_hide_cut = nodes[reader].block is not None or is_hidden_code(nodes[reader])
+                may_hide_cut = nodes[reader].block is not None or _is_hidden_code(nodes[reader])
                 found.append(Cut(reader, True) if may_hide_cut else _UNBROKEN)
         if not found and is_parameter:
             found = [Cut(entries.get(each, each), False) for each in readers]
@@ -150,18 +184,14 @@ def _rank(recording: Recording, cut: Cut) -> tuple[bool, int, int]:
     return cut.reaches_loss, certainty, cut.node
 
 
-_ADDITIVE = SUMS | CONCATS | names("updated")
-_AFFINE = names(
-    "linear addmm bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
-)
-_RANDOM_OR_ROUTING = names("bernoulli rand rand_like uniform multinomial topk argmax")
-_REASON = "it becomes zero on its way back through"
-_ZERO_INIT = "A factor there starts at zero and is learning, so later steps will give a gradient"
-_SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
-_DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"
+def _is_hidden_code(node: RecordedNode) -> bool:
+    """Tell whether a node stands for code, such as compiled code, whose ops cannot be seen."""
+    return node.role is Role.OPAQUE and node.block is None
 
 
-def check_zero_gradient(recording: Recording) -> Iterable[Diagnosis]:
+@check("zero gradient", subject=GRADIENTS)
+def zero_gradient(recording: Recording) -> Iterable[Problem]:
+    """Find the modules all of whose weights get a gradient of exactly zero."""
     nodes = recording.nodes
     usage = parameter_usage(recording) if recording.is_whole_step else {}
     zero = [i for i in usage if nodes[i].gradient is Condition.ZERO and usage[i] is Status.OK]
@@ -178,16 +208,18 @@ def check_zero_gradient(recording: Recording) -> Iterable[Diagnosis]:
             by_cause[causes[index]].append(index)
     draws = (index for index, node in enumerate(nodes) if node.op in _RANDOM_OR_ROUTING)
     random = downstream_of(recording.readers, draws)
-    problems = []
-    for cause, victims in sorted(by_cause.items()):
+    blockages, reason = [], "it becomes zero on its way back through"
+    for cause, affected in sorted(by_cause.items()):
         if cause in zero_inits:
-            problems.append(GradientProblem(cause, victims, _REASON, _ZERO_INIT, INFO))
+            advice = _ZERO_INIT
         elif _is_skipped_branch(recording, nodes[cause], random):
-            problems.append(GradientProblem(cause, victims, _REASON, _SKIPPED, INFO))
-        elif not _is_bias_that_cancels(recording, cause, victims):
-            problems.append(GradientProblem(cause, victims, _REASON, _DEAD, WARNING))
-    opening = "the gradient of {} is exactly zero"
-    return merge_gradient_problems(recording, "zero gradient", opening, problems)
+            advice = _SKIPPED
+        elif _is_bias_that_cancels(recording, cause, affected):
+            continue
+        else:
+            advice = _DEAD
+        blockages.append(_Blockage([cause], affected, reason, advice=advice))
+    return _merge(recording, "the gradient of {} is exactly zero", blockages)
 
 
 def _zero_inits(recording: Recording) -> set[int]:
@@ -242,8 +274,37 @@ def _find_causes(recording: Recording, zero_inits: set[int]) -> dict[int, int]:
     return causes
 
 
-def _is_bias_that_cancels(recording: Recording, cause: int, victims: list[int]) -> bool:
-    """Tell whether the only victim is a bias that has no effect by design, as before a softmax."""
-    is_lone_bias = len(victims) == 1 and rank_of(recording.nodes[victims[0]]) <= 1
-    cancels = cause in recording.readers[victims[0]] or recording.nodes[cause].op in SHIFT_INVARIANT
+def _is_bias_that_cancels(recording: Recording, cause: int, affected: list[int]) -> bool:
+    """Tell whether all that is affected is a bias with no effect by design, as before a softmax."""
+    is_lone_bias = len(affected) == 1 and rank_of(recording.nodes[affected[0]]) <= 1
+    cancels = (
+        cause in recording.readers[affected[0]] or recording.nodes[cause].op in SHIFT_INVARIANT
+    )
     return is_lone_bias and cancels
+
+
+def _merge(recording: Recording, opening: str, blockages: list[_Blockage]) -> Iterator[Problem]:
+    """Give one problem for each line of code. The affected modules fill the `{}` of `opening`."""
+    groups = collections.defaultdict(list)
+    places: dict[Block | int, Culprit] = {}  # so that a block is searched only once
+    for each in blockages:
+        key = backward_block(recording.nodes[each.ops[0]]) or each.ops[0]
+        place = places[key] = places.get(key) or culprit(recording, each.ops[0], in_backward=True)
+        groups[each.reason, each.advice, place.op, line_key(place.location)].append((place, each))
+    usage = parameter_usage(recording) if groups else {}
+    for (reason, advice, _, _), group in groups.items():
+        first, *others = dict.fromkeys(place for place, _ in group)
+        affected = sorted(index for _, each in group for index in each.affected)
+        owners = [name or "the whole model" for name in name_owners(recording, affected, usage)]
+        message = f"{opening.format(shortened(owners))}: {reason} {first.text}"
+        if modules := [each.module for each in others]:
+            is_short = len(text := ", ".join(modules)) <= MAX_WIDTH // 2
+            message += f", and likewise in {text if is_short else more_modules(len(modules))}"
+        yield Problem(
+            first,
+            f"{message}. {advice}",
+            causes=[index for _, each in group for index in each.ops],
+            level=INFO if advice in _MAY_BE_INTENDED else WARNING,
+            affected=affected,
+            modules=modules,
+        )

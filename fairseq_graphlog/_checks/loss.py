@@ -1,20 +1,42 @@
-"""`softmax twice`: probabilities reach an op that expects logits."""
+"""`softmax twice` and `broadcast`: a loss that runs without an error, and means something else.
+
+Two operands *mismatch* if they have the same axes in different places, as [N, 1] and [N]. Their
+result then holds every pair of examples. That is a bug unless the code shows that it wants them.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import Container, Iterable, NamedTuple, Sequence
 
-from .._data import families
-from .._data.families import CONCATS, MOVES, SCALINGS, names
-from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.families import (
+    CASTS,
+    CONCATS,
+    COPIES,
+    DETACHES,
+    MOVES,
+    REGRESSION_LOSSES,
+    RESHAPES,
+    SCALINGS,
+    SUMS,
+    TRANSPOSES,
+    names,
+)
+from .._data.findings import INFO, LOSS, WARNING
 from .._data.graph import Edge, Kind, format_shape
 from .._data.metrics import OUTPUT_MAX
 from .._data.recording import RecordedNode, Recording, Role
 from .._data.walk import downstream_of, upstream_of
-from .dataflow import computed_from_inputs, is_weight, leading_to_outputs, sources_of, value_origins
-from .wording import OpProblem, culprit, merge_op_problems
+from .dataflow import (
+    computed_from_inputs,
+    is_weight,
+    leading_to_outputs,
+    sources_of,
+    value_origins,
+)
+from .wording import Problem, check, culprit, merge_op_problems
 
+# The ops that `softmax twice` follows.
 _SIGMOIDS = names("sigmoid special_expit")
 _TO_PROBABILITIES = _SIGMOIDS | names("softmax _softmax softmin special_softmax gumbel_softmax")
 _TO_LOGS = names("log_softmax _log_softmax special_log_softmax log_sigmoid logsigmoid")
@@ -30,9 +52,37 @@ _KEEP_FIRST = MOVES | names(
 )
 _KEEP_ALL = CONCATS | names("mean")
 _ARITHMETIC = SCALINGS | names("add")
+_MAX_PROBABILITY = 1.001  # an epsilon, such as 1e-8, may have been added to it
+
+# The ops that `broadcast` follows.
+_LOSSES = REGRESSION_LOSSES | names("kl_div poisson_nll_loss soft_margin_loss margin_ranking_loss")
+_BINARY = _LOSSES | SUMS | SCALINGS | names("pow where minimum maximum xlogy")
+_REDUCTIONS = _LOSSES | names("mean sum nanmean nansum norm linalg_norm linalg_vector_norm std var")
+# Ranking losses and kernels apply one of these to all the pairs.
+_RANKING = names("relu softplus sigmoid log_sigmoid logsigmoid exp clamp clamp_min clip tanh")
+# They treat all pairs alike. A transpose is left out: it shows that a matrix is intended.
+_ELEMENTWISE = _BINARY.union(
+    _RANKING,
+    names("neg abs square sqrt log log1p cosh min max lt le gt ge masked_fill"),
+    RESHAPES | COPIES | DETACHES | CASTS,
+)
+# With these, code adds or moves an axis of size 1, or keeps one with `keepdim`.
+_PLACING_AXES = TRANSPOSES.union(
+    RESHAPES - names("flatten ravel squeeze"), names("getitem expand sum mean norm")
+)
 
 
-def check_softmax_twice(recording: Recording) -> Iterable[Diagnosis]:
+class _Mismatch(NamedTuple):
+    """An op whose operands have the same axes in different places."""
+
+    node: int
+    operands: tuple[Edge, Edge]
+    shape: tuple[int, ...]  # after broadcasting
+
+
+@check("softmax twice", subject=LOSS)
+def softmax_twice(recording: Recording) -> Iterable[Problem]:
+    """Find probabilities that reach an op which expects logits."""
     if not (recording.observations.is_real_step and (misuses := _find_misuses(recording))):
         return []
     nodes, problems = recording.nodes, []
@@ -45,16 +95,15 @@ def check_softmax_twice(recording: Recording) -> Iterable[Diagnosis]:
             continue
         # Between layers, a second squashing of a gate, or another axis, may be the design.
         is_repeat = producer in axes and axes[producer] == axes.get(reader)
-        level = (
-            INFO if op in _NORMALISERS and reader in before_layers and not is_repeat else WARNING
-        )
+        is_unsure = op in _NORMALISERS and reader in before_layers and not is_repeat
+        level = INFO if is_unsure else WARNING
         wanted, advice = "logits", f"Pass it the input of the `{nodes[producer].op}` instead"
         if op in _LOSSES_OF_LOGS:
             wanted, advice = "log-probabilities", "Use `log_softmax`"
         place, target = culprit(recording, producer), culprit(recording, reader)
         message = f"the probabilities from {place.text} reach {target.text}, which wants {wanted}"
-        problems.append(OpProblem(place, f"{message}. {advice}", (producer, reader), level))
-    return merge_op_problems(recording, "softmax twice", problems)
+        problems.append(Problem(place, f"{message}. {advice}", (producer, reader), level=level))
+    return merge_op_problems(problems)
 
 
 def _find_misuses(recording: Recording) -> list[tuple[int, int]]:
@@ -91,39 +140,14 @@ def _keeps_probabilities(node: RecordedNode, producer: RecordedNode, known: Cont
     if not all(source in known for source in sources_of(node)):
         return False
     # A temperature or an epsilon changes nothing. A scaled sigmoid is a way to bound logits.
-    stays_in_range = node.op in _ARITHMETIC and node.metrics.get(OUTPUT_MAX.name, 2) < 1.001
+    largest = node.metrics.get(OUTPUT_MAX.name, math.inf)
+    stays_in_range = node.op in _ARITHMETIC and largest < _MAX_PROBABILITY
     return node.op in _KEEP_ALL or (stays_in_range and producer.op not in _SIGMOIDS)
 
 
-_LOSSES = names(
-    "mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss gaussian_nll_loss dist "
-    "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss margin_ranking_loss"
-)
-_BINARY = _LOSSES | families.SUMS | families.SCALINGS | names("pow where minimum maximum xlogy")
-_REDUCTIONS = _LOSSES | names("mean sum nanmean nansum norm linalg_norm linalg_vector_norm std var")
-# Ranking losses and kernels apply one of these to all the pairs.
-_RANKING = names("relu softplus sigmoid log_sigmoid logsigmoid exp clamp clamp_min clip tanh")
-# They treat all pairs alike. A transpose is left out: it shows that a matrix is intended.
-_ELEMENTWISE = _BINARY.union(
-    _RANKING,
-    names("neg abs square sqrt log log1p cosh min max lt le gt ge masked_fill"),
-    families.RESHAPES | families.COPIES | families.DETACHES | families.CASTS,
-)
-# With these, code adds or moves an axis of size 1, or keeps one with `keepdim`.
-_PLACING_AXES = families.TRANSPOSES.union(
-    families.RESHAPES - names("flatten ravel squeeze"), names("getitem expand sum mean norm")
-)
-
-
-class _Mismatch(NamedTuple):
-    """An op whose operands have the same axes in different places."""
-
-    node: int
-    operands: tuple[Edge, Edge]
-    shape: tuple[int, ...]  # after broadcasting
-
-
-def check_broadcast(recording: Recording) -> Iterable[Diagnosis]:
+@check("broadcast", subject=LOSS)
+def broadcast(recording: Recording) -> Iterable[Problem]:
+    """Find operands that mismatch, and whose pairs the loss only sums up."""
     if not recording.losses:
         return []
     nodes = recording.nodes
@@ -141,9 +165,10 @@ def check_broadcast(recording: Recording) -> Iterable[Diagnosis]:
             suspects[mismatch.node] = mismatch
     summed, ranked = _follow_pairs(recording, suspects)
     problems = (
-        _describe_mismatch(recording, suspects[i], reshaped, i in ranked) for i in sorted(summed)
+        _describe_mismatch(recording, suspects[i], reshaped, is_ranked=i in ranked)
+        for i in sorted(summed)
     )
-    return merge_op_problems(recording, "broadcast", problems)
+    return merge_op_problems(problems)
 
 
 def _find_mismatch(nodes: Sequence[RecordedNode], index: int) -> _Mismatch | None:
@@ -220,8 +245,8 @@ def _follow_pairs(recording: Recording, starts: dict[int, _Mismatch]) -> tuple[s
 
 
 def _describe_mismatch(
-    recording: Recording, mismatch: _Mismatch, reshaped: set[int], is_ranked: bool
-) -> OpProblem:
+    recording: Recording, mismatch: _Mismatch, reshaped: set[int], *, is_ranked: bool
+) -> Problem:
     nodes, operands = recording.nodes, [source for source, _ in mismatch.operands]
     left, right = (_shape(nodes, edge) for edge in mismatch.operands)
     # An axis added on one side may be for a ranking, to match the batch's own, or for distances.
@@ -234,4 +259,4 @@ def _describe_mismatch(
         f" {format_shape(mismatch.shape)}, so the loss pairs each example with every other."
         " Give both the same shape, with `squeeze` or `unsqueeze`"
     )
-    return OpProblem(place, message, (mismatch.node,), INFO if is_unsure else WARNING)
+    return Problem(place, message, (mismatch.node,), level=INFO if is_unsure else WARNING)

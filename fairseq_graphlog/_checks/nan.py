@@ -1,7 +1,8 @@
 """`NaN`: the op that made the first NaN, or else infinity, that reached the loss or a gradient.
 
 Conditions are ordered, so a search for infinities also follows NaNs. A value is *bad* if it has the
-condition that is searched for, or a worse one.
+condition that is searched for, or a worse one. If values had grown huge before, the run *diverged*,
+and no single op is at fault.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from typing import Iterable, NamedTuple
 
 from .._data.families import CONCATS, SUMS, names
-from .._data.findings import Diagnosis
+from .._data.findings import SCALE
 from .._data.graph import Kind
 from .._data.metrics import OUTPUT_MAX, OUTPUT_RMS, WEIGHT_RMS
 from .._data.recording import Condition, Recording, Role
@@ -18,7 +19,12 @@ from .._data.usage import nodes_of_kind, passes_gradient
 from .._data.walk import downstream_of, parameters_of, upstream_of
 from .dataflow import rank_of, sources_of
 from .targets import find_uncounted
-from .wording import Culprit, culprit, diagnosis
+from .wording import Culprit, Problem, check, culprit
+
+# Values of this RMS show that a run diverged. Each is far above any that healthy models show.
+_HUGE_OUTPUT = 1e4  # layers of t5-small output 522
+_HUGE_GRADIENT = 1e8  # a small, new Gemma 2 has 280
+_HUGE_WEIGHTS = 3.0  # for most matrices at once; 2 of the 99 in t5-small are larger
 
 _WORDS = {Condition.NAN: "a NaN", Condition.INFINITE: "an infinity"}
 _SLOW_DOWN = "Try a lower learning rate, a warm-up or gradient clipping"
@@ -40,19 +46,27 @@ class _Origin(NamedTuple):
     in_backward: bool = False
 
 
-def check_nan(recording: Recording) -> Iterable[Diagnosis]:
+class _Growth(NamedTuple):
+    """The node at which values first become huge, and a description for the message."""
+
+    node: int
+    text: str
+
+
+@check("NaN", subject=SCALE)
+def nan(recording: Recording) -> Iterable[Problem]:
     origin = _find_origin(recording)
     if origin is None:
         # Gradients can all be finite while their norm is not.
-        if not (recording.overflow_is_fatal and (growth := find_divergence(recording))):
+        if not (recording.overflow_is_fatal and (growth := _find_divergence(recording))):
             return []
         place = culprit(recording, growth.node, in_backward=True)
         message = f"the run diverged: {growth.text}. {_SLOW_DOWN}"
-        return [diagnosis(recording, "NaN", place, message, [growth.node])]
+        return [Problem(place, message, [growth.node])]
     is_bad_target = any(x.makes_nan and origin.node in x.effects for x in find_uncounted(recording))
     if is_bad_target and not recording.overflow_is_fatal:  # a run that dies is told of its NaN
         return []
-    growth = find_divergence(recording, None if origin.in_backward else origin.node)
+    growth = _find_divergence(recording, None if origin.in_backward else origin.node)
     if recording.overflow_is_absorbed and (origin.may_be_overflow or growth):
         return []
     message = origin.message
@@ -62,8 +76,8 @@ def check_nan(recording: Recording) -> Iterable[Diagnosis]:
             f"{_WORDS[origin.condition]} in the {'backward' if origin.in_backward else 'forward'} "
             f"pass. {_SLOW_DOWN}"
         )
-    victims = _with_bad_gradient(recording, Condition.INFINITE)
-    return [diagnosis(recording, "NaN", origin.place, message, [origin.node], victims)]
+    affected = _with_bad_gradient(recording, Condition.INFINITE)
+    return [Problem(origin.place, message, [origin.node], affected=affected)]
 
 
 def _find_origin(recording: Recording) -> _Origin | None:
@@ -79,8 +93,8 @@ def _find_origin(recording: Recording) -> _Origin | None:
     for condition in (Condition.NAN, Condition.INFINITE) if recording.losses else (Condition.NAN,):
         if (index := _first_bad_value(recording, results, condition)) is not None:
             return _forward_origin(recording, index, condition)
-        if recording.losses and (victims := _with_bad_gradient(recording, condition)):
-            return _backward_origin(recording, victims, condition)
+        if recording.losses and (affected := _with_bad_gradient(recording, condition)):
+            return _backward_origin(recording, affected, condition)
     return None
 
 
@@ -133,7 +147,7 @@ def _forward_origin(recording: Recording, index: int, condition: Condition) -> _
         may_be_overflow = condition is Condition.INFINITE or is_half_layer
         message = f"{place.text} made {what} from clean inputs in the forward pass"
         message += f"{_input_size(recording, index)}. {_CLAMP}"
-    return _Origin(index, place, message, condition, may_be_overflow)
+    return _Origin(index, place, message, condition=condition, may_be_overflow=may_be_overflow)
 
 
 def _input_size(recording: Recording, index: int) -> str:
@@ -145,10 +159,10 @@ def _input_size(recording: Recording, index: int) -> str:
     return "" if size is None else f" (its inputs reach {size:.3g}{limit})"
 
 
-def _backward_origin(recording: Recording, victims: list[int], condition: Condition) -> _Origin:
+def _backward_origin(recording: Recording, affected: list[int], condition: Condition) -> _Origin:
     """Find and describe the op whose backward pass gave these parameters a bad gradient."""
     nodes = recording.nodes
-    index = _first_bad_gradient(recording, victims, condition)
+    index = _first_bad_gradient(recording, affected, condition)
     if index is None:
         index = next((op.node for op in recording.backward_ops if op.produced >= condition), None)
     if index is None:  # it arose inside a checkpoint, whose backward ops are not seen
@@ -165,7 +179,7 @@ def _backward_origin(recording: Recording, victims: list[int], condition: Condit
             return _infinite_gradient_origin(recording, steep, place)
     message = f"{place.text} made {_WORDS[condition]} from clean gradients in the backward pass"
     message += f"{_input_size(recording, index)}. {_CLAMP}"
-    return _Origin(index, place, message, condition, in_backward=True)
+    return _Origin(index, place, message, condition=condition, in_backward=True)
 
 
 def _infinite_gradient_origin(recording: Recording, steep: int, nan_place: Culprit) -> _Origin:
@@ -179,7 +193,7 @@ def _infinite_gradient_origin(recording: Recording, steep: int, nan_place: Culpr
         f"{place.text} {what}{_input_size(recording, index)}, which becomes a NaN"
         f" in the backward pass of {nan_place.text}. {_CLAMP}"
     )
-    return _Origin(index, place, message, Condition.INFINITE, in_backward=True)
+    return _Origin(index, place, message, condition=Condition.INFINITE, in_backward=True)
 
 
 def _first_bad_gradient(recording: Recording, ends: list[int], condition: Condition) -> int | None:
@@ -196,28 +210,15 @@ def _first_bad_gradient(recording: Recording, ends: list[int], condition: Condit
     return next((index for index in bad_ops if index in reached), None)
 
 
-# Each RMS is far above any that healthy models show. Layers of t5-small output 522.
-_HUGE_OUTPUT = 1e4
-_HUGE_GRADIENT = 1e8
-_HUGE_WEIGHTS = 3.0  # for most matrices at once; they start at 0.01 to 1
-
-
-class Growth(NamedTuple):
-    """The node at which values first become huge, and a description for the message."""
-
-    node: int
-    text: str
-
-
-def find_divergence(recording: Recording, before: int | None = None) -> Growth | None:
+def _find_divergence(recording: Recording, before: int | None = None) -> _Growth | None:
     """Say where values became huge: before the op `before` ran, or else in the whole step."""
     gradients = _huge_gradients(recording) if before is None else None
     parts = _huge_weights(recording), _huge_outputs(recording, before), gradients
     found = [each for each in parts if each]
-    return Growth(found[-1].node, ", and ".join(each.text for each in found)) if found else None
+    return _Growth(found[-1].node, ", and ".join(each.text for each in found)) if found else None
 
 
-def _huge_weights(recording: Recording) -> Growth | None:
+def _huge_weights(recording: Recording) -> _Growth | None:
     matrices = [
         (node.metrics[WEIGHT_RMS.name], readers[0], node.parameter)
         for node, readers in zip(recording.nodes, recording.readers)
@@ -227,10 +228,10 @@ def _huge_weights(recording: Recording) -> Growth | None:
     if 2 * sum(size > _HUGE_WEIGHTS for size, _, _ in matrices) <= len(matrices):
         return None
     size, reader, name = max(matrices)
-    return Growth(reader, f"the weights have grown to an RMS of up to {size:.3g} ({name})")
+    return _Growth(reader, f"the weights have grown to an RMS of up to {size:.3g} ({name})")
 
 
-def _huge_outputs(recording: Recording, before: int | None) -> Growth | None:
+def _huge_outputs(recording: Recording, before: int | None) -> _Growth | None:
     sizes = [
         (size, index)
         for index, node in enumerate(recording.nodes[:before])
@@ -240,7 +241,7 @@ def _huge_outputs(recording: Recording, before: int | None) -> Growth | None:
     return _describe_growth(recording, "outputs", sizes)
 
 
-def _huge_gradients(recording: Recording) -> Growth | None:
+def _huge_gradients(recording: Recording) -> _Growth | None:
     sizes = []
     for op in recording.backward_ops:
         if op.produced > Condition.FINITE:
@@ -252,10 +253,11 @@ def _huge_gradients(recording: Recording) -> Growth | None:
 
 def _describe_growth(
     recording: Recording, what: str, sizes: list[tuple[float, int]]
-) -> Growth | None:
+) -> _Growth | None:
+    """Word how far these values grew. `sizes` has the RMS and node of each huge one, in order."""
     if not sizes:
         return None
     first, peak = sizes[0], max(sizes)
     start, end = (f"{n:.1e} in {recording.nodes[i].module or 'the step'}" for n, i in (first, peak))
     text = f"{what} reach {start}" if first == peak else f"{what} grow from {start} to {end}"
-    return Growth(first[1], text)
+    return _Growth(first[1], text)

@@ -26,4 +26,4 @@ def describe(history: History, first: UpdateNumbers) -> Finding | None:
         describe_rate(history, first),
         f"To find the op that began it, run again and record {updates}",
     ]
-    return Finding(Status.NAN.value, "", "", "", ". ".join(sentences))
+    return Finding(Status.NAN.value, module="", op="", source="", message=". ".join(sentences))

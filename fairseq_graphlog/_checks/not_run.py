@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping
+from dataclasses import replace
+from typing import Iterable, Mapping, Sequence
 
-from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.findings import GRADIENTS, INFO, WARNING
 from .._data.graph import Status
 from .._data.recording import Recording
 from .._data.usage import modules_that_ran, parameter_usage
 from .gradients import feeds_skipped_layers, parameters_by_cut
-from .wording import MAX_LISTED, Culprit, diagnosis, name_owners, shortened
+from .wording import MAX_LISTED, Culprit, Problem, check, name_owners, shortened
 
 
-def check_not_run(recording: Recording) -> Iterable[Diagnosis]:
+@check("not run", subject=GRADIENTS)
+def not_run(recording: Recording) -> Iterable[Problem]:
     if not recording.is_whole_step:
         return []
     nodes, usage = recording.nodes, parameter_usage(recording)
@@ -25,21 +27,21 @@ def check_not_run(recording: Recording) -> Iterable[Diagnosis]:
             unused += parameters
     if not unused:
         return []
-    whole = _describe(recording, usage, sorted(unused), in_running_layers)
-    if whole.finding.level == WARNING or not in_running_layers:
+    whole = _describe(recording, usage, sorted(unused), in_running_layers=in_running_layers)
+    if whole.level == WARNING or not in_running_layers:
         return [whole]
     # Spare weights, such as those of a fast path for inference, are not worth a line of the log.
     idle = sorted(set(unused).difference(in_running_layers))
-    excerpts = (_describe(recording, usage, idle, []).finding,) if idle else ()
-    return [whole._replace(excerpts=excerpts)]
+    return [replace(whole, logged=[_describe(recording, usage, idle)] if idle else [])]
 
 
 def _describe(
     recording: Recording,
     usage: Mapping[int, Status],
     unused: list[int],
-    in_running_layers: list[int],
-) -> Diagnosis:
+    *,
+    in_running_layers: Sequence[int] = (),
+) -> Problem:
     nodes = recording.nodes
     trainable = sum(nodes[index].tracked for index in usage)
     in_idle_layers = sorted(set(unused).difference(in_running_layers))
@@ -63,7 +65,7 @@ def _describe(
     is_module = bool(owners) and owners[0] in recording.modules
     place = Culprit(owners[0] if is_module else nodes[unused[0]].module or "")
     level = WARNING if breaks_ddp else INFO  # LayerDrop looks the same
-    return diagnosis(recording, "not run", place, message, victims=unused, level=level)
+    return Problem(place, message, level=level, affected=unused)
 
 
 def _with_weights(recording: Recording, owner: str, unused: list[int]) -> str:

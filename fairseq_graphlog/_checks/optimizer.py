@@ -1,17 +1,49 @@
-"""`not optimized`: weights that get a gradient, but that no optimizer holds."""
+"""What goes wrong between a gradient and the weights' update.
+
+The kinds are `not optimized`, `no update`, `stale gradient` and `not synchronized`. A *ratio* is
+the RMS of the weights' change over that of the weights.
+"""
 
 from __future__ import annotations
 
 import collections
 from typing import Iterable, Sequence, Tuple
 
-from .._data.findings import INFO, WARNING, Diagnosis, accepts
+from .._data.findings import (
+    INFO,
+    OPTIMIZER,
+    WARNING,
+    accepted_at,
+)
 from .._data.observations import Unoptimized
 from .._data.recording import Recording
 from .._data.updates import OptimizerStep, Updates
-from .wording import StepProblem, culprit, diagnosis, merge_step_problems, name_owners, shortened
+from .wording import (
+    Problem,
+    StepProblem,
+    check,
+    culprit,
+    merge_step_problems,
+    name_owners,
+    shortened,
+)
 
-_KIND = "not optimized"
+# No update: healthy runs have ratios of 0.001 to 0.01, at a rate of 0.001.
+_TINY_RATE, _TINY_RATIO = 1e-8, 1e-6
+# A healthy schedule passes through tiny rates. The tests' slowest warm-up gains 2e-11 in an update.
+_SLOWEST_WARM_UP = 1e-11  # it takes 100,000 updates to reach 1e-6
+_LAST_RATE = 1e-17  # a cosine schedule ends above this
+_WARM_UP_SHARE = 0.5  # a rate below this share of the scheduler's own may still be rising
+_USEFUL_RATE = 1e-6  # from here on, master weights show in the model's own within two updates
+_FLOAT32_EPSILON = 1.2e-7
+# Fine-tuning distilgpt2 in pure bfloat16 at 1e-5 changes 3% of a layer's elements. Rounding to the
+# nearest value lets only small weights change, while healthy stochastic rounding lets all.
+_FEW_CHANGED, _ONLY_SMALL_CHANGED = 0.1, 1e-3  # shares of the elements, and of their squares
+_MOMENTS = 2  # as in Adam. A further tensor in the state may hold what rounding loses
+_DECAY_MARGIN = 2  # a ratio is an estimate, so it may exceed what weight decay alone takes
+
+_Reason = Tuple[str, str]  # why there was no update, with its advice, and the level
+
 # The advice for each way in which a weight can miss its optimizer.
 _REGISTERED = (
     "Build the optimizer after the last change to the model, from all its parameters, "
@@ -29,12 +61,15 @@ _TEMPORARY = "A layer created in `forward` gets new weights in each step: create
 _OUTSIDE_MODEL = "Add them to the optimizer, or freeze them if they should not train"
 
 
-def check_not_optimized(recording: Recording) -> Iterable[Diagnosis]:
+@check("not optimized", subject=OPTIMIZER)
+def not_optimized(recording: Recording) -> Iterable[Problem]:
+    """Find the weights that get a gradient, but that no optimizer holds."""
     groups = collections.defaultdict(list)
     for weight in recording.observations.unoptimized:
         if _gets_gradient(recording, weight.node):
             reader = recording.nodes[recording.readers[weight.node][0]]
-            groups[_advice(recording, weight), accepts(reader.location, _KIND)].append(weight)
+            is_accepted = not_optimized.kind in accepted_at(reader.location)
+            groups[_advice(recording, weight), is_accepted].append(weight)
     return [_describe_unheld(recording, weights, advice) for (advice, _), weights in groups.items()]
 
 
@@ -56,44 +91,38 @@ def _advice(recording: Recording, weight: Unoptimized) -> str:
     return _TEMPORARY if in_model else _OUTSIDE_MODEL
 
 
-def _describe_unheld(
-    recording: Recording, weights: Sequence[Unoptimized], advice: str
-) -> Diagnosis:
-    victims = [weight.node for weight in weights]
-    readers = list(dict.fromkeys(recording.readers[index][0] for index in victims))
+def _describe_unheld(recording: Recording, weights: Sequence[Unoptimized], advice: str) -> Problem:
+    affected = [weight.node for weight in weights]
+    readers = list(dict.fromkeys(recording.readers[index][0] for index in affected))
     place = culprit(recording, readers[0])
     names = [weight.name for weight in weights if weight.name]
-    if owners := name_owners(recording, victims) if advice is _REGISTERED else names:
+    if owners := name_owners(recording, affected) if advice is _REGISTERED else names:
         subject = shortened([name or "the model" for name in owners])
         message = f"no optimizer holds {subject}, though a gradient comes back from {place.text}"
     else:
         message = f"no optimizer holds the weights of {place.text}, though they get a gradient"
     # Weights that only the loss uses, as in a perceptual loss, are often left unfrozen.
     is_unsure = advice is _OUTSIDE_MODEL or recording.observations.may_miss_optimizers
-    message, level = f"{message}. {advice}", INFO if is_unsure else WARNING
-    modules = (recording.nodes[index].module or "" for index in readers)
-    return diagnosis(recording, _KIND, place, message, readers, victims, level, names, modules)
+    return Problem(
+        place,
+        f"{message}. {advice}",
+        causes=readers,
+        level=INFO if is_unsure else WARNING,
+        affected=affected,
+        names=names,
+        modules=[recording.nodes[index].module or "" for index in readers],
+    )
 
 
-_Reason = Tuple[str, str]  # the explanation with its advice, and the level
-
-_TINY_RATE, _TINY_RATIO = 1e-8, 1e-6
-_SLOWEST_WARM_UP = 1e-11  # a gain in each update: it takes 100,000 of them to reach 1e-6
-_LAST_RATE = 1e-17  # a cosine schedule ends above this
-_FLOAT32_EPSILON = 1.2e-7
-# Rounding to the nearest value lets only small weights change. Stochastic rounding lets all.
-_FEW_CHANGED, _ONLY_SMALL_CHANGED = 0.1, 1e-3
-_MOMENTS = 2  # a further tensor in the state may hold what rounding loses
-_USEFUL_RATE = 1e-6  # from here on, master weights show in the model's own within two updates
-
-
-def check_no_update(recording: Recording) -> Iterable[Diagnosis]:
+@check("no update", subject=OPTIMIZER)
+def no_update(recording: Recording) -> Iterable[Problem]:
+    """Find the optimizers that stepped, and left the weights as they were."""
     updates, problems = recording.observations.updates, []
     for step in updates.steps:
         if step.ratio is not None and not step.overflowed and (reason := _reason(step, updates)):
             message = "{step} does not train {weights}: " + reason[0]
-            problems.append(StepProblem(step, message, step.weights, reason[1]))
-    return merge_step_problems(recording, "no update", problems)
+            problems.append(StepProblem(step, message, step.weights, level=reason[1]))
+    return merge_step_problems(recording, problems)
 
 
 def _reason(step: OptimizerStep, updates: Updates) -> _Reason | None:
@@ -163,17 +192,20 @@ def _stalled(step: OptimizerStep) -> _Reason | None:
 
 
 def _only_decayed(step: OptimizerStep) -> bool:
-    allowed = 2 * step.decay + _FLOAT32_EPSILON if step.decay else 0
+    allowed = _DECAY_MARGIN * step.decay + _FLOAT32_EPSILON if step.decay else 0
     return step.ratio is not None and step.ratio <= allowed
 
 
 def _is_warming_up(step: OptimizerStep) -> bool:
     """Tell whether the rate is rising, or far below the one that its schedule starts from."""
     rate, before = step.rate or 0, None if step.previous is None else step.previous.rate
-    return (before is not None and rate > before) or 2 * rate < (step.scheduled_rate or 0)
+    is_rising = before is not None and rate > before
+    return is_rising or rate < _WARM_UP_SHARE * (step.scheduled_rate or 0)
 
 
-def check_stale_gradient(recording: Recording) -> Iterable[Diagnosis]:
+@check("stale gradient", subject=OPTIMIZER)
+def stale_gradient(recording: Recording) -> Iterable[Problem]:
+    """Find the optimizers that apply a gradient which they have applied before."""
     problems = []
     for step in recording.observations.updates.steps:
         # An optimizer that accumulates by itself applies nothing until it has enough.
@@ -186,24 +218,27 @@ def check_stale_gradient(recording: Recording) -> Iterable[Diagnosis]:
                 f"previous one again. {advice}"
             )
             problems.append(StepProblem(step, message, step.stale))
-    return merge_step_problems(recording, "stale gradient", problems)
+    return merge_step_problems(recording, problems)
 
 
-_OPENING = (
-    "{step} updated {weights} with gradients that DistributedDataParallel never averaged, "
-    "so the ranks drift apart. "
-)
-_BYPASSED = (
-    "Call the wrapper itself, not its `.module`, with the last backward pass outside `no_sync()`, "
-    "and don't cast, move or replace weights after wrapping them"
-)
-_ON_PURPOSE = "The step ran inside `no_sync()`, as it does in local SGD"
-
-
-def check_not_synchronized(recording: Recording) -> Iterable[Diagnosis]:
+@check("not synchronized", subject=OPTIMIZER)
+def not_synchronized(recording: Recording) -> Iterable[Problem]:
+    """Find the steps that update a distributed model with this rank's gradient alone."""
     problems = []
     for step in recording.observations.updates.steps:
         if step.skipped_reduction and not step.overflowed:
-            advice, level = (_ON_PURPOSE, INFO) if step.is_in_no_sync else (_BYPASSED, WARNING)
-            problems.append(StepProblem(step, _OPENING + advice, step.weights, level))
-    return merge_step_problems(recording, "not synchronized", problems)
+            message = (
+                "{step} updated {weights} with gradients that DistributedDataParallel never "
+                "averaged, so the ranks drift apart. "
+            )
+            if step.is_in_no_sync:
+                message += "The step ran inside `no_sync()`, as it does in local SGD"
+            else:
+                message += (
+                    "Call the wrapper itself, not its `.module`, with the last backward pass "
+                    "outside `no_sync()`, and don't cast, move or replace weights after "
+                    "wrapping them"
+                )
+            level = INFO if step.is_in_no_sync else WARNING
+            problems.append(StepProblem(step, message, step.weights, level=level))
+    return merge_step_problems(recording, problems)

@@ -10,23 +10,50 @@ import statistics
 from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .._data.families import SCALINGS, SHIFT_INVARIANT, SUMS, names
-from .._data.findings import INFO, WARNING, Diagnosis
+from .._data.findings import INFO, SCALE, WARNING
 from .._data.graph import Kind
 from .._data.metrics import GRADIENT_RMS, OUTPUT_RMS, WEIGHT_RMS
 from .._data.recording import Condition, RecordedNode, Recording
 from .._data.updates import OptimizerStep
 from .._data.usage import nodes_of_kind, passes_gradient
-from .dataflow import computed_from_inputs, is_weight, leading_to_outputs, sources_of, value_origins
-from .wording import StepProblem, culprit, diagnosis, merge_step_problems, name_owners, shortened
+from .dataflow import (
+    computed_from_inputs,
+    elements_of,
+    is_weight,
+    leading_to_outputs,
+    rank_of,
+    shape_of,
+    sources_of,
+    value_origins,
+)
+from .wording import (
+    Problem,
+    StepProblem,
+    check,
+    culprit,
+    merge_step_problems,
+    name_owners,
+    shortened,
+)
 
-# Sizes of activations. Pretrained T5 reaches some hundreds, with weights below 30.
+# Sizes of activations. Layers of pretrained t5-small output 522, with weights of up to 23.
 _LARGE, _EXPLODED_INFO, _EXPLODED_WARNING = 1e3, 1e4, 1e5
-# The size of a layer's gradient, as a share of a later layer's.
+# The size of a layer's gradient, as a share of a later layer's. t5-small comes down to 2e-5.
 _VANISHED_INFO, _VANISHED_WARNING = 1e-6, 1e-7
+_USUAL_GRADIENT = (
+    1.0  # next to a later one that is larger still, a healthy one would seem to vanish
+)
 _SMALL_WEIGHT = 1e-3  # as a layer scale starts out
-# Factors between two sizes: the first sign of growth, one op's sudden jump, and a cancellation.
+# The size of a weight's change over its own. Healthy runs have 0.01, and a fresh weight gives 1.4.
+_LARGE_UPDATE = 0.7
+_MIN_MATRICES = 2  # a linear model may well be solved in one step
+# Plain SGD explains an update up to this many times its rate times its gradient, since both sizes
+# are estimates. It is no excuse at this rate or more, which is itself the fault.
+_SGD_MARGIN, _LARGE_RATE = 2, 1.0
+# Factors between two sizes. The first two only choose the op to blame: the first sign of growth,
+# and one op's sudden jump. After the third, as behind a layer norm's sum, only rounding is left.
 _GROWTH, _JUMP, _CANCELLATION = 10, 100, 1e4
-_LATE = 3  # updates, after which the weights are no longer as they were initialised
+_LATE = 3  # updates, after which the advice is no longer about the initialisation
 
 # Any other op that turns small values into large ones is taken to apply a mask.
 _AMPLIFIERS = SCALINGS | names(
@@ -44,12 +71,13 @@ class _Activation(NamedTuple):
     weights: list[int]  # those that its own op applies
 
 
-def check_scale(recording: Recording) -> Iterator[Diagnosis]:
+@check("scale", subject=SCALE)
+def scale(recording: Recording) -> Iterator[Problem]:
     rms = OUTPUT_RMS.name
     sizes = (node.metrics[rms] for node in recording.nodes if rms in node.metrics)
     may_explode = rms in recording.metrics and any(_LARGE <= size < math.inf for size in sizes)
     # Values that explode explain a large update.
-    yield from (may_explode and list(_exploding_values(recording))) or large_update(recording)
+    yield from (may_explode and list(_exploding_values(recording))) or _large_update(recording)
     if recording.is_whole_step and _has_small_gradient(recording):
         yield from _vanishing_gradients(recording)
 
@@ -78,7 +106,7 @@ def _activations(recording: Recording) -> dict[int, _Activation]:
     return found
 
 
-def _exploding_values(recording: Recording) -> Iterator[Diagnosis]:
+def _exploding_values(recording: Recording) -> Iterator[Problem]:
     """Judge only what layers read and return. Squares and scores may be large in between."""
     nodes, activations = recording.nodes, _activations(recording)
     peaks = []  # whether it deserves a warning, the size, and the node
@@ -95,12 +123,13 @@ def _exploding_values(recording: Recording) -> Iterator[Diagnosis]:
             peaks.append((False, activations[operand].size, operand))
     is_warning, size, peak = max(peaks, key=lambda p: (p[0], p[1], -p[2]), default=(False, 0, 0))
     if is_warning or size >= _EXPLODED_INFO:
-        yield _describe_explosion(recording, activations, peak, WARNING if is_warning else INFO)
+        level = WARNING if is_warning else INFO
+        yield _describe_explosion(recording, activations, peak, level=level)
 
 
 def _describe_explosion(
-    recording: Recording, activations: dict[int, _Activation], peak: int, level: str
-) -> Diagnosis:
+    recording: Recording, activations: dict[int, _Activation], peak: int, *, level: str
+) -> Problem:
     """Follow the largest operands back from the peak, and blame the op where the growth starts."""
     nodes, path = recording.nodes, [peak]
     while (largest := activations[path[-1]].largest_operand) is not None:
@@ -118,7 +147,7 @@ def _describe_explosion(
         message += f" with weights of RMS {weight_size:.2g}"
     message += f". Check {_first_suspect(recording)}, and "
     message += "add a normalisation layer there" if at > 1 else "normalise the input"
-    return diagnosis(recording, "scale", place, message, [cause], level=level)
+    return Problem(place, message, [cause], level=level)
 
 
 def _first_suspect(recording: Recording) -> str:
@@ -127,7 +156,7 @@ def _first_suspect(recording: Recording) -> str:
 
 
 def _is_matrix(node: RecordedNode) -> bool:
-    return sum(size > 1 for size in node.shapes[0] or ()) > 1
+    return sum(size > 1 for size in shape_of(node)) > 1
 
 
 def _is_large_matrix(node: RecordedNode) -> bool:
@@ -142,13 +171,69 @@ def _start_of_growth(sizes: Sequence[float]) -> int:
     return next((at for at, size in enumerate(sizes) if size > _GROWTH * sizes[0]), len(factors))
 
 
+def _large_update(recording: Recording) -> Iterable[Problem]:
+    """Find the first update that is as large as the weights, or that makes them NaN."""
+    updates = recording.observations.updates
+    for ratios in updates.ratios if updates.steps else ():
+        ruined = [index for index, ratio in ratios.items() if not math.isfinite(ratio)]
+        problem = _not_finite(recording, ruined) if ruined else _too_large(recording, ratios)
+        if problem is not None:
+            return merge_step_problems(recording, [problem])
+    return []
+
+
+def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem | None:
+    parameters = nodes_of_kind(recording, Kind.PARAMETER)
+    elements = {index: elements_of(recording.nodes[index]) for index in parameters}
+    large = [index for index, ratio in ratios.items() if ratio >= _LARGE_UPDATE]
+    is_most = 2 * sum(elements[index] for index in large) > sum(elements.values())
+    if not is_most or sum(rank_of(recording.nodes[index]) > 1 for index in large) < _MIN_MATRICES:
+        return None
+    steps = recording.observations.updates.steps
+    step = next((each for each in steps if large[0] in each.weights), steps[-1])
+    if step.searches:
+        return None
+    advice = "Lower the learning rate, and check that nothing overwrites the weights"
+    if step.has_master_weights:
+        advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"
+    level = WARNING
+    if len(recording.observations.updates.ratios) == 1 and _is_one_large_gradient(step):
+        advice, level = "The gradient was that large: if it often is, clip it", INFO
+    size = statistics.median(ratios[index] for index in large)
+    message = f"{{step}} changed the weights of {{weights}} by {size:.2g} times their own size"
+    return StepProblem(step, f"{message} in one update. {advice}", large, level=level)
+
+
+def _is_one_large_gradient(step: OptimizerStep) -> bool:
+    """Tell whether plain SGD at an ordinary rate gives this change, and gave no such one before."""
+    is_repeated = step.previous is not None and (step.previous.ratio or 0) >= _LARGE_UPDATE
+    if is_repeated or step.rate is None or step.rate >= _LARGE_RATE or step.has_master_weights:
+        return False
+    return (step.ratio or 0) <= _SGD_MARGIN * step.rate * step.gradient_ratio
+
+
+def _not_finite(recording: Recording, ruined: list[int]) -> StepProblem | None:
+    """Blame the optimizer if all gradients were finite. Otherwise `NaN` has the cause."""
+    steps = recording.observations.updates.steps
+    step = next((each for each in steps if ruined[0] in each.weights), None)
+    if step is None or step.overflowed or not step.gradient_ratio:
+        return None
+    if any((recording.nodes[i].gradient or 0) > Condition.FINITE for i in step.weights):
+        return None
+    message = (
+        "{step} turned weights of {weights} into NaN or infinity, from finite gradients. "
+        "Check the learning rate, and keep the weights and the optimizer's state in float32"
+    )
+    return StepProblem(step, message, ruined)
+
+
 def _has_small_gradient(recording: Recording) -> bool:
     """Tell whether any matrix's gradient is small enough to be worth walking the graph."""
     parameters = (recording.nodes[i] for i in nodes_of_kind(recording, Kind.PARAMETER))
     trained = [node for node in parameters if node.gradient is not None]
     sizes = [node.metrics.get(GRADIENT_RMS.name, 0.0) for node in trained]
     largest = max([0.0, *sizes, *[op.rms for op in recording.backward_ops]])
-    limit = _VANISHED_INFO * min(largest, 1.0)
+    limit = _VANISHED_INFO * min(largest, _USUAL_GRADIENT)
     return any(_is_matrix(node) for node, rms in zip(trained, sizes) if not limit < rms < math.inf)
 
 
@@ -180,7 +265,7 @@ def _gradient_sizes(recording: Recording, layers: dict[int, list[int]]) -> list[
     return sizes
 
 
-def _vanishing_gradients(recording: Recording) -> Iterator[Diagnosis]:
+def _vanishing_gradients(recording: Recording) -> Iterator[Problem]:
     """Find layers whose gradient, like that of all layers before them, is far below a later one's.
 
     A side branch with a small gradient is common, so one with healthy layers before it is fine.
@@ -199,7 +284,7 @@ def _vanishing_gradients(recording: Recording) -> Iterator[Diagnosis]:
     shares = {
         index: before[index] / after[index]
         for index, weights in layers.items()
-        if sizes[index] and before[index] <= _VANISHED_INFO * min(after[index], 1.0)
+        if sizes[index] and before[index] <= _VANISHED_INFO * min(after[index], _USUAL_GRADIENT)
         if any(_is_matrix(nodes[each]) for each in weights)  # a bias may cancel by construction
     }
     if not shares:
@@ -210,15 +295,18 @@ def _vanishing_gradients(recording: Recording) -> Iterator[Diagnosis]:
         path.append(max(readers, key=lambda i: (after[i], sizes[i])))
     path.reverse()
     if not _cancels(recording, path, sizes):
-        victims = sorted({weight for index in shares for weight in layers[index]})
-        yield _describe_vanishing(
-            recording, layers, {i: sizes[i] for i in path if sizes[i]}, victims
-        )
+        affected = sorted({weight for index in shares for weight in layers[index]})
+        measured = {index: sizes[index] for index in path if sizes[index]}
+        yield _describe_vanishing(recording, layers, measured, affected=affected)
 
 
 def _describe_vanishing(
-    recording: Recording, layers: dict[int, list[int]], path: dict[int, float], victims: list[int]
-) -> Diagnosis:
+    recording: Recording,
+    layers: dict[int, list[int]],
+    path: dict[int, float],
+    *,
+    affected: list[int],
+) -> Problem:
     """Blame the op where the gradient starts to shrink. `path` has its size at each op."""
     sizes = list(path.values())
     first, last, start = sizes[0], sizes[-1], _start_of_growth([1 / size for size in sizes])
@@ -228,12 +316,12 @@ def _describe_vanishing(
     cause = gates[0] if gates else list(path)[start]
     place = culprit(recording, cause, in_backward=True)
     message = (
-        f"the gradient vanishes on its way back to {shortened(name_owners(recording, victims))},"
+        f"the gradient vanishes on its way back to {shortened(name_owners(recording, affected))},"
         f" from an RMS of {first:.2g} to {last:.2g}, starting with {place.text}."
         f" Check {_first_suspect(recording)}, or add residual connections or normalisation"
     )
     level = WARNING if last <= _VANISHED_WARNING * first and not gates else INFO
-    return diagnosis(recording, "scale", place, message, [cause], victims, level)
+    return Problem(place, message, [cause], level=level, affected=affected)
 
 
 def _cancels(recording: Recording, path: list[int], sizes: list[float]) -> bool:
@@ -250,63 +338,3 @@ def _cancels(recording: Recording, path: list[int], sizes: list[float]) -> bool:
                 return True
             last, may_cancel = sizes[index], is_norm  # its own weights' gradient hides the drop
     return False
-
-
-# The RMS of a weight's change over its own. Healthy runs have 0.01, and a fresh weight gives 1.4.
-_LARGE_UPDATE = 0.7
-_MIN_MATRICES = 2  # a linear model may well be solved in one step
-
-
-def large_update(recording: Recording) -> Iterable[Diagnosis]:
-    updates = recording.observations.updates
-    for ratios in updates.ratios if updates.steps else ():
-        ruined = [index for index, ratio in ratios.items() if not math.isfinite(ratio)]
-        problem = _not_finite(recording, ruined) if ruined else _too_large(recording, ratios)
-        if problem is not None:
-            return merge_step_problems(recording, "scale", [problem])
-    return []
-
-
-def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem | None:
-    parameters = nodes_of_kind(recording, Kind.PARAMETER)
-    shapes = {index: recording.nodes[index].shapes[0] or () for index in parameters}
-    large = [index for index, ratio in ratios.items() if ratio >= _LARGE_UPDATE]
-    is_most = 2 * sum(math.prod(shapes[i]) for i in large) > sum(map(math.prod, shapes.values()))
-    if not is_most or sum(len(shapes[index]) > 1 for index in large) < _MIN_MATRICES:
-        return None
-    steps = recording.observations.updates.steps
-    step = next((each for each in steps if large[0] in each.weights), steps[-1])
-    if step.searches:
-        return None
-    advice = "Lower the learning rate, and check that nothing overwrites the weights"
-    if step.has_master_weights:
-        advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"
-    level = WARNING
-    if len(recording.observations.updates.ratios) == 1 and _is_one_large_gradient(step):
-        advice, level = "The gradient was that large: if it often is, clip it", INFO
-    size = statistics.median(ratios[index] for index in large)
-    message = f"{{step}} changed the weights of {{weights}} by {size:.2g} times their own size"
-    return StepProblem(step, f"{message} in one update. {advice}", large, level)
-
-
-def _is_one_large_gradient(step: OptimizerStep) -> bool:
-    """Tell whether plain SGD at an ordinary rate gives this change, and gave no such one before."""
-    is_repeated = step.previous is not None and (step.previous.ratio or 0) >= _LARGE_UPDATE
-    if is_repeated or step.rate is None or step.rate >= 1 or step.has_master_weights:
-        return False
-    return (step.ratio or 0) <= 2 * step.rate * step.gradient_ratio
-
-
-def _not_finite(recording: Recording, ruined: list[int]) -> StepProblem | None:
-    """Blame the optimizer if all gradients were finite. Otherwise `NaN` has the cause."""
-    steps = recording.observations.updates.steps
-    step = next((each for each in steps if ruined[0] in each.weights), None)
-    if step is None or step.overflowed or not step.gradient_ratio:
-        return None
-    if any((recording.nodes[i].gradient or 0) > Condition.FINITE for i in step.weights):
-        return None
-    message = (
-        "{step} turned weights of {weights} into NaN or infinity, from finite gradients. "
-        "Check the learning rate, and keep the weights and the optimizer's state in float32"
-    )
-    return StepProblem(step, message, ruined)

@@ -11,17 +11,33 @@ import math
 from statistics import median
 from typing import Mapping, NamedTuple, Sequence
 
-from .._data.findings import Finding
+from .._data.findings import Finding, register_kind
 from .._data.history import History, Series, UpdateNumbers
 from .._data.messages import listed
 from .wording import MAX_LISTED
 
-KIND = "spike"
-_FIRST_UPDATES = 10  # only show what is usual
-_RECENT = 20
-_FEW_UPDATES = 50
-_CALM_UPDATES = 5  # in a row end a spike
+KIND = register_kind("spike")
+
+# Numbers of updates. The runs in quotes are simulated healthy ones, in the tests.
+_FIRST_UPDATES = 10  # only show what is usual; with five, "tasks in blocks" would spike
+_RECENT, _LONGER = 20, 100  # the level is the lower of the medians over these
+_FEW_UPDATES = 50  # until then, a run has not shown its rarer values
+_CALM_UPDATES = 5  # in a row end a spike; with one, a wild divergence would be several
 _RATE_UPDATES = 10  # a change of the rate may take a few updates to show
+
+# A spike exceeds the run's highest values by a factor in this range: the noisier, the larger.
+# Of 300 simulated runs of 200 updates whose loss is as noisy as a log-normal of sigma 1, 11 spike.
+# With a fixed factor of 3 it would be 63, and without the rule for `_FEW_UPDATES` 38.
+_MIN_MARGIN, _MAX_MARGIN = 3, 10
+# A loss is near zero below the first level, as in "tiny from the start". So it is below the second,
+# if it has fallen by that factor or the run was resumed, as in "converging".
+_TINY_LOSS, _SMALL_LOSS, _FALL = 0.001, 0.1, 20
+_USUAL_SIZE = 2  # a batch within this factor of the median size gets no allowance
+_STEADY = 4  # times its median; in the zoo's runs the gradient norm stays below 3.7 times
+
+# These only choose the words.
+_SUDDEN_CHANGE = 1.5  # of the rate, as a factor in one update
+_MIN_SHARE = 0.1  # of the largest module's gradient, for another module to be named
 _MAX_IDS = 32
 
 
@@ -33,7 +49,12 @@ class _Rule(NamedTuple):
     over_peak: float  # once the loss is near zero, where one hard batch is many times the level
 
 
-_RULES = (_Rule("loss", 6, 2), _Rule("gradient_norm", 10, 10))
+# In 13 healthy runs of the zoo, of 150 updates each, the loss reached 4.4 times its level and the
+# gradient norm 3.7 times. With a norm of only twice its peak, "converging" would spike.
+_RULES = (
+    _Rule("loss", over_level=6, over_peak=2),
+    _Rule("gradient_norm", over_level=10, over_peak=10),
+)
 
 
 class Jump(NamedTuple):
@@ -82,7 +103,7 @@ def has_settled(history: History) -> bool:
     """Tell whether the run has long been steady since its spike, at whatever level."""
     series = (_values(history.recent, rule) for rule in _RULES)
     is_old = history.recent[0].update > history.spikes[-1]
-    return is_old and all(max(each) <= 4 * median(each) for each in series if each)
+    return is_old and all(max(each) <= _STEADY * median(each) for each in series if each)
 
 
 def _values(updates: Sequence[UpdateNumbers], rule: _Rule) -> list[float]:
@@ -92,7 +113,7 @@ def _values(updates: Sequence[UpdateNumbers], rule: _Rule) -> list[float]:
 def _level(values: Sequence[float]) -> float:
     """Return the recent median. The longer one keeps a slow rise from lifting it."""
     values = list(values)
-    return min(median(values[-_RECENT:]), median(values[-5 * _RECENT :]))
+    return min(median(values[-_RECENT:]), median(values[-_LONGER:]))
 
 
 def _highs(values: list[float], level: float) -> list[float]:
@@ -108,14 +129,15 @@ def _threshold(history: History, rule: _Rule, size: int) -> float:
     values = list(series.values)
     level = _level(values)
     if min(values) < 0:  # a ratio means nothing around zero
-        threshold = level + rule.over_level * max(map(abs, values[-5 * _RECENT :]))
+        threshold = level + rule.over_level * max(map(abs, values[-_LONGER:]))
     else:
         # A run that is noisy, or that alternates between tasks, has shown how high it goes.
         highs = _highs(values, level)
         spread = highs[:2][-1] / level if level else math.inf
-        if level and len(values) < _FEW_UPDATES:  # it has not yet shown its rarer values
-            spread = min(highs[0] / level, 10) ** 2
-        threshold = max(rule.over_level * level, highs[0] * min(max(spread, 3), 10))
+        if level and len(values) < _FEW_UPDATES:
+            spread = min(highs[0] / level, _MAX_MARGIN) ** 2
+        margin = min(max(spread, _MIN_MARGIN), _MAX_MARGIN)
+        threshold = max(rule.over_level * level, highs[0] * margin)
     if _is_near_zero(history):
         threshold = max(threshold, rule.over_peak * max(series.peak, 1))
     return threshold * _allowance_for_size(history, size)
@@ -125,14 +147,14 @@ def _is_near_zero(history: History) -> bool:
     if not history.loss.values:
         return False
     level = abs(_level(history.loss.values))
-    has_fallen = history.is_resumed or level < history.loss.peak / 20
-    return level < (0.1 if has_fallen else 0.001)
+    has_fallen = history.is_resumed or level < history.loss.peak / _FALL
+    return level < (_SMALL_LOSS if has_fallen else _TINY_LOSS)
 
 
 def _allowance_for_size(history: History, size: int) -> float:
     """A small batch, such as an epoch's last, is noisier. A large one may sum more terms."""
     usual = median(each.size for each in history.recent)
-    if not (size and usual) or usual / 2 <= size <= usual * 2:
+    if not (size and usual) or usual / _USUAL_SIZE <= size <= usual * _USUAL_SIZE:
         return 1.0
     return max(size / usual, math.sqrt(usual / size))
 
@@ -153,7 +175,7 @@ def describe(
         sentences.append(f"Which modules held the gradient is unknown: {evidence.why_no_gradient}")
     sentences.append(describe_rate(history, numbers))
     module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
-    return Finding(KIND, module, "", "", ". ".join(sentences))
+    return Finding(KIND, module, op="", source="", message=". ".join(sentences))
 
 
 def _size(jump: Jump) -> str:
@@ -180,7 +202,7 @@ def _holders(squares: Mapping[str, float]) -> list[tuple[str, float]]:
         largest = sorted(parts.items(), key=lambda each: -each[1])[:MAX_LISTED]
         if sum(share for _, share in largest) > 0.5:
             break
-    return [each for each in largest if each[1] >= largest[0][1] / 10]
+    return [each for each in largest if each[1] >= _MIN_SHARE * largest[0][1]]
 
 
 def with_examples(finding: Finding, ids: Sequence[str], is_one_rank: bool) -> Finding:
@@ -204,7 +226,7 @@ def describe_rate(history: History, numbers: UpdateNumbers) -> str:
     if not changes:
         return "The learning rate has not just changed"
     factor, old, new, update = max(changes)
-    if factor < 1.5:
+    if factor < _SUDDEN_CHANGE:
         old, new = (max(each.rates, default=0) for each in (updates[0], updates[-1]))
         return (
             f"The learning rate has moved only gradually, from {old:.3g} at update "

@@ -1,20 +1,24 @@
-"""Builds findings: names the op to blame and the affected parameters, and merges repeats."""
+"""What a check is, and how the problems that it finds are named, merged and made findings.
+
+A check yields a `Problem` for each cause. Its kind is added here, and a comment may accept it.
+"""
 
 from __future__ import annotations
 
 import collections
 import itertools
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass, replace
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
-from .._data.findings import WARNING, Diagnosis, Finding, accepts
+from .._data.findings import WARNING, Diagnosis, Finding, accepted_at, register_kind
 from .._data.graph import Kind, Status, lineage
 from .._data.messages import listed
 from .._data.recording import Block, RecordedNode, Recording
 from .._data.updates import OptimizerStep
 from .._data.usage import detaches, parameter_usage
 
-MAX_LISTED = 3
-_MAX_WIDTH = 70  # characters of a list of names
+# A list of names in a message has at most this many names, and this many characters.
+MAX_LISTED, MAX_WIDTH = 3, 70
 
 
 class Culprit(NamedTuple):
@@ -32,51 +36,60 @@ class Culprit(NamedTuple):
         return f"`{op}`{where} at {self.location}" if self.location else f"`{op}`{where}"
 
 
-class OpProblem(NamedTuple):
-    """A problem at one op, before it is merged with those on the same line."""
+@dataclass(frozen=True)
+class Problem:
+    """A finding without its kind. Integers are nodes of the recording."""
 
     place: Culprit
     message: str
-    causes: tuple[int, ...]
+    causes: Sequence[int] = ()  # the ops to blame; the one that the message names comes first
     level: str = WARNING
+    affected: Sequence[int] = ()  # the parameters that suffer from it
+    names: Sequence[str] = ()  # of what is affected, if not the names of those parameters
+    modules: Sequence[str] = ()  # all that it blames, if there are several
+    logged: Sequence[Problem] | None = None  # what the log says, if that is less or more than this
+
+    def diagnosis(self, recording: Recording, kind: str) -> Diagnosis:
+        """Return the finding. It is info if a comment on its line accepts this kind."""
+        module, op, source, location = self.place
+        names = self.names or filter(None, (recording.nodes[i].parameter for i in self.affected))
+        finding = Finding(
+            kind,
+            module,
+            op,
+            source=source,
+            message=self.message,
+            level=self.level,
+            affected=tuple(names),
+        )
+        others = tuple(each for each in dict.fromkeys(self.modules) if each != module)
+        found = Diagnosis(finding, tuple(self.causes), tuple(self.affected), other_modules=others)
+        if kind in accepted_at(location):
+            found = found.accepted("a comment")
+        if self.logged is None:
+            return found
+        excerpts = tuple(each.diagnosis(recording, kind).finding for each in self.logged)
+        return found._replace(excerpts=excerpts)
 
 
-class GradientProblem(NamedTuple):
-    """An op that keeps a gradient from some parameters, the victims."""
-
-    node: int
-    victims: Sequence[int]
-    reason: str  # the op's name follows it in the message
-    advice: str
-    level: str = WARNING
-    further_causes: Sequence[int] = ()  # ops that do the same, and that the message leaves out
+FindProblems = Callable[[Recording], Iterable[Problem]]
 
 
-class StepProblem(NamedTuple):
-    """A problem at an optimizer's step. The message has the fields `{weights}` and `{step}`."""
+@dataclass(frozen=True)
+class Check:
+    """Finds one kind of problem in a recording. No check depends on another."""
 
-    step: OptimizerStep
-    message: str
-    victims: Sequence[int]
-    level: str = WARNING
+    kind: str
+    subject: str | None  # which of `SUBJECTS` is left unchecked if it raises
+    find: FindProblems
 
-
-def culprit(recording: Recording, index: int, in_backward: bool = False) -> Culprit:
-    """Name an op. In the backward pass, name any custom Function or checkpoint around it."""
-    nodes, node = recording.nodes, recording.nodes[index]
-    if not (in_backward and (block := _backward_block(node))):
-        return Culprit(node.module or "", node.op, node.source, node.location)
-    common = lineage(node.module or "")  # the modules that hold all of the block's ops
-    for span in (range(index, -1, -1), range(index, len(nodes))):
-        ops = (nodes[i] for i in span if nodes[i].kind is Kind.OP)
-        for module in {op.module for op in itertools.takewhile(lambda op: op.block is block, ops)}:
-            common = tuple(each for each in common if each in lineage(module or ""))
-    return Culprit(common[0], block.name, block.source, block.location)
+    def __call__(self, recording: Recording) -> list[Diagnosis]:
+        return [each.diagnosis(recording, self.kind) for each in self.find(recording)]
 
 
-def _backward_block(node: RecordedNode) -> Block | None:
-    """Return the custom Function whose one backward pass takes the place of this op's."""
-    return node.block if node.block and node.block.grad_enabled and not detaches(node) else None
+def check(kind: str, *, subject: str | None) -> Callable[[FindProblems], Check]:
+    """Make a function the check for a kind of finding, and register that kind."""
+    return lambda find: Check(register_kind(kind), subject, find)
 
 
 def diagnosis(
@@ -88,86 +101,75 @@ def diagnosis(
     victims: Sequence[int] = (),
     level: str = WARNING,
     affected: Sequence[str] = (),
-    modules: Iterable[str] = (),
 ) -> Diagnosis:
-    """Build a finding. `affected` defaults to the names of the victims.
-
-    `modules` are all that it blames, if there are several.
-    """
-    names = tuple(affected or filter(None, (recording.nodes[i].parameter for i in victims)))
-    finding = Finding(kind, place.module, place.op, place.source, message, level, names)
-    others = tuple(each for each in dict.fromkeys(modules) if each != place.module)
-    found = Diagnosis(finding, tuple(causes), tuple(victims), others)
-    return found.accepted("a comment") if accepts(place.location, kind) else found
+    """Build a finding that comes from no check, such as a leak. `affected` holds names."""
+    problem = Problem(place, message, tuple(causes), level=level, affected=victims, names=affected)
+    return problem.diagnosis(recording, kind)
 
 
-def _line(location: str, kind: str) -> tuple[str, bool]:
+def culprit(recording: Recording, index: int, in_backward: bool = False) -> Culprit:
+    """Name an op. In the backward pass, name any custom Function or checkpoint around it."""
+    nodes, node = recording.nodes, recording.nodes[index]
+    if not (in_backward and (block := backward_block(node))):
+        return Culprit(node.module or "", node.op, node.source, location=node.location)
+    common = lineage(node.module or "")  # the modules that hold all of the block's ops
+    for span in (range(index, -1, -1), range(index, len(nodes))):
+        ops = (nodes[i] for i in span if nodes[i].kind is Kind.OP)
+        for module in {op.module for op in itertools.takewhile(lambda op: op.block is block, ops)}:
+            common = tuple(each for each in common if each in lineage(module or ""))
+    return Culprit(common[0], block.name, block.source, location=block.location)
+
+
+def backward_block(node: RecordedNode) -> Block | None:
+    """Return the custom Function whose one backward pass takes the place of this op's."""
+    return node.block if node.block and node.block.grad_enabled and not detaches(node) else None
+
+
+def line_key(location: str) -> tuple[str, frozenset[str]]:
     """Identify a line. One in another file of the same name may differ in its comment."""
-    return location, accepts(location, kind)
+    return location, accepted_at(location)
 
 
-def merge_op_problems(
-    recording: Recording, kind: str, problems: Iterable[OpProblem]
-) -> Iterator[Diagnosis]:
-    """Give one finding for each line of code, with the first message and the causes of all."""
+def merge_op_problems(problems: Iterable[Problem]) -> Iterator[Problem]:
+    """Give one problem for each line of code, with the first message and the causes of all."""
     groups = collections.defaultdict(list)
     for problem in problems:
-        groups[problem.place.op, _line(problem.place.location, kind), problem.level].append(problem)
+        groups[problem.place.op, line_key(problem.place.location), problem.level].append(problem)
     for group in groups.values():
-        place, message, _, level = group[0]
-        modules = dict.fromkeys(each.place.module for each in group)
-        if others := len(modules) - 1:
-            message += f" (likewise in {_more_modules(others)})"
-        causes = dict.fromkeys(index for each in group for index in each.causes)
-        yield diagnosis(recording, kind, place, message, causes, level=level, modules=modules)
+        message, modules = group[0].message, list(dict.fromkeys(x.place.module for x in group))
+        if len(modules) > 1:
+            message += f" (likewise in {more_modules(len(modules) - 1)})"
+        causes = list(dict.fromkeys(index for each in group for index in each.causes))
+        yield replace(group[0], message=message, causes=causes, modules=modules)
 
 
-def merge_gradient_problems(
-    recording: Recording, kind: str, opening: str, problems: Iterable[GradientProblem]
-) -> Iterator[Diagnosis]:
-    """Give one finding for each line of code. The victims' names fill the `{}` of `opening`."""
-    groups = collections.defaultdict(list)
-    places: dict[Block | int, Culprit] = {}  # so that a block is searched only once
-    for each in problems:
-        key = _backward_block(recording.nodes[each.node]) or each.node
-        place = places[key] = places.get(key) or culprit(recording, each.node, in_backward=True)
-        line = _line(place.location, kind)
-        groups[each.reason, each.advice, each.level, place.op, line].append((place, each))
-    usage = parameter_usage(recording) if groups else {}
-    for (reason, advice, level, _, _), group in groups.items():
-        first, *others = dict.fromkeys(place for place, _ in group)
-        victims = sorted(index for _, each in group for index in each.victims)
-        owners = [name or "the whole model" for name in name_owners(recording, victims, usage)]
-        message = f"{opening.format(shortened(owners))}: {reason} {first.text}"
-        if others:
-            modules = ", ".join(each.module for each in others)
-            is_short = len(modules) <= _MAX_WIDTH // 2
-            message += f", and likewise in {modules if is_short else _more_modules(len(others))}"
-        causes = [index for _, each in group for index in (each.node, *each.further_causes)]
-        message, blamed = f"{message}. {advice}", (each.module for each in others)
-        yield diagnosis(recording, kind, first, message, causes, victims, level, modules=blamed)
+class StepProblem(NamedTuple):
+    """A problem at an optimizer's step. The message has the fields `{weights}` and `{step}`."""
+
+    step: OptimizerStep
+    message: str
+    affected: Sequence[int]
+    level: str = WARNING
 
 
-def merge_step_problems(
-    recording: Recording, kind: str, problems: Iterable[StepProblem]
-) -> Iterator[Diagnosis]:
-    """Give one finding for each line that calls `step`, on however many optimizers."""
+def merge_step_problems(recording: Recording, problems: Iterable[StepProblem]) -> Iterator[Problem]:
+    """Give one problem for each line that calls `step`, on however many optimizers."""
     groups = collections.defaultdict(list)
     for problem in problems:
-        if problem.victims:
-            groups[_line(problem.step.location, kind), problem.level].append(problem)
+        if problem.affected:
+            groups[line_key(problem.step.location), problem.level].append(problem)
     for group in groups.values():
         step, message, _, level = group[0]
-        victims = sorted({index for each in group for index in each.victims})
-        owners = name_owners(recording, victims)
-        module = owners[0] if len(owners) == 1 and owners[0] in recording.modules else ""
-        message = message.replace("{step}", Culprit("", "step", step.source, step.location).text)
+        affected = sorted({index for each in group for index in each.affected})
+        owners = name_owners(recording, affected)
+        call = Culprit("", "step", step.source, location=step.location)
+        message = message.replace("{step}", call.text)
         message = message.replace("{weights}", shortened([x or "the model" for x in owners]))
-        place = Culprit(module, "step", step.source, step.location)
-        yield diagnosis(recording, kind, place, message, victims=victims, level=level)
+        module = owners[0] if len(owners) == 1 and owners[0] in recording.modules else ""
+        yield Problem(call._replace(module=module), message, level=level, affected=affected)
 
 
-def _more_modules(count: int) -> str:
+def more_modules(count: int) -> str:
     return f"{count:,} more modules" if count > 1 else "1 more module"
 
 
@@ -192,7 +194,7 @@ def name_owners(
     return list(dict.fromkeys(names))
 
 
-def shortened(names: Sequence[str], limit: int = MAX_LISTED, width: int = _MAX_WIDTH) -> str:
+def shortened(names: Sequence[str], limit: int = MAX_LISTED, width: int = MAX_WIDTH) -> str:
     """List the first name and as many more as fit in `width` characters, and count the rest."""
     lengths = itertools.accumulate(len(name) + 2 for name in names[:limit])
     return listed(names, max(sum(length <= width for length in lengths), 1))

@@ -77,50 +77,43 @@ class CommentedLocation(str):
     kinds: frozenset[str]
 
 
-def accepts(location: str, kind: str) -> bool:
-    return isinstance(location, CommentedLocation) and kind in location.kinds
+def accepted_at(location: str) -> frozenset[str]:
+    """Return the kinds that a comment accepts at this `file:line`."""
+    return location.kinds if isinstance(location, CommentedLocation) else frozenset()
 
 
-KINDS = (
-    "no gradient",
-    "zero gradient",
-    "not run",
-    "not optimized",
-    "softmax twice",
-    "broadcast",
-    "discarded",
-    "wrong mode",
-    "graph kept",
-    "scale",
-    "NaN",
-    "failed",
+# The kinds that an option or a comment can accept. Each check adds its own when `_checks` is
+# imported, as it is with the package. Listed here are only those of the extra passes and of
+# fairseq's adapter, whose code cannot be imported without torch.
+KINDS = [
     "batch leak",
-    "future leak",
-    "padding leak",
     "decoding differs",
     "differs",
-    "bad target",
-    "stale gradient",
-    "no update",
-    "not synchronized",
-    "spike",
+    "future leak",
     "no checkpoint",
-)
+    "padding leak",
+]
 FATAL_KINDS = ("NaN", "failed")  # those that explain why a step died
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
-_BY_WORDS = {kind.lower(): kind for kind in KINDS}
+
+
+def register_kind(kind: str) -> str:
+    """Add a kind to `KINDS`, in alphabetical order, and return it."""
+    KINDS[:] = sorted({*KINDS, kind}, key=str.lower)
+    return kind
 
 
 def parse_kind(text: str) -> str:
     """Return the kind for `no gradient`, `No-Gradient` or `"no_gradient"`."""
-    if not is_kind(text):
-        kinds = ", ".join(KINDS)
-        raise InputError(f"{text.strip()!r} is not a kind of finding. The kinds are: {kinds}")
-    return _BY_WORDS[_words(text)]
+    for kind in KINDS:
+        if kind.lower() == _words(text):
+            return kind
+    kinds = ", ".join(KINDS)
+    raise InputError(f"{text.strip()!r} is not a kind of finding. The kinds are: {kinds}")
 
 
 def is_kind(text: str) -> bool:
-    return _words(text) in _BY_WORDS
+    return _words(text) in map(str.lower, KINDS)
 
 
 def _words(text: str) -> str:

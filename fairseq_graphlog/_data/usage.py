@@ -177,7 +177,7 @@ class WeightUses:
 
     @functools.cached_property
     def _outputs(self) -> set[int]:
-        return {index for index, node in enumerate(self._nodes) if node.kind is Kind.OUTPUT}
+        return set(nodes_of_kind(self._recording, Kind.OUTPUT))
 
     @functools.cached_property
     def _activations(self) -> set[int]:
