@@ -132,34 +132,40 @@ def test_targets_within_reach(loss):
 
 @pytest.mark.usefixtures("_on_each_device")
 @each_of(
-    "loss, words",
+    "loss, op, is_nan",
     {
-        "mean": (lambda out: cross_entropy(out, ignored()), "`ignore_index`, so the loss is NaN"),
-        "sum": (lambda out: cross_entropy(out, ignored(), reduction="sum"), "teaches nothing"),
+        "mean": (lambda out: cross_entropy(out, ignored()), "cross_entropy", True),
+        "sum": (lambda out: cross_entropy(out, ignored(), reduction="sum"), "cross_entropy", False),
         "padding": (
             lambda out: nn.NLLLoss(ignore_index=0)(out.log_softmax(1), 0 * labels()),
-            "none of the 24 targets of `nll_loss`",
+            "nll_loss",
+            True,
         ),
         "divided by hand": (
             lambda out: cross_entropy(out, ignored(), reduction="sum") / (ignored() > 0).sum(),
-            "is NaN",
+            "cross_entropy",
+            True,
         ),
         "mask": (
             lambda out: masked_mean(cross_entropy(out, labels(), reduction="none"), labels() < 0),
-            "its mask is zero, so the loss is NaN",
+            "mul",
+            True,
         ),
         "none selected": (
             lambda out: cross_entropy(out[labels() < 0], labels()[:0]),
-            "gets no targets",
+            "cross_entropy",
+            True,
         ),
         "beside another loss": (
             lambda out: cross_entropy(out, ignored()) + cross_entropy(out, labels()),
-            "is NaN",
+            "cross_entropy",
+            True,
         ),
     },
 )
-def test_no_target_counts(loss, words):
-    assert words in training(chain(body=lin(), head=lin()), loss).only(KIND).message
+def test_no_target_counts(loss, op, is_nan):
+    finding = training(chain(body=lin(), head=lin()), loss).only(KIND)
+    assert (finding.op, "NaN" in finding.message) == (op, is_nan)
 
 
 def test_a_head_without_labels_in_this_batch_is_info():

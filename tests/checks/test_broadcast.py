@@ -1,12 +1,14 @@
 """A column that meets a row of other data on the way to the loss is named with both shapes."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 from torch.distributions import Normal
 from torch.nn import functional
 
-from fairseq_graphlog._checks import loss as broadcast
+from fairseq_graphlog._checks.loss import broadcast
 from tests.support.recordings import Sketch
 from tests.support.silent_bugs import between, chain, each_of, lin, training
 
@@ -24,7 +26,7 @@ def test_it_counts_only_if_all_pairs_are_summed(after, count):
     column, row = sketch.input("a", shape=(4, 1)), sketch.input("b", shape=(4,))
     pairs = sketch.op("sub", column, row)
     sketch.loss(sketch.op(after, sketch.op("abs", pairs), shape=()))
-    assert [each.causes for each in broadcast.check_broadcast(sketch.done())] == [(pairs,)] * count
+    assert [each.causes for each in broadcast(sketch.done())] == [(pairs,)] * count
 
 
 @each_of(
@@ -48,14 +50,15 @@ def test_it_counts_only_if_all_pairs_are_summed(after, count):
 def test_a_column_meets_a_row(loss):
     finding = regression(loss).only("broadcast")
     assert "[24, 1]" in finding.message
-    assert "to [24, 24]" in finding.message
+    assert "[24, 24]" in finding.message
 
 
 def test_a_channel_axis_that_the_target_lacks():
     target = torch.randn(3, 8, 8)
     model = chain(head=nn.Conv2d(2, 1, 1))
     step = training(model, lambda out: (out - target).abs().mean(), x=torch.randn(3, 2, 8, 8))
-    assert "[3, 1, 8, 8] and [3, 8, 8] to [3, 3, 8, 8]" in step.only("broadcast").message
+    shapes = re.findall(r"\[.*?\]", step.only("broadcast").message)
+    assert shapes == ["[3, 1, 8, 8]", "[3, 8, 8]", "[3, 3, 8, 8]"]
 
 
 def test_a_ranking_loss_with_one_added_axis_is_only_info():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fairseq_graphlog._checks import forward as discarded
+from fairseq_graphlog._checks.forward import discarded
 from fairseq_graphlog._data.observations import Dropped
 from tests.support.models import line_of, net
 from tests.support.recordings import Sketch
@@ -21,9 +21,7 @@ def test_it_counts_only_if_the_input_goes_on(goes_on, count):
     dropped = sketch.op("relu", x)
     sketch.loss(sketch.op("sum", x if goes_on else sketch.input("other")))
     sketch.recording.observations.dropped.append(Dropped(dropped, {dropped}, "a.py:1", "a.py:1"))
-    assert [each.causes for each in discarded.check_discarded(sketch.done())] == [
-        (dropped,)
-    ] * count
+    assert [each.causes for each in discarded(sketch.done())] == [(dropped,)] * count
 
 
 def masked_fill(self, h):
@@ -97,7 +95,8 @@ def test_a_result_that_is_thrown_away(slip):
 def test_it_is_found_without_a_backward_pass_and_once_for_all_layers():
     model = nn.Sequential(*(between(masked_fill) for _ in range(3)))
     finding = Step(model, torch.no_grad()(lambda: model(rows()))).only("discarded")
-    assert finding.message.endswith("(likewise in 2 more modules)")
+    assert (finding.module, finding.source) == ("0", line_of(masked_fill))
+    assert "2 more" in finding.message
 
 
 def test_a_layer_whose_weights_starve_is_reported_once():

@@ -1,5 +1,6 @@
 """A crash names the write that broke a backward pass, and no bystander."""
 
+import re
 import threading
 
 import pytest
@@ -18,10 +19,15 @@ def crashed(model, run=None):
     return recording.graph
 
 
-def message_of(model, run=None):
+def failure_of(model, run=None):
     (finding,) = crashed(model, run).findings
     assert finding.kind == "failed"
-    return finding.message
+    return finding
+
+
+def lines_in(finding):
+    """Return the lines of this file that a message names: the op's, and then the write's."""
+    return re.findall(r"tests/checks/test_failed.py:\d+", finding.message)
 
 
 def augmented(self, h):
@@ -112,7 +118,7 @@ def test_the_write_that_broke_the_backward_pass(slip):
     table = nn.Embedding(16, 16, max_norm=1.0)
     model = between(slip, layer=lin(), relu=nn.ReLU(inplace=True), table=table)
     model.register_buffer("scale", torch.ones(16))
-    assert f"at {place_of(slip)} wrote in place" in message_of(model)
+    assert lines_in(failure_of(model))[1:] == [place_of(slip)]
 
 
 @pytest.mark.parametrize("by_grad", [False, True])
@@ -123,9 +129,9 @@ def test_a_write_after_the_model_returned(by_grad):
         torch.autograd.grad(out.sum(), model.body.weight) if by_grad else out.sum().backward()
 
     model = chain(body=lin(), last=nn.Sigmoid())
-    message = message_of(model, run)
-    assert message.startswith("the backward pass of `sigmoid` in last")
-    assert f"at {place_of(run)} wrote in place" in message
+    finding = failure_of(model, run)
+    assert (finding.module, finding.op) == ("last", "sigmoid")
+    assert lines_in(finding) == [place_of(run)]  # the sigmoid's line is in another file
 
 
 def test_an_optimizer_that_steps_between_the_two_passes():
@@ -139,19 +145,21 @@ def test_an_optimizer_that_steps_between_the_two_passes():
     model = nn.ModuleDict({"generator": lin(), "critic": lin()})
     optimizer = torch.optim.Adam(model.critic.parameters())
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    assert f"The optimizer's step at {place_of(run)} changed a weight" in message_of(model, run)
+    finding = failure_of(model, run)
+    assert (finding.module, lines_in(finding)[1:]) == ("critic", [place_of(run)])
+    assert "optimizer" in finding.message
 
 
 def test_a_write_that_was_not_seen_is_not_guessed():
     def slip(self, h):
-        out = h.sigmoid()
+        out = h.sigmoid()  # here
         h += 1
         thread = threading.Thread(target=out.add_, args=[1])
         thread.start()
         thread.join()
         return out + h
 
-    assert "wrote in place" not in message_of(between(slip))
+    assert lines_in(failure_of(between(slip))) == [place_of(slip)]
 
 
 LATE = (

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fairseq_graphlog._checks import failed, not_run
-from fairseq_graphlog._checks import gradients as no_gradient
-from fairseq_graphlog._checks import gradients as zero_gradient
+from fairseq_graphlog._checks.failed import failed
+from fairseq_graphlog._checks.gradients import no_gradient, zero_gradient
+from fairseq_graphlog._checks.not_run import not_run
 from fairseq_graphlog._data.recording import Condition, Failure, Role
 from tests.support.models import net
 from tests.support.recordings import Sketch
@@ -27,17 +27,17 @@ def test_a_cut_is_blamed_once_with_all_that_it_starves():
     hidden = layer(sketch, "b", layer(sketch, "a", sketch.input(), None), None)
     cut = sketch.op("detach", hidden, line=7, role=Role.DETACH, tracked=False, gradient=None)
     sketch.loss(layer(sketch, "c", cut))
-    ((finding, causes, *_),) = no_gradient.check_no_gradient(sketch.done())
+    ((finding, causes, *_),) = no_gradient(sketch.done())
     assert (causes, finding.affected) == ((cut,), ("a.weight", "b.weight"))
-    assert finding.source == "model.py:7"
-    assert "cut by `detach` at package/model.py:7. Remove the cut" in finding.message
+    assert (finding.op, finding.source) == ("detach", "model.py:7")
+    assert "package/model.py:7" in finding.message
 
 
 def test_a_weight_that_closed_code_may_not_have_used_is_info():
     sketch = Sketch()
     weights = sketch.weight("a.weight", None), sketch.weight("b.weight")
     sketch.loss(sketch.op("Net", sketch.input(), *weights, role=Role.OPAQUE))
-    ((finding, *_),) = no_gradient.check_no_gradient(sketch.done())
+    ((finding, *_),) = no_gradient(sketch.done())
     assert (finding.level, finding.affected) == ("info", ("a.weight",))
 
 
@@ -47,7 +47,7 @@ def test_a_message_stays_short_however_many_layers_suffer():
     for number in range(500):
         layer(sketch, f"heads.{number}", x, None)
     sketch.loss(layer(sketch, "heads.last", x))
-    ((finding, causes, *_),) = no_gradient.check_no_gradient(sketch.done())
+    ((finding, causes, *_),) = no_gradient(sketch.done())
     assert len(causes) == len(finding.affected) == 500
     assert len(finding.message) < 250
 
@@ -60,7 +60,7 @@ def test_a_zero_is_info_if_it_is_learning(gradient, level):
     bias = sketch.weight("up.bias", values=ZERO, shape=(4,))
     up = sketch.op("linear", hidden, weight, bias)
     sketch.loss(up)
-    ((finding, causes, *_),) = zero_gradient.check_zero_gradient(sketch.done())
+    ((finding, causes, *_),) = zero_gradient(sketch.done())
     assert (finding.level, causes, finding.affected) == (level, (up,), ("down.weight",))
 
 
@@ -71,33 +71,31 @@ def test_unused_weights_are_counted_and_their_layers_said_to_have_run():
         sketch.weight(f"encoder.{number}.fused", None)
         last = layer(sketch, f"encoder.{number}", last)
     sketch.loss(last)
-    ((finding, *_),) = not_run.check_not_run(sketch.done())
-    assert finding.message == (
-        "3 of the 6 trainable parameters were not used in this step, though their layers did run: "
-        "encoder.0.fused, encoder.1.fused and 1 more"
+    ((finding, *_),) = not_run(sketch.done())
+    assert "3 of the 6" in finding.message and "did run" in finding.message
+    assert (finding.level, finding.affected) == (
+        "info",
+        tuple(f"encoder.{n}.fused" for n in range(3)),
     )
-    assert (finding.level, len(finding.affected)) == ("info", 3)
 
 
 def test_unused_weights_are_a_warning_where_they_break_ddp():
     sketch = Sketch()
     sketch.weight("spare.weight", None)
     sketch.loss(layer(sketch, "a", sketch.input()))
-    ((finding, *_),) = not_run.check_not_run(sketch.done(unused_breaks_ddp=True))
+    ((finding, *_),) = not_run(sketch.done(unused_breaks_ddp=True))
     assert (finding.level, finding.module) == ("warning", "spare")
-    assert "step: spare (weight). Under DistributedDataParallel" in finding.message
+    assert "--find-unused-parameters" in finding.message
 
 
 def test_a_crash_names_its_op_and_the_weight_on_another_device():
     sketch = Sketch()
     op = sketch.op("linear", sketch.input(), sketch.weight("a.weight", device="meta"), line=3)
     failure = Failure(op, "RuntimeError: no.", False, ["float32 [4] on meta"], {"cpu", "meta"})
-    ((finding, causes, *_),) = failed.check_failed(sketch.done(failure=failure))
-    assert causes == (op,)
-    assert finding.message == (
-        "`linear` at package/model.py:3 failed: RuntimeError: no. Its inputs: float32 [4] on meta. "
-        "The rest is on cpu, but a.weight is on meta"
-    )
+    ((finding, causes, *_),) = failed(sketch.done(failure=failure))
+    assert (causes, finding.op, finding.source) == ((op,), "linear", "model.py:3")
+    for fact in ("RuntimeError: no", "float32 [4] on meta", "a.weight is on meta"):
+        assert fact in finding.message
 
 
 def zeroed(module):

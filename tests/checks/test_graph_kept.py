@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog._checks import forward as graph_kept
+from fairseq_graphlog._checks.forward import graph_kept
 from fairseq_graphlog._data.graph import Kind
 from fairseq_graphlog._data.observations import Retained
 from tests.support.recordings import Sketch
@@ -21,7 +21,7 @@ def test_a_plain_attribute_counts_only_if_it_grows(is_buffer, grows, count):
     old = sketch.op("constant", kind=Kind.CONSTANT, module="", name="state")
     new = sketch.op("add", sketch.input(), *[old] * grows)
     sketch.recording.observations.retained.append(Retained(new, "", "state", is_buffer))
-    assert [each.causes for each in graph_kept.check_graph_kept(sketch.done())] == [(new,)] * count
+    assert [each.causes for each in graph_kept(sketch.done())] == [(new,)] * count
 
 
 def with_buffer(store, prepare=lambda h: h):
@@ -45,7 +45,8 @@ each_store = each_of(
 
 @each_store
 def test_a_buffer_that_keeps_the_graph(store):
-    assert "the buffer inner.state holds on" in with_buffer(store).only(KIND).message
+    finding = with_buffer(store).only(KIND)
+    assert finding.module == "inner" and "buffer inner.state" in finding.message
 
 
 @each_store
@@ -60,7 +61,8 @@ def test_an_attribute_that_grows_from_step_to_step():
 
     step = training(between(count, total=torch.zeros(())))
     step.only(KIND, "info")
-    assert "the attribute total holds on" in step.only(KIND).message
+    finding = step.only(KIND)
+    assert finding.op == "add" and "attribute total" in finding.message
 
 
 def test_state_that_is_detached_in_time():

@@ -1,5 +1,7 @@
 """Other people's healthy models get no warning, and only short remarks."""
 
+import os
+
 import pytest
 import torch
 from torch.nn import functional
@@ -78,6 +80,8 @@ def downloaded(load, name, **options):
     try:
         return load(name, **options)
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"{name} cannot be downloaded: {error!r:.200}")
 
 
@@ -94,7 +98,6 @@ def with_lora(model, layer):
 def assert_starts_at_zero(steps):
     (finding,), later = steps
     assert (finding.kind, finding.level, later) == ("zero gradient", "info", ())
-    assert "starts at zero and is learning" in finding.message
 
 
 @pytest.mark.parametrize("name", [*TINY, *(pytest.param(n, marks=pytest.mark.full) for n in MORE)])

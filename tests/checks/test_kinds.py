@@ -1,44 +1,36 @@
 """The kinds that can be accepted are those that the code gives and the docs describe."""
 
-import ast
 import re
+import subprocess
+import sys
 
-from fairseq_graphlog._data.findings import KINDS
-from fairseq_graphlog._passes import search
+from fairseq_graphlog._checks import CHECKS
+from fairseq_graphlog._data.findings import KINDS, SUBJECTS
 from tests.support import docs
 from tests.support.runs import CHECKOUT
-
-# Where each function that makes a finding takes its kind.
-POSITIONS = {
-    "Finding": 0,
-    "diagnosis": 1,
-    "merge_op_problems": 1,
-    "merge_gradient_problems": 1,
-    "merge_step_problems": 1,
-}
-
-
-def kinds_in(tree):
-    constants = {
-        each.targets[0].id: each.value.value
-        for each in tree.body
-        if isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant)
-    }
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and getattr(call.func, "id", "") in POSITIONS:
-            kind = call.args[POSITIONS[call.func.id]]
-            if isinstance(kind, ast.Constant):
-                yield kind.value
-            elif isinstance(kind, ast.Name) and kind.id in constants:
-                yield constants[kind.id]
-
-
-def test_the_code_gives_just_these_kinds():
-    files = (CHECKOUT / "fairseq_graphlog").rglob("*.py")
-    given = {kind for file in files for kind in kinds_in(ast.parse(file.read_text("utf-8")))}
-    assert {*given, *search._KINDS} == set(KINDS)
 
 
 def test_each_kind_has_a_heading():
     headings = re.findall(r"(?m)^## `.*", docs.page("docs/findings.md"))
     assert sorted(re.findall(r"`(.+?)`", "".join(headings))) == sorted(KINDS)
+
+
+def test_a_kind_has_one_check_and_a_subject_has_some():
+    assert len({each.kind for each in CHECKS}) == len(CHECKS)
+    assert {each.subject for each in CHECKS} == {*SUBJECTS, None}
+
+
+def test_a_kind_that_no_check_registers_is_given_by_other_code():
+    package = CHECKOUT / "fairseq_graphlog"
+    files = [each for each in package.rglob("*.py") if each != package / "_data/findings.py"]
+    code = "".join(each.read_text("utf-8") for each in files)
+    assert [kind for kind in KINDS if f'"{kind}"' not in code] == []
+
+
+def test_all_kinds_are_known_wherever_one_is_parsed_and_without_torch():
+    script = f"""if True:
+        import sys
+        from fairseq_graphlog._data.findings import KINDS
+        assert KINDS == {KINDS!r} and "torch" not in sys.modules, KINDS
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, check=True)

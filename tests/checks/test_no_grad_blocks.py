@@ -47,8 +47,7 @@ def test_one_block(off):
             return three(self, h)
 
     (finding,) = findings(project)
-    assert finding.message.startswith("no gradient reaches q, k, v: ")
-    assert finding.source == line_of(three)
+    assert (starved([finding]), finding.source) == (["qkv"], line_of(three))
 
 
 @pytest.mark.parametrize("off", [torch.no_grad, torch.inference_mode])

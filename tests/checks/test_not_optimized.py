@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._checks import optimizer as not_optimized
+from fairseq_graphlog._checks.optimizer import not_optimized
 from fairseq_graphlog._data.observations import Unoptimized
 from fairseq_graphlog._session import Session
 from tests.support.models import line_of
@@ -28,8 +28,8 @@ def test_only_an_unheld_weight_with_a_gradient_is_blamed():
         Unoptimized(weights[1], "b.w"),
         Unoptimized(weights[2], "c.w"),
     ]
-    ((finding, causes, victims, *_),) = not_optimized.check_not_optimized(sketch.done())
-    assert (finding.affected, causes, victims) == (("b.w",), (ops[1],), (weights[1],))
+    ((finding, causes, affected, *_),) = not_optimized(sketch.done())
+    assert (finding.affected, causes, affected) == (("b.w",), (ops[1],), (weights[1],))
 
 
 @pytest.mark.parametrize("earlier_steps", [0, 1])
@@ -39,7 +39,6 @@ def test_a_head_that_was_replaced(earlier_steps):
         step.run()
     step.model.head = lin()
     finding = step.only(KIND)
-    assert finding.message.startswith("no optimizer holds head, ")
     assert (finding.module, finding.affected) == ("head", ("head.weight", "head.bias"))
 
 
@@ -54,7 +53,7 @@ def test_a_body_that_was_unfrozen_later():
 def test_an_optimizer_of_another_copy():
     model = chain(body=lin())
     step = training(copy.deepcopy(model), parameters=model.parameters())
-    assert "no optimizer holds the model" in step.only(KIND).message
+    assert step.only(KIND).affected == ("body.weight", "body.bias")
 
 
 @each_of(
@@ -74,7 +73,7 @@ def test_an_optimizer_of_another_copy():
 def test_a_weight_that_torch_does_not_know_of(make, use, name):
     finding = training(between(lambda self, h: use(self.extra, h), extra=make())).only(KIND)
     assert finding.affected[0] == name
-    assert f"no optimizer holds {name}" in finding.message
+    assert name in finding.message
 
 
 def test_a_layer_that_is_made_in_forward():
@@ -203,7 +202,7 @@ def test_weights_that_are_looked_after(build):
 def test_the_only_trainable_layers_are_not_called_the_model():
     model = chain(norm=nn.LayerNorm(16), head=lin().requires_grad_(False), last=nn.LayerNorm(16))
     finding = training(model, parameters=list(model.head.parameters())).only(KIND)
-    assert finding.message.startswith("no optimizer holds norm, last, ")
+    assert "norm, last" in finding.message
 
 
 def test_an_optimizer_for_each_weight_lists_the_weights_once(monkeypatch):

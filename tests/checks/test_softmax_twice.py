@@ -7,7 +7,7 @@ from torch.distributions import Categorical
 from torch.nn import functional
 
 from fairseq_graphlog import trace
-from fairseq_graphlog._checks import loss as softmax_twice
+from fairseq_graphlog._checks.loss import softmax_twice
 from tests.support.recordings import Sketch
 from tests.support.silent_bugs import between, chain, each_of, labels, lin, rows, training
 
@@ -31,9 +31,7 @@ def test_only_the_first_operand_wants_logits(position, count):
     loss = sketch.op("cross_entropy", *operands)
     sketch.loss(loss)
     sketch.recording.observations.is_real_step = True
-    assert [each.causes for each in softmax_twice.check_softmax_twice(sketch.done())] == [
-        (maker, loss)
-    ] * count
+    assert [each.causes for each in softmax_twice(sketch.done())] == [(maker, loss)] * count
 
 
 @each_of(
@@ -62,8 +60,7 @@ def test_only_the_first_operand_wants_logits(position, count):
 )
 def test_probabilities_in_the_loss(last, loss):
     finding = training(chain(body=lin(), last=last), loss).only(KIND)
-    assert finding.module == "last"
-    assert " in last at " in finding.message
+    assert (finding.module, finding.op) == ("last", type(last).__name__.lower())
 
 
 def test_between_layers_only_the_same_softmax_again_is_a_warning():

@@ -64,7 +64,8 @@ def test_a_skipped_layer_whose_weights_are_looked_at(prepare, is_first):
             part()
     (finding,) = recording.graph.findings
     assert (finding.kind, finding.level) == ("not run", "info")
-    assert finding.message.endswith("were not used in this step: skipped (weight, bias)")
+    assert (finding.module, finding.affected) == ("skipped", ("skipped.weight", "skipped.bias"))
+    assert "did run" not in finding.message
     assert recording.graph.modules["skipped"].status == "not run"
     assert {"skipped.weight", "skipped.bias"} <= set(drawn(recording.graph).parameters)
 

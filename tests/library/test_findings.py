@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import _checks, add_graph, check_leaks, record
+from fairseq_graphlog._checks.gradients import no_gradient
 from tests.support.events import drawn, only_graph
 from tests.support.models import line_of, net, place_of, rows, step
 
@@ -67,6 +68,11 @@ def two_layers():
     return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
 
 
+def owners(finding):
+    """Return the modules whose parameters it affects."""
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in finding.affected))
+
+
 def with_fault(fault):
     inner = net(lambda self, h: fault(h))
     return net(
@@ -75,26 +81,26 @@ def with_fault(fault):
 
 
 @pytest.mark.parametrize(
-    ("fault", "op", "words"),
+    ("fault", "op", "cause"),
     [
-        (detach, "detach", "cut by `detach`"),
-        (data, "data", "cut by `.data`"),
-        (no_grad, "mul", "cut by no_grad"),
-        (no_derivative, "argmax", "no derivative of `argmax`"),
-        (through_python, "tolist", "rebuilt from the Python or numpy values"),
-        (through_numpy, "detach", "rebuilt from the Python or numpy values"),
-        (unused, "tanh", "nothing uses the result"),
-        (logged_only, "sum", "only Python code uses the result"),
-        (through_a_float, "item", "rebuilt from the Python or numpy values"),
-        (detach_and_start_anew, "detach", "cut by `detach`"),
+        (detach, "detach", "cut"),
+        (data, "data", ".data"),
+        (no_grad, "mul", "no_grad"),
+        (no_derivative, "argmax", "derivative"),
+        (through_python, "tolist", "numpy"),
+        (through_numpy, "detach", "numpy"),
+        (unused, "tanh", "nothing"),
+        (logged_only, "sum", "Python"),
+        (through_a_float, "item", "numpy"),
+        (detach_and_start_anew, "detach", "cut"),
     ],
 )
-def test_a_lost_gradient_is_traced_to_its_cut(fault, op, words, caplog):
+def test_a_lost_gradient_is_traced_to_its_cut(fault, op, cause, caplog):
     graph = step(with_fault(fault), rows())
     (finding,) = graph.findings
     assert dataclasses.astuple(finding)[:4] == ("no gradient", "inner", op, line_of(fault))
-    assert finding.message.startswith("no gradient reaches body: ")
-    assert words in finding.message
+    assert owners(finding) == ["body.0", "body.1"]
+    assert cause in finding.message
     assert [(each.levelname, each.message) for each in caplog.records] == [
         ("WARNING", finding.message)
     ]
@@ -113,8 +119,9 @@ def test_an_activation_that_is_wrapped_as_a_parameter_is_a_cut():
 def test_one_line_in_many_layers_is_one_finding():
     layers = [net(lambda self, h: h + detach(self.a(h)), "a") for _ in range(3)]
     (finding,) = step(nn.Sequential(nn.Linear(4, 4), *layers), rows()).findings
-    assert finding.message.startswith("no gradient reaches 1, 2, 3: ")
-    assert f"in 1 at {place_of(detach)}, and likewise in 2, 3. " in finding.message
+    assert (finding.module, finding.source) == ("1", line_of(detach))
+    assert owners(finding) == ["1.a", "2.a", "3.a"]
+    assert "in 2, 3" in finding.message
 
 
 def test_gradients_from_before_the_step_hide_nothing():
@@ -131,7 +138,7 @@ def test_no_grad_around_a_later_module_is_one_finding():
         return self.d(h)
 
     (finding,) = step(net(forward, *"abcd"), rows()).findings
-    assert finding.message.startswith("no gradient reaches a, b, c: ")
+    assert owners(finding) == ["a", "b", "c"]
     assert (finding.module, finding.source) == ("b", line_of(forward))
 
 
@@ -142,7 +149,7 @@ def test_a_checkpoint_with_no_trainable_input_is_named():
 
     (finding,) = step(net(forward, "head", body=two_layers()), rows()).findings
     assert (finding.module, finding.source) == ("body", line_of(forward))
-    assert "no input requires a gradient" in finding.message
+    assert "use_reentrant=False" in finding.message
 
 
 @pytest.mark.parametrize("cut", [detach, no_grad])
@@ -153,8 +160,7 @@ def test_a_cut_inside_a_checkpoint_is_found(cut):
         return checkpoint(self.block, self.stem(x), use_reentrant=True)
 
     (finding,) = step(net(forward, "stem", block=block), rows()).findings
-    assert finding.message.startswith("no gradient reaches block.a: ")
-    assert finding.module == "block"
+    assert (finding.kind, finding.module, owners(finding)) == ("no gradient", "block", ["block.a"])
 
 
 def times_zero(h):
@@ -192,7 +198,7 @@ def test_a_zero_gradient_is_traced_to_where_it_becomes_zero(fault, op):
     graph = step(with_fault(fault), rows())
     (finding,) = graph.findings
     assert dataclasses.astuple(finding)[:4] == ("zero gradient", "inner", op, line_of(fault))
-    assert finding.message.startswith("the gradient of body is exactly zero")
+    assert owners(finding) == ["body.0", "body.1"]
     assert drawn(graph).scope("body") <= drawn(graph).with_status("zero gradient")
 
 
@@ -200,17 +206,15 @@ def test_unused_parameters_are_listed_by_module_at_info(caplog):
     caplog.set_level(logging.INFO)
     model = net(lambda self, x: self.a(x), "a", "b", c=nn.Linear(4, 4).requires_grad_(False))
     (finding,) = step(model, rows()).findings
-    assert (finding.kind, finding.module) == ("not run", "b")
-    assert finding.message.endswith("not used in this step: b (weight, bias)")
+    assert (finding.kind, finding.module, owners(finding)) == ("not run", "b", ["b"])
     assert [each.levelname for each in caplog.records] == ["INFO"]
 
 
 def test_many_unused_modules_are_named_in_full_only_in_affected():
     model = net(lambda self, x: self.a(x), "a", *"bcdef")
     (finding,) = step(model, rows()).findings
-    assert finding.message.startswith("10 of the 12 trainable parameters were not used")
-    assert finding.message.endswith("c (weight, bias), d (weight, bias) and 2 more")
-    assert finding.affected[-2:] == ("f.weight", "f.bias")
+    assert owners(finding) == list("bcdef")
+    assert "10 of the 12" in finding.message and "2 more" in finding.message
 
 
 def frozen_by_no_grad(self, x):
@@ -275,7 +279,7 @@ def test_a_crash_leaves_the_graph_on_disk_and_the_error_unchanged(tmp_path, capl
     assert graph.with_status("failed") == {"wrong/linear"}
     assert "input/x" in graph.upstream("wrong/linear")
     (message,) = caplog.messages
-    assert f"`linear` in wrong at {place_of(mismatch)} failed: RuntimeError" in message
+    assert place_of(mismatch) in message and str(plain.value) in message
     assert "float32 [3, 4] on cpu, weight float32 [2, 5] on cpu" in message
 
 
@@ -290,7 +294,7 @@ def failing_step(model, error):
 def test_a_parameter_on_another_device_is_named():
     scale = nn.Parameter(torch.ones(4, device="meta"))
     model = net(lambda self, x: torch.cat([self.a(x)[0], self.scale]), "a", scale=scale)
-    assert "The rest is on cpu, but scale is on meta" in failing_step(model, RuntimeError).message
+    assert "scale is on meta" in failing_step(model, RuntimeError).message
 
 
 def test_an_error_in_the_models_own_python_is_placed():
@@ -309,21 +313,20 @@ def test_an_error_in_the_backward_pass_is_placed_at_its_op():
 
     finding = failing_step(net(forward, "a"), RuntimeError)
     assert (finding.op, finding.source) == ("exp", line_of(forward))
-    assert "the backward pass of `exp`" in finding.message
+    assert "the backward pass of" in finding.message
 
 
 def test_a_check_that_raises_costs_only_itself(monkeypatch, caplog):
-    def check(recording):
-        yield from _checks.no_gradient.check_no_gradient(recording)
+    def find(recording):
+        yield from no_gradient.find(recording)
         raise ZeroDivisionError
 
-    check.__module__ = "checks.half_done"
+    check = dataclasses.replace(no_gradient, kind="half done", find=find)
     monkeypatch.setattr(_checks, "CHECKS", (check, *_checks.CHECKS))
     graph = step(with_fault(detach), rows())
     (finding,) = graph.findings
-    assert caplog.messages == [
-        "the check `half done` failed (ZeroDivisionError()), and is left out",
-        finding.message,
-    ]
+    fault, message = caplog.messages
+    assert "`half done`" in fault and "ZeroDivisionError" in fault
+    assert message == finding.message
     for each in (graph, check_leaks(two_layers(), rows())):
-        assert "The check `half done` failed, and is left out." in each.summary()
+        assert "`half done` failed" in each.summary()

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import load, record
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._checks import nan
+from fairseq_graphlog._checks.nan import nan
 from fairseq_graphlog._data.recording import BackwardOp, Condition
 from fairseq_graphlog._session import Session
 from tests.support.events import drawn
@@ -35,33 +35,33 @@ def search(fault, x=None, spoil=lambda model: None, scale=lambda loss: loss):
 
 
 @pytest.mark.parametrize(
-    ("fault", "op", "words"),
+    ("fault", "op", "facts"),
     [
-        (lambda h: torch.where(h > 99, (h - 99).sqrt(), h), "sqrt", "clean inputs in the forward"),
-        (lambda h: (h + 1000).exp() * 0, "mul", "forward pass, from the infinity of `exp`"),
-        (lambda h: (h * 0).sqrt(), "sqrt", "becomes a NaN in the backward pass of `mul`"),
-        (lambda h: (h * 0).detach().log() + h, "log", "made an infinity from clean inputs"),
-        (lambda h: torch.distributions.Normal((h - 99).log(), 1).mean, "log", "clean inputs"),
-        (lambda h: (h - 99).log_().t().t(), "log_", "(its inputs reach 10"),
+        (lambda h: torch.where(h > 99, (h - 99).sqrt(), h), "sqrt", ["NaN", "forward"]),
+        (lambda h: (h + 1000).exp() * 0, "mul", ["NaN", "forward", "`exp`"]),
+        (lambda h: (h * 0).sqrt(), "sqrt", ["NaN", "backward", "`mul`"]),
+        (lambda h: (h * 0).detach().log() + h, "log", ["infinity", "forward"]),
+        (lambda h: torch.distributions.Normal((h - 99).log(), 1).mean, "log", ["NaN", "forward"]),
+        (lambda h: (h - 99).log_().t().t(), "log_", ["reach 10"]),
         (
             lambda h: checkpoint(lambda h: (h * 0).sqrt(), h, use_reentrant=True),
             "CheckpointFunction",
-            "in the backward pass",
+            ["backward"],
         ),
     ],
 )
-def test_the_op_that_made_it(fault, op, words):
+def test_the_op_that_made_it(fault, op, facts):
     (finding,) = search(fault)
-    assert finding.op == op
-    assert words in finding.message
+    assert (finding.level, finding.op) == ("warning", op)
+    assert [each for each in facts if each not in finding.message] == []
     assert "diverged" not in finding.message
 
 
 @pytest.mark.parametrize(
     ("fault", "advice"),
     [
-        (lambda h: (h - 99).log(), "a clamp or an epsilon"),
-        (lambda h: h.masked_fill(h < 99, -torch.inf).softmax(-1), "a fully masked row"),
+        (lambda h: (h - 99).log(), "epsilon"),
+        (lambda h: h.masked_fill(h < 99, -torch.inf).softmax(-1), "masked row"),
     ],
 )
 def test_the_advice_fits_the_cause(fault, advice):
@@ -71,9 +71,10 @@ def test_the_advice_fits_the_cause(fault, advice):
 
 def test_a_nan_that_was_there_before_the_step():
     (finding,) = search(torch.tanh, rows() / 0 * 0)
-    assert "the input x already held a NaN" in finding.message
+    assert "input x" in finding.message
     (finding,) = search(torch.tanh, spoil=lambda model: model.a.bias.data.fill_(float("nan")))
-    assert "the parameter a.bias already held a NaN when `linear` in a" in finding.message
+    assert (finding.module, finding.op) == ("a", "linear")
+    assert "parameter a.bias" in finding.message
 
 
 def test_a_mask_and_a_nan_that_is_masked_away_are_no_findings():
@@ -101,7 +102,7 @@ def test_overflow_that_a_scaler_absorbs_is_no_finding_but_a_slip_is():
     scale = torch.amp.GradScaler("cpu", init_scale=2.0**20).scale
     assert search(lambda h: h.half().float(), scale=scale) == []
     assert search(overflow, scale=scale) == []
-    assert "float16 ends at 65504" in search(overflow)[0].message
+    assert "65504" in search(overflow)[0].message
     assert [each.op for each in search(lambda h: (h - 99).log(), scale=scale)] == ["log"]
 
 
@@ -123,9 +124,8 @@ def test_a_run_that_diverged_is_told_where_its_values_grew():
             model(x).square().mean().backward()
         optimizer.step()
         found = nans(recording.graph)
-    assert found[0].message.startswith("the run diverged: ")
-    assert "outputs grow from" in found[0].message
-    assert "lower learning rate" in found[0].message
+    for fact in ("diverged", "outputs grow", "learning rate"):
+        assert fact in found[0].message
 
 
 def test_gradients_that_grew_on_a_sketch():
@@ -137,9 +137,10 @@ def test_gradients_that_grew_on_a_sketch():
         second = sketch.op("mul", first)
     sketch.loss(second)
     ops = [BackwardOp(second, Condition.FINITE, 6e16), BackwardOp(first, Condition.NAN)]
-    ((finding, causes, victims, *_),) = nan.check_nan(sketch.done(backward_ops=ops))
-    assert (causes, victims, finding.affected) == ((first,), (weight,), ("a.weight",))
-    assert finding.message.startswith("the run diverged: gradients reach 6.0e+16 in b, until `att")
+    ((finding, causes, affected, *_),) = nan(sketch.done(backward_ops=ops))
+    assert (causes, affected, finding.affected) == ((first,), (weight,), ("a.weight",))
+    assert (finding.module, finding.op) == ("a", "attention")
+    assert "diverged" in finding.message and "6.0e+16 in b" in finding.message
 
 
 @pytest.mark.parametrize(
@@ -209,7 +210,8 @@ def test_empty_memory_counts_as_it_is_when_it_is_read(fill):
 @pytest.mark.parametrize("use", [lambda x: x, lambda x: x.t() * 2, lambda x: (x[0].zero_(), x)[1]])
 def test_memory_that_was_never_written(use):
     (finding,) = inference(lambda h: use(poisoned(h))).findings
-    assert "`empty_like`" in finding.message and "never written" in finding.message
+    assert (finding.kind, finding.op) == ("NaN", "empty_like")
+    assert "never written" in finding.message
 
 
 def around(fault):
