@@ -28,8 +28,7 @@ from .. import compat
 from ..mixin import named_inputs
 from ..settings import collect_losses
 from .batches import real_batch, synthetic_batch
-from .building import LoadedCheckpoint, build
-from .reading import as_input_error, full_error_line, read_checkpoint
+from .loading import LoadedCheckpoint, as_input_error, build, full_error_line, read_checkpoint
 from .safety import no_saved_code, trusted
 from .settings import task_name
 
