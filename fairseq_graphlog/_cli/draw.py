@@ -35,10 +35,10 @@ def run(arguments: list[str]) -> int:
 
         graph, updates = draw(
             options.checkpoint,
-            options.data,
-            options.user_dir,
-            options.model_overrides,
-            options.trust,
+            data=options.data,
+            user_dir=options.user_dir,
+            overrides=options.model_overrides,
+            trust=options.trust,
         )
     try:
         print(text_table(graph, options.depth), flush=True)

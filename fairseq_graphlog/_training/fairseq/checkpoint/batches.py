@@ -19,6 +19,7 @@ _RANKING_TASK = compat.find("tasks.sentence_ranking:SentenceRankingTask") or ()
 _SPEECH_TASK = compat.find("tasks.speech_to_text:SpeechToTextTask") or ()
 # Sizes that are easy to tell apart in a shape.
 _ROWS, _SOURCE_TOKENS, _TARGET_TOKENS, _FRAMES, _SECONDS = 3, 13, 11, 100, 2
+_MASKED = torch.arange(_SOURCE_TOKENS) % 6 == 2  # two positions, near the usual 15%
 
 
 def real_batch(cfg: Any, task: Any, model: Any) -> tuple[str, Any]:
@@ -74,7 +75,7 @@ def _text_batch(task: Any, model: Any) -> Any:
         return _batch({}, target=labels, **pairs)
     target = tokens.roll(-1, 1)
     if not isinstance(model, models.FairseqLanguageModel):  # only masked tokens are predicted
-        target[:, torch.arange(_SOURCE_TOKENS) % 6 != 2] = dictionaries[0].pad()
+        target[:, ~_MASKED] = dictionaries[0].pad()
     if isinstance(model, _MASKED_LM):
         inputs = {**_source(tokens), "segment_labels": torch.zeros_like(tokens)}
         return _batch(inputs, lm_target=target, sentence_target=labels)
@@ -91,10 +92,8 @@ def _waveform_batch(task: Any, model: Any) -> Any:
         return _batch({"source": source})
     teacher_forcing = isinstance(model, models.FairseqEncoderDecoderModel)
     lengths = torch.full((_ROWS,), _TARGET_TOKENS - 1)  # CTC leaves out the end of the sentence
-    return {
-        **_with_target(inputs, task.target_dictionary, teacher_forcing),
-        "target_lengths": lengths,
-    }
+    batch = _with_target(inputs, task.target_dictionary, teacher_forcing)
+    return {**batch, "target_lengths": lengths}
 
 
 def _with_target(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import importlib.util
@@ -11,7 +10,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 from fairseq import utils
@@ -34,7 +33,7 @@ from .settings import task_name
 
 # Validation would also decode and score, with tools that may not be installed.
 _NO_SCORING = {"eval_bleu": False, "eval_wer": False, "eval_inference": False}
-_MAX_LISTED = 8
+_MAX_LISTED = 8  # settings, in a note
 _WITHOUT_DATA = "for a synthetic one, put the dictionaries beside the file and leave out --data"
 
 
@@ -47,7 +46,7 @@ class _Step(NamedTuple):
 
 
 def draw(
-    path: Path, data: str | None, user_dir: str | None, overrides: Mapping[str, Any], trust: bool
+    path: Path, *, data: str | None, user_dir: str | None, overrides: Mapping[str, Any], trust: bool
 ) -> tuple[GraphData, int]:
     """Return the graph, and the number of updates that the checkpoint has had."""
     with as_input_error(f"could not import --user-dir {user_dir}"):
@@ -61,7 +60,7 @@ def _draw(path: Path, data: str | None, overrides: Mapping[str, Any]) -> tuple[G
     updates = int(state["optimizer_history"][-1]["num_updates"])
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), data_utils.numpy_seed(0):
         torch.manual_seed(0)
-        loaded = build(path, state, data, Path(scratch))
+        loaded = build(path, state, data, scratch=Path(scratch))
         batch, note, advice = _batch_for(loaded, data)
         with as_input_error(f"the model of {path} did not run", advice):
             step = _find_working_step(loaded, batch, state.get("criterion"))
@@ -118,6 +117,7 @@ def _find_working_step(loaded: LoadedCheckpoint, batch: Any, criterion_weights: 
     The criterion is wanted since it picks a classifier's head, and applies an adaptive softmax.
     """
     cfg, task, model, *_ = loaded
+    _stub_editdistance()
     errors = []
     for run_step in (_validate, _train_without_backward):
         try:
@@ -139,14 +139,13 @@ def _find_working_step(loaded: LoadedCheckpoint, batch: Any, criterion_weights: 
 
 
 def _validate(task: Any, model: Any, criterion: Any, batch: Any) -> Any:
-    with _stub_editdistance():
-        return {"loss": task.valid_step(batch, model, criterion)[0]}
+    return {"loss": task.valid_step(batch, model, criterion)[0]}
 
 
 def _train_without_backward(task: Any, model: Any, criterion: Any, batch: Any) -> Any:
     """Run `train_step` in eval mode, since some tasks set up their criterion only there."""
     optimizer = SimpleNamespace(backward=lambda loss: None)
-    with replaced(model, "train", lambda mode=True: model), _stub_editdistance():
+    with replaced(model, "train", lambda mode=True: model):
         return {"loss": task.train_step(batch, model, criterion, optimizer, 0)[0]}
 
 
@@ -154,11 +153,7 @@ def _model_alone(model: Any, batch: Any) -> Any:
     return model(**batch["net_input"])
 
 
-@contextlib.contextmanager
-def _stub_editdistance() -> Iterator[None]:
+def _stub_editdistance() -> None:
     """Stub `editdistance` if it is missing. In eval mode, CTC uses it, but only for its log."""
-    with contextlib.ExitStack() as undo:
-        if "editdistance" not in sys.modules and importlib.util.find_spec("editdistance") is None:
-            sys.modules["editdistance"] = SimpleNamespace(eval=lambda *texts: 0)  # type: ignore[assignment]
-            undo.callback(sys.modules.pop, "editdistance")
-        yield
+    if "editdistance" not in sys.modules and importlib.util.find_spec("editdistance") is None:
+        sys.modules["editdistance"] = SimpleNamespace(eval=lambda *texts: 0)  # type: ignore[assignment]

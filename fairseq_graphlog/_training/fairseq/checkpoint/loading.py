@@ -1,9 +1,10 @@
-"""Reads a checkpoint, and says what is wrong with a file that is not one."""
+"""Reads a checkpoint and builds its task and model on the CPU, or says what is wrong with it."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import pickle
 from pathlib import Path
@@ -15,6 +16,16 @@ from fairseq import checkpoint_utils, models, tasks
 from ...._data.messages import InputError, one_line
 from .. import compat
 from .settings import first_path, relocate_paths, task_name, upgrade, upgrade_on_load
+
+
+class LoadedCheckpoint(NamedTuple):
+    """A checkpoint that is ready to run."""
+
+    cfg: Any
+    task: Any
+    model: Any
+    folder: str  # where its dictionaries were found
+    dropped: list[str]  # the settings that this fairseq does not know
 
 
 @contextlib.contextmanager
@@ -85,37 +96,30 @@ def _is_state_dict(value: Any) -> bool:
     return 2 * sum(map(torch.is_tensor, items)) > len(items)
 
 
-class LoadedCheckpoint(NamedTuple):
-    """A checkpoint that is ready to run."""
-
-    cfg: Any
-    task: Any
-    model: Any
-    folder: str  # where its dictionaries were found
-    dropped: list[str]  # the settings that this fairseq does not know
-
-
-def build(path: Path, state: dict[str, Any], data: str | None, scratch: Path) -> LoadedCheckpoint:
+def build(
+    path: Path, state: dict[str, Any], data: str | None, *, scratch: Path
+) -> LoadedCheckpoint:
     """Build with the dictionaries in `data`, else those beside the file or its training data."""
     _check_registered(path, state["cfg"])
     trained_on = str(compat.setting(state["cfg"], "task.data") or "")
     failure = f"could not build the model of {path}"
+    build_in = functools.partial(_build, path, state, scratch=scratch)
     if data is not None:
         with as_input_error(f"{failure} with the dictionaries in {data}"):
-            return _build(path, state, data, scratch)
+            return build_in(data)
     with as_input_error(failure, "put its dictionaries beside it, or pass its data as --data DIR"):
         try:
-            return _build(path, state, str(path.parent), scratch)
+            return build_in(str(path.parent))
         except Exception:
             if not os.path.exists(first_path(trained_on)):
                 raise
-        return _build(path, state, trained_on, scratch)
+        return build_in(trained_on)
 
 
-def _build(path: Path, state: dict[str, Any], folder: str, scratch: Path) -> LoadedCheckpoint:
+def _build(path: Path, state: dict[str, Any], folder: str, *, scratch: Path) -> LoadedCheckpoint:
     cfg = copy.deepcopy(state["cfg"])
     dropped = upgrade(cfg)
-    relocate_paths(cfg, folder, path.parent, scratch)
+    relocate_paths(cfg, folder, path.parent, scratch=scratch)
     weights = copy.copy(state["model"])  # fairseq renames and drops entries
     with upgrade_on_load(dropped):
         model, cfg, task = compat.load_model(str(path), {**state, "model": weights}, cfg)
@@ -123,7 +127,7 @@ def _build(path: Path, state: dict[str, Any], folder: str, scratch: Path) -> Loa
         # fairseq's fused encoder layer hides its parts, and raises on torch 2.
         if hasattr(module, "can_use_fastpath"):
             module.can_use_fastpath = False
-    return LoadedCheckpoint(cfg, task, model.eval(), folder, dropped)
+    return LoadedCheckpoint(cfg, task, model.eval(), folder=folder, dropped=dropped)
 
 
 def _check_registered(path: Path, cfg: Any) -> None:

@@ -3,6 +3,9 @@
 No list could say which settings a fork passes to `eval`, and most strings are not code. So
 settings are judged where they are used: an audit hook hears of each text that is compiled, each
 module that is run, each class that is unpickled and each process that is started.
+
+The pickle itself may name only what holds data. On a torch whose own safe loading has holes, an
+unpickler of ours sees to that.
 """
 
 from __future__ import annotations
@@ -46,7 +49,19 @@ _CODE_GENERATORS = ("ast", "collections", "dataclasses", "inspect", "typing", "t
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[dis]")
 _WORD_OR_PATH = re.compile(r"[\w./-]*")
 _REFUSED_CLASS = re.compile(r"GLOBAL (\S+)")
-_MAX_QUOTED = 60
+_MAX_QUOTED = 60  # characters of a setting, in an error
+
+_ANY_CLASS = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+_GENERICS = ("List", "Dict", "Tuple", "Optional", "Union")
+_OPCODES: Any = pickle._Unpickler.dispatch
+_PYTHON_2 = {"__builtin__": "builtins"}  # as torch's pickle protocol writes it
+# What torch's own safe loading allows, beside dtypes and the classes of tensors.
+_BASICS = re.compile(
+    r"collections\.(OrderedDict|Counter)|builtins\.(set|complex|bytearray)|_codecs\.encode"
+    r"|torch\.(Size|device|nn\.parameter\.Parameter|serialization\._get_layout)"
+    r"|torch\.(_utils\._rebuild_\w+|_tensor\._rebuild_from_type_v2)"
+)
+_ARRAYS = re.compile(r"numpy\.(ndarray|_?core\.(multiarray\._reconstruct|numeric\._frombuffer))")
 
 
 @contextlib.contextmanager
@@ -102,7 +117,7 @@ class _Guard:
         """Yield replacements for the functions that Python does not audit."""
         yield from _everywhere(torch.load, functools.partial(self._load, torch.load))
         yield from _everywhere(utils.import_user_module, lambda args: None)  # ours is imported
-        if not allows_any_class():
+        if not _allows_any_class():
             yield from _everywhere(torch.jit.load, self._load_script)  # old `torch.load` calls it
         with contextlib.suppress(ImportError):
             yield from _everywhere(importlib.import_module("hydra.utils")._locate, self._locate)
@@ -114,7 +129,7 @@ class _Guard:
     def _load(self, original: Any, f: Any, map_location: Any = None, *_: Any, **kwargs: Any) -> Any:
         """Stand in for `torch.load`, and note the settings in what it returns."""
         path = getattr(f, "name", "a file") if hasattr(f, "read") else f
-        load = original if allows_any_class() else functools.partial(load_safely, original)
+        load = original if _allows_any_class() else functools.partial(_load_safely, original)
         try:
             content = load(f, map_location=map_location, **kwargs)
         except pickle.UnpicklingError as error:
@@ -159,7 +174,7 @@ class _Guard:
                 self._refuse(value, "would be run as a command")
 
     def _on_unpickle(self, caller: FrameType, module: str, name: str) -> None:
-        if not (allows_any_class() or is_data(module, name) or self._is_importing(caller)):
+        if not (_allows_any_class() or _is_data(module, name) or self._is_importing(caller)):
             self._refuse_class("a pickle that the task or model reads", f"{module}.{name}")
 
     def _is_importing(self, caller: FrameType) -> bool:
@@ -188,11 +203,9 @@ class _Guard:
         self._fail(f"{self._settings.get(value, 'a text')} ({quoted}) {effect}")
 
     def _refuse_class(self, holder: Any, name: str) -> NoReturn:
-        advice = f"set {ANY_CLASS}=1"
-        if (
-            hasattr(torch.serialization, "add_safe_globals")
-            and name.replace(".", "").isidentifier()
-        ):
+        advice = f"set {_ANY_CLASS}=1"
+        is_class = name.replace(".", "").isidentifier()
+        if is_class and hasattr(torch.serialization, "add_safe_globals"):
             advice += f", or call torch.serialization.add_safe_globals([{name}]) in your --user-dir"
         self._fail(f"{holder} holds {name}, which torch's safe loading does not allow", advice)
 
@@ -220,11 +233,10 @@ def _strings_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, st
 
 def _is_arithmetic(source: Any) -> bool:
     try:
-        return all(
-            isinstance(each, _ARITHMETIC) for each in ast.walk(ast.parse(source, mode="eval"))
-        )
+        tree = ast.parse(source, mode="eval")
     except (SyntaxError, ValueError, TypeError):
         return False
+    return all(isinstance(each, _ARITHMETIC) for each in ast.walk(tree))
 
 
 def _is_part(value: str, text: str) -> bool:
@@ -283,25 +295,12 @@ def _intercepted_static(owner: Any, name: str, wrapper: Callable[..., Any]) -> I
         setattr(owner, name, original)
 
 
-ANY_CLASS = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-_GENERICS = ("List", "Dict", "Tuple", "Optional", "Union")
-_OPCODES: Any = pickle._Unpickler.dispatch
-_PYTHON_2 = {"__builtin__": "builtins"}  # as torch's pickle protocol writes it
-# What torch's own safe loading allows, beside dtypes and the classes of tensors.
-_BASICS = re.compile(
-    r"collections\.(OrderedDict|Counter)|builtins\.(set|complex|bytearray)|_codecs\.encode"
-    r"|torch\.(Size|device|nn\.parameter\.Parameter|serialization\._get_layout)"
-    r"|torch\.(_utils\._rebuild_\w+|_tensor\._rebuild_from_type_v2)"
-)
-_ARRAYS = re.compile(r"numpy\.(ndarray|_?core\.(multiarray\._reconstruct|numeric\._frombuffer))")
-
-
-def allows_any_class() -> bool:
+def _allows_any_class() -> bool:
     """Tell if the user has switched safe loading off, in the way that torch 2.6 reads it."""
-    return os.environ.get(ANY_CLASS, "").lower() in ("1", "y", "yes", "true")
+    return os.environ.get(_ANY_CLASS, "").lower() in ("1", "y", "yes", "true")
 
 
-def load_safely(load: Callable[..., Any], file: Any, **options: Any) -> Any:
+def _load_safely(load: Callable[..., Any], file: Any, **options: Any) -> Any:
     """Call `torch.load`, whatever unpickler its caller chose. Raise UnpicklingError as 2.6 does."""
     options = {**options, "pickle_module": None, "weights_only": True}
     if torch.__version__ < "2.6":  # its own safe loading has holes, and cannot rebuild settings
@@ -312,7 +311,7 @@ def load_safely(load: Callable[..., Any], file: Any, **options: Any) -> Any:
         return load(file, **options)
 
 
-def is_data(module: str, name: str) -> bool:
+def _is_data(module: str, name: str) -> bool:
     """Tell if a pickle that Python's own unpickler reads, such as a vocabulary, may name this."""
     is_array = _ARRAYS.fullmatch(f"{module}.{name}") is not None
     return is_array or _find(module, name) not in (None, _any_type)

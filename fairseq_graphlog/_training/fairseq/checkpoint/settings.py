@@ -92,7 +92,7 @@ def first_path(data: str) -> str:
     return data if os.path.exists(data) else re.split(f"[{os.pathsep},]", data)[0]
 
 
-def relocate_paths(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
+def relocate_paths(cfg: Any, folder: str, beside: Path, *, scratch: Path) -> None:
     """Set the data path to `folder`, and look for other missing files there and in `beside`."""
     compat.overwrite(cfg, "data", folder)
     task, model = compat.group(cfg, "task"), compat.group(cfg, "model")
@@ -110,7 +110,7 @@ def relocate_paths(cfg: Any, folder: str, beside: Path, scratch: Path) -> None:
         elif isinstance(group, Namespace) or name == "label_dir":
             setattr(group, name, None)  # such as pretrained weights, which the checkpoint replaces
     if task_name(cfg) == "speech_to_text" and not (places[0] / task.config_yaml).exists():
-        _write_speech_config(task, model, places[0], scratch / "config.yaml")
+        _write_speech_config(task, model, places[0], path=scratch / "config.yaml")
 
 
 def _texts(group: Any) -> Iterator[tuple[Any, str, str]]:
@@ -121,7 +121,7 @@ def _texts(group: Any) -> Iterator[tuple[Any, str, str]]:
         yield from _texts(value)
 
 
-def _write_speech_config(task: Any, model: Any, folder: Path, path: Path) -> None:
+def _write_speech_config(task: Any, model: Any, folder: Path, *, path: Path) -> None:
     """Write a config.yaml, since speech models are published with only their vocabulary."""
     found = sorted(folder.glob("dict*.txt")) or sorted(folder.glob("*.txt"))
     if len(found) == 1:
