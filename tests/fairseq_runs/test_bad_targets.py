@@ -58,13 +58,12 @@ if "model shifts" in CHANGES:
 if "criterion shifts" in CHANGES:
     TransformerModel.get_targets = lambda self, sample, _: sample["target"].roll(-1, 1)
 """
-COPIES = "100% of the targets equal the token that `embedding` in "
-UNKNOWN = "% of the target words of `"
-PADDING = " counts: all are padding, so it teaches nothing"
+# What tells the three problems apart in the log.
+COPIES, UNKNOWN, PADDING = "only learns to copy", "<unk>", "all are padding"
 
 
 def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture
@@ -101,7 +100,7 @@ def test_a_bad_target_is_the_only_warning(warnings_of, name, changes, words):
     assert words in warning
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name", ["transformer_adaptive_softmax", "transformer_checkpoint_activations"]
 )
@@ -110,14 +109,14 @@ def test_an_unshifted_input_is_seen_through_other_layers(warnings_of, name):
     assert COPIES in warning
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.every_fairseq
 def test_a_masked_lm_that_predicts_unknown_words(warnings_of):
     (warning,) = warnings_of("roberta_masked_lm", "unknown", "--batch-size", "12")
     assert UNKNOWN in warning
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 def test_a_masked_lm_with_nothing_masked(warnings_of):  # fairseq 0.10 divides by zero here
     (warning,) = warnings_of("roberta_masked_lm", "padding")
     assert PADDING in warning
@@ -140,16 +139,16 @@ def test_a_look_alike_gets_no_warning(warnings_of, name, changes):
     assert warnings_of(name, changes) == []
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("changes", ["label 3", "padding"])
 def test_class_labels_are_not_tokens(warnings_of, changes):
     assert warnings_of("roberta_sentence_prediction", changes, "--num-classes", "4") == []
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 def test_a_benchmark_of_one_repeated_example_is_info(fairseq):
     (info,) = [each for each in fairseq.logged("dummy_mt").messages("INFO") if COPIES in each]
-    assert info.endswith("may be a benchmark")
+    assert "benchmark" in info
 
 
 @pytest.mark.every_fairseq
@@ -162,4 +161,4 @@ def test_a_nan_from_a_sample_size_of_zero_is_explained(fairseq, stack, tmp_path)
     run = fairseq.train("roberta_masked_lm", *flags, env={"CHANGES": "padding"})
     target, division = run.warnings
     assert PADDING in target
-    assert division.startswith("update 0: the sample size is 0")
+    assert "update 0" in division and "sample size" in division

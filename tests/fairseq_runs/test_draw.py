@@ -23,8 +23,8 @@ MORE_PUBLISHED = {
 }  # fmt: skip
 
 
-def each_run(names, quick):
-    marked = [pytest.param(n, marks=[] if n in quick else pytest.mark.sweep) for n in sorted(names)]
+def each_run(names, quick, others):
+    marked = [pytest.param(n, marks=[] if n in quick else others) for n in sorted(names)]
     return pytest.mark.parametrize("name", marked)
 
 
@@ -45,7 +45,7 @@ def assert_whole(run, training):
     return graph
 
 
-@each_run(zoo.NAMES, SAMPLE)
+@each_run(zoo.NAMES, SAMPLE, others=pytest.mark.sweep)
 def test_a_checkpoint_with_its_data(fairseq, stack, name):
     needs(name, stack)
     training, checkpoint = trained(fairseq, name)
@@ -57,7 +57,7 @@ def test_a_checkpoint_with_its_data(fairseq, stack, name):
 
 
 @pytest.mark.every_fairseq
-@each_run(PUBLISHED | MORE_PUBLISHED, PUBLISHED)
+@each_run(PUBLISHED | MORE_PUBLISHED, PUBLISHED, others=pytest.mark.full)
 def test_a_published_checkpoint_gets_a_made_up_batch(fairseq, stack, name):
     needs(name, stack)
     checkpoint = published(fairseq, name)

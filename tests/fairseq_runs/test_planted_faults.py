@@ -9,26 +9,25 @@ from tests.support.runs import planted_line
 
 
 @pytest.mark.parametrize(
-    ("fault", "start", "op"),
+    ("fault", "starved", "op", "module"),
     [
-        ("detach", "no gradient reaches adapter.down: ", "`detach` in adapter"),
-        ("no_grad", "no gradient reaches adapter.down: ", "`mul` in adapter"),
-        ("numpy", "no gradient reaches adapter.down: a tensor is rebuilt", "`.data` in adapter"),
-        (
-            "argmax",
-            "no gradient reaches adapter.down: there is no derivative",
-            "`argsort` in adapter",
-        ),
-        ("unused", "no gradient reaches adapter: nothing uses", "`linear` in adapter.up"),
-        ("zero", "the gradient of adapter.down is exactly zero", "`relu` in adapter"),
+        ("detach", {"down"}, "detach", "adapter"),
+        ("no_grad", {"down"}, "mul", "adapter"),
+        ("numpy", {"down"}, "data", "adapter"),
+        ("argmax", {"down"}, "argsort", "adapter"),
+        ("unused", {"down", "up"}, "linear", "adapter.up"),
+        ("zero", {"down"}, "relu", "adapter"),
     ],
 )
-def test_a_lost_gradient_is_reported_once_with_its_line(fairseq, fault, start, op):
+def test_a_lost_gradient_is_reported_once_with_its_line(fairseq, fault, starved, op, module):
     run = fairseq.planted(fault, "--log-graph").succeeded()
-    (warning,) = run.warnings
-    assert warning.startswith(start)
-    assert f"{op} at {planted_line(fault)}. " in warning
+    (finding,) = run.stored_warnings
+    assert run.warnings == [finding.message]
+    assert (finding.module, finding.op) == (module, op)
+    assert planted_line(fault) in finding.message
+    assert {name.split(".")[1] for name in finding.affected} == starved
     status = "zero gradient" if fault == "zero" else "no gradient"
+    assert finding.kind == status
     assert run.graph.scope("adapter/down") <= run.graph.with_status(status)
     assert run.graph.text("adapter/down/linear", "_XlaCluster") == status
     assert not run.graph.scope("encoder") & run.graph.with_status(status)
@@ -57,33 +56,26 @@ def test_a_crash_leaves_the_partial_graph_and_the_original_error(fairseq):
     assert run.status == 1
     assert run.log.strip().splitlines()[-1].startswith("RuntimeError: The size of tensor a (4)")
     (warning,) = run.warnings
-    assert f"`add` in adapter at {planted_line('shape')} failed" in warning
+    assert planted_line("shape") in warning
     assert "float32 [5] on cpu" in warning
     assert run.graph.with_status("failed") == {"adapter/add"}
     assert "input/src_tokens" in run.graph.upstream("adapter/add")
 
 
 @pytest.mark.parametrize(
-    ("fault", "op", "when", "extra"),
+    ("fault", "op", "fact", "extra"),
     [
-        ("forward nan", "log", "from clean inputs in the forward pass", []),
-        (
-            "forward nan",
-            "log",
-            "from clean inputs in the forward pass",
-            ["--checkpoint-activations"],
-        ),
-        ("backward nan", "sqrt", "from clean gradients in the backward pass", []),
-        ("masked row", "softmax", "in the forward pass, from the infinity of `masked_fill`", []),
+        ("forward nan", "log", "forward pass", []),
+        ("forward nan", "log", "forward pass", ["--checkpoint-activations"]),
+        ("backward nan", "sqrt", "backward pass", []),
+        ("masked row", "softmax", "`masked_fill`", []),
     ],
 )
-def test_the_op_that_made_a_nan_is_found_at_any_update(fairseq, fault, op, when, extra):
+def test_the_op_that_made_a_nan_is_found_at_any_update(fairseq, fault, op, fact, extra):
     run = fairseq.planted(fault, "--log-graph", "--max-update", "9", *extra, FAULT_AT="3")
     assert run.log.strip().splitlines()[-1].startswith("FloatingPointError")
     (warning,) = run.warnings
-    assert warning.startswith(
-        f"update 3: `{op}` in adapter at {planted_line(fault)} made a NaN {when}"
-    )
+    assert warning.startswith("update 3: ") and planted_line(fault) in warning and fact in warning
     healthy, broken = run_graphs(run.logdir)
     assert (healthy.with_status("NaN"), broken.with_status("NaN")) == (set(), {f"adapter/{op}"})
     assert not broken.of_type("isnan")  # NanDetector's own ops

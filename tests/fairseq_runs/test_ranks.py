@@ -20,13 +20,9 @@ def launch(fairseq, launcher, entry, *extra, env=(), **settings):
     if launcher == "torchrun":
         program = "fairseq-hydra-train" if entry == "hydra" else "fairseq-train"
         start = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
-        start += [
-            "--master_port",
-            free_port(),
-            "--monitor_interval",
-            5,
-            Path(sys.executable).with_name(program),
-        ]
+        # Once a rank has failed, torchrun ends the other at its next look. Let that one log first.
+        start += ["--master_port", free_port(), "--monitor_interval", 5 if env else 0.1]
+        start.append(Path(sys.executable).with_name(program))
     else:
         module = "fairseq_cli.hydra_train" if entry == "hydra" else "fairseq_cli.train"
         start = [CHECKOUT / "tests/support/two_gpus.py", module]

@@ -31,8 +31,11 @@ def test_four_silent_bugs_in_one_model(fairseq, tmp_path):
     package.mkdir()
     (package / "__init__.py").write_text(USER_DIR)
     flags = ["--user-dir", package, "--arch", "careless_base", "--log-graph"]
-    held, twice, discarded, mode = fairseq.train("transformer", *flags).succeeded().warnings
-    assert held.startswith("no optimizer holds extra[0].weight, extra[0].bias")
-    assert twice.startswith("the probabilities from `softmax` at careless_models/__init__.py:20")
-    assert discarded.startswith("the result of `clamp` at careless_models/__init__.py:19")
-    assert mode.startswith("the model trains in eval mode")
+    run = fairseq.train("transformer", *flags).succeeded()
+    held, twice, discarded, mode = run.stored_warnings
+    assert run.warnings == [each.message for each in run.stored_warnings]
+    assert (held.kind, held.affected) == ("not optimized", ("extra[0].weight", "extra[0].bias"))
+    assert (twice.kind, twice.op, twice.source) == ("softmax twice", "softmax", "__init__.py:20")
+    assert (discarded.kind, discarded.op) == ("discarded", "clamp")
+    assert discarded.source == "__init__.py:19"
+    assert (mode.kind, mode.module) == ("wrong mode", "")

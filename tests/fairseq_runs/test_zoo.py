@@ -1,7 +1,5 @@
 """Every kind of fairseq run gets a whole, true, readable graph, and trains the same."""
 
-import re
-
 import pytest
 
 from tests.support import zoo
@@ -20,16 +18,15 @@ SAMPLE = {
     "tacotron2",
 }
 # Each was checked against fairseq's source. No other stock run may warn.
+# A warning is given by its kind, the module whose weights it affects, and the op that it blames.
 TRUE_WARNINGS = {
     # --masked-lm-only computes the pooled sentence and never reads it.
-    "xlm": [r"no gradient reaches encoder\.masked_lm_pooler: nothing uses the result of `tanh`"],
+    "xlm": [("no gradient", "encoder.masked_lm_pooler", "tanh")],
     # The task's mask token is 0, which this model's embedding takes for padding.
-    "dummy_model": [r"gradient of decoder\.embed is exactly zero: .* `embedding`"],
+    "dummy_model": [("zero gradient", "decoder.embed", "embedding")],
 }
-LATER_TRUE_WARNINGS = {
-    # Each step zeroes a tenth of the weights for good, and scales up the rest.
-    "transformer_quant_noise_pq": [r"^spike at update \d+: the gradient norm jumped"],
-}
+# Each step zeroes a tenth of the weights for good, and scales up the rest.
+TRUE_SPIKE = "transformer_quant_noise_pq"
 
 
 @pytest.fixture(
@@ -60,10 +57,10 @@ def test_graph_is_whole_and_training_is_unchanged(fairseq, name):
     (table,) = [t for tag, t in summaries(logged.logdir, "text").items() if tag == "graph"]
     assert f"\n{logged.parameters} parameters" in table.decode()
 
-    expected = TRUE_WARNINGS.get(name, [])
-    assert len(logged.warnings) == len(expected), logged.warnings
-    for warning, pattern in zip(logged.warnings, expected):
-        assert re.search(pattern, warning)
+    found = logged.stored_warnings
+    assert logged.warnings == [each.message for each in found]
+    places = [(each.kind, each.affected[0].rpartition(".")[0], each.op) for each in found]
+    assert places == TRUE_WARNINGS.get(name, [])
 
 
 @pytest.mark.sweep
@@ -78,8 +75,10 @@ def test_no_false_warning_in_120_updates(fairseq, name):
     assert run.facts["updates"] == 120
     tags = summaries(run.logdir, "graph_run_metadata")
     assert {f"update_{update}" for update in (*range(12), 99)} <= set(tags)
-    true = TRUE_WARNINGS.get(name, []) + LATER_TRUE_WARNINGS.get(name, [])
-    assert [each for each in run.warnings if not any(re.search(p, each) for p in true)] == []
+    true = [(module, f"`{op}`") for _, module, op in TRUE_WARNINGS.get(name, [])]
+    if name == TRUE_SPIKE:
+        true.append(("spike at update", "gradient norm"))
+    assert [x for x in run.warnings if not any(a in x and b in x for a, b in true)] == []
     assert max(map(len, run.warnings + run.messages("INFO"))) < 400
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fairseq_graphlog import load
 from tests.support import zoo
 from tests.support.events import only_graph
 
@@ -48,6 +49,11 @@ class Run:
     @property
     def warnings(self):
         return self.messages("WARNING")
+
+    @property
+    def stored_warnings(self):
+        """Return the findings of the last graph that are warnings."""
+        return [each for each in load(self.logdir / "train").findings if each.level == "warning"]
 
     def succeeded(self):
         assert self.status == 0, self.log[-4000:]
