@@ -116,8 +116,13 @@ def test_lora_on_a_new_transformer(reentrant):
     assert_starts_at_zero(findings_of_training(model, on_tokens(model)))
 
 
-def test_a_stock_resnet():
-    model = pytest.importorskip("timm").create_model("resnet18")
+@pytest.fixture
+def timm():
+    return pytest.importorskip("timm")
+
+
+def test_a_stock_resnet(timm):
+    model = timm.create_model("resnet18")
     (first, later) = findings_of_training(model, on_images(model, 64))
     assert_starts_at_zero((first, later))
     assert "layer4.1.conv1.weight" in first[0].affected
@@ -125,8 +130,8 @@ def test_a_stock_resnet():
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["convnext_atto", "mobilenetv3_small_050", "test_vit"])
-def test_new_vision_models_with_stochastic_depth(name):
-    model = pytest.importorskip("timm").create_model(name, drop_path_rate=0.5)
+def test_new_vision_models_with_stochastic_depth(timm, name):
+    model = timm.create_model(name, drop_path_rate=0.5)
     findings_of_training(model, on_images(model, 160))
 
 
@@ -153,7 +158,6 @@ def test_lora_on_a_pretrained_transformer():
 
 
 @pytest.mark.full
-def test_a_pretrained_resnet():
-    create = pytest.importorskip("timm").create_model
-    model = downloaded(create, "resnet18.a1_in1k", pretrained=True)
+def test_a_pretrained_resnet(timm):
+    model = downloaded(timm.create_model, "resnet18.a1_in1k", pretrained=True)
     assert findings_of_training(model, on_images(model, 128), steps=1) == [()]

@@ -81,11 +81,30 @@ def test_ranks_whose_gradients_differ_are_not_said_to_have_a_nan(fairseq):
     assert run.warnings == []
 
 
+# After an exception in `no_sync()`, stock fairseq's rank never reduces its gradients again, and the
+# job dies in the next update, with or without the plugin.
+MENDED_NO_SYNC = """
+import contextlib
+from fairseq.distributed import LegacyDistributedDataParallel
+
+@contextlib.contextmanager
+def no_sync(self):
+    self.accumulate_grads = True
+    try:
+        yield
+    finally:
+        self.accumulate_grads = False
+
+LegacyDistributedDataParallel.no_sync = no_sync
+"""
+
+
 @pytest.mark.full
-def test_the_next_update_stands_in_for_one_that_ran_out_of_memory(fairseq):
+def test_the_next_update_stands_in_for_one_that_ran_out_of_memory(fairseq, tmp_path):
+    _, models, *architecture = fairseq.own_model
+    (tmp_path / "__init__.py").write_text((models / "__init__.py").read_text() + MENDED_NO_SYNC)
     env = {"FAULT": "oom", "FAULT_AT": "0", "FAULT_RANK": "0"}
-    flags = ["--log-graph-at", "0", "--update-freq", "2"]
-    # On a CPU, stock fairseq's ranks fall out of step later on, so the job does not end well.
-    run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, *flags, env=env)
+    flags = ["--user-dir", tmp_path, *architecture, "--log-graph-at", "0", "--update-freq", "2"]
+    run = launch(fairseq, "torchrun", "argparse", *flags, env=env).succeeded()
     assert sorted(summaries(run.logdir, "graph_run_metadata")) == ["out_of_memory_0", "update_1"]
     assert "output/loss" in run.graph.downstream("input/src_tokens")
