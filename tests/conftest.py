@@ -52,8 +52,9 @@ CI = {
             {RUNS}/test_draw.py::test_a_published_checkpoint_gets_a_made_up_batch[hubert_ctc]
         """,
         "again": f"""
-            library/test_docstrings.py {RUNS}/test_draw.py {RUNS}/test_draw_safety.py
-            {RUNS}/test_flags.py {RUNS}/test_verdict.py {RUNS}/test_versions.py {RUNS}/test_zoo.py
+            library/test_docstrings.py library/test_sharded.py {RUNS}/test_draw.py
+            {RUNS}/test_draw_safety.py {RUNS}/test_flags.py {RUNS}/test_verdict.py
+            {RUNS}/test_versions.py {RUNS}/test_zoo.py
         """,
     },
     "conda": {  # With its hydra, fairseq's commands take less than half the time.
@@ -72,6 +73,11 @@ SHORT_SWEEPS = f"""
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow tests and the sweeps too")
     parser.addoption("--ci", action="store_true", help="run this stack's share of CI")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Give a test the same name on every stack. Only the newest pytest shortens a long one."""
+    return argname if isinstance(val, (str, bytes)) and len(val) > 100 else None
 
 
 def pytest_collection_modifyitems(config, items):
