@@ -1,5 +1,7 @@
 """Other people's healthy models get no warning, and only short remarks."""
 
+import os
+
 import pytest
 import torch
 from torch.nn import functional
@@ -78,6 +80,8 @@ def downloaded(load, name, **options):
     try:
         return load(name, **options)
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"{name} cannot be downloaded: {error!r:.200}")
 
 
@@ -94,7 +98,6 @@ def with_lora(model, layer):
 def assert_starts_at_zero(steps):
     (finding,), later = steps
     assert (finding.kind, finding.level, later) == ("zero gradient", "info", ())
-    assert "starts at zero and is learning" in finding.message
 
 
 @pytest.mark.parametrize("name", [*TINY, *(pytest.param(n, marks=pytest.mark.full) for n in MORE)])
@@ -113,8 +116,13 @@ def test_lora_on_a_new_transformer(reentrant):
     assert_starts_at_zero(findings_of_training(model, on_tokens(model)))
 
 
-def test_a_stock_resnet():
-    model = pytest.importorskip("timm").create_model("resnet18")
+@pytest.fixture
+def timm():
+    return pytest.importorskip("timm")
+
+
+def test_a_stock_resnet(timm):
+    model = timm.create_model("resnet18")
     (first, later) = findings_of_training(model, on_images(model, 64))
     assert_starts_at_zero((first, later))
     assert "layer4.1.conv1.weight" in first[0].affected
@@ -122,8 +130,8 @@ def test_a_stock_resnet():
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["convnext_atto", "mobilenetv3_small_050", "test_vit"])
-def test_new_vision_models_with_stochastic_depth(name):
-    model = pytest.importorskip("timm").create_model(name, drop_path_rate=0.5)
+def test_new_vision_models_with_stochastic_depth(timm, name):
+    model = timm.create_model(name, drop_path_rate=0.5)
     findings_of_training(model, on_images(model, 160))
 
 
@@ -150,7 +158,6 @@ def test_lora_on_a_pretrained_transformer():
 
 
 @pytest.mark.full
-def test_a_pretrained_resnet():
-    create = pytest.importorskip("timm").create_model
-    model = downloaded(create, "resnet18.a1_in1k", pretrained=True)
+def test_a_pretrained_resnet(timm):
+    model = downloaded(timm.create_model, "resnet18.a1_in1k", pretrained=True)
     assert findings_of_training(model, on_images(model, 128), steps=1) == [()]

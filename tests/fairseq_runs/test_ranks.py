@@ -20,13 +20,9 @@ def launch(fairseq, launcher, entry, *extra, env=(), **settings):
     if launcher == "torchrun":
         program = "fairseq-hydra-train" if entry == "hydra" else "fairseq-train"
         start = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
-        start += [
-            "--master_port",
-            free_port(),
-            "--monitor_interval",
-            5,
-            Path(sys.executable).with_name(program),
-        ]
+        # Once a rank has failed, torchrun ends the other at its next look. Let that one log first.
+        start += ["--master_port", free_port(), "--monitor_interval", 5 if env else 0.1]
+        start.append(Path(sys.executable).with_name(program))
     else:
         module = "fairseq_cli.hydra_train" if entry == "hydra" else "fairseq_cli.train"
         start = [CHECKOUT / "tests/support/two_gpus.py", module]
@@ -85,11 +81,30 @@ def test_ranks_whose_gradients_differ_are_not_said_to_have_a_nan(fairseq):
     assert run.warnings == []
 
 
+# After an exception in `no_sync()`, stock fairseq's rank never reduces its gradients again, and the
+# job dies in the next update, with or without the plugin.
+MENDED_NO_SYNC = """
+import contextlib
+from fairseq.distributed import LegacyDistributedDataParallel
+
+@contextlib.contextmanager
+def no_sync(self):
+    self.accumulate_grads = True
+    try:
+        yield
+    finally:
+        self.accumulate_grads = False
+
+LegacyDistributedDataParallel.no_sync = no_sync
+"""
+
+
 @pytest.mark.full
-def test_the_next_update_stands_in_for_one_that_ran_out_of_memory(fairseq):
+def test_the_next_update_stands_in_for_one_that_ran_out_of_memory(fairseq, tmp_path):
+    _, models, *architecture = fairseq.own_model
+    (tmp_path / "__init__.py").write_text((models / "__init__.py").read_text() + MENDED_NO_SYNC)
     env = {"FAULT": "oom", "FAULT_AT": "0", "FAULT_RANK": "0"}
-    flags = ["--log-graph-at", "0", "--update-freq", "2"]
-    # On a CPU, stock fairseq's ranks fall out of step later on, so the job does not end well.
-    run = launch(fairseq, "torchrun", "argparse", *fairseq.own_model, *flags, env=env)
+    flags = ["--user-dir", tmp_path, *architecture, "--log-graph-at", "0", "--update-freq", "2"]
+    run = launch(fairseq, "torchrun", "argparse", *flags, env=env).succeeded()
     assert sorted(summaries(run.logdir, "graph_run_metadata")) == ["out_of_memory_0", "update_1"]
     assert "output/loss" in run.graph.downstream("input/src_tokens")
