@@ -10,8 +10,7 @@ from torch import nn
 
 from ._capture.settings import Settings
 from ._capture.watcher import RunningCall, Watcher
-from ._checks import diagnose
-from ._checks.coverage import unchecked
+from ._checks import diagnose, unchecked
 from ._data.findings import WARNING, Coverage, Diagnosis, Finding
 from ._data.graph import GraphData
 from ._data.recording import Recording

@@ -9,7 +9,7 @@ from .._data.graph import Kind
 from .._data.observations import Overwrite
 from .._data.recording import Failure, Recording
 from .dataflow import sources_of
-from .wording import Culprit, Problem, check, culprit, shortened
+from .problems import Culprit, Problem, check, culprit, shortened
 
 _MAX_TENSORS, _MAX_WIDTH = 8, 400  # in a list of tensors
 

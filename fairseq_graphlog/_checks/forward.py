@@ -14,7 +14,7 @@ from .._data.usage import detaches
 from .._data.walk import downstream_of
 from .dataflow import leading_to_outputs, sources_of
 from .gradients import parameters_by_cut
-from .wording import Culprit, Problem, check, culprit, merge_op_problems, shortened
+from .problems import Culprit, Problem, check, culprit, merge_op_problems, shortened
 
 
 @check("discarded", subject=GRADIENTS)

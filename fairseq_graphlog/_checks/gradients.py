@@ -23,8 +23,7 @@ from .._data.usage import (
 )
 from .._data.walk import downstream_of, upstream_of
 from .dataflow import is_weight, rank_of, sources_of
-from .targets import find_uncounted
-from .wording import (
+from .problems import (
     MAX_WIDTH,
     Culprit,
     Problem,
@@ -36,6 +35,7 @@ from .wording import (
     name_owners,
     shortened,
 )
+from .targets import find_uncounted
 
 _ADDITIVE = SUMS | CONCATS | names("updated")
 _AFFINE = names(

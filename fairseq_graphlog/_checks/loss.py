@@ -34,7 +34,7 @@ from .dataflow import (
     sources_of,
     value_origins,
 )
-from .wording import Problem, check, culprit, merge_op_problems
+from .problems import Problem, check, culprit, merge_op_problems
 
 # The ops that `softmax twice` follows.
 _SIGMOIDS = names("sigmoid special_expit")

@@ -18,8 +18,8 @@ from .._data.recording import Condition, Recording, Role
 from .._data.usage import nodes_of_kind, passes_gradient
 from .._data.walk import downstream_of, parameters_of, upstream_of
 from .dataflow import rank_of, sources_of
+from .problems import Culprit, Problem, check, culprit
 from .targets import find_uncounted
-from .wording import Culprit, Problem, check, culprit
 
 # Values of this RMS show that a run diverged. Each is far above any that healthy models show.
 _HUGE_OUTPUT = 1e4  # layers of t5-small output 522

@@ -10,7 +10,7 @@ from .._data.graph import Status
 from .._data.recording import Recording
 from .._data.usage import modules_that_ran, parameter_usage
 from .gradients import feeds_skipped_layers, parameters_by_cut
-from .wording import MAX_LISTED, Culprit, Problem, check, name_owners, shortened
+from .problems import MAX_LISTED, Culprit, Problem, check, name_owners, shortened
 
 
 @check("not run", subject=GRADIENTS)

@@ -18,7 +18,7 @@ from .._data.findings import (
 from .._data.observations import Unoptimized
 from .._data.recording import Recording
 from .._data.updates import OptimizerStep, Updates
-from .wording import (
+from .problems import (
     Problem,
     StepProblem,
     check,

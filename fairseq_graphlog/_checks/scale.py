@@ -26,7 +26,7 @@ from .dataflow import (
     sources_of,
     value_origins,
 )
-from .wording import (
+from .problems import (
     Problem,
     StepProblem,
     check,

@@ -1,4 +1,4 @@
-"""The loss or the gradient norm jumped far above its recent level.
+"""The loss or the gradient norm jumped far above its recent level, or the loss stays NaN.
 
 Unlike the other checks, this one reads a run's `History`, not a recording.
 """
@@ -12,9 +12,10 @@ from statistics import median
 from typing import Mapping, NamedTuple, Sequence
 
 from .._data.findings import Finding, register_kind
+from .._data.graph import Status
 from .._data.history import History, Series, UpdateNumbers
 from .._data.messages import listed
-from .wording import MAX_LISTED
+from .problems import MAX_LISTED
 
 KIND = register_kind("spike")
 
@@ -233,3 +234,25 @@ def describe_rate(history: History, numbers: UpdateNumbers) -> str:
             f"{updates[0].update} to {new:.3g}"
         )
     return f"The learning rate changed from {old:.3g} to {new:.3g} at update {update}"
+
+
+# In a row. A loss scaler or the script may skip a single such batch, and train on unharmed.
+NAN_UPDATES = 3
+
+
+def describe_nan_loss(history: History, first: UpdateNumbers) -> Finding | None:
+    """Word the finding for the first such update. Return None if a graph has named the cause."""
+    # The earlier update may have had a finite loss, and yet have left a NaN in the weights.
+    suspects = range(max(first.update - 1, 0), first.update + 1)
+    if not history.traced_nans.isdisjoint(suspects):
+        return None
+    losses = [each.loss for each in history.recent if each.loss is not None]
+    before = f" from {losses[-1]:.3g}" if losses else ""
+    updates = f"updates {suspects[0]} and {first.update}" if first.update else "update 0"
+    sentences = [
+        f"the loss went{before} to {first.loss} at update {first.update}, and has not been "
+        "finite since",
+        describe_rate(history, first),
+        f"To find the op that began it, run again and record {updates}",
+    ]
+    return Finding(Status.NAN.value, module="", op="", source="", message=". ".join(sentences))

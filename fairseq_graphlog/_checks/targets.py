@@ -23,7 +23,7 @@ from .._data.observations import TokenTargets
 from .._data.recording import Condition, RecordedNode, Recording
 from .._data.walk import downstream_of
 from .dataflow import elements_of, leading_to_outputs, rank_of, shape_of, sources_of
-from .wording import Problem, check, culprit, merge_op_problems
+from .problems import Problem, check, culprit, merge_op_problems
 
 # Shares of the targets. The healthy losses that they let pass are in the tests.
 _MIN_OUTSIDE = 0.1  # fewer out of range are outliers, as the 3% of a noisy regression

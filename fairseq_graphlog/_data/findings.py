@@ -48,7 +48,7 @@ class Diagnosis(NamedTuple):
 
     finding: Finding
     causes: tuple[int, ...] = ()  # the ops to blame; the one that the message names comes first
-    victims: tuple[int, ...] = ()  # the affected parameters
+    affected: tuple[int, ...] = ()  # the affected parameters
     other_modules: tuple[str, ...] = ()  # those that it blames besides the finding's own
     is_accepted: bool = False
     excerpts: tuple[Finding, ...] | None = None  # what is logged, if that is less or more than it

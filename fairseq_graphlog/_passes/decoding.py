@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._capture.binding import BoundCall
-from .._checks.wording import diagnosis
+from .._checks.problems import diagnosis
 from .._data.findings import Coverage, Diagnosis, checked, not_checked
 from .compare.comparison import Comparison
 from .compare.explanation import by

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._capture.compat import private, shards
 from .._capture.scopes.tree import ModuleTree
-from .._checks import nan_loss, spike
+from .._checks import spike
 from .._data.findings import Finding
 from .._data.history import History, UpdateNumbers
 from .._log import stops_on_error
@@ -184,9 +184,9 @@ class SpikeWatcher:
 
     def _judge(self, update: _Update) -> None:
         history, numbers = self.history, update.numbers()
-        if numbers.loss is not None and len(self._not_finite) < nan_loss.UPDATES:
+        if numbers.loss is not None and len(self._not_finite) < spike.NAN_UPDATES:
             self._not_finite = [] if math.isfinite(numbers.loss) else [*self._not_finite, update]
-            if len(self._not_finite) == nan_loss.UPDATES:  # once in a run
+            if len(self._not_finite) == spike.NAN_UPDATES:  # once in a run
                 self._report_nan(self._not_finite[0])
         if not math.isfinite((numbers.loss or 0) + (numbers.gradient_norm or 0)):
             return
@@ -212,7 +212,7 @@ class SpikeWatcher:
         self.is_on = len(self.history.spikes) < _MAX_SPIKES
 
     def _report_nan(self, first: _Update) -> None:
-        if finding := nan_loss.describe(self.history, first.numbers()):
+        if finding := spike.describe_nan_loss(self.history, first.numbers()):
             self._publish(first, finding)
 
     def _publish(self, update: _Update, finding: Finding) -> None:

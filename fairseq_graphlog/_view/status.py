@@ -28,11 +28,11 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
     for index, status in usage.items():
         if status is not Status.OK:
             draft.edit(index).status = status
-    for number, (finding, causes, victims, *_) in enumerate(diagnoses):
+    for number, (finding, causes, affected, *_) in enumerate(diagnoses):
         for index in causes:
             draft.edit(index).causes += (number,)
         statuses = _STATUSES.get(finding.kind, ()) if finding.level == WARNING else ()
-        for indices, given in zip((causes, victims), statuses):
+        for indices, given in zip((causes, affected), statuses):
             for index in indices:
                 if given is not None and given.rank > nodes[index].status.rank:
                     draft.edit(index).status = given
@@ -41,7 +41,7 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
     if not {status for _, status in own} <= {Status.OK, Status.NOT_RUN}:
         _spread_to_ops(draft)
     # The module of a cause gets its status only now, or all the module's ops would take it.
-    for index in sorted({index for each in diagnoses for index in (*each.causes, *each.victims)}):
+    for index in sorted({index for each in diagnoses for index in (*each.causes, *each.affected)}):
         node = nodes[index]
         if node.status in (Status.NAN, Status.FAILED) and node.module is not None:
             _set_module_status(draft, node.module, node.status)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks.optimizer import not_optimized
 from fairseq_graphlog._data.observations import Unoptimized
 from tests.support.models import line_of

@@ -8,7 +8,7 @@ from torch import nn
 
 from fairseq_graphlog import check_leaks
 from fairseq_graphlog._capture import settings
-from fairseq_graphlog._checks import not_optimized
+from fairseq_graphlog._checks import optimizer as optimizer_checks
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._cli.check import text_report
 from fairseq_graphlog._cli.options import CommandParser
@@ -178,7 +178,7 @@ def test_a_failed_probe_leaves_open_what_needs_it(monkeypatch, name, subjects):
 
 
 def test_a_failed_check_leaves_its_subject_open(monkeypatch):
-    monkeypatch.delattr(not_optimized, "collections")
+    monkeypatch.delattr(optimizer_checks, "collections")
     assert left_open(verdict := dry_run(healthy())) == {"optimizer"}
     assert "Not checked: optimizer (the check `not optimized` failed)." in text_report(verdict)
 

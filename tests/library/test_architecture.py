@@ -15,7 +15,7 @@ from fairseq_graphlog import _checks, load
 from fairseq_graphlog._capture import recorder
 from fairseq_graphlog._capture.probe import Probe
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._checks.wording import culprit, diagnosis
+from fairseq_graphlog._checks.problems import Check, Problem, culprit
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._data.metrics import Metric, Unit
 from fairseq_graphlog._session import Session
@@ -179,14 +179,12 @@ def test_a_probe_that_cannot_start_costs_only_itself(method, monkeypatch, caplog
 
 
 def test_a_new_check_reaches_every_report(monkeypatch, tmp_path):
-    def check(recording):
+    def find(recording):
         for index, node in enumerate(recording.nodes):
             if node.op == "tanh":
-                yield diagnosis(
-                    recording, "old", culprit(recording, index), "a tanh", causes=[index]
-                )
+                yield Problem(culprit(recording, index), "a tanh", causes=[index])
 
-    monkeypatch.setattr(_checks, "CHECKS", (*_checks.CHECKS, check))
+    monkeypatch.setattr(_checks, "CHECKS", (*_checks.CHECKS, Check("old", None, find)))
     graph = load(written(step(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), rows()), tmp_path))
     assert [(each.kind, each.module, each.level) for each in graph.findings] == [
         ("old", "1", "warning")

@@ -34,8 +34,8 @@ def statuses(recording, *diagnoses):
     return draft, nodes, {name: info.status.value for name, info in draft.modules.items()}
 
 
-def blame(kind, causes, victims, level="warning"):
-    return Diagnosis(Finding(kind, "", "", "", "a message", level), causes, victims)
+def blame(kind, causes, affected, level="warning"):
+    return Diagnosis(Finding(kind, "", "", "", "a message", level), causes, affected)
 
 
 def two_layers(**first_weight):

@@ -12,7 +12,8 @@ from torch import distributed, nn
 FAULT = os.environ.get("FAULT", "")
 
 if FAULT == "a check that raises":
-    importlib.import_module("fairseq_graphlog._checks").CHECKS += (lambda recording: 1 / 0,)
+    checks = importlib.import_module("fairseq_graphlog._checks")
+    checks.CHECKS += (checks.Check("broken", None, lambda recording: 1 / 0),)
 if FAULT == "a fault of ours":
     from fairseq_graphlog._passes.runner import KeyProbe
 

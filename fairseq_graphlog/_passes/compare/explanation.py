@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..._checks.wording import Culprit, culprit
+from ..._checks.problems import Culprit, culprit
 from ..._data import families
 from ..._data.graph import Edge, Kind
 from ..._data.messages import listed

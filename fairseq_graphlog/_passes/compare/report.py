@@ -7,7 +7,7 @@ import dataclasses
 import math
 from typing import Any, Collection, Iterator
 
-from ..._checks.wording import Culprit, diagnosis
+from ..._checks.problems import Culprit, diagnosis
 from ..._data.findings import INFO, Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import GraphData, format_shape
 from ..._data.messages import listed

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
-from ..._checks.wording import Culprit, culprit, diagnosis
+from ..._checks.problems import Culprit, culprit, diagnosis
 from ..._data.findings import INFO, WARNING, Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import Edge, GraphData, Kind
 from ..._data.recording import Recording, Role
