@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 from pathlib import Path
 from typing import NoReturn
 
-from .._data.findings import is_kind
 from .._reports.files import FORMATS
+from .._training.ignores import completes_kind
 
 PROGRAM = "fairseq-graphlog"
 
@@ -52,15 +51,10 @@ class CommandParser(Parser):
             if not has_value and words and name not in ("-h", "--help"):
                 has_value, value = "=", words.pop(0)
             # A kind of two words may come without its quotes.
-            while name == "--ignore" and words and _completes_kind(value, words[0]):
+            while name == "--ignore" and words and completes_kind(value, words[0]):
                 value += f" {words.pop(0)}"
             ours.append(name + has_value + value)
         return self.parse_args(ours), words[1:] if words[:1] == ["--"] else words
-
-
-def _completes_kind(value: str, word: str) -> bool:
-    start = value.rpartition(",")[2]
-    return not is_kind(start) and is_kind(f"{start} {re.split('[:,]', word)[0]}")
 
 
 def path(text: str) -> Path:

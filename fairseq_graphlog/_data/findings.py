@@ -83,8 +83,8 @@ def accepted_at(location: str) -> frozenset[str]:
 
 
 # The kinds that an option or a comment can accept. Each check adds its own when `_checks` is
-# imported, as it is with the package. Listed here are only those of the extra passes and of
-# fairseq's adapter, whose code cannot be imported without torch.
+# imported. Listed here are only those of the extra passes and of the check
+# of a fairseq job, whose code cannot be imported without torch.
 KINDS = [
     "batch leak",
     "decoding differs",

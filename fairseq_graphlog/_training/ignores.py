@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 from typing import Iterable, NamedTuple, Sequence
 
-from .._data.findings import QUOTES, Diagnosis, parse_kind
+from .._data.findings import QUOTES, Diagnosis, is_kind, parse_kind
 from .._data.messages import InputError
+from .imports import standard_library_first
 
 
 class Ignore(NamedTuple):
@@ -29,11 +32,25 @@ def parse_ignores(value: str | Iterable[str] | None) -> list[Ignore]:
     texts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     ignores = []
     for part in (part for text in texts for part in str(text).split(",")):
+        _register_kinds()
         kind, has_module, module = part.partition(":")
         ignores.append(Ignore(parse_kind(kind), module.strip(f" \t\r\n.{QUOTES}")))
         if has_module and not ignores[-1].module:  # as from a variable that is not set
             raise InputError(f"{part.strip()!r} names no module after its colon")
     return ignores
+
+
+def completes_kind(value: str, word: str) -> bool:
+    """Tell whether a word is the second half of the last kind in the option's value."""
+    _register_kinds()
+    start = value.rpartition(",")[2]
+    return not is_kind(start) and is_kind(f"{start} {re.split('[:,]', word)[0]}")
+
+
+def _register_kinds() -> None:
+    """Import the checks only now, so that a command without the option starts sooner."""
+    with standard_library_first():
+        importlib.import_module(".._checks", __package__)
 
 
 def accept(ignores: Iterable[Ignore], diagnosis: Diagnosis) -> Diagnosis:

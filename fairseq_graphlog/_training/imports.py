@@ -17,7 +17,7 @@ def around_import(name: str, block: Callable[[], ContextManager[object]]) -> Non
 
 
 @contextlib.contextmanager
-def _standard_library_first() -> Iterator[None]:
+def standard_library_first() -> Iterator[None]:
     """Keep a script's own `statistics.py` from the block's imports, and theirs from the script."""
     library, path = os.path.dirname(os.__file__), sys.path[:]
     ahead = [each or "." for each in path[: path.index(library)]] if library in path else []
@@ -77,7 +77,7 @@ def after_import(name: str, use: Callable[[Any], object]) -> None:
     @contextlib.contextmanager
     def block() -> Iterator[None]:
         yield
-        with warn_on_error(f"follow {name}"), _standard_library_first():
+        with warn_on_error(f"follow {name}"), standard_library_first():
             use(sys.modules[name])
 
     if name in sys.modules:

@@ -31,6 +31,8 @@ def test_all_kinds_are_known_wherever_one_is_parsed_and_without_torch():
     script = f"""if True:
         import sys
         from fairseq_graphlog._data.findings import KINDS
+        from fairseq_graphlog._training.ignores import parse_ignores
+        assert parse_ignores("no-gradient")
         assert KINDS == {KINDS!r} and "torch" not in sys.modules, KINDS
     """
     subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, check=True)
