@@ -16,6 +16,7 @@ Edge = Tuple[int, int]  # a node's index, and which of its outputs
 Shape = Optional[Tuple[int, ...]]  # None for a tensor that has no single shape
 
 RETURNED = "returned"  # the op of an output that only names a result on its way to the loss
+NEXT_PASS = "next_pass"  # the op of a back edge
 
 # For the dataclasses that a step makes by the thousand.
 SLOTS = {"slots": True} if sys.version_info >= (3, 10) else {}
@@ -95,6 +96,11 @@ class Node:
     def is_used_weight(self) -> bool:
         """Tell whether this is a parameter or a constant that the step used."""
         return self.kind in _WEIGHTS and self.status is not Status.NOT_RUN
+
+    @property
+    def is_back_edge(self) -> bool:
+        """Tell whether this node hands a tensor from one pass of a folded loop to the next."""
+        return self.op == NEXT_PASS and self.kind is Kind.OP
 
     @property
     def position(self) -> Hashable:

@@ -13,7 +13,6 @@ from .._data.recording import nodes_under
 from .._data.walk import Readers
 from .._view.grouping import Grouping
 from .._view.nesting import dependencies
-from .._view.way_back import is_way_back
 
 _MAX_CHILDREN = 40
 _MAX_CHILDREN_OF_ROOT = 37  # TensorBoard's root also has the inputs, outputs and findings
@@ -41,20 +40,22 @@ def grouped_children(
     roles: dict[str, list[Child]] = collections.defaultdict(list)
     for child in box.children:
         roles[_role(nodes[child]) if isinstance(child, int) else "work"].append(child)
-    children, ways = roles["work"], roles["way back"]
-    if len(children) + len(ways) + len(roles["unused"]) <= _SMALL_BOX:
+    children, back_edges = roles["work"], roles["back edge"]
+    if len(children) + len(back_edges) + len(roles["unused"]) <= _SMALL_BOX:
         return box.children
     if not all(map(_is_plain, children)):
         target = _TARGET_OF_ROOT if is_root else _TARGET
-        children = _group_plain_ops(nodes, readers, children, target, len(ways))
+        children = _group_plain_ops(nodes, readers, children, target, len(back_edges))
     is_list = box.kind is BoxKind.CONTAINER and all(map(has_modules, children))
     if not is_list and (group_modules or not box.has_modules):
         limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
-        if box.kind is not BoxKind.GROUP and len(ways) > limit // 2:
-            ways = _group_ways_back(nodes, children, [i for i in ways if isinstance(i, int)])
-        children = _group_any(nodes, readers, children, max(limit - len(ways), limit // 2))
+        if box.kind is not BoxKind.GROUP and len(back_edges) > limit // 2:
+            back_edges = _group_back_edges(
+                nodes, children, [i for i in back_edges if isinstance(i, int)]
+            )
+        children = _group_any(nodes, readers, children, max(limit - len(back_edges), limit // 2))
     kept = _move_to_readers(nodes, roles["read"], box, children)
-    return [*roles["input"], *kept, *children, *ways, *roles["unused"], *roles["output"]]
+    return [*roles["input"], *kept, *children, *back_edges, *roles["unused"], *roles["output"]]
 
 
 def sole_buffer(nodes: Sequence[Node], child: Child) -> int | None:
@@ -67,7 +68,7 @@ def sole_buffer(nodes: Sequence[Node], child: Child) -> int | None:
 
 def _role(node: Node) -> str:
     if node.kind in (Kind.OP, Kind.MODULE):
-        return "way back" if is_way_back(node) else "work"
+        return "back edge" if node.is_back_edge else "work"
     if node.kind in (Kind.INPUT, Kind.OUTPUT):
         return "input" if node.kind is Kind.INPUT else "output"
     return "read" if node.is_used_weight else "unused"
@@ -103,11 +104,13 @@ def _is_plain(child: Child) -> bool:
 
 
 def _group_plain_ops(
-    nodes: Sequence[Node], readers: Readers, children: list[Child], target: int, ways: int
+    nodes: Sequence[Node], readers: Readers, children: list[Child], target: int, back_edges: int
 ) -> list[Child]:
     """Group the largest connected sets of ops, until few children are left."""
     excess = (
-        len(children) + ways - (_SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
+        len(children)
+        + back_edges
+        - (_SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
     )
     if excess <= 0:
         return children
@@ -146,13 +149,15 @@ def _group_any(
     ]
 
 
-def _group_ways_back(nodes: Sequence[Node], children: list[Child], ways: list[int]) -> list[Child]:
+def _group_back_edges(
+    nodes: Sequence[Node], children: list[Child], back_edges: list[int]
+) -> list[Child]:
     """Group the like states that come from one child, such as the `keys` of a decoder's layers."""
-    reads = dependencies(nodes, [*children, *ways])[len(children) :]
+    reads = dependencies(nodes, [*children, *back_edges])[len(children) :]
     sets: dict[object, list[Child]] = collections.defaultdict(list)
-    for way, sources in zip(ways, reads):
-        name = re.sub("[0-9]+", "", nodes[way].name)
-        sets[name, frozenset(sources)].append(way)
+    for index, sources in zip(back_edges, reads):
+        name = re.sub("[0-9]+", "", nodes[index].name)
+        sets[name, frozenset(sources)].append(index)
     return [_group(nodes, members) for members in sets.values()]
 
 

@@ -8,14 +8,20 @@ import operator
 from typing import Iterable, Sequence
 
 from .._data.findings import Diagnosis
-from .._data.graph import Box, Child, GraphData, Kind, ModuleInfo, Node
-from .._data.recording import Recording, nodes_under
+from .._data.graph import RETURNED, Box, Child, GraphData, Kind, ModuleInfo, Node, Status
+from .._data.recording import (
+    Call,
+    Condition,
+    RecordedNode,
+    Recording,
+    Role,
+    calls_under,
+    nodes_under,
+)
 from .._data.usage import nodes_of_kind
-from .generation import collapse_generation
+from .generation import LOSS, collapse_generation
 from .layout import lay_out
 from .loops import fold_loops
-from .results import add_results
-from .shared_tensors import draw_shared_tensors
 from .status import set_statuses
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
@@ -92,3 +98,58 @@ def _place_tensors(draft: Recording, root: Box) -> None:
     for node in map(draft.edit, inputs):
         node.path = node.path or (node.name,)
     root.children = [*inputs, *root.children, *outputs]
+
+
+def add_results(draft: Recording, recording: Recording) -> None:
+    """Add an output for each named result of the model that the code around it went on to read."""
+    if not recording.losses:  # the results are the outputs already
+        return
+    nodes = recording.nodes
+    for model in recording.observations.models:
+        for name, (index, slot) in recording.modules[model].outputs.items():
+            node = nodes[index]
+            # Only one reader gets the `identity` of a module that returned its input.
+            edge = node.inputs[0] if node.role is Role.IDENTITY else (index, slot)
+            readers = (nodes[each] for each in recording.readers[edge[0]] if each > index)
+            outside = (each for each in readers if each.kind is Kind.OP and each.module is None)
+            path = tuple(f"{model}/{name}".lstrip("/").split("/"))
+            is_new = node.kind is Kind.OP and path[:1] != LOSS
+            if is_new and any(edge in each.inputs for each in outside):
+                result = RecordedNode(RETURNED, Kind.OUTPUT, path[-1], [(index, slot)], path=path)
+                result.shapes, result.device = node.shapes[slot : slot + 1], node.device
+                result.dtypes = node.dtypes[slot : slot + 1]
+                is_reached = draft.nodes[index].status in (Status.NAN, Status.NOT_FINITE)
+                if is_reached and (node.values or 0) >= Condition.INFINITE:
+                    result.status = Status.NOT_FINITE
+                draft.nodes.append(result)
+
+
+def draw_shared_tensors(draft: Recording, recording: Recording) -> None:
+    """Make each an op of the call that made it. As a constant, it would join nothing."""
+    nodes, readers = recording.nodes, recording.readers
+    if not any(node.source and node.kind is Kind.CONSTANT for node in nodes):
+        return
+    calls = list(calls_under(draft.root))
+    parents = {child: call for call in calls for child in call.children}
+    for call in (each for each in calls if each.made):
+        positions = {i: n for n, child in enumerate(call.children) for i in nodes_under(child)}
+        added = []
+        for index in call.made:
+            inside = [each for each in readers[index] if each in positions]
+            outside = {nodes[each].site for each in readers[index] if each not in positions}
+            # If another call of the same code has it too, it comes from a cache.
+            is_cached = any(nodes[each].site in outside for each in inside)
+            homes = {parents[each] for each in readers[index] if each in parents}
+            if len(homes) > 1 and not is_cached:
+                node = draft.edit(index)
+                node.kind, node.op, node.name, node.inferred = Kind.OP, "tensor", "", True
+                node.module, node.site = _module_of(call, parents), hash((call.site, node.location))
+                added.append((positions[inside[0]] if inside else len(call.children), index))
+        for position, index in sorted(added, reverse=True):
+            call.children.insert(position, index)
+
+
+def _module_of(call: Call, parents: dict[Call | int, Call]) -> str | None:
+    while call.module is None and call in parents:
+        call = parents[call]
+    return call.module

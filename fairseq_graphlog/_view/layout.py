@@ -13,7 +13,6 @@ from .._data.walk import Readers, parameters_of, reachable, upstream_of
 from .generation import LOSS
 from .grouping import Grouping
 from .nesting import Entry, SharedBox, dependencies, dissolve, nest
-from .way_back import is_way_back
 
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
 _FINISH = SharedBox("finish", BoxKind.GROUP)
@@ -109,8 +108,10 @@ class _Layout:
     def _loop_items(self, loop: Call) -> list[Entry]:
         """Take apart each list whose members carry their own state, which its box would mix up."""
         nodes, items = self._nodes, self._items(loop)
-        ways = (nodes[i] for i in loop.children if isinstance(i, int) and is_way_back(nodes[i]))
-        carried = {way.inputs[0][0] for way in ways}
+        back_edges = (
+            nodes[i] for i in loop.children if isinstance(i, int) and nodes[i].is_back_edge
+        )
+        carried = {each.inputs[0][0] for each in back_edges}
         lists = collections.Counter(
             route[0] for route, child in items if route and carried.intersection(nodes_under(child))
         )

@@ -1,22 +1,32 @@
-"""Folds the passes of a loop into one, if they use the same weights."""
+"""Finds the loops among each call's children, and folds the passes of each into one.
+
+A *pass* is one iteration. A stretch of ops is a loop if it repeats with the same weights. A *state*
+is a tensor that one pass makes and a later one reads. It gets a *back edge* in the folded loop.
+"""
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
-from typing import Sequence
+from typing import Callable, FrozenSet, Hashable, Sequence, Tuple, Union
 
-from .._data.graph import Edge, Kind
+from .._data.graph import NEXT_PASS, Edge, Kind, Node, Status
+from .._data.identity import KeyMaker, OpKey, align_all
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
 from .._data.walk import parameters_of
 from .generation import merge_results
-from .passes import NO_WEIGHTS, Item, Passes, Token, align_passes
-from .way_back import add_way_back
 
 # Up to this many passes only a recurrence folds, and only if that draws no false path.
 # A search, which feeds the model its own output with autograd off, folds from two passes up.
 _SHORT_LOOP = 8
+Item = Union[Call, int]
+_MIN_PASSES = 3
+_NO_WEIGHTS: frozenset[Hashable] = frozenset()
+# What an op or a call has in common with itself in other passes: its site in the code, and its
+# weights, which are the parameters and the outermost modules that it uses.
+Token = Tuple[int, FrozenSet[Hashable]]
 
 
 def fold_loops(recording: Recording) -> None:
@@ -59,11 +69,11 @@ class _Folder:
         self._module = outer
 
     def redirect_edges(self) -> None:
-        """Point each edge at the first pass, by a way back if it comes from an earlier pass."""
+        """Point each edge at the first pass, by a back edge if it comes from an earlier pass."""
         nodes, kept_as = self._nodes, self._kept_as
         if not kept_as:
             return
-        count, ways = len(nodes), self._add_ways_back()
+        count, back_edges = len(nodes), self._add_back_edges()
         for index in range(count):
             if index in kept_as:
                 continue
@@ -71,7 +81,7 @@ class _Folder:
             sources = set()
             for member in (index, *self._members.get(index, ())):
                 for edge in nodes[member].inputs:
-                    source, slot = ways.get((member, edge)) or edge
+                    source, slot = back_edges.get((member, edge)) or edge
                     source = kept_as.get(source, source)
                     # Each pass may read another output of one op, as of an `unbind`.
                     if member == index or source not in sources:
@@ -79,7 +89,7 @@ class _Folder:
                         edges[source, slot if slot < len(nodes[source].shapes) else 0] = None
             self._recording.edit(index).inputs = list(edges)
 
-    def _add_ways_back(self) -> dict[tuple[int, Edge], Edge]:
+    def _add_back_edges(self) -> dict[tuple[int, Edge], Edge]:
         """Add a node for each carried tensor. Return it for each op and edge that it replaces."""
         states: dict[tuple[Edge, Call], list[tuple[int, Edge]]] = collections.defaultdict(list)
         for (reader, (source, slot)), loop in self._carried.items():
@@ -88,13 +98,13 @@ class _Folder:
             kept = self._kept_as.get(source, source)
             edge = kept, slot if slot < len(self._nodes[kept].shapes) else 0
             states[edge, loop].append((reader, (source, slot)))
-        ways, variables = {}, self._recording.observations.variables
+        back_edges, variables = {}, self._recording.observations.variables
         for edge, loop in sorted(states, key=lambda state: state[0]):
             reads = states[edge, loop]
             name = next((variables[each] for _, each in reads if each in variables), "")
-            way = add_way_back(self._recording, loop, self._modules[loop], edge, name)
-            ways.update(dict.fromkeys(reads, (way, 0)))
-        return ways
+            added = _add_back_edge(self._recording, loop, self._modules[loop], edge, name)
+            back_edges.update(dict.fromkeys(reads, (added, 0)))
+        return back_edges
 
     def redirect_results(self) -> None:
         """Point what each module returned at the first pass."""
@@ -108,13 +118,13 @@ class _Folder:
         token = self._tokens.get(item)
         if token is None:
             if isinstance(item, int):
-                weights = frozenset(parameters_of(self._nodes, item)) or NO_WEIGHTS
+                weights = frozenset(parameters_of(self._nodes, item)) or _NO_WEIGHTS
                 token = self._nodes[item].site, weights
             elif item.module is not None:
                 token = item.site, frozenset([item.module])
             else:
                 inside = (self._token(each)[1] for each in item.children)
-                token = item.site, NO_WEIGHTS.union(*inside)
+                token = item.site, _NO_WEIGHTS.union(*inside)
             self._tokens[item] = token
         return token
 
@@ -126,7 +136,7 @@ class _Folder:
         if len(sites) == len(items):
             return items
         tokens = [*map(self._token, items)]
-        finder = Passes(tokens)
+        finder = _Passes(tokens)
         folded: list[Item] = []
         position = 0
         while position < len(items):
@@ -174,7 +184,7 @@ class _Folder:
     def _merge(self, passes: Sequence[Sequence[Item]]) -> list[Item]:
         """Return one pass that has each op of any pass once."""
         merged = []
-        for first, *others in align_passes(self._nodes, passes, self._token):
+        for first, *others in _align_passes(self._nodes, passes, self._token):
             if isinstance(first, Call):
                 calls = [first, *(each for each in others if isinstance(each, Call))]
                 first.children = self._merge([each.children for each in calls])
@@ -207,7 +217,7 @@ class _Folder:
     def _steps(self, passes: Sequence[Sequence[Item]]) -> list[list[int]]:
         """Return the ops that each node of the folded loop would stand for."""
         steps = []
-        for same in align_passes(self._nodes, passes, self._token):
+        for same in _align_passes(self._nodes, passes, self._token):
             calls = [each.children for each in same if isinstance(each, Call)]
             if calls:
                 steps += self._steps(calls)
@@ -264,3 +274,130 @@ class _Folder:
             if actual != suggested:
                 return False
         return True
+
+
+class _Passes:
+    """Finds the loops in a row of tokens: stretches that repeat with the same weights."""
+
+    def __init__(self, tokens: Sequence[Token]) -> None:
+        self._tokens = tokens
+        self._weighted = [position for position, (_, used) in enumerate(tokens) if used]
+        self._recurs_at: list[int | None] = [None] * len(tokens)
+        self._unions: dict[tuple[int, int], frozenset[Hashable]] = {}
+        next_seen: dict[Token, int] = {}
+        for position in reversed(range(len(tokens))):
+            self._recurs_at[position] = next_seen.get(tokens[position])
+            next_seen[tokens[position]] = position
+
+    def starting_at(self, first: int, may_be_two: bool) -> list[int]:
+        """Return where each pass starts, then where the last ends; or [] if they are too few."""
+        bounds = [first]
+        second = self._recurs_at[first]
+        if second is None or (not may_be_two and self._recurs_at[second] is None):
+            return []
+        common = widest = self.weights(first, second)
+        fewest = 2 if may_be_two and common else _MIN_PASSES
+        while (end := self._recurs_at[bounds[-1]]) is not None:
+            weights = self.weights(bounds[-1], end)
+            if weights != widest:
+                # A pass may skip or add a step, but other weights make another layer.
+                if common.isdisjoint(weights) or not (weights <= widest or weights >= widest):
+                    break
+                common, widest = common & weights, widest | weights
+            bounds.append(end)
+        while len(bounds) >= fewest:
+            end = self._end_of_last_pass(first, bounds[-1])
+            if common <= self.weights(bounds[-1], end):
+                return [*bounds, end]
+            bounds.pop()
+        return []
+
+    def weights(self, start: int, end: int) -> frozenset[Hashable]:
+        """Return all the weights that the tokens from `start` up to `end` use."""
+        span = bisect.bisect_left(self._weighted, start), bisect.bisect_left(self._weighted, end)
+        if span not in self._unions:
+            used = (self._tokens[each][1] for each in self._weighted[span[0] : span[1]])
+            self._unions[span] = _NO_WEIGHTS.union(*used)
+        return self._unions[span]
+
+    def _end_of_last_pass(self, first: int, start: int) -> int:
+        """Return where the last pass ends, which is after the last token that is the loop's.
+
+        That pass may take a branch that no other did, as a search does at its length limit. New
+        tokens without weights count as such a branch if one that the pass still lacks follows.
+        """
+        tokens = self._tokens
+        known = set(tokens[first:start])
+        lacking = known - {tokens[start]}
+        end = start + 1
+        for position in range(end, len(tokens)):
+            _, weights = token = tokens[position]
+            if token == tokens[first]:
+                break
+            if token in lacking or (token in known and position == end):
+                lacking.discard(token)
+                end = position + 1
+            elif token in known or weights or position - end >= len(known):
+                break
+        return end
+
+
+def _align_passes(
+    nodes: Sequence[Node], passes: Sequence[Sequence[Item]], token_of: Callable[[Item], Token]
+) -> list[list[Item]]:
+    """Group the items that are the same op or call in different passes."""
+    tokens = [tuple(map(token_of, items)) for items in passes]
+    if tokens.count(tokens[0]) == len(tokens):  # the usual case, and much quicker
+        return [list(same) for same in zip(*passes)]
+    aligned = align_all(_keys(nodes, *each) for each in zip(passes, tokens))
+    return [[passes[number][at] for number, at in group.items()] for group in aligned]
+
+
+def _keys(nodes: Sequence[Node], items: Sequence[Item], tokens: Sequence[Token]) -> list[OpKey]:
+    maker = KeyMaker()
+    return [
+        maker.key(nodes[item].module, nodes[item].op, token)
+        if isinstance(item, int)
+        else maker.key(item.module, item.name, token)
+        for item, token in zip(items, tokens)
+    ]
+
+
+def _add_back_edge(
+    recording: Recording, loop: Call, module: str | None, edge: Edge, name: str
+) -> int:
+    """Add the node that hands an output to the next pass. `name` is its variable's, if known.
+
+    TensorBoard drops an edge from a node to itself, and a closed box would hide a cycle inside it.
+    So each back edge is a node, directly in the loop's box.
+    """
+    index, slot = edge
+    op = recording.nodes[index]
+    status = Status.NOT_FINITE if op.status is Status.NAN else op.status
+    loop.children.append(len(recording.nodes))
+    recording.nodes.append(
+        RecordedNode(
+            NEXT_PASS,
+            name=name or _name_after_producer(recording, op, slot, module),
+            inputs=[edge],
+            shapes=op.shapes[slot : slot + 1],
+            dtypes=op.dtypes[slot : slot + 1],
+            device=op.device,
+            module=module,
+            source=op.source,
+            location=op.location,
+            status=status if status in (Status.FROZEN, Status.NOT_FINITE) else Status.OK,
+        )
+    )
+    return len(recording.nodes) - 1
+
+
+def _name_after_producer(
+    recording: Recording, op: RecordedNode, slot: int, module: str | None
+) -> str:
+    """Name a state after the buffer that an op writes to, or else after its module and the op."""
+    name = op.op if len(op.shapes) < 2 else f"{op.op}[{slot}]"
+    if op.writes and op.inputs and (written := recording.nodes[op.inputs[0][0]]).is_used_weight:
+        name = written.name
+    inner = (op.module or "")[len(module or "") :].strip(".")
+    return f"{inner}.{name}" if inner else name

@@ -1,4 +1,4 @@
-"""No box of ours suggests a path that the ops don't have, and each state has its way back."""
+"""No box of ours suggests a path that the ops don't have, and each state has its back edge."""
 
 import random
 
@@ -108,7 +108,7 @@ def test_no_box_suggests_a_path_in_a_random_model(seeds):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_each_state_has_one_way_back_with_its_name_and_its_true_sources(seed):
+def test_each_state_has_one_back_edge_with_its_name_and_its_true_sources(seed):
     program = Program(random.Random(seed), ["x"])
     program.loop()
     states = program.values[1:]

@@ -11,7 +11,7 @@ from torch import nn
 
 from fairseq_graphlog import Graph, load, trace
 from fairseq_graphlog._data.messages import InputError
-from fairseq_graphlog._reports.picture import graphviz, looks
+from fairseq_graphlog._reports.picture import dot, looks
 from fairseq_graphlog._reports.picture.layers import Item, find_stacks
 from tests.support.models import net, place_of, rows, step
 from tests.support.pictures import Picture, needs_graphviz, page_data
@@ -224,7 +224,7 @@ def test_what_would_take_too_long_is_refused_with_the_options_that_help(
     limit, value, monkeypatch, tmp_path
 ):
     graph = dense_block(5)
-    monkeypatch.setattr(graphviz, limit, value)
+    monkeypatch.setattr(dot, limit, value)
     with pytest.raises(InputError, match="smaller --depth or one --module"):
         graph.save(tmp_path / "dense.svg")
     assert not list(tmp_path.iterdir())

@@ -77,7 +77,7 @@ def test_a_few_separate_uses_of_a_weight_stay_apart(uses, folds):
     assert outline(folded(s)) == ([("loop", uses, ["linear"])] if folds else ["linear"] * uses)
 
 
-def test_each_loop_that_carries_a_tensor_has_a_way_back_for_it():
+def test_each_loop_that_carries_a_tensor_has_a_back_edge_for_it():
     s = Sketch()
     h, weight = s.input(), s.weight("cell.weight")
     for _ in range(10):
@@ -176,7 +176,7 @@ def test_a_loop_inside_forward_is_not_named_after_a_helper():
     assert outline(folded(s)) == [("loop", 10, ["cell", "tanh", "next tanh"])]
 
 
-def test_state_that_a_cell_hands_to_itself_has_a_way_back(tmp_path):
+def test_state_that_a_cell_hands_to_itself_has_a_back_edge(tmp_path):
     def forward(self, x):
         state = (self.start(x[0]), self.start(x[1]))
         for step in x:
@@ -185,11 +185,11 @@ def test_state_that_a_cell_hands_to_itself_has_a_way_back(tmp_path):
 
     graph = trace(net(forward, "start", cell=nn.LSTMCell(4, 4)), torch.randn(12, 3, 4))
     board = drawn(graph)
-    (cell,), way, other = board.of_type("lstm_cell"), "loop_x12/state[0]", "loop_x12/state[1]"
-    assert [list(board.nodes[each].input) for each in (way, other)] == [[cell], [f"{cell}:1"]]
-    assert {way, other} < set(board.nodes[cell].input)
+    (cell,), one, other = board.of_type("lstm_cell"), "loop_x12/state[0]", "loop_x12/state[1]"
+    assert [list(board.nodes[each].input) for each in (one, other)] == [[cell], [f"{cell}:1"]]
+    assert {one, other} < set(board.nodes[cell].input)
     assert board.cyclic_scopes() == {"loop_x12"}
 
     graph.save(tmp_path / "graph.json")
     edges = json.loads((tmp_path / "graph.json").read_text())["edges"]
-    assert {(cell, way), (way, cell)} < {(edge["source"], edge["target"]) for edge in edges}
+    assert {(cell, one), (one, cell)} < {(edge["source"], edge["target"]) for edge in edges}

@@ -7,7 +7,7 @@ import math
 import unicodedata
 from typing import Any, Iterator, Mapping, Sequence
 
-from ..picture import dot, graphviz
+from ..picture import dot
 from ..picture.figure import Figure
 from ..picture.parts import Part
 
@@ -37,8 +37,8 @@ def lay_out(sizes: dict[str, int]) -> dict[str, Any]:
     layouts = {}
     for batch in _batches(sizes):
         try:
-            text = graphviz.run("\n".join(batch), "-Tjson0").decode()
-        except graphviz.GraphvizError:
+            text = dot.run_graphviz("\n".join(batch), "-Tjson0").decode()
+        except dot.GraphvizError:
             continue  # the page lists these boxes' parts instead
         for source in batch:
             drawn, end = json.JSONDecoder().raw_decode(text := text.lstrip())
@@ -53,7 +53,7 @@ def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
         if batch and total + size > _BATCH:
             yield batch
             batch, total = [], 0
-        if size <= graphviz.LARGEST:
+        if size <= dot.LARGEST:
             batch.append(source)
             total += size
     if batch:

@@ -8,7 +8,7 @@ from typing import Any, Dict, Mapping
 
 from ..._data.graph import Box, GraphData, Kind, Status, format_shape, lineage
 from ..._data.metrics import FLOPS
-from ..picture import graphviz, looks
+from ..picture import dot, looks
 from ..picture.figure import Composer, Figure, ranged
 from ..picture.opening import Opener
 from ..picture.parts import Part
@@ -72,7 +72,7 @@ class Views:
     def data(self) -> Json:
         layouts = layout.lay_out(self._sizes)
         trouble = "Graphviz could not lay this box out in time."
-        if not graphviz.program():
+        if not dot.find_graphviz():
             trouble = "Graphviz was not installed where this page was written."
         return {
             "views": self._views,

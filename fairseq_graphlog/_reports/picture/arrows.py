@@ -6,8 +6,8 @@ import collections
 from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ..._data.graph import RETURNED, Box, Edge, Kind, Shape, enclosing
+from .layers import NOWHERE, Twin
 from .parts import Part, Parts
-from .stacking import NOWHERE, Twin
 
 _MAX_SKIPPED_ROWS = 700  # by all arrows together; Graphviz takes about the square of it
 _NEAR = 3  # rows, as a residual skips

@@ -1,17 +1,20 @@
-"""Writes a figure in Graphviz's language."""
+"""Writes a figure in Graphviz's language, and runs Graphviz with limits on size and time."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import html
+import shutil
+import subprocess
 import textwrap
 from typing import Callable, Iterator
 
 from ..._data.findings import WARNING
 from ..._data.graph import BoxKind, GraphData, Kind, Status
+from ..._data.messages import InputError
 from ..table import printable
-from . import graphviz, looks
+from . import looks
 from .arrows import rows
 from .figure import Composer, Figure
 from .parts import Part
@@ -30,14 +33,20 @@ _ARROW_STYLES = {
     "mask": ', style=dotted, color="#9aa8b8", weight=0',
 }
 _MOST_WARNINGS = 3
+_TIMEOUT = 8  # seconds
+LARGEST = 6000  # of `Figure.size`: minutes of layout
+TOO_LARGE = (
+    "this picture is too large for Graphviz to lay out in a few seconds: "
+    "choose a smaller --depth or one --module, or export to .html or .dot"
+)
 
 
 def picture(graph: GraphData, file_format: str, depth: int | None, module: str) -> bytes:
     composer = Composer(graph)
     top = composer.parts.of_module(module)
     figure = composer.figure(top, depth)
-    if file_format != "dot" and figure.size() > graphviz.LARGEST:
-        raise graphviz.GraphvizError(graphviz.TOO_LARGE)
+    if file_format != "dot" and figure.size() > LARGEST:
+        raise GraphvizError(TOO_LARGE)
     body = statements(
         figure, lambda part: _node(graph, part, depth is None), lambda shape: f'" {shape}"'
     )
@@ -45,7 +54,7 @@ def picture(graph: GraphData, file_format: str, depth: int | None, module: str) 
     if file_format == "dot":
         return source.encode()
     options = ["-Gdpi=144"] if file_format == "png" else []
-    return graphviz.run(source, f"-T{file_format}", *options)
+    return run_graphviz(source, f"-T{file_format}", *options)
 
 
 def statements(
@@ -73,7 +82,7 @@ def statements(
     labels = looks.shape_labels(figure)
     for number, (ends, arrow) in enumerate(figure.arrows.items()):
         text = f", label={label(labels[ends])}" if ends in labels else ""
-        # Graphviz finds a short route only for an edge that leads down, so a way back is turned.
+        # Graphviz finds a short route only for an edge that leads down, so a back edge is turned.
         tail, head = ends[::-1] if arrow.leads_back else ends
         yield f"{ids[tail]} -> {ids[head]} [id=e{number}{text}{_ARROW_STYLES[arrow.style]}];"
 
@@ -147,3 +156,28 @@ def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
 def _text(text: str) -> str:
     # Graphviz expands \N and similar escapes even in an HTML label.
     return html.escape(printable(text)).replace("\\", "\\\\").replace("]", "&#93;") or " "
+
+
+class GraphvizError(InputError):
+    """Graphviz is missing, or could not draw this."""
+
+
+def find_graphviz() -> str | None:
+    return shutil.which("dot")
+
+
+def run_graphviz(source: str, *options: str) -> bytes:
+    if (dot := find_graphviz()) is None:
+        raise GraphvizError(
+            "Graphviz is not installed (no `dot` on the PATH): install it, or export to .dot"
+        )
+    try:
+        done = subprocess.run(
+            [dot, *options], input=source.encode(), capture_output=True, timeout=_TIMEOUT
+        )
+    except subprocess.TimeoutExpired:
+        raise GraphvizError(TOO_LARGE) from None
+    if done.returncode:
+        reason = " ".join(done.stderr.decode(errors="replace").split())[:300]
+        raise GraphvizError(f"Graphviz failed: {reason or f'exit status {done.returncode}'}")
+    return done.stdout

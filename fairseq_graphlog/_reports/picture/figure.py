@@ -8,9 +8,9 @@ import re
 
 from ..._data.graph import BoxKind, GraphData, Kind, Status, unread_inputs
 from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
+from .layers import Twin
 from .opening import Opener, Overview
 from .parts import Part, Parts
-from .stacking import Twin
 from .stubs import Stubs
 
 _COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
@@ -86,7 +86,7 @@ class Composer:
             figure.parts = [*inputs.values(), *inside, *outputs.values()]
         figure.arrows = self._flow.arrows(shown, opener.twins, outputs)
         bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
-        _stack(figure, [*_like_inputs_and_outputs(figure), *_like_ways_back(figure)])
+        _stack(figure, [*_like_inputs_and_outputs(figure), *_like_back_edges(figure)])
         if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         figure.parts = _without_loose_ends(figure.parts, set().union(*figure.arrows))
@@ -121,7 +121,7 @@ def _like_inputs_and_outputs(figure: Figure) -> list[list[Part]]:
     return groups + [group for group in by_place.values() if len(group) > _MAX_UNSTACKED]
 
 
-def _like_ways_back(figure: Figure) -> list[list[Part]]:
+def _like_back_edges(figure: Figure) -> list[list[Part]]:
     """Find the states of stacked layers: their arrows are the same, and their names nearly."""
     arrows: dict[Part, set[tuple[Part | None, Part | None]]] = collections.defaultdict(set)
     for start, end in figure.arrows:
@@ -129,7 +129,7 @@ def _like_ways_back(figure: Figure) -> list[list[Part]]:
         arrows[end].add((start, None))
     alike = collections.defaultdict(list)
     for part in figure.leaves():
-        if part.is_way_back:
+        if part.is_back_edge:
             alike[tuple(_NUMBER.split(part.label)[::2]), frozenset(arrows[part])].append(part)
     return [group for group in alike.values() if len(group) > 1]
 

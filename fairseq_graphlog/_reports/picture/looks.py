@@ -30,7 +30,7 @@ STATUS_MEANINGS = {
 ARROW_MEANINGS = {
     "": "a tensor; its shape shows where it changes",
     "mask": "a boolean mask",
-    "back": "the way back to a loop's next pass",
+    "back": "the back edge to a loop's next pass",
 }
 KIND_FILLS: dict[object, str] = {
     **dict.fromkeys((Kind.INPUT, Kind.OUTPUT), "#e3f2e1"),

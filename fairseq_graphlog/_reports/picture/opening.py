@@ -7,8 +7,8 @@ import dataclasses
 from typing import Hashable
 
 from ..._data.graph import Box, BoxKind, Kind, Status
+from .layers import Stacker
 from .parts import Part, Parts
-from .stacking import Stacker
 
 _LISTS_AND_LOOPS = (BoxKind.CONTAINER, BoxKind.LOOP)  # they don't count as a level
 _BOXES_OF_OPS = (BoxKind.GROUP, BoxKind.FUNCTION)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import string
 from dataclasses import dataclass, field
 from typing import Iterable, Iterator
 
@@ -25,9 +26,7 @@ from ..._data.messages import InputError
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
 from ..._view.totals import add_up
-from ..._view.way_back import is_way_back
 from ..crowding import grouped_children
-from .layers import stem
 
 LAYOUT_OPS = families.LAYOUT | families.INTEGER_CASTS | {"getitem"}
 _PACKING_OPS = LAYOUT_OPS | families.JOINS | families.SPLITS
@@ -50,7 +49,7 @@ class Part:
     flops: int = 0
     tied_to: tuple[str, ...] = ()
     tensors: dict[Edge, Shape] = field(default_factory=dict)  # of a stub, which has no nodes
-    is_way_back: bool = False  # a state that a loop hands to its next pass
+    is_back_edge: bool = False  # a state that a loop hands to its next pass
     # A figure sets these, on its own copies of the parts.
     is_open: bool = False
     is_minor: bool = False  # left out unless it joins two paths
@@ -138,9 +137,9 @@ class Parts:
 
     def _node_part(self, index: int) -> Part:
         node = self.graph.nodes[index]
-        if is_way_back(node):
+        if node.is_back_edge:
             label = f"next {node.name or 'pass'}"  # up to release 0.2 it has no name
-            return self._with_numbers(Part(label, node.kind, nodes=[index], is_way_back=True))
+            return self._with_numbers(Part(label, node.kind, nodes=[index], is_back_edge=True))
         label = "/".join(node.path) or node.name or node.op
         if node.op == RETURNED and label[:1].isdecimal():
             label = f"output {label}"
@@ -229,3 +228,8 @@ def _common_status(statuses: Iterable[Status]) -> Status:
     if worst.is_fault or found == {Status.NOT_RUN}:
         return worst
     return Status.FROZEN if found - {Status.NOT_RUN} == {Status.FROZEN} else Status.OK
+
+
+def stem(name: str) -> str:
+    """Return a layer's name without its number."""
+    return name.rstrip(string.digits)

@@ -54,7 +54,7 @@ class Stubs:
         argument = self._argument(source, around)
         if not argument and edges[0] in self._flow.results and len(edges) == 1:
             argument = self._parts[self._flow.results[edges[0]]].label
-        if self._parts[producer].is_way_back:
+        if self._parts[producer].is_back_edge:
             label, detail = node.name or argument or "state", "from the previous pass"
         elif argument:
             label, detail = argument, f"from {origin}" if argument != origin else ""
@@ -73,13 +73,17 @@ class Stubs:
         ends = [i for i in sorted(reachable(readers, onward)) if not self._only_passes_on(i)]
         results = [i for i in ends if self._nodes[i].kind is Kind.OUTPUT]
         label = ", ".join(self._parts[i].label for i in results)
-        ways = [i for i in ends if self._parts[i].is_way_back]
-        names = ["the next pass"] if ways else []
-        names += {self._name(i, around): None for i in ends if i not in results and i not in ways}
+        back_edges = [i for i in ends if self._parts[i].is_back_edge]
+        names = ["the next pass"] if back_edges else []
+        names += {
+            self._name(i, around): None for i in ends if i not in results and i not in back_edges
+        }
         if len(names) > _MOST_READERS:
             names[_MOST_READERS:] = [f"{len(names) - _MOST_READERS} more"]
         inner = [i for i, slot in self._flow.readers[edge[0]] if slot == edge[1]]
-        variables = (self._nodes[i].name for i in (*ways, *inner) if self._parts[i].is_way_back)
+        variables = (
+            self._nodes[i].name for i in (*back_edges, *inner) if self._parts[i].is_back_edge
+        )
         label = label or next(variables, "")
         label = label or f"output of {self._name(self._producer(edge[0], around[0]), around)}"
         detail = f"to {', '.join(names)}" if names else ""
