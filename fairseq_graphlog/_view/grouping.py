@@ -1,23 +1,63 @@
-"""Finds the children that can share a box without suggesting a path that the ops don't have.
+"""Decides what may be drawn as one, and finds the groups of children that may.
 
-A closed box reads as if all that enters it reached all that leaves it. So a group grows only by
-steps after which that is still so.
+A closed box reads as if all that enters it reached all that leaves it. Where the ops inside have no
+such path, the box suggests a *false path*. `adds_false_path` is the test of that, for folded loops,
+for stacks of layers, and for the tensors that leave a figure. `Grouping` finds groups that pass it.
 """
 
 from __future__ import annotations
 
+import collections
 import math
-from typing import Iterable, Sequence
+from typing import Any, Hashable, Iterable, Mapping, Sequence, Tuple
 
 from .._data.graph import Child, Node
 from .._data.recording import nodes_under
 from .._data.walk import Readers
+
+Link = Tuple[Hashable, Hashable]  # values flow from the first to the second
+
+
+def adds_false_path(links: Sequence[Link], drawn_as: Mapping[Any, Hashable]) -> bool:
+    """Tell whether drawing several members as one would give a reader a source that it lacks.
+
+    `drawn_as` maps each member to what stands for it. Each link starts or ends at a member. Its
+    other end, if that is no member, is a source or a reader.
+    """
+    apart = {member: member for member in drawn_as}
+    return _sources_of_readers(links, drawn_as) != _sources_of_readers(links, apart)
+
+
+def _sources_of_readers(
+    links: Sequence[Link], drawn_as: Mapping[Any, Hashable]
+) -> dict[Hashable, int]:
+    """Return the sources that lead to each reader, as a set of bits."""
+    numbers: dict[Hashable, int] = {}
+    reaching: dict[Hashable, int] = collections.defaultdict(int)
+    inner, leaving = [], []
+    for start, end in links:
+        if start not in drawn_as:
+            reaching[drawn_as[end]] |= 1 << numbers.setdefault(start, len(numbers))
+        elif end in drawn_as:
+            inner.append((drawn_as[start], drawn_as[end]))
+        else:
+            leaving.append((drawn_as[start], end))
+    while any(reaching[start] & ~reaching[end] for start, end in inner):  # they may form cycles
+        for start, end in inner:
+            reaching[end] |= reaching[start]
+    found: dict[Hashable, int] = collections.defaultdict(int)
+    for start, reader in leaving:
+        found[reader] |= reaching[start]
+    return found
 
 
 class Grouping:
     """Groups of children, which go by their positions. At first, each is a group of its own.
 
     Of `children`, which are in the order of their edges, only those in `free` may be joined.
+
+    A group joins another only if it brings no new source, or else no new reader. Such a step keeps
+    `adds_false_path` false, and takes no walk through the two groups.
     """
 
     def __init__(

@@ -17,6 +17,7 @@ from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
 from .._data.walk import parameters_of
 from .generation import merge_results
+from .grouping import Link, adds_false_path
 
 # Up to this many passes only a recurrence folds, and only if that draws no false path.
 # A search, which feeds the model its own output with autograd off, folds from two passes up.
@@ -148,9 +149,7 @@ class _Folder:
             passes = [self._fold(items[start:end]) for start, end in zip(bounds, bounds[1:])]
             runs_model = bool(finder.weights(position, bounds[-1]))
             is_search = may_search and runs_model
-            if len(passes) > _SHORT_LOOP or (
-                not self._are_separate_uses(passes) and (is_search or self._adds_no_path(passes))
-            ):
+            if self._may_fold(passes, is_search):
                 name = f"{function} loop" if function and runs_model else "loop"
                 site = hash((tokens[position], "loop"))
                 folded.append(self._loop(Call(name, site, passes=len(passes)), passes))
@@ -214,6 +213,13 @@ class _Folder:
         if other.status is not node.status and other.status.rank > node.status.rank:
             node.status = other.status
 
+    def _may_fold(self, passes: Sequence[Sequence[Item]], is_search: bool) -> bool:
+        if len(passes) > _SHORT_LOOP:
+            return True
+        if self._are_separate_uses(passes):
+            return False
+        return is_search or not self._folding_adds_false_path(passes)
+
     def _steps(self, passes: Sequence[Sequence[Item]]) -> list[list[int]]:
         """Return the ops that each node of the folded loop would stand for."""
         steps = []
@@ -243,37 +249,18 @@ class _Folder:
                     first_pass[index] = min(origins)
         return bool(first_pass)
 
-    def _adds_no_path(self, passes: Sequence[Sequence[Item]]) -> bool:
-        """Tell whether each reader of the loop would keep exactly the sources that it has."""
-        nodes, kept_as, readers_of = self._nodes, self._kept_as, self._recording.readers
+    def _folding_adds_false_path(self, passes: Sequence[Sequence[Item]]) -> bool:
+        nodes, readers = self._nodes, self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
-        bits: dict[int, int] = {}
-        # The sources outside the loop that reach each op, and each folded node, as bit masks.
-        real: dict[int, int] = {}
-        folded: dict[int, int] = collections.defaultdict(int)
-        links = set()
+        links: list[Link] = []
         for index in sorted(step_of):
-            real[index] = 0
             for source, _ in nodes[index].inputs:
                 if source in step_of:
-                    real[index] |= real[source]
-                    links.add((step_of[source], step_of[index]))
+                    links.append((source, index))
                 elif nodes[source].kind in (Kind.OP, Kind.INPUT):
-                    real[index] |= 1 << bits.setdefault(kept_as.get(source, source), len(bits))
-            folded[step_of[index]] |= real[index]
-        while any(folded[source] & ~folded[target] for source, target in links):
-            for source, target in sorted(links):
-                folded[target] |= folded[source]
-        readers = {i for index in step_of for i in readers_of[index] if i not in step_of}
-        for reader in readers:
-            actual = suggested = 0
-            for source, _ in nodes[reader].inputs:
-                if source in step_of:
-                    actual |= real[source]
-                    suggested |= folded[step_of[source]]
-            if actual != suggested:
-                return False
-        return True
+                    links.append((self._kept_as.get(source, source), index))
+            links += [(index, reader) for reader in readers[index] if reader not in step_of]
+        return adds_false_path(links, step_of)
 
 
 class _Passes:

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import record, trace
+from fairseq_graphlog._data.graph import Node
+from fairseq_graphlog._data.walk import readers_of
+from fairseq_graphlog._view.grouping import Grouping, adds_false_path
 from tests.support.events import drawn
 from tests.support.models import net, rows, traced
 from tests.support.paths import false_paths_in_pictures, false_paths_in_tensorboard
@@ -91,8 +94,11 @@ def random_step(seed):
     return recording.graph
 
 
+ONCE_FALSE = [326, 359, 572, 936, 1249, 1632, 1652, 1735]  # seeds that have found a fault
+
+
 @pytest.mark.parametrize(
-    "seeds", [[*range(20), 326, 359], pytest.param(range(20, 300), marks=pytest.mark.sweep)]
+    "seeds", [[*range(20), *ONCE_FALSE], pytest.param(range(1000), marks=pytest.mark.sweep)]
 )
 def test_no_box_suggests_a_path_in_a_random_model(seeds):
     labels = set()
@@ -105,6 +111,38 @@ def test_no_box_suggests_a_path_in_a_random_model(seeds):
         labels.update(box["label"] for box in board.stored["boxes"].values())
     assert {"prepare", "bookkeeping", "loop x9"} < labels
     assert any("_...m" in label for label in labels) and any("," in label for label in labels)
+
+
+@pytest.mark.parametrize(
+    ("links", "drawn_as", "is_false"),
+    [
+        ("xa ab bp", "ab", False),
+        ("xa ap yb bq", "ab", True),  # two separate paths
+        ("xa ap yb bq", "a b", False),
+        ("xa xb ap bq", "ab", False),  # the same source
+        ("xa yb ap bp", "ab", False),  # the same reader
+        ("xa ab yb ap bq", "ab", True),  # y comes in after p has left
+        ("xa ab ba yb ap bq", "ab", False),  # but a cycle leads it back
+        ("xa ac cp yb bd dq", "ac bd", False),  # two recurrences, each folded by itself
+    ],
+)
+def test_what_counts_as_a_false_path(links, drawn_as, is_false):
+    boxes = {member: box for box in drawn_as.split() for member in box}
+    assert adds_false_path([tuple(link) for link in links.split()], boxes) == is_false
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_each_group_of_a_random_graph_passes_that_test(side_by_side):
+    largest = 0
+    for rng in map(random.Random, range(100)):
+        sources = [rng.sample(range(n)[-6:], min(n, rng.randint(1, 2))) for n in range(30)]
+        nodes = [Node("op", inputs=[(source, 0) for source in each]) for each in sources]
+        grouping = Grouping(nodes, readers_of(nodes), range(30), rng.sample(range(30), 24))
+        for group in grouping.join(side_by_side=side_by_side).groups():
+            links = [(s, n) for n in range(30) for s in sources[n] if s in group or n in group]
+            assert not adds_false_path(links, dict.fromkeys(group, "the group"))
+            largest = max(largest, len(group))
+    assert largest > 5
 
 
 @pytest.mark.parametrize("seed", range(10))

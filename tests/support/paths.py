@@ -53,12 +53,14 @@ def false_paths_in_tensorboard(board):
 
 
 def false_paths_in_pictures(graph):
-    """Return them for the picture at several depths, and for the page's view of each box."""
+    """Return them for each box's picture at several depths, and for its view on the page."""
     composer = Composer(graph._data)
     parts = composer.parts
     boxes = [parts.of_module("")]
-    openers = [kind(parts, boxes[0], depth) for kind in (Opener, Overview) for depth in (1, 3)]
+    openers = []
     for box in boxes:
+        if box.module is not None:
+            openers += [kind(parts, box, depth) for kind in (Opener, Overview) for depth in (1, 3)]
         openers.append(Opener(parts, box, 0, for_page=True))
         boxes += [part for part in parts.grouped(box) if part.box and part.is_worth_opening]
     edges = [(s, i) for i, node in enumerate(graph._data.nodes) for s, _ in node.inputs]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
+from typing import Mapping
 
-from ..._data.graph import BoxKind, GraphData, Kind, Status, unread_inputs
+from ..._data.graph import BoxKind, Edge, GraphData, Kind, Status, unread_inputs
+from ..._view.grouping import adds_false_path
 from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
 from .layers import Twin
 from .opening import Opener, Overview
@@ -86,7 +88,9 @@ class Composer:
             figure.parts = [*inputs.values(), *inside, *outputs.values()]
         figure.arrows = self._flow.arrows(shown, opener.twins, outputs)
         bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
-        _stack(figure, [*_like_inputs_and_outputs(figure), *_like_back_edges(figure)])
+        alike = [*_like_inputs_and_outputs(figure), *_like_back_edges(figure)]
+        alike += self._ends_of_stacks(opener, shown) + self._ends_of_groups(figure, outputs)
+        _stack(figure, alike)
         if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         figure.parts = _without_loose_ends(figure.parts, set().union(*figure.arrows))
@@ -94,6 +98,26 @@ class Composer:
             label = ", ".join(self.parts[index].label for index in unread)
             figure.parts.insert(0, Part(label, Kind.INPUT, nodes=unread, status=Status.NOT_RUN))
         return figure
+
+    def _ends_of_stacks(self, opener: Opener, shown: Mapping[int, Part]) -> list[list[Part]]:
+        """Return the parts that must be drawn as one, or a stack would suggest a false path."""
+        found = ([shown[i] for i in sorted(ends) if i in shown] for ends in opener.like_ends)
+        return [[part for part in parts if part.box is None] for parts in found]
+
+    def _ends_of_groups(self, figure: Figure, outputs: Mapping[Edge, Part]) -> list[list[Part]]:
+        """Return the stubs that must be drawn as one, or a closed group would suggest a false path.
+
+        All that enters a group reaches each op that reads it, but maybe not by each of its tensors.
+        """
+        nodes, found = self.parts.graph.nodes, []
+        for group in (part for part in figure.leaves() if part.kind is BoxKind.GROUP):
+            members = dict.fromkeys(i for i in group.nodes if not nodes[i].is_used_weight)
+            leaving = [(index, stub) for (index, _), stub in outputs.items() if index in members]
+            edges = ((source, index) for index in members for source, _ in nodes[index].inputs)
+            entering = [(s, index) for s, index in edges if not nodes[s].is_used_weight]
+            if len(leaving) > 1 and adds_false_path([*entering, *leaving], members):
+                found.append([stub for _, stub in leaving])
+        return found
 
 
 def _like_inputs_and_outputs(figure: Figure) -> list[list[Part]]:
@@ -135,9 +159,13 @@ def _like_back_edges(figure: Figure) -> list[list[Part]]:
 
 
 def _stack(figure: Figure, groups: list[list[Part]]) -> None:
-    """Replace each group of parts by one, marked "× N"."""
-    folded: dict[Part, Part] = {}
+    """Replace each group of parts by one, marked "× N". Groups that overlap become one."""
+    joined: dict[Part, list[Part]] = {}
     for group in groups:
+        group = list({each: None for part in group for each in joined.get(part, [part])})
+        joined.update(dict.fromkeys(group, group))
+    folded: dict[Part, Part] = {}
+    for group in (group for part, group in joined.items() if part is group[0] and group[1:]):
         label = ranged([part.label for part in group])
         details = {part.detail for part in group}
         stack = dataclasses.replace(group[0], label=label, copies=group)

@@ -14,6 +14,7 @@ from ..._data.graph import BoxKind, Kind, enclosing
 from ..._data.identity import KeyMaker, OpKey, align
 from ..._data.messages import ranges
 from ..._data.walk import downstream_of, upstream_of
+from ..._view.grouping import Link, adds_false_path
 from .parts import Part, Parts, stem
 
 _LONGEST_LAYER = 20  # items, if it is spread over several lists: convs.0, norms.0, relu
@@ -89,6 +90,7 @@ class Stacker:
 
     def __init__(self, parts: Parts) -> None:
         self.twins: dict[int, Twin] = {}
+        self.like_ends: list[set[int]] = []  # inputs, outputs or back edges to be drawn as one
         self._parts = parts
         self._nodes = parts.graph.nodes
 
@@ -129,27 +131,28 @@ class Stacker:
         return taken
 
     def _without_false_paths(self, parts: list[Part], layers: list[range]) -> list[range]:
-        """Take layers while all that would enter their stack reaches all that would leave it."""
+        """Take as many layers as one box can stand for, if their like ends are drawn as one too."""
         if len(layers) < 2:
             return layers
         row = parts[layers[0].start : layers[-1].stop]
-        place = {index: at for at, part in enumerate(row) for index in part.nodes}
+        place = {index: part for part in row for index in part.nodes}
         ends = [self._ends(part, place) for part in row]
         for count in range(len(layers), 1, -1):
-            size = count * len(layers[0])
-            entered: list[set[Hashable]] = []  # for each part, what leads to it from outside
-            left: dict[Hashable, set[Hashable]] = collections.defaultdict(set)  # for each reader
-            for at, (sources, readers) in enumerate(ends[:size]):
-                found = {self._key(i) for i in sources if place.get(i, size) >= size}
-                found.update(*(entered[place[i]] for i in sources if place.get(i, at) < at))
-                entered.append(found)
-                for index in readers:
-                    if place.get(index, size) >= size:
-                        left[self._key(index)] |= found
-            total = len(set().union(*entered))
-            if all(len(found) == total for found in left.values()):
+            members = row[: count * len(layers[0])]
+            if not adds_false_path(_links(members, ends, self._end_key), dict.fromkeys(members)):
                 return layers[:count]
         return layers[:1]
+
+    def _note_like_ends(self, row: list[Part]) -> None:
+        """Note the like ends of a stack, if it would suggest a false path while they are apart."""
+        place = {index: part for part in row for index in part.nodes}
+        ends = [self._ends(part, place) for part in row]
+        if adds_false_path(_links(row, ends, lambda index: index), dict.fromkeys(row)):
+            alike = collections.defaultdict(set)
+            for sources, readers in ends:
+                for index in (sources | readers).difference(place):
+                    alike[self._end_key(index)].add(index)
+            self.like_ends += [each for each in alike.values() if len(each) > 1]
 
     def _ends(self, part: Part, row: Container[int]) -> tuple[set[int], set[int]]:
         """Return what a part reads and what reads it, through the hidden ops outside its row."""
@@ -171,9 +174,10 @@ class Stacker:
         sources = {i for i in read if not (is_passed(i) or nodes[i].is_used_weight)}
         return sources, {i for i in readers if not is_passed(i) or is_in_other_box(i)}
 
-    def _key(self, index: int) -> Hashable:
-        """Count inputs, outputs or back edges as one if they will be stacked, by their names."""
-        return _NUMBER.sub("", self._parts[index].label) if self._nodes[index].name else index
+    def _end_key(self, index: int) -> Hashable:
+        """Return what like inputs, outputs or back edges share: their name without its numbers."""
+        node = self._nodes[index]
+        return (node.kind, _NUMBER.sub("", self._parts[index].label)) if node.name else index
 
     def _sources(self, layer: list[int]) -> set[int]:
         """Return the ops that a layer reads, directly or through hidden ops between layers."""
@@ -186,6 +190,7 @@ class Stacker:
     def _merge(self, layers: list[list[Part]]) -> Part:
         if len(layers) == 1:
             return dataclasses.replace(layers[0][0])
+        self._note_like_ends([part for layer in layers for part in layer])
         members = frozenset(index for layer in layers for index in _nodes_of(layer))
         merged = []
         for first, *others in zip(*layers):
@@ -225,6 +230,18 @@ class Stacker:
         parents, maker = part.box.parents() if part.box else {}, KeyMaker()
         places = [tuple(box.label for box in enclosing(parents, i))[:-1] for i in part.nodes]
         return places, [maker.key(None, self._nodes[i].op, p) for i, p in zip(part.nodes, places)]
+
+
+def _links(
+    row: list[Part], ends: list[tuple[set[int], set[int]]], key: Callable[[int], Hashable]
+) -> list[Link]:
+    """Return the links of parts with these sources and readers. `key` names those outside."""
+    place = {index: part for part in row for index in part.nodes}
+    links: list[Link] = []
+    for part, (sources, readers) in zip(row, ends):
+        links += [(place.get(index) or key(index), part) for index in sources]
+        links += [(part, key(index)) for index in readers if index not in place]
+    return links
 
 
 def _outwards(place: tuple[str, ...]) -> list[tuple[str, ...]]:

@@ -35,7 +35,7 @@ class Opener:
         self._parts = parts
         self._stacker = Stacker(parts)
         self.for_page = for_page
-        self.twins = self._stacker.twins
+        self.twins, self.like_ends = self._stacker.twins, self._stacker.like_ends
         self.top = dataclasses.replace(top)
         self._open(self.top, depth)
 
