@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
 from typing import Iterable, Sequence
+
+_NUMBER = re.compile("([0-9]+)")
+_MOST_NUMBERS = 4  # that one name lists; more would not fit into a box's title
 
 
 def listed(words: Sequence[str], limit: int) -> str:
@@ -19,6 +24,36 @@ def ranges(numbers: Iterable[int], dash: str = "-") -> list[str]:
         first, *rest = (number for _, number in run)
         found.append(f"{first}{dash}{rest[-1]}" if rest else str(first))
     return found
+
+
+def name_range(names: Sequence[str]) -> str:
+    """Write `layers.0.fc` to `layers.5.fc` as `layers.0–5.fc`. The order is kept.
+
+    Every other one is `layers.0, 2, 4.fc`. Names that differ in more than numbers are `a … z`.
+    """
+    if len(set(map(without_numbers, names))) > 1:
+        return f"{names[0]} … {names[-1]}"
+    pieces = []
+    for column in zip(*map(_NUMBER.split, names)):
+        first, *later = dict.fromkeys(column)
+        if later and len(ranges(map(int, [first, *later]))) == 1:
+            pieces.append(f"{first}–{later[-1]}")
+        elif len(later) < _MOST_NUMBERS:
+            pieces.append(", ".join([first, *later]))
+        else:
+            pieces.append(f"{first}, {later[0]}, …, {later[-1]}")
+    return "".join(pieces)
+
+
+@functools.lru_cache(maxsize=4096)
+def without_numbers(name: str) -> tuple[str, ...]:
+    """Return the text between a name's numbers, which is the same in each of several layers."""
+    return tuple(_NUMBER.split(name)[::2])
+
+
+def numbers_in(name: str) -> list[int]:
+    """Return a name's numbers. As a key for sorting, they put `layers.9` before `layers.10`."""
+    return [int(number) for number in _NUMBER.findall(name)]
 
 
 def first_line(error: BaseException | str) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import math
-import re
 from typing import Sequence
 
 from .._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
+from .._data.messages import without_numbers
 from .._data.metrics import FLOPS, OUTPUT_BYTES
 from .._data.recording import nodes_under
 from .._data.walk import Readers
@@ -156,8 +156,7 @@ def _group_back_edges(
     reads = dependencies(nodes, [*children, *back_edges])[len(children) :]
     sets: dict[object, list[Child]] = collections.defaultdict(list)
     for index, sources in zip(back_edges, reads):
-        name = re.sub("[0-9]+", "", nodes[index].name)
-        sets[name, frozenset(sources)].append(index)
+        sets[without_numbers(nodes[index].name), frozenset(sources)].append(index)
     return [_group(nodes, members) for members in sets.values()]
 
 

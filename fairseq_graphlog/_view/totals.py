@@ -1,13 +1,17 @@
-"""Adds a graph up, module by module."""
+"""Adds a graph up: by module for the tables, and by node for what a drawing shows as one box.
+
+The two differ where a module is called twice, or another module's ops run inside its call.
+"""
 
 from __future__ import annotations
 
 import collections
 import math
 from dataclasses import dataclass, field
+from typing import Iterable, Sequence
 
 from .._data.graph import SLOTS, BoxKind, GraphData, Kind, Shape, Status, enclosing, lineage
-from .._data.metrics import Merge
+from .._data.metrics import FLOPS, FORWARD_MS, Merge, merge_into
 from .._data.recording import nodes_under
 
 
@@ -80,6 +84,33 @@ def add_up(graph: GraphData) -> Breakdown:
         is_known = info.output_shape is not None or name in crashed
         totals.shape = info.output_shape if is_known else leaving.get(name)
     return Breakdown(modules, outside, Totals(model.parameters, model.trainable, summed))
+
+
+def add_up_nodes(
+    graph: GraphData, nodes: Iterable[int], modules: Sequence[str], *, is_box: bool
+) -> dict[str, float]:
+    """Return the numbers of the nodes in one box, or of like nodes that are drawn as one.
+
+    A box has its nodes' sums, and the statistics of the `modules` that it stands for.
+    """
+    known = graph.metrics
+    summed = {name for name, each in known.items() if each.per_module and each.merge is Merge.SUM}
+    values: dict[str, float] = {}
+    for module in modules:
+        merge_into(values, graph.modules[module].metrics, known)
+    has_ops = is_box
+    unknown: set[str] = set()  # if these have no number, it is not because they are zero
+    for node in (graph.nodes[index] for index in nodes):
+        own = node.metrics
+        merge_into(values, {k: own[k] for k in (summed if is_box else known) if k in own}, known)
+        has_ops |= node.kind in (Kind.OP, Kind.CONSTANT)
+        if not modules:
+            unknown.update(graph.modules[node.module or ""].unmeasured)
+            unknown.update((FLOPS.name, FORWARD_MS.name) if node.uncounted else ())
+    if has_ops:
+        values = {**dict.fromkeys(summed - unknown, 0), **values}
+    unmeasured = {name for module in modules for name in graph.modules[module].unmeasured}
+    return {name: value for name, value in values.items() if name not in unmeasured}
 
 
 def _leaving_shapes(graph: GraphData) -> dict[str, Shape]:

@@ -12,10 +12,12 @@ from typing import Hashable
 
 from ..._data.findings import WARNING
 from ..._data.graph import BoxKind, GraphData, Kind, Status, format_shape, lineage
+from ..._data.messages import name_range
 from ..._data.metrics import merge_into
-from ..._view.totals import Breakdown, add_up
+from ..._view.totals import Breakdown
 from ..picture import looks
-from ..picture.layers import Item, find_stacks, stack_label
+from ..picture.figure import Composer
+from ..picture.layers import Item, find_stacks
 from ..picture.parts import stem
 from ..table import notes, printable
 from .views import Json, Views, json_number, json_numbers
@@ -26,7 +28,8 @@ _SCRIPTS = ("common", "colours", "drawing", "camera", "card", "numbers", "search
 
 
 def page_text(graph: GraphData, depth: int | None, module: str) -> str:
-    breakdown = add_up(graph)
+    composer = Composer(graph)
+    breakdown = composer.parts.breakdown
     rows = Rows(graph, breakdown, module)
     findings = [
         {
@@ -58,7 +61,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         "rows": rows.each(),
         "foldedRows": rows.folded(),
         "byDepth": rows.by_depth(),
-        **Views(graph, depth, module).data(),
+        **Views(composer, depth, module).data(),
     }
     script = "\n".join(_file(f"{name}.js") for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -107,7 +110,7 @@ class Rows:
             for stack in reversed(list(find_stacks(items))):
                 keys = [items[layer.start].name for layer in stack]
                 names = [_join(member, key) for member in members for key in keys]
-                pending.append((_join(label, stack_label(keys)), names))
+                pending.append((_join(label, name_range(keys)), names))
         return rows
 
     def by_depth(self) -> list[int]:

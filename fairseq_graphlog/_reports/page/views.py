@@ -7,14 +7,13 @@ import math
 from typing import Any, Dict, Mapping
 
 from ..._data.graph import Box, GraphData, Kind, Status, format_shape, lineage
-from ..._data.metrics import FLOPS
+from ..._data.messages import name_range
 from ..picture import dot, looks
-from ..picture.figure import Composer, Figure, ranged
+from ..picture.figure import Composer, Figure
 from ..picture.opening import Opener
 from ..picture.parts import Part
 from ..table import printable
 from . import layout
-from .coverage import Coverage, Covered
 
 Json = Dict[str, Any]
 
@@ -36,10 +35,9 @@ class Pool:
 class Views:
     """Makes the data that the page's script draws from."""
 
-    def __init__(self, graph: GraphData, depth: int | None, module: str) -> None:
-        self._graph = graph
-        composer = Composer(graph)
+    def __init__(self, composer: Composer, depth: int | None, module: str) -> None:
         parts = self._parts = composer.parts
+        graph = self._graph = parts.graph
         self._looks, self._cards, self._arrows, self._sources = Pool(), Pool(), Pool(), Pool()
         self._calls = collections.Counter(box.module for box in graph.root.walk())
         owners = (node.module or "" for node in graph.nodes if node.kind is Kind.OP)
@@ -84,8 +82,7 @@ class Views:
         }
 
     def _figure(self, figure: Figure) -> Json:
-        covered = dict(zip(figure.walk(), Coverage(self._parts, figure).walk()))
-        lines = {part: self._lines(part, covered[part]) for part in covered}
+        lines = {part: self._lines(part) for part in figure.walk()}
         source = layout.source_of(figure, lines)
         self._sizes[source] = figure.size()
         labels = looks.shape_labels(figure)
@@ -95,19 +92,15 @@ class Views:
             "layout": self._sources.add(source),
             "arrows": self._arrows.add(arrows),
             "note": figure.note,
-            "parts": [
-                self._part(each, covered[each], lines[each], each in own) for each in covered
-            ],
+            "parts": [self._part(each, lines[each], each in own) for each in lines],
         }
 
-    def _lines(self, part: Part, covered: Covered) -> tuple[str, ...]:
+    def _lines(self, part: Part) -> tuple[str, ...]:
         count = f" × {len(part.copies)}" if part.copies else ""
         title = looks.clipped(part.label) + count if part.label else count.lstrip()
-        scope = f" in {covered.layers} layers" if covered.layers > 1 else ""
-        numbers = looks.size_text(covered.parameters, covered.values.get(FLOPS.name, 0), scope)
-        return (title, *looks.details(self._graph, part, numbers))
+        return (title, *looks.details(self._graph, part))
 
-    def _part(self, part: Part, covered: Covered, lines: tuple[str, ...], is_own: bool) -> Json:
+    def _part(self, part: Part, lines: tuple[str, ...], is_own: bool) -> Json:
         look = {
             "lines": lines,
             "kind": part.kind.value,
@@ -118,20 +111,20 @@ class Views:
         views = self._view_around if part.copies and part.is_open else self._view_of
         data = {
             "look": self._looks.add(look),
-            "card": self._cards.add(self._card(part, covered)),
+            "card": self._cards.add(self._card(part)),
             "inner": views.get(part.box, -1),  # the view that a click opens
             "isOwn": is_own and bool(part.nodes),  # it lies directly in the view's box
             "module": printable(part.module or ""),
             "causes": part.causes,
-            "values": json_numbers(self._graph, covered.values),
+            "values": json_numbers(self._graph, part.metrics),
         }
-        if len(covered.modules) > 1:
-            data["heading"] = printable(f"{ranged(covered.modules)} × {len(covered.modules)}")
+        if len(part.modules) > 1:
+            data["heading"] = printable(f"{name_range(part.modules)} × {len(part.modules)}")
         return data
 
-    def _card(self, part: Part, covered: Covered) -> list[tuple[str, str]]:
+    def _card(self, part: Part) -> list[tuple[str, str]]:
         """Return the facts that show beside the drawing, each with its heading."""
-        facts = self._tensor_facts(part) if part.tensors else self._facts(part, covered)
+        facts = self._tensor_facts(part) if part.tensors else self._facts(part)
         return [(printable(name), printable(text)) for name, text in facts if text]
 
     def _tensor_facts(self, stub: Part) -> list[tuple[str, str]]:
@@ -151,7 +144,7 @@ class Views:
         }
         return [(name, _listed(texts)) for name, texts in facts.items()]
 
-    def _facts(self, part: Part, covered: Covered) -> list[tuple[str, str]]:
+    def _facts(self, part: Part) -> list[tuple[str, str]]:
         nodes = [self._graph.nodes[index] for index in part.nodes]
         ops = [node for node in nodes if node.kind is not Kind.PARAMETER]
         if part.module is None:
@@ -171,15 +164,15 @@ class Views:
         return [
             *facts,
             ("Tied to", ", ".join(part.tied_to)),
-            ("Covers", "; ".join(self._scope(part, covered))),
-            ("Parameters", f"{covered.parameters:,}" if covered.parameters else ""),
+            ("Covers", "; ".join(self._scope(part))),
+            ("Parameters", f"{part.parameters:,}" if part.parameters else ""),
         ]
 
-    def _scope(self, part: Part, covered: Covered) -> list[str]:
+    def _scope(self, part: Part) -> list[str]:
         """Say what a part's numbers cover, where that is not one module or op as it ran once."""
         nodes = self._graph.nodes
         ops = [nodes[index] for index in part.nodes if nodes[index].kind is Kind.OP]
-        scope = [f"all {covered.layers} layers"] if covered.layers > 1 else []
+        scope = [f"all {part.layers} layers"] if part.layers > 1 else []
         if part.module:
             own = sum(part.module in lineage(node.module or "") for node in ops)
             if (calls := self._calls[part.module]) > 1:

@@ -6,7 +6,7 @@ import collections
 from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ..._data.graph import RETURNED, Box, Edge, Kind, Shape, enclosing
-from .layers import NOWHERE, Twin
+from .layers import NOWHERE, Twin, drawn_node
 from .parts import Part, Parts
 
 _MAX_SKIPPED_ROWS = 700  # by all arrows together; Graphviz takes about the square of it
@@ -72,7 +72,7 @@ class Flow:
                     add_arrow(arrows, start, end, Arrow(shape, back, arrow.is_mask))
         for edge, stub in outputs.items():
             for source, arrow in self._sources(NOWHERE, [edge], shown, twins):
-                if start := shown.get(_drawn_ends(source, NOWHERE, twins)[0]):
+                if start := shown.get(drawn_node(source, twins)):
                     add_arrow(arrows, start, stub, arrow)
         return arrows
 
@@ -97,9 +97,7 @@ class Flow:
                 source = self._detours.get((reader, source), source)
                 is_outside = self._nodes[reader].module is None and source < reader != result
                 source = result if is_outside and result in shown else source
-                drawn = source
-                while drawn in twins:
-                    drawn = twins[drawn].node
+                drawn = drawn_node(source, twins)
                 if drawn in shown or drawn not in self._parts.hidden:
                     yield source, arrow
                 elif source not in visited:
@@ -130,9 +128,7 @@ def _drawn_ends(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[in
         if source in twins[target].stack:
             return NOWHERE, NOWHERE  # within a later layer, or from the one before, as "× N" says
         target = twins[target].node
-    while source in twins:
-        source = twins[source].node
-    return source, target
+    return drawn_node(source, twins), target
 
 
 def add_arrow(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:

@@ -1,16 +1,16 @@
-"""What a drawing shows: its parts, and the arrows between them."""
+"""What a drawing shows: its parts with their numbers, and the arrows between them."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 from typing import Mapping
 
 from ..._data.graph import BoxKind, Edge, GraphData, Kind, Status, unread_inputs
+from ..._data.messages import name_range, numbers_in, without_numbers
 from ..._view.grouping import adds_false_path
 from .arrows import Arrows, Flow, add_arrow, bypass, skipped_rows, thin_out
-from .layers import Twin
+from .layers import Twin, drawn_node
 from .opening import Opener, Overview
 from .parts import Part, Parts
 from .stubs import Stubs
@@ -19,7 +19,6 @@ _COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
 _CROWDED = 90
 _DEEPEST = 4
 _MAX_UNSTACKED = 8  # more inputs or outputs of one part are stacked whatever their names
-_NUMBER = re.compile(r"([0-9]+)")
 
 
 @dataclasses.dataclass
@@ -28,7 +27,6 @@ class Figure:
 
     parts: list[Part]
     arrows: Arrows
-    twins: dict[int, Twin]
     note: str = ""
 
     def walk(self) -> list[Part]:
@@ -77,7 +75,7 @@ class Composer:
     def compose(self, opener: Opener) -> Figure:
         """Return the figure of the parts that an opener chose, with their arrows."""
         top = opener.top
-        figure = Figure(top.parts, {}, opener.twins)
+        figure = Figure(top.parts, {})
         shown = {index: leaf for leaf in figure.leaves() for index in leaf.nodes}
         outputs = {}
         if not top.is_root:
@@ -97,7 +95,33 @@ class Composer:
         if top.is_root and (unread := unread_inputs(self.parts.graph)):
             label = ", ".join(self.parts[index].label for index in unread)
             figure.parts.insert(0, Part(label, Kind.INPUT, nodes=unread, status=Status.NOT_RUN))
+        if opener.for_page:
+            self._cover_all_layers(figure, opener.twins)
+        else:
+            self._cover_one_layer(figure)
         return figure
+
+    def _cover_all_layers(self, figure: Figure, twins: Mapping[int, Twin]) -> None:
+        """Let each part's numbers cover all that it stands for, as a folded row's of a table do."""
+        later = collections.defaultdict(list)
+        for index in twins:
+            later[drawn_node(index, twins)].append(index)
+        for part in figure.walk():  # each frame comes before its parts
+            if part.copies and part.kind not in (Kind.INPUT, Kind.OUTPUT, Kind.OP):
+                part.layers *= len(part.copies)
+            for inner in part.parts if part.is_open else ():
+                inner.layers = part.layers
+            part.scope = f"in {part.layers} layers" if part.layers > 1 else ""
+            if part.copies or part.layers > 1:
+                self.parts.set_totals(part, later)
+
+    def _cover_one_layer(self, figure: Figure) -> None:
+        """Let each stack keep its first layer's numbers, unless those of its layers differ."""
+        for stack in (part for part in figure.walk() if part.copies):
+            stack.scope = "each"
+            if len({(each.parameters, each.flops) for each in stack.copies}) > 1:
+                stack.scope = "in all"
+                self.parts.set_totals(stack)
 
     def _ends_of_stacks(self, opener: Opener, shown: Mapping[int, Part]) -> list[list[Part]]:
         """Return the parts that must be drawn as one, or a stack would suggest a false path."""
@@ -132,7 +156,7 @@ def _like_inputs_and_outputs(figure: Figure) -> list[list[Part]]:
         if part.kind in (Kind.INPUT, Kind.OUTPUT) and not part.causes and part in neighbours:
             # Stubs of the same name are unrelated, unless they also have the same neighbours.
             near = frozenset(neighbours[part] if labels[part.label] > 1 else ())
-            stem = tuple(_NUMBER.split(part.label)[::2])
+            stem = without_numbers(part.label)
             by_name[part.kind, stem, near, tuple(part.tensors.values())].append(part)
     groups = []
     for group in by_name.values():
@@ -154,7 +178,7 @@ def _like_back_edges(figure: Figure) -> list[list[Part]]:
     alike = collections.defaultdict(list)
     for part in figure.leaves():
         if part.is_back_edge:
-            alike[tuple(_NUMBER.split(part.label)[::2]), frozenset(arrows[part])].append(part)
+            alike[without_numbers(part.label), frozenset(arrows[part])].append(part)
     return [group for group in alike.values() if len(group) > 1]
 
 
@@ -166,7 +190,7 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
         joined.update(dict.fromkeys(group, group))
     folded: dict[Part, Part] = {}
     for group in (group for part, group in joined.items() if part is group[0] and group[1:]):
-        label = ranged([part.label for part in group])
+        label = name_range(sorted((part.label for part in group), key=numbers_in))
         details = {part.detail for part in group}
         stack = dataclasses.replace(group[0], label=label, copies=group)
         stack.detail = details.pop() if len(details) == 1 else ""
@@ -178,15 +202,6 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
     arrows, figure.arrows = figure.arrows, {}
     for (start, end), arrow in arrows.items():
         add_arrow(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
-
-
-def ranged(names: list[str]) -> str:
-    """Write `cache/0/keys` to `cache/39/keys` as `cache/0–39/keys`."""
-    names = sorted(names, key=lambda name: [int(number) for number in _NUMBER.findall(name)])
-    first, last = _NUMBER.split(names[0]), _NUMBER.split(names[-1])
-    if first[::2] != last[::2]:
-        return f"{names[0]} … {names[-1]}"
-    return "".join(a if a == b else f"{a}–{b}" for a, b in zip(first, last))
 
 
 def _without_loose_ends(parts: list[Part], connected: set[Part]) -> list[Part]:

@@ -7,19 +7,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
-from typing import Callable, Container, Hashable, Iterator, NamedTuple, Sequence
+from typing import Callable, Container, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 from ..._data.graph import BoxKind, Kind, enclosing
 from ..._data.identity import KeyMaker, OpKey, align
-from ..._data.messages import ranges
+from ..._data.messages import name_range, without_numbers
 from ..._data.walk import downstream_of, upstream_of
 from ..._view.grouping import Link, adds_false_path
 from .parts import Part, Parts, stem
 
 _LONGEST_LAYER = 20  # items, if it is spread over several lists: convs.0, norms.0, relu
 NOWHERE = -1  # the twin of a node that has no counterpart in the first layer
-_NUMBER = re.compile(r"[0-9]+")
 
 
 class Item(NamedTuple):
@@ -67,22 +65,18 @@ def find_stacks(
         start = best[-1].stop
 
 
-def stack_label(names: Sequence[str]) -> str:
-    """Write `convs.0` to `convs.5` as `convs.0–5`, and every other one as `convs.0, 2, 4`."""
-    if len(set(names)) == 1:
-        return names[0]
-    numbers = [int(name[len(stem(name)) :]) for name in names]
-    if len(ranges(numbers)) == 1:
-        return f"{names[0]}–{numbers[-1]}"
-    later = numbers[1:] if len(numbers) < 5 else [numbers[1], "…", numbers[-1]]
-    return ", ".join([names[0], *map(str, later)])
-
-
 class Twin(NamedTuple):
     """The node of a stack's first layer that is drawn in place of a later layer's node."""
 
     node: int
     stack: frozenset[int]  # the nodes of all the layers
+
+
+def drawn_node(index: int, twins: Mapping[int, Twin]) -> int:
+    """Return the node that is drawn in a node's place. Stacks may lie inside stacks."""
+    while index in twins:
+        index = twins[index].node
+    return index
 
 
 class Stacker:
@@ -177,7 +171,7 @@ class Stacker:
     def _end_key(self, index: int) -> Hashable:
         """Return what like inputs, outputs or back edges share: their name without its numbers."""
         node = self._nodes[index]
-        return (node.kind, _NUMBER.sub("", self._parts[index].label)) if node.name else index
+        return (node.kind, without_numbers(self._parts[index].label)) if node.name else index
 
     def _sources(self, layer: list[int]) -> set[int]:
         """Return the ops that a layer reads, directly or through hidden ops between layers."""
@@ -195,12 +189,21 @@ class Stacker:
         merged = []
         for first, *others in zip(*layers):
             self.twins.update((i, Twin(twin, members)) for i, twin in self._pairs(first, others))
-            label = stack_label([part.label for part in (first, *others)])
+            label = name_range([part.label for part in (first, *others)])
             merged.append(dataclasses.replace(first, label=label))
-        stack = _as_one(merged)
-        stack.copies = [_as_one(layer) for layer in layers]
+        stack = self._as_one(merged)
+        stack.copies = [self._as_one(layer) for layer in layers]
         stack.side_by_side = self._sources(_nodes_of(layers[1])).isdisjoint(_nodes_of(layers[0]))
         return stack
+
+    def _as_one(self, parts: list[Part]) -> Part:
+        """Return the only part, or else a frame around all of them."""
+        if len(parts) == 1:
+            return parts[0]
+        frame = Part("", BoxKind.LOOP, nodes=_nodes_of(parts), parts=parts)
+        frame.causes = tuple({number: None for part in parts for number in part.causes})
+        self._parts.set_totals(frame)
+        return frame
 
     def _pairs(self, first: Part, others: list[Part]) -> Iterator[tuple[int, int]]:
         """Yield each node of the other parts with its twin in the first.
@@ -251,18 +254,3 @@ def _outwards(place: tuple[str, ...]) -> list[tuple[str, ...]]:
 
 def _nodes_of(parts: list[Part]) -> list[int]:
     return [index for part in parts for index in part.nodes]
-
-
-def _as_one(parts: list[Part]) -> Part:
-    """Return the only part, or else a frame around all of them."""
-    if len(parts) == 1:
-        return parts[0]
-    return Part(
-        "",
-        BoxKind.LOOP,
-        nodes=_nodes_of(parts),
-        parts=parts,
-        causes=tuple({number: None for part in parts for number in part.causes}),
-        parameters=sum(part.parameters for part in parts),
-        flops=sum(part.flops for part in parts),
-    )

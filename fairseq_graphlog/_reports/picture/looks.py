@@ -48,11 +48,10 @@ def fill(part: Part) -> str:
     return STATUS_FILLS.get(part.status) or KIND_FILLS.get(part.kind, KIND_FILLS[Kind.OP])
 
 
-def details(graph: GraphData, part: Part, numbers: str | None = None) -> list[str]:
-    """Return the small lines under a part's title. `numbers` replaces those of one layer."""
-    numbers = _numbers(part) if numbers is None else numbers
+def details(graph: GraphData, part: Part) -> list[str]:
+    """Return the small lines under a part's title."""
     shapes = ", ".join({format_shape(shape): None for shape in part.tensors.values()})
-    lines = [shapes, part.detail] if shapes else [part.detail, numbers]
+    lines = [shapes, part.detail] if shapes else [part.detail, _numbers(part)]
     if part.kind is not Kind.PARAMETER and all(lines) and sum(map(len, lines)) <= _SHORT_LINE:
         lines = [" · ".join(lines)]
     lines.append("side by side" if part.side_by_side else "")
@@ -101,16 +100,6 @@ def _ties(part: Part) -> str:
 
 
 def _numbers(part: Part) -> str:
-    copies = {(each.parameters, each.flops) for each in part.copies}
-    numbers, scope = (part.parameters, part.flops), " each" if copies else ""
-    if len(copies) > 1:
-        numbers = sum(c.parameters for c in part.copies), sum(c.flops for c in part.copies)
-        scope = " in all"
-    return size_text(*numbers, scope)
-
-
-def size_text(parameters: int, flops: float, scope: str) -> str:
-    said = [
-        f"{short_count(n)} {unit}" for n, unit in ((parameters, "params"), (flops, "FLOPs")) if n
-    ]
-    return " · ".join(said) + scope if said else ""
+    counts = (part.parameters, "params"), (part.flops, "FLOPs")
+    text = " · ".join(f"{short_count(count)} {unit}" for count, unit in counts if count)
+    return f"{text} {part.scope}".rstrip() if text else ""

@@ -6,7 +6,7 @@ import collections
 import math
 import string
 from dataclasses import dataclass, field
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Mapping
 
 from ..._data import families
 from ..._data.findings import WARNING
@@ -22,10 +22,10 @@ from ..._data.graph import (
     Status,
     lineage,
 )
-from ..._data.messages import InputError
+from ..._data.messages import InputError, numbers_in, without_numbers
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
-from ..._view.totals import add_up
+from ..._view.totals import add_up, add_up_nodes
 from ..crowding import grouped_children
 
 LAYOUT_OPS = families.LAYOUT | families.INTEGER_CASTS | {"getitem"}
@@ -45,8 +45,10 @@ class Part:
     parts: list[Part] = field(default_factory=list)
     status: Status = Status.OK
     causes: tuple[int, ...] = ()  # the warnings that blame it or something in it
+    # `Parts.set_totals` fills in these three.
+    modules: list[str] = field(default_factory=list)  # all that its numbers cover
     parameters: int = 0
-    flops: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
     tied_to: tuple[str, ...] = ()
     tensors: dict[Edge, Shape] = field(default_factory=dict)  # of a stub, which has no nodes
     is_back_edge: bool = False  # a state that a loop hands to its next pass
@@ -55,6 +57,12 @@ class Part:
     is_minor: bool = False  # left out unless it joins two paths
     copies: list[Part] = field(default_factory=list)  # all that it stands for, if several
     side_by_side: bool = False  # its copies don't feed each other
+    layers: int = 1  # how many stacked layers its numbers cover
+    scope: str = ""  # the words for that, as in "each" or "in 6 layers"
+
+    @property
+    def flops(self) -> float:
+        return self.metrics.get(FLOPS.name, 0)
 
     @property
     def is_root(self) -> bool:
@@ -88,7 +96,8 @@ class Parts:
 
     def __init__(self, graph: GraphData) -> None:
         self.graph = graph
-        self.totals = add_up(graph).modules
+        self.breakdown = add_up(graph)
+        self.totals = self.breakdown.modules
         self.readers = readers_of(graph.nodes)
         self.parents = graph.root.parents()
         self.hidden: set[int] = set()  # ops that are not drawn: arrows pass through them
@@ -134,6 +143,43 @@ class Parts:
             return part.parts
         children = grouped_children(self.graph, self.readers, part.box, group_modules)
         return self._drawn([self[child] for child in children], part.module)
+
+    def set_totals(self, part: Part, later: Mapping[int, list[int]] | None = None) -> None:
+        """Give a part the numbers of all its copies.
+
+        With `later`, which has the nodes of later layers that each drawn node stands for, they also
+        cover its counterparts in the stacks around it.
+        """
+        nodes, copies = self.graph.nodes, part.copies or [part]
+        members = {index for each in copies for index in each.nodes}
+        modules = {each.module for each in copies if each.module is not None}
+        if later:
+            self._add_counterparts(part, later, members=members, modules=modules)
+        part.modules = sorted(modules, key=numbers_in)
+        is_box = bool(modules) or isinstance(part.kind, BoxKind)
+        part.metrics = add_up_nodes(self.graph, sorted(members), part.modules, is_box=is_box)
+        if modules:
+            part.parameters = sum(self.totals[name].parameters for name in modules)
+        elif part.box is None:  # weights, or a layer that is spread over several lists
+            weights = (nodes[index] for index in members if nodes[index].kind is Kind.PARAMETER)
+            shapes = (shape for each in weights for shape in each.shapes if shape is not None)
+            part.parameters = sum(map(math.prod, shapes))
+
+    def _add_counterparts(
+        self, part: Part, later: Mapping[int, list[int]], *, members: set[int], modules: set[str]
+    ) -> None:
+        nodes, pattern = self.graph.nodes, without_numbers(part.module or "")
+        for index in part.nodes:
+            for other in later.get(index, ()):
+                # An op that only later layers run has some other op for its twin.
+                if part.module is None:
+                    members.update([other] if nodes[other].op == nodes[index].op else ())
+                    continue
+                around = lineage(nodes[other].module or "")
+                like = [name for name in around if without_numbers(name) == pattern]
+                if like or nodes[other].module == nodes[index].module:
+                    members.add(other)
+                    modules.update(like)
 
     def _node_part(self, index: int) -> Part:
         node = self.graph.nodes[index]
@@ -203,8 +249,7 @@ class Parts:
                 groups[None, min(self.readers[index], default=-1)].append(index)
         for (owner, _), group in groups.items():
             label = owner.rpartition(".")[2] if owner else ", ".join(nodes[i].name for i in group)
-            count = sum(math.prod(s) for i in group for s in nodes[i].shapes if s is not None)
-            yield Part(label, Kind.PARAMETER, module=owner, nodes=group, parameters=count)
+            yield Part(label, Kind.PARAMETER, module=owner, nodes=group)
 
     def _with_numbers(self, part: Part) -> Part:
         """Fill in a part's status, causes and numbers, from its nodes and its module."""
@@ -212,10 +257,9 @@ class Parts:
         blamed = {number for node in nodes for number in node.causes}
         part.causes = tuple(n for n in sorted(blamed) if self.graph.findings[n].level == WARNING)
         part.status = _common_status(n.status for n in nodes if n.kind is not Kind.CONSTANT)
-        part.flops = int(sum(node.metrics.get(FLOPS.name, 0) for node in nodes))
+        self.set_totals(part)
         if part.module is not None:
-            totals = self.totals[part.module]
-            part.parameters, part.tied_to = totals.parameters, totals.tied_to
+            part.tied_to = self.totals[part.module].tied_to
             if part.kind is not BoxKind.CONTAINER:
                 part.detail = self.graph.modules[part.module].type
         return part
