@@ -14,13 +14,15 @@ from .._data.walk import Readers
 from .._view.grouping import Grouping
 from .._view.nesting import dependencies
 
-_MAX_CHILDREN = 40
+# These are choices of what one screen of TensorBoard can show, and were not measured.
+_MAX_CHILDREN = 40  # past this, modules are grouped too
 _MAX_CHILDREN_OF_ROOT = 37  # TensorBoard's root also has the inputs, outputs and findings
 _MOST_CHILDREN = 200  # past this they are cut into parts, even if no true group is left
 _TARGET = 32  # plain ops are grouped until a box is down to this many children
-_TARGET_OF_ROOT = 16
-_GROUP_SIZE = 20
-_OPS_IN_LABEL = 2
+_TARGET_OF_ROOT = 16  # fewer, since it is the first thing that a reader sees
+_GROUP_SIZE = 20  # half the limit, so that an opened group is not crowded itself
+_MOST_LEFT = 0.75  # if joining neighbours leaves this share, unconnected children are joined too
+_OPS_IN_LABEL = 2  # TensorBoard cuts a label at about 18 characters
 # A hub is a child with many edges. TensorBoard pulls it out to the side, unless its box is small.
 _SMALL_BOX = 14
 _HUB_EDGES = 5
@@ -43,7 +45,7 @@ def grouped_children(
     children, back_edges = roles["work"], roles["back edge"]
     if len(children) + len(back_edges) + len(roles["unused"]) <= _SMALL_BOX:
         return box.children
-    if not all(map(_is_plain, children)):
+    if 1 < sum(map(_is_plain, children)) < len(children):
         target = _TARGET_OF_ROOT if is_root else _TARGET
         children = _group_plain_ops(nodes, readers, children, target, len(back_edges))
     is_list = box.kind is BoxKind.CONTAINER and all(map(has_modules, children))
@@ -134,7 +136,7 @@ def _group_any(
         count = len(children)
         size = math.ceil(count / math.ceil(count / _GROUP_SIZE))
         grouping = Grouping(nodes, readers, children, range(count)).join(size)
-        if len(grouping.groups()) > max(limit, count * 3 // 4):  # too few are connected
+        if len(grouping.groups()) > max(limit, int(count * _MOST_LEFT)):  # too few are connected
             grouping.join(size, side_by_side=True)
         children = [_group(nodes, [children[i] for i in each]) for each in grouping.groups()]
         if len(children) == count:

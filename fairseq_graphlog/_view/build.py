@@ -8,7 +8,7 @@ import operator
 from typing import Iterable, Sequence
 
 from .._data.findings import Diagnosis
-from .._data.graph import RETURNED, Box, Child, GraphData, Kind, ModuleInfo, Node, Status
+from .._data.graph import RETURNED, Box, BoxKind, Child, GraphData, Kind, ModuleInfo, Node, Status
 from .._data.recording import (
     Call,
     Condition,
@@ -30,77 +30,31 @@ _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(No
 def build_graph(
     recording: Recording, diagnoses: Sequence[Diagnosis] = (), notes: Sequence[str] = ()
 ) -> GraphData:
+    """Return the graph of a step. `notes` say what else could not be checked."""
     draft = recording.draft()
     set_statuses(draft, recording, diagnoses)
-    add_results(draft, recording)
-    draw_shared_tensors(draft, recording)
+    _add_results(draft, recording)
+    _draw_shared_tensors(draft, recording)
     collapse_generation(draft)
     fold_loops(draft)
     root = lay_out(draft)
     _place_tensors(draft, root)
-    graph = GraphData(
-        [*draft.nodes],
-        draft.modules,
-        root,
-        tuple(each.finding for each in diagnoses),
-        recording.cut_short_at,
-        dict(recording.metrics),
-        (*recording.notes, *notes),
+    numbers: dict[int, int] = {}  # the ops that were folded away are in no box, and get none
+    _renumber(root, numbers)
+    return GraphData(
+        nodes=[_plain_node(draft.nodes[index], numbers) for index in numbers],
+        modules={name: _renumbered_module(info, numbers) for name, info in draft.modules.items()},
+        root=root,
+        findings=tuple(each.finding for each in diagnoses),
+        cut_short_at=recording.cut_short_at,
+        metrics=dict(recording.metrics),
+        notes=(*recording.notes, *notes),
         gaps=(*recording.gaps, *notes),
         diagnoses=tuple(diagnoses),
     )
-    order = nodes_under(root)  # the ops that were folded away are in no box
-    graph = renumbered(graph, order)
-    for node, index in zip(graph.nodes, order):
-        node.source = draft.nodes[index].location or node.source
-    return graph
 
 
-def renumbered(graph: GraphData, order: Iterable[int]) -> GraphData:
-    """Return a graph of just these nodes, as plain `Node`s, and without its empty boxes."""
-    numbers = dict(zip(order, itertools.count()))
-    nodes = [Node(*_node_fields(graph.nodes[index])) for index in numbers]
-    for node in nodes:
-        if node.inputs:
-            node.inputs = [(numbers[source], slot) for source, slot in node.inputs]
-    new: dict[Child, Child] = dict(numbers.items())
-    for box in reversed(graph.root.walk()):
-        copy = Box(box.label, box.kind, [new[c] for c in box.children if c in new], box.module)
-        if copy.children:
-            new[box] = copy
-    modules = {name: ModuleInfo(**vars(info)) for name, info in graph.modules.items()}
-    for info in modules.values():
-        info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
-        info.outputs = {k: (numbers[i], n) for k, (i, n) in info.outputs.items() if i in numbers}
-    return dataclasses.replace(graph, nodes=nodes, modules=modules, root=copy)
-
-
-def _place_tensors(draft: Recording, root: Box) -> None:
-    """Put inputs first, outputs last, and each parameter or constant in its first reader's box."""
-    nodes = draft.nodes
-    inputs, outputs = nodes_of_kind(draft, Kind.INPUT), nodes_of_kind(draft, Kind.OUTPUT)
-    box_of = {i: box for box in root.walk() for i in box.children if isinstance(i, int)}
-    # A node that stands for a whole generation reads every weight, so it comes after the ops.
-    summaries = {index for index in box_of if nodes[index].is_summary}
-    readers = [*sorted(box_of.keys() - summaries), *sorted(summaries), *outputs]
-    first_reader = {source: i for i in reversed(readers) for source, _ in nodes[i].inputs}
-    added: dict[Box, list[int]] = {}
-    for index in sorted(first_reader.keys() - box_of.keys(), reverse=True):
-        node, reader = nodes[index], first_reader[index]
-        if node.is_used_weight:
-            if node.module is None:
-                draft.edit(index).module = nodes[reader].module
-            elif node.module and node.module != nodes[reader].module:
-                draft.edit(index).name = f"{node.module.rpartition('.')[2]}.{node.name}"
-            added.setdefault(box_of.get(reader, root), []).append(index)
-    for box, indices in added.items():
-        box.children[:0] = indices
-    for node in map(draft.edit, inputs):
-        node.path = node.path or (node.name,)
-    root.children = [*inputs, *root.children, *outputs]
-
-
-def add_results(draft: Recording, recording: Recording) -> None:
+def _add_results(draft: Recording, recording: Recording) -> None:
     """Add an output for each named result of the model that the code around it went on to read."""
     if not recording.losses:  # the results are the outputs already
         return
@@ -115,7 +69,9 @@ def add_results(draft: Recording, recording: Recording) -> None:
             path = tuple(f"{model}/{name}".lstrip("/").split("/"))
             is_new = node.kind is Kind.OP and path[:1] != LOSS
             if is_new and any(edge in each.inputs for each in outside):
-                result = RecordedNode(RETURNED, Kind.OUTPUT, path[-1], [(index, slot)], path=path)
+                result = RecordedNode(
+                    RETURNED, Kind.OUTPUT, path[-1], inputs=[(index, slot)], path=path
+                )
                 result.shapes, result.device = node.shapes[slot : slot + 1], node.device
                 result.dtypes = node.dtypes[slot : slot + 1]
                 is_reached = draft.nodes[index].status in (Status.NAN, Status.NOT_FINITE)
@@ -124,8 +80,11 @@ def add_results(draft: Recording, recording: Recording) -> None:
                 draft.nodes.append(result)
 
 
-def draw_shared_tensors(draft: Recording, recording: Recording) -> None:
-    """Make each an op of the call that made it. As a constant, it would join nothing."""
+def _draw_shared_tensors(draft: Recording, recording: Recording) -> None:
+    """Give edges to each tensor that one call made out of torch's sight, and other calls read.
+
+    It becomes an op of the call that made it. As a constant, it would join nothing.
+    """
     nodes, readers = recording.nodes, recording.readers
     if not any(node.source and node.kind is Kind.CONSTANT for node in nodes):
         return
@@ -153,3 +112,77 @@ def _module_of(call: Call, parents: dict[Call | int, Call]) -> str | None:
     while call.module is None and call in parents:
         call = parents[call]
     return call.module
+
+
+def _place_tensors(draft: Recording, root: Box) -> None:
+    """Put inputs first, outputs last, and each parameter or constant in its first reader's box."""
+    nodes = draft.nodes
+    inputs, outputs = nodes_of_kind(draft, Kind.INPUT), nodes_of_kind(draft, Kind.OUTPUT)
+    box_of = {i: box for box in root.walk() for i in box.children if isinstance(i, int)}
+    # A node that stands for a whole generation reads every weight, so it comes after the ops.
+    summaries = {index for index in box_of if nodes[index].is_summary}
+    readers = [*sorted(box_of.keys() - summaries), *sorted(summaries), *outputs]
+    first_reader = {source: i for i in reversed(readers) for source, _ in nodes[i].inputs}
+    added: dict[Box, list[int]] = {}
+    for index in sorted(first_reader.keys() - box_of.keys(), reverse=True):
+        node, reader = nodes[index], first_reader[index]
+        if node.is_used_weight:
+            if node.module is None:
+                draft.edit(index).module = nodes[reader].module
+            elif node.module and node.module != nodes[reader].module:
+                draft.edit(index).name = f"{node.module.rpartition('.')[2]}.{node.name}"
+            added.setdefault(box_of.get(reader, root), []).append(index)
+    for box, indices in added.items():
+        box.children[:0] = indices
+    for node in map(draft.edit, inputs):
+        node.path = node.path or (node.name,)
+    root.children = [*inputs, *root.children, *outputs]
+
+
+def _renumber(box: Box, numbers: dict[int, int]) -> None:
+    """Number the nodes in the order of the tree, and drop the empty boxes."""
+    children: list[Child] = []
+    box.has_modules = box.kind is BoxKind.MODULE
+    for child in box.children:
+        if isinstance(child, int):
+            children.append(numbers.setdefault(child, len(numbers)))
+        else:
+            _renumber(child, numbers)
+            if child.children:
+                children.append(child)
+                box.has_modules |= child.has_modules
+    box.children = children
+
+
+def _plain_node(recorded: RecordedNode, numbers: dict[int, int]) -> Node:
+    node = Node(*_node_fields(recorded))
+    node.source = recorded.location or recorded.source
+    if node.inputs:
+        node.inputs = [(numbers[source], slot) for source, slot in node.inputs]
+    return node
+
+
+def _renumbered_module(recorded: ModuleInfo, numbers: dict[int, int]) -> ModuleInfo:
+    info = ModuleInfo(**vars(recorded))
+    info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
+    info.outputs = {name: (numbers[i], n) for name, (i, n) in info.outputs.items() if i in numbers}
+    return info
+
+
+def renumbered(graph: GraphData, order: Iterable[int]) -> GraphData:
+    """Return a graph of just these nodes, as plain `Node`s, and without its empty boxes."""
+    numbers = dict(zip(order, itertools.count()))
+    nodes = [Node(*_node_fields(graph.nodes[index])) for index in numbers]
+    for node in nodes:
+        if node.inputs:
+            node.inputs = [(numbers[source], slot) for source, slot in node.inputs]
+    new: dict[Child, Child] = dict(numbers.items())
+    for box in reversed(graph.root.walk()):
+        copy = Box(box.label, box.kind, [new[c] for c in box.children if c in new], box.module)
+        if copy.children:
+            new[box] = copy
+    modules = {name: ModuleInfo(**vars(info)) for name, info in graph.modules.items()}
+    for info in modules.values():
+        info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
+        info.outputs = {k: (numbers[i], n) for k, (i, n) in info.outputs.items() if i in numbers}
+    return dataclasses.replace(graph, nodes=nodes, modules=modules, root=copy)

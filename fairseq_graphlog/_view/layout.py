@@ -61,6 +61,8 @@ class _Layout:
         for index, node in enumerate(self._nodes):
             if node.status is Status.NOT_RUN and node.kind is Kind.PARAMETER:
                 unused[node.module].append(index)
+        if not unused and all(x.status is not Status.NOT_RUN for x in recording.modules.values()):
+            return {}
         boxed = {call.module for call in calls_under(recording.root)} | {""}
         parents = {name.rpartition(".")[0] for name in recording.modules if name}
         idle: dict[str, list[Entry]] = collections.defaultdict(list)

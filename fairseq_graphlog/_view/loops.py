@@ -19,15 +19,18 @@ from .._data.walk import parameters_of
 from .generation import merge_results
 from .grouping import Link, adds_false_path
 
-# Up to this many passes only a recurrence folds, and only if that draws no false path.
-# A search, which feeds the model its own output with autograd off, folds from two passes up.
+# These are choices. Two calls of one module, as for a pair of images, read better apart. A search,
+# which feeds the model its own output with autograd off, is a loop however soon it ends.
+_MIN_PASSES, _MIN_SEARCH_PASSES = 3, 2
+# Up to this many passes can be read one by one, so only a recurrence folds, and only if that adds
+# no false path.
 _SHORT_LOOP = 8
+
 Item = Union[Call, int]
-_MIN_PASSES = 3
-_NO_WEIGHTS: frozenset[Hashable] = frozenset()
 # What an op or a call has in common with itself in other passes: its site in the code, and its
 # weights, which are the parameters and the outermost modules that it uses.
 Token = Tuple[int, FrozenSet[Hashable]]
+_NO_WEIGHTS: frozenset[Hashable] = frozenset()
 
 
 def fold_loops(recording: Recording) -> None:
@@ -132,11 +135,15 @@ class _Folder:
     def _fold(self, items: list[Item], function: str | None = None) -> list[Item]:
         """Fold the loops among a call's children. Outside `forward`, `function` is its name."""
         may_search = function is not None and self._is_inference
+        if len(items) < (_MIN_SEARCH_PASSES if may_search else _MIN_PASSES):
+            return items
         nodes = self._nodes
         sites = {nodes[item].site if isinstance(item, int) else item.site for item in items}
         if len(sites) == len(items):
             return items
         tokens = [*map(self._token, items)]
+        if len(set(tokens)) == len(tokens):  # as for layers that each have their own weights
+            return items
         finder = _Passes(tokens)
         folded: list[Item] = []
         position = 0
@@ -283,7 +290,7 @@ class _Passes:
         if second is None or (not may_be_two and self._recurs_at[second] is None):
             return []
         common = widest = self.weights(first, second)
-        fewest = 2 if may_be_two and common else _MIN_PASSES
+        fewest = _MIN_SEARCH_PASSES if may_be_two and common else _MIN_PASSES
         while (end := self._recurs_at[bounds[-1]]) is not None:
             weights = self.weights(bounds[-1], end)
             if weights != widest:
@@ -334,10 +341,17 @@ def _align_passes(
 ) -> list[list[Item]]:
     """Group the items that are the same op or call in different passes."""
     tokens = [tuple(map(token_of, items)) for items in passes]
-    if tokens.count(tokens[0]) == len(tokens):  # the usual case, and much quicker
+    variants = dict(zip(tokens, passes))  # most passes are alike, and aligning them all is slow
+    if len(variants) == 1:
         return [list(same) for same in zip(*passes)]
-    aligned = align_all(_keys(nodes, *each) for each in zip(passes, tokens))
-    return [[passes[number][at] for number, at in group.items()] for group in aligned]
+    aligned = align_all(_keys(nodes, items, each) for each, items in variants.items())
+    groups: list[list[Item]] = [[] for _ in aligned]
+    group_at = {place: group for each, group in zip(aligned, groups) for place in each.items()}
+    numbers = {each: number for number, each in enumerate(variants)}
+    for items, number in zip(passes, map(numbers.__getitem__, tokens)):
+        for at, item in enumerate(items):
+            group_at[number, at].append(item)
+    return groups
 
 
 def _keys(nodes: Sequence[Node], items: Sequence[Item], tokens: Sequence[Token]) -> list[OpKey]:

@@ -74,15 +74,16 @@ def add_up(graph: GraphData) -> Breakdown:
             summed.pop(metric, None)
     for name, weights in _ties(graph).items():
         modules[name].tied_to = tuple(weights)
-    crashed, leaving = _crashed(graph, failed), _leaving_shapes(graph)
     for name, info in graph.modules.items():
         totals = modules[name]
+        totals.shape = info.output_shape
         totals.metrics.update(info.metrics)
         for metric in info.unmeasured:
             totals.metrics.pop(metric, None)
-        # No result was seen of a list of layers, nor of a module that was entered by a method.
-        is_known = info.output_shape is not None or name in crashed
-        totals.shape = info.output_shape if is_known else leaving.get(name)
+    # No result was seen of a list of layers, nor of a module that was entered by a method.
+    if unseen := {name for name, totals in modules.items() if totals.shape is None}:
+        for name, shape in _leaving_shapes(graph, unseen - _crashed(graph, failed)).items():
+            modules[name].shape = shape
     return Breakdown(modules, outside, Totals(model.parameters, model.trainable, summed))
 
 
@@ -113,7 +114,7 @@ def add_up_nodes(
     return {name: value for name, value in values.items() if name not in unmeasured}
 
 
-def _leaving_shapes(graph: GraphData) -> dict[str, Shape]:
+def _leaving_shapes(graph: GraphData, modules: set[str]) -> dict[str, Shape]:
     """Return the last shape that left each module, taking masks and scalars only if all are."""
     nodes = graph.nodes
     crossing = {
@@ -125,12 +126,13 @@ def _leaving_shapes(graph: GraphData) -> dict[str, Shape]:
     best: dict[str, tuple[tuple[bool, bool, int, int], Shape]] = {}
     for (index, slot), reader in crossing:
         node, around = nodes[index], () if reader is None else lineage(reader)
-        if node.module is not None and slot < min(len(node.shapes), len(node.dtypes)):
+        if node.module is None or slot >= min(len(node.shapes), len(node.dtypes)):
+            continue
+        for name in modules.intersection(lineage(node.module)).difference(around):
             is_real = node.dtypes[slot].startswith(("float", "bfloat", "complex"))
             rank = math.prod(node.shapes[slot] or ()) > 1, is_real, index, -slot
-            for name in lineage(node.module):
-                if name not in around and (name not in best or rank > best[name][0]):
-                    best[name] = rank, node.shapes[slot]
+            if name not in best or rank > best[name][0]:
+                best[name] = rank, node.shapes[slot]
     return {name: shape for name, (_, shape) in best.items()}
 
 

@@ -54,6 +54,8 @@ def find_stacks(
     while start < len(items):
         best = [range(start, start + 1)]
         for size in range(1, min(_LONGEST_LAYER, (len(items) - start) // 2) + 1):
+            if (len(items) - start) // size <= len(best):  # no more layers of this size would fit
+                break
             numbered = (item.name for item in items[start : start + size] if item.is_numbered)
             if name := next(numbered, ""):
                 # Two members of a list are a stack, but `fc1` and `fc2` may just be two names.
