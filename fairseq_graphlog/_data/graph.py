@@ -102,6 +102,10 @@ class Node:
         """Tell whether this node hands a tensor from one pass of a folded loop to the next."""
         return self.op == NEXT_PASS and self.kind is Kind.OP
 
+    def shape_of(self, slot: int) -> Shape:
+        """Return the shape of one of its outputs, if that is known."""
+        return self.shapes[slot] if slot < len(self.shapes) else None
+
     @property
     def position(self) -> Hashable:
         """Where in the source the op is: its line, or for a tensor that no op made, its name."""

@@ -29,7 +29,7 @@ _HUB_EDGES = 5
 
 
 def grouped_children(
-    graph: GraphData, readers: Readers, box: Box, group_modules: bool = True
+    graph: GraphData, readers: Readers, box: Box, *, group_modules: bool = True
 ) -> list[Child]:
     """Return a box's children, some of them inside new groups if it is crowded.
 
@@ -47,7 +47,8 @@ def grouped_children(
         return box.children
     if 1 < sum(map(_is_plain, children)) < len(children):
         target = _TARGET_OF_ROOT if is_root else _TARGET
-        children = _group_plain_ops(nodes, readers, children, target, len(back_edges))
+        target = _SMALL_BOX if _has_hub(dependencies(nodes, children)) else target
+        children = _group_plain_ops(nodes, readers, children, limit=target - len(back_edges))
     is_list = box.kind is BoxKind.CONTAINER and all(map(has_modules, children))
     if not is_list and (group_modules or not box.has_modules):
         limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
@@ -55,8 +56,10 @@ def grouped_children(
             back_edges = _group_back_edges(
                 nodes, children, [i for i in back_edges if isinstance(i, int)]
             )
-        children = _group_any(nodes, readers, children, max(limit - len(back_edges), limit // 2))
-    kept = _move_to_readers(nodes, roles["read"], box, children)
+        children = _group_any(
+            nodes, readers, children, limit=max(limit - len(back_edges), limit // 2)
+        )
+    kept = _move_to_readers(nodes, roles["read"], box, children=children)
     return [*roles["input"], *kept, *children, *back_edges, *roles["unused"], *roles["output"]]
 
 
@@ -77,7 +80,7 @@ def _role(node: Node) -> str:
 
 
 def _move_to_readers(
-    nodes: Sequence[Node], tensors: list[Child], box: Box, children: list[Child]
+    nodes: Sequence[Node], tensors: list[Child], box: Box, *, children: list[Child]
 ) -> list[Child]:
     """Move each tensor into the group of its first reader. Return those that are not moved."""
     if not tensors:
@@ -106,19 +109,15 @@ def _is_plain(child: Child) -> bool:
 
 
 def _group_plain_ops(
-    nodes: Sequence[Node], readers: Readers, children: list[Child], target: int, back_edges: int
+    nodes: Sequence[Node], readers: Readers, children: list[Child], *, limit: int
 ) -> list[Child]:
     """Group the largest connected sets of ops, until few children are left."""
-    excess = (
-        len(children)
-        + back_edges
-        - (_SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
-    )
+    excess = len(children) - limit
     if excess <= 0:
         return children
     plain = (position for position, child in enumerate(children) if _is_plain(child))
     sets: dict[int, list[Child]] = collections.defaultdict(list)
-    for group in Grouping(nodes, readers, children, plain).join().groups():
+    for group in Grouping(nodes, readers, children, free=plain).join().groups():
         buffer = None if group[1:] else sole_buffer(nodes, children[group[0]])
         sets[group[0] if buffer is None else ~buffer] += (children[each] for each in group)
     for members in sorted(sets.values(), key=len, reverse=True):
@@ -129,13 +128,13 @@ def _group_plain_ops(
 
 
 def _group_any(
-    nodes: Sequence[Node], readers: Readers, children: list[Child], limit: int
+    nodes: Sequence[Node], readers: Readers, children: list[Child], *, limit: int
 ) -> list[Child]:
     """Make groups of even size, and groups of those, until few are left or none can be joined."""
     while len(children) > limit:
         count = len(children)
         size = math.ceil(count / math.ceil(count / _GROUP_SIZE))
-        grouping = Grouping(nodes, readers, children, range(count)).join(size)
+        grouping = Grouping(nodes, readers, children).join(size)
         if len(grouping.groups()) > max(limit, int(count * _MOST_LEFT)):  # too few are connected
             grouping.join(size, side_by_side=True)
         children = [_group(nodes, [children[i] for i in each]) for each in grouping.groups()]

@@ -14,7 +14,7 @@ from .modules import check_fields, chosen_records
 
 TIME_SHARE = "time"  # of the forward pass
 USUAL_COLUMNS = ("name", "type", "output_shape", "parameters", FLOPS.name, TIME_SHARE, "status")
-_MOST_NAMES = 8  # in one note
+_MOST_NAMES = 8  # in one note, which should stay one line
 
 
 class Row(NamedTuple):
@@ -50,9 +50,9 @@ def text_table(
     known = columns(graph, breakdown)
     shown = [known.get(name, Column(name, lambda row: "")) for name in names]
     cells = [[column.title for column in shown]]
-    for row in rows(graph, breakdown, depth, sort):
+    for row in rows(graph, breakdown, depth, sort=sort):
         cells.append([printable(column.cell(row)) for column in shown])
-    widths = [max(map(_width, column)) for column in zip(*cells)]
+    widths = [max(map(text_width, column)) for column in zip(*cells)]
     lines = ["  ".join(map(_padded, row, widths, shown)).rstrip() for row in cells]
     rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
     findings = (f"Finding ({each.kind}): {each.message}" for each in graph.findings)
@@ -72,7 +72,9 @@ def rows(
     for name in names:
         info = graph.modules[name]
         totals = breakdown.modules[name]
-        found.append(Row(name or "(model)", totals, info.type, info.status, info.is_unseen))
+        found.append(
+            Row(name or "(model)", totals, info.type, status=info.status, is_unseen=info.is_unseen)
+        )
     if breakdown.outside.last_position >= 0:
         found.append(Row("(outside the model)", Totals(metrics=breakdown.outside.metrics)))
     return [*found, Row("Total", breakdown.whole)]
@@ -183,11 +185,11 @@ def _shape(row: Row) -> str:
 
 
 def _padded(cell: str, width: int, column: Column) -> str:
-    gap = " " * (width - _width(cell))
+    gap = " " * (width - text_width(cell))
     return gap + cell if column.is_numeric else cell + gap
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     """Return how many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)

@@ -48,7 +48,8 @@ def _visit(recording: Recording, call: Call, replaced: dict[int, int]) -> None:
         _visit(recording, child, replaced)
         members = nodes_under(child)
         if _runs_without_autograd(recording, members) and _feeds_back(recording, child, members):
-            call.children[position] = _collapse(recording, child, members, replaced)
+            call.children[position] = summary = _collapse(recording, child, members)
+            replaced.update(dict.fromkeys(members, summary))
 
 
 def _runs_without_autograd(recording: Recording, members: list[int]) -> bool:
@@ -89,9 +90,7 @@ def _module_calls(call: Call) -> list[Call]:
     return calls
 
 
-def _collapse(
-    recording: Recording, call: Call, members: list[int], replaced: dict[int, int]
-) -> int:
+def _collapse(recording: Recording, call: Call, members: list[int]) -> int:
     """Replace a call's ops by one node, and return its index."""
     inside = set(members)
     nodes = [recording.nodes[index] for index in members]
@@ -117,5 +116,4 @@ def _collapse(
         grad_enabled=False,
         is_summary=True,
     )
-    replaced.update(dict.fromkeys(members, members[-1]))
     return members[-1]

@@ -54,7 +54,7 @@ def _sources_of_readers(
 class Grouping:
     """Groups of children, which go by their positions. At first, each is a group of its own.
 
-    Of `children`, which are in the order of their edges, only those in `free` may be joined.
+    Of `children`, which are in the order of their edges, all may be joined, or those in `free`.
 
     A group joins another only if it brings no new source, or else no new reader. Such a step keeps
     `adds_false_path` false, and takes no walk through the two groups.
@@ -65,10 +65,11 @@ class Grouping:
         nodes: Sequence[Node],
         readers: Readers,
         children: Sequence[Child],
-        free: Iterable[int],
+        *,
+        free: Iterable[int] | None = None,
     ) -> None:
         self._count = len(children)
-        self._members = {at: [at] for at in free}
+        self._members = {at: [at] for at in (range(self._count) if free is None else free)}
         self._nodes = {at: nodes_under(children[at]) for at in self._members}
         self._place = place = {index: at for at, inside in self._nodes.items() for index in inside}
         # The nodes outside each group that it reads, and that read it.

@@ -17,7 +17,7 @@ from .nesting import Entry, SharedBox, dependencies, dissolve, nest
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
 _FINISH = SharedBox("finish", BoxKind.GROUP)
 _BOOKKEEPING = SharedBox("bookkeeping", BoxKind.BOOKKEEPING)
-_MIN_BOX_SIZE = 3
+_MIN_BOX_SIZE = 3  # a choice: a box around two things saves the reader nothing
 _FAULTS = {status for status in Status if status.is_fault and status is not Status.NOT_FINITE}
 
 
@@ -85,7 +85,7 @@ class _Layout:
                 route += (SharedBox(labels[-1], BoxKind.CONTAINER, name),)
                 idle[host] += [Entry(route, index) for index in children]
             else:
-                box = Box(labels[-1], BoxKind.MODULE, [*children], name)
+                box = Box(labels[-1], BoxKind.MODULE, [*children], module=name)
                 idle[host].append(Entry(route, box))
         return idle
 
@@ -101,7 +101,7 @@ class _Layout:
             elif child.module and child.route:
                 idle = self._idle.pop(child.module, [])
                 children = self._arrange(self._items(child) + idle)
-                box = Box(child.route[-1], BoxKind.MODULE, children, child.module)
+                box = Box(child.route[-1], BoxKind.MODULE, children, module=child.module)
                 items.append(Entry(_containers(child.module, child.route), box))
             else:
                 items += self._function(child, is_method=call.module is not None)
@@ -232,14 +232,13 @@ class _Layout:
         return self._routed(items, positions, _BOOKKEEPING, fewest=2)
 
     def _routed(
-        self, items: list[Entry], positions: list[int], shared: SharedBox, fewest: int
+        self, items: list[Entry], positions: list[int], shared: SharedBox, *, fewest: int
     ) -> list[Entry]:
         """Route these items into a box, or into several where one would suggest a false path."""
         children, items = [items[position].child for position in positions], items.copy()
         groups = [[0]] if children else []
         if len(children) > 1:
-            grouping = Grouping(self._nodes, self._readers, children, range(len(children)))
-            groups = grouping.join(side_by_side=True).groups()
+            groups = Grouping(self._nodes, self._readers, children).join(side_by_side=True).groups()
         for number, group in enumerate(groups):
             if sum(len(nodes_under(children[each])) for each in group) >= fewest:
                 for each in group:

@@ -94,20 +94,28 @@ class _Folder:
             self._recording.edit(index).inputs = list(edges)
 
     def _add_back_edges(self) -> dict[tuple[int, Edge], Edge]:
-        """Add a node for each carried tensor. Return it for each op and edge that it replaces."""
+        """Add a node for each state. Return it for each op and edge that it replaces.
+
+        TensorBoard drops an edge from a node to itself, and a closed box would hide a cycle inside
+        it. So each back edge is a node, directly in its loop's box.
+        """
+        nodes, variables = self._nodes, self._recording.observations.variables
         states: dict[tuple[Edge, Call], list[tuple[int, Edge]]] = collections.defaultdict(list)
         for (reader, (source, slot)), loop in self._carried.items():
             while loop in self._kept_loops:
                 loop = self._kept_loops[loop]
             kept = self._kept_as.get(source, source)
-            edge = kept, slot if slot < len(self._nodes[kept].shapes) else 0
+            edge = kept, slot if slot < len(nodes[kept].shapes) else 0
             states[edge, loop].append((reader, (source, slot)))
-        back_edges, variables = {}, self._recording.observations.variables
+        back_edges = {}
         for edge, loop in sorted(states, key=lambda state: state[0]):
             reads = states[edge, loop]
-            name = next((variables[each] for _, each in reads if each in variables), "")
-            added = _add_back_edge(self._recording, loop, self._modules[loop], edge, name)
-            back_edges.update(dict.fromkeys(reads, (added, 0)))
+            node = _back_edge(nodes, edge, self._modules[loop])
+            variable = next((variables[each] for _, each in reads if each in variables), "")
+            node.name = variable or node.name
+            back_edges.update(dict.fromkeys(reads, (len(nodes), 0)))
+            loop.children.append(len(nodes))
+            nodes.append(node)
         return back_edges
 
     def redirect_results(self) -> None:
@@ -257,6 +265,7 @@ class _Folder:
         return bool(first_pass)
 
     def _folding_adds_false_path(self, passes: Sequence[Sequence[Item]]) -> bool:
+        """Tell whether a reader of the folded loop would seem to have a source that it lacks."""
         nodes, readers = self._nodes, self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
         links: list[Link] = []
@@ -268,6 +277,32 @@ class _Folder:
                     links.append((self._kept_as.get(source, source), index))
             links += [(index, reader) for reader in readers[index] if reader not in step_of]
         return adds_false_path(links, step_of)
+
+
+def _back_edge(nodes: Sequence[RecordedNode], edge: Edge, module: str | None) -> RecordedNode:
+    """Return the node that hands an output to the next pass of a loop in this module.
+
+    It is named after the buffer that the op writes to, or else after the op and the op's module.
+    """
+    index, slot = edge
+    op = nodes[index]
+    name = op.op if len(op.shapes) < 2 else f"{op.op}[{slot}]"
+    if op.writes and op.inputs and (written := nodes[op.inputs[0][0]]).is_used_weight:
+        name = written.name
+    inner = (op.module or "")[len(module or "") :].strip(".")
+    status = Status.NOT_FINITE if op.status is Status.NAN else op.status
+    return RecordedNode(
+        NEXT_PASS,
+        name=f"{inner}.{name}" if inner else name,
+        inputs=[edge],
+        shapes=op.shapes[slot : slot + 1],
+        dtypes=op.dtypes[slot : slot + 1],
+        device=op.device,
+        module=module,
+        source=op.source,
+        location=op.location,
+        status=status if status in (Status.FROZEN, Status.NOT_FINITE) else Status.OK,
+    )
 
 
 class _Passes:
@@ -362,43 +397,3 @@ def _keys(nodes: Sequence[Node], items: Sequence[Item], tokens: Sequence[Token])
         else maker.key(item.module, item.name, token)
         for item, token in zip(items, tokens)
     ]
-
-
-def _add_back_edge(
-    recording: Recording, loop: Call, module: str | None, edge: Edge, name: str
-) -> int:
-    """Add the node that hands an output to the next pass. `name` is its variable's, if known.
-
-    TensorBoard drops an edge from a node to itself, and a closed box would hide a cycle inside it.
-    So each back edge is a node, directly in the loop's box.
-    """
-    index, slot = edge
-    op = recording.nodes[index]
-    status = Status.NOT_FINITE if op.status is Status.NAN else op.status
-    loop.children.append(len(recording.nodes))
-    recording.nodes.append(
-        RecordedNode(
-            NEXT_PASS,
-            name=name or _name_after_producer(recording, op, slot, module),
-            inputs=[edge],
-            shapes=op.shapes[slot : slot + 1],
-            dtypes=op.dtypes[slot : slot + 1],
-            device=op.device,
-            module=module,
-            source=op.source,
-            location=op.location,
-            status=status if status in (Status.FROZEN, Status.NOT_FINITE) else Status.OK,
-        )
-    )
-    return len(recording.nodes) - 1
-
-
-def _name_after_producer(
-    recording: Recording, op: RecordedNode, slot: int, module: str | None
-) -> str:
-    """Name a state after the buffer that an op writes to, or else after its module and the op."""
-    name = op.op if len(op.shapes) < 2 else f"{op.op}[{slot}]"
-    if op.writes and op.inputs and (written := recording.nodes[op.inputs[0][0]]).is_used_weight:
-        name = written.name
-    inner = (op.module or "")[len(module or "") :].strip(".")
-    return f"{inner}.{name}" if inner else name

@@ -167,7 +167,7 @@ def _build(nodes: Sequence[Node], group: _Group, items: list[Entry]) -> Child:
     inside = [Entry(route[1:], child) for route, child in members]
     if group.shared is not None:
         label, kind, module, _ = group.shared
-        return Box(label, kind, nest(nodes, inside), module)
+        return Box(label, kind, nest(nodes, inside), module=module)
     owner = members[0].child
     if isinstance(owner, Box) and len(members) > 1:
         owner.children = nest(nodes, [*(Entry((), each) for each in owner.children), *inside[1:]])

@@ -137,7 +137,7 @@ def test_each_group_of_a_random_graph_passes_that_test(side_by_side):
     for rng in map(random.Random, range(100)):
         sources = [rng.sample(range(n)[-6:], min(n, rng.randint(1, 2))) for n in range(30)]
         nodes = [Node("op", inputs=[(source, 0) for source in each]) for each in sources]
-        grouping = Grouping(nodes, readers_of(nodes), range(30), rng.sample(range(30), 24))
+        grouping = Grouping(nodes, readers_of(nodes), range(30), free=rng.sample(range(30), 24))
         for group in grouping.join(side_by_side=side_by_side).groups():
             links = [(s, n) for n in range(30) for s in sources[n] if s in group or n in group]
             assert not adds_false_path(links, dict.fromkeys(group, "the group"))

@@ -191,7 +191,9 @@ def test_a_module_s_name_may_hold_a_dot():
     scales = {"scale_0.5": nn.Linear(4, 4), "scale_0.25": nn.Linear(4, 4)}
     graph = step(net(lambda self, x: getattr(self, "scale_0.5")(x), **scales), rows())
     assert drawn(graph).of_type("linear") == ["scale_0/5/linear"]
-    assert graph.findings[0].message.endswith("scale_0.25 (weight, bias)")
+    assert [(each.kind, each.affected) for each in graph.findings] == [
+        ("not run", ("scale_0.25.weight", "scale_0.25.bias"))
+    ]
     assert "40 parameters" in graph.summary()
 
 

@@ -13,7 +13,7 @@ from tests.library.test_picture import attention_layer, block, stack
 from tests.library.test_threads import in_a_thread
 from tests.support.models import net, place_of, rows, step, written
 from tests.support.pages import column, part, trail
-from tests.support.pictures import needs_graphviz, page_data
+from tests.support.pictures import Picture, needs_graphviz, page_data
 
 pytestmark = needs_graphviz
 
@@ -47,11 +47,10 @@ def test_the_findings_come_first_and_lead_to_their_cause(open_page):
 def test_what_was_not_seen_does_not_read_as_healthy(open_page, tmp_path):
     seen = step(net(lambda self, x: in_a_thread(self.a, x), "a"), rows())
     graph = load(written(seen, tmp_path))
-    assert re.fullmatch(
-        "not checked ?Nothing was seen of a, .*", open_page(graph).inner_text("#findings")
-    )
-    graph.save(tmp_path / "model.dot")
-    assert "Nothing was seen of a" in (tmp_path / "model.dot").read_text()
+    (gap,) = graph._data.gaps
+    shown = open_page(graph).inner_text("#findings")
+    assert re.fullmatch(f"not checked ?{re.escape(gap.replace('`', ''))}", shown)
+    assert gap in Picture(graph).caption
 
 
 def test_a_click_goes_inside_and_the_trail_leads_back(open_page):

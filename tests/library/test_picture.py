@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fairseq_graphlog import Graph, load, trace
-from fairseq_graphlog._data.messages import InputError
+from fairseq_graphlog._data.messages import InputError, name_range
 from fairseq_graphlog._reports.picture import dot, looks
 from fairseq_graphlog._reports.picture.layers import Item, find_stacks
 from tests.support.models import net, place_of, rows, step
@@ -275,6 +275,28 @@ def test_like_layers_are_found_among_their_siblings(names, stacks):
     names = names.split()
     found = find_stacks([Item(name, "the same contents") for name in names])
     assert [[" ".join(names[i] for i in layer) for layer in stack] for stack in found] == stacks
+
+
+@pytest.mark.parametrize(
+    ("names", "label"),
+    [
+        ("relu relu", "relu"),
+        ("layers.9.fc1 layers.10.fc1 layers.11.fc1", "layers.9–11.fc1"),
+        ("a.0.b.0 a.0.b.1 a.1.b.0 a.1.b.1", "a.0–1.b.0–1"),
+        ("args/0 args/2", "args/0, 2"),
+        ("up.2 up.1 up.0", "up.2, 1, 0"),
+        ("0 2 4 6 8", "0, 2, …, 8"),
+        ("keys1 values1 values2", "keys1 … values2"),
+    ],
+)
+def test_a_range_of_names_claims_no_number_that_it_lacks(names, label):
+    assert name_range(names.split()) == label
+
+
+def test_a_stack_whose_layers_differ_in_their_work_gives_the_sum():
+    halving = [net(lambda self, x: self.fc(x)[::2], "fc") for _ in range(3)]
+    picture = Picture(trace(stack(halving), rows(8)), depth=1)
+    assert picture.details("layers.0–2 × 3") == "Net | 60 params · 448 FLOPs in all"
 
 
 def test_an_op_that_only_a_later_layer_runs_is_drawn_in_the_first():

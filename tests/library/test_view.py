@@ -14,7 +14,7 @@ from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._graph import Graph, load
 from fairseq_graphlog._reports.events import stored
 from fairseq_graphlog._reports.events.scopes import Names, scopes_of
-from fairseq_graphlog._view.build import build_graph, renumbered
+from fairseq_graphlog._view.build import build_graph
 from fairseq_graphlog._view.status import set_statuses
 from tests.support.events import drawn
 from tests.support.models import written
@@ -158,12 +158,15 @@ def test_the_tree_has_no_groups_of_tensorboards_and_comes_back_from_a_file(tmp_p
 
 
 def test_the_order_that_grouping_gave_the_ops_of_an_older_file_is_no_change():
-    def middle(sketch, xs):
+    def as_run(sketch, xs):
         left, right = sketch.op("add", xs[0]), sketch.op("sub", xs[1])
         return [sketch.op("mul", left), sketch.op("div", right)]
 
-    graph = crowded(middle)
-    record = drawn(Graph(renumbered(graph, scopes_of(graph).names))).stored
+    def as_grouped(sketch, xs):
+        left = sketch.op("mul", sketch.op("add", xs[0]))
+        return [left, sketch.op("div", sketch.op("sub", xs[1]))]
+
+    graph, record = crowded(as_run), drawn(Graph(crowded(as_grouped))).stored
     del record["extras"]["names"], record["extras"]["has_grouped_order"]
     old = stored.decode(1, base64.b64encode(zlib.compress(json.dumps(record).encode())))
     assert [node.op for node in old.nodes if node.op in ("sub", "mul")] == ["mul", "sub"]
@@ -254,4 +257,4 @@ def test_a_true_move_shows_against_an_older_file():
 
     old = graph("sin", "cos")
     old._data.has_grouped_order = True
-    assert "`cos`" in " ".join(change.message for change in old.diff(graph("cos", "sin")))
+    assert "cos" in " ".join(change.message for change in old.diff(graph("cos", "sin")))

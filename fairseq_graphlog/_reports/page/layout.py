@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import math
-import unicodedata
 from typing import Any, Iterator, Mapping, Sequence
 
 from ..picture import dot
 from ..picture.figure import Figure
 from ..picture.parts import Part
+from ..table import text_width
 
 # In pixels, which Graphviz takes for points. drawing.js and page.css draw text at these sizes.
 _TITLE, _SMALL = (7.2, 17), (5.7, 13)  # a letter's width, and a line's height
+_EXTRA_WIDTH = 0.3  # of a capital, an m or a w, as a share of a letter's width
 _PREAMBLE = """digraph { graph [ranksep=0.2, nodesep=0.3, newrank=true];
 node [shape=box, fixedsize=true, label=""]; edge [fontsize=11, arrowsize=0.7];"""
 _BATCH = 2000  # of `Figure.size`, so that one slow figure costs few others their layout
@@ -92,5 +93,4 @@ def _geometry(drawn: dict[str, Any]) -> dict[str, Any]:
 
 def _letters(text: str) -> float:
     """Return a line's width, in letters of the usual size."""
-    wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text if not each.isascii())
-    return len(text) + wide + 0.3 * sum(each.isupper() or each in "mw" for each in text)
+    return text_width(text) + _EXTRA_WIDTH * sum(each.isupper() or each in "mw" for each in text)

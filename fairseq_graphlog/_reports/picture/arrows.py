@@ -9,7 +9,8 @@ from ..._data.graph import RETURNED, Box, Edge, Kind, Shape, enclosing
 from .layers import NOWHERE, Twin, drawn_node
 from .parts import Part, Parts
 
-_MAX_SKIPPED_ROWS = 700  # by all arrows together; Graphviz takes about the square of it
+# By all arrows together. Graphviz's time grows with about the square of it, as in a dense block.
+_MAX_SKIPPED_ROWS = 700
 _NEAR = 3  # rows, as a residual skips
 
 
@@ -58,7 +59,9 @@ class Flow:
         """Return the arrows of a figure. `shown` has the closed part that each node is drawn in."""
         arrows: Arrows = {}
         for target in sorted({*(index for index in shown if shown[index].nodes), *twins}):
-            for source, arrow in self._sources(target, self._nodes[target].inputs, shown, twins):
+            for source, arrow in self._sources(
+                target, self._nodes[target].inputs, shown, twins=twins
+            ):
                 start, end = map(shown.get, _drawn_ends(source, target, twins))
                 if start is None or end is None:
                     continue
@@ -69,11 +72,11 @@ class Flow:
                     back = source >= target and not is_weight and bool(start.nodes)
                     back = back and self._nodes[source].kind is not Kind.OUTPUT
                     shape = None if is_weight else arrow.shape
-                    add_arrow(arrows, start, end, Arrow(shape, back, arrow.is_mask))
+                    add_arrow(arrows, (start, end), Arrow(shape, back, arrow.is_mask))
         for edge, stub in outputs.items():
-            for source, arrow in self._sources(NOWHERE, [edge], shown, twins):
+            for source, arrow in self._sources(NOWHERE, [edge], shown, twins=twins):
                 if start := shown.get(drawn_node(source, twins)):
-                    add_arrow(arrows, start, stub, arrow)
+                    add_arrow(arrows, (start, stub), arrow)
         return arrows
 
     def _sources(
@@ -81,6 +84,7 @@ class Flow:
         target: int,
         edges: Sequence[Edge],
         shown: Mapping[int, Part],
+        *,
         twins: Mapping[int, Twin],
     ) -> Iterator[tuple[int, Arrow]]:
         """Yield the nearest drawn nodes that these edges come from, with what arrives from each."""
@@ -91,7 +95,7 @@ class Flow:
             for source, slot in edges:
                 node = self._nodes[source]
                 is_mask = node.dtypes[slot : slot + 1] == ("bool",)
-                arrow = arriving or Arrow((*node.shapes[slot : slot + 1], None)[0])
+                arrow = arriving or Arrow(node.shape_of(slot))
                 arrow = arrow._replace(is_mask=True) if is_mask else arrow
                 result = self.results.get((source, slot), -1)
                 source = self._detours.get((reader, source), source)
@@ -131,10 +135,10 @@ def _drawn_ends(source: int, target: int, twins: Mapping[int, Twin]) -> tuple[in
     return drawn_node(source, twins), target
 
 
-def add_arrow(arrows: Arrows, start: Part, end: Part, arrow: Arrow) -> None:
+def add_arrow(arrows: Arrows, ends: tuple[Part, Part], arrow: Arrow) -> None:
     """Add an arrow. Of several tensors between two parts, it shows activations before a mask."""
-    both = arrows.get((start, end), arrow), arrow
-    arrows[start, end] = min(both, key=lambda x: (x.leads_back, x.is_mask, -len(x.shape or ())))
+    both = arrows.get(ends, arrow), arrow
+    arrows[ends] = min(both, key=lambda x: (x.leads_back, x.is_mask, -len(x.shape or ())))
 
 
 def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
@@ -164,7 +168,7 @@ def bypass(arrows: Arrows, parts: Iterable[Part]) -> None:
             for end, after in out.items():
                 is_mask = before.is_mask or after.is_mask
                 shape = before.shape if before.is_mask and values else after.shape
-                add_arrow(arrows, start, end, after._replace(shape=shape, is_mask=is_mask))
+                add_arrow(arrows, (start, end), after._replace(shape=shape, is_mask=is_mask))
                 starts[end][start] = ends[start][end] = None
 
 

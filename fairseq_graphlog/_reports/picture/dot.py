@@ -32,8 +32,8 @@ _ARROW_STYLES = {
     "back": ", style=dashed, dir=back",
     "mask": ', style=dotted, color="#9aa8b8", weight=0',
 }
-_MOST_WARNINGS = 3
-_TIMEOUT = 8  # seconds
+_MOST_WARNINGS = 3  # in the caption, which must leave room for the drawing
+_TIMEOUT = 8  # seconds: a choice of how long a notebook may wait for its picture
 LARGEST = 6000  # of `Figure.size`: minutes of layout
 TOO_LARGE = (
     "this picture is too large for Graphviz to lay out in a few seconds: "

@@ -15,9 +15,10 @@ from .opening import Opener, Overview
 from .parts import Part, Parts
 from .stubs import Stubs
 
-_COMFORTABLE = 32  # parts in a figure whose depth is ours to choose
-_CROWDED = 90
-_DEEPEST = 4
+# These are choices of what can be read at a glance, for a figure whose depth is ours to choose.
+_COMFORTABLE = 32  # closed parts: a further level opens only while there are no more
+_CROWDED = 90  # the first level shows what a layer is made of, so it may have this many
+_DEEPEST = 4  # levels, of which the first opens only the way to the layers
 _MAX_UNSTACKED = 8  # more inputs or outputs of one part are stacked whatever their names
 
 
@@ -48,16 +49,16 @@ class Composer:
         self._flow = Flow(self.parts)
         self._stubs = Stubs(self.parts, self._flow)
 
-    def figure(self, top: Part, depth: int | None, for_page: bool = False) -> Figure:
+    def figure(self, top: Part, depth: int | None, *, for_page: bool = False) -> Figure:
         """Open `top` down to a depth, or else as far as stays easy to read."""
         if depth is not None:
-            return self.compose(Opener(self.parts, top, depth, for_page))
-        best = self.compose(Overview(self.parts, top, 0, for_page))
+            return self.compose(Opener(self.parts, top, depth, for_page=for_page))
+        best = self.compose(Overview(self.parts, top, 0, for_page=for_page))
         if len(best.leaves()) > _CROWDED:  # hundreds of plain ops read better in their groups
-            plain = self.compose(Opener(self.parts, top, 1, for_page))
+            plain = self.compose(Opener(self.parts, top, 1, for_page=for_page))
             return min(best, plain, key=lambda figure: len(figure.leaves()))
         for levels in range(1, _DEEPEST):
-            figure = self.compose(Overview(self.parts, top, levels, for_page))
+            figure = self.compose(Overview(self.parts, top, levels, for_page=for_page))
             if len(figure.leaves()) > (_CROWDED if levels == 1 else _COMFORTABLE):
                 break
             best = figure
@@ -66,8 +67,8 @@ class Composer:
     def overviews(self, top: Part) -> list[Figure]:
         """Return the page's first figure at up to three levels of detail, the least first."""
         figures = [self.figure(top, None, for_page=True)]
-        for opener in (Overview(self.parts, top, 0, True), Opener(self.parts, top, 1, True)):
-            figure = self.compose(opener)
+        for kind, depth in ((Overview, 0), (Opener, 1)):
+            figure = self.compose(kind(self.parts, top, depth, for_page=True))
             if len(figure.walk()) < len(figures[0].walk()):
                 figures.insert(0, figure)
         return figures
@@ -201,7 +202,7 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
         frame.parts = list({folded.get(part, part): None for part in frame.parts})
     arrows, figure.arrows = figure.arrows, {}
     for (start, end), arrow in arrows.items():
-        add_arrow(figure.arrows, folded.get(start, start), folded.get(end, end), arrow)
+        add_arrow(figure.arrows, (folded.get(start, start), folded.get(end, end)), arrow)
 
 
 def _without_loose_ends(parts: list[Part], connected: set[Part]) -> list[Part]:

@@ -38,8 +38,9 @@ KIND_FILLS: dict[object, str] = {
     Kind.PARAMETER: "#eef3fb",
     Kind.OP: "#ffffff",
 }
-_SHORT_LINE = 32
-_LONGEST_LINE = 60
+# In characters. These are choices that keep a box narrow enough to stand beside others.
+_SHORT_LINE = 32  # two lines that are this short together become one
+_LONGEST_LINE = 60  # a longer one loses its middle
 
 
 def fill(part: Part) -> str:

@@ -12,7 +12,8 @@ from .parts import Part, Parts
 
 _LISTS_AND_LOOPS = (BoxKind.CONTAINER, BoxKind.LOOP)  # they don't count as a level
 _BOXES_OF_OPS = (BoxKind.GROUP, BoxKind.FUNCTION)
-_HEAVY = 0.1  # share of the parameters, or of the FLOPs
+# A choice: a module opens from this share of the parameters or FLOPs on, so that few of them can.
+_HEAVY = 0.1
 _SMALL_MODEL = 60  # nodes: such a model has room for all its ops
 _MINOR_OPS = frozenset({"identity", "dropout", "dropout1d", "dropout2d", "dropout3d"})
 # The ops with one input and no weights that a paper's figure would show.
@@ -31,7 +32,7 @@ class Opener:
     own parts is stacked or left out.
     """
 
-    def __init__(self, parts: Parts, top: Part, depth: int, for_page: bool = False) -> None:
+    def __init__(self, parts: Parts, top: Part, depth: int, *, for_page: bool = False) -> None:
         self._parts = parts
         self._stacker = Stacker(parts)
         self.for_page = for_page
@@ -86,10 +87,10 @@ class Overview(Opener):
     `depth` levels of the layers and of the heavy modules, and each kind of them only once.
     """
 
-    def __init__(self, parts: Parts, top: Part, depth: int, for_page: bool = False) -> None:
+    def __init__(self, parts: Parts, top: Part, depth: int, *, for_page: bool = False) -> None:
         self._seen: set[Hashable] = set()
         self._has_layers_cache: dict[Box, bool] = {}
-        super().__init__(parts, top, depth, for_page)
+        super().__init__(parts, top, depth, for_page=for_page)
 
     def _is_needless_frame(self, part: Part) -> bool:
         drawn = [each for each in part.parts if not each.is_minor]
@@ -127,11 +128,11 @@ class Overview(Opener):
         # Only the first layer of a class opens, so start with those that stand for the most.
         for part in sorted(box.parts, key=lambda part: -len(part.copies)):
             is_layer = bool(part.copies) or (part.is_numbered and layers[part.detail] > 1)
-            if (remaining := self._depth_inside(part, box, depth, is_layer)) is not None:
+            if (remaining := self._depth_inside(part, box, depth, is_layer=is_layer)) is not None:
                 chosen.append((part, remaining))
         return chosen
 
-    def _depth_inside(self, part: Part, box: Part, depth: int, is_layer: bool) -> int | None:
+    def _depth_inside(self, part: Part, box: Part, depth: int, *, is_layer: bool) -> int | None:
         """Return the depth that is left inside a part if it should open, or else None."""
         if part.causes and part.parts:
             return depth if part.kind in _LISTS_AND_LOOPS else max(depth - 1, 0)

@@ -141,7 +141,7 @@ class Parts:
         """Return the parts inside a part, grouped as TensorBoard's are if it is crowded."""
         if part.box is None:
             return part.parts
-        children = grouped_children(self.graph, self.readers, part.box, group_modules)
+        children = grouped_children(self.graph, self.readers, part.box, group_modules=group_modules)
         return self._drawn([self[child] for child in children], part.module)
 
     def set_totals(self, part: Part, later: Mapping[int, list[int]] | None = None) -> None:
@@ -194,14 +194,16 @@ class Parts:
             if (count := self._paths[node.kind, label]) > 1:
                 label += f"({count})"
         module = node.module if node.kind is Kind.MODULE else None
-        return self._with_numbers(Part(label, node.kind, node.arguments.text, module, [index]))
+        part = Part(label, node.kind, node.arguments.text, module=module, nodes=[index])
+        return self._with_numbers(part)
 
     def _box_part(self, box: Box) -> Part:
         label = box.label.replace(" x", " × ") if box.kind is BoxKind.LOOP else box.label
         inside = self._members(box)
         nodes = sorted(index for part in inside for index in part.nodes)
         parts = self._drawn(inside, box.module)
-        return self._with_numbers(Part(label, box.kind, "", box.module, nodes, box, parts))
+        part = Part(label, box.kind, module=box.module, nodes=nodes, box=box, parts=parts)
+        return self._with_numbers(part)
 
     def _members(self, box: Box) -> list[Part]:
         """Return the parts for the graph's own boxes and nodes in a box, or in a group."""

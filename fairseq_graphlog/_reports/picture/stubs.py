@@ -10,7 +10,7 @@ from ..._data.walk import reachable
 from .arrows import Flow
 from .parts import LAYOUT_OPS, Part, Parts
 
-_MOST_READERS = 2  # that an output's stub names
+_MOST_READERS = 2  # that an output's stub names; more would not fit on its one line
 
 
 class Stubs:
@@ -90,7 +90,7 @@ class Stubs:
         return Part(label, Kind.OUTPUT, detail, tensors=self._shapes([edge]))
 
     def _shapes(self, edges: Iterable[Edge]) -> dict[Edge, Shape]:
-        return {(i, n): (*self._nodes[i].shapes[n : n + 1], None)[0] for i, n in edges}
+        return {(i, n): self._nodes[i].shape_of(n) for i, n in edges}
 
     def _around(self, top: Part) -> list[Box]:
         """Return the graph's own box that has all of a part's nodes, and the boxes around it."""
