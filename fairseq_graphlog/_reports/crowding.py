@@ -21,7 +21,7 @@ _MOST_CHILDREN = 200  # past this they are cut into parts, even if no true group
 _TARGET = 32  # plain ops are grouped until a box is down to this many children
 _TARGET_OF_ROOT = 16  # fewer, since it is the first thing that a reader sees
 _GROUP_SIZE = 20  # half the limit, so that an opened group is not crowded itself
-_MOST_LEFT = 0.75  # if joining neighbours leaves this share, unconnected children are joined too
+_MOST_LEFT = 0.75  # of the children: a round of joining that leaves more has achieved too little
 _OPS_IN_LABEL = 2  # TensorBoard cuts a label at about 18 characters
 # A hub is a child with many edges. TensorBoard pulls it out to the side, unless its box is small.
 _SMALL_BOX = 14
@@ -138,7 +138,8 @@ def _group_any(
         if len(grouping.groups()) > max(limit, int(count * _MOST_LEFT)):  # too few are connected
             grouping.join(size, side_by_side=True)
         children = [_group(nodes, [children[i] for i in each]) for each in grouping.groups()]
-        if len(children) == count:
+        # Where only one group can grow, each round would wrap it in another, hundreds deep.
+        if len(children) == count or len(children) > max(_MOST_CHILDREN, count * _MOST_LEFT):
             break
     if len(children) <= _MOST_CHILDREN:
         return children

@@ -232,6 +232,11 @@ def test_hundreds_of_unrelated_paths_are_cut_into_numbered_parts():
     assert board.children[""] == {"input", "output", *(f"part_{n + 1}_of_20" for n in range(20))}
 
 
+def test_hundreds_of_readers_of_one_list_are_not_nested_ever_deeper():
+    model = net(lambda self, x: [head(x).relu() for head in self.heads], heads=layers(600))
+    assert max(name.count("/") for name in traced(model, rows()).nodes) < 6
+
+
 @needs_graphviz
 @pytest.mark.parametrize("ending", ["a loss", "a given gradient", "a crash"])
 def test_a_batch_that_is_made_in_the_block_leaves_no_stray_box(ending):

@@ -296,7 +296,7 @@ def test_a_range_of_names_claims_no_number_that_it_lacks(names, label):
 def test_a_stack_whose_layers_differ_in_their_work_gives_the_sum():
     halving = [net(lambda self, x: self.fc(x)[::2], "fc") for _ in range(3)]
     picture = Picture(trace(stack(halving), rows(8)), depth=1)
-    assert picture.details("layers.0–2 × 3") == "Net | 60 params · 448 FLOPs in all"
+    assert picture.details("layers.0–2 × 3") == "Net · 60 params · 448 FLOPs in all"
 
 
 def test_an_op_that_only_a_later_layer_runs_is_drawn_in_the_first():
