@@ -88,8 +88,9 @@ class Composer:
         figure.arrows = self._flow.arrows(shown, opener.twins, outputs)
         bypass(figure.arrows, [part for part in figure.leaves() if part.is_minor])
         alike = [*_like_inputs_and_outputs(figure), *_like_back_edges(figure)]
-        alike += self._ends_of_stacks(opener, shown) + self._ends_of_groups(figure, outputs)
-        _stack(figure, alike)
+        for ends in opener.like_ends:  # apart, they would suggest a false path
+            alike.append([shown[i] for i in sorted(ends) if i in shown and shown[i].box is None])
+        _stack(figure, [*alike, *self._ends_of_groups(figure, outputs)])
         if dropped := thin_out(figure.arrows):
             figure.note = f"{dropped:,} arrows that skip far ahead are left out."
         figure.parts = _without_loose_ends(figure.parts, set().union(*figure.arrows))
@@ -123,11 +124,6 @@ class Composer:
             if len({(each.parameters, each.flops) for each in stack.copies}) > 1:
                 stack.scope = "in all"
                 self.parts.set_totals(stack)
-
-    def _ends_of_stacks(self, opener: Opener, shown: Mapping[int, Part]) -> list[list[Part]]:
-        """Return the parts that must be drawn as one, or a stack would suggest a false path."""
-        found = ([shown[i] for i in sorted(ends) if i in shown] for ends in opener.like_ends)
-        return [[part for part in parts if part.box is None] for parts in found]
 
     def _ends_of_groups(self, figure: Figure, outputs: Mapping[Edge, Part]) -> list[list[Part]]:
         """Return the stubs that must be drawn as one, or a closed group would suggest a false path.
