@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import collections
 import math
-import re
 from typing import Sequence
 
 from .._data.graph import Box, BoxKind, Child, GraphData, Kind, Node, has_modules
+from .._data.messages import without_numbers
 from .._data.metrics import FLOPS, OUTPUT_BYTES
 from .._data.recording import nodes_under
 from .._data.walk import Readers
 from .._view.grouping import Grouping
 from .._view.nesting import dependencies
-from .._view.way_back import is_way_back
 
-_MAX_CHILDREN = 40
+# These are choices of what one screen of TensorBoard can show, and were not measured.
+_MAX_CHILDREN = 40  # past this, modules are grouped too
 _MAX_CHILDREN_OF_ROOT = 37  # TensorBoard's root also has the inputs, outputs and findings
 _MOST_CHILDREN = 200  # past this they are cut into parts, even if no true group is left
 _TARGET = 32  # plain ops are grouped until a box is down to this many children
-_TARGET_OF_ROOT = 16
-_GROUP_SIZE = 20
-_OPS_IN_LABEL = 2
+_TARGET_OF_ROOT = 16  # fewer, since it is the first thing that a reader sees
+_GROUP_SIZE = 20  # half the limit, so that an opened group is not crowded itself
+_MOST_LEFT = 0.75  # of the children: a round of joining that leaves more has achieved too little
+_OPS_IN_LABEL = 2  # TensorBoard cuts a label at about 18 characters
 # A hub is a child with many edges. TensorBoard pulls it out to the side, unless its box is small.
 _SMALL_BOX = 14
 _HUB_EDGES = 5
 
 
 def grouped_children(
-    graph: GraphData, readers: Readers, box: Box, group_modules: bool = True
+    graph: GraphData, readers: Readers, box: Box, *, group_modules: bool = True
 ) -> list[Child]:
     """Return a box's children, some of them inside new groups if it is crowded.
 
@@ -41,20 +42,25 @@ def grouped_children(
     roles: dict[str, list[Child]] = collections.defaultdict(list)
     for child in box.children:
         roles[_role(nodes[child]) if isinstance(child, int) else "work"].append(child)
-    children, ways = roles["work"], roles["way back"]
-    if len(children) + len(ways) + len(roles["unused"]) <= _SMALL_BOX:
+    children, back_edges = roles["work"], roles["back edge"]
+    if len(children) + len(back_edges) + len(roles["unused"]) <= _SMALL_BOX:
         return box.children
-    if not all(map(_is_plain, children)):
+    if 1 < sum(map(_is_plain, children)) < len(children):
         target = _TARGET_OF_ROOT if is_root else _TARGET
-        children = _group_plain_ops(nodes, readers, children, target, len(ways))
+        target = _SMALL_BOX if _has_hub(dependencies(nodes, children)) else target
+        children = _group_plain_ops(nodes, readers, children, limit=target - len(back_edges))
     is_list = box.kind is BoxKind.CONTAINER and all(map(has_modules, children))
     if not is_list and (group_modules or not box.has_modules):
         limit = _MAX_CHILDREN_OF_ROOT if is_root else _MAX_CHILDREN
-        if box.kind is not BoxKind.GROUP and len(ways) > limit // 2:
-            ways = _group_ways_back(nodes, children, [i for i in ways if isinstance(i, int)])
-        children = _group_any(nodes, readers, children, max(limit - len(ways), limit // 2))
-    kept = _move_to_readers(nodes, roles["read"], box, children)
-    return [*roles["input"], *kept, *children, *ways, *roles["unused"], *roles["output"]]
+        if box.kind is not BoxKind.GROUP and len(back_edges) > limit // 2:
+            back_edges = _group_back_edges(
+                nodes, children, [i for i in back_edges if isinstance(i, int)]
+            )
+        children = _group_any(
+            nodes, readers, children, limit=max(limit - len(back_edges), limit // 2)
+        )
+    kept = _move_to_readers(nodes, roles["read"], box, children=children)
+    return [*roles["input"], *kept, *children, *back_edges, *roles["unused"], *roles["output"]]
 
 
 def sole_buffer(nodes: Sequence[Node], child: Child) -> int | None:
@@ -67,14 +73,14 @@ def sole_buffer(nodes: Sequence[Node], child: Child) -> int | None:
 
 def _role(node: Node) -> str:
     if node.kind in (Kind.OP, Kind.MODULE):
-        return "way back" if is_way_back(node) else "work"
+        return "back edge" if node.is_back_edge else "work"
     if node.kind in (Kind.INPUT, Kind.OUTPUT):
         return "input" if node.kind is Kind.INPUT else "output"
     return "read" if node.is_used_weight else "unused"
 
 
 def _move_to_readers(
-    nodes: Sequence[Node], tensors: list[Child], box: Box, children: list[Child]
+    nodes: Sequence[Node], tensors: list[Child], box: Box, *, children: list[Child]
 ) -> list[Child]:
     """Move each tensor into the group of its first reader. Return those that are not moved."""
     if not tensors:
@@ -103,17 +109,15 @@ def _is_plain(child: Child) -> bool:
 
 
 def _group_plain_ops(
-    nodes: Sequence[Node], readers: Readers, children: list[Child], target: int, ways: int
+    nodes: Sequence[Node], readers: Readers, children: list[Child], *, limit: int
 ) -> list[Child]:
     """Group the largest connected sets of ops, until few children are left."""
-    excess = (
-        len(children) + ways - (_SMALL_BOX if _has_hub(dependencies(nodes, children)) else target)
-    )
+    excess = len(children) - limit
     if excess <= 0:
         return children
     plain = (position for position, child in enumerate(children) if _is_plain(child))
     sets: dict[int, list[Child]] = collections.defaultdict(list)
-    for group in Grouping(nodes, readers, children, plain).join().groups():
+    for group in Grouping(nodes, readers, children, free=plain).join().groups():
         buffer = None if group[1:] else sole_buffer(nodes, children[group[0]])
         sets[group[0] if buffer is None else ~buffer] += (children[each] for each in group)
     for members in sorted(sets.values(), key=len, reverse=True):
@@ -124,17 +128,18 @@ def _group_plain_ops(
 
 
 def _group_any(
-    nodes: Sequence[Node], readers: Readers, children: list[Child], limit: int
+    nodes: Sequence[Node], readers: Readers, children: list[Child], *, limit: int
 ) -> list[Child]:
     """Make groups of even size, and groups of those, until few are left or none can be joined."""
     while len(children) > limit:
         count = len(children)
         size = math.ceil(count / math.ceil(count / _GROUP_SIZE))
-        grouping = Grouping(nodes, readers, children, range(count)).join(size)
-        if len(grouping.groups()) > max(limit, count * 3 // 4):  # too few are connected
+        grouping = Grouping(nodes, readers, children).join(size)
+        if len(grouping.groups()) > max(limit, int(count * _MOST_LEFT)):  # too few are connected
             grouping.join(size, side_by_side=True)
         children = [_group(nodes, [children[i] for i in each]) for each in grouping.groups()]
-        if len(children) == count:
+        # Where only one group can grow, each round would wrap it in another, hundreds deep.
+        if len(children) == count or len(children) > max(_MOST_CHILDREN, count * _MOST_LEFT):
             break
     if len(children) <= _MOST_CHILDREN:
         return children
@@ -146,13 +151,14 @@ def _group_any(
     ]
 
 
-def _group_ways_back(nodes: Sequence[Node], children: list[Child], ways: list[int]) -> list[Child]:
+def _group_back_edges(
+    nodes: Sequence[Node], children: list[Child], back_edges: list[int]
+) -> list[Child]:
     """Group the like states that come from one child, such as the `keys` of a decoder's layers."""
-    reads = dependencies(nodes, [*children, *ways])[len(children) :]
+    reads = dependencies(nodes, [*children, *back_edges])[len(children) :]
     sets: dict[object, list[Child]] = collections.defaultdict(list)
-    for way, sources in zip(ways, reads):
-        name = re.sub("[0-9]+", "", nodes[way].name)
-        sets[name, frozenset(sources)].append(way)
+    for index, sources in zip(back_edges, reads):
+        sets[without_numbers(nodes[index].name), frozenset(sources)].append(index)
     return [_group(nodes, members) for members in sets.values()]
 
 
