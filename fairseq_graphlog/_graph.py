@@ -15,7 +15,7 @@ from ._reports.diff import Change, changes, moved_numbers
 from ._reports.events import writing
 from ._reports.events.reading import read_graph
 from ._reports.modules import ModuleRecord, module_records
-from ._reports.picture.graphviz import GraphvizError
+from ._reports.picture.dot import GraphvizError
 from ._reports.table import text_table
 
 

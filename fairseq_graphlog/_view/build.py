@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import operator
-from typing import Iterable, Sequence
+from typing import Sequence
 
 from .._data.findings import Diagnosis
 from .._data.graph import RETURNED, Box, BoxKind, Child, GraphData, Kind, ModuleInfo, Node, Status
@@ -167,22 +166,3 @@ def _renumbered_module(recorded: ModuleInfo, numbers: dict[int, int]) -> ModuleI
     info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
     info.outputs = {name: (numbers[i], n) for name, (i, n) in info.outputs.items() if i in numbers}
     return info
-
-
-def renumbered(graph: GraphData, order: Iterable[int]) -> GraphData:
-    """Return a graph of just these nodes, as plain `Node`s, and without its empty boxes."""
-    numbers = dict(zip(order, itertools.count()))
-    nodes = [Node(*_node_fields(graph.nodes[index])) for index in numbers]
-    for node in nodes:
-        if node.inputs:
-            node.inputs = [(numbers[source], slot) for source, slot in node.inputs]
-    new: dict[Child, Child] = dict(numbers.items())
-    for box in reversed(graph.root.walk()):
-        copy = Box(box.label, box.kind, [new[c] for c in box.children if c in new], box.module)
-        if copy.children:
-            new[box] = copy
-    modules = {name: ModuleInfo(**vars(info)) for name, info in graph.modules.items()}
-    for info in modules.values():
-        info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
-        info.outputs = {k: (numbers[i], n) for k, (i, n) in info.outputs.items() if i in numbers}
-    return dataclasses.replace(graph, nodes=nodes, modules=modules, root=copy)

@@ -1,5 +1,0 @@
-"""The former home of `GraphvizError`."""
-
-from .dot import GraphvizError
-
-__all__ = ["GraphvizError"]
