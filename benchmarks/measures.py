@@ -54,6 +54,11 @@ def report_times(measure: str, ours: float, theirs: float) -> None:
     report(measure, ours * 1e3, theirs * 1e3, "ms", f"{ours / theirs:.2f} times")
 
 
+def report_speed(measure: str, ours: float, theirs: float, *, limit: float) -> None:
+    verdict = f"{theirs / ours:.2f} times as fast, limit {limit}"
+    report(measure, ours * 1e3, theirs * 1e3, "ms", verdict)
+
+
 def transformer(folder: str) -> None:
     model, sample = models.fairseq_job("transformer")[2], models.sample(2, 16)
     wrapped, inputs = models.LogitsOnly(model), tuple(sample["net_input"].values())
@@ -61,29 +66,32 @@ def transformer(folder: str) -> None:
     for layer in model.encoder.layers:
         layer.can_use_fastpath = False
     with SummaryWriter(folder) as writer:
-        ours, forward, theirs = median_seconds(
+        ours, theirs = median_seconds(
             15,
-            lambda: add_graph(writer, model, sample),
-            lambda: model(**sample["net_input"]),
+            _drawing(writer, model, sample),
             lambda: (writer.add_graph(wrapped, inputs), writer.flush()),
         )
-    measure = "add_graph, transformer, 2 x 16, against"
-    report_times(f"{measure} a forward pass", ours, forward)
-    measure += " SummaryWriter.add_graph"
-    report(measure, ours * 1e3, theirs * 1e3, "ms", f"{theirs / ours:.1f} times faster")
+    measure = "add_graph, transformer, 2 x 16, against SummaryWriter.add_graph"
+    report_speed(measure, ours, theirs, limit=10)
 
 
 def lstm(folder: str) -> None:
     model, sample = models.fairseq_job("lstm")[2], models.sample(4, 100)
     wrapped, inputs = models.LogitsOnly(model), tuple(sample["net_input"].values())
     with SummaryWriter(folder) as writer:
-        ours, theirs = median_seconds(
-            15,
-            lambda: add_graph(writer, model, sample),
-            lambda: torchview.draw_graph(wrapped, input_data=inputs, depth=99, mode="train"),
-        )
-    measure = "add_graph, LSTM, 4 x 100, against torchview"
-    report(measure, ours * 1e3, theirs * 1e3, "ms", f"{theirs / ours:.2f} times faster")
+        times = median_seconds(15, _drawing(writer, model, sample), _torchview(wrapped, inputs))
+    report_speed("add_graph, LSTM, 4 x 100, against torchview", *times, limit=1)
+
+
+def free_ops(folder: str) -> None:
+    """Models whose ops cost next to nothing, so that each tool's own time is what counts."""
+    for name, (model, batch) in (
+        ("32 narrow attention blocks", models.narrow_attention(32)),
+        ("500 blocks of Linear and ReLU", models.deep(500)),
+    ):
+        with SummaryWriter(folder) as writer:
+            times = median_seconds(15, _drawing(writer, model, batch), _torchview(model, batch))
+        report_speed(f"add_graph, {name}, against torchview", *times, limit=1.2)
 
 
 def _trainer_step(
@@ -321,6 +329,10 @@ def _drawing(writer: Any, model: Any, batch: Any) -> Callable[[], object]:
     return lambda: add_graph(writer, model, batch)
 
 
+def _torchview(model: Any, batch: Any) -> Callable[[], object]:
+    return lambda: torchview.draw_graph(model, input_data=batch, depth=99, mode="train")
+
+
 def _traced_kilobytes(call: Callable[[], object]) -> float:
     gc.collect()
     tracemalloc.start()
@@ -336,8 +348,9 @@ def _quieten() -> None:
 
 
 def main() -> None:
-    every = (transformer, lstm, step, small_step, unwatched_step, unwatched_script, tiny_ops)
-    every += (memory, copies, comparison, scaling, shapes, page, gpu.gpu_job, gpu.gpu_shares)
+    every = (transformer, lstm, free_ops, step, small_step, unwatched_step, unwatched_script)
+    every += (tiny_ops, memory, copies, comparison, scaling, shapes, page)
+    every += (gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):

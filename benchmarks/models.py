@@ -50,6 +50,54 @@ def deep(size: int) -> tuple[nn.Module, Tensor]:
     return nn.Sequential(*layers), torch.randn(2, 8)
 
 
+def narrow_attention(size: int) -> tuple[nn.Module, Tensor]:
+    """Blocks as a Llama has them, with norms and rotary positions written out op by op."""
+    return nn.Sequential(*(_AttentionBlock() for _ in range(size))), torch.randn(2, 8, 32)
+
+
+class _RMSNorm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+class _Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(32, 32, False) for _ in range(4))
+        self.register_buffer("cos", torch.rand(8, 8))
+        self.register_buffer("sin", torch.rand(8, 8))
+
+    def rotate(self, x: Tensor) -> Tensor:
+        return x * self.cos + torch.cat((-x[..., 4:], x[..., :4]), dim=-1) * self.sin
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        query, key, value = [
+            layer(x).view(batch, length, 4, 8).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        ]
+        mixed = nn.functional.scaled_dot_product_attention(
+            self.rotate(query), self.rotate(key), value, is_causal=True
+        )
+        return self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
+
+
+class _AttentionBlock(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_norm, self.attention, self.second_norm = _RMSNorm(), _Attention(), _RMSNorm()
+        self.gate, self.up, self.down = (nn.Linear(32, 32, False) for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.first_norm(x))
+        normed = self.second_norm(x)
+        return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
+
+
 def long_loop(size: int) -> tuple[nn.Module, Tensor]:
     return _Recurrent(), torch.randn(size, 2, 8)
 
