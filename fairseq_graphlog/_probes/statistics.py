@@ -21,7 +21,6 @@ from .._data.recording import BackwardOp, Condition, RecordedNode, Role
 from .._data.usage import modules_holding
 from .._data.walk import Readers, readers_of
 from . import privacy
-from .gradient_sums import GradientSums
 from .privacy import MIN_ELEMENTS
 from .summaries import Summariser, Summary, starts_with_nonzero
 from .values import Values
@@ -45,7 +44,9 @@ class Statistics(Probe):
         super().__init__(context)
         self._summariser = Summariser()
         self._values = Values(context.recording.nodes, self._summariser)
-        self._gradients = GradientSums(self._summariser)
+        self._gradients: dict[int, Summary | None] = {}  # of each weight, by its node
+        self._filled: set[int] = set()  # the weights whose `.grad` a backward pass has added to
+        self._fills_gradients = False  # a backward pass is running, and not `autograd.grad`
         self._results: dict[int, tuple[Edge | None, Summary]] = {}  # of each module, by its id
         self._received: list[tuple[int, Summary]] = []
         self._produced: list[tuple[int, Summary]] = []
@@ -107,15 +108,26 @@ class Statistics(Probe):
                 node.gradient = Condition.FINITE if summary is None else Condition.ZERO
                 self._received += [(index, summary)] if summary else []
 
+    def before_backward(self, fills_gradients: bool) -> None:
+        self._fills_gradients = fills_gradients
+
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
+        """Measure what `.grad` is about to hold. By the pass's end, a hook may have cleared it.
+
+        What `autograd.grad` returns counts only for a weight that no backward pass has reached.
+        """
         self.context.recording.nodes[index].gradient = Condition.FINITE
-        if self._gradients.is_first(index, weight):
-            summary = self._as_produced(index, gradient) or self._summarise(gradient)
-            self._gradients.begin(index, weight, gradient, summary)
+        if self._fills_gradients:
+            self._filled.add(index)
+        elif index in self._filled:
+            return
+        if self._fills_gradients and weight.grad is not None:
+            self._gradients[index] = self._summariser.summarise_sum(weight.grad, gradient)
         else:
-            self._gradients.add(index, weight, gradient)
+            self._gradients[index] = self._as_produced(index, gradient) or self._summarise(gradient)
 
     def after_backward(self) -> None:
+        self._fills_gradients = False
         self._latest.clear()
         self._readers = None
         self._gradient_parts.update(self._summarise_shards(lambda shard: shard.grad))
@@ -123,13 +135,13 @@ class Statistics(Probe):
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, settings = self.context.recording, self.context.step
         self._summarise_unused_weights(modules)
-        gradients = self._gradients.totals()
+        self._summariser.fetch()
         scale = self._scale.norm if isinstance(self._scale, Summary) else self._scale
         recording.overflow_is_fatal = settings.overflow_is_fatal
         recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
         self._conclude_outputs(modules)
-        self._conclude_backward(gradients, scale or 1)
-        self._conclude_weights(gradients, scale or 1)
+        self._conclude_backward(scale or 1)
+        self._conclude_weights(scale or 1)
 
     def _conclude_outputs(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
@@ -157,19 +169,19 @@ class Statistics(Probe):
                     is_raw = edge is None or edge[0] in raw
                     recording.modules[name].metrics.update(_of_output(summary, is_raw))
 
-    def _conclude_backward(self, gradients: Mapping[int, Summary | None], scale: float) -> None:
+    def _conclude_backward(self, scale: float) -> None:
         recording = self.context.recording
         nodes = recording.nodes
         for index, summary in self._received:
             nodes[index].gradient = max(nodes[index].gradient or Condition.ZERO, summary.condition)
-        for index, whole in gradients.items():
-            nodes[index].gradient = whole.condition if whole else self._gradients.condition(index)
+        for index, whole in self._gradients.items():
+            nodes[index].gradient = whole.condition if whole else Condition.FINITE
         recording.backward_ops = [
             BackwardOp(index, summary.condition, summary.rms / scale)
             for index, summary in self._produced
         ]
 
-    def _conclude_weights(self, sums: Mapping[int, Summary | None], scale: float) -> None:
+    def _conclude_weights(self, scale: float) -> None:
         weights: dict[int, Summary | None] = {}
         gradients: dict[int, Summary | None] = {}
         # Of a sharded weight this rank's part counts, not what was gathered.
@@ -182,7 +194,7 @@ class Statistics(Probe):
             if (managed := sharded.get(index)) is None:
                 size, whole = math.prod(node.shapes[0]), self._values.summaries.get((index, 0))
                 weights[index] = whole if whole and whole.count == size else None
-                gradients[index] = sums.get(index, _Absent(size))
+                gradients[index] = self._gradients.get(index, _Absent(size))
             elif part := self._weight_parts.get(managed):
                 weights[index] = part
                 gradients[index] = self._gradient_parts.get(managed, _Absent(part.count))
@@ -191,10 +203,8 @@ class Statistics(Probe):
         shown = {i: None if i in self._private_gradients else x for i, x in gradients.items()}
         self._pool(metrics.GRADIENT_RMS, shown, scale, holders)
         if unknown := sum(each is None for each in gradients.values()):
-            self.context.recording.notes.append(
-                f"Weights whose gradient could not be measured: {unknown}. Over several backward "
-                "passes, that of a large one is known only if its `.grad` was cleared first."
-            )
+            note = f"Weights whose gradient could not be measured: {unknown}."
+            self.context.recording.notes.append(note)
 
     def _summarise_shards(
         self, pick: Callable[[Tensor], Tensor | None]

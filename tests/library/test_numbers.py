@@ -18,7 +18,7 @@ from fairseq_graphlog._capture.compat import private
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._capture.step import Timing
 from fairseq_graphlog._graph import Graph
-from fairseq_graphlog._probes import gradient_sums, summaries, timing
+from fairseq_graphlog._probes import summaries, timing
 from fairseq_graphlog._session import Session
 from tests.support.events import drawn
 from tests.support.models import net, rows, step
@@ -323,28 +323,57 @@ def test_values_whose_squares_leave_float32_are_still_finite_and_not_zero(device
     assert [each.kind for each in graph.findings if each.kind != "scale"] == []
 
 
-@pytest.mark.parametrize("is_small", [True, False])
+def gradient_rms(model):
+    return rms(*(each.grad for each in model.parameters()))
+
+
+@pytest.mark.parametrize("passes", [1, 3])
 @pytest.mark.parametrize("before", [None, 0.0, 100.0])
-def test_the_gradient_of_several_backward_passes_is_their_sum(
-    device, before, is_small, monkeypatch
-):
+def test_the_gradient_is_what_grad_holds_after_the_last_pass(device, before, passes, monkeypatch):
     monkeypatch.setattr(summaries, "_CHUNK", 5)
     monkeypatch.setattr(summaries, "_DEVICE_CHUNK", 5)
-    monkeypatch.setattr(gradient_sums, "_COPIED_BYTES", 1000 * is_small)
-    model, batches = nn.Linear(4, 8).to(device), [rows().to(device) for _ in range(3)]
-    twin = copy.deepcopy(model)
+    model = nn.Linear(4, 8).to(device)
     for each in model.parameters():
         each.grad = None if before is None else torch.full_like(each, before)
     with record(model) as recording:
-        for x in batches:
-            model(x).square().sum().backward()
-    twin(torch.cat(batches)).square().sum().backward()
-    got = recording.graph.modules[""].gradient_rms
-    if before and not is_small:
-        assert got is None
-        assert "gradient could not be measured: 2" in recording.graph.summary()
-    else:
-        assert got == pytest.approx(rms(*(each.grad for each in twin.parameters())), rel=1e-5)
+        for _ in range(passes):
+            model(rows().to(device)).square().sum().backward()
+    assert recording.graph.modules[""].gradient_rms == pytest.approx(gradient_rms(model), rel=1e-5)
+
+
+@pytest.mark.parametrize("calls", ["backward grad", "grad backward", "backward grad backward"])
+def test_autograd_grad_adds_nothing_to_the_gradient(calls):
+    model = nn.Linear(4, 8)
+    with record(model) as recording:
+        loss = model(rows()).square().sum()
+        for call in calls.split():
+            if call == "backward":
+                loss.backward(retain_graph=True)
+            else:
+                torch.autograd.grad(5 * loss, list(model.parameters()), retain_graph=True)
+    assert recording.graph.modules[""].gradient_rms == pytest.approx(gradient_rms(model), rel=1e-5)
+
+
+def test_without_a_backward_pass_the_gradient_is_what_autograd_grad_returned():
+    model = nn.Linear(4, 8)
+    model(rows()).sum().backward()
+    with record(model) as recording:
+        returned = torch.autograd.grad(model(rows()).square().sum(), list(model.parameters()))
+    assert recording.graph.modules[""].gradient_rms == pytest.approx(rms(*returned), rel=1e-5)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="no hooks after accumulation")
+def test_a_gradient_that_is_cleared_inside_the_backward_pass_is_still_measured():
+    def clear(weight):
+        weight.grad.zero_()
+
+    model, x = nn.Linear(4, 8), rows()
+    usual = step(model, x).modules[""].gradient_rms
+    for each in model.parameters():
+        clear(each)
+        each.register_post_accumulate_grad_hook(clear)
+    graph = step(model, x)
+    assert (graph.modules[""].gradient_rms, graph.findings) == (pytest.approx(usual), ())
 
 
 class Allocations(torch.utils._python_dispatch.TorchDispatchMode):
@@ -577,11 +606,16 @@ def test_a_loss_scale_is_divided_out():
     model, x = nn.Linear(4, 8), rows()
     usual = step(model, x).modules[""].gradient_rms
     scaled = net(lambda self, x: self.a(x) * 128, a=model)
+    model.zero_grad()
     assert step_with(scaled, x, loss_scale=128).modules["a"].gradient_rms == pytest.approx(usual)
     if hasattr(torch.amp, "GradScaler"):
+        model.zero_grad()
+        scaler = torch.amp.GradScaler("cpu")
         with record(model) as recording:
-            torch.amp.GradScaler("cpu").scale(model(x).sum()).backward()
-        assert recording.graph.modules[""].gradient_rms == pytest.approx(usual)
+            for _ in range(2):
+                scaler.scale(model(x).sum()).backward()
+            scaler.unscale_(torch.optim.SGD(model.parameters(), lr=1))
+        assert recording.graph.modules[""].gradient_rms == pytest.approx(2 * usual)
 
 
 def test_a_statistic_of_few_elements_would_be_a_value_and_is_left_out():
