@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from types import FrameType
 from typing import Any, Mapping, Sequence
@@ -11,7 +10,6 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._capture.compat.bytecode import is_argument_of
 from .._capture.ops import PendingOp, tensors_in
 from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables
@@ -25,6 +23,9 @@ _DROPOUTS = frozenset(
     {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
     | {"dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout_"}
 )
+# Layers with a rate `p` that call no dropout in eval mode, so that no op gives them away. They go by
+# name, so that they are known without an import of their library, and without its adapter.
+_DROPOUT_LAYERS = frozenset({"fairseq.modules.fairseq_dropout.FairseqDropout"})
 _ATTENTION = "scaled_dot_product_attention"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -117,10 +118,8 @@ def _setting(kind: type[nn.Module]) -> tuple[str, str] | None:
         return _BATCH_NORM, "track_running_stats"
     if issubclass(kind, (nn.MultiheadAttention, nn.RNNBase)):
         return _DROPOUT, "dropout"
-    # Some layers, such as fairseq's, call dropout only while they train.
-    code = getattr(inspect.getattr_static(kind, "forward"), "__code__", None)
-    may_drop = code and "p" in code.co_names and not _DROPOUTS.isdisjoint(code.co_names)
-    return (_DROPOUT, "p") if code and may_drop and is_argument_of(code, "p", _DROPOUTS) else None
+    classes = (f"{each.__module__}.{each.__name__}" for each in kind.__mro__)
+    return None if _DROPOUT_LAYERS.isdisjoint(classes) else (_DROPOUT, "p")
 
 
 def _is_positive(value: object) -> bool:

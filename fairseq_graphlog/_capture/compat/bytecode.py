@@ -8,7 +8,6 @@ import functools
 import sys
 from enum import Enum
 from types import CodeType
-from typing import Collection, Iterator
 
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _NO_FALL_THROUGH = frozenset(
@@ -63,43 +62,6 @@ def with_blocks(code: CodeType, offset: int) -> frozenset[int]:
     return frozenset(
         at for at in handlers if any(step.opname in _EXIT_A_WITH for step in steps[at : at + 2])
     )
-
-
-def is_argument_of(code: CodeType, name: str, functions: Collection[str]) -> bool:
-    """Tell whether an attribute or variable is passed, as it is, to one of these functions."""
-    steps, _ = _instructions(code)
-    return any(
-        name in _arguments(code, at + 1)
-        for at, step in enumerate(steps)
-        if step.opcode in dis.hasname and step.argval in functions
-    )
-
-
-def _arguments(code: CodeType, start: int) -> list[object]:
-    """Follow the stack from a function's name to its call, and return the names left on it."""
-    names: dict[int, object] = {}  # by their height above the function
-    height = 0
-    for step in _first_branches(code, start):
-        height += dis.stack_effect(step.opcode, step.arg, jump=False)
-        if step.opname == "PRECALL":
-            continue
-        if height <= 0 and step.opname != "EXTENDED_ARG":
-            return list(names.values()) if step.opname.startswith("CALL") else []
-        names = {level: each for level, each in names.items() if level <= height}
-        if step.opname.startswith(("LOAD_ATTR", "LOAD_FAST")):
-            names[height] = step.argval[-1] if type(step.argval) is tuple else step.argval
-        elif step.opname.startswith(("CALL", "BINARY", "UNARY")):
-            names.pop(height, None)
-    return []
-
-
-def _first_branches(code: CodeType, at: int) -> Iterator[dis.Instruction]:
-    """Yield the instructions from here on, as they run if no condition jumps."""
-    steps, offsets = _instructions(code)
-    while at < len(steps):
-        step = steps[at]
-        yield step
-        at = bisect.bisect_left(offsets, step.argval) if step.opname == "JUMP_FORWARD" else at + 1
 
 
 def _reads(code: CodeType, start: int, variable: str) -> list[int]:
