@@ -23,8 +23,8 @@ _DROPOUTS = frozenset(
     {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
     | {"dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout_"}
 )
-# Layers with a rate `p` that call no dropout in eval mode, so that no op gives them away. They go by
-# name, so that they are known without an import of their library, and without its adapter.
+# Layers with a rate `p` that call no dropout in eval mode, so that no op gives them away. They go
+# by name, so that they are known without an import of their library, and without its adapter.
 _DROPOUT_LAYERS = frozenset({"fairseq.modules.fairseq_dropout.FairseqDropout"})
 _ATTENTION = "scaled_dot_product_attention"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

@@ -51,6 +51,7 @@ class Statistics(Probe):
         self._received: list[tuple[int, Summary]] = []
         self._produced: list[tuple[int, Summary]] = []
         self._latest: dict[int, tuple[int, int, Summary]] = {}  # produced at each address
+        self._functions_run: collections.Counter[int] = collections.Counter()  # for each node
         self._readers: Readers | None = None  # as of the present backward pass
         self._scale: Summary | float | None = context.step.loss_scale
         self._sharded = [managed for managed in context.inventory.managed if managed.is_sharded]
@@ -90,6 +91,7 @@ class Statistics(Probe):
     ) -> None:
         if function.name in _ONLY_RESHAPE:
             return
+        self._functions_run[function.node] += 1
         with contextlib.suppress(Exception), private.disable_torch_function():
             passed_on = [private.data_address(each) for each in received if each is not None]
             for gradient in produced:
@@ -129,6 +131,7 @@ class Statistics(Probe):
     def after_backward(self) -> None:
         self._fills_gradients = False
         self._latest.clear()
+        self._functions_run.clear()
         self._readers = None
         self._gradient_parts.update(self._summarise_shards(lambda shard: shard.grad))
 
@@ -223,6 +226,8 @@ class Statistics(Probe):
         if latest is None or type(gradient) is not Tensor:
             return None
         reader, version, summary = latest
+        if self._functions_run[reader] > 1:  # an RNN's sum over time may lie where a freed term did
+            return None
         is_same = (version, summary.count) == (private.version_of(gradient), gradient.numel())
         reads_it = (index, 0) in self.context.recording.nodes[reader].inputs
         return summary if is_same and reads_it and self._has_one_reader(index) else None

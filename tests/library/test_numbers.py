@@ -642,3 +642,12 @@ def test_a_gradient_is_that_of_the_weight_also_when_it_is_shared_or_hooked():
     for name, layer in model.named_children():
         true = rms(*(each.grad for each in layer.parameters()))
         assert graph.modules[name].gradient_rms == pytest.approx(true, rel=1e-5)
+
+
+def test_the_gradient_of_a_recurrent_weight_is_the_sum_over_time():
+    for length in list(range(3, 7)) * 25:  # it takes luck for the allocator to reuse an address
+        model = nn.LSTM(4, 4)
+        batch = nn.utils.rnn.pack_padded_sequence(torch.randn(length, 2, 4), [length, 2])
+        with record(model) as recording:
+            model(batch)[0].data.square().sum().backward()
+        assert recording.graph.modules[""].gradient_rms == pytest.approx(gradient_rms(model), 1e-5)
