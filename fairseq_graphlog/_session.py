@@ -17,6 +17,8 @@ from ._data.graph import GraphData
 from ._data.recording import Recording
 from ._headroom import headroom, raise_limits
 from ._log import logger
+from ._probes import PROBES
+from ._probes.opaque import mark_unmeasured
 from ._undo import Undo
 from ._view.build import build_graph
 
@@ -36,7 +38,15 @@ class Session:
         """Begin to record. `frame` is the code that runs the step, and may have begun a `call`."""
         try:
             raise_limits(self._undo)
-            self._watcher = Watcher(self._model, self._settings, frame, self._undo)
+            settings = self._settings
+            kinds = [each for each in PROBES if settings.is_real_step or not each.needs_real_step]
+            self._watcher = Watcher(
+                self._model,
+                settings,
+                frame,
+                probe_kinds=(*kinds, *settings.extra_probes),
+                undo=self._undo,
+            )
             if call is not None:
                 self._watcher.join(*call)
         except BaseException:
@@ -57,7 +67,9 @@ class Session:
             self.close()
             watcher, self._watcher = self._watcher, None  # it holds the step's frames
             assert watcher is not None
-            return watcher.finish(error)
+            recording = watcher.finish(error)
+            mark_unmeasured(recording)
+            return recording
 
     def stop(self, error: BaseException | None = None) -> GraphData:
         """End the step, run the checks, and return its graph."""

@@ -11,6 +11,7 @@ from .._data.graph import Edge
 from .._data.metrics import Metric
 from .._data.recording import RecordedNode, Recording
 from .._log import logger
+from .._undo import Undo
 from .dataflow.table import TensorTable
 from .ops import PendingOp
 from .scopes.inventory import Inventory
@@ -25,7 +26,8 @@ class Context(NamedTuple):
     model: nn.Module
     inventory: Inventory
     tensors: TensorTable
-    hooks: list[Any]  # handles, which are removed when the step ends
+    undo: Undo  # it closes when the step ends
+    hooks: list[Any]  # handles, which are removed then
 
 
 class BackwardFunction(NamedTuple):
@@ -101,13 +103,14 @@ class Probe:
         """Put what is left into the recording. Nodes and modules have their names by now."""
 
 
+ProbeKind = Callable[[Context], Probe]
 _EVENTS = [name for name in vars(Probe) if name.startswith(("before_", "after_", "on_", "finish"))]
 
 
 class Probes(Probe):
     """Passes each event on to the probes that listen for it. A fault costs only that probe."""
 
-    def __init__(self, context: Context, kinds: Iterable[Callable[[Context], Probe]]) -> None:
+    def __init__(self, context: Context, kinds: Iterable[ProbeKind]) -> None:
         super().__init__(context)
         self._running: list[Probe] = []
         self._failed: list[Probe] = []

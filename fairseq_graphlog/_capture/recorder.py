@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from types import FrameType
-from typing import Any
+from typing import Any, Iterable
 
 from torch import Tensor, nn
 
 from .._data.graph import Kind
 from .._data.recording import Recording
-from .._probes import PROBES
-from .._probes.opaque import mark_unmeasured
+from .._undo import Undo
 from . import settings as _settings
 from .dataflow.autograd import AutogradWatch
 from .dataflow.origins import Origins
@@ -20,7 +19,7 @@ from .failures import FailureWatch
 from .module_writer import ModuleWriter
 from .op_writer import OpWriter
 from .parts import Parts
-from .probe import Context, Probes
+from .probe import Context, ProbeKind, Probes, remove_hooks
 from .results import Results
 from .scopes.inventory import Inventory
 from .scopes.ownership import assign_modules
@@ -35,17 +34,24 @@ class Recorder:
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, frame: FrameType, hooks: list[Any]
+        self,
+        model: nn.Module,
+        settings: Settings,
+        frame: FrameType,
+        *,
+        probe_kinds: Iterable[ProbeKind],
+        undo: Undo,
     ) -> None:
-        """`hooks` gets the handle of each hook that is attached, for the caller to remove."""
+        """`undo` gets the removal of each hook that the recorder or a probe attaches."""
+        hooks: list[Any] = []
+        undo.add(remove_hooks, hooks)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
         stack = CallStack(recording, settings.ignored, not settings.is_real_step)
         inventory = Inventory(model, settings.companions, recording)
         tensors = TensorTable(recording.nodes, inventory)
-        context = Context(recording, settings, model, inventory, tensors, hooks)
-        wanted = [kind for kind in PROBES if settings.is_real_step or not kind.needs_real_step]
-        probes = self.probes = Probes(context, (*wanted, *settings.extra_probes))
+        context = Context(recording, settings, model, inventory, tensors, undo, hooks)
+        probes = self.probes = Probes(context, probe_kinds)
         autograd = self.autograd = AutogradWatch(probes)
         producers = self.producers = Producers(recording, tensors, autograd, probes)
         origins = Origins(producers, autograd, inventory, stack)
@@ -88,5 +94,4 @@ class Recorder:
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")
         probes.conclude(modules)
-        mark_unmeasured(recording)
         return recording

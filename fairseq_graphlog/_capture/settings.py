@@ -8,7 +8,7 @@ from typing import Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from .containers import Path
-from .probe import Context, Probe
+from .probe import ProbeKind
 from .step import StepInfo
 
 MAX_OPS = 1_000_000
@@ -24,6 +24,6 @@ class Settings(StepInfo):
     companions: Mapping[str, nn.Module] = field(default_factory=dict)  # their weights get names
     ignored: tuple[type, ...] = ()  # the methods of these classes are no part of the model
     unused_breaks_ddp: bool = False  # the step is a dry run of a job that would have that wrapper
-    extra_probes: tuple[Callable[[Context], Probe], ...] = ()
+    extra_probes: tuple[ProbeKind, ...] = ()
     before_write: Callable[[Sequence[Tensor]], None] | None = None
     before_backward: Callable[[], None] | None = None

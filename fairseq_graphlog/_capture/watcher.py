@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from torch import nn
 
@@ -22,7 +22,7 @@ from .compat.swapping import forget_before_a_swap
 from .guard import Guard
 from .mode import RecordingMode
 from .module_writer import CompiledCall
-from .probe import remove_hooks
+from .probe import ProbeKind
 from .recorder import Recorder
 from .settings import Settings
 
@@ -47,15 +47,23 @@ class _Suspended(NamedTuple):
 class Watcher:
     """Installs the mode and the module hooks, and takes both away while compiled code runs."""
 
-    def __init__(self, model: nn.Module, settings: Settings, frame: FrameType, undo: Undo) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: Settings,
+        frame: FrameType,
+        *,
+        probe_kinds: Iterable[ProbeKind],
+        undo: Undo,
+    ) -> None:
         """Record until `undo` closes. `frame` is the code that runs the step."""
         self._is_real_step = settings.is_real_step
         self._hooks = Undo()  # those that compiled code must not see
         self._suspended: _Suspended | None = None
-        handles: list[Any] = []
-        undo.add(remove_hooks, handles)
         with private.disable_torch_function():
-            recorder = self._recorder = Recorder(model, settings, frame, handles)
+            recorder = self._recorder = Recorder(
+                model, settings, frame, probe_kinds=probe_kinds, undo=undo
+            )
         guard = self._guard = Guard(recorder)
         mode = self._mode = RecordingMode(guard, settings)
         silence_compile_warning(undo)

@@ -11,13 +11,13 @@ import sys
 import pytest
 from torch import nn
 
-from fairseq_graphlog import _checks, load
-from fairseq_graphlog._capture import recorder
+from fairseq_graphlog import _checks, _session, load
 from fairseq_graphlog._capture.probe import Probe
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks.wording import culprit, diagnosis
 from fairseq_graphlog._cli import main
 from fairseq_graphlog._data.metrics import Metric, Unit
+from fairseq_graphlog._data.walk import reachable
 from fairseq_graphlog._session import Session
 from fairseq_graphlog._view.build import build_graph
 from tests.support.events import drawn
@@ -25,17 +25,26 @@ from tests.support.models import net, rows, step, written
 from tests.support.runs import CHECKOUT
 
 PACKAGE = CHECKOUT / "fairseq_graphlog"
-MAY_IMPORT = {
-    "_data": set(),
-    "_capture": {"_data", "_probes", "torch"},
-    "_probes": {"_data", "_capture", "torch"},
-    "_checks": {"_data"},
-    "_view": {"_data"},
-    "_reports": {"_data", "_view"},
-    "_passes": {"_probes", "_data", "_capture", "_checks", "_session", "torch"},
+# What each part imports directly. It may also import whatever those may, and nothing else.
+RESTS_ON = {
+    "_log": [],
+    "_undo": [],
+    "_data": [],
+    "_headroom": ["_undo"],
+    "_capture": ["_data", "_log", "_undo", "torch"],
+    "_probes": ["_capture"],
+    "_checks": ["_data", "_log"],
+    "_view": ["_data"],
+    "_reports": ["_view", "_log", "_headroom"],
+    "_graph": ["_reports"],
+    "_session": ["_probes", "_checks", "_view", "_headroom"],
+    "_passes": ["_session"],
+    "_api": ["_passes", "_graph"],
+    "_training": ["_api", "fairseq"],
+    "_launch": ["_training"],
+    "_cli": ["_launch"],
 }
-RESTRICTED = {*MAY_IMPORT, "_training", "_cli", "_api", "_graph", "_session", "torch", "fairseq"}
-RESTRICTED.add("_launch")
+LIBRARIES = {"torch", "fairseq"}
 
 
 def trees(folder):
@@ -53,15 +62,41 @@ def imported(file, tree):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("stage", MAY_IMPORT)
-def test_imports_lead_one_way(stage):
-    used = {
-        (str(file), name.replace(f"{PACKAGE.name}.", "").partition(".")[0])
-        for file, tree in trees(stage)
-        for name in imported(file, tree)
-    }
-    assert used
-    assert {each for each in used if each[1] in RESTRICTED - MAY_IMPORT[stage] - {stage}} == set()
+def package_imports():
+    """Return what each module of the package imports: its other modules, torch and fairseq."""
+    names = {}
+    for file, tree in trees(""):
+        module = ".".join(file.with_suffix("").parts).replace(".__init__", "")
+        names[module] = set(imported(file, tree))
+
+    def home(name):
+        return name if name in names or "." not in name else home(name.rpartition(".")[0])
+
+    known = LIBRARIES | names.keys()
+    return {module: set(map(home, found)) & known - {module} for module, found in names.items()}
+
+
+def part_of(module):
+    return module.replace(f"{PACKAGE.name}.", "").partition(".")[0]
+
+
+def test_imports_lead_only_downwards():
+    imports = package_imports()
+    parts = set(map(part_of, imports))
+    assert {each for each in parts if re.match("_[a-z]", each)} == set(RESTS_ON)
+    upwards = [
+        f"{module} -> {other}"
+        for module, others in imports.items()
+        if part_of(module) in RESTS_ON
+        for other in others - {PACKAGE.name}  # which has the version, and imports the rest lazily
+        if part_of(other) not in reachable([part_of(module)], lambda x: RESTS_ON.get(x, ()))
+    ]
+    assert upwards == []
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    imports = {**package_imports(), **dict.fromkeys([*LIBRARIES, PACKAGE.name], ())}
+    assert [each for each in imports if each in reachable(imports[each], imports.get)] == []
 
 
 def test_only_compat_touches_what_is_private_to_torch():
@@ -136,7 +171,7 @@ class Operands(Probe):
 
 
 def test_a_new_probe_reaches_every_report(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(recorder, "PROBES", (*recorder.PROBES, Operands))
+    monkeypatch.setattr(_session, "PROBES", (*_session.PROBES, Operands))
 
     def forward(self, x):
         for _ in range(10):
@@ -157,7 +192,7 @@ def test_a_fault_in_a_probe_costs_only_its_numbers(monkeypatch, caplog):
         def on_gradients(self, index, gradients):
             raise ZeroDivisionError
 
-    monkeypatch.setattr(recorder, "PROBES", (*recorder.PROBES, Faulty))
+    monkeypatch.setattr(_session, "PROBES", (*_session.PROBES, Faulty))
     model = nn.Linear(4, 4)
     graph = step(model, rows())
     assert model.weight.grad is not None
@@ -170,7 +205,7 @@ def test_a_fault_in_a_probe_costs_only_its_numbers(monkeypatch, caplog):
 @pytest.mark.parametrize("method", ["__init__", "is_wanted"])
 def test_a_probe_that_cannot_start_costs_only_itself(method, monkeypatch, caplog):
     faulty = type("Faulty", (Operands,), {method: lambda *_: 1 / 0})
-    monkeypatch.setattr(recorder, "PROBES", (faulty, *recorder.PROBES))
+    monkeypatch.setattr(_session, "PROBES", (faulty, *_session.PROBES))
     graph = step(net(lambda self, x: self.b(self.a(x).detach()), "a", "b"), rows())
     assert graph.modules[""].flops == 192
     assert [each.kind for each in graph.findings] == ["no gradient"]
