@@ -25,6 +25,7 @@ _MAX_ITEMS_PER_CONTAINER = 10_000
 _MAX_PATH_LENGTH = 12
 _MAX_CANDIDATES = 64
 
+NEARBY_ITEMS = 500  # how far a frame's variables are searched for a tensor
 SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 NEVER_OPENED = (
     Tensor, nn.Module, type, enum.Enum, logging.Logger,

@@ -19,7 +19,6 @@ from .compat.shards import ManagedWeight
 from .failures import FailureWatch
 from .ops import Op, PendingOp, tensors_in
 from .parts import Parts, Writer
-from .results import Results
 from .scopes.literals import may_show
 from .scopes.stack import StackFrame
 from .tensors import is_parameter, short_name
@@ -28,10 +27,10 @@ from .tensors import is_parameter, short_name
 class OpWriter(Writer):
     """Is called before and after each op, with torch functions disabled."""
 
-    def __init__(self, parts: Parts, failures: FailureWatch, results: Results) -> None:
+    def __init__(self, parts: Parts, failures: FailureWatch) -> None:
         super().__init__(parts)
         self._failures = failures
-        self._results = results
+        self.differentiated: list[Edge] = []  # by `autograd.grad`, with respect to a weight
         self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
 
     def before_op(
@@ -61,7 +60,9 @@ class OpWriter(Writer):
         edges = [read(tensor, place) for tensor in tensors]
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
-            self._results.differentiated(edges[:count], edges[count:])
+            inputs = (self._recording.nodes[index] for index, _ in edges[count:])
+            if self._settings.is_real_step and any(each.op == "parameter" for each in inputs):
+                self.differentiated += edges[:count]
             self._probes.before_backward(False)
         pending = PendingOp(op, args, kwargs, place, tensors, edges, written)
         self._probes.before_op(pending)

@@ -60,7 +60,7 @@ class Recorder:
         )
         self._failures = FailureWatch(recording, producers, autograd)
         self._results = Results(parts)
-        self.ops = OpWriter(parts, self._failures, self._results)
+        self.ops = OpWriter(parts, self._failures)
         self.modules = ModuleWriter(parts, model, self.ops, self._results)
         stack.start(frame)
         if settings.inputs is not None:
@@ -84,6 +84,7 @@ class Recorder:
         recording, _, stack, inventory, _, _, probes = self._parts
         if isinstance(error, Exception) and recording.cut_short_at is None:
             recording.failure = self._failures.conclude(error, stack)
+        recording.losses = recording.losses or self.ops.differentiated
         self._results.add_outputs(is_complete=error is None and recording.cut_short_at is None)
         self.release_frames()
         modules = inventory.describe_modules()

@@ -23,13 +23,6 @@ class Results(Writer):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._results: list[tuple[int, Path, Edge]] = []  # with the recording's length then
-        self._differentiated: list[Edge] = []
-
-    def differentiated(self, outputs: Sequence[Edge], inputs: Sequence[Edge]) -> None:
-        """Note a call of `autograd.grad`. One for other tensors says nothing of the weights."""
-        nodes = self._recording.nodes
-        if self._settings.is_real_step and any(nodes[i].op == "parameter" for i, _ in inputs):
-            self._differentiated += outputs
 
     def returned(self, outputs: Sequence[tuple[Path, Tensor]], place: StackFrame) -> None:
         """Note what a call of the model returned."""
@@ -42,7 +35,6 @@ class Results(Writer):
     def add_outputs(self, is_complete: bool) -> None:
         """Add the output nodes. `is_complete` says that the step ran to its end."""
         recording = self._recording
-        recording.losses = recording.losses or self._differentiated
         if recording.losses:
             self._add_output(("loss",), recording.losses)
             return

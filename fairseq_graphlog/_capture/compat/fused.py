@@ -17,13 +17,15 @@ from . import private
 FUSED_OPS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 _overrides: Any = torch.overrides
-_original = _overrides.has_torch_function
-_patch = SharedPatch(lambda undo: undo.replace(_overrides, "has_torch_function", _without_ours))
+_has_torch_function = _overrides.has_torch_function
+_fused_paths = SharedPatch(
+    lambda undo: undo.replace(_overrides, "has_torch_function", _without_ours)
+)
 
 
 def keep_fused_paths(mode: object, undo: Undo) -> None:
     """Have `has_torch_function` ignore this mode until `undo` closes."""
-    _patch.use(mode, undo)
+    _fused_paths.use(mode, undo)
 
 
 def _without_ours(args: Iterable[object]) -> bool:
@@ -31,10 +33,10 @@ def _without_ours(args: Iterable[object]) -> bool:
         plain = (torch.Tensor, torch.nn.Parameter)
         return any(type(each) not in plain and hasattr(each, "__torch_function__") for each in args)
     modes = private.active_modes()
-    if any(mode not in _patch.users for mode in modes):
-        return bool(_original(args))
+    if any(mode not in _fused_paths.users for mode in modes):
+        return bool(_has_torch_function(args))
     with private.without_modes():
-        return bool(_original(args))
+        return bool(_has_torch_function(args))
 
 
 private.script_as(_without_ours, "aten::has_torch_function")

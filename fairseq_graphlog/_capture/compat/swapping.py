@@ -12,17 +12,17 @@ from torch import Tensor
 from ..._undo import SharedPatch, Undo
 
 # Callers may have imported the function by name, so replace the module that it asks.
-_patch = SharedPatch(lambda undo: undo.replace(torch.utils, "weakref", _PATCHED_WEAKREF))
+_swaps = SharedPatch(lambda undo: undo.replace(torch.utils, "weakref", _PATCHED_WEAKREF))
 
 
 def forget_before_a_swap(forget: Callable[[Tensor], None], undo: Undo) -> None:
     """Call `forget` with each tensor that is about to be swapped, until `undo` closes."""
     if getattr(torch.utils, "weakref", None) in (weakref, _PATCHED_WEAKREF):
-        _patch.use(forget, undo)
+        _swaps.use(forget, undo)
 
 
 def _references_of_others(tensor: Tensor) -> list[Any]:
-    for forget in _patch.users:
+    for forget in _swaps.users:
         forget(tensor)
     return weakref.getweakrefs(tensor)
 

@@ -14,12 +14,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._data.graph import Edge, Kind
-from ..containers import find_tensors
+from ..containers import NEARBY_ITEMS, find_tensors
 from ..scopes.code import local_variables
 from ..scopes.stack import StackFrame
 from ..tensors import short_name
-from .inputs import NEARBY_ITEMS
-from .producers import Producers
 from .table import TensorTable
 
 _RECENT_NODES = 64
@@ -46,12 +44,12 @@ def indexing_is_hidden() -> bool:
     return Tensor.__getitem__ not in seen  # a dispatch mode of the user's may call other functions
 
 
-def freed_unread_results(producers: Producers, tensor: Tensor, since: int) -> list[Edge]:
+def freed_unread_results(tensors: TensorTable, tensor: Tensor, since: int) -> list[Edge]:
     """Return recent results of this dtype that were freed though no op was seen to read them."""
-    nodes = producers.nodes
+    nodes = tensors.nodes
     recent = range(max(since, len(nodes) - _RECENT_NODES), len(nodes))
     read = {source for index in recent for source, _ in nodes[index].inputs}
-    alive = {tracked.edge[0] for tracked in producers.tensors.alive()}
+    alive = {tracked.edge[0] for tracked in tensors.alive()}
     return [
         (index, 0)
         for index in recent

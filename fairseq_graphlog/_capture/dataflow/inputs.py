@@ -6,13 +6,12 @@ from torch import Tensor
 
 from ..._data.graph import Kind
 from ..compat import private
-from ..containers import Path, contents_of, find_tensors
+from ..containers import NEARBY_ITEMS, Path, contents_of, find_tensors
 from ..scopes.code import block_variables, local_variables
 from ..scopes.stack import CallStack, StackFrame
 from .autograd import AutogradWatch
 from .producers import Producers
 
-NEARBY_ITEMS = 500  # how far a frame's variables are searched for a tensor
 _MAX_CONTAINER = 1000
 
 

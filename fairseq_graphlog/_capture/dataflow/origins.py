@@ -188,7 +188,7 @@ class Origins(TensorReader):
         whole = variable_with_values(self._tensors, tensor, place)
         if whole is not None:
             return [self.read(whole, place)]
-        return freed_unread_results(self._producers, tensor, place.owner.first_node)[-1:]
+        return freed_unread_results(self._tensors, tensor, place.owner.first_node)[-1:]
 
 
 def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:

@@ -90,7 +90,7 @@ class TensorReader(abc.ABC):
                 edges += self.autograd_inputs(grad_fn, place)
             guessed = []
             if grad_fn is None and indexing_is_hidden():
-                guessed = freed_unread_results(self._producers, tensor, tracked.edge[0])
+                guessed = freed_unread_results(self._tensors, tensor, tracked.edge[0])
             node = self._producers.add_op("unseen write", edges + guessed, place)
             node.inferred = bool(guessed)
             self._producers.bind_outputs([tensor], [tensor], differentiate=False)

@@ -36,7 +36,7 @@ class TensorTable:
     """Looks tensors up by identity. It keeps none alive but parameters and buffers."""
 
     def __init__(self, nodes: Sequence[RecordedNode], inventory: Inventory) -> None:
-        self._nodes = nodes
+        self.nodes = nodes
         self._inventory = inventory
         self._tracked: dict[int, TrackedTensor] = {}
         self._storages: dict[int, Storage] = {}  # by address
@@ -84,7 +84,7 @@ class TensorTable:
         if is_parameter(tensor):
             return True
         storage = self.storage_of(tensor)
-        return storage is not None and self._nodes[storage.origin[0]].op == "parameter"
+        return storage is not None and self.nodes[storage.origin[0]].op == "parameter"
 
     def has_changed(self, tensor: Tensor) -> bool:
         """Tell whether the tensor was written to since it was last seen."""
