@@ -18,7 +18,7 @@ from ._data.recording import Recording
 from ._headroom import headroom, raise_limits
 from ._log import logger
 from ._probes import PROBES
-from ._probes.opaque import mark_unmeasured
+from ._probes.unseen import mark_unmeasured
 from ._undo import Undo
 from ._view.build import build_graph
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from types import FrameType, FunctionType
 from typing import Any, Callable, Mapping, Sequence
 
@@ -13,6 +14,8 @@ from .._data.arguments import NO_ARGUMENTS, Argument, Arguments, Slice
 from .compat import private
 from .ops import Op
 from .scopes.code import local_variables
+from .scopes.inventory import Inventory
+from .scopes.stack import StackFrame
 from .tensors import short_name
 
 _MAX_TEXT = 24
@@ -182,3 +185,22 @@ def _index_item(index: Any, may_show: Callable[[Any], bool]) -> int | str | None
     if index is Ellipsis:
         return "..."
     return "None" if index is None else type(index).__name__
+
+
+def may_show(inventory: Inventory, place: StackFrame, value: Any) -> bool:
+    """Tell whether a number or a string may be shown among the arguments of an op in this place.
+
+    Literals are sought from the op's own frame out to its module's call, or to the user's line.
+    """
+    owner, kind = place.owner, type(value)
+    key = (kind, value)
+    frame: StackFrame | None = place
+    while frame is not None and frame.owner is owner:
+        if key in frame.code.constants:
+            return True
+        is_last = owner.module is None and not frame.code.is_library
+        frame = None if is_last else frame.parent
+    settings = () if owner.module is None else inventory.settings_of(owner.module)
+    if value in settings and key in zip(map(type, settings), settings):
+        return True
+    return kind is float and not math.isfinite(value)

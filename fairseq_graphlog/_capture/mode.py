@@ -16,8 +16,8 @@ from .arguments import dropped_arguments
 from .compat import private
 from .compat.dispatch import DispatchMode, dispatch_mode_is_safe
 from .dataflow.indexing import indexing_is_hidden
-from .guard import Guard
 from .ops import Op
+from .recorder import Guard
 from .scopes.code import local_variable
 from .settings import Settings
 

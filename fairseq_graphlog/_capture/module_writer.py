@@ -1,4 +1,4 @@
-"""Accounts for what goes into and comes out of each module, and of each compiled call."""
+"""Accounts for what goes into and comes out of each module, each compiled call, and the step."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
-from .._data.graph import Edge, Shape
-from .._data.recording import Block, Role
+from .._data.graph import Edge, Kind, Shape
+from .._data.recording import Block, RecordedNode, Role
+from .._data.walk import readers_of
 from .binding import BoundCall
 from .compat import compiled, private, wrappers
 from .containers import Path, find_tensors, main_output
-from .op_writer import OpWriter
+from .op_writer import OpWriter, Parts, Writer
 from .ops import PendingOp, compiled_op, tensors_in
-from .parts import Parts, Writer
-from .results import Results
-from .scopes.code import local_variable, local_variables
+from .scopes.code import block_variables, local_variable, local_variables
 from .scopes.models import Models
 from .scopes.stack import ModuleCall, StackFrame
 from .tensors import describe, shape_of
 
 _FEW_TENSORS = 16
 _MOST_RESULTS = 64  # of one module, that are named
+_MAX_VARIABLES = 2000
 
 
 class CompiledCall(NamedTuple):
@@ -203,3 +203,54 @@ class ModuleWriter(Writer):
                 tracked.identity_edge = (len(self._recording.nodes) - 1, 0)
         if not tensors:
             self._producers.add_op("no tensors", [], place)
+
+
+class Results(Writer):
+    """Decides what a step's outputs are: its losses, or else what it returned."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._results: list[tuple[int, Path, Edge]] = []  # with the recording's length then
+
+    def returned(self, outputs: Sequence[tuple[Path, Tensor]], place: StackFrame) -> None:
+        """Note what a call of the model returned."""
+        while self._results and self._results[-1][0] > place.owner.first_node:
+            self._results.pop()  # the model called itself
+        for path, tensor in outputs:
+            edge = self._origins.read(tensor, place)
+            self._results.append((len(self._recording.nodes), path, edge))
+
+    def add_outputs(self, is_complete: bool) -> None:
+        """Add the output nodes. `is_complete` says that the step ran to its end."""
+        recording = self._recording
+        if recording.losses:
+            self._add_output(("loss",), recording.losses)
+            return
+        if is_complete and self._settings.outputs is not None:
+            self._results = []
+            self.returned(self._settings.outputs(), self._stack.top)
+        elif is_complete and not (self._results or self._origins.inputs.are_named):
+            self.returned(self._unread_variables(), self._stack.top)
+        for _, path, edge in self._results:
+            self._add_output(path or ("result",), [edge])
+
+    def _unread_variables(self) -> list[tuple[Path, Tensor]]:
+        """Return what the block computed and kept, if it never called the model as a whole."""
+        nodes = self._recording.nodes
+        readers = readers_of(nodes)
+        found = find_tensors(block_variables(self._stack.top.frame), _MAX_VARIABLES)
+        edges = ((path, tensor, self._tensors.edge_of(tensor)) for path, tensor in found)
+        made = [(p, t, e[0]) for p, t, e in edges if e and nodes[e[0]].kind is Kind.OP]
+        kept = {path[0] for path, _, index in made if not readers[index]}
+        return [(path, tensor) for path, tensor, _ in made if path[0] in kept]
+
+    def _add_output(self, path: Path, edges: list[Edge]) -> None:
+        index, number = edges[0]
+        source = self._recording.nodes[index]
+        node = RecordedNode("output", Kind.OUTPUT, path[-1], tuple(dict.fromkeys(edges)), path=path)
+        node.shapes, node.dtypes = (
+            source.shapes[number : number + 1],
+            source.dtypes[number : number + 1],
+        )
+        node.device = source.device
+        self._recording.nodes.append(node)

@@ -4,24 +4,49 @@ from __future__ import annotations
 
 import functools
 from types import FrameType
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from .._data.arguments import Arguments
 from .._data.graph import Edge
-from .._data.recording import Role
-from .arguments import describe_arguments
+from .._data.recording import Recording, Role
+from .arguments import describe_arguments, may_show
 from .compat import private, saved
-from .compat.fused import FUSED_OPS
+from .compat.hooks import FUSED_OPS
 from .compat.shards import ManagedWeight
+from .dataflow.origins import Origins
+from .dataflow.producers import Producers
 from .failures import FailureWatch
 from .ops import Op, PendingOp, tensors_in
-from .parts import Parts, Writer
-from .scopes.literals import may_show
-from .scopes.stack import StackFrame
+from .probe import Probes
+from .scopes.inventory import Inventory
+from .scopes.stack import CallStack, StackFrame
+from .settings import Settings
 from .tensors import is_parameter, short_name
+
+
+class Parts(NamedTuple):
+    """One recording in progress."""
+
+    recording: Recording
+    settings: Settings
+    stack: CallStack
+    inventory: Inventory
+    producers: Producers
+    origins: Origins
+    probes: Probes
+
+
+class Writer:
+    """Something that adds to the recording."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._recording, self._settings, self._stack = parts.recording, parts.settings, parts.stack
+        self._inventory, self._producers = parts.inventory, parts.producers
+        self._tensors = parts.producers.tensors
+        self._origins, self._probes = parts.origins, parts.probes
 
 
 class OpWriter(Writer):

@@ -16,14 +16,16 @@ from .._data.recording import Recording
 from .._undo import Undo
 from . import settings as settings_module
 from .compat import compiled, private
-from .compat.fused import keep_fused_paths
-from .compat.hooks import hook_modules, silence_compile_warning
-from .compat.swapping import forget_before_a_swap
-from .guard import Guard
+from .compat.hooks import (
+    forget_before_a_swap,
+    hook_modules,
+    keep_fused_paths,
+    silence_compile_warning,
+)
 from .mode import RecordingMode
 from .module_writer import CompiledCall
 from .probe import ProbeKind
-from .recorder import Recorder
+from .recorder import Guard, Recorder
 from .settings import Settings
 
 

@@ -1,26 +1,21 @@
-"""One measurement to a file. The recorder knows none of them by name."""
+"""The measurements. The session hands them to the recorder, which knows none of them by name."""
 
 from __future__ import annotations
 
 from .._capture.probe import Probe
-from .axes import SoftmaxAxes
-from .dropped import DroppedResults
 from .flops import Flops
-from .inputs import ModuleInputs
-from .kept import KeptBytes
+from .gradient_flow import DroppedResults, NoGradBlocks, RetainedGraphs
+from .memory import KeptBytes, OutputSizes
 from .modes import Modes
-from .no_grad import NoGradBlocks
+from .names import LoopVariables, ModuleInputs
 from .optimizers import Optimizers
 from .overwrites import Overwrites
-from .retained import RetainedGraphs
-from .sizes import OutputSizes
 from .statistics import Statistics
-from .targets import Targets
+from .targets import SoftmaxAxes, Targets
 from .timing import Times
 from .unseen import UnseenModules
-from .unwritten import UnwrittenMemory
 from .updates import Updates
-from .variables import LoopVariables
+from .values import UnwrittenMemory
 
 # Times comes first, so that its hooks lie inside those of the others.
 PROBES: tuple[type[Probe], ...] = (

@@ -1,4 +1,7 @@
-"""What the losses are asked to learn: counts of their targets, never the targets themselves."""
+"""What the losses are given: counts of their targets, and the axes of softmaxes.
+
+The targets themselves are never kept.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,7 @@ _ATTENTION = names("multi_head_attention_forward scaled_dot_product_attention")
 _SDPA_MASK, _SDPA_IS_CAUSAL = 3, 5  # their positions among the arguments
 _LOSSES = CLASS_LOSSES | REGRESSION_LOSSES
 _OPS = _LOSSES | _ATTENTION | bounds.OPS | {"embedding"}
+_SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "gumbel_softmax"})
 
 
 class _Comparison(NamedTuple):
@@ -252,3 +256,18 @@ def _sample(values: Tensor) -> Tensor:
         longest = max(range(values.dim()), key=values.size)
         values = values[(slice(None),) * longest + (slice(None, None, 3),)]
     return values
+
+
+class SoftmaxAxes(Probe):
+    """Notes each softmax's axis, from the end, since views mostly change the leading axes."""
+
+    needs_real_step = True
+    subjects = (LOSS,)
+
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
+        if node.op in _SOFTMAXES and (shape := node.shapes[0]):
+            axis = pending.kwargs.get("dim", pending.args[1] if pending.args[1:] else None)
+            if type(axis) is int:
+                recording = self.context.recording
+                from_end = axis % len(shape) - len(shape)
+                recording.observations.softmax_axes[len(recording.nodes) - 1] = from_end

@@ -1,4 +1,7 @@
-"""Which modules ran where no op can be seen: in another thread, or inside a compiled function."""
+"""Which modules ran where no op can be seen, and which of their numbers are unknown therefore.
+
+That is in another thread, in compiled code or, for the backward pass, in a reentrant checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,14 @@ from torch import nn
 from .._capture.compat import private
 from .._capture.ops import PendingOp
 from .._capture.probe import Context, Probe
-from .._data.findings import GRADIENTS
+from .._data.findings import GRADIENTS, MODES, SCALE
 from .._data.graph import Kind, lineage
 from .._data.messages import listed
-from .._data.recording import Condition, RecordedNode, calls_under
+from .._data.metrics import BACKWARD_MS, FLOPS, FORWARD_MS, KEPT_BYTES, Merge
+from .._data.recording import Block, Condition, RecordedNode, Recording, Role, calls_under
 
 _MAX_NAMED = 3
+_OF_THE_BACKWARD_PASS = (BACKWARD_MS.name, KEPT_BYTES.name)
 
 
 class UnseenModules(Probe):
@@ -49,13 +54,13 @@ class UnseenModules(Probe):
             if any(self._elsewhere.values()):
                 where = "the threads of nn.DataParallel"
                 advice = " Use one device or DistributedDataParallel, or `trace` the model."
-            note = f"Nothing was seen of {outermost(unseen)}, which ran in {where}"
+            note = f"Nothing was seen of {_outermost(unseen)}, which ran in {where}"
             note += f": its ops are not drawn, measured or checked.{advice}"
             recording.note_gap(note)
             recording.alerts.append(note)
             self._mark(dict.fromkeys(unseen, False))
         if self._callers and (hidden := self._in_compiled_functions(modules)):
-            note = f"Nothing was seen of {outermost(hidden)}, which may have run inside a"
+            note = f"Nothing was seen of {_outermost(hidden)}, which may have run inside a"
             note += " compiled function. `trace` shows the inside."
             recording.note_gap(note)
             if hidden.get("") is False:  # not even autograd tells anything of the model
@@ -117,7 +122,76 @@ class UnseenModules(Probe):
         return unseen
 
 
-def outermost(names: Collection[str]) -> str:
+def _outermost(names: Collection[str]) -> str:
     known = set(names)
     tops = [name or "the model" for name in names if known.isdisjoint(lineage(name)[1:])]
     return listed(tops, _MAX_NAMED)
+
+
+def mark_unmeasured(recording: Recording) -> None:
+    """Fill in each module's `unmeasured`, so that no report shows an unknown sum as zero."""
+    blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
+    opaque, seen, counted = set(), set(), set()
+    untimed: set[str] = set()
+    hiding: dict[str | None, None] = {}  # the modules with ops that no check can look at
+    for node in recording.nodes:
+        if node.kind is Kind.OP:
+            seen.add(node.module or "")
+            if FLOPS.name in node.metrics:
+                counted.add(node.module or "")
+            if node.block is not None:
+                blocks[node.block].append(node)
+            if node.role is Role.OPAQUE and not (node.block and node.block.is_kernel):
+                hiding[node.module] = None
+            if node.role is Role.OPAQUE and node.module is not None:
+                opaque.add(node.module)
+                if FORWARD_MS.name not in node.metrics:  # it ran before we knew of it
+                    untimed.update(lineage(node.module))
+    for nodes in blocks.values():
+        _move_to_enclosing_module(recording, nodes)
+    sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
+    for name in untimed if FORWARD_MS.name in sums else ():
+        recording.modules[name].unmeasured += (FORWARD_MS.name,)
+    if opaque:
+        seen = {module for each in seen for module in lineage(each)}
+        for name in opaque.difference(*map(lineage, counted)):
+            recording.modules[name].unmeasured += (FLOPS.name,)
+        for name in recording.modules_run - seen:
+            if not opaque.isdisjoint(lineage(name)):
+                recording.modules[name].unmeasured = sums
+    unseen = [name for name, info in recording.modules.items() if info.is_unseen]
+    around = {module for name in unseen for module in lineage(name)}
+    recording.modules_run |= around
+    for name in around.difference(*map(lineage, counted)):
+        recording.modules[name].unmeasured += (FLOPS.name,)
+    for name in unseen:
+        recording.modules[name].unmeasured = sums
+    if hiding or unseen:
+        _note_hidden(recording, {**hiding, **dict.fromkeys(unseen)})
+
+
+def _note_hidden(recording: Recording, modules: Collection[str | None]) -> None:
+    """Say which code could not be checked. None stands for that outside the model."""
+    why = "compiled code, TorchScript, extensions and other threads hide their ops"
+    if inside := [each for each in modules if each is not None]:
+        recording.unchecked[f"the hidden ops of {_outermost(inside)}"] = why
+    if None in modules:
+        recording.unchecked["the hidden ops around the model"] = why
+    ops = (node for node in recording.nodes if node.kind is Kind.OP and node.module is not None)
+    if all(node.role is Role.OPAQUE for node in ops):
+        blind = dict.fromkeys((GRADIENTS, MODES, SCALE), "none of the model's ops could be seen")
+        recording.unchecked.update(blind)
+
+
+def _move_to_enclosing_module(recording: Recording, nodes: list[RecordedNode]) -> None:
+    """Book a reentrant checkpoint's one backward pass on the module around all its ops."""
+    lineages = [lineage(node.module or "") for node in nodes]
+    shared = set(lineages[0]).intersection(*lineages)
+    around = max(shared, key=len)
+    holder = next((node for node in reversed(nodes) if (node.module or "") == around), None)
+    for module in {each for names in lineages for each in names} - shared:
+        recording.modules[module].unmeasured = _OF_THE_BACKWARD_PASS
+    for node in nodes:
+        for name in _OF_THE_BACKWARD_PASS:
+            if holder is not None and node is not holder and name in node.metrics:
+                holder.metrics[name] = holder.metrics.get(name, 0) + node.metrics.pop(name)

@@ -78,8 +78,7 @@ def test_no_hook_mode_or_tensor_outlives_the_step(watch, error, no_collector):
 
 PACKAGE = os.path.dirname(fairseq_graphlog.__file__)
 CHANGE_THE_PROCESS = (
-    "_api _session _undo _headroom sandbox step_logger watcher hooks fused swapping compiled "
-    "optimizers"
+    "_api _session _undo _headroom sandbox step_logger watcher hooks compiled optimizers"
 )
 
 

@@ -1,17 +1,34 @@
-"""Hooks on modules and parameters, which can be removed at any moment and leave nothing."""
+"""Our hooks on modules and parameters, and the patches that keep torch from noticing us.
+
+Each can be removed at any moment, and leaves nothing behind.
+"""
 
 from __future__ import annotations
 
 import re
+import types
 import warnings
-from typing import Any, Callable
+import weakref
+from typing import Any, Callable, Iterable
 
+import torch
+import torch.utils
+from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from ..._undo import Undo
+from ..._undo import SharedPatch, Undo
+from . import private
 
 # Ours do not fire twice, which is what torch warns of.
 _COMPILE_WARNING = re.compile(r"Using `torch\.compile\(module\)` when there are global hooks")
+FUSED_OPS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_overrides: Any = torch.overrides
+_has_torch_function = _overrides.has_torch_function
+_fused_paths = SharedPatch(
+    lambda undo: undo.replace(_overrides, "has_torch_function", _without_ours)
+)
+# Callers may have imported the function by name, so replace the module that it asks.
+_swaps = SharedPatch(lambda undo: undo.replace(torch.utils, "weakref", _PATCHED_WEAKREF))
 
 
 def hook_modules(
@@ -61,3 +78,47 @@ class ParameterHook:
             _remove_hook(hooks, self._hook)
             if self._had_none and not hooks:
                 self._parameter._backward_hooks = None
+
+
+def keep_fused_paths(mode: object, undo: Undo) -> None:
+    """Have `has_torch_function` ignore this mode until `undo` closes.
+
+    torch's attention modules leave their fused path whenever that function sees a mode, and the
+    plain path gives other results. Stepping out of the mode in a module hook would miss a direct
+    call of `.forward()`, and an exception would leave the rest of the step unwatched.
+    """
+    _fused_paths.use(mode, undo)
+
+
+def _without_ours(args: Iterable[object]) -> bool:
+    if private.is_traced_by_dynamo():  # which cannot take a mode off the stack
+        plain = (torch.Tensor, torch.nn.Parameter)
+        return any(type(each) not in plain and hasattr(each, "__torch_function__") for each in args)
+    modes = private.active_modes()
+    if any(mode not in _fused_paths.users for mode in modes):
+        return bool(_has_torch_function(args))
+    with private.without_modes():
+        return bool(_has_torch_function(args))
+
+
+private.script_as(_without_ours, "aten::has_torch_function")
+
+
+def forget_before_a_swap(forget: Callable[[Tensor], None], undo: Undo) -> None:
+    """Call `forget` with each tensor that is about to be swapped, until `undo` closes.
+
+    `torch.utils.swap_tensors` refuses a tensor that we refer to weakly.
+    """
+    if getattr(torch.utils, "weakref", None) in (weakref, _PATCHED_WEAKREF):
+        _swaps.use(forget, undo)
+
+
+def _references_of_others(tensor: Tensor) -> list[Any]:
+    for forget in _swaps.users:
+        forget(tensor)
+    return weakref.getweakrefs(tensor)
+
+
+_PATCHED_WEAKREF: Any = types.SimpleNamespace(
+    **{**vars(weakref), "getweakrefs": _references_of_others}
+)

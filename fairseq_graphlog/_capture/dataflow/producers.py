@@ -1,21 +1,26 @@
-"""Adds nodes to the recording, and makes each the producer of its output tensors."""
+"""Makes each new node the producer of its outputs, and finds a known tensor's producer.
+
+That may be another by the time the tensor is read, after a write in place or a custom Function.
+"""
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence
+import abc
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ..._data.graph import Edge, Kind
-from ..._data.recording import RecordedNode, Recording
-from ..compat import private
+from ..._data.recording import RecordedNode, Recording, Role
+from ..compat import private, wrappers
 from ..probe import Probes
 from ..scopes.stack import StackFrame
-from ..tensors import describe
+from ..tensors import describe, is_parameter
 from .autograd import AutogradWatch
-from .storage import Region, Write
-from .table import TensorTable
+from .indexing import freed_unread_results, indexing_is_hidden
+from .table import Region, TensorTable, TrackedTensor, Write
 
 
 class Producers:
@@ -93,3 +98,130 @@ class Producers:
         base = private.base_of(tensor) if made_storage else None
         if base is not None and base.grad_fn is not None:
             self._autograd.link(base.grad_fn, base.output_nr, edge, watch=False)
+
+
+class TensorReader(abc.ABC):
+    """Follows tracked tensors through writes in place and out of custom autograd Functions."""
+
+    def __init__(self, producers: Producers, autograd: AutogradWatch) -> None:
+        self._producers = producers
+        self._tensors = producers.tensors
+        self._nodes = producers.nodes
+        self._autograd = autograd
+
+    @abc.abstractmethod
+    def _track_unknown(self, tensor: Tensor, place: StackFrame) -> TrackedTensor:
+        """Find or add the node of a tensor that is seen for the first time."""
+
+    def read(self, tensor: Tensor, place: StackFrame) -> Edge:
+        """Return the output that holds the tensor's present values."""
+        tracked = self.refresh(tensor, place)
+        edge, tracked.identity_edge = tracked.identity_edge or tracked.edge, None
+        return edge
+
+    def unread(self, tensors: Sequence[Tensor], edges: Sequence[Edge]) -> None:
+        """Undo `read` for an op that turned out to do nothing."""
+        for tensor, edge in zip(tensors, edges):
+            tracked = self._tensors.get(tensor)
+            if tracked is not None and edge != tracked.edge:
+                tracked.identity_edge = edge
+
+    def is_current(self, tensor: Tensor) -> bool:
+        """Tell whether `refresh` would add no node for this tensor."""
+        tracked = self._tensors.get(tensor)
+        if tracked is None or tracked.writes_known < len(tracked.storage.writes):
+            return False
+        node = self._nodes[tracked.edge[0]]
+        is_linked = node.block is None or node.tracked or not tensor.requires_grad
+        return is_linked and tracked.version in (None, private.version_of(tensor))
+
+    def refresh(self, tensor: Tensor, place: StackFrame) -> TrackedTensor:
+        """Add nodes, in this place, for whatever happened to the tensor unseen."""
+        tracked = self._tensors.get(tensor) or self._track_unknown(tensor, place)
+        node = self._nodes[tracked.edge[0]]
+        if node.block is not None and node.block is not place.block and tensor.requires_grad:
+            tracked = self._leave_function(tensor, tracked, place)
+        elif not node.tracked and node.op == "parameter" and tensor.requires_grad:
+            node.tracked = True  # it was frozen for the first part of the step
+            self._autograd.watch_parameter(tensor, tracked.edge[0])
+        version = private.version_of(tensor)
+        if version != tracked.version or tracked.writes_known < len(tracked.storage.writes):
+            tracked = self._apply_writes(tensor, tracked, version, place)
+        return tracked
+
+    def autograd_inputs(self, grad_fn: Any, place: StackFrame) -> list[Edge]:
+        """Return the recorded outputs that autograd says this function's result was made from."""
+        return [
+            self.read(each, place) if isinstance(each, Tensor) else each
+            for each in self._autograd.sources(grad_fn)
+        ]
+
+    def _apply_writes(
+        self, tensor: Tensor, tracked: TrackedTensor, version: int, place: StackFrame
+    ) -> TrackedTensor:
+        """Account for the writes that reached this tensor through another view, or unseen."""
+        storage = tracked.storage
+        edges = storage.sources(tensor, tracked.edge, tracked.writes_known)
+        expected = (tracked.version, storage.version)
+        # An optimizer's writes are not recorded, and are no part of the model.
+        if None not in expected and version not in expected and not is_parameter(tensor):
+            base = private.base_of(tensor)
+            grad_fn = private.grad_fn_of(tensor if base is None else base)
+            if grad_fn is not None and self._autograd.linked(grad_fn, 0) is None:
+                edges += self.autograd_inputs(grad_fn, place)
+            guessed = []
+            if grad_fn is None and indexing_is_hidden():
+                guessed = freed_unread_results(self._tensors, tensor, tracked.edge[0])
+            node = self._producers.add_op("unseen write", edges + guessed, place)
+            node.inferred = bool(guessed)
+            self._producers.bind_outputs([tensor], [tensor], differentiate=False)
+            if grad_fn is not None:
+                self._autograd.link(grad_fn, 0, (len(self._nodes) - 1, 0))
+        elif len(edges) > 1:
+            node = self._producers.add_op("updated", edges, place)
+            self._producers.bind_outputs([tensor], differentiate=False)
+        else:
+            if edges[0] != tracked.edge:
+                tracked.edge, tracked.identity_edge = edges[0], None
+            tracked.version, tracked.writes_known = version, len(storage.writes)
+            return tracked
+        node.tracked, node.grad_enabled = tensor.requires_grad, True
+        return self._tensors.get(tensor) or tracked
+
+    def _leave_function(
+        self, tensor: Tensor, tracked: TrackedTensor, place: StackFrame
+    ) -> TrackedTensor:
+        """Note that a custom Function has returned this tensor, and given it a `grad_fn`."""
+        node = self._nodes[tracked.edge[0]]
+        if node.block is None or node.tracked:
+            return tracked
+        grad_fn = private.grad_fn_of(tensor)
+        if not isinstance(grad_fn, BackwardCFunction):
+            return tracked
+        node.block.differentiable = node.block.grad_enabled = True
+        version = private.version_of(tensor)
+        tracked.version = tracked.storage.version = version  # mark_dirty counts as a write
+        tracked = self._apply_writes(tensor, tracked, version, place)
+        # A kernel that fills an empty tensor hides its inputs, but autograd knows them.
+        inputs, read = self.autograd_inputs(grad_fn, place), self._read_in_block(tracked.edge[0])
+        hidden = [edge for edge in inputs if edge[0] not in read]
+        if hidden and not wrappers.is_wrapper_function(grad_fn):
+            kernel = self._producers.add_op(node.block.name, [tracked.edge, *hidden], place)
+            kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
+            kernel.source, kernel.location = node.block.source, node.block.location
+            node.block.is_kernel = True
+            self._producers.bind_outputs([tensor])
+            return self._tensors.get(tensor) or tracked
+        self._nodes[tracked.edge[0]].tracked = True
+        self._producers.link_history(tensor, tracked.edge)
+        return tracked
+
+    def _read_in_block(self, last: int) -> set[int]:
+        """Return a node, and what the ops of its Function's call have read up to it."""
+        nodes, read = self._nodes, {last}
+        for index in range(last, -1, -1):
+            if nodes[index].block is nodes[last].block:
+                read.update(source for source, _ in nodes[index].inputs)
+            elif nodes[index].kind is Kind.OP:
+                break
+        return read.union(nodes[i].inputs[0][0] for i in read if nodes[i].role is Role.IDENTITY)

@@ -1,4 +1,4 @@
-"""The bytes that each op keeps for the backward pass."""
+"""The bytes of each op's new outputs, and those that it keeps for the backward pass."""
 
 from __future__ import annotations
 
@@ -13,12 +13,25 @@ from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables
 from .._capture.scopes.stack import StackFrame
 from .._capture.tensors import short_name
-from .._data.metrics import KEPT_BYTES
+from .._data.graph import Edge, Kind
+from .._data.metrics import KEPT_BYTES, OUTPUT_BYTES
 from .._data.recording import RecordedNode
 
 _SAVE_THEIR_RESULT = names(
     "relu relu_ sigmoid_ tanh_ exp_ sqrt_ rsqrt_ elu elu_ leaky_relu leaky_relu_"
 )
+
+
+class OutputSizes(Probe):
+    """Counts the bytes of each output. A view, or a write in place, counts 0."""
+
+    metrics = (OUTPUT_BYTES,)
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        node = self.context.recording.nodes[edge[0]]
+        if not is_view and node.kind is Kind.OP and node.shapes[edge[1]] is not None:
+            earlier = node.metrics.get(OUTPUT_BYTES.name, 0)
+            node.metrics[OUTPUT_BYTES.name] = earlier + tensor.numel() * tensor.element_size()
 
 
 class KeptBytes(Probe):
