@@ -29,8 +29,7 @@ def headroom() -> Iterator[None]:
 
 def raise_limits(undo: Undo) -> None:
     """Raise the limits until `undo` closes. They are the process's: the last user resets them."""
-    _COLLECTOR.use(undo, undo)
-    _STACK.use(undo, undo)
+    _LIMITS.use(undo, undo)
 
 
 def _collect_less_often(undo: Undo) -> None:
@@ -60,4 +59,4 @@ def _deepen_stack(undo: Undo) -> None:
     sys.setrecursionlimit(raised)
 
 
-_COLLECTOR, _STACK = SharedPatch(_collect_less_often), SharedPatch(_deepen_stack)
+_LIMITS = SharedPatch(_collect_less_often, _deepen_stack)

@@ -1,4 +1,22 @@
-"""Takes back changes to the process, also if a KeyboardInterrupt lands in the middle."""
+"""Changes the process and takes that back, also if a KeyboardInterrupt lands in the middle.
+
+An `Undo` lists what one user has changed, a `SharedPatch` is a change that several users need, and
+`SureExit` makes sure that a `with` block's `Undo` is closed. This is all that a recording changes:
+
+    what                                          where
+    the collector's thresholds, recursion limit   _headroom.py
+    the stack of function modes                   _capture/watcher.py
+    the stack of dispatch modes (our own calls)   _capture/compat/dispatch.py
+    global hooks on modules                       _capture/compat/hooks.py
+    hooks on parameters                           _capture/compat/hooks.py
+    torch.overrides.has_torch_function            _capture/compat/hooks.py
+    torch.utils.weakref                           _capture/compat/hooks.py
+    one of the filters of `warnings`              _capture/compat/hooks.py
+    hooks on autograd's functions                 _capture/dataflow/autograd.py
+    dynamo's switch, and its stance (own calls)   _capture/compat/compiled.py
+    sys.setprofile, as compiled code returns      _capture/compat/compiled.py
+    Optimizer._optimizer_step_code                _capture/compat/optimizers.py
+"""
 
 from __future__ import annotations
 
@@ -17,6 +35,10 @@ class Undo:
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._steps
 
     def add(self, step: Callable[..., object], *args: Any) -> None:
         self._steps.append(functools.partial(step, *args))
@@ -47,12 +69,12 @@ class Undo:
 class SharedPatch:
     """A change to the process that lasts as long as any recording, in any thread, needs it."""
 
-    def __init__(self, apply: Callable[[Undo], object]) -> None:
-        """`apply` makes the change, and adds the steps that take it back to the given `Undo`."""
+    def __init__(self, *changes: Callable[[Undo], object]) -> None:
+        """Each function makes a change, and adds what takes it back to the given `Undo`."""
         self.users: list[Any] = []
         self.lock = threading.RLock()
         self.undo = Undo()
-        self._apply = apply
+        self._changes = changes
 
     def use(self, user: object, undo: Undo) -> None:
         """Keep the change in place until `undo` closes."""
@@ -60,7 +82,8 @@ class SharedPatch:
         with self.lock:
             self.users = [*self.users, user]  # a new list, since other threads may be reading it
             if len(self.users) == 1:
-                self._apply(self.undo)
+                for change in self._changes:
+                    change(self.undo)
 
     def _release(self, user: object) -> None:
         with self.lock:

@@ -26,7 +26,7 @@ class Context(NamedTuple):
     model: nn.Module
     inventory: Inventory
     tensors: TensorTable
-    undo: Undo  # it closes when the step ends
+    undo: Undo  # for hooks. It closes when the step ends, or compiled autograd is switched on
     hooks: list[Any]  # handles, which are removed then
 
 

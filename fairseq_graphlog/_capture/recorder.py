@@ -47,14 +47,16 @@ class Recorder:
         undo: Undo,
     ) -> None:
         """`undo` gets the removal of each hook that the recorder or a probe attaches."""
+        hooks_undo = Undo()
+        undo.add(hooks_undo.close)
         hooks: list[Any] = []
-        undo.add(remove_hooks, hooks)
+        hooks_undo.add(remove_hooks, hooks)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
         stack = CallStack(recording, settings.ignored, not settings.is_real_step)
         inventory = Inventory(model, settings.companions, recording)
         tensors = TensorTable(recording.nodes, inventory)
-        context = Context(recording, settings, model, inventory, tensors, undo, hooks)
+        context = Context(recording, settings, model, inventory, tensors, hooks_undo, hooks)
         probes = self.probes = Probes(context, probe_kinds)
         autograd = self.autograd = AutogradWatch(probes)
         producers = self.producers = Producers(recording, tensors, autograd, probes)

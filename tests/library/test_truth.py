@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from fairseq_graphlog import record, trace
+from fairseq_graphlog._capture.dataflow import table as tensor_table
 from tests.support.events import drawn
 from tests.support.models import needs_torchscript, net, rows, step
 
@@ -239,16 +240,16 @@ def test_the_index_of_writes_finds_what_a_scan_finds(monkeypatch):
         mine = cells.as_strided(view.shape, view.stride(), view.storage_offset())
         return {source for source, _ in memory.sources(view, (-1, 0), 0)}, mine
 
-    memory, last_writer = table.Storage(None, (-1, 0), 0), torch.full(table.shape, -1)
+    memory, last_writer = tensor_table.Storage(None, (-1, 0), 0), torch.full(table.shape, -1)
     for number in range(200):
         view = any_view()
-        memory.writes.append(table.Write((number, 0), table.Region.of(view)))
+        memory.writes.append(tensor_table.Write((number, 0), tensor_table.Region.of(view)))
         last_writer.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(number)
         reader = any_view()
         found, cells = reaching(memory, reader)
         assert set(last_writer.flatten()[cells.flatten()].tolist()) <= found
         with monkeypatch.context() as scanning:
-            scanning.setattr(table, "_FEW_WRITES", math.inf)
+            scanning.setattr(tensor_table, "_FEW_WRITES", math.inf)
             assert found <= reaching(memory, reader)[0]
 
 

@@ -28,8 +28,7 @@ class Listener(Protocol):
     def compiled_code_ends(self, frame: FrameType) -> None: ...
 
 
-_patch = SharedPatch(lambda undo: None)  # it waits for `look_for_dynamo`
-_is_patched = False
+_patch = SharedPatch()  # it waits for `look_for_dynamo`
 _running: set[int] = set()  # the ids of the wrappers' frames
 _never_compiled: list[CodeType] = []
 
@@ -48,15 +47,13 @@ def listen(listener: Listener, undo: Undo) -> None:
 
 def look_for_dynamo() -> None:
     """Patch dynamo if somebody has imported it by now. Importing it here would take seconds."""
-    if _is_patched or not _patch.users or not hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
-        return
-    with _patch.lock:
-        if not _is_patched:
-            _patch_dynamo(sys.modules[_EVAL_FRAME])
+    if _patch.undo.is_empty and hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
+        with _patch.lock:
+            if _patch.users and _patch.undo.is_empty:
+                _patch_dynamo(sys.modules[_EVAL_FRAME])
 
 
 def _patch_dynamo(eval_frame: Any) -> None:
-    global _is_patched
     name = next(n for n in ("_maybe_set_eval_frame", "set_eval_frame") if hasattr(eval_frame, n))
     original = getattr(eval_frame, name)
 
@@ -76,20 +73,13 @@ def _patch_dynamo(eval_frame: Any) -> None:
             original(callback)
         return prior
 
-    def restore() -> None:
-        global _is_patched
-        setattr(eval_frame, name, original)
-        _running.clear()
-        _is_patched = False
-
     eval_frame.skip_code(switch.__code__)
     if hasattr(eval_frame, "FrameAction"):  # older torch cannot skip what a function calls
         skip = eval_frame.FrameAction.SKIP
         for code in _never_compiled:
             eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
-    _patch.undo.add(restore)
-    _is_patched = True
-    setattr(eval_frame, name, switch)
+    _patch.undo.add(_running.clear)
+    _patch.undo.replace(eval_frame, name, switch)
 
 
 def compiles_backward() -> bool:

@@ -43,6 +43,19 @@ def hook_modules(
         torch_module.register_module_forward_hook(after)
 
 
+def hook_gradient(parameter: Any, hook: Callable[..., None], undo: Undo) -> None:
+    """Hook a parameter's gradient until `undo` closes, and leave no empty dict behind then."""
+    had_none = parameter._backward_hooks is None
+
+    def remove() -> None:
+        _remove_hook(parameter._backward_hooks or {}, hook)
+        if had_none and parameter._backward_hooks == {}:
+            parameter._backward_hooks = None
+
+    undo.add(remove)
+    parameter.register_hook(hook)
+
+
 def _remove_hook(hooks: dict[Any, Any], hook: object) -> None:
     """Remove a hook without its handle, which an interrupt may have cost."""
     for key, each in list(hooks.items()):
@@ -51,6 +64,7 @@ def _remove_hook(hooks: dict[Any, Any], hook: object) -> None:
 
 
 def silence_compile_warning(undo: Undo) -> None:
+    """Hide torch's warning about global hooks on compiled modules, until `undo` closes."""
     # catch_warnings would also undo the filters that the step itself adds.
     filters: Any = warnings.filters
     silence = ("ignore", _COMPILE_WARNING, UserWarning, None, 0)
@@ -60,24 +74,6 @@ def silence_compile_warning(undo: Undo) -> None:
 
     undo.add(remove)
     filters.insert(0, silence)
-
-
-class ParameterHook:
-    """A hook on a parameter's gradient, whose removal leaves no empty dict behind."""
-
-    def __init__(self, parameter: Any, hook: Callable[..., None]) -> None:
-        self._parameter, self._hook = parameter, hook
-        self._had_none = parameter._backward_hooks is None
-
-    def attach(self) -> None:
-        self._parameter.register_hook(self._hook)
-
-    def remove(self) -> None:
-        hooks = self._parameter._backward_hooks
-        if hooks is not None:
-            _remove_hook(hooks, self._hook)
-            if self._had_none and not hooks:
-                self._parameter._backward_hooks = None
 
 
 def keep_fused_paths(mode: object, undo: Undo) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..._data.graph import Edge
 from ..compat import compiled, private, saved
 from ..compat.compiled import never_compiled
-from ..compat.hooks import ParameterHook
-from ..probe import BackwardFunction, Probes, remove_hooks
+from ..compat.hooks import hook_gradient
+from ..probe import BackwardFunction, Probes
 
 _Gradients = Sequence[Optional[Tensor]]
 
@@ -35,7 +35,7 @@ class AutogradWatch:
     def __init__(self, probes: Probes) -> None:
         self.last_reached: int | None = None  # the node that the backward pass came to last
         self._probes = probes
-        self._hooks = probes.context.hooks
+        self._undo = probes.context.undo
         self._watches = probes.context.step.is_real_step
         # Keys into the functions' own metadata: holding a function would keep its tensors alive.
         self._edges, self._is_hooked = object(), object()
@@ -44,7 +44,7 @@ class AutogradWatch:
         """Take every hook off autograd's graph if compiled autograd is on, and add no more."""
         if self._watches and compiled.compiles_backward():
             self._watches = False
-            remove_hooks(self._hooks)
+            self._undo.close()
             recording = self._probes.context.recording
             recording.backward_is_unwatched = True
             recording.note_gap(_UNWATCHED)
@@ -86,13 +86,12 @@ class AutogradWatch:
         if not (self._watches and weight.requires_grad):
             return False
         if weight.is_leaf:
-            hook = ParameterHook(weight, functools.partial(self._on_weight_gradient, index, weight))
-            self._hooks.append(hook)
-            hook.attach()
+            hook = functools.partial(self._on_weight_gradient, index, weight)
+            hook_gradient(weight, hook, self._undo)
         elif (grad_fn := private.grad_fn_of(weight)) is not None:
             self.link(grad_fn, weight.output_nr, (index, 0), watch=False)
             pick = functools.partial(self._on_view_gradients, index, weight.output_nr)
-            self._hooks.append(grad_fn.register_prehook(pick))
+            self._undo.add(grad_fn.register_prehook(pick).remove)
         return True
 
     def _unlinked(self, grad_fn: Any) -> list[Any]:
@@ -114,14 +113,14 @@ class AutogradWatch:
         if name in _ONLY_RESTRIDE or self._is_hooked in function.metadata:
             if is_first:
                 hook = functools.partial(self._before_function, index, None)
-                self._hooks.append(function.register_prehook(hook))
+                self._undo.add(function.register_prehook(hook).remove)
             return
         function.metadata[self._is_hooked] = True
         described = BackwardFunction(index, name)
         before = functools.partial(self._before_function, index if is_first else None, described)
         after = functools.partial(self._after_function, described)
-        self._hooks.append(function.register_prehook(before))
-        self._hooks.append(function.register_hook(after))
+        self._undo.add(function.register_prehook(before).remove)
+        self._undo.add(function.register_hook(after).remove)
         may_unpack = self._probes.context.recording.nodes[index].may_unpack
         self._probes.on_saved(index, saved.saved_by(function, may_unpack))
 
