@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from .._data.arguments import NO_ARGUMENTS, Argument, Arguments, Slice
 from .compat import private
 from .ops import Op
-from .scopes.code import local_variables
+from .scopes.code import local_variables, running_frame
 from .scopes.inventory import Inventory
 from .scopes.stack import StackFrame
 from .tensors import short_name
@@ -40,25 +40,17 @@ def describe_arguments(
         return _shared_index(tuple(_index(args[1], may_show)))
     if op.is_from_values:
         args, kwargs = (), {key: value for key, value in kwargs.items() if key != "data"}
-    values = (*args, *kwargs.values())
-    kinds = tuple(map(type, values))
+    kinds = tuple(map(type, (*args, *kwargs.values()) if kwargs else args))
     if _NOT_OPTIONS.issuperset(kinds):
         return NO_ARGUMENTS
-    defaults = _python_parameters(op.func)[1] if type(op.func) is FunctionType else {}
-    names = [""] * len(args) + list(kwargs)
-    shown = [
-        None
-        if kind in _NOT_OPTIONS
-        else value
-        if kind is bool
-        else _censored(value, _always if value is defaults.get(name) else may_show)
-        for name, value, kind in zip(names, values, kinds)
-    ]
+    shown = [None if type(each) in _NOT_OPTIONS else _censored(each, may_show) for each in args]
+    for name, value in kwargs.items():
+        shown.append(_censored(value, _always if value is op.defaults.get(name) else may_show))
     # The layers of a model repeat their calls. The kinds tell 1 from True.
     key = (kinds, *kwargs, *shown)
-    if key not in op.descriptions:
-        op.descriptions[key] = _labelled(op, kinds[: len(args)], shown, list(kwargs))
-    return op.descriptions[key]
+    if (known := op.descriptions.get(key)) is None:
+        known = op.descriptions[key] = _labelled(op, kinds[: len(args)], shown, list(kwargs))
+    return known
 
 
 def _always(value: Any) -> bool:
@@ -68,7 +60,7 @@ def _always(value: Any) -> bool:
 def _censored(value: Any, may_show: Callable[[Any], bool]) -> Any:
     """Return what may be shown of an argument, in a form that can be hashed."""
     kind = type(value)
-    if kind is torch.dtype or kind is torch.device:
+    if kind is bool or kind is torch.dtype or kind is torch.device:
         return value
     if kind is int or isinstance(value, float):
         return value if may_show(value) else _HIDDEN
@@ -82,52 +74,30 @@ def _censored(value: Any, may_show: Callable[[Any], bool]) -> Any:
 
 
 def _labelled(op: Op, kinds: tuple[type, ...], values: list[Any], keywords: list[str]) -> Arguments:
-    defaults: Mapping[str, Any] = {}
-    names: Sequence[str] = ()
-    if isinstance(op.func, FunctionType):
-        names, defaults = _python_parameters(op.func)
     count = len(kinds)
-    if not names:
-        names = _builtin_parameters(op.name, kinds)
+    names = op.parameters or _builtin_parameters(op.name, kinds)
     if not names and count > 2 and set(kinds[1:]) == {int}:  # x.view(2, 3) is x.view([2, 3])
         values, count = [None, tuple(values[1:count]), *values[count:]], 2
         names = _builtin_parameters(op.name, (Tensor, tuple))
     labels = [*names[:count], *[""] * (count - len(names)), *keywords]
     shown = []
     for label, value in zip(labels, values):
-        is_default = value is False and defaults.get(label) is False
+        is_default = value is False and op.defaults.get(label) is False
         if value is not None and not is_default and not label.startswith("_"):
             shown.append(Argument(label, _option(value)))
     return Arguments(shown)
 
 
 def dropped_arguments(
-    func: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType
 ) -> dict[str, Any]:
     """Recover what a torch function did not hand on to the mode, as `F.l1_loss` its `weight`."""
-    positional, defaults = _python_parameters(func)
-    passed = positional[: len(args)]
-    missing = [name for name in defaults if name not in kwargs and name not in passed]
-    if not missing:
-        return {}
-    frame: FrameType | None = caller
-    for _ in range(3):  # handle_torch_function lies in between, and on 1.13 one frame more
-        if frame is None or frame.f_code is func.__code__:
-            break
-        frame = frame.f_back
-    if frame is None or frame.f_code is not func.__code__:
-        return {}
-    given = local_variables(frame)
-    return {name: given[name] for name in missing if given[name] is not defaults[name]}
-
-
-@functools.lru_cache(maxsize=1024)
-def _python_parameters(func: FunctionType) -> tuple[tuple[str, ...], dict[str, Any]]:
-    code = func.__code__
-    positional = code.co_varnames[: code.co_argcount]
-    defaults = dict(zip(reversed(positional), reversed(func.__defaults__ or ())))
-    defaults.update(func.__kwdefaults__ or {})
-    return positional, defaults
+    passed = op.parameters[: len(args)]
+    missing = [name for name in op.defaults if name not in kwargs and name not in passed]
+    frame = running_frame(op.func.__code__, caller) if missing else None
+    given = {} if frame is None else local_variables(frame)
+    found = given.keys() & missing
+    return {name: given[name] for name in sorted(found) if given[name] is not op.defaults[name]}
 
 
 @functools.lru_cache(maxsize=1024)

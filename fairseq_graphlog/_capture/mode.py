@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import sys
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import torch
@@ -18,7 +17,7 @@ from .compat.dispatch import DispatchMode, dispatch_mode_is_safe
 from .dataflow.indexing import indexing_is_hidden
 from .ops import Op
 from .recorder import Guard
-from .scopes.code import local_variable
+from .scopes.code import local_variable, running_frame
 from .settings import Settings
 
 _T = TypeVar("_T")
@@ -58,9 +57,8 @@ class RecordingMode(TorchFunctionMode):
         if private.is_compiling():
             return func(*args, **kwargs)
         op, guard, frame = self._op(func), self._guard, sys._getframe(1)
-        if type(func) is FunctionType:
-            with contextlib.suppress(Exception):
-                kwargs.update(dropped_arguments(func, args, kwargs, frame))
+        if op is not None and op.defaults and not op.defaults.keys() <= kwargs.keys():
+            kwargs.update(dropped_arguments(op, args, kwargs, frame))
         if op is None or op.is_query:
             if _BACKWARD_IS_HIDDEN and guard.is_listening():
                 self._look_for_backward(frame)
@@ -174,12 +172,9 @@ class RecordingMode(TorchFunctionMode):
 
         return recorded
 
-    def _look_for_backward(self, frame: FrameType | None) -> None:
-        for _ in range(3):
-            if frame is None or frame.f_code is _BACKWARD:
-                break
-            frame = frame.f_back
-        if frame is not None and frame.f_code is _BACKWARD and frame.f_back is not None:
+    def _look_for_backward(self, caller: FrameType) -> None:
+        frame = running_frame(_BACKWARD, caller)
+        if frame is not None and frame.f_back is not None:
             self._before_autograd(True)
             losses = local_variable(frame, "tensors")
             self._guard.call(self._writer.before_backward, losses, frame.f_back)

@@ -67,7 +67,7 @@ class ModuleWriter(Writer):
         """Account for a module's results, and give it a node if it ran no op that was seen."""
         latest, place = self._stack.latest, self._stack.locate(frame)
         owner = place.owner
-        outer, module = module, wrappers.unwrapped(module)
+        outer, module = module, module if owner.module is module else wrappers.unwrapped(module)
         if place.is_watched and owner.module is module:
             is_empty = owner.first_node == len(self._recording.nodes)
             outputs = find_tensors(output)
@@ -82,7 +82,7 @@ class ModuleWriter(Writer):
             for tensor in tensors:
                 self._origins.refresh(tensor, place)
             if tensors:
-                owner.exits = {}  # otherwise they may be what it returns
+                owner.exits.clear()  # otherwise they may be what it returns
                 if id(module) not in self.output_shapes:
                     main = main_output(output, tensors)
                     self.output_shapes[id(module)] = shape_of(main)

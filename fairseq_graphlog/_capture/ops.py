@@ -76,6 +76,7 @@ class Op:
     def __init__(self, func: Callable[..., Any], name: str = "") -> None:
         self.func = func
         self.descriptions: dict[object, Arguments] = {}  # of the arguments that it was given
+        self.parameters, self.defaults = _signature(func)
         name = name or str(getattr(func, "__name__", type(func).__name__)).split(".")[0]
         self.is_query = name in _QUERIES
         self.gets_gradient = False
@@ -204,6 +205,15 @@ def _in_schema_order(name: str, *keywords: str) -> Sequence[str]:
         if set(order).issuperset(keywords):
             return sorted(keywords, key=order.index)
     return keywords
+
+
+def _signature(func: object) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Return a Python function's positional parameters and defaults. A built-in one tells none."""
+    if not isinstance(func, FunctionType):
+        return (), {}
+    positional = func.__code__.co_varnames[: func.__code__.co_argcount]
+    defaults = dict(zip(reversed(positional), reversed(func.__defaults__ or ())))
+    return positional, {**defaults, **(func.__kwdefaults__ or {})}
 
 
 def _role(name: str) -> Role:

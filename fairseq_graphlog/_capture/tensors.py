@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 import weakref
 from typing import Callable, Sequence
 
@@ -17,13 +18,15 @@ _LAZY = nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 def shape_of(tensor: Tensor) -> Shape:
-    if tensor.is_nested or is_lazy(tensor):
+    if tensor.is_nested:
         return None
-    return tuple(map(int, tensor.shape))  # sizes may be symbolic
+    if type(tensor) in _PLAIN:
+        return tuple(tensor.shape)
+    return None if is_lazy(tensor) else tuple(map(int, tensor.shape))  # sizes may be symbolic
 
 
 def size_of(tensor: Tensor) -> int:
-    return 0 if is_lazy(tensor) else tensor.numel()
+    return 0 if isinstance(tensor, _LAZY) else tensor.numel()
 
 
 def parameter_devices(modules: Sequence[nn.Module]) -> set[torch.device]:
@@ -52,7 +55,6 @@ def describe(node: Node, outputs: Sequence[Tensor]) -> None:
     """Give a node the shapes, dtypes and device of its outputs."""
     if len(outputs) == 1:
         (only,) = outputs
-        # The sizes of a subclass may be symbolic, or missing.
         shape = only.shape if type(only) in _PLAIN and not only.is_nested else shape_of(only)
         node.shapes, node.dtypes, node.device = _shared(shape, only.dtype, only.device)
     elif outputs:
@@ -71,7 +73,11 @@ def _shared(
 
 def strong(tensor: Tensor) -> Callable[[], Tensor]:
     """Hold a tensor like a weak reference, which `swap_tensors` would refuse."""
-    return lambda: tensor
+    return types.MethodType(_itself, tensor)  # a closure would be three objects for the collector
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def reference(tensor: Tensor) -> Callable[[], Tensor | None]:

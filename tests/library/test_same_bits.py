@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import record
 from fairseq_graphlog._capture.arguments import dropped_arguments
+from fairseq_graphlog._capture.ops import Op
 from tests.support.events import drawn
 from tests.support.models import needs_compile, needs_torchscript, net, rows
 
@@ -404,7 +405,7 @@ def test_every_argument_that_torch_drops_is_recovered():
         given = {name: object() for name in names}
         frame = types.SimpleNamespace(f_code=func.__code__, f_locals=dict(given), f_back=None)
         kwargs = {name: given[name] for name in names if name in handed_on}
-        assert {**kwargs, **dropped_arguments(func, (), kwargs, frame)} == given, func
+        assert {**kwargs, **dropped_arguments(Op(func), (), kwargs, frame)} == given, func
 
 
 def random_program(seed):

@@ -67,6 +67,7 @@ HOOK_RUNNER = next(
     (c for c in CALL_IMPL.co_consts if getattr(c, "co_name", "") == "inner"),
     None,
 )
+_SCRIPT_MODULE: Any = getattr(torch.jit, "ScriptModule", ())
 _EMPTY = torch.empty(0, device="cpu")
 _STORAGES_KEEP_THEIR_OBJECT = weakref.ref(_storage_of(_EMPTY))() is not None
 # StorageWeakRef frees the data as usual, but stops the address from being reused.
@@ -273,4 +274,4 @@ def script_as(function: Callable[..., Any], operator: str) -> None:
 
 
 def is_scripted(module: object) -> bool:
-    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+    return isinstance(module, _SCRIPT_MODULE)

@@ -40,9 +40,10 @@ def find_managed_weights(chains: Iterable[Sequence[nn.Module]]) -> list[ManagedW
     """Return the managed weights of these modules, each given with its wrappers, parents first."""
     found: dict[object, ManagedWeight] = {}
     swapped: set[int] = set()  # fully_shard swaps all the parameters under a module
-    for *outer, module in chains:
-        if not (swapped or _may_have_managed(outer, module)):
+    for chain in chains:
+        if len(chain) == 1 and not (swapped or _may_have_managed(chain[0])):
             continue
+        *outer, module = chain
         for wrapper in outer:
             for flat in _flat_parameters(wrapper):
                 found.update(
@@ -71,9 +72,9 @@ def _is_fully_sharded(module: nn.Module) -> bool:
     return wrappers.is_mixed_in(type(module)) and hasattr(module, "reshard")
 
 
-def _may_have_managed(outer: Sequence[nn.Module], module: nn.Module) -> bool:
+def _may_have_managed(module: nn.Module) -> bool:
     """Rule out an ordinary module quickly."""
-    if outer or wrappers.is_mixed_in(type(module)) or _is_quantized(type(module)):
+    if wrappers.is_mixed_in(type(module)) or _is_quantized(type(module)):
         return True
     for weight in private.parameters_of(module).values():
         if weight is not None and (type(weight) is not nn.Parameter or vars(weight)):
@@ -108,10 +109,10 @@ def is_packing(module: nn.Module) -> bool:
 def sharding_restored(chains: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
     """Reshard after a forward pass that gets no backward pass. It starts no collective."""
     with contextlib.ExitStack() as undo:
-        for *outer, module in chains:
-            if _is_fully_sharded(first := (*outer, module)[0]):
-                _keep_fully_sharded(first, undo)
-            for wrapper in outer:
+        for chain in chains:
+            if _is_fully_sharded(chain[0]):
+                _keep_fully_sharded(chain[0], undo)
+            for wrapper in chain[:-1]:
                 _keep_flat_sharded(wrapper, undo)
         yield
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import linecache
-import operator
 import os
 import re
 import sys
@@ -13,7 +12,7 @@ import tokenize
 import zlib
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Callable, Dict, FrozenSet, Iterator, Sequence
+from typing import Any, Dict, FrozenSet, Iterator, Sequence
 
 import torch
 
@@ -37,8 +36,13 @@ DISPATCH_FILES = frozenset(
     os.path.join(_TORCH, *name.split("/")) + ".py"
     for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
 )
+CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
+ENTRY_METHODS = CALL_WRAPPERS | {"_call_impl", "forward"}
+_DISPATCH_DEPTH = 4  # frames: handle_torch_function lies in between, and on 1.13 one more
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+_LOCALS_ARE_SNAPSHOTS = sys.version_info < (3, 13)
+_ALL = "*"  # in place of a name
 _SHOWN_KINDS = (int, float, str)
 KindsByLine = Dict[int, FrozenSet[str]]
 _COMMENT = re.compile(r"#\s*graphlog\s*:\s*ignore\s*(?:\[([^\]]*)\])?", re.IGNORECASE)
@@ -53,26 +57,31 @@ def block_variables(frame: FrameType) -> dict[str, Any]:
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
     """Copy a frame's variables without keeping them alive or disturbing its `locals()`."""
-    variables: dict[str, Any] = _from_locals(frame, dict) or {}
+    variables: dict[str, Any] = local_variable(frame, _ALL) or {}
     return variables
 
 
 def local_variable(frame: FrameType, name: str) -> Any:
     """Return one of a frame's variables, or None."""
-    return _from_locals(frame, operator.methodcaller("get", name))
-
-
-def _from_locals(frame: FrameType, take: Callable[[Any], Any]) -> Any:
     code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
-        return take(frame.f_locals)
-    if not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
+    is_snapshot = _LOCALS_ARE_SNAPSHOTS and code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
         return None
-    snapshot = frame.f_locals
-    taken = take(snapshot)
-    if sys.gettrace() is None:  # a debugger would write the emptied snapshot back
-        snapshot.clear()
+    variables = frame.f_locals
+    taken = dict(variables) if name is _ALL else variables.get(name)
+    if is_snapshot and sys.gettrace() is None:  # a debugger would write the emptied one back
+        variables.clear()
     return taken
+
+
+def running_frame(code: CodeType, caller: FrameType) -> FrameType | None:
+    """Return the frame of the torch function with this code, if it has just called the mode."""
+    frame: FrameType | None = caller
+    for _ in range(_DISPATCH_DEPTH):
+        if frame is None or frame.f_code is code:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def is_library(file: str) -> bool:
@@ -122,6 +131,7 @@ class Code:
         first = code.co_varnames[0] if code.co_argcount else None
         may_have_receiver = first == "self" or self.name == "forward"
         self.receiver = first if may_have_receiver and not self.is_resumable else None
+        self.is_helper = self.is_named and self.name not in ENTRY_METHODS  # it may get a box
         self.may_run_compiled = compiled.is_wrapper(code)
         self._by_offset: dict[int, tuple[int, str, str]] = {}
         self._positions: list[Any] | None = None

@@ -24,9 +24,12 @@ def assign_modules(
     for each in calls:
         namer.name(each)
     for name, module in modules.items():
-        is_bare = not (recording.modules[name].parameters or private.children_of(module))
-        if is_bare and not private.parameters_of(module) and not _has_forward(module):
-            recording.modules_run.add(name)
+        if name in recording.modules_run or recording.modules[name].parameters:
+            continue
+        if not (
+            private.children_of(module) or private.parameters_of(module) or _has_forward(module)
+        ):
+            recording.modules_run.add(name)  # it has nothing to run
     _assign(recording, recording.root, None)
 
 
@@ -118,14 +121,14 @@ def _assign(recording: Recording, call: Call, module: str | None) -> None:
             call.module = None
     if call.module is not None:
         module = call.module
-    kept = []
+    kept: list[Call | int] = []
     for child in call.children:
         if isinstance(child, int):
             recording.nodes[child].module = module
         else:
             _assign(recording, child, module)
-        if isinstance(child, int) or child.children:
-            kept.append(child)
-        else:
-            call.made += child.made
+            if not child.children:
+                call.made += child.made
+                continue
+        kept.append(child)
     call.children = kept

@@ -17,10 +17,9 @@ from torch.autograd.function import BackwardCFunction
 from ..._data.graph import SLOTS
 from ..._data.recording import Block, Call, Recording
 from ..compat import private, wrappers
-from .code import DISPATCH_FILES, Code, local_variable, stable_hash
+from ..compat.private import CALL_IMPL, CALL_WRAPPER, HOOK_RUNNER
+from .code import CALL_WRAPPERS, DISPATCH_FILES, ENTRY_METHODS, Code, local_variable, stable_hash
 
-_CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
-_ENTRY_METHODS = _CALL_WRAPPERS | {"_call_impl", "forward"}
 _MAX_HELPERS = 16  # a recursive function would otherwise get a box inside a box for each level
 _SET_UP_METHODS = frozenset({"__init__", "_infer_parameters", "_apply"})
 _AUTOGRAD_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
@@ -48,7 +47,8 @@ class StackFrame:
 
     __slots__ = (
         "block", "call", "code", "depth", "frame", "helpers", "in_optimizer", "in_wrapper_code",
-        "is_ignored", "is_outside", "owner", "parent", "path", "path_in_module", "user",
+        "is_ignored", "is_outside", "is_watched", "owner", "parent", "path", "path_in_module",
+        "user",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: Code, parent: StackFrame | None, top: ModuleCall):
@@ -64,6 +64,7 @@ class StackFrame:
         self.path_in_module: int  # of those since the module's call: other recordings have it too
         self.is_ignored: bool
         self.in_optimizer: bool
+        self.is_watched = True  # neither of those two
         self.in_wrapper_code: bool = code.is_wrapper_code
         if parent is None:
             self.call, self.owner, self.block, self.user = top.call, top, None, None
@@ -83,10 +84,6 @@ class StackFrame:
         # A wrapper's work reaches down to the next module, or to the user's code.
         if parent.in_wrapper_code and (code.is_library or code.is_decorator):
             self.in_wrapper_code = True
-
-    @property
-    def is_watched(self) -> bool:
-        return not (self.is_ignored or self.in_optimizer)
 
     def site(self) -> int:
         """Return a hash of the present expression and all the calls that led to it."""
@@ -149,25 +146,30 @@ class CallStack:
 
     def locate(self, frame: FrameType) -> StackFrame:
         """Bring the mirror up to date with the stack above this frame, and return its top."""
-        new: list[FrameType] = []
+        live, places = self._live, self._places
         current: FrameType | None = frame
         # The op's own frames say nothing, and would keep its arguments alive.
         while current is not None and current.f_code.co_filename in DISPATCH_FILES:
             current = current.f_back
-        while current is not None and id(current) not in self._live:
+        new: list[FrameType] = []
+        callee, depth = None, 0
+        while current is not None:
+            if (known := live.get(id(current))) is not None:
+                depth = known.depth + 1
+                break
             code = current.f_code  # two of the three frames of a module's call add nothing
-            is_hop = code is private.CALL_WRAPPER and new and new[-1].f_code is private.CALL_IMPL
-            if not (is_hop or code is private.HOOK_RUNNER):
+            if not (code is HOOK_RUNNER or (code is CALL_WRAPPER and callee is CALL_IMPL)):
                 new.append(current)
+                callee = code
             current = current.f_back
-        depth = 0 if current is None else self._live[id(current)].depth + 1
-        if depth < len(self._places):
+        if depth < len(places):
             self.unwind(depth)
-        for each in reversed(new):
-            place = self._push(each)
+        while new:
+            place = self._push(new.pop())
             if not place.is_ignored:
                 self._classify(place)
-        return self._places[-1]
+            place.is_watched = not (place.is_ignored or place.in_optimizer)
+        return places[-1]
 
     def unwind(self, depth: int) -> None:
         """Let go of finished frames, which keep their tensors alive."""
@@ -178,7 +180,8 @@ class CallStack:
             owner = place.owner
             if owner.parent is not None and owner.caller is place.parent:
                 owner.caller = None
-                owner.parent.exits.update(owner.exits)
+                if owner.exits:
+                    owner.parent.exits.update(owner.exits)
 
     def _push(self, frame: FrameType) -> StackFrame:
         code = self._codes.get(id(frame.f_code))
@@ -203,7 +206,7 @@ class CallStack:
             if code.name in _SET_UP_METHODS:
                 place.is_ignored = True
                 return
-            module = wrappers.unwrapped(receiver)
+            module = receiver if receiver is place.owner.module else wrappers.unwrapped(receiver)
             if module is not receiver:  # a wrapper's call is that of the module inside it
                 if module is not place.owner.module or not place.owner.is_starting:
                     self._enter_module(place, module, receiver)
@@ -215,7 +218,7 @@ class CallStack:
             if is_new_call or receiver is not place.owner.module:
                 self._enter_module(place, receiver, receiver)
                 return
-            place.owner.is_starting &= code.name in _CALL_WRAPPERS
+            place.owner.is_starting &= code.name in CALL_WRAPPERS
         elif isinstance(receiver, BackwardCFunction):
             self._enter_function(place, function_name(receiver))
             return
@@ -230,30 +233,32 @@ class CallStack:
             place.in_optimizer = False
         elif isinstance(receiver, self._ignored):
             place.is_ignored = True
-        if code.is_named and code.name not in _ENTRY_METHODS and place.helpers < _MAX_HELPERS:
+        if code.is_helper and place.helpers < _MAX_HELPERS:
             place.helpers += 1
-            self._open(place, Call(code.name))
+            self._open(place, code.name)
 
     def _enter_module(self, place: StackFrame, module: nn.Module, outermost: nn.Module) -> None:
         name = place.code.name
-        self._open(place, Call(name, through_forward=name in _ENTRY_METHODS))
-        place.owner = ModuleCall(module, place.call, place.parent, place.owner, len(self._nodes))
-        place.owner.entered_by = outermost
-        place.helpers = place.path_in_module = 0
-        place.owner.is_starting = name in _CALL_WRAPPERS
-        self.module_calls.append(place.owner)
+        call = self._open(place, name)
+        call.through_forward = name in ENTRY_METHODS
+        owner = ModuleCall(module, call, place.parent, place.owner, len(self._nodes), outermost)
+        owner.is_starting = name in CALL_WRAPPERS
+        place.owner, place.helpers, place.path_in_module = owner, 0, 0
+        self.module_calls.append(owner)
 
     def _enter_function(self, place: StackFrame, name: str) -> None:
         if not place.in_wrapper_code:
-            self._open(place, Call(name, is_unit=True))
+            self._open(place, name).is_unit = True
         if place.block is None:
             place.block = Block(name, *(place.parent or place).source(), self.grad_enabled)
             place.block.differentiable = place.in_wrapper_code and self.grad_enabled
 
-    def _open(self, place: StackFrame, call: Call) -> None:
-        call.site = hash((place.path_in_module, place.code.id))
+    def _open(self, place: StackFrame, name: str) -> Call:
+        """Begin a call in the recording, into which the ops of this frame go."""
+        call = Call(name, hash((place.path_in_module, place.code.id)), [])
         place.call.children.append(call)
         place.call = call
+        return call
 
 
 def _is_closure(callee: object, place: StackFrame) -> bool:

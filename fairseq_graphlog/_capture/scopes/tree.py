@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Mapping
 
 from torch import nn
@@ -47,13 +48,14 @@ class ModuleTree:
         pending = [(prefix, prefix, root)]
         while pending:
             name, wrapped_name, outer = pending.pop()
-            *outers, module = chain = wrappers.chain_of(outer)
+            chain = wrappers.chain_of(outer)
+            module = chain[-1]
             if id(module) in self._names:
                 self._has_shared = True
                 continue
             if name and shards.is_packing(outer):
                 continue
-            for wrapper in outers:
+            for wrapper in chain[:-1]:
                 wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
             while name in self.modules:  # setattr allows an empty name, and dots
                 name += "_"
@@ -74,10 +76,8 @@ class ModuleTree:
 
     def _structure(self) -> object:
         """Return something that changes with the tree. The chains keep these ids from reuse."""
-        modules = (each for chain in self.chains.values() for each in chain)
-        links = [
-            (id(module), attribute, id(child))
-            for module in modules
-            for attribute, child in private.children_of(module).items()
-        ]
+        links: list[object] = []
+        for module in itertools.chain.from_iterable(self.chains.values()):
+            if children := private.children_of(module):
+                links += (id(module), *children.keys(), *map(id, children.values()))
         return id(root_of(self._model)), links, self._companions_with_weights()
