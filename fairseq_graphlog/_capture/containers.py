@@ -27,6 +27,7 @@ _MAX_CANDIDATES = 64
 
 NEARBY_ITEMS = 500  # how far a frame's variables are searched for a tensor
 SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_PLAIN_CONTAINERS = frozenset({list, tuple, set, dict, collections.OrderedDict})
 NEVER_OPENED = (
     Tensor, nn.Module, type, enum.Enum, logging.Logger,
     types.ModuleType, types.FunctionType, types.MethodType,
@@ -81,6 +82,8 @@ def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Ten
     """Return each tensor under `root` once, with the shortest path to it."""
     if isinstance(root, Tensor):
         return [((), root)]
+    if type(root) in SCALARS or (type(root) in _PLAIN_CONTAINERS and not root):
+        return []
     found = []
     paths: dict[int, Path] = {id(root): ()}
     for container, key, item, _ in walk(root, contents_of, budget):

@@ -69,7 +69,6 @@ class ModuleWriter(Writer):
         owner = place.owner
         outer, module = module, module if owner.module is module else wrappers.unwrapped(module)
         if place.is_watched and owner.module is module:
-            is_empty = owner.first_node == len(self._recording.nodes)
             outputs = find_tensors(output)
             tensors = [tensor for _, tensor in outputs]
             is_scripted = private.is_scripted(module)
@@ -77,18 +76,18 @@ class ModuleWriter(Writer):
             if is_scripted and not all(map(self._tensors.get, tensors)):
                 kwargs = local_variable(frame, "kwargs") or {}
                 self._add_opaque(module, (args, kwargs), tensors, place)
-            elif is_empty:
+            elif owner.first_node == len(self._recording.nodes):
                 self._add_identity(tensors, place)
             for tensor in tensors:
                 self._origins.refresh(tensor, place)
             if tensors:
                 owner.exits.clear()  # otherwise they may be what it returns
-                if id(module) not in self.output_shapes:
-                    main = main_output(output, tensors)
-                    self.output_shapes[id(module)] = shape_of(main)
-                    self._probes.on_module_result(module, main)
-                    if main is not output:
-                        self.outputs[id(module)] = self._named(outputs, latest, owner)
+            if tensors and (key := id(module)) not in self.output_shapes:
+                main = output if output is tensors[0] else main_output(output, tensors)
+                self.output_shapes[key] = shape_of(main)
+                self._probes.on_module_result(module, main)
+                if main is not output:
+                    self.outputs[key] = self._named(outputs, latest, owner)
             if (prefix := self._models.get(id(module))) is not None:
                 self._results.returned([((*prefix, *path), each) for path, each in outputs], place)
         is_done = not private.has_hooks_after_forward(outer)  # hooks run ops too

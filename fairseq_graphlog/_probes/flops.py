@@ -6,13 +6,13 @@ Each heavy op has a formula, which gives its multiply-adds. One of those counts 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .._capture.compat import private
-from .._capture.ops import Op, PendingOp, names, tensors_in
+from .._capture.ops import Op, PendingOp, names
 from .._capture.probe import Probe
 from .._data.metrics import FLOPS
 from .._data.recording import RecordedNode
@@ -40,24 +40,18 @@ class Flops(Probe):
     metrics = (FLOPS,)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
-        flops, node.uncounted = _count(pending.op, pending.args, pending.kwargs, outputs[0])
-        if flops is not None:
-            node.metrics[FLOPS.name] = flops
-
-
-def _count(
-    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor
-) -> tuple[int | None, bool]:
-    """Return the op's FLOPs, and whether it is a heavy op that could not be counted."""
-    formula = _FORMULAS.get(op.qualified_name if op.is_custom else op.name)
-    if formula is None:
-        return None, _is_heavy(op)
-    if any(map(_is_sparse, tensors_in((*args, *kwargs.values())))):
-        return None, True  # its work depends on how many elements are set
-    try:
-        return 2 * int(formula(result, *args, **kwargs)) * _mapped_copies(result), False
-    except (TypeError, ValueError, LookupError, RuntimeError, AttributeError):
-        return None, True  # nested tensors, or a rare form of the call
+        op, result = pending.op, outputs[0]
+        formula = _FORMULAS.get(op.qualified_name if op.is_custom else op.name)
+        if formula is None:
+            node.uncounted = _is_heavy(op)
+        elif any(map(_is_sparse, pending.tensors)):  # its work depends on how many elements are set
+            node.uncounted = True
+        else:
+            try:
+                multiply_adds = int(formula(result, *pending.args, **pending.kwargs))
+                node.metrics[FLOPS.name] = 2 * multiply_adds * _mapped_copies(result)
+            except (TypeError, ValueError, LookupError, RuntimeError, AttributeError):
+                node.uncounted = True  # nested tensors, or a rare form of the call
 
 
 def _is_sparse(tensor: Tensor) -> bool:

@@ -18,6 +18,7 @@ from .._data.graph import Edge, lineage
 from .._data.recording import RecordedNode
 
 _ITEMS_PER_ARGUMENT = 64  # a list that grows with each call would otherwise cost its square
+_MAX_UNNAMED = 16  # arguments that go to `*args`
 _ITEMS_PER_VARIABLE = 300
 _MAX_LOOKS = 16  # at one loop of the code, however often it is entered
 
@@ -64,7 +65,7 @@ class ModuleInputs(Probe):
 def _parameter_names(kind: type) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
     names = code.co_varnames[1 : code.co_argcount] if code else ()
-    return (*names, *(f"args/{position}" for position in range(16)))
+    return (*names, *(f"args/{position}" for position in range(_MAX_UNNAMED)))
 
 
 class LoopVariables(Probe):

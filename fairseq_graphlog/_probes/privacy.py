@@ -69,12 +69,19 @@ def holding_raw_values(
     that follows, whatever the op, until one mixes it and is not seen to keep its largest magnitude.
     """
     raw: dict[int, float | None] = {}  # each with its largest magnitude, if that is known
-    learned, of_batch = (_depending_on(nodes, kind) for kind in (Kind.PARAMETER, Kind.INPUT))
+    learned: set[int] = set()  # the weights, and all that their values flow into
+    of_batch: set[int] = set()  # likewise for the inputs
     for index, node in enumerate(nodes):
+        if node.dtypes == ("bool",):  # a mask passes no values on
+            continue
         sources = _value_sources(node)
+        if node.kind is Kind.PARAMETER or not learned.isdisjoint(sources):
+            learned.add(index)
+        if node.kind is Kind.INPUT or not of_batch.isdisjoint(sources):
+            of_batch.add(index)
         before = [raw[source] for source in sources if source in raw]
         is_new = node.inferred or not (sources or node.kind is Kind.PARAMETER)
-        if not (is_new or before) or _is_mask(node):
+        if not (is_new or before):
             continue
         summary = summaries.get((index, 0))
         peak = None if summary is None else summary.peak
@@ -90,23 +97,10 @@ def holding_raw_values(
     return set(raw)
 
 
-def _depending_on(nodes: Sequence[RecordedNode], kind: Kind) -> set[int]:
-    """Return the nodes of this kind, and those that their values flow into."""
-    found: set[int] = set()
-    for index, node in enumerate(nodes):
-        if (node.kind is kind or not found.isdisjoint(_value_sources(node))) and not _is_mask(node):
-            found.add(index)
-    return found
-
-
 def _value_sources(node: RecordedNode) -> list[int]:
     """Return what a node reads, without the positions that it selects."""
     edges = node.inputs[:1] if node.op in families.SELECTIONS else node.inputs
     return [source for source, _ in edges]
-
-
-def _is_mask(node: RecordedNode) -> bool:
-    return node.dtypes == ("bool",)
 
 
 def _is_whole_view(nodes: Sequence[RecordedNode], node: RecordedNode) -> bool:

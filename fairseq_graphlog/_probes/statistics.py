@@ -289,6 +289,5 @@ def _of_output(summary: Summary, is_raw: bool) -> dict[str, float]:
     rms, peak = summary.rms if summary.has_rms else None, summary.peak
     if is_raw and summary.condition is Condition.FINITE:
         rms, peak = None if privacy.shows_one_value(summary) else rms, None
-    zeros = None if summary.nonzero is None else 1 - summary.nonzero / summary.count
-    values = zip(_OF_OUTPUTS, (rms, peak, zeros))
+    values = zip(_OF_OUTPUTS, (rms, peak, summary.zeros))
     return {metric.name: value for metric, value in values if value is not None}

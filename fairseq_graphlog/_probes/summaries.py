@@ -36,6 +36,11 @@ class Summary:
         return self.norm / math.sqrt(self.count or 1)
 
     @property
+    def zeros(self) -> float | None:
+        """The share of the elements that are zero, if they were counted."""
+        return None if self.nonzero is None else 1 - self.nonzero / (self.count or 1)
+
+    @property
     def has_rms(self) -> bool:
         """On an accelerator, the squares of finite values may lie outside float32's range."""
         return not (self.norm in (0, math.inf) and self.condition is Condition.FINITE)

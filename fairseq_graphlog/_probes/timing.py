@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import Any, Mapping
+from typing import Any, Mapping, Tuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from .._data.recording import RecordedNode
 # The GPU spins this long before the first event, so that the op is launched when the clock starts.
 _SPIN_CYCLES = 400_000
 _ON_THE_HOST = ("cpu", "meta")
+_Span = Tuple[Any, Any, Any]  # a clock, and what it gave at the start and at the stop
 _NOTES = {
     Timing.OFF: "No times: those of a process's first step are mostly its warming up.",
     Timing.MAYBE_COLD: "The times may be cold: in a process's first step, what runs first is slow.",
@@ -86,9 +87,9 @@ class Times(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._spans: list[tuple[RecordedNode, str, Any, Any, Any]] = []
+        self._spans: list[tuple[RecordedNode, str, _Span]] = []
         self._begun: dict[object, tuple[Any, Any]] = {}  # the op, or one of autograd's functions
-        self._last_op: tuple[Any, Any, Any] | None = None
+        self._last_op: _Span | None = None
         self._problem = ""
 
     def is_wanted(self) -> bool:
@@ -98,24 +99,20 @@ class Times(Probe):
         return timing not in (Timing.OFF, Timing.UNWANTED)
 
     def before_op(self, pending: PendingOp) -> None:
-        target = pending.op.target(pending.args, pending.kwargs)
-        device = "cpu" if target is None else _device_name(target)
-        for tensor in (*pending.tensors, *pending.written):
+        for tensor in pending.tensors + pending.written:
             if not tensor.is_cpu:
-                device = str(tensor.device)
-                break
-        self._start(None, device)
+                return self._start(None, str(tensor.device))
+        target = pending.op.target(pending.args, pending.kwargs)
+        return self._start(None, "cpu" if target is None else _device_name(target))
 
     def after_op(self) -> None:
         self._last_op = self._stop(None)
 
     def on_op(self, node: RecordedNode, *_: Any) -> None:
         # If nothing foretold the device, the host's clock has only seen it work off its queue.
-        is_valid = (
-            node.device in _ON_THE_HOST or self._last_op is None or self._last_op[0].is_queued
-        )
-        if self._last_op is not None and is_valid:
-            self._spans.append((node, FORWARD_MS.name, *self._last_op))
+        span = self._last_op
+        if span is not None and (node.device in _ON_THE_HOST or span[0].is_queued):
+            self._spans.append((node, FORWARD_MS.name, span))
 
     def before_backward_function(self, function: BackwardFunction) -> None:
         nodes = self.context.recording.nodes
@@ -131,21 +128,19 @@ class Times(Probe):
     def after_backward_function(self, function: BackwardFunction, *_: Any) -> None:
         if (span := self._stop(function)) is not None:
             node = self.context.recording.nodes[function.node]
-            self._spans.append((node, BACKWARD_MS.name, *span))
+            self._spans.append((node, BACKWARD_MS.name, span))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
         try:
-            spans = [
-                (n, name, c.milliseconds(begin, end)) for n, name, c, begin, end in self._spans
-            ]
+            times = [clock.milliseconds(begin, end) for _, _, (clock, begin, end) in self._spans]
         except Exception as fault:  # noqa: BLE001 - it costs only the times
             self._give_up(fault)
         if self._problem:
             recording.notes.append(f"No times: {self._problem}.")
             return
         names = set()
-        for node, name, milliseconds in spans:
+        for (node, name, _), milliseconds in zip(self._spans, times):
             node.metrics[name] = node.metrics.get(name, 0) + milliseconds
             names.add(name)
         self.metrics = (FORWARD_MS, BACKWARD_MS) if BACKWARD_MS.name in names else (FORWARD_MS,)
@@ -164,7 +159,7 @@ class Times(Probe):
             except Exception as fault:  # noqa: BLE001 - this may be a backward pass
                 self._give_up(fault)
 
-    def _stop(self, key: object) -> tuple[Any, Any, Any] | None:
+    def _stop(self, key: object) -> _Span | None:
         begun = self._begun.pop(key, None)
         try:
             return None if begun is None else (*begun, begun[0].stop())

@@ -6,7 +6,7 @@ That is in another thread, in compiled code or, for the backward pass, in a reen
 from __future__ import annotations
 
 import collections
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Iterable, Mapping
 
 from torch import nn
 
@@ -130,44 +130,38 @@ def _outermost(names: Collection[str]) -> str:
 
 def mark_unmeasured(recording: Recording) -> None:
     """Fill in each module's `unmeasured`, so that no report shows an unknown sum as zero."""
+    ops = [node for node in recording.nodes if node.kind is Kind.OP]
     blocks: dict[Block, list[RecordedNode]] = collections.defaultdict(list)
-    opaque, seen, counted = set(), set(), set()
-    untimed: set[str] = set()
-    hiding: dict[str | None, None] = {}  # the modules with ops that no check can look at
-    for node in recording.nodes:
-        if node.kind is Kind.OP:
-            seen.add(node.module or "")
-            if FLOPS.name in node.metrics:
-                counted.add(node.module or "")
-            if node.block is not None:
-                blocks[node.block].append(node)
-            if node.role is Role.OPAQUE and not (node.block and node.block.is_kernel):
-                hiding[node.module] = None
-            if node.role is Role.OPAQUE and node.module is not None:
-                opaque.add(node.module)
-                if FORWARD_MS.name not in node.metrics:  # it ran before we knew of it
-                    untimed.update(lineage(node.module))
+    for node in ops:
+        if node.block is not None:
+            blocks[node.block].append(node)
     for nodes in blocks.values():
         _move_to_enclosing_module(recording, nodes)
+    opaque = [node for node in ops if node.role is Role.OPAQUE]
+    unseen = [name for name, info in recording.modules.items() if info.is_unseen]
+    if not (opaque or unseen):
+        return
     sums = tuple(name for name, each in recording.metrics.items() if each.merge is Merge.SUM)
+    in_model = [node for node in opaque if node.module is not None]
+    # An op without a time ran before we knew of it.
+    untimed = _with_ancestors(x.module for x in in_model if FORWARD_MS.name not in x.metrics)
     for name in untimed if FORWARD_MS.name in sums else ():
         recording.modules[name].unmeasured += (FORWARD_MS.name,)
-    if opaque:
-        seen = {module for each in seen for module in lineage(each)}
-        for name in opaque.difference(*map(lineage, counted)):
-            recording.modules[name].unmeasured += (FLOPS.name,)
-        for name in recording.modules_run - seen:
-            if not opaque.isdisjoint(lineage(name)):
-                recording.modules[name].unmeasured = sums
-    unseen = [name for name, info in recording.modules.items() if info.is_unseen]
-    around = {module for name in unseen for module in lineage(name)}
-    recording.modules_run |= around
-    for name in around.difference(*map(lineage, counted)):
+    closed, around_unseen = {node.module or "" for node in in_model}, _with_ancestors(unseen)
+    counted = _with_ancestors(node.module for node in ops if FLOPS.name in node.metrics)
+    for name in (closed | around_unseen) - counted:
         recording.modules[name].unmeasured += (FLOPS.name,)
-    for name in unseen:
+    without_ops = recording.modules_run - _with_ancestors(node.module for node in ops)
+    for name in (*unseen, *(x for x in without_ops if not closed.isdisjoint(lineage(x)))):
         recording.modules[name].unmeasured = sums
+    recording.modules_run |= around_unseen
+    hiding = [node.module for node in opaque if not (node.block and node.block.is_kernel)]
     if hiding or unseen:
-        _note_hidden(recording, {**hiding, **dict.fromkeys(unseen)})
+        _note_hidden(recording, dict.fromkeys([*hiding, *unseen]))
+
+
+def _with_ancestors(modules: Iterable[str | None]) -> set[str]:
+    return {name for module in set(modules) for name in lineage(module or "")}
 
 
 def _note_hidden(recording: Recording, modules: Collection[str | None]) -> None:

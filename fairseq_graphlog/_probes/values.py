@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._capture.ops import PendingOp, names
 from .._capture.probe import Context, Probe
+from .._capture.tensors import is_parameter
 from .._data.findings import SCALE
 from .._data.graph import Edge, Kind
 from .._data.metrics import OUTPUT_MAX, OUTPUT_RMS, OUTPUT_ZEROS
@@ -75,8 +76,8 @@ class Values:
                     node.values = self._inherited(node)
 
     def _summarise(self, edge: Edge, tensor: Tensor) -> None:
-        needs_peak = self._nodes[edge[0]].kind is not Kind.PARAMETER
-        if summary := self._summariser.summarise(tensor, peak=needs_peak):
+        is_weight = self._nodes[edge[0]].kind is Kind.CONSTANT and is_parameter(tensor)
+        if summary := self._summariser.summarise(tensor, peak=not is_weight):
             self.summaries[edge] = summary
 
     def _can_skip(self, edge: Edge, tensor: Tensor) -> bool:
@@ -205,8 +206,7 @@ class UnwrittenMemory(Probe):
 
 def _correct(metrics: dict[str, float], summary: Summary) -> None:
     """Change only the numbers that are there: the others may have been withheld."""
-    zeros = None if summary.nonzero is None else 1 - summary.nonzero / (summary.count or 1)
-    values = {OUTPUT_RMS: summary.rms, OUTPUT_MAX: summary.peak, OUTPUT_ZEROS: zeros}
+    values = {OUTPUT_RMS: summary.rms, OUTPUT_MAX: summary.peak, OUTPUT_ZEROS: summary.zeros}
     for metric, value in values.items():
         if metrics.pop(metric.name, None) is not None and value is not None:
             metrics[metric.name] = value

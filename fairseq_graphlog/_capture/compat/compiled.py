@@ -47,7 +47,7 @@ def listen(listener: Listener, undo: Undo) -> None:
 
 def look_for_dynamo() -> None:
     """Patch dynamo if somebody has imported it by now. Importing it here would take seconds."""
-    if _patch.undo.is_empty and hasattr(sys.modules.get(_EVAL_FRAME), "skip_code"):
+    if hasattr(sys.modules.get(_EVAL_FRAME), "skip_code") and _patch.undo.is_empty:
         with _patch.lock:
             if _patch.users and _patch.undo.is_empty:
                 _patch_dynamo(sys.modules[_EVAL_FRAME])

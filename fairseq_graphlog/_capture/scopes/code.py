@@ -137,7 +137,10 @@ class Code:
         self._positions: list[Any] | None = None
 
     def position(self, frame: FrameType) -> tuple[int, str, str]:
-        """Return a hash of the expression that the frame is at, its source and its location."""
+        """Return a hash of the expression that the frame is at, its source and its location.
+
+        All of a library's function counts as one expression, whose hash is the code's `id`.
+        """
         offset = frame.f_lasti
         position = self._by_offset.get(offset)
         if position is None:
@@ -146,11 +149,8 @@ class Code:
             if kinds := self._accepted.get(frame.f_lineno):
                 location = CommentedLocation(location)
                 location.kinds = kinds
-            position = self._by_offset[offset] = (
-                hash((self.id, self._expression(offset))),
-                source,
-                location,
-            )
+            expression = self.id if self.is_library else hash((self.id, self._expression(offset)))
+            position = self._by_offset[offset] = (expression, source, location)
         return position
 
     @functools.cached_property
@@ -171,15 +171,15 @@ class Code:
         return [*constants, *(x for each in constants if type(each) is tuple for x in each)]
 
     def _expression(self, offset: int) -> object:
-        """Identify the expression at an offset. All of a library function counts as one."""
+        """Identify the expression at an offset."""
         # From 3.11 on, a call's offset shifts once the interpreter has specialised it.
-        if sys.version_info >= (3, 11) and not self.is_library:
+        if sys.version_info >= (3, 11):
             if self._positions is None:
                 self._positions = list(self.code.co_positions())
             position: tuple[Any, ...] = self._positions[offset // 2]
             if position[-1] is not None:
                 return position
-        return 0 if self.is_library else offset
+        return offset
 
 
 def accepted_in(file: str) -> KindsByLine:

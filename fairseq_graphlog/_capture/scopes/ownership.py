@@ -46,7 +46,7 @@ class _CallNamer:
         self._model = modules[""]
         self._names = {id(module): name for name, module in modules.items()}
         self._companions = set(map(id, companions))
-        self._routes: dict[tuple[int, int], tuple[str, ...]] = {}
+        self._routes: dict[tuple[int, int], tuple[str, ...]] = {}  # to modules that lie elsewhere
 
     def name(self, entry: ModuleCall) -> None:
         """Name one call, and note which modules ran in it."""
@@ -66,14 +66,24 @@ class _CallNamer:
         while caller is not None and id(caller.module) not in names:
             caller = caller.parent
         outer = self._model if caller is None or caller.module is None else caller.module
-        key = (id(outer), id(module))
-        if key not in self._routes:
-            self._routes[key] = _route(outer, names[id(outer)], module, name)
-        call.module, call.route = name, self._routes[key]
+        call.module = name
+        if name and module is not outer:
+            call.route = self._route(outer, module, name)
         if entry.runs_children_unseen:
             recording.modules_run.update(names[id(m)] for m in module.modules() if id(m) in names)
         if call.children and name not in recording.modules_run:
             recording.modules_run.update(lineage(name))
+
+    def _route(self, outer: nn.Module, module: nn.Module, name: str) -> tuple[str, ...]:
+        """Return the attributes from a caller to the module; a shared one goes by the caller's."""
+        outer_name = self._names[id(outer)]
+        prefix = outer_name and f"{outer_name}."
+        if name.startswith(prefix):
+            return tuple(name[len(prefix) :].split("."))
+        key = (id(outer), id(module))
+        if key not in self._routes:
+            self._routes[key] = _search_route(outer, module) or (name,)
+        return self._routes[key]
 
 
 def _note_ddp(recording: Recording, wrapper: nn.Module, name: str) -> None:
@@ -93,13 +103,8 @@ def _has_forward(module: nn.Module) -> bool:
     )
 
 
-def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> tuple[str, ...]:
-    """Return the attributes from a caller to the module; a shared one goes by the caller's."""
-    prefix = f"{outer_name}." if outer_name else ""
-    if not name or module is outer:
-        return ()
-    if name.startswith(prefix):
-        return tuple(name[len(prefix) :].split("."))
+def _search_route(outer: nn.Module, module: nn.Module) -> tuple[str, ...]:
+    """Return the fewest attributes that lead from one module to another, if any do."""
     pending: list[tuple[tuple[str, ...], nn.Module]] = [((), outer)]
     seen = {id(outer)}
     for route, parent in pending:
@@ -109,7 +114,7 @@ def _route(outer: nn.Module, outer_name: str, module: nn.Module, name: str) -> t
                     return (*route, *attribute.split("."))
                 seen.add(id(child))
                 pending.append(((*route, *attribute.split(".")), child))
-    return (name,)
+    return ()
 
 
 def _assign(recording: Recording, call: Call, module: str | None) -> None:

@@ -72,11 +72,14 @@ class StackFrame:
             self.is_ignored = self.in_optimizer = False
             return
         self.call, self.owner, self.block = parent.call, parent.owner, parent.block
-        self.user = parent.user if parent.code.is_library else parent
         self.depth, self.helpers = parent.depth + 1, parent.helpers
-        called_at = parent.code.position(parent.frame)[0]
+        caller = parent.code
+        if caller.is_library:  # all of such a function counts as one expression
+            self.user, called_at = parent.user, caller.id
+        else:
+            self.user, called_at = parent, caller.position(parent.frame)[0]
         self.path = hash((parent.path, called_at, id(code)))
-        is_forward = parent.code.name == "_call_impl"
+        is_forward = caller.name == "_call_impl"
         self.path_in_module = 0 if is_forward else hash((parent.path_in_module, called_at))
         self.is_ignored = parent.is_ignored
         # An optimizer's closure is the user's step again.
@@ -91,9 +94,11 @@ class StackFrame:
 
     def op_position(self, op: str, variant: int = 0) -> tuple[int, str, str]:
         """Return the `site`, `source` and `location` for the node of an op that runs here."""
-        expression, source, location = self.code.position(self.frame)
         if self.code.is_library and self.user is not None:
+            expression = self.code.id
             _, source, location = self.user.code.position(self.user.frame)
+        else:
+            expression, source, location = self.code.position(self.frame)
         return hash((self.path_in_module, expression, stable_hash(op), variant)), source, location
 
     def user_frame(self) -> StackFrame | None:
