@@ -54,7 +54,7 @@ class ModuleWriter(Writer):
         kwargs = local_variable(frame, "kwargs") or {}
         module = wrappers.unwrapped(module)
         is_model = id(module) in self._models
-        self._origins.inputs.model_was_called |= is_model
+        self._origins.model_was_called |= is_model
         # The rest of a long list is looked at where it is read, if it ever is.
         tensors = tensors_in([*args, *kwargs.values()] if kwargs else args, longest=_FEW_TENSORS)
         if is_model or not all(map(self._origins.is_current, tensors)):
@@ -228,7 +228,7 @@ class Results(Writer):
         if is_complete and self._settings.outputs is not None:
             self._results = []
             self.returned(self._settings.outputs(), self._stack.top)
-        elif is_complete and not (self._results or self._origins.inputs.are_named):
+        elif is_complete and not (self._results or self._origins.inputs_are_named):
             self.returned(self._unread_variables(), self._stack.top)
         for _, path, edge in self._results:
             self._add_output(path or ("result",), [edge])

@@ -71,7 +71,7 @@ class Recorder:
         stack.start(frame)
         if settings.inputs is not None:
             origins.add_inputs(settings.inputs(), stack.locate(frame))
-            origins.inputs.are_named = True
+            origins.inputs_are_named = True
 
     def cut_short(self) -> None:
         self._parts.recording.cut_short_at = self.max_ops

@@ -33,13 +33,15 @@ class Origins(TensorReader):
         self, producers: Producers, autograd: AutogradWatch, inventory: Inventory, stack: CallStack
     ) -> None:
         super().__init__(producers, autograd)
-        self.inputs = Inputs(producers, autograd, stack)
+        # Unless the caller has named the batch, it is whatever comes from outside the model.
+        self.inputs_are_named = False
+        self.model_was_called = False
         self.gradients = GradientTensors()
-        self._inventory = inventory
+        self._inventory, self._stack = inventory, stack
 
     def add_inputs(self, arguments: Sequence[tuple[Path, Tensor]], place: StackFrame) -> None:
         """Draw as inputs those of the model's arguments that the step did not compute."""
-        are_named = self.inputs.are_named
+        are_named = self.inputs_are_named
         for path, tensor in arguments:
             if self._inventory.is_registered(tensor):
                 continue
@@ -48,9 +50,9 @@ class Origins(TensorReader):
                 is_input = not are_named and self._is_made_from_nothing(tensor, place)
             else:
                 is_rebuilt = are_named and place.owner.exits
-                is_input = not is_rebuilt and not self.inputs.is_computed_in_step(tensor)
+                is_input = not is_rebuilt and not self._is_computed_in_step(tensor)
             if is_input:
-                self.inputs.add(tensor, path)
+                self._add_input(tensor, path)
 
     def round_trip_sources(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         """Return the values that left torch in this module call, and may be in this tensor."""
@@ -93,8 +95,8 @@ class Origins(TensorReader):
         elif sources := self.round_trip_sources(tensor, place) or self._indexed(tensor, place):
             producers.add_op("inferred", sources, place).inferred = True
             producers.bind_outputs([tensor])
-        elif path := self.inputs.path_of(tensor, place):
-            self.inputs.add(tensor, path)
+        elif path := self._input_path(tensor, place):
+            self._add_input(tensor, path)
         else:
             node = producers.add_source(tensor, Kind.CONSTANT, "tensor")
             node.source, node.location = place.source()
@@ -103,6 +105,35 @@ class Origins(TensorReader):
         tracked = tensors.get(tensor)
         assert tracked is not None
         return tracked
+
+    def _add_input(self, tensor: Tensor, path: Path) -> None:
+        self._producers.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
+        grad_fn = private.safe_grad_fn_of(tensor)
+        if grad_fn is not None:  # its history is not this step's
+            edge = (len(self._nodes) - 1, 0)
+            self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
+
+    def _expects_inputs(self, place: StackFrame) -> bool:
+        """Tell whether an unknown tensor that is read here belongs to the batch."""
+        return not self.inputs_are_named and place.owner.module is None
+
+    def _input_path(self, tensor: Tensor, place: StackFrame) -> Path:
+        """Return the name of an unknown tensor if it is an input, and otherwise ()."""
+        if self._expects_inputs(place):
+            return _variable_name(tensor, place)
+        if self.inputs_are_named or self.model_was_called:
+            return ()
+        # The user's code drives the model's parts itself, as a beam search does.
+        found = find_tensors(block_variables(self._stack.top.frame), NEARBY_ITEMS)
+        return next((path for path, each in found if each is tensor), ())
+
+    def _is_computed_in_step(self, tensor: Tensor) -> bool:
+        """Tell whether recorded ops led to an unknown tensor, by way of some that were not seen."""
+        grad_fn = private.safe_grad_fn_of(tensor)
+        if grad_fn is not None:
+            return any(isinstance(each, tuple) for each in self._autograd.sources(grad_fn))
+        storage = self._tensors.storage_of(tensor)
+        return storage is not None and self._nodes[storage.origin[0]].kind is Kind.OP
 
     def _is_made_from_nothing(self, tensor: Tensor, place: StackFrame) -> bool:
         """Tell whether only ops without a gradient led to a tensor, and no input or weight."""
@@ -181,7 +212,7 @@ class Origins(TensorReader):
 
     def _indexed(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         """Guess which tensor this one was picked from, on a torch that hides indexing."""
-        if self.inputs.are_expected_at(place) or not indexing_is_hidden():
+        if self._expects_inputs(place) or not indexing_is_hidden():
             return []
         whole = variable_with_values(self._tensors, tensor, place)
         if whole is not None:
@@ -209,46 +240,6 @@ def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:
                 call = current.call
         current = current.user
     return call
-
-
-class Inputs:
-    """If the caller has not named the batch, it is whatever comes from outside the model."""
-
-    def __init__(self, producers: Producers, autograd: AutogradWatch, stack: CallStack) -> None:
-        self.are_named = False
-        self.model_was_called = False
-        self._producers = producers
-        self._autograd = autograd
-        self._stack = stack
-
-    def add(self, tensor: Tensor, path: Path) -> None:
-        self._producers.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
-        grad_fn = private.safe_grad_fn_of(tensor)
-        if grad_fn is not None:  # its history is not this step's
-            edge = (len(self._producers.nodes) - 1, 0)
-            self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
-
-    def are_expected_at(self, place: StackFrame) -> bool:
-        """Tell whether an unknown tensor that is read here belongs to the batch."""
-        return not self.are_named and place.owner.module is None
-
-    def path_of(self, tensor: Tensor, place: StackFrame) -> Path:
-        """Return the name of an unknown tensor if it is an input, and otherwise ()."""
-        if self.are_expected_at(place):
-            return _variable_name(tensor, place)
-        if self.are_named or self.model_was_called:
-            return ()
-        # The user's code drives the model's parts itself, as a beam search does.
-        found = find_tensors(block_variables(self._stack.top.frame), NEARBY_ITEMS)
-        return next((path for path, each in found if each is tensor), ())
-
-    def is_computed_in_step(self, tensor: Tensor) -> bool:
-        """Tell whether recorded ops led to an unknown tensor, by way of some that were not seen."""
-        grad_fn = private.safe_grad_fn_of(tensor)
-        if grad_fn is not None:
-            return any(isinstance(each, tuple) for each in self._autograd.sources(grad_fn))
-        storage = self._producers.tensors.storage_of(tensor)
-        return storage is not None and self._producers.nodes[storage.origin[0]].kind is Kind.OP
 
 
 def _variable_name(tensor: Tensor, place: StackFrame) -> Path:
