@@ -197,9 +197,9 @@ class ModuleWriter(Writer):
             source = self._recording.nodes[edge[0]]
             node.tracked = source.tracked
             node.role = Role.IDENTITY
-            tracked = self._tensors.get(tensor)
-            if tracked is not None:
-                tracked.identity_edge = (len(self._recording.nodes) - 1, 0)
+            entry = self._tensors.get(tensor)
+            if entry is not None:
+                entry.identity_edge = (len(self._recording.nodes) - 1, 0)
         if not tensors:
             self._producers.add_op("no tensors", [], place)
 

@@ -164,10 +164,10 @@ class OpWriter(Writer):
 
     def alias(self, tensor: Tensor, copy: Tensor) -> None:
         """Treat `copy`, which torch made of `tensor` for its own use, as the same tensor."""
-        tracked = self._tensors.get(tensor)
-        if tracked is not None and copy is not tensor:
-            twin = self._tensors.bind(copy, tracked.edge, versioned=False)
-            twin.writes_known = tracked.writes_known
+        entry = self._tensors.get(tensor)
+        if entry is not None and copy is not tensor:
+            twin = self._tensors.bind(copy, entry.edge, versioned=False)
+            twin.writes_known = entry.writes_known
 
     def _arguments(self, pending: PendingOp) -> Arguments:
         is_shown = functools.partial(may_show, self._inventory, pending.place)

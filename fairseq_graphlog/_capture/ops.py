@@ -17,57 +17,60 @@ from .compat import private
 from .scopes.stack import StackFrame
 
 
-def names(text: str) -> frozenset[str]:
+def exact_names(text: str) -> frozenset[str]:
+    """Return just these names, where `families.names` would add their other spellings."""
     return frozenset(text.split())
 
 
 _LONG_LIST = 100
-_TENSOR_PROPERTIES = names("data T mT H mH real imag")
+_TENSOR_PROPERTIES = exact_names("data T mT H mH real imag")
 # A shortcut only: any other call that yields no tensor is left out as well.
-_QUERIES = names(
+_QUERIES = exact_names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr get_device "
     "is_contiguous is_floating_point is_complex storage untyped_storage register_hook retain_grad "
     "requires_grad_ __len__ __hash__ __repr__ __format__ __dir__ __reduce_ex__ __bool__ __index__ "
     "_set_grad_enabled _has_compatible_shallow_copy_type _record_function_enter "
     "_record_function_enter_new _record_function_exit"
 )
-_EXITS = names("numpy tolist item __array__ __float__ __int__ __complex__ __dlpack__")
-_FROM_VALUES = names("tensor as_tensor asarray new_tensor new scalar_tensor")
-_UNINITIALISED = names("empty empty_like empty_strided new_empty new_empty_strided new resize_")
-_OVERWRITES = names(
+_EXITS = exact_names("numpy tolist item __array__ __float__ __int__ __complex__ __dlpack__")
+_FROM_VALUES = exact_names("tensor as_tensor asarray new_tensor new scalar_tensor")
+_UNINITIALISED = exact_names(
+    "empty empty_like empty_strided new_empty new_empty_strided new resize_"
+)
+_OVERWRITES = exact_names(
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ geometric_ cauchy_ "
     "log_normal_ set_data"
 )
-_IGNORES_FIRST = _OVERWRITES | names(
+_IGNORES_FIRST = _OVERWRITES | exact_names(
     "new new_tensor new_zeros new_ones new_full new_empty new_empty_strided "
     "zeros_like ones_like full_like empty_like rand_like randn_like randint_like"
 )
-_READS_ONLY_FIRST = names("to type_as view_as expand_as reshape_as resize_as_ resize_as")
-_ONE_BY_ONE = names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
-_KEEPS_MEMORY = names(
+_READS_ONLY_FIRST = exact_names("to type_as view_as expand_as reshape_as resize_as_ resize_as")
+_ONE_BY_ONE = exact_names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+_KEEPS_MEMORY = exact_names(
     "detach_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ rename_ "
     "share_memory_ set_data"
 )
 _AUGMENTED = frozenset(
     f"__i{name}__"
-    for name in names("add sub mul div truediv floordiv mod pow and or xor lshift rshift")
+    for name in exact_names("add sub mul div truediv floordiv mod pow and or xor lshift rshift")
 )
 # The collectives of torch.distributed, which fill their first argument.
-_GATHERS = names(
+_GATHERS = exact_names(
     "all_gather all_gather_into_tensor all_gather_single all_gather_coalesced reduce_scatter "
     "reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single scatter recv irecv"
 )
-_REDUCES_IN_PLACE = names("all_reduce all_reduce_coalesced broadcast reduce")
+_REDUCES_IN_PLACE = exact_names("all_reduce all_reduce_coalesced broadcast reduce")
 _COLLECTIVE_NAMESPACES = (
     "c10d::",
     "c10d_functional::",
     "_c10d_functional::",
     "_c10d_functional_autograd::",
 )
-_UPDATES_STATISTICS = names("batch_norm instance_norm native_batch_norm")
-RENORMALISING = names("embedding embedding_bag")  # with max_norm, they write to their table
-_SHARE_MEMORY = names("numpy array dlpack")
-_MAY_WRITE = _UPDATES_STATISTICS | _SHARE_MEMORY | names("data detach")
+_UPDATES_STATISTICS = exact_names("batch_norm instance_norm native_batch_norm")
+RENORMALISING = exact_names("embedding embedding_bag")  # with max_norm, they write to their table
+_SHARE_MEMORY = exact_names("numpy array dlpack")
+_MAY_WRITE = _UPDATES_STATISTICS | _SHARE_MEMORY | exact_names("data detach")
 
 
 class Op:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._capture.compat import private
-from .._capture.ops import Op, PendingOp, names
+from .._capture.ops import Op, PendingOp, exact_names
 from .._capture.probe import Probe
 from .._data.metrics import FLOPS
 from .._data.recording import RecordedNode
@@ -21,7 +21,7 @@ _Formula = Callable[..., int]  # called with the op's first result, then its arg
 _FORMULAS: dict[str, _Formula] = {}
 # Ops whose cost grows faster than their tensors, but that have no formula here.
 _HEAVY_FAMILIES = ("linalg_", "_linalg_", "fft_", "_fft_")
-_HEAVY = names(
+_HEAVY = exact_names(
     "stft istft cdist pdist _cdist_forward cholesky cholesky_solve cholesky_inverse svd qr lu "
     "lu_solve inverse pinverse det logdet slogdet triangular_solve matrix_power matrix_exp kron "
     "chain_matmul grid_sample grid_sampler grid_sampler_2d grid_sampler_3d ctc_loss _trilinear "
@@ -74,7 +74,7 @@ def _formula(ops: str) -> Callable[[_Formula], _Formula]:
     """Register a formula for these ops, whose names are separated by spaces."""
 
     def register(formula: _Formula) -> _Formula:
-        _FORMULAS.update(dict.fromkeys(names(ops), formula))
+        _FORMULAS.update(dict.fromkeys(exact_names(ops), formula))
         return formula
 
     return register

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._capture.compat import private
 from .._capture.compat.saved import CHECKPOINT, CheckpointCaches
-from .._capture.ops import PendingOp, names, tensors_in
+from .._capture.ops import PendingOp, exact_names, tensors_in
 from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables
 from .._capture.scopes.stack import StackFrame
@@ -17,7 +17,7 @@ from .._data.graph import Edge, Kind
 from .._data.metrics import KEPT_BYTES, OUTPUT_BYTES
 from .._data.recording import RecordedNode
 
-_SAVE_THEIR_RESULT = names(
+_SAVE_THEIR_RESULT = exact_names(
     "relu relu_ sigmoid_ tanh_ exp_ sqrt_ rsqrt_ elu elu_ leaky_relu leaky_relu_"
 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Container, Mapping, Sequence
 
-from .._capture.ops import names
+from .._capture.ops import exact_names
 from .._data import families
 from .._data.graph import Edge, Kind
 from .._data.metrics import FLOPS
@@ -13,11 +13,11 @@ from .._data.recording import RecordedNode
 from .summaries import Summary
 
 MIN_ELEMENTS = 16  # a statistic of fewer would give their values away
-_CONSTANTS = names(
+_CONSTANTS = exact_names(
     "zeros zeros_like new_zeros zero_ ones ones_like new_ones full full_like new_full fill_ "
     "empty empty_like new_empty"
 )
-_SUMS = names("add add_ sub sub_ subtract subtract_ rsub")
+_SUMS = exact_names("add add_ sub sub_ subtract subtract_ rsub")
 _NEARLY_CONSTANT = 1.1  # the largest magnitude, as a multiple of the root mean square
 _NORMALISERS = families.SHIFT_INVARIANT | families.names("rms_norm")
 _LOOKUPS = families.names("embedding embedding_bag")

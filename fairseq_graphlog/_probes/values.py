@@ -11,7 +11,7 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .._capture.ops import PendingOp, names
+from .._capture.ops import PendingOp, exact_names
 from .._capture.probe import Context, Probe
 from .._capture.tensors import is_parameter
 from .._data.findings import SCALE
@@ -21,11 +21,13 @@ from .._data.recording import Condition, RecordedNode, Role
 from .summaries import Summariser, Summary
 
 # Their result is a whole tensor, of which they may have written one row.
-_PARTIAL_WRITES = {"updated", "unseen write"} | names(
+_PARTIAL_WRITES = {"updated", "unseen write"} | exact_names(
     "setitem index_copy_ index_put_ index_add_ index_fill_ index_reduce_ put_ scatter_ "
     "scatter_add_ scatter_reduce_"
 )
-_PARTIAL_READS = names("getitem index_select gather take take_along_dim embedding embedding_bag")
+_PARTIAL_READS = exact_names(
+    "getitem index_select gather take take_along_dim embedding embedding_bag"
+)
 _WRITES_READ_AT_ONCE = 4  # of a run of partial writes to one tensor
 _SMALL = 4096  # elements, which take no longer to read than one
 

@@ -49,7 +49,7 @@ def freed_unread_results(tensors: TensorTable, tensor: Tensor, since: int) -> li
     nodes = tensors.nodes
     recent = range(max(since, len(nodes) - _RECENT_NODES), len(nodes))
     read = {source for index in recent for source, _ in nodes[index].inputs}
-    alive = {tracked.edge[0] for tracked in tensors.alive()}
+    alive = {entry.edge[0] for entry in tensors.alive()}
     return [
         (index, 0)
         for index in recent

@@ -20,7 +20,7 @@ from ..tensors import is_lazy, is_parameter, short_name
 from .autograd import AutogradWatch
 from .indexing import freed_unread_results, indexing_is_hidden, variable_with_values
 from .producers import Producers, TensorReader
-from .table import GradientTensors, TrackedTensor
+from .table import GradientTensors, TensorEntry
 
 _INDEXING = {"Slice": "getitem", "Select": "getitem", "Index": "getitem", "Alias": "alias"}
 _MAX_CONTAINER = 1000
@@ -67,7 +67,7 @@ class Origins(TensorReader):
         takes_items = tensor.is_floating_point()
         return [(i, 0) for i in found if takes_items or self._nodes[i].op not in ("item", "float")]
 
-    def _track_unknown(self, tensor: Tensor, place: StackFrame) -> TrackedTensor:
+    def _add_unknown(self, tensor: Tensor, place: StackFrame) -> TensorEntry:
         """Try each explanation in turn, the surest first."""
         producers, tensors, inventory = self._producers, self._tensors, self._inventory
         if inventory.managed and (managed := inventory.managed_weight_of(tensor)) is not None:
@@ -102,9 +102,9 @@ class Origins(TensorReader):
             node.source, node.location = place.source()
             if (call := _making_call(tensor, place)) is not None:
                 call.made += (len(self._nodes) - 1,)
-        tracked = tensors.get(tensor)
-        assert tracked is not None
-        return tracked
+        entry = tensors.get(tensor)
+        assert entry is not None
+        return entry
 
     def _add_input(self, tensor: Tensor, path: Path) -> None:
         self._producers.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
@@ -150,7 +150,7 @@ class Origins(TensorReader):
 
     def _bind_managed(
         self, tensor: Tensor, managed: ManagedWeight, place: StackFrame
-    ) -> TrackedTensor:
+    ) -> TensorEntry:
         """Bind to the one weight's node each new tensor that sharding gives a module for it."""
         edge = self._inventory.managed_edge(managed)
         node = self._nodes[edge[0]]
@@ -160,7 +160,7 @@ class Origins(TensorReader):
             self._inventory.managed_edge(managed, is_watched=False)
         return self._tensors.bind(tensor, edge, versioned=False)
 
-    def _bind_alias(self, tensor: Tensor, edge: Edge) -> TrackedTensor:
+    def _bind_alias(self, tensor: Tensor, edge: Edge) -> TensorEntry:
         grad_fn = None if private.is_transformed(tensor) else private.safe_grad_fn_of(tensor)
         if grad_fn is not None:
             self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
@@ -201,14 +201,14 @@ class Origins(TensorReader):
         if storage is None:
             is_known = base is not None and (base.requires_grad or self._inventory.was_held(base))
             return [self.read(base, place)] if base is not None and is_known else []
-        tracked = None if base is None else tensors.get(base)
-        if tracked is None:
-            tracked = tensors.bind(tensor if base is None else base, storage.origin)
-            tracked.writes_known = 0
-            tracked.version = tracked.version if base is None else storage.version
-        if base is not None and private.version_of(base) not in (tracked.version, storage.version):
-            tracked = self.refresh(base, place)
-        return storage.sources(tensor, tracked.edge, tracked.writes_known)
+        entry = None if base is None else tensors.get(base)
+        if entry is None:
+            entry = tensors.bind(tensor if base is None else base, storage.origin)
+            entry.writes_known = 0
+            entry.version = entry.version if base is None else storage.version
+        if base is not None and private.version_of(base) not in (entry.version, storage.version):
+            entry = self.refresh(base, place)
+        return storage.sources(tensor, entry.edge, entry.writes_known)
 
     def _indexed(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         """Guess which tensor this one was picked from, on a torch that hides indexing."""

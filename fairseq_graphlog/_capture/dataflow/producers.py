@@ -20,7 +20,7 @@ from ..scopes.stack import StackFrame
 from ..tensors import describe, is_parameter
 from .autograd import AutogradWatch
 from .indexing import freed_unread_results, indexing_is_hidden
-from .table import Region, TensorTable, TrackedTensor, Write
+from .table import Region, TensorEntry, TensorTable, Write
 
 
 class Producers:
@@ -71,13 +71,13 @@ class Producers:
         describe(node, outputs)
         for number, tensor in enumerate(outputs):
             edge = (index, number)
-            tracked = self.tensors.bind(tensor, edge, versioned)
-            storage = tracked.storage
+            entry = self.tensors.bind(tensor, edge, versioned)
+            storage = entry.storage
             is_written = written and any(tensor is each for each in written)
             if is_written:
                 storage.writes.append(Write(edge, Region.of(tensor)))
-                storage.version = tracked.version
-                tracked.writes_known += 1
+                storage.version = entry.version
+                entry.writes_known += 1
                 node.writes = True
             if is_ready:
                 self._probes.on_tensor(edge, tensor, storage.origin is not edge)
@@ -101,7 +101,7 @@ class Producers:
 
 
 class TensorReader(abc.ABC):
-    """Follows tracked tensors through writes in place and out of custom autograd Functions."""
+    """Follows known tensors through writes in place and out of custom autograd Functions."""
 
     def __init__(self, producers: Producers, autograd: AutogradWatch) -> None:
         self._producers = producers
@@ -110,44 +110,44 @@ class TensorReader(abc.ABC):
         self._autograd = autograd
 
     @abc.abstractmethod
-    def _track_unknown(self, tensor: Tensor, place: StackFrame) -> TrackedTensor:
+    def _add_unknown(self, tensor: Tensor, place: StackFrame) -> TensorEntry:
         """Find or add the node of a tensor that is seen for the first time."""
 
     def read(self, tensor: Tensor, place: StackFrame) -> Edge:
         """Return the output that holds the tensor's present values."""
-        tracked = self.refresh(tensor, place)
-        edge, tracked.identity_edge = tracked.identity_edge or tracked.edge, None
+        entry = self.refresh(tensor, place)
+        edge, entry.identity_edge = entry.identity_edge or entry.edge, None
         return edge
 
     def unread(self, tensors: Sequence[Tensor], edges: Sequence[Edge]) -> None:
         """Undo `read` for an op that turned out to do nothing."""
         for tensor, edge in zip(tensors, edges):
-            tracked = self._tensors.get(tensor)
-            if tracked is not None and edge != tracked.edge:
-                tracked.identity_edge = edge
+            entry = self._tensors.get(tensor)
+            if entry is not None and edge != entry.edge:
+                entry.identity_edge = edge
 
     def is_current(self, tensor: Tensor) -> bool:
         """Tell whether `refresh` would add no node for this tensor."""
-        tracked = self._tensors.get(tensor)
-        if tracked is None or tracked.writes_known < len(tracked.storage.writes):
+        entry = self._tensors.get(tensor)
+        if entry is None or entry.writes_known < len(entry.storage.writes):
             return False
-        node = self._nodes[tracked.edge[0]]
+        node = self._nodes[entry.edge[0]]
         is_linked = node.block is None or node.tracked or not tensor.requires_grad
-        return is_linked and tracked.version in (None, private.version_of(tensor))
+        return is_linked and entry.version in (None, private.version_of(tensor))
 
-    def refresh(self, tensor: Tensor, place: StackFrame) -> TrackedTensor:
+    def refresh(self, tensor: Tensor, place: StackFrame) -> TensorEntry:
         """Add nodes, in this place, for whatever happened to the tensor unseen."""
-        tracked = self._tensors.get(tensor) or self._track_unknown(tensor, place)
-        node = self._nodes[tracked.edge[0]]
+        entry = self._tensors.get(tensor) or self._add_unknown(tensor, place)
+        node = self._nodes[entry.edge[0]]
         if node.block is not None and node.block is not place.block and tensor.requires_grad:
-            tracked = self._leave_function(tensor, tracked, place)
+            entry = self._leave_function(tensor, entry, place)
         elif not node.tracked and node.op == "parameter" and tensor.requires_grad:
             node.tracked = True  # it was frozen for the first part of the step
-            self._autograd.watch_parameter(tensor, tracked.edge[0])
+            self._autograd.watch_parameter(tensor, entry.edge[0])
         version = private.version_of(tensor)
-        if version != tracked.version or tracked.writes_known < len(tracked.storage.writes):
-            tracked = self._apply_writes(tensor, tracked, version, place)
-        return tracked
+        if version != entry.version or entry.writes_known < len(entry.storage.writes):
+            entry = self._apply_writes(tensor, entry, version, place)
+        return entry
 
     def autograd_inputs(self, grad_fn: Any, place: StackFrame) -> list[Edge]:
         """Return the recorded outputs that autograd says this function's result was made from."""
@@ -157,12 +157,12 @@ class TensorReader(abc.ABC):
         ]
 
     def _apply_writes(
-        self, tensor: Tensor, tracked: TrackedTensor, version: int, place: StackFrame
-    ) -> TrackedTensor:
+        self, tensor: Tensor, entry: TensorEntry, version: int, place: StackFrame
+    ) -> TensorEntry:
         """Account for the writes that reached this tensor through another view, or unseen."""
-        storage = tracked.storage
-        edges = storage.sources(tensor, tracked.edge, tracked.writes_known)
-        expected = (tracked.version, storage.version)
+        storage = entry.storage
+        edges = storage.sources(tensor, entry.edge, entry.writes_known)
+        expected = (entry.version, storage.version)
         # An optimizer's writes are not recorded, and are no part of the model.
         if None not in expected and version not in expected and not is_parameter(tensor):
             base = private.base_of(tensor)
@@ -171,7 +171,7 @@ class TensorReader(abc.ABC):
                 edges += self.autograd_inputs(grad_fn, place)
             guessed = []
             if grad_fn is None and indexing_is_hidden():
-                guessed = freed_unread_results(self._tensors, tensor, tracked.edge[0])
+                guessed = freed_unread_results(self._tensors, tensor, entry.edge[0])
             node = self._producers.add_op("unseen write", edges + guessed, place)
             node.inferred = bool(guessed)
             self._producers.bind_outputs([tensor], [tensor], differentiate=False)
@@ -181,40 +181,38 @@ class TensorReader(abc.ABC):
             node = self._producers.add_op("updated", edges, place)
             self._producers.bind_outputs([tensor], differentiate=False)
         else:
-            if edges[0] != tracked.edge:
-                tracked.edge, tracked.identity_edge = edges[0], None
-            tracked.version, tracked.writes_known = version, len(storage.writes)
-            return tracked
+            if edges[0] != entry.edge:
+                entry.edge, entry.identity_edge = edges[0], None
+            entry.version, entry.writes_known = version, len(storage.writes)
+            return entry
         node.tracked, node.grad_enabled = tensor.requires_grad, True
-        return self._tensors.get(tensor) or tracked
+        return self._tensors.get(tensor) or entry
 
-    def _leave_function(
-        self, tensor: Tensor, tracked: TrackedTensor, place: StackFrame
-    ) -> TrackedTensor:
+    def _leave_function(self, tensor: Tensor, entry: TensorEntry, place: StackFrame) -> TensorEntry:
         """Note that a custom Function has returned this tensor, and given it a `grad_fn`."""
-        node = self._nodes[tracked.edge[0]]
+        node = self._nodes[entry.edge[0]]
         if node.block is None or node.tracked:
-            return tracked
+            return entry
         grad_fn = private.grad_fn_of(tensor)
         if not isinstance(grad_fn, BackwardCFunction):
-            return tracked
+            return entry
         node.block.differentiable = node.block.grad_enabled = True
         version = private.version_of(tensor)
-        tracked.version = tracked.storage.version = version  # mark_dirty counts as a write
-        tracked = self._apply_writes(tensor, tracked, version, place)
+        entry.version = entry.storage.version = version  # mark_dirty counts as a write
+        entry = self._apply_writes(tensor, entry, version, place)
         # A kernel that fills an empty tensor hides its inputs, but autograd knows them.
-        inputs, read = self.autograd_inputs(grad_fn, place), self._read_in_block(tracked.edge[0])
+        inputs, read = self.autograd_inputs(grad_fn, place), self._read_in_block(entry.edge[0])
         hidden = [edge for edge in inputs if edge[0] not in read]
         if hidden and not wrappers.is_wrapper_function(grad_fn):
-            kernel = self._producers.add_op(node.block.name, [tracked.edge, *hidden], place)
+            kernel = self._producers.add_op(node.block.name, [entry.edge, *hidden], place)
             kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
             kernel.source, kernel.location = node.block.source, node.block.location
             node.block.is_kernel = True
             self._producers.bind_outputs([tensor])
-            return self._tensors.get(tensor) or tracked
-        self._nodes[tracked.edge[0]].tracked = True
-        self._producers.link_history(tensor, tracked.edge)
-        return tracked
+            return self._tensors.get(tensor) or entry
+        self._nodes[entry.edge[0]].tracked = True
+        self._producers.link_history(tensor, entry.edge)
+        return entry
 
     def _read_in_block(self, last: int) -> set[int]:
         """Return a node, and what the ops of its Function's call have read up to it."""

@@ -18,7 +18,7 @@ from ..tensors import is_parameter, strong
 _FEW_WRITES = 16
 
 
-class TrackedTensor:
+class TensorEntry:
     """What was true of a tensor when it was last seen."""
 
     __slots__ = ("edge", "identity_edge", "storage", "tensor", "version", "writes_known")
@@ -41,14 +41,14 @@ class TensorTable:
     def __init__(self, nodes: Sequence[RecordedNode], inventory: Inventory) -> None:
         self.nodes = nodes
         self._inventory = inventory
-        self._tracked: dict[int, TrackedTensor] = {}
+        self._entries: dict[int, TensorEntry] = {}
         self._storages: dict[int, Storage] = {}  # by address
 
-    def get(self, tensor: Tensor) -> TrackedTensor | None:
-        tracked = self._tracked.get(id(tensor))
-        return tracked if tracked and tracked.tensor() is tensor else None  # ids get reused
+    def get(self, tensor: Tensor) -> TensorEntry | None:
+        entry = self._entries.get(id(tensor))
+        return entry if entry and entry.tensor() is tensor else None  # ids get reused
 
-    def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> TrackedTensor:
+    def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> TensorEntry:
         """Note that the tensor now holds this output."""
         version = private.version_of(tensor) if versioned else None
         untyped = private.storage_of(tensor)
@@ -63,21 +63,21 @@ class TensorTable:
         is_plain = type(tensor) is Tensor
         is_registered = id(tensor) in self._inventory.registered
         hold = strong if is_registered or (not is_plain and is_parameter(tensor)) else weakref.ref
-        tracked = self._tracked[id(tensor)] = TrackedTensor(hold(tensor), edge, storage, version)
+        entry = self._entries[id(tensor)] = TensorEntry(hold(tensor), edge, storage, version)
         may_wrap = untyped is None or not (is_plain or type(tensor) is nn.Parameter)
         if may_wrap and (inner := private.inner_tensor(tensor)) is not tensor:
             self.bind(inner, edge)  # it will be unwrapped unseen
-        return tracked
+        return entry
 
     def forget(self, tensor: Tensor) -> None:
-        self._tracked.pop(id(tensor), None)
+        self._entries.pop(id(tensor), None)
 
     def edge_of(self, tensor: Tensor) -> Edge | None:
-        tracked = self.get(tensor)
-        return None if tracked is None else tracked.identity_edge or tracked.edge
+        entry = self.get(tensor)
+        return None if entry is None else entry.identity_edge or entry.edge
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
-        """Return the tensor's storage, if any tracked tensor has lain in it."""
+        """Return the tensor's storage, if any known tensor has lain in it."""
         untyped = private.storage_of(tensor)
         storage = None if untyped is None else self._storages.get(private.address_of(untyped))
         return None if storage is None or storage.is_freed else storage
@@ -91,13 +91,13 @@ class TensorTable:
 
     def has_changed(self, tensor: Tensor) -> bool:
         """Tell whether the tensor was written to since it was last seen."""
-        tracked = self.get(tensor)
-        return tracked is not None and tracked.version not in (None, private.version_of(tensor))
+        entry = self.get(tensor)
+        return entry is not None and entry.version not in (None, private.version_of(tensor))
 
-    def alive(self) -> list[TrackedTensor]:
+    def alive(self) -> list[TensorEntry]:
         """Return the tensors that have not been freed, and forget the others."""
-        self._tracked = {k: each for k, each in self._tracked.items() if each.tensor() is not None}
-        return list(self._tracked.values())
+        self._entries = {k: each for k, each in self._entries.items() if each.tensor() is not None}
+        return list(self._entries.values())
 
 
 class GradientTensors:
