@@ -10,6 +10,7 @@ from typing import Iterator
 from ._undo import SharedPatch, Undo
 
 _NEVER = 1_000_000_007
+# A choice: under a thousand ops' worth of ours, so the step's garbage does not pile up.
 _YOUNG_OBJECTS = 20_000
 _STACK_FACTOR = 2
 _MAX_RECURSION_LIMIT = 2**31 - 1

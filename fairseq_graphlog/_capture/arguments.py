@@ -18,8 +18,9 @@ from .scopes.inventory import Inventory
 from .scopes.stack import StackFrame
 from .tensors import short_name
 
+# Characters: enough for an option or an einsum's equation, and too few for a sentence.
 _MAX_TEXT = 24
-_MAX_SIZES = 8
+_MAX_SIZES = 8  # integers in a list or an index: more are data, and no shape
 _NOT_OPTIONS = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _SCHEMA_TYPES = {
     bool: ("bool", "number", "Scalar"),

@@ -20,10 +20,10 @@ from .compat import private
 Path = Tuple[str, ...]  # the keys, indices and attributes that lead to an item
 Contents = Iterable[Tuple[Any, Any]]  # the items of one container, each after its key
 
-_MAX_ITEMS = 200_000
+_MAX_ITEMS = 200_000  # this and the next keep a data set that hangs on a batch from being walked
 _MAX_ITEMS_PER_CONTAINER = 10_000
-_MAX_PATH_LENGTH = 12
-_MAX_CANDIDATES = 64
+_MAX_PATH_LENGTH = 12  # a deeper item is named by the start of its path and its own key
+_MAX_CANDIDATES = 64  # tensors of a result among which its main output is sought
 
 NEARBY_ITEMS = 500  # how far a frame's variables are searched for a tensor
 SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})

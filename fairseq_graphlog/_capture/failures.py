@@ -91,12 +91,14 @@ class FailureWatch:
             raised is not None and raised.is_torchs_text and raised.error == _identify(error)
         )
         return Failure(
-            index,
-            one_line(error, _without_values(line) if is_torchs else ""),
-            in_backward,
-            [_operand(nodes[edge[0]], text, device) for edge, text, device in operands],
-            {device for _, _, device in operands},
-            one_line(error, line),
+            node=index,
+            error=one_line(error, _without_values(line) if is_torchs else ""),
+            in_backward=in_backward,
+            operands=[
+                f"{nodes[i].name} {text} on {device}".lstrip() for (i, _), text, device in operands
+            ],
+            operand_devices={device for _, _, device in operands},
+            logged_error=one_line(error, line),
         )
 
 
@@ -127,10 +129,6 @@ def _blocking_setting(error: Exception) -> str:
     hint = _BLOCKING_SETTING.search(text)
     name, value = hint.groups() if hint else ("CUDA_LAUNCH_BLOCKING", "1")
     return "" if os.environ.get(name) == value else f"{name}={value}"
-
-
-def _operand(source: RecordedNode, text: str, device: str) -> str:
-    return f"{source.name} {text} on {device}".lstrip()
 
 
 def _main_line(error: Exception) -> str:

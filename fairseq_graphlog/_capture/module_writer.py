@@ -20,9 +20,9 @@ from .scopes.models import Models
 from .scopes.stack import ModuleCall, StackFrame
 from .tensors import describe, shape_of
 
-_FEW_TENSORS = 16
+_FEW_TENSORS = 16  # of a list among a module's arguments, which are looked at before it runs
 _MOST_RESULTS = 64  # of one module, that are named
-_MAX_VARIABLES = 2000
+_MAX_VARIABLES = 2000  # items of a block's variables that are searched for its results
 
 
 class CompiledCall(NamedTuple):
@@ -126,7 +126,9 @@ class ModuleWriter(Writer):
         is_listed = any(compiled.is_ahead_of_time(private.grad_fn_of(each)) for each in outputs)
         if sharded:  # autograd knows only the gathered copies, which are gone
             is_listed = pending.op.reads_closure = False
-            pending.edges.extend(self._inventory.managed_edge(each, False) for each in sharded)
+            pending.edges.extend(
+                self._inventory.managed_edge(each, is_watched=False) for each in sharded
+            )
         if module is not None:
             shards = {id(each.shard) for each in sharded}
             for tensor in (*module.parameters(), *module.buffers()):
@@ -136,7 +138,9 @@ class ModuleWriter(Writer):
         self._ops.after_op(pending._replace(args=() if pending.op.is_custom else args), outputs)
         is_drawn = self._producers.op_count > count
         if is_listed and is_drawn and (node := self._recording.nodes[-1]).block is None:
-            node.block = Block(node.op, node.source, node.location, True, differentiable=True)
+            node.block = Block(
+                node.op, node.source, node.location, grad_enabled=True, differentiable=True
+            )
         if module is not None and compiled.is_call_in_place(caller):
             self.after_module(module, args, result, caller)
 

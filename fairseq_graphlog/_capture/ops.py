@@ -22,7 +22,7 @@ def exact_names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_LONG_LIST = 100
+_LONG_LIST = 100  # items: a longer list that does not begin with a tensor is taken for plain data
 _TENSOR_PROPERTIES = exact_names("data T mT H mH real imag")
 # A shortcut only: any other call that yields no tensor is left out as well.
 _QUERIES = exact_names(

@@ -53,7 +53,7 @@ class Recorder:
         hooks_undo.add(remove_hooks, hooks)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
-        stack = CallStack(recording, settings.ignored, not settings.is_real_step)
+        stack = CallStack(recording, settings.ignored, opens_compiled=not settings.is_real_step)
         inventory = Inventory(model, settings.companions, recording)
         tensors = TensorTable(recording.nodes, inventory)
         context = Context(recording, settings, model, inventory, tensors, hooks_undo, hooks)

@@ -18,7 +18,9 @@ _CONSTANTS = exact_names(
     "empty empty_like new_empty"
 )
 _SUMS = exact_names("add add_ sub sub_ subtract subtract_ rsub")
-_NEARLY_CONSTANT = 1.1  # the largest magnitude, as a multiple of the root mean square
+# The largest magnitude over the root mean square. A choice: below it, the root mean square would
+# give that one value to within a tenth.
+_NEARLY_CONSTANT = 1.1
 _NORMALISERS = families.SHIFT_INVARIANT | families.names("rms_norm")
 _LOOKUPS = families.names("embedding embedding_bag")
 _SAME_VALUE = 1e-4  # the relative difference up to which a peak has passed an op unchanged

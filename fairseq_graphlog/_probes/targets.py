@@ -24,8 +24,9 @@ from . import bounds
 from .bounds import Bound, Bounds, real_values, source_of
 from .summaries import Summariser, Summary
 
-_MARGIN = 0.15  # of a range's width: noise may take a healthy target this far outside
-_MAX_SAMPLE = 1 << 16  # elements
+# Of a range's width. A choice, since noise may take a healthy target a little outside.
+_MARGIN = 0.15
+_MAX_SAMPLE = 1 << 16  # elements, which are plenty to tell a share of a tenth
 _BLOCKED = -1e3  # a float mask hides a position with less than this
 _WITH_LOGITS = "binary_cross_entropy_with_logits"
 _DIFFERENCES = names("sub subtract")

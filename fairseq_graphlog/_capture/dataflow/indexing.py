@@ -20,8 +20,8 @@ from ..scopes.stack import StackFrame
 from ..tensors import short_name
 from .table import TensorTable
 
-_RECENT_NODES = 64
-_SAMPLE_SIZE = 16
+_RECENT_NODES = 64  # searched for a source, so that a long loop does not cost its square
+_SAMPLE_SIZE = 16  # values that must all occur in the supposed source
 
 
 @functools.lru_cache(maxsize=None)

@@ -23,7 +23,7 @@ from .producers import Producers, TensorReader
 from .table import GradientTensors, TensorEntry
 
 _INDEXING = {"Slice": "getitem", "Select": "getitem", "Index": "getitem", "Alias": "alias"}
-_MAX_CONTAINER = 1000
+_MAX_CONTAINER = 1000  # items: a larger variable is not searched for an input's name
 
 
 class Origins(TensorReader):

@@ -15,7 +15,7 @@ from ..compat import private
 from ..scopes.inventory import Inventory
 from ..tensors import is_parameter, strong
 
-_FEW_WRITES = 16
+_FEW_WRITES = 16  # up to this many are scanned one by one, and more are indexed
 
 
 class TensorEntry:

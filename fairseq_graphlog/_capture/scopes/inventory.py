@@ -20,7 +20,7 @@ from .tree import ModuleTree
 _SCALARS = frozenset({int, float, str})
 _SEQUENCES = (tuple, list, torch.Size)
 _ORDINARY = _SCALARS | {collections.OrderedDict, dict, set, bool, type(None)}
-_MAX_LISTED = 64
+_MAX_LISTED = 64  # items of a module's list that count as its settings
 
 
 class _Attribute(NamedTuple):
