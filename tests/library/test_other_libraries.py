@@ -74,3 +74,13 @@ def test_a_pyro_guide_is_told_which_parameters_are_on_the_wrong_device(guide, tm
     assert "The rest is on meta, but guide." in message
     assert ".arn.layers.1.weight is on cpu" in message
     assert only_graph(tmp_path).with_status("failed") == {"cat"}
+
+
+@pytest.mark.parametrize(("rate", "kinds"), [(0.1, ["wrong mode"]), (0.0, [])])
+def test_fairseqs_dropout_is_known_though_it_calls_none_in_eval_mode(rate, kinds):
+    layer = pytest.importorskip("fairseq.modules.fairseq_dropout").FairseqDropout
+    for kind in (layer, type("Subclass", (layer,), {})):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), kind(rate)).eval()
+        with record(model) as recording:
+            model(torch.randn(3, 4)).sum().backward()
+        assert [each.kind for each in recording.graph.findings] == kinds
