@@ -77,7 +77,8 @@ def package_imports():
 
 
 def part_of(module):
-    return module.replace(f"{PACKAGE.name}.", "").partition(".")[0]
+    part = module.replace(f"{PACKAGE.name}.", "").partition(".")[0]
+    return "_training" if part in ("lightning", "transformers") else part  # the public adapters
 
 
 def test_imports_lead_only_downwards():

@@ -354,6 +354,7 @@ def test_autograd_grad_adds_nothing_to_the_gradient(calls):
     assert recording.graph.modules[""].gradient_rms == pytest.approx(gradient_rms(model), rel=1e-5)
 
 
+@pytest.mark.skipif(torch.__version__ < "2", reason="its autograd.grad runs no hook of a leaf")
 def test_without_a_backward_pass_the_gradient_is_what_autograd_grad_returned():
     model = nn.Linear(4, 8)
     model(rows()).sum().backward()

@@ -5,7 +5,7 @@ import torch
 from tensorboardX import SummaryWriter
 from torch import distributions, nn
 
-from fairseq_graphlog import add_graph, trace
+from fairseq_graphlog import add_graph, record, trace
 from tests.support.events import drawn, only_graph
 from tests.support.models import net, rows
 
