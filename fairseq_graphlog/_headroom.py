@@ -10,6 +10,7 @@ from typing import Iterator
 from ._undo import SharedPatch, Undo
 
 _NEVER = 1_000_000_007
+# A choice: under a thousand ops' worth of ours, so the step's garbage does not pile up.
 _YOUNG_OBJECTS = 20_000
 _STACK_FACTOR = 2
 _MAX_RECURSION_LIMIT = 2**31 - 1
@@ -29,8 +30,7 @@ def headroom() -> Iterator[None]:
 
 def raise_limits(undo: Undo) -> None:
     """Raise the limits until `undo` closes. They are the process's: the last user resets them."""
-    _COLLECTOR.use(undo, undo)
-    _STACK.use(undo, undo)
+    _LIMITS.use(undo, undo)
 
 
 def _collect_less_often(undo: Undo) -> None:
@@ -60,4 +60,4 @@ def _deepen_stack(undo: Undo) -> None:
     sys.setrecursionlimit(raised)
 
 
-_COLLECTOR, _STACK = SharedPatch(_collect_less_often), SharedPatch(_deepen_stack)
+_LIMITS = SharedPatch(_collect_less_often, _deepen_stack)

@@ -20,12 +20,14 @@ from .compat import private
 Path = Tuple[str, ...]  # the keys, indices and attributes that lead to an item
 Contents = Iterable[Tuple[Any, Any]]  # the items of one container, each after its key
 
-_MAX_ITEMS = 200_000
+_MAX_ITEMS = 200_000  # this and the next keep a data set that hangs on a batch from being walked
 _MAX_ITEMS_PER_CONTAINER = 10_000
-_MAX_PATH_LENGTH = 12
-_MAX_CANDIDATES = 64
+_MAX_PATH_LENGTH = 12  # a deeper item is named by the start of its path and its own key
+_MAX_CANDIDATES = 64  # tensors of a result among which its main output is sought
 
+NEARBY_ITEMS = 500  # how far a frame's variables are searched for a tensor
 SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_PLAIN_CONTAINERS = frozenset({list, tuple, set, dict, collections.OrderedDict})
 NEVER_OPENED = (
     Tensor, nn.Module, type, enum.Enum, logging.Logger,
     types.ModuleType, types.FunctionType, types.MethodType,
@@ -80,6 +82,8 @@ def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Ten
     """Return each tensor under `root` once, with the shortest path to it."""
     if isinstance(root, Tensor):
         return [((), root)]
+    if type(root) in SCALARS or (type(root) in _PLAIN_CONTAINERS and not root):
+        return []
     found = []
     paths: dict[int, Path] = {id(root): ()}
     for container, key, item, _ in walk(root, contents_of, budget):

@@ -1,4 +1,4 @@
-"""Accounts for what goes into and comes out of each module, and of each compiled call."""
+"""Accounts for what goes into and comes out of each module, each compiled call, and the step."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
-from .._data.graph import Edge, Shape
-from .._data.recording import Block, Role
+from .._data.graph import Edge, Kind, Shape
+from .._data.recording import Block, RecordedNode, Role
+from .._data.walk import readers_of
 from .binding import BoundCall
 from .compat import compiled, private, wrappers
 from .containers import Path, find_tensors, main_output
-from .op_writer import OpWriter
+from .op_writer import OpWriter, Parts, Writer
 from .ops import PendingOp, compiled_op, tensors_in
-from .parts import Parts, Writer
-from .results import Results
-from .scopes.code import local_variable, local_variables
+from .scopes.code import block_variables, local_variable, local_variables
 from .scopes.models import Models
 from .scopes.stack import ModuleCall, StackFrame
 from .tensors import describe, shape_of
 
-_FEW_TENSORS = 16
+_FEW_TENSORS = 16  # of a list among a module's arguments, which are looked at before it runs
 _MOST_RESULTS = 64  # of one module, that are named
+_MAX_VARIABLES = 2000  # items of a block's variables that are searched for its results
 
 
 class CompiledCall(NamedTuple):
@@ -54,7 +54,7 @@ class ModuleWriter(Writer):
         kwargs = local_variable(frame, "kwargs") or {}
         module = wrappers.unwrapped(module)
         is_model = id(module) in self._models
-        self._origins.inputs.model_was_called |= is_model
+        self._origins.model_was_called |= is_model
         # The rest of a long list is looked at where it is read, if it ever is.
         tensors = tensors_in([*args, *kwargs.values()] if kwargs else args, longest=_FEW_TENSORS)
         if is_model or not all(map(self._origins.is_current, tensors)):
@@ -67,9 +67,8 @@ class ModuleWriter(Writer):
         """Account for a module's results, and give it a node if it ran no op that was seen."""
         latest, place = self._stack.latest, self._stack.locate(frame)
         owner = place.owner
-        outer, module = module, wrappers.unwrapped(module)
+        outer, module = module, module if owner.module is module else wrappers.unwrapped(module)
         if place.is_watched and owner.module is module:
-            is_empty = owner.first_node == len(self._recording.nodes)
             outputs = find_tensors(output)
             tensors = [tensor for _, tensor in outputs]
             is_scripted = private.is_scripted(module)
@@ -77,18 +76,18 @@ class ModuleWriter(Writer):
             if is_scripted and not all(map(self._tensors.get, tensors)):
                 kwargs = local_variable(frame, "kwargs") or {}
                 self._add_opaque(module, (args, kwargs), tensors, place)
-            elif is_empty:
+            elif owner.first_node == len(self._recording.nodes):
                 self._add_identity(tensors, place)
             for tensor in tensors:
                 self._origins.refresh(tensor, place)
             if tensors:
-                owner.exits = {}  # otherwise they may be what it returns
-                if id(module) not in self.output_shapes:
-                    main = main_output(output, tensors)
-                    self.output_shapes[id(module)] = shape_of(main)
-                    self._probes.on_module_result(module, main)
-                    if main is not output:
-                        self.outputs[id(module)] = self._named(outputs, latest, owner)
+                owner.exits.clear()  # otherwise they may be what it returns
+            if tensors and (key := id(module)) not in self.output_shapes:
+                main = output if output is tensors[0] else main_output(output, tensors)
+                self.output_shapes[key] = shape_of(main)
+                self._probes.on_module_result(module, main)
+                if main is not output:
+                    self.outputs[key] = self._named(outputs, latest, owner)
             if (prefix := self._models.get(id(module))) is not None:
                 self._results.returned([((*prefix, *path), each) for path, each in outputs], place)
         is_done = not private.has_hooks_after_forward(outer)  # hooks run ops too
@@ -127,7 +126,9 @@ class ModuleWriter(Writer):
         is_listed = any(compiled.is_ahead_of_time(private.grad_fn_of(each)) for each in outputs)
         if sharded:  # autograd knows only the gathered copies, which are gone
             is_listed = pending.op.reads_closure = False
-            pending.edges.extend(self._inventory.managed_edge(each, False) for each in sharded)
+            pending.edges.extend(
+                self._inventory.managed_edge(each, is_watched=False) for each in sharded
+            )
         if module is not None:
             shards = {id(each.shard) for each in sharded}
             for tensor in (*module.parameters(), *module.buffers()):
@@ -137,7 +138,9 @@ class ModuleWriter(Writer):
         self._ops.after_op(pending._replace(args=() if pending.op.is_custom else args), outputs)
         is_drawn = self._producers.op_count > count
         if is_listed and is_drawn and (node := self._recording.nodes[-1]).block is None:
-            node.block = Block(node.op, node.source, node.location, True, differentiable=True)
+            node.block = Block(
+                node.op, node.source, node.location, grad_enabled=True, differentiable=True
+            )
         if module is not None and compiled.is_call_in_place(caller):
             self.after_module(module, args, result, caller)
 
@@ -198,8 +201,59 @@ class ModuleWriter(Writer):
             source = self._recording.nodes[edge[0]]
             node.tracked = source.tracked
             node.role = Role.IDENTITY
-            tracked = self._tensors.get(tensor)
-            if tracked is not None:
-                tracked.identity_edge = (len(self._recording.nodes) - 1, 0)
+            entry = self._tensors.get(tensor)
+            if entry is not None:
+                entry.identity_edge = (len(self._recording.nodes) - 1, 0)
         if not tensors:
             self._producers.add_op("no tensors", [], place)
+
+
+class Results(Writer):
+    """Decides what a step's outputs are: its losses, or else what it returned."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._results: list[tuple[int, Path, Edge]] = []  # with the recording's length then
+
+    def returned(self, outputs: Sequence[tuple[Path, Tensor]], place: StackFrame) -> None:
+        """Note what a call of the model returned."""
+        while self._results and self._results[-1][0] > place.owner.first_node:
+            self._results.pop()  # the model called itself
+        for path, tensor in outputs:
+            edge = self._origins.read(tensor, place)
+            self._results.append((len(self._recording.nodes), path, edge))
+
+    def add_outputs(self, is_complete: bool) -> None:
+        """Add the output nodes. `is_complete` says that the step ran to its end."""
+        recording = self._recording
+        if recording.losses:
+            self._add_output(("loss",), recording.losses)
+            return
+        if is_complete and self._settings.outputs is not None:
+            self._results = []
+            self.returned(self._settings.outputs(), self._stack.top)
+        elif is_complete and not (self._results or self._origins.inputs_are_named):
+            self.returned(self._unread_variables(), self._stack.top)
+        for _, path, edge in self._results:
+            self._add_output(path or ("result",), [edge])
+
+    def _unread_variables(self) -> list[tuple[Path, Tensor]]:
+        """Return what the block computed and kept, if it never called the model as a whole."""
+        nodes = self._recording.nodes
+        readers = readers_of(nodes)
+        found = find_tensors(block_variables(self._stack.top.frame), _MAX_VARIABLES)
+        edges = ((path, tensor, self._tensors.edge_of(tensor)) for path, tensor in found)
+        made = [(p, t, e[0]) for p, t, e in edges if e and nodes[e[0]].kind is Kind.OP]
+        kept = {path[0] for path, _, index in made if not readers[index]}
+        return [(path, tensor) for path, tensor, _ in made if path[0] in kept]
+
+    def _add_output(self, path: Path, edges: list[Edge]) -> None:
+        index, number = edges[0]
+        source = self._recording.nodes[index]
+        node = RecordedNode("output", Kind.OUTPUT, path[-1], tuple(dict.fromkeys(edges)), path=path)
+        node.shapes, node.dtypes = (
+            source.shapes[number : number + 1],
+            source.dtypes[number : number + 1],
+        )
+        node.device = source.device
+        self._recording.nodes.append(node)

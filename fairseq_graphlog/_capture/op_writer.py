@@ -4,34 +4,58 @@ from __future__ import annotations
 
 import functools
 from types import FrameType
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from .._data.arguments import Arguments
 from .._data.graph import Edge
-from .._data.recording import Role
-from .arguments import describe_arguments
+from .._data.recording import Recording, Role
+from .arguments import describe_arguments, may_show
 from .compat import private, saved
-from .compat.fused import FUSED_OPS
+from .compat.hooks import FUSED_OPS
 from .compat.shards import ManagedWeight
+from .dataflow.origins import Origins
+from .dataflow.producers import Producers
 from .failures import FailureWatch
 from .ops import Op, PendingOp, tensors_in
-from .parts import Parts, Writer
-from .results import Results
-from .scopes.literals import may_show
-from .scopes.stack import StackFrame
+from .probe import Probes
+from .scopes.inventory import Inventory
+from .scopes.stack import CallStack, StackFrame
+from .settings import Settings
 from .tensors import is_parameter, short_name
+
+
+class Parts(NamedTuple):
+    """One recording in progress."""
+
+    recording: Recording
+    settings: Settings
+    stack: CallStack
+    inventory: Inventory
+    producers: Producers
+    origins: Origins
+    probes: Probes
+
+
+class Writer:
+    """Something that adds to the recording."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._recording, self._settings, self._stack = parts.recording, parts.settings, parts.stack
+        self._inventory, self._producers = parts.inventory, parts.producers
+        self._tensors = parts.producers.tensors
+        self._origins, self._probes = parts.origins, parts.probes
 
 
 class OpWriter(Writer):
     """Is called before and after each op, with torch functions disabled."""
 
-    def __init__(self, parts: Parts, failures: FailureWatch, results: Results) -> None:
+    def __init__(self, parts: Parts, failures: FailureWatch) -> None:
         super().__init__(parts)
         self._failures = failures
-        self._results = results
+        self.differentiated: list[Edge] = []  # by `autograd.grad`, with respect to a weight
         self._items: dict[int, tuple[float, int]] = {}  # each float from item(), and its node
 
     def before_op(
@@ -61,7 +85,9 @@ class OpWriter(Writer):
         edges = [read(tensor, place) for tensor in tensors]
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
-            self._results.differentiated(edges[:count], edges[count:])
+            inputs = (self._recording.nodes[index] for index, _ in edges[count:])
+            if self._settings.is_real_step and any(each.op == "parameter" for each in inputs):
+                self.differentiated += edges[:count]
             self._probes.before_backward(False)
         pending = PendingOp(op, args, kwargs, place, tensors, edges, written)
         self._probes.before_op(pending)
@@ -138,10 +164,10 @@ class OpWriter(Writer):
 
     def alias(self, tensor: Tensor, copy: Tensor) -> None:
         """Treat `copy`, which torch made of `tensor` for its own use, as the same tensor."""
-        tracked = self._tensors.get(tensor)
-        if tracked is not None and copy is not tensor:
-            twin = self._tensors.bind(copy, tracked.edge, versioned=False)
-            twin.writes_known = tracked.writes_known
+        entry = self._tensors.get(tensor)
+        if entry is not None and copy is not tensor:
+            twin = self._tensors.bind(copy, entry.edge, versioned=False)
+            twin.writes_known = entry.writes_known
 
     def _arguments(self, pending: PendingOp) -> Arguments:
         is_shown = functools.partial(may_show, self._inventory, pending.place)

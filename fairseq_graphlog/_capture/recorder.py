@@ -1,31 +1,34 @@
-"""Sets up the parts that record one step, and completes the recording at its end."""
+"""The recorder of one step, and the guard that keeps its faults away from that step."""
 
 from __future__ import annotations
 
+import os
+import threading
 from types import FrameType
-from typing import Any
+from typing import Any, Callable, Iterable, TypeVar
 
 from torch import Tensor, nn
 
 from .._data.graph import Kind
 from .._data.recording import Recording
-from .._probes import PROBES
-from .._probes.opaque import mark_unmeasured
+from .._log import logger
+from .._undo import Undo
 from . import settings as _settings
+from .compat import private
 from .dataflow.autograd import AutogradWatch
 from .dataflow.origins import Origins
 from .dataflow.producers import Producers
 from .dataflow.table import TensorTable
 from .failures import FailureWatch
-from .module_writer import ModuleWriter
-from .op_writer import OpWriter
-from .parts import Parts
-from .probe import Context, Probes
-from .results import Results
+from .module_writer import ModuleWriter, Results
+from .op_writer import OpWriter, Parts
+from .probe import Context, ProbeKind, Probes, remove_hooks
 from .scopes.inventory import Inventory
 from .scopes.ownership import assign_modules
 from .scopes.stack import CallStack
 from .settings import Settings
+
+_T = TypeVar("_T")
 
 
 class Recorder:
@@ -35,17 +38,26 @@ class Recorder:
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, frame: FrameType, hooks: list[Any]
+        self,
+        model: nn.Module,
+        settings: Settings,
+        frame: FrameType,
+        *,
+        probe_kinds: Iterable[ProbeKind],
+        undo: Undo,
     ) -> None:
-        """`hooks` gets the handle of each hook that is attached, for the caller to remove."""
+        """`undo` gets the removal of each hook that the recorder or a probe attaches."""
+        hooks_undo = Undo()
+        undo.add(hooks_undo.close)
+        hooks: list[Any] = []
+        hooks_undo.add(remove_hooks, hooks)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
-        stack = CallStack(recording, settings.ignored, not settings.is_real_step)
+        stack = CallStack(recording, settings.ignored, opens_compiled=not settings.is_real_step)
         inventory = Inventory(model, settings.companions, recording)
         tensors = TensorTable(recording.nodes, inventory)
-        context = Context(recording, settings, model, inventory, tensors, hooks)
-        wanted = [kind for kind in PROBES if settings.is_real_step or not kind.needs_real_step]
-        probes = self.probes = Probes(context, (*wanted, *settings.extra_probes))
+        context = Context(recording, settings, model, inventory, tensors, hooks_undo, hooks)
+        probes = self.probes = Probes(context, probe_kinds)
         autograd = self.autograd = AutogradWatch(probes)
         producers = self.producers = Producers(recording, tensors, autograd, probes)
         origins = Origins(producers, autograd, inventory, stack)
@@ -54,12 +66,12 @@ class Recorder:
         )
         self._failures = FailureWatch(recording, producers, autograd)
         self._results = Results(parts)
-        self.ops = OpWriter(parts, self._failures, self._results)
+        self.ops = OpWriter(parts, self._failures)
         self.modules = ModuleWriter(parts, model, self.ops, self._results)
         stack.start(frame)
         if settings.inputs is not None:
             origins.add_inputs(settings.inputs(), stack.locate(frame))
-            origins.inputs.are_named = True
+            origins.inputs_are_named = True
 
     def cut_short(self) -> None:
         self._parts.recording.cut_short_at = self.max_ops
@@ -78,6 +90,7 @@ class Recorder:
         recording, _, stack, inventory, _, _, probes = self._parts
         if isinstance(error, Exception) and recording.cut_short_at is None:
             recording.failure = self._failures.conclude(error, stack)
+        recording.losses = recording.losses or self.ops.differentiated
         self._results.add_outputs(is_complete=error is None and recording.cut_short_at is None)
         self.release_frames()
         modules = inventory.describe_modules()
@@ -88,5 +101,50 @@ class Recorder:
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")
         probes.conclude(modules)
-        mark_unmeasured(recording)
         return recording
+
+
+class Guard:
+    """Every call into the recorder goes through `call`. After a fault, nothing more is recorded."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.is_on = False  # also False inside an op or the recorder, whose own calls are no ops
+        self.has_stopped = False  # at a fault, at the limit on ops, or at the end
+        self.fault: Exception | None = None
+        self.thread = threading.get_ident()
+        self.process = os.getpid()
+
+    def is_listening(self) -> bool:
+        """Tell whether what runs just now is part of the step."""
+        # Backward threads and forked data loaders inherit the mode.
+        return (
+            self.is_on
+            and threading.get_ident() == self.thread
+            and os.getpid() == self.process
+            and not private.is_jit_tracing()
+        )
+
+    def call(self, method: Callable[..., _T], *args: Any) -> _T | None:
+        """Run a method of the recorder. Return None if it raised, or if recording has stopped."""
+        if self.has_stopped:
+            return None
+        was_on, self.is_on = self.is_on, False
+        try:
+            if self.recorder.producers.op_count < self.recorder.max_ops:
+                with private.disable_torch_function():
+                    return method(*args)
+            self.recorder.cut_short()
+        except Exception as fault:  # noqa: BLE001 - raised again when the step is over
+            self.fail(fault)
+        finally:
+            self.is_on = was_on
+        self.has_stopped = True
+        self.recorder.release_frames()
+        return None
+
+    def fail(self, fault: Exception) -> None:
+        """Stop recording, and keep the first fault without its frames, which hold tensors."""
+        logger.debug("recording failed", exc_info=fault)
+        fault.__context__ = None
+        self.fault, self.has_stopped = self.fault or fault.with_traceback(None), True

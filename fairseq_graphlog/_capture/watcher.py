@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from torch import nn
 
@@ -16,14 +16,16 @@ from .._data.recording import Recording
 from .._undo import Undo
 from . import settings as settings_module
 from .compat import compiled, private
-from .compat.fused import keep_fused_paths
-from .compat.hooks import hook_modules, silence_compile_warning
-from .compat.swapping import forget_before_a_swap
-from .guard import Guard
+from .compat.hooks import (
+    forget_before_a_swap,
+    hook_modules,
+    keep_fused_paths,
+    silence_compile_warning,
+)
 from .mode import RecordingMode
 from .module_writer import CompiledCall
-from .probe import remove_hooks
-from .recorder import Recorder
+from .probe import ProbeKind
+from .recorder import Guard, Recorder
 from .settings import Settings
 
 
@@ -47,15 +49,23 @@ class _Suspended(NamedTuple):
 class Watcher:
     """Installs the mode and the module hooks, and takes both away while compiled code runs."""
 
-    def __init__(self, model: nn.Module, settings: Settings, frame: FrameType, undo: Undo) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: Settings,
+        frame: FrameType,
+        *,
+        probe_kinds: Iterable[ProbeKind],
+        undo: Undo,
+    ) -> None:
         """Record until `undo` closes. `frame` is the code that runs the step."""
         self._is_real_step = settings.is_real_step
         self._hooks = Undo()  # those that compiled code must not see
         self._suspended: _Suspended | None = None
-        handles: list[Any] = []
-        undo.add(remove_hooks, handles)
         with private.disable_torch_function():
-            recorder = self._recorder = Recorder(model, settings, frame, handles)
+            recorder = self._recorder = Recorder(
+                model, settings, frame, probe_kinds=probe_kinds, undo=undo
+            )
         guard = self._guard = Guard(recorder)
         mode = self._mode = RecordingMode(guard, settings)
         silence_compile_warning(undo)

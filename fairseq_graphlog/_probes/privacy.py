@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Container, Mapping, Sequence
 
-from .._capture.ops import names
+from .._capture.ops import exact_names
 from .._data import families
 from .._data.graph import Edge, Kind
 from .._data.metrics import FLOPS
@@ -13,12 +13,14 @@ from .._data.recording import RecordedNode
 from .summaries import Summary
 
 MIN_ELEMENTS = 16  # a statistic of fewer would give their values away
-_CONSTANTS = names(
+_CONSTANTS = exact_names(
     "zeros zeros_like new_zeros zero_ ones ones_like new_ones full full_like new_full fill_ "
     "empty empty_like new_empty"
 )
-_SUMS = names("add add_ sub sub_ subtract subtract_ rsub")
-_NEARLY_CONSTANT = 1.1  # the largest magnitude, as a multiple of the root mean square
+_SUMS = exact_names("add add_ sub sub_ subtract subtract_ rsub")
+# The largest magnitude over the root mean square. A choice: below it, the root mean square would
+# give that one value to within a tenth.
+_NEARLY_CONSTANT = 1.1
 _NORMALISERS = families.SHIFT_INVARIANT | families.names("rms_norm")
 _LOOKUPS = families.names("embedding embedding_bag")
 _SAME_VALUE = 1e-4  # the relative difference up to which a peak has passed an op unchanged
@@ -69,12 +71,19 @@ def holding_raw_values(
     that follows, whatever the op, until one mixes it and is not seen to keep its largest magnitude.
     """
     raw: dict[int, float | None] = {}  # each with its largest magnitude, if that is known
-    learned, of_batch = (_depending_on(nodes, kind) for kind in (Kind.PARAMETER, Kind.INPUT))
+    learned: set[int] = set()  # the weights, and all that their values flow into
+    of_batch: set[int] = set()  # likewise for the inputs
     for index, node in enumerate(nodes):
+        if node.dtypes == ("bool",):  # a mask passes no values on
+            continue
         sources = _value_sources(node)
+        if node.kind is Kind.PARAMETER or not learned.isdisjoint(sources):
+            learned.add(index)
+        if node.kind is Kind.INPUT or not of_batch.isdisjoint(sources):
+            of_batch.add(index)
         before = [raw[source] for source in sources if source in raw]
         is_new = node.inferred or not (sources or node.kind is Kind.PARAMETER)
-        if not (is_new or before) or _is_mask(node):
+        if not (is_new or before):
             continue
         summary = summaries.get((index, 0))
         peak = None if summary is None else summary.peak
@@ -90,23 +99,10 @@ def holding_raw_values(
     return set(raw)
 
 
-def _depending_on(nodes: Sequence[RecordedNode], kind: Kind) -> set[int]:
-    """Return the nodes of this kind, and those that their values flow into."""
-    found: set[int] = set()
-    for index, node in enumerate(nodes):
-        if (node.kind is kind or not found.isdisjoint(_value_sources(node))) and not _is_mask(node):
-            found.add(index)
-    return found
-
-
 def _value_sources(node: RecordedNode) -> list[int]:
     """Return what a node reads, without the positions that it selects."""
     edges = node.inputs[:1] if node.op in families.SELECTIONS else node.inputs
     return [source for source, _ in edges]
-
-
-def _is_mask(node: RecordedNode) -> bool:
-    return node.dtypes == ("bool",)
 
 
 def _is_whole_view(nodes: Sequence[RecordedNode], node: RecordedNode) -> bool:

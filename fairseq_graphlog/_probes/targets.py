@@ -1,4 +1,7 @@
-"""What the losses are asked to learn: counts of their targets, never the targets themselves."""
+"""What the losses are given: counts of their targets, and the axes of softmaxes.
+
+The targets themselves are never kept.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,9 @@ from . import bounds
 from .bounds import Bound, Bounds, real_values, source_of
 from .summaries import Summariser, Summary
 
-_MARGIN = 0.15  # of a range's width: noise may take a healthy target this far outside
-_MAX_SAMPLE = 1 << 16  # elements
+# Of a range's width. A choice, since noise may take a healthy target a little outside.
+_MARGIN = 0.15
+_MAX_SAMPLE = 1 << 16  # elements, which are plenty to tell a share of a tenth
 _BLOCKED = -1e3  # a float mask hides a position with less than this
 _WITH_LOGITS = "binary_cross_entropy_with_logits"
 _DIFFERENCES = names("sub subtract")
@@ -31,6 +35,7 @@ _ATTENTION = names("multi_head_attention_forward scaled_dot_product_attention")
 _SDPA_MASK, _SDPA_IS_CAUSAL = 3, 5  # their positions among the arguments
 _LOSSES = CLASS_LOSSES | REGRESSION_LOSSES
 _OPS = _LOSSES | _ATTENTION | bounds.OPS | {"embedding"}
+_SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "gumbel_softmax"})
 
 
 class _Comparison(NamedTuple):
@@ -252,3 +257,18 @@ def _sample(values: Tensor) -> Tensor:
         longest = max(range(values.dim()), key=values.size)
         values = values[(slice(None),) * longest + (slice(None, None, 3),)]
     return values
+
+
+class SoftmaxAxes(Probe):
+    """Notes each softmax's axis, from the end, since views mostly change the leading axes."""
+
+    needs_real_step = True
+    subjects = (LOSS,)
+
+    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
+        if node.op in _SOFTMAXES and (shape := node.shapes[0]):
+            axis = pending.kwargs.get("dim", pending.args[1] if pending.args[1:] else None)
+            if type(axis) is int:
+                recording = self.context.recording
+                from_end = axis % len(shape) - len(shape)
+                recording.observations.softmax_axes[len(recording.nodes) - 1] = from_end

@@ -1,4 +1,4 @@
-"""Works out where a tensor came from, if no recorded op returned it."""
+"""Works out where a tensor came from if no recorded op returned it, as for the batch."""
 
 from __future__ import annotations
 
@@ -12,20 +12,18 @@ from ..._data.recording import Call, Role
 from ..._data.walk import reachable
 from ..compat import private, wrappers
 from ..compat.shards import ManagedWeight
-from ..containers import Path
-from ..scopes.code import local_variables
+from ..containers import NEARBY_ITEMS, Path, contents_of, find_tensors
+from ..scopes.code import block_variables, local_variables
 from ..scopes.inventory import Inventory
 from ..scopes.stack import CallStack, ModuleCall, StackFrame, function_name
 from ..tensors import is_lazy, is_parameter, short_name
 from .autograd import AutogradWatch
-from .gradients import GradientTensors
 from .indexing import freed_unread_results, indexing_is_hidden, variable_with_values
-from .inputs import Inputs
-from .producers import Producers
-from .reader import TensorReader
-from .table import TrackedTensor
+from .producers import Producers, TensorReader
+from .table import GradientTensors, TensorEntry
 
 _INDEXING = {"Slice": "getitem", "Select": "getitem", "Index": "getitem", "Alias": "alias"}
+_MAX_CONTAINER = 1000  # items: a larger variable is not searched for an input's name
 
 
 class Origins(TensorReader):
@@ -35,13 +33,15 @@ class Origins(TensorReader):
         self, producers: Producers, autograd: AutogradWatch, inventory: Inventory, stack: CallStack
     ) -> None:
         super().__init__(producers, autograd)
-        self.inputs = Inputs(producers, autograd, stack)
+        # Unless the caller has named the batch, it is whatever comes from outside the model.
+        self.inputs_are_named = False
+        self.model_was_called = False
         self.gradients = GradientTensors()
-        self._inventory = inventory
+        self._inventory, self._stack = inventory, stack
 
     def add_inputs(self, arguments: Sequence[tuple[Path, Tensor]], place: StackFrame) -> None:
         """Draw as inputs those of the model's arguments that the step did not compute."""
-        are_named = self.inputs.are_named
+        are_named = self.inputs_are_named
         for path, tensor in arguments:
             if self._inventory.is_registered(tensor):
                 continue
@@ -50,9 +50,9 @@ class Origins(TensorReader):
                 is_input = not are_named and self._is_made_from_nothing(tensor, place)
             else:
                 is_rebuilt = are_named and place.owner.exits
-                is_input = not is_rebuilt and not self.inputs.is_computed_in_step(tensor)
+                is_input = not is_rebuilt and not self._is_computed_in_step(tensor)
             if is_input:
-                self.inputs.add(tensor, path)
+                self._add_input(tensor, path)
 
     def round_trip_sources(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         """Return the values that left torch in this module call, and may be in this tensor."""
@@ -67,7 +67,7 @@ class Origins(TensorReader):
         takes_items = tensor.is_floating_point()
         return [(i, 0) for i in found if takes_items or self._nodes[i].op not in ("item", "float")]
 
-    def _track_unknown(self, tensor: Tensor, place: StackFrame) -> TrackedTensor:
+    def _add_unknown(self, tensor: Tensor, place: StackFrame) -> TensorEntry:
         """Try each explanation in turn, the surest first."""
         producers, tensors, inventory = self._producers, self._tensors, self._inventory
         if inventory.managed and (managed := inventory.managed_weight_of(tensor)) is not None:
@@ -95,16 +95,45 @@ class Origins(TensorReader):
         elif sources := self.round_trip_sources(tensor, place) or self._indexed(tensor, place):
             producers.add_op("inferred", sources, place).inferred = True
             producers.bind_outputs([tensor])
-        elif path := self.inputs.path_of(tensor, place):
-            self.inputs.add(tensor, path)
+        elif path := self._input_path(tensor, place):
+            self._add_input(tensor, path)
         else:
             node = producers.add_source(tensor, Kind.CONSTANT, "tensor")
             node.source, node.location = place.source()
             if (call := _making_call(tensor, place)) is not None:
                 call.made += (len(self._nodes) - 1,)
-        tracked = tensors.get(tensor)
-        assert tracked is not None
-        return tracked
+        entry = tensors.get(tensor)
+        assert entry is not None
+        return entry
+
+    def _add_input(self, tensor: Tensor, path: Path) -> None:
+        self._producers.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
+        grad_fn = private.safe_grad_fn_of(tensor)
+        if grad_fn is not None:  # its history is not this step's
+            edge = (len(self._nodes) - 1, 0)
+            self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
+
+    def _expects_inputs(self, place: StackFrame) -> bool:
+        """Tell whether an unknown tensor that is read here belongs to the batch."""
+        return not self.inputs_are_named and place.owner.module is None
+
+    def _input_path(self, tensor: Tensor, place: StackFrame) -> Path:
+        """Return the name of an unknown tensor if it is an input, and otherwise ()."""
+        if self._expects_inputs(place):
+            return _variable_name(tensor, place)
+        if self.inputs_are_named or self.model_was_called:
+            return ()
+        # The user's code drives the model's parts itself, as a beam search does.
+        found = find_tensors(block_variables(self._stack.top.frame), NEARBY_ITEMS)
+        return next((path for path, each in found if each is tensor), ())
+
+    def _is_computed_in_step(self, tensor: Tensor) -> bool:
+        """Tell whether recorded ops led to an unknown tensor, by way of some that were not seen."""
+        grad_fn = private.safe_grad_fn_of(tensor)
+        if grad_fn is not None:
+            return any(isinstance(each, tuple) for each in self._autograd.sources(grad_fn))
+        storage = self._tensors.storage_of(tensor)
+        return storage is not None and self._nodes[storage.origin[0]].kind is Kind.OP
 
     def _is_made_from_nothing(self, tensor: Tensor, place: StackFrame) -> bool:
         """Tell whether only ops without a gradient led to a tensor, and no input or weight."""
@@ -121,7 +150,7 @@ class Origins(TensorReader):
 
     def _bind_managed(
         self, tensor: Tensor, managed: ManagedWeight, place: StackFrame
-    ) -> TrackedTensor:
+    ) -> TensorEntry:
         """Bind to the one weight's node each new tensor that sharding gives a module for it."""
         edge = self._inventory.managed_edge(managed)
         node = self._nodes[edge[0]]
@@ -131,7 +160,7 @@ class Origins(TensorReader):
             self._inventory.managed_edge(managed, is_watched=False)
         return self._tensors.bind(tensor, edge, versioned=False)
 
-    def _bind_alias(self, tensor: Tensor, edge: Edge) -> TrackedTensor:
+    def _bind_alias(self, tensor: Tensor, edge: Edge) -> TensorEntry:
         grad_fn = None if private.is_transformed(tensor) else private.safe_grad_fn_of(tensor)
         if grad_fn is not None:
             self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
@@ -172,23 +201,23 @@ class Origins(TensorReader):
         if storage is None:
             is_known = base is not None and (base.requires_grad or self._inventory.was_held(base))
             return [self.read(base, place)] if base is not None and is_known else []
-        tracked = None if base is None else tensors.get(base)
-        if tracked is None:
-            tracked = tensors.bind(tensor if base is None else base, storage.origin)
-            tracked.writes_known = 0
-            tracked.version = tracked.version if base is None else storage.version
-        if base is not None and private.version_of(base) not in (tracked.version, storage.version):
-            tracked = self.refresh(base, place)
-        return storage.sources(tensor, tracked.edge, tracked.writes_known)
+        entry = None if base is None else tensors.get(base)
+        if entry is None:
+            entry = tensors.bind(tensor if base is None else base, storage.origin)
+            entry.writes_known = 0
+            entry.version = entry.version if base is None else storage.version
+        if base is not None and private.version_of(base) not in (entry.version, storage.version):
+            entry = self.refresh(base, place)
+        return storage.sources(tensor, entry.edge, entry.writes_known)
 
     def _indexed(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         """Guess which tensor this one was picked from, on a torch that hides indexing."""
-        if self.inputs.are_expected_at(place) or not indexing_is_hidden():
+        if self._expects_inputs(place) or not indexing_is_hidden():
             return []
         whole = variable_with_values(self._tensors, tensor, place)
         if whole is not None:
             return [self.read(whole, place)]
-        return freed_unread_results(self._producers, tensor, place.owner.first_node)[-1:]
+        return freed_unread_results(self._tensors, tensor, place.owner.first_node)[-1:]
 
 
 def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:
@@ -211,3 +240,17 @@ def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:
                 call = current.call
         current = current.user
     return call
+
+
+def _variable_name(tensor: Tensor, place: StackFrame) -> Path:
+    """Return what the user's code calls this tensor."""
+    variables = local_variables((place.user_frame() or place).frame)
+    for name, value in variables.items():
+        if value is tensor:
+            return (name,)
+    for name, value in variables.items():
+        if type(value) in (dict, list, tuple) and len(value) <= _MAX_CONTAINER:
+            for key, item in contents_of(value):
+                if item is tensor:
+                    return (name, str(key))
+    return ("tensor",)

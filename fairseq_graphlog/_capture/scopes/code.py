@@ -1,22 +1,25 @@
-"""What is known of a function's code, and of a frame that runs it."""
+"""What is known of a function's code, its `# graphlog: ignore` comments, and its frames."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import operator
+import linecache
 import os
+import re
 import sys
+import tokenize
 import zlib
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Callable
+from typing import Any, Dict, FrozenSet, Iterator, Sequence
 
 import torch
 
-from ..._data.findings import CommentedLocation
+from ..._data.findings import CommentedLocation, parse_kind
+from ..._data.messages import InputError
+from ..._log import logger
 from ..compat import compiled, wrappers
-from .comments import KindsByLine, accepted_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, str(Path(__file__).parents[2]) + os.sep)
@@ -33,9 +36,18 @@ DISPATCH_FILES = frozenset(
     os.path.join(_TORCH, *name.split("/")) + ".py"
     for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
 )
+CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
+ENTRY_METHODS = CALL_WRAPPERS | {"_call_impl", "forward"}
+_DISPATCH_DEPTH = 4  # frames: handle_torch_function lies in between, and on 1.13 one more
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+_LOCALS_ARE_SNAPSHOTS = sys.version_info < (3, 13)
+_ALL = "*"  # in place of a name
 _SHOWN_KINDS = (int, float, str)
+KindsByLine = Dict[int, FrozenSet[str]]
+_COMMENT = re.compile(r"#\s*graphlog\s*:\s*ignore\s*(?:\[([^\]]*)\])?", re.IGNORECASE)
+_NO_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT)
+_known: dict[str, tuple[Sequence[str], KindsByLine]] = {}  # by file, with the lines that were read
 
 
 def block_variables(frame: FrameType) -> dict[str, Any]:
@@ -45,26 +57,31 @@ def block_variables(frame: FrameType) -> dict[str, Any]:
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
     """Copy a frame's variables without keeping them alive or disturbing its `locals()`."""
-    variables: dict[str, Any] = _from_locals(frame, dict) or {}
+    variables: dict[str, Any] = local_variable(frame, _ALL) or {}
     return variables
 
 
 def local_variable(frame: FrameType, name: str) -> Any:
     """Return one of a frame's variables, or None."""
-    return _from_locals(frame, operator.methodcaller("get", name))
-
-
-def _from_locals(frame: FrameType, take: Callable[[Any], Any]) -> Any:
     code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
-        return take(frame.f_locals)
-    if not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
+    is_snapshot = _LOCALS_ARE_SNAPSHOTS and code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
         return None
-    snapshot = frame.f_locals
-    taken = take(snapshot)
-    if sys.gettrace() is None:  # a debugger would write the emptied snapshot back
-        snapshot.clear()
+    variables = frame.f_locals
+    taken = dict(variables) if name is _ALL else variables.get(name)
+    if is_snapshot and sys.gettrace() is None:  # a debugger would write the emptied one back
+        variables.clear()
     return taken
+
+
+def running_frame(code: CodeType, caller: FrameType) -> FrameType | None:
+    """Return the frame of the torch function with this code, if it has just called the mode."""
+    frame: FrameType | None = caller
+    for _ in range(_DISPATCH_DEPTH):
+        if frame is None or frame.f_code is code:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def is_library(file: str) -> bool:
@@ -114,12 +131,16 @@ class Code:
         first = code.co_varnames[0] if code.co_argcount else None
         may_have_receiver = first == "self" or self.name == "forward"
         self.receiver = first if may_have_receiver and not self.is_resumable else None
+        self.is_helper = self.is_named and self.name not in ENTRY_METHODS  # it may get a box
         self.may_run_compiled = compiled.is_wrapper(code)
         self._by_offset: dict[int, tuple[int, str, str]] = {}
         self._positions: list[Any] | None = None
 
     def position(self, frame: FrameType) -> tuple[int, str, str]:
-        """Return a hash of the expression that the frame is at, its source and its location."""
+        """Return a hash of the expression that the frame is at, its source and its location.
+
+        All of a library's function counts as one expression, whose hash is the code's `id`.
+        """
         offset = frame.f_lasti
         position = self._by_offset.get(offset)
         if position is None:
@@ -128,11 +149,8 @@ class Code:
             if kinds := self._accepted.get(frame.f_lineno):
                 location = CommentedLocation(location)
                 location.kinds = kinds
-            position = self._by_offset[offset] = (
-                hash((self.id, self._expression(offset))),
-                source,
-                location,
-            )
+            expression = self.id if self.is_library else hash((self.id, self._expression(offset)))
+            position = self._by_offset[offset] = (expression, source, location)
         return position
 
     @functools.cached_property
@@ -153,12 +171,58 @@ class Code:
         return [*constants, *(x for each in constants if type(each) is tuple for x in each)]
 
     def _expression(self, offset: int) -> object:
-        """Identify the expression at an offset. All of a library function counts as one."""
+        """Identify the expression at an offset."""
         # From 3.11 on, a call's offset shifts once the interpreter has specialised it.
-        if sys.version_info >= (3, 11) and not self.is_library:
+        if sys.version_info >= (3, 11):
             if self._positions is None:
                 self._positions = list(self.code.co_positions())
             position: tuple[Any, ...] = self._positions[offset // 2]
             if position[-1] is not None:
                 return position
-        return 0 if self.is_library else offset
+        return offset
+
+
+def accepted_in(file: str) -> KindsByLine:
+    """Return the kinds that are accepted on each line. A comment covers its whole statement."""
+    try:
+        linecache.checkcache(file)
+        lines = linecache.getlines(file)  # it also holds a notebook's cells
+        if file not in _known or _known[file][0] is not lines:
+            has_comment = "graphlog" in (text := "".join(lines)).lower() and _COMMENT.search(text)
+            _known[file] = lines, _read(file, lines) if has_comment else {}
+    except (SyntaxError, ValueError, tokenize.TokenError):  # it is no longer what was imported
+        return {}
+    return _known[file][1]
+
+
+def _read(file: str, lines: Sequence[str]) -> KindsByLine:
+    found: KindsByLine = {}
+    first = 0  # the line on which the present statement began
+    kinds: frozenset[str] = frozenset()
+    for token in tokenize.generate_tokens(iter(lines).__next__):
+        line = token.start[0]
+        if token.type == tokenize.COMMENT:
+            named = frozenset(_kinds(token.string, f"{file}:{line}"))
+            if first:
+                kinds |= named
+            elif named:
+                logger.warning("%s:%d: put this comment after the code that it is for", file, line)
+        elif token.type == tokenize.NEWLINE:
+            if kinds:
+                found.update(dict.fromkeys(range(first, line + 1), kinds))
+            first, kinds = 0, frozenset()
+        elif not first and token.type not in _NO_CODE:
+            first = line
+    return found
+
+
+def _kinds(comment: str, place: str) -> Iterator[str]:
+    for match in _COMMENT.finditer(comment):
+        words = [each for each in (match[1] or "").split(",") if each.strip()]
+        if not words:
+            logger.warning("%s: name a kind, as in `# graphlog: ignore[no gradient]`", place)
+        for word in words:
+            try:
+                yield parse_kind(word)
+            except InputError as error:
+                logger.warning("%s: %s", place, error)
