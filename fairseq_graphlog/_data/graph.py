@@ -190,7 +190,6 @@ class GraphData:
     notes: tuple[str, ...] = ()  # on how far the numbers can be trusted
     title: str = ""  # which step this is, as in "update 10"
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
-    is_first_release: bool = False  # recorded by release 0.1, which showed wrappers and all numbers
     has_grouped_order: bool = False  # up to release 0.2, a file has a box's ops group by group
     # Only the graph of a step that was just recorded has these two. They are not stored.
     diagnoses: tuple[Diagnosis, ...] = field(default=(), compare=False)

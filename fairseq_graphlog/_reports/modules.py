@@ -78,7 +78,7 @@ def module_records(graph: GraphData) -> dict[str, ModuleRecord]:
     return records
 
 
-def check_fields(graph: GraphData, names: Iterable[str]) -> None:
+def check_fields(names: Iterable[str]) -> None:
     """Raise InputError for a name that is no field of a record."""
     for name in names:
         if name not in FIELDS:
@@ -97,7 +97,7 @@ def chosen_records(
     ]
     if sort is None:
         return records
-    check_fields(graph, [sort])
+    check_fields([sort])
     known = [record for record in records if getattr(record, sort) is not None]
     is_text = any(isinstance(getattr(record, sort), str) for record in known)
     known.sort(key=lambda record: _sort_key(getattr(record, sort)), reverse=not is_text)

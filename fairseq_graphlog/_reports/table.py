@@ -42,7 +42,7 @@ def text_table(
     extra_columns: Sequence[str] = (),
 ) -> str:
     breakdown = add_up(graph)
-    check_fields(graph, extra_columns if sort is None else [*extra_columns, sort])
+    check_fields(extra_columns if sort is None else [*extra_columns, sort])
     measured = [each.name for each in (UPDATE_RATIO, DIFFERENCE) if each.name in graph.metrics]
     names = dict.fromkeys(
         [*USUAL_COLUMNS[:-1], *measured, *extra_columns, sort or "name", "status"]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Iterable, Iterator
 
 from ..._data.findings import Finding
 from ..._data.graph import GraphData, Status, lineage
-from ..._data.messages import InputError, ranges
+from ..._data.messages import InputError, name_range
 from ..._data.metrics import Unit, format_value
 from ..table import printable
 from .modules import changed_modules
@@ -49,20 +50,10 @@ def _merge_alike(found: Iterable[Change]) -> Iterator[Change]:
 
 def _with_ranges(names: Iterable[str]) -> str:
     """Write `layers.1.fc`, `layers.2.fc` and `layers.3.fc` as `layers.1–3.fc`."""
-    numbers: dict[tuple[str, str], list[int]] = {}
+    layers: dict[str, list[str]] = {}
     for name in names:
-        parts = name.split(".")
-        at = next((i for i, part in enumerate(parts) if part.isdecimal()), None)
-        if at is None:
-            numbers[name or "the model", ""] = []
-        else:
-            around = ".".join([*parts[:at], ""]), ".".join(["", *parts[at + 1 :]])
-            numbers.setdefault(around, []).append(int(parts[at]))
-    words = []
-    for (head, tail), each in numbers.items():
-        spans = ",".join(ranges(sorted(each), "–"))
-        words.append(f"{head}{{{spans}}}{tail}" if "," in spans else f"{head}{spans}{tail}")
-    return joined(words)
+        layers.setdefault(re.sub("[0-9]+", "#", name, count=1), []).append(name or "the model")
+    return joined([name_range(each) for each in layers.values()])
 
 
 def _changed_findings(pair: Pair) -> Iterator[Change]:

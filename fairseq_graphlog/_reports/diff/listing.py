@@ -105,7 +105,7 @@ class Calls:
                     self.contents[stack[-1]].append(child)
                     stack = self.stacks[child] = (*stack, child)
                 pending += ((each, stack) for each in reversed(child.children))
-            elif nodes[child].kind is Kind.OP and nodes[child].op != NEXT_PASS:
+            elif nodes[child].kind is Kind.OP and not nodes[child].is_back_edge:
                 self.contents[stack[-1]].append(child)
                 self.stacks[child] = stack
                 for call in stack:
@@ -115,7 +115,7 @@ class Calls:
 def _carried(nodes: list[Node], edge: Edge) -> Edge:
     """Return the tensor that a folded loop hands to its next pass, or any other edge as it is."""
     node = nodes[edge[0]]
-    return node.inputs[min(edge[1], len(node.inputs) - 1)] if node.op == NEXT_PASS else edge
+    return node.inputs[min(edge[1], len(node.inputs) - 1)] if node.is_back_edge else edge
 
 
 class Listing:
