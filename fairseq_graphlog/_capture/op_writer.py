@@ -139,6 +139,9 @@ class OpWriter(Writer):
             exits = self._origins.round_trip_sources(outputs[0], place)
         edges = edges + exits + self._other_sources(pending, outputs)
         node = producers.add_op(op.name, edges, place, variant)
+        if len(node.inputs) < len(edges):
+            positions = {edge: position for position, edge in enumerate(node.inputs)}
+            node.operands = tuple(positions[edge] for edge in edges)
         node.inferred = bool(exits)
         node.may_unpack = not op.is_compiled and saved.may_unpack()
         place.owner.runs_children_unseen |= op.name in FUSED_OPS

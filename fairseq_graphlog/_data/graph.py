@@ -91,6 +91,7 @@ class Node:
     causes: tuple[int, ...] = ()  # the findings that blame it, by their position
     metrics: dict[str, float] = field(default_factory=dict)
     path: tuple[str, ...] = ()  # of an input or an output, inside the batch or the result
+    operands: tuple[int, ...] = ()  # positions in `inputs`, if the op reads a tensor twice
 
     @property
     def is_used_weight(self) -> bool:
@@ -191,6 +192,7 @@ class GraphData:
     title: str = ""  # which step this is, as in "update 10"
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
     has_grouped_order: bool = False  # up to release 0.2, a file has a box's ops group by group
+    has_operands: bool = True  # up to release 0.3, a file lacks `Node.operands`
     # Only the graph of a step that was just recorded has these two. They are not stored.
     diagnoses: tuple[Diagnosis, ...] = field(default=(), compare=False)
     unchecked: dict[str, str] = field(default_factory=dict, compare=False)  # what, and why

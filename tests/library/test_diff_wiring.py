@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fairseq_graphlog import record, trace
-from tests.support.models import net, rows
+from fairseq_graphlog import load, record, trace
+from tests.support.models import net, rows, written
 
 CHILDREN = {
     "norm": lambda: nn.LayerNorm(8),
@@ -117,7 +117,11 @@ REWIRED = [
         "a, b = f(x), x.new_ones(8); return {}", "a / b", "b / a",
         "- h = div(f, constant); + h = div(constant, f)",
     ),
-    ("a = f(x); return a * {}", "a", "x", "- h = mul(f); + h = mul(f, x)"),
+    ("a = f(x); return a * {}", "a", "x", "- h = mul(f, f); + h = mul(f, x)"),
+    (
+        TWO + "torch.addcmul({})", "a, a, b", "a, b, b",
+        "- h = addcmul(f, f, g); + h = addcmul(f, g, g)",
+    ),
     ("return f(x) * {}", "0.5", "0.25", "- h = mul(f, other=0.5); + h = mul(f, other=0.25)"),
     ("return f(x) * 2{}", "", " * 3", "- return h; + h = mul(h, other=3); + return h"),
     ("h = x + f(x); n = norm(h); return {}", "n", "h", "- return norm; + return h"),
@@ -207,6 +211,17 @@ def test_a_child_that_is_given_another_tensor_twice(batch):
         "- attention = self.attention(f, f, g)",
         "+ attention = self.attention(f, g, g)",
     ]
+
+
+def test_a_tensor_that_is_read_twice_shows_in_a_file_but_not_against_an_older_one(tmp_path):
+    one, other = (
+        load(written(graph_of(f"{TWO}torch.addcmul({operands})"), tmp_path / operands))
+        for operands in ("a, a, b", "a, b, b")
+    )
+    assert one.diff(other) != ()
+    one._data.has_operands = False
+    old = load(written(one, tmp_path / "old"))
+    assert old.diff(other) == other.diff(old) == ()
 
 
 def test_swapped_results_are_a_change_and_renamed_arguments_are_none():

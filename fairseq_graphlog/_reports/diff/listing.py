@@ -182,7 +182,7 @@ class Listing:
         """Return what an op reads, or what a call is given and what else its ops read."""
         nodes = self._side.nodes
         if isinstance(item, int):
-            return [*map(self._operand, nodes[item].inputs)]
+            return [*map(self._operand, self._with_repeats(nodes[item]))]
         given = self._given_to(item)
         read: dict[int, list[Operand]] = {index: [] for index in given.values()}
         for edge in self._calls.reads[item]:
@@ -199,6 +199,13 @@ class Listing:
             elif "/" not in name:  # as in `attention(x, x, x)`
                 operands.append(read[index][-1])
         return operands + [each for rest in left.values() for each in rest]
+
+    def _with_repeats(self, node: Node) -> list[Edge]:
+        """Return an op's edges, each as often as it reads it, if both graphs tell."""
+        is_whole = set(node.operands) == set(range(len(node.inputs)))  # a folded loop adds edges
+        if is_whole and self._other.graph.has_operands:
+            return [node.inputs[position] for position in node.operands]
+        return list(node.inputs)
 
     def _is_variable(self, index: int) -> bool:
         """Tell whether a node depends on the batch or on a weight."""

@@ -89,6 +89,8 @@ def encode(graph: GraphData, scopes: Scopes) -> bytes:
         "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
         "not_finite": [_take_not_finite(nodes), _take_not_finite(modules)],
     }
+    if graph.has_operands:
+        extras["operands"] = [[i, x.operands] for i, x in enumerate(graph.nodes) if x.operands]
     nodes["name"] = [scopes.names[index] for index in range(len(graph.nodes))]
     nodes["arguments"] = [each.text for each in nodes["arguments"]]
     for metric, (name, factor, absent) in _COLUMNS.items():
@@ -203,6 +205,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
         tuple(map(_finding, record["findings"])),
         record["cut_short_at"],
         has_grouped_order=True,
+        has_operands="operands" in record.get("extras", {}),
     )
 
 
@@ -221,6 +224,8 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
                 node.metrics[name] = value
     for index, numbers in extras["causes"]:
         graph.nodes[index].causes = tuple(numbers)
+    for index, positions in extras.get("operands", ()):
+        graph.nodes[index].operands = tuple(positions)
     nodes, modules = extras.get("not_finite", ((), ()))
     for index in nodes:
         graph.nodes[index].status = Status.NOT_FINITE
