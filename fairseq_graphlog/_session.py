@@ -38,7 +38,7 @@ class Session:
         try:
             raise_limits(self._undo)
             settings = self._settings
-            kinds = [each for each in PROBES if settings.is_real_step or not each.needs_real_step]
+            kinds = [each for each in PROBES if settings.is_training or not each.needs_real_step]
             self._watcher = Watcher(
                 self._model,
                 settings,

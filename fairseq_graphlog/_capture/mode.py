@@ -38,12 +38,12 @@ class RecordingMode(TorchFunctionMode):
         self._guard = guard
         self._writer = guard.recorder.ops
         self._settings = settings
-        self.is_real_step = settings.is_real_step
+        self.is_training = settings.is_training
         self._ops: dict[object, Op] = {}
         self._dispatched_in_a_row = 0
         self._indexing_is_hidden = indexing_is_hidden()
         # In a call of our own, this catches the ops that bypass a function mode.
-        can_dispatch = not settings.is_real_step and dispatch_mode_is_safe()
+        can_dispatch = not settings.is_training and dispatch_mode_is_safe()
         self.dispatch_mode = DispatchMode(self._on_dispatch) if can_dispatch else None
 
     def __torch_function__(
@@ -69,7 +69,7 @@ class RecordingMode(TorchFunctionMode):
         if not guard.is_listening():
             return func(*args, **kwargs)
         self._dispatched_in_a_row = 0
-        if op.runs_branches and not self._settings.is_real_step:
+        if op.runs_branches and not self._settings.is_training:
             args = [self._recorded(each) if callable(each) else each for each in args]
         dispatch_mode = self.dispatch_mode
         if dispatch_mode is None or not dispatch_mode.pause():

@@ -199,7 +199,7 @@ class ModuleWriter(Writer):
             node = self._producers.add_op("identity", [edge], place, number)
             describe(node, [tensor])
             source = self._recording.nodes[edge[0]]
-            node.tracked = source.tracked
+            node.requires_grad = source.requires_grad
             node.role = Role.IDENTITY
             entry = self._tensors.get(tensor)
             if entry is not None:

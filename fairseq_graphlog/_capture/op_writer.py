@@ -86,7 +86,7 @@ class OpWriter(Writer):
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             inputs = (self._recording.nodes[index] for index, _ in edges[count:])
-            if self._settings.is_real_step and any(each.op == "parameter" for each in inputs):
+            if self._settings.is_training and any(each.op == "parameter" for each in inputs):
                 self.differentiated += edges[:count]
             self._probes.before_backward(False)
         pending = PendingOp(op, args, kwargs, place, tensors, edges, written)
@@ -96,7 +96,7 @@ class OpWriter(Writer):
     def before_backward(self, losses: Any, frame: FrameType) -> None:
         """Note the tensors from which a backward pass starts."""
         place = self._stack.locate(frame)
-        if self._settings.is_real_step and place.is_watched:
+        if self._settings.is_training and place.is_watched:
             self._recording.losses += [
                 self._origins.refresh(t, place).edge for t in tensors_in([losses])
             ]

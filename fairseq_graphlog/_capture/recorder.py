@@ -53,8 +53,8 @@ class Recorder:
         hooks_undo.add(remove_hooks, hooks)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
-        stack = CallStack(recording, settings.ignored, opens_compiled=not settings.is_real_step)
-        inventory = Inventory(model, settings.companions, recording)
+        stack = CallStack(recording, settings.ignored, opens_compiled=not settings.is_training)
+        inventory = Inventory(model, settings.extra_modules, recording)
         tensors = TensorTable(recording.nodes, inventory)
         context = Context(recording, settings, model, inventory, tensors, hooks_undo, hooks)
         probes = self.probes = Probes(context, probe_kinds)
@@ -97,7 +97,7 @@ class Recorder:
         for name, module in modules.items():
             recording.modules[name].output_shape = self.modules.output_shapes.get(id(module))
             recording.modules[name].outputs = self.modules.outputs.get(id(module), {})
-        assign_modules(recording, stack.module_calls, modules, inventory.companions.values())
+        assign_modules(recording, stack.module_calls, modules, inventory.extra_modules.values())
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")
         probes.conclude(modules)

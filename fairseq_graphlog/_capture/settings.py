@@ -21,7 +21,7 @@ class Settings(StepInfo):
     inputs: Callable[[], Sequence[tuple[Path, Tensor]]] | None = None
     # Asked once the step is over. Otherwise the outputs are the losses, or the model's results.
     outputs: Callable[[], Sequence[tuple[Path, Tensor]]] | None = None
-    companions: Mapping[str, nn.Module] = field(default_factory=dict)  # their weights get names
+    extra_modules: Mapping[str, nn.Module] = field(default_factory=dict)  # their weights get names
     ignored: tuple[type, ...] = ()  # the methods of these classes are no part of the model
     unused_breaks_ddp: bool = False  # the step is a dry run of a job that would have that wrapper
     extra_probes: tuple[ProbeKind, ...] = ()

@@ -40,7 +40,7 @@ class StepInfo:
 
     # The step is the user's own: it keeps its bits, and its gradients and values are watched.
     # Otherwise it is a call of ours, in which fused and compiled parts are opened.
-    is_real_step: bool = True
+    is_training: bool = True
     update_tracker: Any = None  # a trainer's, if the update goes on after this micro-batch
     timing: Timing = Timing.MAYBE_COLD
     text: Callable[[], TextInfo] | None = None

@@ -59,7 +59,7 @@ class Watcher:
         undo: Undo,
     ) -> None:
         """Record until `undo` closes. `frame` is the code that runs the step."""
-        self._is_real_step = settings.is_real_step
+        self._is_real_step = settings.is_training
         self._hooks = Undo()  # those that compiled code must not see
         self._suspended: _Suspended | None = None
         with private.disable_torch_function():
@@ -73,7 +73,7 @@ class Watcher:
         compiled.listen(self, undo)
         undo.add(self._hooks.close)
         self._attach_hooks()
-        if not settings.is_real_step:
+        if not settings.is_training:
             compiled.run_eagerly(undo)
         if mode.dispatch_mode is not None:
             mode.dispatch_mode.listen(undo)

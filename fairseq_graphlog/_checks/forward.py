@@ -45,7 +45,7 @@ def _is_mistake(recording: Recording, dropped: Dropped, kept: int) -> bool:
     if not (dropped.variable or dropped.was_returned):
         return True
     new, old = recording.nodes[dropped.node], recording.nodes[kept]
-    if dropped.was_returned and old.tracked and not new.tracked:
+    if dropped.was_returned and old.requires_grad and not new.requires_grad:
         return False  # a function that returns a detached value, as a meter does, has side effects
     is_alike = new.shapes[:1] == old.shapes[:1] and new.dtypes[:1] == old.dtypes[:1]
     return is_alike and new.op not in MOVES and recording.readers[kept][-1] > dropped.node
@@ -81,7 +81,7 @@ def wrong_mode(recording: Recording) -> Iterator[Problem]:
 def _trained_in_eval(recording: Recording) -> Iterator[Problem]:
     """Report the modules that train although eval mode switches off their dropout or batch norm."""
     seen, nodes = recording.observations, recording.nodes
-    if not seen.updated and any(node.kind is Kind.INPUT and node.tracked for node in nodes):
+    if not seen.updated and any(node.kind is Kind.INPUT and node.requires_grad for node in nodes):
         return  # the gradient is wanted for the input, as in a saliency map
     trained = collections.defaultdict(list)  # the parameters that train under each module
     for index, node in enumerate(nodes):
@@ -125,7 +125,7 @@ def graph_kept(recording: Recording) -> Iterable[Problem]:
         elif old is not None and kept.node and _chains_to(recording, old, kept.node):
             # If the old value has no history, the user may detach it between steps.
             problems.append(
-                _describe_kept(recording, kept, WARNING if nodes[old].tracked else INFO)
+                _describe_kept(recording, kept, WARNING if nodes[old].requires_grad else INFO)
             )
     return merge_op_problems(problems)
 

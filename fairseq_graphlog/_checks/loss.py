@@ -83,7 +83,7 @@ class _Mismatch(NamedTuple):
 @check("softmax twice", subject=LOSS)
 def softmax_twice(recording: Recording) -> Iterable[Problem]:
     """Find probabilities that reach an op which expects logits."""
-    if not (recording.observations.is_real_step and (misuses := _find_misuses(recording))):
+    if not (recording.observations.is_training and (misuses := _find_misuses(recording))):
         return []
     nodes, problems = recording.nodes, []
     used, axes = leading_to_outputs(recording), recording.observations.softmax_axes

@@ -18,7 +18,7 @@ def not_run(recording: Recording) -> Iterable[Problem]:
     if not recording.is_whole_step:
         return []
     nodes, usage = recording.nodes, parameter_usage(recording)
-    trainable = (index for index in usage if nodes[index].tracked)
+    trainable = (index for index in usage if nodes[index].requires_grad)
     unused = [i for i in trainable if nodes[i].gradient is None and usage[i] is Status.NOT_RUN]
     ran = modules_that_ran(recording, usage) if unused else set()
     in_running_layers = [index for index in unused if nodes[index].module in ran]
@@ -43,7 +43,7 @@ def _describe(
     in_running_layers: Sequence[int] = (),
 ) -> Problem:
     nodes = recording.nodes
-    trainable = sum(nodes[index].tracked for index in usage)
+    trainable = sum(nodes[index].requires_grad for index in usage)
     in_idle_layers = sorted(set(unused).difference(in_running_layers))
     message = f"{len(unused):,} of the {trainable:,} trainable parameters"
     message += f" {'were' if len(unused) > 1 else 'was'} not used in this step"

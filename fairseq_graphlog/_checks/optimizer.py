@@ -77,7 +77,7 @@ def _gets_gradient(recording: Recording, index: int) -> bool:
     nodes, readers = recording.nodes, recording.readers[index]
     if nodes[index].op == "parameter":
         return bool(readers) and nodes[index].gradient is not None
-    return any(nodes[each].tracked and nodes[each].gradient is not None for each in readers)
+    return any(nodes[each].requires_grad and nodes[each].gradient is not None for each in readers)
 
 
 def _advice(recording: Recording, weight: Unoptimized) -> str:

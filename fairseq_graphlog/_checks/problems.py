@@ -183,7 +183,7 @@ def name_owners(
         module
         for index, status in usage.items()
         if index not in chosen
-        if status is not Status.NOT_RUN or (are_unused and recording.nodes[index].tracked)
+        if status is not Status.NOT_RUN or (are_unused and recording.nodes[index].requires_grad)
         for module in lineage(recording.nodes[index].module or "")
     }
     names = []

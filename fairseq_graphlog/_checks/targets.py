@@ -101,7 +101,9 @@ def _text_targets(recording: Recording) -> list[TokenTargets]:
     batches = recording.observations.token_targets
     if all(each.decoder_inputs for each in batches):
         return batches
-    results = (x.shapes[0] for x in recording.nodes if x.tracked and x.kind is Kind.OP and x.shapes)
+    results = (
+        x.shapes[0] for x in recording.nodes if x.requires_grad and x.kind is Kind.OP and x.shapes
+    )
     widths = {shape[-1] for shape in results if shape}
     return [each for each in batches if each.decoder_inputs or each.vocabulary in widths]
 
@@ -239,6 +241,6 @@ def _loss_at_each_position(recording: Recording, target: int) -> int | None:
 def _loss_of(recording: Recording, target: int) -> int:
     """Return the op that compares these targets with the scores, or else the first that may."""
     reached = downstream_of(recording.readers, [target]) & leading_to_outputs(recording)
-    ops = [index for index in sorted(reached) if recording.nodes[index].tracked]
+    ops = [index for index in sorted(reached) if recording.nodes[index].requires_grad]
     losses = (index for index in ops if recording.nodes[index].op in _READ_TARGETS)
     return next(losses, ops[0] if ops else target)

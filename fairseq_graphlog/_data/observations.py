@@ -94,7 +94,7 @@ class Observations:
     updates: Updates = field(default_factory=Updates)
 
     # probes/modes.py
-    is_real_step: bool = False  # not a call that was made only to draw the model
+    is_training: bool = False  # not a call that was made only to draw the model
     models: tuple[str, ...] = ("",)  # the modules that are whole models
     in_eval: set[str] = field(default_factory=set)  # filled only if something is `switched_off`
     switched_off: dict[str, str] = field(default_factory=dict)  # "dropout" or "batch norm"

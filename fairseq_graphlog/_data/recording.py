@@ -59,7 +59,7 @@ class RecordedNode(Node):
     role: Role = Role.PLAIN
     is_summary: bool = False  # stands for many recorded ops
     writes: bool = False  # in place
-    tracked: bool = False  # its result requires a gradient
+    requires_grad: bool = False  # its result requires a gradient
     grad_enabled: bool = True
     is_unseen: bool = False  # a weight that may have been used where no op can be seen
     may_unpack: bool = False  # no hook packed what it saved, so a look at that runs no code

@@ -27,11 +27,12 @@ def parameter_usage(recording: Recording) -> dict[int, Status]:
     used_under_no_grad, is_whole_step = {}, recording.is_whole_step
     for index in usage:
         node = nodes[index]
-        if not node.tracked:
+        if not node.requires_grad:
             usage[index] = Status.FROZEN
         # Settle the common case quickly: it got a gradient, or would have in a backward pass.
         is_trained = readers[index] and (
-            node.gradient is not None or (not is_whole_step and nodes[readers[index][0]].tracked)
+            node.gradient is not None
+            or (not is_whole_step and nodes[readers[index][0]].requires_grad)
         )
         if is_trained or node.is_unseen:
             continue
@@ -42,7 +43,7 @@ def parameter_usage(recording: Recording) -> dict[int, Status]:
         elif uses.is_updated_by_hand(index):
             usage[index] = Status.FROZEN  # as a teacher that averages its student
     # A module under no_grad is frozen, unless it cuts off trainable layers before it.
-    if used_under_no_grad and any(node.tracked and node.kind is Kind.OP for node in nodes):
+    if used_under_no_grad and any(node.requires_grad and node.kind is Kind.OP for node in nodes):
         cutting = no_grad_entries(recording).keys()
         for index, users in used_under_no_grad.items():
             if cutting.isdisjoint(users):
@@ -69,7 +70,7 @@ def no_grad_entries(recording: Recording) -> dict[int, int]:
     trainable: set[int] = set()  # a gradient could flow from these back to a parameter
     for index, node in enumerate(nodes):
         sources = [source for source, _ in node.inputs]
-        if node.kind is Kind.PARAMETER and node.tracked:
+        if node.kind is Kind.PARAMETER and node.requires_grad:
             trainable.add(index)
         elif passes_gradient(node):
             if not trainable.isdisjoint(sources):
@@ -84,13 +85,13 @@ def no_grad_entries(recording: Recording) -> dict[int, int]:
 
 def is_under_no_grad(node: RecordedNode) -> bool:
     """Tell whether the user's code, and not a custom Function, switched autograd off for an op."""
-    return not (node.tracked or (node.block or node).grad_enabled) and node.kind is Kind.OP
+    return not (node.requires_grad or (node.block or node).grad_enabled) and node.kind is Kind.OP
 
 
 def passes_gradient(node: RecordedNode) -> bool:
     """Tell whether a gradient can flow back through a node, also as part of a custom Function."""
-    if node.tracked or node.block is None or not node.block.differentiable:
-        return node.tracked
+    if node.requires_grad or node.block is None or not node.block.differentiable:
+        return node.requires_grad
     is_float = any(dtype.startswith(("float", "bfloat", "complex")) for dtype in node.dtypes)
     return is_float and not detaches(node)
 
@@ -150,7 +151,7 @@ class WeightUses:
 
     def _lacks_gradient(self, weight: int) -> bool:
         node = self._nodes[weight]
-        return node.tracked and node.gradient is None and self._recording.is_whole_step
+        return node.requires_grad and node.gradient is None and self._recording.is_whole_step
 
     @functools.cached_property
     def _all_uses(self) -> set[int]:
@@ -162,7 +163,7 @@ class WeightUses:
         nodes, writes = self._nodes, _state_writes(self._nodes) - self._activations
         uses = upstream_of(nodes, self._outputs | self._activations, lambda i: i not in writes)
         # What `forward` computes from weights alone counts too, unless it is only a statistic.
-        tracked = (index for index in self._forward_ops - writes if nodes[index].tracked)
+        tracked = (index for index in self._forward_ops - writes if nodes[index].requires_grad)
         ends = (i for i in tracked if not self._readers[i] or _applies_weight(nodes, i))
         seeds = (index for index in ends if not _reduces_to_scalar(nodes, index))
         return uses | upstream_of(nodes, seeds, lambda i: not _reduces_to_scalar(nodes, i))
@@ -208,7 +209,7 @@ def _state_writes(nodes: Sequence[RecordedNode]) -> set[int]:
     """Return the ops that write, unseen by autograd, to a tensor that existed before the step."""
     state, writes = set(), set()  # `state` has those tensors and their aliases
     for index, node in enumerate(nodes):
-        is_write = node.writes and not node.tracked and node.block is None
+        is_write = node.writes and not node.requires_grad and node.block is None
         is_alias = is_write or node.role is Role.DETACH or node.op == "updated"
         # The target of these two is not among their inputs.
         overwrites = node.op == "set_data" or (is_write and node.op == "copy_")

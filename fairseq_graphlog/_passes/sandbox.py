@@ -52,7 +52,7 @@ def sandbox(
         for each in generators:
             undo.callback(each.set_state, each.get_state())
         settings = Settings(
-            is_real_step=False,
+            is_training=False,
             extra_probes=(*_keep_autocast_cache(undo), state.probe),
             before_write=functools.partial(noting_faults, state.before_write),
             before_backward=functools.partial(noting_faults, state.before_backward),

@@ -61,7 +61,7 @@ class NoGradBlocks(Probe):
             return
         recording = self.context.recording
         sources = (recording.nodes[source] for source, _ in node.inputs)
-        if not any(each.tracked and each.kind is Kind.OP for each in sources):
+        if not any(each.requires_grad and each.kind is Kind.OP for each in sources):
             return
         index = first = len(recording.nodes) - 1
         now = _surroundings(pending.place)

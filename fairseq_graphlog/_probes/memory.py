@@ -55,7 +55,7 @@ class KeptBytes(Probe):
             self._count(self.context.recording.nodes[index], tensors)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
-        if pending.written and node.tracked:
+        if pending.written and node.requires_grad:
             self._count(node, _saved_by_write(pending))
         # A checkpoint that is not reentrant keeps its arguments where autograd does not show them.
         frame: StackFrame | None = pending.place if self._is_packed else None

@@ -85,7 +85,7 @@ class Modes(Probe):
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         seen, model = self.context.recording.observations, self.context.model
-        seen.is_real_step = True
+        seen.is_training = True
         if isinstance(model, Models):
             members = set(map(id, model.children()))
             seen.models = tuple(name for name, each in modules.items() if id(each) in members)

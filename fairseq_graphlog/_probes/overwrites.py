@@ -54,7 +54,7 @@ class Overwrites(Probe):
         if node.writes or pending.written:
             index = len(self.context.recording.nodes) - 1
             self._note_writes(pending.written or outputs, Overwrite(index))
-            if node.tracked and pending.written:
+            if node.requires_grad and pending.written:
                 self._guess_saved(index, pending.written[0], pending.tensors)
         elif node.op == "data":
             self._unversioned[id(outputs[0])] = outputs[0]

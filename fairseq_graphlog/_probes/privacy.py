@@ -10,7 +10,7 @@ from .._data import families
 from .._data.graph import Edge, Kind
 from .._data.metrics import FLOPS
 from .._data.recording import RecordedNode
-from .summaries import Summary
+from .summaries import TensorStats
 
 MIN_ELEMENTS = 16  # a statistic of fewer would give their values away
 _CONSTANTS = exact_names(
@@ -48,7 +48,7 @@ def made_of_few_values(nodes: Sequence[RecordedNode]) -> dict[int, dict[Edge, in
 def dominated_by_few_inputs(
     nodes: Sequence[RecordedNode],
     few: Mapping[int, Mapping[Edge, int]],
-    summaries: Mapping[Edge, Summary],
+    summaries: Mapping[Edge, TensorStats],
 ) -> set[int]:
     """Find the sums in which a few numbers of the batch dwarf the rest, and what passes them on."""
     of_batch = {index for index in few if any(nodes[i].kind is Kind.INPUT for i, _ in few[index])}
@@ -63,7 +63,7 @@ def dominated_by_few_inputs(
 
 
 def holding_raw_values(
-    nodes: Sequence[RecordedNode], summaries: Mapping[Edge, Summary]
+    nodes: Sequence[RecordedNode], summaries: Mapping[Edge, TensorStats]
 ) -> set[int]:
     """Find the *raw* nodes, whose elements may be the batch's own, or simple functions of them.
 
@@ -115,7 +115,7 @@ def _are_same(one: float | None, other: float | None) -> bool:
     return bool(one and other and math.isclose(one, other, rel_tol=_SAME_VALUE))
 
 
-def shows_one_value(summary: Summary) -> bool:
+def shows_one_value(summary: TensorStats) -> bool:
     """Tell whether the root mean square is that of one value, alone or repeated."""
     peak = summary.peak or 0
     return peak < _NEARLY_CONSTANT * summary.rms or summary.norm < _NEARLY_CONSTANT * peak

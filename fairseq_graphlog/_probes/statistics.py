@@ -22,14 +22,14 @@ from .._data.usage import modules_holding
 from .._data.walk import Readers, readers_of
 from . import privacy
 from .privacy import MIN_ELEMENTS
-from .summaries import Summariser, Summary, starts_with_nonzero
+from .summaries import Summariser, TensorStats, starts_with_nonzero
 from .values import Values
 
 _ONLY_RESHAPE = frozenset({"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0"})
 _OF_OUTPUTS = (metrics.OUTPUT_RMS, metrics.OUTPUT_MAX, metrics.OUTPUT_ZEROS)
 
 
-class _Absent(Summary):
+class _Absent(TensorStats):
     """The gradient of a weight that got none, which counts as zeros beside those of others."""
 
 
@@ -44,19 +44,19 @@ class Statistics(Probe):
         super().__init__(context)
         self._summariser = Summariser()
         self._values = Values(context.recording.nodes, self._summariser)
-        self._gradients: dict[int, Summary | None] = {}  # of each weight, by its node
+        self._gradients: dict[int, TensorStats | None] = {}  # of each weight, by its node
         self._filled: set[int] = set()  # the weights whose `.grad` a backward pass has added to
         self._fills_gradients = False  # a backward pass is running, and not `autograd.grad`
-        self._results: dict[int, tuple[Edge | None, Summary]] = {}  # of each module, by its id
-        self._received: list[tuple[int, Summary]] = []
-        self._produced: list[tuple[int, Summary]] = []
-        self._latest: dict[int, tuple[int, int, Summary]] = {}  # produced at each address
+        self._results: dict[int, tuple[Edge | None, TensorStats]] = {}  # of each module, by its id
+        self._received: list[tuple[int, TensorStats]] = []
+        self._produced: list[tuple[int, TensorStats]] = []
+        self._latest: dict[int, tuple[int, int, TensorStats]] = {}  # produced at each address
         self._functions_run: collections.Counter[int] = collections.Counter()  # for each node
         self._readers: Readers | None = None  # as of the present backward pass
-        self._scale: Summary | float | None = context.step.loss_scale
+        self._scale: TensorStats | float | None = context.step.loss_scale
         self._sharded = [managed for managed in context.inventory.managed if managed.is_sharded]
         self._weight_parts = self._summarise_shards(lambda shard: shard)
-        self._gradient_parts: dict[ManagedWeight, Summary] = {}
+        self._gradient_parts: dict[ManagedWeight, TensorStats] = {}
         self._private_gradients: set[int] = set()
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
@@ -139,7 +139,7 @@ class Statistics(Probe):
         recording, settings = self.context.recording, self.context.step
         self._summarise_unused_weights(modules)
         self._summariser.fetch()
-        scale = self._scale.norm if isinstance(self._scale, Summary) else self._scale
+        scale = self._scale.norm if isinstance(self._scale, TensorStats) else self._scale
         recording.overflow_is_fatal = settings.overflow_is_fatal
         recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
         self._conclude_outputs(modules)
@@ -185,8 +185,8 @@ class Statistics(Probe):
         ]
 
     def _conclude_weights(self, scale: float) -> None:
-        weights: dict[int, Summary | None] = {}
-        gradients: dict[int, Summary | None] = {}
+        weights: dict[int, TensorStats | None] = {}
+        gradients: dict[int, TensorStats | None] = {}
         # Of a sharded weight this rank's part counts, not what was gathered.
         sharded = {
             self.context.inventory.managed_nodes.get(managed): managed for managed in self._sharded
@@ -211,16 +211,16 @@ class Statistics(Probe):
 
     def _summarise_shards(
         self, pick: Callable[[Tensor], Tensor | None]
-    ) -> dict[ManagedWeight, Summary]:
+    ) -> dict[ManagedWeight, TensorStats]:
         wholes = ((managed, pick(managed.shard)) for managed in self._sharded)
         parts = ((s, self._summarise(s.select(whole))) for s, whole in wholes if whole is not None)
         return {managed: summary for managed, summary in parts if summary and summary.count}
 
-    def _summarise(self, tensor: Tensor) -> Summary | None:
+    def _summarise(self, tensor: Tensor) -> TensorStats | None:
         with private.disable_torch_function():
             return self._summariser.summarise(tensor)
 
-    def _as_produced(self, index: int, gradient: Tensor) -> Summary | None:
+    def _as_produced(self, index: int, gradient: Tensor) -> TensorStats | None:
         """Reuse the summary of the very tensor that a weight's one reader made as its gradient."""
         latest = self._latest.pop(private.data_address(gradient), None)
         if latest is None or type(gradient) is not Tensor:
@@ -248,7 +248,7 @@ class Statistics(Probe):
     def _pool(
         self,
         metric: Metric,
-        parts: Mapping[int, Summary | None],
+        parts: Mapping[int, TensorStats | None],
         scale: float,
         holders: Mapping[int, Sequence[str]],
     ) -> None:
@@ -266,7 +266,7 @@ class Statistics(Probe):
             if summary is None or not summary.has_rms:
                 unknown.update(modules)
                 continue
-            if type(summary) is Summary:
+            if type(summary) is TensorStats:
                 measured.update(modules)
                 if summary.count >= MIN_ELEMENTS:
                     node.metrics[metric.name] = summary.rms / scale
@@ -279,11 +279,11 @@ class Statistics(Probe):
                 recording.modules[module].metrics[metric.name] = rms / scale
 
 
-def _has_peak(summary: Summary) -> bool:
+def _has_peak(summary: TensorStats) -> bool:
     return summary.is_pending or summary.peak is not None
 
 
-def _of_output(summary: Summary, is_raw: bool) -> dict[str, float]:
+def _of_output(summary: TensorStats, is_raw: bool) -> dict[str, float]:
     if summary.count < MIN_ELEMENTS:
         return {}
     rms, peak = summary.rms if summary.has_rms else None, summary.peak

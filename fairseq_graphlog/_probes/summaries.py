@@ -19,7 +19,7 @@ _DEVICE_CHUNK = 1 << 21  # elements that an accelerator may copy at a time
 _SQUARES_ARE_SAFE = (1e-12, 1e15)  # float32 holds the sum of squares of values of such an RMS
 
 
-class Summary:
+class TensorStats:
     """A tensor's numbers. On an accelerator they are pending until `Summariser.fetch`."""
 
     __slots__ = ("count", "is_pending", "nonzero", "norm", "peak")
@@ -56,7 +56,7 @@ class Summary:
 class _Pending(NamedTuple):
     """One number of a summary, still on the device."""
 
-    summary: Summary
+    summary: TensorStats
     field: str
     result: Tensor
     factor: float  # for the elements that were left out because they repeat others
@@ -69,10 +69,10 @@ class Summariser:
         self._pending: list[_Pending] = []
         self._streams: dict[Any, torch.device] = {}  # those that compute the pending results
 
-    def summarise(self, tensor: Tensor, peak: bool = False) -> Summary | None:
+    def summarise(self, tensor: Tensor, peak: bool = False) -> TensorStats | None:
         """Return a tensor's numbers, or None if it has no floating-point values to read."""
         if _is_ordinary(tensor):
-            summary = Summary(tensor.numel())
+            summary = TensorStats(tensor.numel())
             with private.disable_torch_dispatch():
                 _summarise_now(summary, [tensor.data], peak)
             return summary
@@ -85,7 +85,7 @@ class Summariser:
             values, repeats = _without_repeats(values)
             return self._of_terms([values], private.local_part(tensor).numel(), repeats, peak)
 
-    def summarise_sum(self, one: Tensor, other: Tensor) -> Summary | None:
+    def summarise_sum(self, one: Tensor, other: Tensor) -> TensorStats | None:
         """Summarise `one + other`, which is never held whole."""
         with private.disable_torch_dispatch():
             if one.is_sparse and other.is_sparse:
@@ -95,7 +95,7 @@ class Summariser:
                 return None
             return self._of_terms(terms, other.numel(), 1, peak=False)
 
-    def count_nonzero(self, summary: Summary, tensor: Tensor) -> None:
+    def count_nonzero(self, summary: TensorStats, tensor: Tensor) -> None:
         """Complete the summary that `summarise` gave for this tensor."""
         with private.disable_torch_dispatch(), contextlib.suppress(RuntimeError, TypeError):
             values = plain_values(tensor)
@@ -126,8 +126,8 @@ class Summariser:
 
     def _of_terms(
         self, terms: Sequence[Tensor], count: int, repeats: int, peak: bool
-    ) -> Summary | None:
-        summary = Summary(count)
+    ) -> TensorStats | None:
+        summary = TensorStats(count)
         try:
             if not terms[0].numel():
                 summary.peak = 0.0
@@ -142,7 +142,7 @@ class Summariser:
             return None
         return summary
 
-    def _fetch_later(self, summary: Summary, field: str, result: Tensor, factor: float) -> None:
+    def _fetch_later(self, summary: TensorStats, field: str, result: Tensor, factor: float) -> None:
         summary.is_pending = True
         self._pending.append(_Pending(summary, field, result, factor))
         if (stream := private.current_stream(result.device)) is not None:
@@ -220,7 +220,7 @@ def _norm(values: Tensor, order: float) -> Tensor:
     return result
 
 
-def _summarise_now(summary: Summary, terms: Sequence[Tensor], peak: bool) -> None:
+def _summarise_now(summary: TensorStats, terms: Sequence[Tensor], peak: bool) -> None:
     """Fill in a summary on the CPU. Values whose squares leave float32's range are scaled first."""
     squares = largest = 0.0
     for chunk in _flat(terms):

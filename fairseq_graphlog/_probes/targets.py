@@ -22,7 +22,7 @@ from .._data.observations import CountedTargets, TargetRange, TokenTargets
 from .._data.recording import RecordedNode
 from . import bounds
 from .bounds import Bound, Bounds, real_values, source_of
-from .summaries import Summariser, Summary
+from .summaries import Summariser, TensorStats
 
 # Of a range's width. A choice, since noise may take a healthy target a little outside.
 _MARGIN = 0.15
@@ -53,9 +53,9 @@ class _Tokens(NamedTuple):
     target: Callable[[], Tensor | None]
     pad: int
     vocabulary: int
-    counts: list[Summary | None]  # as in `TokenTargets`
+    counts: list[TensorStats | None]  # as in `TokenTargets`
     # For each embedding in a decoder: whether that decodes step by step, and two counts.
-    embeddings: dict[int, tuple[bool, Summary | None, Summary | None]]
+    embeddings: dict[int, tuple[bool, TensorStats | None, TensorStats | None]]
 
 
 class Targets(Probe):
@@ -69,9 +69,9 @@ class Targets(Probe):
         self._summariser = Summariser()
         self._bounds = Bounds(context.recording.nodes)
         self._awaiting_gradient: dict[int, _Comparison] = {}
-        self._ranges: dict[int, tuple[Bound, list[Summary | None]]] = {}
-        self._counted: dict[int, tuple[int, Summary | None]] = {}
-        self._attention: dict[int, tuple[int, Summary | bool | None]] = {}
+        self._ranges: dict[int, tuple[Bound, list[TensorStats | None]]] = {}
+        self._counted: dict[int, tuple[int, TensorStats | None]] = {}
+        self._attention: dict[int, tuple[int, TensorStats | bool | None]] = {}
         self._text = context.step.text() if context.step.text else None
         with private.disable_torch_dispatch():
             batches = map(self._count_tokens, self._text.batches if self._text else ())
@@ -87,7 +87,7 @@ class Targets(Probe):
                 self._compare_with_input(index, pending)
             elif node.op in _ATTENTION:
                 self._read_mask(index, node, pending)
-            elif node.tracked:
+            elif node.requires_grad:
                 self._on_arithmetic(index, node, pending, outputs[0])
 
     def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
@@ -115,7 +115,7 @@ class Targets(Probe):
             if counted is not None:
                 seen.counted_targets.append(CountedTargets(index, total, _number(counted)))
         for index, (keys, is_causal) in self._attention.items():
-            is_causal = _number(is_causal) > 0 if isinstance(is_causal, Summary) else is_causal
+            is_causal = _number(is_causal) > 0 if isinstance(is_causal, TensorStats) else is_causal
             seen.attention[index] = keys, bool(is_causal)
         for batch in self._batches:
             target = batch.target()
@@ -145,7 +145,7 @@ class Targets(Probe):
         if (target := real_values(pending.tensors[1])) is None:
             return
         if not target.numel():
-            self._counted[index] = 0, Summary(0)
+            self._counted[index] = 0, TensorStats(0)
         elif node.op in CLASS_LOSSES and not target.is_floating_point():
             ignored = pending.kwargs.get("ignore_index", -100)
             self._counted[index] = target.numel(), self._count(target != ignored)
@@ -222,12 +222,12 @@ class Targets(Probe):
             is_causal = self._count((ahead != behind).all())
         self._attention[index] = pending.edges[1][0], is_causal
 
-    def _count(self, flags: Tensor) -> Summary | None:
+    def _count(self, flags: Tensor) -> TensorStats | None:
         """Count true flags, without waiting for their device. `_number` gives the result."""
         return self._summariser.summarise(flags.float())
 
 
-def _number(summary: Summary | None) -> int:
+def _number(summary: TensorStats | None) -> int:
     return round(summary.norm**2) if summary else 0
 
 

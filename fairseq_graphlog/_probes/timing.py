@@ -120,7 +120,7 @@ class Times(Probe):
         device = node.device
         if device == "cpu":  # the gradient of a copy to the host is a copy to the device
             for source, _ in node.inputs:
-                if nodes[source].tracked:
+                if nodes[source].requires_grad:
                     device = nodes[source].device
                     break
         self._start(function, device)

@@ -43,7 +43,7 @@ class UnseenModules(Probe):
             self._callers[id(pending.place.owner.module)] += 1
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
-        if pending.op.is_compiled and pending.op.is_custom and node.tracked:
+        if pending.op.is_compiled and pending.op.is_custom and node.requires_grad:
             self._callers[id(pending.place.owner.module)] -= 1
             self._listed.update(source for source, _ in node.inputs)
 
@@ -75,9 +75,11 @@ class UnseenModules(Probe):
         for index, node in enumerate(recording.nodes):
             is_listed = unseen.get(node.module or "")
             is_unread = node.kind is Kind.PARAMETER and not recording.readers[index]
-            if is_unread and is_listed is not None and not (node.tracked and is_listed):
+            if is_unread and is_listed is not None and not (node.requires_grad and is_listed):
                 node.is_unseen = True
-                node.gradient = Condition.FINITE if node.tracked else None  # so it is no finding
+                node.gradient = (
+                    Condition.FINITE if node.requires_grad else None
+                )  # so it is no finding
 
     def _in_other_threads(self, modules: Mapping[str, nn.Module]) -> list[str]:
         """Return the modules that ran only there. A replica's original merely seems to run here."""
@@ -101,7 +103,7 @@ class UnseenModules(Probe):
         trainable: set[str] = set()
         used: set[str] = set()
         for index, node in enumerate(recording.nodes):
-            if node.kind is Kind.PARAMETER and node.tracked:
+            if node.kind is Kind.PARAMETER and node.requires_grad:
                 trainable.update(lineage(node.module or ""))
                 used.update(lineage(node.module or "") if index in self._listed else ())
         # For each module whose children are within reach: did autograd follow the calls?

@@ -18,7 +18,7 @@ from .._data.findings import SCALE
 from .._data.graph import Edge, Kind
 from .._data.metrics import OUTPUT_MAX, OUTPUT_RMS, OUTPUT_ZEROS
 from .._data.recording import Condition, RecordedNode, Role
-from .summaries import Summariser, Summary
+from .summaries import Summariser, TensorStats
 
 # Their result is a whole tensor, of which they may have written one row.
 _PARTIAL_WRITES = {"updated", "unseen write"} | exact_names(
@@ -36,7 +36,7 @@ class Values:
     """The summary of each output that needs one. The others take their inputs' condition."""
 
     def __init__(self, nodes: Sequence[RecordedNode], summariser: Summariser) -> None:
-        self.summaries: dict[Edge, Summary] = {}
+        self.summaries: dict[Edge, TensorStats] = {}
         self._nodes = nodes
         self._summariser = summariser
         self._skipped: set[Edge] = set()
@@ -138,9 +138,11 @@ class UnwrittenMemory(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._summariser = Summariser()
-        self._summaries: dict[int, list[Summary]] = {}  # for each node that stands for such memory
+        self._summaries: dict[
+            int, list[TensorStats]
+        ] = {}  # for each node that stands for such memory
         self._unwritten: set[int] = set()  # those of them that no recorded write has reached
-        self._results: dict[int, Summary] = {}  # of the modules that returned one, by their id
+        self._results: dict[int, TensorStats] = {}  # of the modules that returned one, by their id
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         index = edge[0]
@@ -193,7 +195,7 @@ class UnwrittenMemory(Probe):
             if id(module) in self._results:
                 _correct(recording.modules[name].metrics, self._results[id(module)])
 
-    def _summarise(self, index: int, tensor: Tensor) -> Summary | None:
+    def _summarise(self, index: int, tensor: Tensor) -> TensorStats | None:
         summary = self._summariser.summarise(tensor, peak=True)
         if summary is not None:
             self._summaries[index].append(summary)
@@ -206,7 +208,7 @@ class UnwrittenMemory(Probe):
         return index
 
 
-def _correct(metrics: dict[str, float], summary: Summary) -> None:
+def _correct(metrics: dict[str, float], summary: TensorStats) -> None:
     """Change only the numbers that are there: the others may have been withheld."""
     values = {OUTPUT_RMS: summary.rms, OUTPUT_MAX: summary.peak, OUTPUT_ZEROS: summary.zeros}
     for metric, value in values.items():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._capture.compat import private, shards
-from .._capture.scopes.tree import ModuleTree
+from .._capture.scopes.inventory import ModuleTree
 from .._checks import spike
 from .._data.findings import Finding
 from .._data.history import History, UpdateNumbers

@@ -55,7 +55,7 @@ def _visit(recording: Recording, call: Call, replaced: dict[int, int]) -> None:
 def _runs_without_autograd(recording: Recording, members: list[int]) -> bool:
     """Tell whether autograd is off for these ops, and none has a fault that must stay in sight."""
     return not any(
-        node.tracked
+        node.requires_grad
         or node.block is not None
         or (node.grad_enabled and node.module is not None)
         or node.status.rank > Status.NOT_FINITE.rank

@@ -218,7 +218,7 @@ class _Layout:
             return True
         ended_early = recording.failure is not None or recording.cut_short_at is not None
         ops = (self._nodes[index] for item in rest for index in nodes_under(item.child))
-        return any(op.tracked and (ended_early or op.shapes == ((),)) for op in ops)
+        return any(op.requires_grad and (ended_early or op.shapes == ((),)) for op in ops)
 
     def _is_summary(self, child: Child) -> bool:
         return isinstance(child, int) and self._nodes[child].is_summary

@@ -57,7 +57,9 @@ class _Folder:
         self._kept_loops: dict[Call, Call] = {}
         self._modules: dict[Call, str | None] = {}  # that each loop ran in
         self._module: str | None = None
-        self._is_inference = not any(node.tracked and node.kind is Kind.OP for node in self._nodes)
+        self._is_inference = not any(
+            node.requires_grad and node.kind is Kind.OP for node in self._nodes
+        )
         self.has_search = False
 
     def visit(self, call: Call, in_forward: bool = False) -> None:

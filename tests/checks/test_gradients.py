@@ -25,7 +25,7 @@ def layer(sketch, name, source, gradient=FINITE):
 def test_a_cut_is_blamed_once_with_all_that_it_starves():
     sketch = Sketch()
     hidden = layer(sketch, "b", layer(sketch, "a", sketch.input(), None), None)
-    cut = sketch.op("detach", hidden, line=7, role=Role.DETACH, tracked=False, gradient=None)
+    cut = sketch.op("detach", hidden, line=7, role=Role.DETACH, requires_grad=False, gradient=None)
     sketch.loss(layer(sketch, "c", cut))
     ((finding, causes, *_),) = no_gradient(sketch.done())
     assert (causes, finding.affected) == ((cut,), ("a.weight", "b.weight"))

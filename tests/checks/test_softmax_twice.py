@@ -30,7 +30,7 @@ def test_only_the_first_operand_wants_logits(position, count):
     operands.insert(position, sketch.op("view", maker))
     loss = sketch.op("cross_entropy", *operands)
     sketch.loss(loss)
-    sketch.recording.observations.is_real_step = True
+    sketch.recording.observations.is_training = True
     assert [each.causes for each in softmax_twice(sketch.done())] == [(maker, loss)] * count
 
 

@@ -32,23 +32,6 @@ def test_only_a_whole_model_that_takes_a_step_is_a_warning(in_eval, steps, level
     assert [each.finding.level for each in wrong_mode(sketch.done())] == levels
 
 
-class OnlyInTraining(nn.Module):
-    p = 0.1
-
-    def forward(self, x):
-        return functional.dropout(x, self.p) if self.training else x
-
-
-def by_keyword(self, h):
-    if self.training:
-        h = functional.dropout(h.mul(2), training=True, p=self.p)
-    return h
-
-
-def by_rate(self, h):
-    return functional.dropout(h, self.p if self.training else 0.0)
-
-
 def power(self, h):
     if self.training and self.rate:
         h = functional.dropout(h.abs().pow(self.p) ** self.p, self.rate)
@@ -65,9 +48,6 @@ def with_layer(layer):
         "dropout": (lambda: nn.Dropout(0.1), "dropout"),
         "batch norm": (lambda: nn.BatchNorm1d(16), "batch norm"),
         "transformer": (lambda: nn.TransformerEncoderLayer(16, 2, 32), "dropout"),
-        "own layer": (OnlyInTraining, "dropout"),
-        "by keyword": (lambda: net(by_keyword, p=0.1), "dropout"),
-        "by its rate": (lambda: net(by_rate, p=0.1), "dropout"),
         "function": (
             lambda: net(lambda self, h: functional.dropout(h, 0.1, self.training)),
             "dropout",

@@ -15,7 +15,6 @@ from fairseq_graphlog import _checks, _session, load
 from fairseq_graphlog._capture.probe import Probe
 from fairseq_graphlog._capture.settings import Settings
 from fairseq_graphlog._checks.problems import Check, Problem, culprit
-from fairseq_graphlog._cli import main
 from fairseq_graphlog._data.metrics import Metric, Unit
 from fairseq_graphlog._data.walk import reachable
 from fairseq_graphlog._session import Session

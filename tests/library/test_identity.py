@@ -56,7 +56,7 @@ def test_the_keys_depend_on_neither_the_caller_nor_the_instance_nor_the_batch():
     keys = stack_keys()
     assert len(set(keys)) == len(keys) == 10
     assert keys_in_model(recorded(model, lambda: model(torch.ones(7, 4)).sum().backward())) == keys
-    assert keys_in_model(recorded(model, lambda: model(rows()), is_real_step=False)) == keys
+    assert keys_in_model(recorded(model, lambda: model(rows()), is_training=False)) == keys
     wrapped = nn.DataParallel(model, device_ids=None) if not torch.cuda.is_available() else model
     assert keys_in_model(recorded(wrapped, lambda: wrapped(rows()))) == keys
 

@@ -78,7 +78,7 @@ def test_the_graver_status_wins_in_any_order():
 
 
 def test_a_frozen_module_does_not_make_its_parent_frozen():
-    recording, weight, op, _ = two_layers(tracked=False, gradient=None)
+    recording, weight, op, _ = two_layers(requires_grad=False, gradient=None)
     _, nodes, modules = statuses(recording)
     assert (nodes[weight], nodes[op]) == ("frozen", "frozen")
     assert modules == {"": "ok", "a": "frozen", "b": "ok"}

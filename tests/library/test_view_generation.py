@@ -12,7 +12,7 @@ def back_translation(feeds_back=True, trains=True, **fields):
     s = Sketch()
     source = tokens = s.input()
     weight = s.weight("decoder.weight")
-    no_grad = {"tracked": False, "grad_enabled": False}
+    no_grad = {"requires_grad": False, "grad_enabled": False}
     with s.function("generate"):
         for _ in range(3):
             with s.module("decoder"):
@@ -42,7 +42,7 @@ def test_a_search_becomes_one_node_with_its_edges_and_its_numbers():
 
 @pytest.mark.parametrize(
     "change",
-    [{"feeds_back": False}, {"trains": False}, {"tracked": True}, {"status": Status.NAN}],
+    [{"feeds_back": False}, {"trains": False}, {"requires_grad": True}, {"status": Status.NAN}],
     ids=["a teacher", "inference", "with autograd", "with a fault inside"],
 )
 def test_all_else_stays_open(change):

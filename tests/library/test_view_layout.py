@@ -45,11 +45,11 @@ def test_ops_around_the_model_prepare_it_or_are_the_criterion_or_bookkeeping():
 @pytest.mark.parametrize(
     ("name", "fields", "label"),
     [
-        ("scores", {"tracked": False, "shape": ()}, "finish"),
-        ("scores", {"tracked": True}, "finish"),
-        ("loss", {"tracked": False}, "criterion"),
-        ("result", {"tracked": True, "shape": ()}, "criterion"),
-        (None, {"tracked": False}, "bookkeeping"),
+        ("scores", {"requires_grad": False, "shape": ()}, "finish"),
+        ("scores", {"requires_grad": True}, "finish"),
+        ("loss", {"requires_grad": False}, "criterion"),
+        ("result", {"requires_grad": True, "shape": ()}, "criterion"),
+        (None, {"requires_grad": False}, "bookkeeping"),
     ],
 )
 def test_without_a_backward_pass_there_is_a_criterion_only_if_there_is_a_loss(name, fields, label):

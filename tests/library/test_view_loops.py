@@ -139,7 +139,7 @@ def test_a_last_pass_that_breaks_off_does_not_swallow_the_next_layer():
     assert outline(folded(s)) == [("loop", 10, ["cell", "pick", "next pick"]), "norm"] * 2
 
 
-def search(passes, tracked):
+def search(passes, requires_grad):
     """Each pass has a result of its own, so folding suggests paths that were not there."""
     s = Sketch()
     tokens, weight = s.input(), s.weight("decoder.weight")
@@ -147,22 +147,22 @@ def search(passes, tracked):
         for step in range(passes):
             prefix = s.input(f"prefix{step}")
             with s.module("decoder"):
-                scores = s.op("linear", tokens, prefix, weight, tracked=tracked)
-            tokens = s.op("topk", scores, tracked=False)
+                scores = s.op("linear", tokens, prefix, weight, requires_grad=requires_grad)
+            tokens = s.op("topk", scores, requires_grad=False)
             s.recording.nodes[s.output(tokens, "tokens")].path = ("found", str(step), "tokens")
     return folded(s)
 
 
 @pytest.mark.parametrize("passes", [2, 3, 20])
 def test_a_search_is_one_named_loop_with_one_output_however_short(passes):
-    draft = search(passes, tracked=False)
+    draft = search(passes, requires_grad=False)
     assert outline(draft) == [("search loop", passes, ["linear", "topk", "next topk"])]
     outputs = [(node.path, node.repeats) for node in draft.nodes if node.kind.value == "output"]
     assert outputs == [(("found", "tokens"), passes)]
 
 
 def test_the_same_short_loop_stays_open_in_training():
-    draft = search(3, tracked=True)
+    draft = search(3, requires_grad=True)
     assert not any(call.passes for call in calls_under(draft.root))
     assert sum(node.kind.value == "output" for node in draft.nodes) == 3
 

@@ -20,20 +20,20 @@ class Sketch:
     def input(self, name="x", **fields):
         return self._add("input", [], kind=Kind.INPUT, name=name, path=(name,), **fields)
 
-    def weight(self, full_name, gradient=Condition.FINITE, tracked=True, **fields):
+    def weight(self, full_name, gradient=Condition.FINITE, requires_grad=True, **fields):
         module, _, name = full_name.rpartition(".")
         self._declare(module).parameters += 16
         fields = {"kind": Kind.PARAMETER, "name": name, "parameter": full_name, **fields}
         return self._add(
-            "parameter", [], module=module, gradient=gradient, tracked=tracked, **fields
+            "parameter", [], module=module, gradient=gradient, requires_grad=requires_grad, **fields
         )
 
-    def op(self, op, *inputs, line=1, gradient=Condition.FINITE, tracked=True, **fields):
+    def op(self, op, *inputs, line=1, gradient=Condition.FINITE, requires_grad=True, **fields):
         """Ops of the same name and line are the same site, as in the passes of a loop."""
         self._calls[-1].children.append(len(self.recording.nodes))
         place = {"source": f"model.py:{line}", "location": f"package/model.py:{line}"}
         fields = {"module": self._module, "site": hash((op, line)), **place, **fields}
-        return self._add(op, inputs, gradient=gradient, tracked=tracked, **fields)
+        return self._add(op, inputs, gradient=gradient, requires_grad=requires_grad, **fields)
 
     def loss(self, index):
         self.recording.losses.append((index, 0))

@@ -36,7 +36,7 @@ class AutogradWatch:
         self.last_reached: int | None = None  # the node that the backward pass came to last
         self._probes = probes
         self._undo = probes.context.undo
-        self._watches = probes.context.step.is_real_step
+        self._watches = probes.context.step.is_training
         # Keys into the functions' own metadata: holding a function would keep its tensors alive.
         self._edges, self._is_hooked = object(), object()
 

@@ -54,7 +54,7 @@ def freed_unread_results(tensors: TensorTable, tensor: Tensor, since: int) -> li
         (index, 0)
         for index in recent
         if index not in read and index not in alive
-        if nodes[index].kind is Kind.OP and not nodes[index].tracked
+        if nodes[index].kind is Kind.OP and not nodes[index].requires_grad
         if nodes[index].dtypes == (short_name(tensor.dtype),) and nodes[index].shapes != ((),)
     ]
 

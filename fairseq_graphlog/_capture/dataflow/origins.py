@@ -90,7 +90,7 @@ class Origins(TensorReader):
                 return self._bind_alias(tensor, base[-1])
             self._add_from_autograd(tensor, grad_fn, place)
         elif base := self._viewed(tensor, place):
-            producers.add_op("view", base, place).tracked = tensor.requires_grad
+            producers.add_op("view", base, place).requires_grad = tensor.requires_grad
             producers.bind_outputs([tensor], differentiate=False)
         elif sources := self.round_trip_sources(tensor, place) or self._indexed(tensor, place):
             producers.add_op("inferred", sources, place).inferred = True
@@ -141,7 +141,7 @@ class Origins(TensorReader):
 
         def sources(index: int) -> list[int]:
             node = self._nodes[index]
-            if node.kind is not Kind.OP or node.tracked:
+            if node.kind is not Kind.OP or node.requires_grad:
                 others.append(index)
             return [] if others else [source for source, _ in node.inputs]
 
@@ -155,7 +155,11 @@ class Origins(TensorReader):
         edge = self._inventory.managed_edge(managed)
         node = self._nodes[edge[0]]
         node.dtypes, node.device = (short_name(tensor.dtype),), short_name(tensor.device)
-        if node.tracked and not self._autograd.watch_parameter(tensor, edge[0]) and place.block:
+        if (
+            node.requires_grad
+            and not self._autograd.watch_parameter(tensor, edge[0])
+            and place.block
+        ):
             # A checkpoint will differentiate another view.
             self._inventory.managed_edge(managed, is_watched=False)
         return self._tensors.bind(tensor, edge, versioned=False)

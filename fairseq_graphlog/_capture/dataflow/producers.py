@@ -51,7 +51,7 @@ class Producers:
     def add_source(self, tensor: Tensor, kind: Kind, name: str) -> RecordedNode:
         """Append the node of a tensor that no op made."""
         node = RecordedNode(kind.value, kind, name)
-        node.tracked = tensor.requires_grad
+        node.requires_grad = tensor.requires_grad
         self.nodes.append(node)
         self.bind_outputs([tensor], differentiate=False)
         return node
@@ -82,7 +82,7 @@ class Producers:
             if is_ready:
                 self._probes.on_tensor(edge, tensor, storage.origin is not edge)
             if differentiate and node.grad_enabled and tensor.requires_grad:
-                node.tracked = True
+                node.requires_grad = True
                 # Asking a written view for its grad_fn would rebuild that too early,
                 # which reorders the sums of the backward pass.
                 base = private.base_of(tensor) if is_written else None
@@ -132,7 +132,7 @@ class TensorReader(abc.ABC):
         if entry is None or entry.writes_known < len(entry.storage.writes):
             return False
         node = self._nodes[entry.edge[0]]
-        is_linked = node.block is None or node.tracked or not tensor.requires_grad
+        is_linked = node.block is None or node.requires_grad or not tensor.requires_grad
         return is_linked and entry.version in (None, private.version_of(tensor))
 
     def refresh(self, tensor: Tensor, place: StackFrame) -> TensorEntry:
@@ -141,8 +141,8 @@ class TensorReader(abc.ABC):
         node = self._nodes[entry.edge[0]]
         if node.block is not None and node.block is not place.block and tensor.requires_grad:
             entry = self._leave_function(tensor, entry, place)
-        elif not node.tracked and node.op == "parameter" and tensor.requires_grad:
-            node.tracked = True  # it was frozen for the first part of the step
+        elif not node.requires_grad and node.op == "parameter" and tensor.requires_grad:
+            node.requires_grad = True  # it was frozen for the first part of the step
             self._autograd.watch_parameter(tensor, entry.edge[0])
         version = private.version_of(tensor)
         if version != entry.version or entry.writes_known < len(entry.storage.writes):
@@ -185,13 +185,13 @@ class TensorReader(abc.ABC):
                 entry.edge, entry.identity_edge = edges[0], None
             entry.version, entry.writes_known = version, len(storage.writes)
             return entry
-        node.tracked, node.grad_enabled = tensor.requires_grad, True
+        node.requires_grad, node.grad_enabled = tensor.requires_grad, True
         return self._tensors.get(tensor) or entry
 
     def _leave_function(self, tensor: Tensor, entry: TensorEntry, place: StackFrame) -> TensorEntry:
         """Note that a custom Function has returned this tensor, and given it a `grad_fn`."""
         node = self._nodes[entry.edge[0]]
-        if node.block is None or node.tracked:
+        if node.block is None or node.requires_grad:
             return entry
         grad_fn = private.grad_fn_of(tensor)
         if not isinstance(grad_fn, BackwardCFunction):
@@ -210,7 +210,7 @@ class TensorReader(abc.ABC):
             node.block.is_kernel = True
             self._producers.bind_outputs([tensor])
             return self._tensors.get(tensor) or entry
-        self._nodes[entry.edge[0]].tracked = True
+        self._nodes[entry.edge[0]].requires_grad = True
         self._producers.link_history(tensor, entry.edge)
         return entry
 

@@ -15,7 +15,7 @@ from ..._data.recording import Condition, RecordedNode, Recording
 from ..compat import private, shards, wrappers
 from ..compat.shards import ManagedWeight
 from ..tensors import describe, is_parameter, reference, short_name, size_of
-from .tree import ModuleTree
+from .models import root_of
 
 _SCALARS = frozenset({int, float, str})
 _SEQUENCES = (tuple, list, torch.Size)
@@ -38,11 +38,13 @@ class Inventory:
     """
 
     def __init__(
-        self, model: nn.Module, companions: Mapping[str, nn.Module], recording: Recording
+        self, model: nn.Module, extra_modules: Mapping[str, nn.Module], recording: Recording
     ) -> None:
-        self.companions = {name: wrappers.unwrapped(each) for name, each in companions.items()}
+        self.extra_modules = {
+            name: wrappers.unwrapped(each) for name, each in extra_modules.items()
+        }
         self._recording = recording
-        self._tree = ModuleTree(model, companions)
+        self._tree = ModuleTree(model, extra_modules)
         # Each parameter and buffer by its id, with its module and attribute.
         self.registered: dict[int, tuple[Tensor, str, str]] = {}
         self._attributes: dict[int, _Attribute] = {}
@@ -124,7 +126,9 @@ class Inventory:
         """
         nodes = self._recording.nodes
         if managed not in self.managed_nodes:
-            node = RecordedNode("parameter", Kind.CONSTANT, "weight", tracked=managed.is_trainable)
+            node = RecordedNode(
+                "parameter", Kind.CONSTANT, "weight", requires_grad=managed.is_trainable
+            )
             node.shapes, node.dtypes = (managed.shape,), (short_name(managed.shard.dtype),)
             node.device = short_name(managed.shard.device) if managed.is_sharded else "cpu"
             self.managed_nodes[managed] = len(nodes)
@@ -140,14 +144,14 @@ class Inventory:
         tree.refresh()
         if tree.modules is not before:
             self._rename_constants(before)
-        companions = set(map(id, self.companions.values()))
+        extra_modules = set(map(id, self.extra_modules.values()))
         full_names: dict[int, str] = {}  # of each weight
         for name, module in tree.modules.items():
             if name.rpartition(".")[0] not in infos:  # setattr allows dots in a name
                 for ancestor in lineage(name)[:0:-1]:
                     infos.setdefault(ancestor, ModuleInfo(""))
             info = infos[name] = ModuleInfo(wrappers.class_name(type(module)))
-            info.is_companion = id(module) in companions
+            info.is_companion = id(module) in extra_modules
             info.wrapped_name = tree.wrapped_names.get(name, "")
             for attribute, weight in self._weights(module):
                 if id(weight) in full_names:
@@ -208,9 +212,9 @@ class Inventory:
             if id(weight) in self._drawn:
                 node = self._drawn[id(weight)][1]
             else:
-                nodes.append(node := RecordedNode("parameter", tracked=weight.requires_grad))
+                nodes.append(node := RecordedNode("parameter", requires_grad=weight.requires_grad))
                 describe(node, [weight])
-            size, is_trainable = size_of(weight), weight.requires_grad or node.tracked
+            size, is_trainable = size_of(weight), weight.requires_grad or node.requires_grad
             if (shape := shards.partitioned_shape(weight)) is not None:
                 node.shapes, size = (shape,), math.prod(shape)
         info.parameters += size
@@ -224,3 +228,74 @@ def _plain_values(module: nn.Module) -> list[Any]:
     for value in [value for value in vars(module).values() if type(value) in _SEQUENCES]:
         found += [each for each in value[:_MAX_LISTED] if isinstance(each, (int, float, str))]
     return found
+
+
+class ModuleTree:
+    """What `named_modules()` would give for the plain model, and then for its companions."""
+
+    def __init__(self, model: nn.Module, extra_modules: Mapping[str, nn.Module]) -> None:
+        self._model = model
+        self._extra_modules = extra_modules
+        self._list_modules()
+
+    def refresh(self) -> None:
+        """List the modules again, if any has been added, removed or replaced."""
+        if self._structure() != self._listed_structure:
+            self._list_modules()
+
+    def shared_children(self, name: str) -> list[nn.Module]:
+        """Return those of a module's children that are named after an earlier parent."""
+        if not self._has_shared:
+            return []
+        children = private.children_of(self.modules[name]).values()
+        homes = ((c, self._names.get(id(wrappers.unwrapped(c)))) for c in children if c is not None)
+        return [child for child, home in homes if home is not None and name not in lineage(home)]
+
+    def _list_modules(self) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.chains: dict[str, list[nn.Module]] = {}  # the wrappers from the outside in, then it
+        self.wrapped_names: dict[str, str] = {}  # where `named_modules()` says otherwise
+        self._names: dict[int, str] = {}
+        self._has_shared = False
+        self._add("", root_of(self._model))
+        for name in self._extra_modules_with_weights():
+            self._add(f"({name})" if name in self.modules else name, self._extra_modules[name])
+        self._listed_structure = self._structure()
+
+    def _add(self, prefix: str, root: nn.Module) -> None:
+        pending = [(prefix, prefix, root)]
+        while pending:
+            name, wrapped_name, outer = pending.pop()
+            chain = wrappers.chain_of(outer)
+            module = chain[-1]
+            if id(module) in self._names:
+                self._has_shared = True
+                continue
+            if name and shards.is_packing(outer):
+                continue
+            for wrapper in chain[:-1]:
+                wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
+            while name in self.modules:  # setattr allows an empty name, and dots
+                name += "_"
+            self.modules[name], self.chains[name], self._names[id(module)] = module, chain, name
+            if wrapped_name != name:
+                self.wrapped_names[name] = wrapped_name
+            if children := private.children_of(module).items():
+                start, wrapped_start = name and f"{name}.", wrapped_name and f"{wrapped_name}."
+                pending += [
+                    (start + attribute, wrapped_start + attribute, child)
+                    for attribute, child in reversed(children)
+                    if child is not None
+                ]
+
+    def _extra_modules_with_weights(self) -> list[str]:
+        roots = self._extra_modules.items()
+        return [name for name, root in roots if next(root.parameters(), None) is not None]
+
+    def _structure(self) -> object:
+        """Return something that changes with the tree. The chains keep these ids from reuse."""
+        links: list[object] = []
+        for module in itertools.chain.from_iterable(self.chains.values()):
+            if children := private.children_of(module):
+                links += (id(module), *children.keys(), *map(id, children.values()))
+        return id(root_of(self._model)), links, self._extra_modules_with_weights()

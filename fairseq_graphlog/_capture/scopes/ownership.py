@@ -17,10 +17,10 @@ def assign_modules(
     recording: Recording,
     calls: Sequence[ModuleCall],
     modules: Mapping[str, nn.Module],
-    companions: Collection[nn.Module],
+    extra_modules: Collection[nn.Module],
 ) -> None:
     """Name the calls, give each op its innermost module, and drop the calls that did nothing."""
-    namer = _CallNamer(recording, modules, companions)
+    namer = _CallNamer(recording, modules, extra_modules)
     for each in calls:
         namer.name(each)
     for name, module in modules.items():
@@ -40,12 +40,12 @@ class _CallNamer:
         self,
         recording: Recording,
         modules: Mapping[str, nn.Module],
-        companions: Collection[nn.Module],
+        extra_modules: Collection[nn.Module],
     ) -> None:
         self._recording = recording
         self._model = modules[""]
         self._names = {id(module): name for name, module in modules.items()}
-        self._companions = set(map(id, companions))
+        self._extra_modules = set(map(id, extra_modules))
         self._routes: dict[tuple[int, int], tuple[str, ...]] = {}  # to modules that lie elsewhere
 
     def name(self, entry: ModuleCall) -> None:
@@ -58,7 +58,7 @@ class _CallNamer:
             _note_ddp(recording, entry.entered_by, name or "")
         if name is None or recording.modules[name.partition(".")[0]].is_companion:
             recording.modules_run.update(lineage(name or ""))
-            if call.through_forward and id(module) not in self._companions:
+            if call.through_forward and id(module) not in self._extra_modules:
                 call.name = name.rpartition(".")[2] if name else wrappers.class_name(type(module))
                 call.is_unit = True
             return

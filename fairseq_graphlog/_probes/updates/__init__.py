@@ -32,7 +32,7 @@ class Updates(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._tracker: UpdateTracker = context.step.update_tracker or UpdateTracker()
-        self._tracker.models = [context.model, *context.inventory.companions.values()]
+        self._tracker.models = [context.model, *context.inventory.extra_modules.values()]
         self._read = ReadWeights(context.recording, context.model, self._tracker.table)
         if context.inventory.managed:
             self._tracker.list_weights()  # now, since a forward pass swaps the shards out
@@ -41,7 +41,9 @@ class Updates(Probe):
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
-        if node.tracked and node.kind is Kind.CONSTANT:  # as parameters are, until they get names
+        if (
+            node.requires_grad and node.kind is Kind.CONSTANT
+        ):  # as parameters are, until they get names
             self._read.add(edge[0], tensor)
 
     def before_backward(self, fills_gradients: bool) -> None:

@@ -15,7 +15,7 @@ from ..._data.recording import Condition, Recording
 from ..._data.updates import OptimizerStep, Rounding
 from ..._data.usage import modules_holding
 from ..privacy import MIN_ELEMENTS
-from ..summaries import Summary
+from ..summaries import TensorStats
 from .tracker import Change, Step, Update, UpdateTracker
 from .weights import Weight
 
@@ -129,11 +129,11 @@ def _described(step: Step, nodes: Mapping[Weight, int]) -> OptimizerStep:
     return seen
 
 
-def _is_finite(summary: Summary) -> bool:
+def _is_finite(summary: TensorStats) -> bool:
     return summary.condition <= Condition.FINITE
 
 
-def _has_values(summary: Summary | None) -> bool:
+def _has_values(summary: TensorStats | None) -> bool:
     return summary is not None and summary.condition is Condition.FINITE
 
 

@@ -15,7 +15,7 @@ from ..._capture.compat.optimizers import StepCallers, StepHook
 from ..._capture.probe import remove_hooks
 from ..._data.updates import OptimizerStep
 from ..._log import stops_on_error
-from ..summaries import Summariser, Summary
+from ..summaries import Summariser, TensorStats
 from .optimizers import (
     Holding,
     Holds,
@@ -32,8 +32,8 @@ Samples = Dict[Weight, Sample]
 class Change(NamedTuple):
     """Summaries of a weight's sample before an update, and of what the update added to it."""
 
-    before: Summary
-    added: Summary
+    before: TensorStats
+    added: TensorStats
     total: int  # the weight's number of elements
 
 
@@ -55,10 +55,10 @@ class Step:
     update: Update
     pass_number: int
     state: object
-    gradient: Summary | None  # of the samples of `.grad`
-    produced: Summary | None  # of those of what autograd gave
-    overflow: Summary | None  # GradScaler's flag for a fused optimizer
-    kept: dict[Weight, list[Summary | None]]  # see `AppliedGradients.after_step`
+    gradient: TensorStats | None  # of the samples of `.grad`
+    produced: TensorStats | None  # of those of what autograd gave
+    overflow: TensorStats | None  # GradScaler's flag for a fused optimizer
+    kept: dict[Weight, list[TensorStats | None]]  # see `AppliedGradients.after_step`
     # Only for the 16-bit weights that it holds: their gradients, and they before and after.
     samples: tuple[Samples, Samples, Samples]
 
@@ -266,7 +266,7 @@ class UpdateTracker:
             ({w: x for w, x in gradients.items() if w.is_16_bit and not is_copy}, {}, {}),
         )
 
-    def _summarise(self, value: object) -> Summary | None:
+    def _summarise(self, value: object) -> TensorStats | None:
         return self.summariser.summarise(value) if isinstance(value, Tensor) else None
 
 
@@ -278,7 +278,7 @@ class _Applied:
     address: int
     version: int
     # Its values before each backward pass since. Zeroing `.grad.data` changes no version.
-    contents: list[Summary | None] = field(default_factory=list)
+    contents: list[TensorStats | None] = field(default_factory=list)
 
 
 class AppliedGradients:
@@ -298,7 +298,7 @@ class AppliedGradients:
         else:
             applied.contents.append(self._summariser.summarise(gradient))
 
-    def after_step(self, parameter: Tensor, optimizer: int) -> list[Summary | None]:
+    def after_step(self, parameter: Tensor, optimizer: int) -> list[TensorStats | None]:
         """Return summaries of `.grad` since this optimizer last applied it, or [] if it is new.
 
         Unless one of them is zero, the old gradient was applied again.

@@ -13,7 +13,7 @@ from typing import Callable, Hashable, NamedTuple
 
 from ..._data import families
 from ..._data.families import names
-from ..._data.graph import NEXT_PASS, Box, BoxKind, Child, Edge, Kind, Node
+from ..._data.graph import Box, BoxKind, Child, Edge, Kind, Node
 from .pair import Pair, Side
 
 RETURN, CAST = "return", "to"

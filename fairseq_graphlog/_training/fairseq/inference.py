@@ -98,7 +98,7 @@ class FirstBatch:
         settings = Settings(
             inputs=lambda: [*named_inputs(self._task, given["sample"]), *find_tensors(extras)],
             outputs=lambda: losses or _outputs(self._result, is_loss=criterion is not None),
-            companions={} if criterion is None else {"criterion": criterion},
+            extra_modules={} if criterion is None else {"criterion": criterion},
         )
         request = RecordingRequest(0, f"{command}, first batch")
         monitor.start(MicroBatch(_model(given), settings=lambda: settings), frame, request=request)

@@ -21,7 +21,7 @@ def step_settings(
     """Return the settings for a step that begins now. The loss scale changes between steps."""
     return Settings(
         inputs=lambda: named_inputs(trainer.task, sample),
-        companions={"criterion": trainer.get_criterion()},
+        extra_modules={"criterion": trainer.get_criterion()},
         ignored=(NanDetector,),
         text=lambda: _text(trainer.task, sample),
         loss_scale=getattr(getattr(trainer.optimizer, "scaler", None), "loss_scale", None),

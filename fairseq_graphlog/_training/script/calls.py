@@ -113,7 +113,9 @@ class _StepProbe(Probe):
 
 def has_unseen_start(recording: Recording) -> bool:
     """Tell whether a gradient goes back through ops outside the models that were not recorded."""
-    return any(x.role is Role.OPAQUE and x.tracked and x.module is None for x in recording.nodes)
+    return any(
+        x.role is Role.OPAQUE and x.requires_grad and x.module is None for x in recording.nodes
+    )
 
 
 def has_nan(recording: Recording) -> bool:

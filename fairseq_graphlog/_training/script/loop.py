@@ -446,9 +446,9 @@ class ScriptAdapter:
         modes = [each for each in private.active_modes() if isinstance(each, RecordingMode)]
         if len(modes) <= (self._step is not None):
             return False
-        is_real_step = all(each.is_real_step for each in modes)
-        self.is_recorded_by_script |= is_real_step and not self.host.shares_steps
-        return not (is_real_step and self.host.shares_steps)
+        is_training = all(each.is_training for each in modes)
+        self.is_recorded_by_script |= is_training and not self.host.shares_steps
+        return not (is_training and self.host.shares_steps)
 
     def _has_other_gradients(self, optimizer: Optimizer) -> bool:
         """Tell whether the script gets its gradients otherwise, as from `autograd.grad`."""

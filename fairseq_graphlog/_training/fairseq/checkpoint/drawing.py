@@ -41,7 +41,7 @@ class _Step(NamedTuple):
     """One forward pass, which has been tried once and is therefore warm."""
 
     run: Callable[[Any], Any]  # takes the batch
-    companions: Mapping[str, Any]
+    extra_modules: Mapping[str, Any]
     notes: tuple[str, ...] = ()
 
 
@@ -92,12 +92,12 @@ def _batch_for(loaded: LoadedCheckpoint, data: str | None) -> tuple[Any, str, st
 
 def _record(loaded: LoadedCheckpoint, step: _Step, batch: Any) -> GraphData:
     results: list[Any] = []
-    with collect_losses(step.companions.get("criterion")) as losses:
+    with collect_losses(step.extra_modules.get("criterion")) as losses:
         settings = Settings(
             timing=Timing.WARM,
             inputs=lambda: named_inputs(loaded.task, batch),
             outputs=lambda: losses or find_tensors(results[0]),
-            companions=step.companions,
+            extra_modules=step.extra_modules,
         )
         session = Session(loaded.model, settings)
         session.start(sys._getframe())
