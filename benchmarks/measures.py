@@ -27,9 +27,9 @@ from torch.utils.tensorboard import SummaryWriter
 from fairseq_graphlog import add_graph, compare, record
 from fairseq_graphlog._launch.job import Job
 from fairseq_graphlog._launch.running import LoggingFollower
+from fairseq_graphlog._patching import intercepted, wrap
 from fairseq_graphlog._training.fairseq.autoinstall import install
 from fairseq_graphlog._training.fairseq.install import _train_step
-from fairseq_graphlog._training.guarded import intercepted, wrap
 
 from . import gpu, models
 

@@ -21,9 +21,9 @@ from ._passes.compare.report import compare_calls
 from ._passes.leaks.search import check_call
 from ._passes.runner import ModelRaised, Runner
 from ._passes.sandbox import record_call, sandbox
+from ._patching import SureExit
 from ._reports.events.writing import check_destination
 from ._session import Session, check_model, graph_of, log_findings
-from ._undo import SureExit
 
 
 def trace(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Graph:

@@ -7,7 +7,7 @@ import gc
 import sys
 from typing import Iterator
 
-from ._undo import SharedPatch, Undo
+from ._patching import SharedPatch, Undo
 
 _NEVER = 1_000_000_007
 # A choice: under a thousand ops' worth of ours, so the step's garbage does not pile up.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import sys
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 logger = logging.getLogger("fairseq_graphlog")
 
@@ -20,6 +21,15 @@ def log_to_stderr(level: int) -> None:
     logger.setLevel(level)
 
 
+@contextlib.contextmanager
+def warn_on_error(action: str) -> Iterator[None]:
+    """Log an exception from the block as "could not <action>", so that training goes on."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - no error of ours may stop training
+        _warn_of(action, error)
+
+
 def stops_on_error(action: str) -> Callable[[_Method], _Method]:
     """Guard methods that run in every step: an error is one warning, and clears `self.is_on`."""
 
@@ -31,14 +41,14 @@ def stops_on_error(action: str) -> Callable[[_Method], _Method]:
                     method(self, *args)
                 except Exception as error:  # noqa: BLE001 - no error of ours may stop training
                     self.is_on = False
-                    warn_of(action, error)
+                    _warn_of(action, error)
 
         return cast(_Method, guarded)
 
     return decorate
 
 
-def warn_of(action: str, error: Exception) -> None:
+def _warn_of(action: str, error: Exception) -> None:
     logger.warning(
         "could not %s (%s: %s); training is not affected", action, type(error).__name__, error
     )

@@ -16,9 +16,9 @@ from ._data.graph import GraphData
 from ._data.recording import Recording
 from ._headroom import headroom, raise_limits
 from ._log import logger
+from ._patching import Undo
 from ._probes import PROBES
 from ._probes.unseen import mark_unmeasured
-from ._undo import Undo
 from ._view.build import build_graph
 
 

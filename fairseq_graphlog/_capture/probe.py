@@ -11,7 +11,7 @@ from .._data.graph import Edge
 from .._data.metrics import Metric
 from .._data.recording import RecordedNode, Recording
 from .._log import logger
-from .._undo import Undo
+from .._patching import Undo
 from .dataflow.table import TensorTable
 from .ops import PendingOp
 from .scopes.inventory import Inventory
@@ -27,7 +27,6 @@ class Context(NamedTuple):
     inventory: Inventory
     tensors: TensorTable
     undo: Undo  # for hooks. It closes when the step ends, or compiled autograd is switched on
-    hooks: list[Any]  # handles, which are removed then
 
 
 class BackwardFunction(NamedTuple):
@@ -168,10 +167,3 @@ class Probes(Probe):
         recording.note_gap(f"The probe {name} failed, and is left out.")
         for subject in getattr(kind, "subjects", ()):
             recording.unchecked[subject] = f"the probe {name} failed"
-
-
-def remove_hooks(hooks: list[Any]) -> None:
-    """Empty a list of handles. Each stays listed until it is removed, in case of an interrupt."""
-    while hooks:
-        hooks[-1].remove()
-        hooks.pop()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._data.graph import Kind
 from .._data.recording import Recording
 from .._log import logger
-from .._undo import Undo
+from .._patching import Undo
 from . import settings as _settings
 from .compat import private
 from .dataflow.autograd import AutogradWatch
@@ -22,7 +22,7 @@ from .dataflow.table import TensorTable
 from .failures import FailureWatch
 from .module_writer import ModuleWriter, Results
 from .op_writer import OpWriter, Parts
-from .probe import Context, ProbeKind, Probes, remove_hooks
+from .probe import Context, ProbeKind, Probes
 from .scopes.inventory import Inventory
 from .scopes.ownership import assign_modules
 from .scopes.stack import CallStack
@@ -49,14 +49,12 @@ class Recorder:
         """`undo` gets the removal of each hook that the recorder or a probe attaches."""
         hooks_undo = Undo()
         undo.add(hooks_undo.close)
-        hooks: list[Any] = []
-        hooks_undo.add(remove_hooks, hooks)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
         stack = CallStack(recording, settings.ignored, opens_compiled=not settings.is_training)
         inventory = Inventory(model, settings.extra_modules, recording)
         tensors = TensorTable(recording.nodes, inventory)
-        context = Context(recording, settings, model, inventory, tensors, hooks_undo, hooks)
+        context = Context(recording, settings, model, inventory, tensors, hooks_undo)
         probes = self.probes = Probes(context, probe_kinds)
         autograd = self.autograd = AutogradWatch(probes)
         producers = self.producers = Producers(recording, tensors, autograd, probes)

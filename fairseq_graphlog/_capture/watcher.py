@@ -13,7 +13,7 @@ from typing import Any, Iterable, NamedTuple
 from torch import nn
 
 from .._data.recording import Recording
-from .._undo import Undo
+from .._patching import Undo
 from . import settings as settings_module
 from .compat import compiled, private
 from .compat.hooks import (

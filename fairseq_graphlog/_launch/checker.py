@@ -16,9 +16,8 @@ import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._data.messages import InputError
+from .._patching import after_import, wrap
 from .._training.fairseq import compat
-from .._training.guarded import wrap
-from .._training.imports import after_import
 from .follower import Follower, rank, without_our_frames
 from .job import FAILURE, VERDICT, Job
 from .verdict import Verdict

@@ -19,10 +19,10 @@ from torch import distributed
 
 from .._data.findings import Finding
 from .._data.messages import InputError
+from .._patching import intercepted, replaced, wrap
 from .._training.fairseq import autoinstall, compat, install
 from .._training.fairseq.adapter import FairseqAdapter
 from .._training.fairseq.leaks import ModelCall
-from .._training.guarded import intercepted, replaced, wrap
 from .command import FairseqCommand
 from .dry_run import MAX_STEPS, DryRun
 from .verdict import Verdict

@@ -13,10 +13,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from .._data.messages import InputError
-from .._log import log_to_stderr, logger
+from .._log import log_to_stderr, logger, warn_on_error
+from .._patching import after_import, wrap
 from .._training.fairseq import compat
-from .._training.guarded import warn_on_error, wrap
-from .._training.imports import after_import
 from .job import CALLED, OTHER_RANK, TORCH, TRAINED, Job
 
 if TYPE_CHECKING:

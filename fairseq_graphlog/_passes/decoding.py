@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import threading
 from typing import Any, Callable, Sequence
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from .._capture.binding import BoundCall
 from .._checks.problems import diagnosis
 from .._data.findings import Coverage, Diagnosis, checked, not_checked
+from .._patching import replaced
 from .compare.comparison import Comparison
 from .compare.explanation import by
 from .compare.judgement import Judgement, find_randomness, judge
@@ -164,7 +164,7 @@ class _DecoderCall(BoundCall):
         decoder: Any = self.model.decoder
         intercept = functools.partial(self._intercept, decoder.forward)
         try:
-            with mock.patch.object(decoder, "forward", intercept):
+            with replaced(decoder, "forward", intercept):
                 super().__call__()
         except _Scores as scores:
             return scores.args[0]  # type: ignore[no-any-return]

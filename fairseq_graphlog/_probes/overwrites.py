@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._capture.compat import private
-from .._capture.compat.optimizers import StepCallers, StepHook, held_by
+from .._capture.compat.optimizers import StepCallers, held_by, hook_steps
 from .._capture.ops import RENORMALISING, PendingOp
 from .._capture.probe import Context, Probe
 from .._data.observations import Overwrite
@@ -43,7 +43,7 @@ class Overwrites(Probe):
         # What `.data` gives shares the memory, but counts versions of its own.
         self._unversioned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._callers = StepCallers()
-        StepHook(self._after_step, context.hooks)
+        hook_steps(self._after_step, context.undo)
 
     def on_saved(self, index: int, saved: Sequence[Any]) -> None:
         for each in saved:

@@ -8,7 +8,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 from .._data.findings import QUOTES, Diagnosis, is_kind, parse_kind
 from .._data.messages import InputError
-from .imports import standard_library_first
+from .._patching import standard_library_first
 
 
 class Ignore(NamedTuple):

@@ -15,13 +15,11 @@ import torch
 from .._capture.compat.training import LOADER_ITERATOR
 from .._capture.containers import find_tensors
 from .._capture.settings import Settings
-from .._log import logger
-from .._undo import Undo
+from .._log import logger, warn_on_error
+from .._patching import Undo, around_import
 from .batches import MicroBatch
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import warn_on_error
 from .ignores import parse_ignores
-from .imports import around_import
 from .monitor import TrainingMonitor
 from .schedule import Schedule, parse_steps
 

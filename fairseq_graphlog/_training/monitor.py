@@ -17,6 +17,7 @@ from .._capture.watcher import RunningCall
 from .._data.findings import Diagnosis
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
+from .._log import warn_on_error
 from .._probes.updates.optimizers import Holds
 from .._probes.updates.results import describe_updates
 from .._probes.updates.tracker import UpdateTracker
@@ -24,7 +25,6 @@ from .._session import Session
 from .batches import MicroBatch, padding_of
 from .clock import StepClock, step_line
 from .destinations import Destination
-from .guarded import warn_on_error
 from .ignores import Ignore
 from .reporter import Reporter, is_out_of_memory
 from .schedule import RecordingRequest, Schedule

@@ -15,12 +15,11 @@ from .._data.messages import InputError
 from .._data.metrics import KEPT_BYTES, Unit, format_value
 from .._data.recording import Recording
 from .._headroom import headroom
-from .._log import logger
+from .._log import logger, warn_on_error
 from .._reports.diff import moved_numbers
 from .._session import graph_of, log_findings
 from .._view.totals import add_up
 from .destinations import Destination
-from .guarded import warn_on_error
 from .ignores import Ignore, accept
 from .schedule import RecordingRequest, Schedule
 

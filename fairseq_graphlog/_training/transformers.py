@@ -24,9 +24,10 @@ except ImportError as error:
 from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
+from .._log import warn_on_error
+from .._patching import MethodWrapper
 from .batches import MicroBatch
 from .destinations import Destination, TensorBoardRun, WandbRun
-from .guarded import MethodWrapper, warn_on_error
 from .ignores import parse_ignores
 from .monitor import TrainingMonitor
 from .schedule import Schedule, parse_steps

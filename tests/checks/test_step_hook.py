@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fairseq_graphlog import record
-from fairseq_graphlog._capture.compat.optimizers import StepHook
+from fairseq_graphlog._capture.compat.optimizers import hook_steps
+from fairseq_graphlog._patching import Undo
 from tests.support.models import needs_compile
 from tests.support.silent_bugs import lin, rows, training
 
@@ -31,14 +32,16 @@ def test_a_recording_leaves_nothing_behind():
 
 def test_a_hook_may_be_removed_at_any_time_and_hears_only_its_own_thread():
     stepper, heard, before = optimizer(), [], state()
-    first, second = StepHook(heard.append, []), StepHook(heard.append, [])
-    first.remove()
-    first.remove()
+    first, second = Undo(), Undo()
+    hook_steps(heard.append, first)
+    hook_steps(heard.append, second)
+    first.close()
+    first.close()
     thread = threading.Thread(target=optimizer().step)
     thread.start()
     thread.join()
     stepper.step()
-    second.remove()
+    second.close()
     stepper.step()
     assert heard == [stepper]
     assert state() == before

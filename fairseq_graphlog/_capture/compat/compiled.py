@@ -12,7 +12,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Callable, Protocol, TypeVar
 
-from ..._undo import SharedPatch, Undo
+from ..._patching import SharedPatch, Undo
 from . import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

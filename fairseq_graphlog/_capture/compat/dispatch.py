@@ -12,7 +12,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch.utils import _python_dispatch
 
-from ..._undo import Undo
+from ..._patching import Undo
 
 _dispatch: Any = _python_dispatch
 _C: Any = torch._C

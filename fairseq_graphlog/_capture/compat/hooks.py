@@ -16,7 +16,7 @@ import torch.utils
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from ..._undo import SharedPatch, Undo
+from ..._patching import SharedPatch, Undo
 from . import private
 
 # Ours do not fire twice, which is what torch warns of.

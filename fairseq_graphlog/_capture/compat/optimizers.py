@@ -7,13 +7,13 @@ import gc
 import sys
 import threading
 from types import FrameType
-from typing import Any, Callable, Iterable, Iterator, TypeVar
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._undo import SharedPatch, Undo
+from ..._patching import SharedPatch, Undo
 from ..scopes.code import Code, local_variable
 from . import private
 from .compiled import never_compiled
@@ -28,24 +28,22 @@ _eval_frame = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 _set_compiler: Callable[[Any], Any] = getattr(_eval_frame, "set_eval_frame", lambda _: None)
 
 
-class StepHook:
-    """Calls a listener after each optimizer step of this thread, until it is removed.
+class _Hook(NamedTuple):
+    """A listener to the steps of one thread."""
+
+    listener: Callable[[Optimizer], None]
+    thread: int
+    is_last: bool
+
+
+def hook_steps(listener: Callable[[Optimizer], None], undo: Undo, is_last: bool = False) -> None:
+    """Call a listener after each optimizer step of this thread, until `undo` closes.
 
     torch's global optimizer hooks won't do: adding or removing one makes a step raise that is
     walking them in another thread. And torch 1.13 has none.
     """
-
-    def __init__(
-        self, listener: Callable[[Optimizer], None], handles: list[Any], is_last: bool = False
-    ) -> None:
-        """Attach the hook, and add it to `handles`, whose owner will call `remove`."""
-        self.listener, self.is_last = listener, is_last
-        self.thread = threading.get_ident()
-        undo = Undo()
-        self.remove = undo.close
-        handles.append(self)  # first, so that an interrupt cannot leave it attached
-        if _original is not None:
-            _patch.use(self, undo)
+    if _original is not None:
+        _patch.use(_Hook(listener, threading.get_ident(), is_last), undo)
 
 
 @never_compiled

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
-from ..._undo import Undo
+from ..._patching import Undo
 from ..scopes.code import local_variable
 from . import compiled, private
 from .compiled import never_compiled
 from .hooks import hook_modules, silence_compile_warning
-from .optimizers import StepHook
+from .optimizers import hook_steps
 from .scalers import GRAD_SCALER
 
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -87,7 +87,7 @@ def listen_to_training(listener: Listener) -> None:
     _notify(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
     _notify(clip_grad, "clip_grad_norm_", lambda _, norm: listener.gradients_clipped(norm))
     vars(nn.utils)["clip_grad_norm_"] = clip_grad.clip_grad_norm_
-    StepHook(lambda each: listener.optimizer_stepped(each, bool(running)), [], is_last=True)
+    hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), Undo(), is_last=True)
 
 
 def _notify(owner: Any, name: str, notify: Callable[..., None], is_before: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from ..._capture.compat.optimizers import hook_steps
 from ..._capture.ops import PendingOp
 from ..._capture.probe import Context, Probe
 from ..._data.findings import OPTIMIZER
@@ -37,7 +38,7 @@ class Updates(Probe):
         if context.inventory.managed:
             self._tracker.list_weights()  # now, since a forward pass swaps the shards out
         if context.step.update_tracker is None:
-            self._tracker.listen(context.hooks)
+            hook_steps(self._tracker.after_step, context.undo)
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._capture.compat import distributed, private
-from ..._capture.compat.optimizers import StepCallers, StepHook
-from ..._capture.probe import remove_hooks
+from ..._capture.compat.optimizers import StepCallers, hook_steps
 from ..._data.updates import OptimizerStep
 from ..._log import stops_on_error
+from ..._patching import Undo
 from ..summaries import Summariser, TensorStats
 from .optimizers import (
     Holding,
@@ -101,7 +101,7 @@ class UpdateTracker:
         self.most_steps = 0  # that any optimizer has taken
         self.on_step: Callable[[], None] = lambda: None  # before our own look at it
         self.on_end: list[Callable[[], None]] = []  # what a recording leaves for its update's end
-        self._hooks: list[Any] = []
+        self._undo = Undo()
         self._applied = AppliedGradients(self.summariser)
         self._callers = StepCallers()
         self._update = Update()
@@ -111,20 +111,20 @@ class UpdateTracker:
         self._is_sharded = self._fills_gradients = False
         self._collectives: int | None = None
 
-    def listen(self, handles: list[Any] | None = None) -> None:
-        """Hook the optimizers, until `stop_listening` or until the given `handles` are removed."""
+    def listen(self) -> None:
+        """Hook the optimizers for a trainer's update, until `stop_listening`."""
         # Weakly, since a trainer may be ended by an error that its callbacks never hear of.
-        hooks = self._hooks if handles is None else handles
-        tracker = weakref.ref(self, lambda _: remove_hooks(hooks) if handles is None else None)
+        undo = self._undo
+        method = weakref.WeakMethod(self.after_step, lambda _: undo.close())
 
         def after_step(optimizer: Optimizer) -> None:
-            if (alive := tracker()) is not None:
-                alive._after_step(optimizer)
+            if (alive := method()) is not None:
+                alive(optimizer)
 
-        StepHook(after_step, hooks)
+        hook_steps(after_step, undo)
 
     def stop_listening(self) -> None:
-        remove_hooks(self._hooks)
+        self._undo.close()
 
     @_guarded
     def begin_update(
@@ -183,7 +183,7 @@ class UpdateTracker:
                 self.arrivals[id(parameter)] = _Arrival(sample, parameter.shape, self._collectives)
 
     @_guarded
-    def _after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         self.on_step()
         if not self.table.weights:
             self.list_weights()

@@ -13,9 +13,9 @@ from fairseq.optim import FP16Optimizer
 
 from ..._capture.scopes.code import local_variable
 from ..._log import logger
+from ..._patching import intercepted, replaced
 from ..._probes.updates.optimizers import MasterCopies
 from ..batches import MicroBatch
-from ..guarded import intercepted, replaced
 from ..ignores import parse_ignores
 from ..monitor import TrainingMonitor
 from ..schedule import Schedule

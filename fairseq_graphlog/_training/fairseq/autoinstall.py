@@ -10,7 +10,7 @@ from typing import Iterator
 
 from ..._data.messages import InputError, one_line
 from ..._log import logger
-from ..imports import around_import
+from ..._patching import around_import
 from . import compat
 
 _NEED_NO_FAIRSEQ = (__name__, *(f"{__package__}.{x}" for x in ("compat", "mixin")))

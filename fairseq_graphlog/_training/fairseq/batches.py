@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ..guarded import intercepted
+from ..._patching import intercepted
 from . import compat
 
 _last_wait: dict[int, float] = {}  # in seconds, by the id of the list of batches

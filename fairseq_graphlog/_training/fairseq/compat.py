@@ -19,7 +19,7 @@ from typing import Any, Mapping, Sequence
 
 from ..._data.messages import InputError
 from ..._log import logger
-from ..guarded import intercepted, wrap
+from ..._patching import intercepted, wrap
 
 # What the hooks wrap or call outside their guards. fairseq 0.9 has neither of the first two.
 _REQUIRED = (

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from ..._capture.containers import find_tensors
 from ..._capture.scopes.models import Models
 from ..._capture.settings import Settings
-from ..._log import logger
+from ..._log import logger, warn_on_error
+from ..._patching import replaced, wrap
 from ..batches import MicroBatch
 from ..destinations import TensorBoardRun
-from ..guarded import replaced, warn_on_error, wrap
 from ..monitor import TrainingMonitor
 from ..schedule import RecordingRequest
 from . import compat

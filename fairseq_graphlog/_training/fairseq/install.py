@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from fairseq import utils
 
-from ..._log import logger
-from ..guarded import warn_on_error, wrap
+from ..._log import logger, warn_on_error
+from ..._patching import Undo, wrap
 from ..ignores import parse_ignores
 from ..schedule import parse_steps
 from . import autoinstall, compat
@@ -117,22 +117,22 @@ def _main(main: Callable[..., Any], is_training: bool, cfg: Any, *args: Any, **k
 @contextlib.contextmanager
 def _warning_if_unhooked(cfg: Any) -> Iterator[None]:
     """Say so if the block trains without the `Trainer.train_step` that we hook, or not at all."""
-    from ..._capture.compat.optimizers import StepHook
+    from ..._capture.compat.optimizers import hook_steps
 
     earlier = weakref.WeakSet(_hooks)
-    pending: list[StepHook] = []
+    pending = Undo()
 
     def settle(level: int, why: str) -> None:
-        pending.pop().remove()
+        pending.close()
         is_master = not compat.setting(cfg, "distributed_training.distributed_rank")
         if is_master and not hook_choosers and all(each in earlier for each in _hooks):
             logger.log(level, "no graph is logged: %s", why)
 
-    StepHook(lambda _: settle(logging.WARNING, _OWN_TRAINER), pending)
+    hook_steps(lambda _: settle(logging.WARNING, _OWN_TRAINER), pending)
     try:
         yield
     finally:
-        if pending:
+        if not pending.is_empty:
             settle(logging.INFO, "the job ended before fairseq's Trainer had begun a step")
 
 

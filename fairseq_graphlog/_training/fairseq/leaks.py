@@ -18,7 +18,7 @@ from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
 from ..._passes.leaks.search import Leak
 from ..._passes.runner import Inputs, Runner
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
-from ..guarded import intercepted, replaced
+from ..._patching import intercepted, replaced
 from . import compat
 
 # The names that fairseq's datasets give to a decoder's input, to the source, and to its mask.

@@ -31,9 +31,8 @@ from ..._capture.mode import RecordingMode
 from ..._capture.settings import Settings
 from ..._capture.watcher import RunningCall
 from ..._data.recording import Recording
-from ..._log import logger
+from ..._log import logger, warn_on_error
 from ..batches import MicroBatch
-from ..guarded import warn_on_error
 from ..monitor import TrainingMonitor
 from .calls import (
     ModelCall,

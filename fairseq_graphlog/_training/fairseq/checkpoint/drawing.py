@@ -21,8 +21,8 @@ from ...._capture.settings import Settings
 from ...._capture.step import Timing
 from ...._data.graph import GraphData
 from ...._data.messages import InputError, listed
+from ...._patching import replaced
 from ...._session import Session
-from ...guarded import replaced
 from .. import compat
 from ..mixin import named_inputs
 from ..settings import collect_losses

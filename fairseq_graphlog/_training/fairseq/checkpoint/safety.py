@@ -37,7 +37,7 @@ from fairseq import utils
 from fairseq.data import Dictionary
 
 from ...._data.messages import InputError
-from ...guarded import intercepted, replaced
+from ...._patching import intercepted, replaced
 from .. import compat
 
 _ARITHMETIC = (

@@ -13,7 +13,7 @@ from typing import Any, ContextManager, Iterator
 
 from fairseq import checkpoint_utils, models, registry, tasks
 
-from ...guarded import intercepted
+from ...._patching import intercepted
 from .. import compat
 
 try:

@@ -1,0 +1,258 @@
+"""Changes the process and takes that back, also if a KeyboardInterrupt lands in the middle.
+
+An `Undo` lists what one user has changed, a `SharedPatch` is a change that several users need, and
+`SureExit` makes sure that a `with` block's `Undo` is closed. This is all that a recording changes:
+
+    what                                          where
+    the collector's thresholds, recursion limit   _headroom.py
+    the stack of function modes                   _capture/watcher.py
+    the stack of dispatch modes (our own calls)   _capture/compat/dispatch.py
+    global hooks on modules                       _capture/compat/hooks.py
+    hooks on parameters                           _capture/compat/hooks.py
+    torch.overrides.has_torch_function            _capture/compat/hooks.py
+    torch.utils.weakref                           _capture/compat/hooks.py
+    one of the filters of `warnings`              _capture/compat/hooks.py
+    hooks on autograd's functions                 _capture/dataflow/autograd.py
+    dynamo's switch, and its stance (own calls)   _capture/compat/compiled.py
+    sys.setprofile, as compiled code returns      _capture/compat/compiled.py
+    Optimizer._optimizer_step_code                _capture/compat/optimizers.py
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pkgutil
+import sys
+import threading
+import weakref
+from typing import Any, Callable, ContextManager, Iterator
+
+from ._log import warn_on_error
+
+
+class Undo:
+    """Like an ExitStack, but with no moment at which a change is made and not yet listed.
+
+    Add each step before making its change. So a step must do no harm if that change was never
+    made, or has been taken back already.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._steps
+
+    def add(self, step: Callable[..., object], *args: Any) -> None:
+        self._steps.append(functools.partial(step, *args))
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute, and add the step that restores it."""
+        self.add(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def close(self) -> None:
+        """Run the steps, the latest first. One that is interrupted runs once more."""
+        try:
+            while self._steps:
+                self._steps[-1]()
+                self._steps.pop()
+        except BaseException:
+            self._finish()
+            raise
+
+    def _finish(self) -> None:
+        while self._steps:
+            try:
+                self._steps.pop()()
+            except Exception:  # noqa: BLE001 - the caller raises the first
+                continue
+
+
+class SharedPatch:
+    """A change to the process that lasts as long as any recording, in any thread, needs it."""
+
+    def __init__(self, *changes: Callable[[Undo], object]) -> None:
+        """Each function makes a change, and adds what takes it back to the given `Undo`."""
+        self.users: list[Any] = []
+        self.lock = threading.RLock()
+        self.undo = Undo()
+        self._changes = changes
+
+    def use(self, user: object, undo: Undo) -> None:
+        """Keep the change in place until `undo` closes."""
+        undo.add(self._release, user)
+        with self.lock:
+            self.users = [*self.users, user]  # a new list, since other threads may be reading it
+            if len(self.users) == 1:
+                for change in self._changes:
+                    change(self.undo)
+
+    def _release(self, user: object) -> None:
+        with self.lock:
+            self.users = [each for each in self.users if each is not user]
+            if not self.users:
+                self.undo.close()
+
+
+class SureExit:
+    """Decorates `__exit__`, for an interrupt that lands before its first line.
+
+    `with` looks `__exit__` up before it enters, and drops it when the block has ended. The block's
+    `_close` is called then, unless it has run and set `_exit_reference` to None.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, block: Any, owner: type | None = None) -> Callable[..., None]:
+        if block is None:
+            return self._method
+        bound = functools.partial(self._method, block)
+        if not block._is_running:
+            block._exit_reference = weakref.ref(bound, lambda _: block._close())
+        return bound
+
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute in the object's own `__dict__` for the block, then restore it."""
+    attributes = vars(owner)
+    before = attributes.get(name, _ABSENT)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = before
+
+
+def intercepted(owner: Any, name: str, wrapper: Callable[..., Any]) -> ContextManager[None]:
+    """Route calls of `owner.name` through `wrapper(original, *args, **kwargs)` for the block."""
+    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Intercept calls of `owner.name` for good. The owner may also be a class."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+class MethodWrapper:
+    """Wraps an object's method. Once removed, it just calls the original."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._place = vars(owner), name
+        self._remove_ended()
+        original = getattr(owner, name)
+        functools.update_wrapper(self, original)  # torch's schedulers look for their mark on it
+        self.original = original
+        self.was_attribute = name in vars(owner)
+        self.around: Callable[..., Any] | None = around
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self.original(*args, **kwargs)
+        return self.around(self.original, *args, **kwargs)
+
+    def remove(self) -> None:
+        self.around = None
+        self._remove_ended()
+
+    def _remove_ended(self) -> None:
+        """Callbacks end in the order in which they began, so the last to end removes them all."""
+        attributes, name = self._place
+        while isinstance(top := attributes.get(name), MethodWrapper) and top.around is None:
+            if top.was_attribute:
+                attributes[name] = top.original
+            else:
+                del attributes[name]
+
+
+def around_import(name: str, block: Callable[[], ContextManager[object]]) -> None:
+    """Have a module's code run inside `block()`, when it is first imported."""
+    sys.meta_path.insert(0, _Finder(name, block))
+
+
+@contextlib.contextmanager
+def standard_library_first() -> Iterator[None]:
+    """Keep a script's own `statistics.py` from the block's imports, and theirs from the script."""
+    library, path = os.path.dirname(os.__file__), sys.path[:]
+    ahead = [each or "." for each in path[: path.index(library)]] if library in path else []
+    names = {each.name for each in pkgutil.iter_modules(ahead)}
+    names = {x for x in names if any(os.path.exists(f"{library}/{x}{end}") for end in ("", ".py"))}
+    if not names:
+        yield
+        return
+    held = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    sys.modules.update({n: x for n, x in held.items() if str(x.__file__).startswith(library)})
+    sys.path.insert(0, library)
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(held)
+
+
+class _Finder:
+    """An import hook that finds one module as Python would, and wraps its loader."""
+
+    def __init__(self, name: str, block: Callable[[], ContextManager[object]]) -> None:
+        self.name, self.block = name, block
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self.name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec is not None and spec.origin is not None:  # None for a namespace package
+            spec.loader = _Loader(spec.loader, self)
+        return spec
+
+
+class _Loader:
+    """Runs the module's own loader inside the block, and leaves no trace."""
+
+    def __init__(self, loader: Any, finder: _Finder) -> None:
+        self._loader, self._finder = loader, finder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        with self._finder.block():
+            self._loader.exec_module(module)
+            sys.meta_path[:] = [each for each in sys.meta_path if each is not self._finder]
+
+
+def after_import(name: str, use: Callable[[Any], object]) -> None:
+    """Call `use` with a module as soon as the script has imported it."""
+
+    @contextlib.contextmanager
+    def block() -> Iterator[None]:
+        yield
+        with warn_on_error(f"follow {name}"), standard_library_first():
+            use(sys.modules[name])
+
+    if name in sys.modules:
+        with block():
+            return
+    around_import(name, block)
