@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping
 from torch import nn
 
 from ._capture.binding import bind
-from ._capture.scopes.models import Models
+from ._capture.scopes.inventory import Models
 from ._capture.settings import Settings
 from ._data.graph import GraphData
 from ._graph import Graph
@@ -19,8 +19,7 @@ from ._log import logger
 from ._passes.compare.judgement import with_inputs_cast
 from ._passes.compare.report import compare_calls
 from ._passes.leaks.search import check_call
-from ._passes.runner import ModelRaised, Runner
-from ._passes.sandbox import record_call, sandbox
+from ._passes.sandbox import ModelRaised, Runner, record_call, sandbox
 from ._patching import SureExit
 from ._reports.events.writing import check_destination
 from ._session import Session, check_model, graph_of, log_findings

@@ -14,9 +14,8 @@ from ._reports import files
 from ._reports.diff import Change, changes, moved_numbers
 from ._reports.events import writing
 from ._reports.events.reading import read_graph
-from ._reports.modules import ModuleRecord, module_records
 from ._reports.picture.dot import GraphvizError
-from ._reports.table import text_table
+from ._reports.table import ModuleRecord, module_records, text_table
 
 
 class Graph:

@@ -1,7 +1,8 @@
 """Changes the process and takes that back, also if a KeyboardInterrupt lands in the middle.
 
 An `Undo` lists what one user has changed, a `SharedPatch` is a change that several users need, and
-`SureExit` makes sure that a `with` block's `Undo` is closed. This is all that a recording changes:
+`SureExit` makes sure that a `with` block's `Undo` is closed. `replaced`, `intercepted`, `wrap`
+and `MethodWrapper` stand in for a trainer's methods. This is all that a recording changes:
 
     what                                          where
     the collector's thresholds, recursion limit   _headroom.py
@@ -16,6 +17,15 @@ An `Undo` lists what one user has changed, a `SharedPatch` is a change that seve
     dynamo's switch, and its stance (own calls)   _capture/compat/compiled.py
     sys.setprofile, as compiled code returns      _capture/compat/compiled.py
     Optimizer._optimizer_step_code                _capture/compat/optimizers.py
+
+And this is what the adapters and the commands change, for a step or for good:
+
+    a transformers Trainer's methods              _training/transformers.py
+    DataLoader's `__next__`, under Lightning      _training/lightning.py
+    fairseq's options, entry points and Trainer   _training/fairseq/
+    backward, clipping, scalers, loaders, `gc`    _capture/compat/training.py, under run and check
+    sys.excepthook, and the trainers' `fit`       _launch/follower.py, under run and check
+    all that writes a file                        _launch/checker.py and startup/, under check
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .._data.arguments import NO_ARGUMENTS, Argument, Arguments, Slice
+from .._data.graph import NO_ARGUMENTS, Argument, Arguments, Slice
 from .compat import private
 from .ops import Op
 from .scopes.code import local_variables, running_frame

@@ -7,8 +7,7 @@ import re
 import traceback
 from typing import NamedTuple
 
-from .._data.arguments import Arguments
-from .._data.graph import Edge, format_shape
+from .._data.graph import Arguments, Edge, format_shape
 from .._data.messages import first_line, one_line
 from .._data.recording import Call, Failure, RecordedNode, Recording
 from .dataflow.autograd import AutogradWatch

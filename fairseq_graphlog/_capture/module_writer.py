@@ -16,7 +16,7 @@ from .containers import Path, find_tensors, main_output
 from .op_writer import OpWriter, Parts, Writer
 from .ops import PendingOp, compiled_op, tensors_in
 from .scopes.code import block_variables, local_variable, local_variables
-from .scopes.models import Models
+from .scopes.inventory import Models
 from .scopes.stack import ModuleCall, StackFrame
 from .tensors import describe, shape_of
 

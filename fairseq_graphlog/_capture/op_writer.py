@@ -9,11 +9,10 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .._data.arguments import Arguments
-from .._data.graph import Edge
+from .._data.graph import Arguments, Edge
 from .._data.recording import Recording, Role
 from .arguments import describe_arguments, may_show
-from .compat import private, saved
+from .compat import private
 from .compat.hooks import FUSED_OPS
 from .compat.shards import ManagedWeight
 from .dataflow.origins import Origins
@@ -143,7 +142,7 @@ class OpWriter(Writer):
             positions = {edge: position for position, edge in enumerate(node.inputs)}
             node.operands = tuple(positions[edge] for edge in edges)
         node.inferred = bool(exits)
-        node.may_unpack = not op.is_compiled and saved.may_unpack()
+        node.may_unpack = not op.is_compiled and private.may_unpack()
         place.owner.runs_children_unseen |= op.name in FUSED_OPS
         node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
         node.arguments = self._arguments(pending)

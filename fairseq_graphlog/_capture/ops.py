@@ -10,8 +10,7 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .._data.arguments import Arguments
-from .._data.graph import Edge
+from .._data.graph import Arguments, Edge
 from .._data.recording import Role
 from .compat import private
 from .scopes.stack import StackFrame

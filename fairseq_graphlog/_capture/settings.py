@@ -8,8 +8,7 @@ from typing import Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from .containers import Path
-from .probe import ProbeKind
-from .step import StepInfo
+from .probe import ProbeKind, StepInfo
 
 MAX_OPS = 1_000_000
 

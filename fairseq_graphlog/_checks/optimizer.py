@@ -15,9 +15,8 @@ from .._data.findings import (
     WARNING,
     accepted_at,
 )
-from .._data.observations import Unoptimized
+from .._data.observations import OptimizerStep, Unoptimized, Updates
 from .._data.recording import Recording
-from .._data.updates import OptimizerStep, Updates
 from .problems import (
     Problem,
     StepProblem,

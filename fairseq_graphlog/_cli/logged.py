@@ -8,8 +8,7 @@ from .._reports import files
 from .._reports.diff import Change, changes, moved_numbers
 from .._reports.events.reading import read_graph
 from .._reports.files import csv_text, json_text
-from .._reports.modules import chosen_records
-from .._reports.table import printable, text_table
+from .._reports.table import chosen_records, printable, text_table
 from .options import Parser, path, positive_integer
 
 

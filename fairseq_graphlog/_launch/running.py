@@ -95,8 +95,8 @@ def _wait_for_end(process: int) -> None:
 
 if TYPE_CHECKING:
     from .._data.graph import GraphData
-    from .._training.destinations import Destination
     from .._training.monitor import TrainingMonitor
+    from .._training.reporter import Destination
     from .._training.schedule import RecordingRequest
 
 
@@ -120,7 +120,7 @@ class LoggingFollower(Follower):
         return TrainingMonitor([self], schedule, ignores=ignores)
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        from .._training.destinations import TensorBoardRun
+        from .._training.reporter import TensorBoardRun
 
         if os.getpid() not in self._runs:
             self._runs[os.getpid()] = TensorBoardRun(self._own_folder(), self._logdir)

@@ -23,7 +23,7 @@ from .compare.judgement import Judgement, find_randomness, judge
 from .compare.samples import Subject
 from .leaks.inputs import BatchSpec, with_examples
 from .leaks.search import PADDING, Leak
-from .runner import CannotCheck, Inputs, ModelRaised, Runner
+from .sandbox import CannotCheck, Inputs, ModelRaised, Runner
 from .training_call import Outcome
 
 KIND = "decoding differs"

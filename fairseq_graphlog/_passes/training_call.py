@@ -16,7 +16,7 @@ from .._data.recording import Recording
 from .._headroom import headroom
 from .leaks.inputs import BatchSpec
 from .leaks.search import BATCH, FUTURE, PADDING, SECONDARY, Leak, find_leaks
-from .runner import Inputs, ModelRaised, Runner
+from .sandbox import Inputs, ModelRaised, Runner
 
 Outcome = Tuple[List[Diagnosis], List[Coverage]]  # the findings, and what was checked
 

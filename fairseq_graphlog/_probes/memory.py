@@ -7,7 +7,7 @@ from typing import Any, Iterable, Mapping, Sequence
 from torch import Tensor, nn
 
 from .._capture.compat import private
-from .._capture.compat.saved import CHECKPOINT, CheckpointCaches
+from .._capture.compat.private import CHECKPOINT, CheckpointCaches
 from .._capture.ops import PendingOp, exact_names, tensors_in
 from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables

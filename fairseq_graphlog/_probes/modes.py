@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._capture.ops import PendingOp, tensors_in
 from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables
-from .._capture.scopes.models import Models
+from .._capture.scopes.inventory import Models
 from .._capture.scopes.stack import ModuleCall
 from .._data.findings import LOSS, MODES
 from .._data.recording import RecordedNode

@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .._capture.compat import private, scalers
+from .._capture.compat import optimizers, private
 from .._capture.compat.shards import ManagedWeight
 from .._capture.ops import PendingOp
 from .._capture.probe import BackwardFunction, Context, Probe
@@ -65,7 +65,7 @@ class Statistics(Probe):
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         self._values.were_read(pending)
         if node.op in ("mul", "rmul") and len(pending.args) == 2:
-            scale = scalers.loss_scale(pending.place.frame, pending.args)
+            scale = optimizers.loss_scale(pending.place.frame, pending.args)
             if scale is not None:
                 self._scale = (
                     self._summariser.summarise(scale) if isinstance(scale, Tensor) else scale

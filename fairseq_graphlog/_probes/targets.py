@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from .._capture.compat import private
 from .._capture.ops import PendingOp
-from .._capture.probe import Context, Probe
+from .._capture.probe import Context, Probe, TokenBatch
 from .._capture.scopes.stack import ModuleCall
-from .._capture.step import TokenBatch
 from .._data.families import CLASS_LOSSES, REGRESSION_LOSSES, names
 from .._data.findings import LOSS
 from .._data.observations import CountedTargets, TargetRange, TokenTargets

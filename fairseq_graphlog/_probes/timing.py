@@ -11,8 +11,7 @@ from torch import nn
 
 from .._capture.compat import private
 from .._capture.ops import PendingOp
-from .._capture.probe import BackwardFunction, Context, Probe
-from .._capture.step import Timing
+from .._capture.probe import BackwardFunction, Context, Probe, Timing
 from .._data.metrics import BACKWARD_MS, FORWARD_MS
 from .._data.recording import RecordedNode
 

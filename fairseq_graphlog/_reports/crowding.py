@@ -11,8 +11,7 @@ from .._data.messages import without_numbers
 from .._data.metrics import FLOPS, OUTPUT_BYTES
 from .._data.recording import nodes_under
 from .._data.walk import Readers
-from .._view.grouping import Grouping
-from .._view.nesting import dependencies
+from .._view.grouping import Grouping, dependencies
 
 # These are choices of what one screen of TensorBoard can show, and were not measured.
 _MAX_CHILDREN = 40  # past this, modules are grouped too

@@ -15,9 +15,9 @@ from typing import Any, Sequence
 from .._data.graph import GraphData, Node, format_shape, lineage, unread_inputs
 from .._data.messages import InputError
 from .events.scopes import scopes_of
-from .modules import FIELDS, ModuleRecord, chosen_records, find_module
 from .page.document import page_text
 from .picture import dot
+from .table import FIELDS, ModuleRecord, chosen_records, find_module
 
 FORMATS = (*dot.FORMATS, "html", "json", "csv")
 

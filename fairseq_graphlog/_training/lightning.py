@@ -18,9 +18,9 @@ from .._capture.settings import Settings
 from .._log import logger, warn_on_error
 from .._patching import Undo, around_import
 from .batches import MicroBatch
-from .destinations import Destination, TensorBoardRun, WandbRun
 from .ignores import parse_ignores
 from .monitor import TrainingMonitor
+from .reporter import Destination, TensorBoardRun, WandbRun
 from .schedule import Schedule, parse_steps
 
 # Lightning's two packages, each with a top-level package and a part that show it to be installed.

@@ -18,15 +18,14 @@ from .._data.findings import Diagnosis
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
 from .._log import warn_on_error
+from .._probes.updates import describe_updates
 from .._probes.updates.optimizers import Holds
-from .._probes.updates.results import describe_updates
 from .._probes.updates.tracker import UpdateTracker
 from .._session import Session
 from .batches import MicroBatch, padding_of
 from .clock import StepClock, step_line
-from .destinations import Destination
 from .ignores import Ignore
-from .reporter import Reporter, is_out_of_memory
+from .reporter import Destination, Reporter, is_out_of_memory
 from .schedule import RecordingRequest, Schedule
 from .spikes import Models, SpikeWatcher
 

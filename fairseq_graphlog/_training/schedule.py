@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any, Iterable, NamedTuple
 
-from .._capture.step import Timing
+from .._capture.probe import Timing
 from .._data.findings import Finding
 from .._log import logger
 

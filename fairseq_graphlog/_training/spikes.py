@@ -18,8 +18,7 @@ from .._data.findings import Finding
 from .._data.history import History, UpdateNumbers
 from .._log import stops_on_error
 from .._probes.summaries import Summariser, plain_values
-from .._probes.updates.optimizers import learning_rates
-from .._probes.updates.weights import weights_of
+from .._probes.updates.optimizers import learning_rates, weights_of
 from .batches import ids_as_text, ids_of, size_of
 
 Models = Callable[[], Mapping[str, nn.Module]]  # by name; the model's own is ""

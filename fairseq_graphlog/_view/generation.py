@@ -5,8 +5,7 @@ Inside a training step it becomes one node. Outside one, its many outputs are me
 
 from __future__ import annotations
 
-from .._data.arguments import Argument, Arguments
-from .._data.graph import Edge, Kind, Status
+from .._data.graph import Argument, Arguments, Edge, Kind, Status
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
 from .._data.usage import nodes_of_kind

@@ -11,8 +11,7 @@ from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_
 from .._data.usage import nodes_of_kind
 from .._data.walk import Readers, parameters_of, reachable, upstream_of
 from .generation import LOSS
-from .grouping import Grouping
-from .nesting import Entry, SharedBox, dependencies, dissolve, nest
+from .grouping import Entry, Grouping, SharedBox, dependencies, dissolve, nest
 
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
 _FINISH = SharedBox("finish", BoxKind.GROUP)

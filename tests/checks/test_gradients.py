@@ -6,8 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog._checks.failed import failed
-from fairseq_graphlog._checks.gradients import no_gradient, zero_gradient
-from fairseq_graphlog._checks.not_run import not_run
+from fairseq_graphlog._checks.gradients import no_gradient, not_run, zero_gradient
 from fairseq_graphlog._data.recording import Condition, Failure, Role
 from tests.support.models import net
 from tests.support.recordings import Sketch

@@ -20,7 +20,7 @@ from fairseq_graphlog._capture.op_writer import OpWriter
 from fairseq_graphlog._passes import numerics
 from fairseq_graphlog._passes.leaks import search
 from fairseq_graphlog._passes.leaks.inputs import BatchSpec, is_mask
-from fairseq_graphlog._passes.runner import KeyProbe
+from fairseq_graphlog._passes.sandbox import KeyProbe
 from fairseq_graphlog._passes.state import ModelState
 from fairseq_graphlog._passes.training_call import check_training_call
 from tests.support import docs

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog import record, trace
 from fairseq_graphlog._capture.compat import private
+from fairseq_graphlog._capture.probe import Timing
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._capture.step import Timing
 from fairseq_graphlog._graph import Graph
 from fairseq_graphlog._probes import summaries, timing
 from fairseq_graphlog._session import Session

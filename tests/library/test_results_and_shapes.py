@@ -11,8 +11,8 @@ from torch import nn
 from fairseq_graphlog import load, record, trace
 from fairseq_graphlog._data.findings import Finding
 from fairseq_graphlog._data.graph import Status
-from fairseq_graphlog._reports.events import text
-from fairseq_graphlog._reports.events.marks import marks_of
+from fairseq_graphlog._reports.events import writing
+from fairseq_graphlog._reports.events.graphdef import marks_of
 from tests.formats import samples
 from tests.support.events import drawn
 from tests.support.models import net, place_of, rows, step, written
@@ -206,7 +206,7 @@ def test_the_heaviest_modules_are_ranked_by_the_numbers_that_they_show():
     mixed = net(weigh, own=nn.Parameter(torch.ones(100, 400)), small=nn.Linear(4, 100))
     graph = trace(nn.Sequential(mixed, *(nn.Linear(400 + n, 401 + n) for n in range(4))), rows())
     del graph._data.metrics["forward_ms"]
-    table = text.markdown(graph._data, 0).split("\n\n")[1]
+    table = writing.markdown(graph._data, 0).split("\n\n")[1]
     assert [line.split("|")[1:4] for line in table.splitlines()[3:]] == [
         ["4", "163k", "977k"],
         ["3", "162k", "972k"],

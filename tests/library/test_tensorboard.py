@@ -10,8 +10,8 @@ from torch import nn
 from fairseq_graphlog import trace
 from fairseq_graphlog._data.findings import Finding
 from fairseq_graphlog._data.metrics import Metric, Unit
-from fairseq_graphlog._reports.events import graphdef, text
-from fairseq_graphlog._reports.events.marks import marks_of
+from fairseq_graphlog._reports.events import graphdef, writing
+from fairseq_graphlog._reports.events.graphdef import marks_of
 from fairseq_graphlog._reports.events.scopes import scopes_of
 from fairseq_graphlog._reports.events.writing import write_graph
 from tests.formats import samples
@@ -131,7 +131,7 @@ def test_a_graph_without_times_shows_none():
     spans = [(float(s.all_start_micros), s.all_end_rel_micros) for s in stats(graph).values()]
     assert {start + length - start for start, length in spans} == {0}  # as JavaScript adds them
     assert stats(graph)["0/linear"].memory[0].total_bytes == 48
-    assert "Forward" not in text.markdown(graph, 0)
+    assert "Forward" not in writing.markdown(graph, 0)
 
 
 def test_the_text_begins_with_the_step_the_warnings_the_totals_and_the_heaviest_modules():
@@ -139,7 +139,7 @@ def test_the_text_begins_with_the_step_the_warnings_the_totals_and_the_heaviest_
     model = nn.Sequential(*layers, samples.two_cuts(), nn.Linear(4, 300_000))
     graph = step(model, rows())._data
     graph.title = "update 10"
-    heading, first, _, heaviest, totals, *_, table = text.markdown(graph, 3).split("\n\n")
+    heading, first, _, heaviest, totals, *_, table = writing.markdown(graph, 3).split("\n\n")
     assert heading == "**Sequential at update 10: 2 warnings**"
     assert first.startswith("**Warning (no gradient):** no gradient reaches")
     assert [line.split("|")[1:4] for line in heaviest.splitlines()[2:4]] == [

@@ -14,8 +14,7 @@ from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._graph import Graph, load
 from fairseq_graphlog._reports.events import stored
 from fairseq_graphlog._reports.events.scopes import Names, scopes_of
-from fairseq_graphlog._view.build import build_graph
-from fairseq_graphlog._view.status import set_statuses
+from fairseq_graphlog._view.build import build_graph, set_statuses
 from tests.support.events import drawn
 from tests.support.models import written
 from tests.support.recordings import Sketch

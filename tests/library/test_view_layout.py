@@ -6,8 +6,8 @@ import pytest
 
 from fairseq_graphlog._data.graph import Box, BoxKind, Node, Status
 from fairseq_graphlog._data.recording import nodes_under
+from fairseq_graphlog._view.grouping import Entry, SharedBox, nest
 from fairseq_graphlog._view.layout import lay_out
-from fairseq_graphlog._view.nesting import Entry, SharedBox, nest
 from tests.support.recordings import Sketch
 
 

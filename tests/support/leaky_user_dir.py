@@ -15,7 +15,7 @@ if FAULT == "a check that raises":
     checks = importlib.import_module("fairseq_graphlog._checks")
     checks.CHECKS += (checks.Check("broken", None, lambda recording: 1 / 0),)
 if FAULT == "a fault of ours":
-    from fairseq_graphlog._passes.runner import KeyProbe
+    from fairseq_graphlog._passes.sandbox import KeyProbe
 
     KeyProbe.on_tensor = lambda *args: 1 / 0
 

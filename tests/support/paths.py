@@ -8,8 +8,7 @@ import collections
 from fairseq_graphlog._data.graph import BoxKind
 from fairseq_graphlog._data.recording import nodes_under
 from fairseq_graphlog._data.walk import reachable
-from fairseq_graphlog._reports.picture.figure import Composer
-from fairseq_graphlog._reports.picture.opening import Opener, Overview
+from fairseq_graphlog._reports.picture.figure import Composer, Opener, Overview
 
 _OURS = (BoxKind.GROUP, BoxKind.BOOKKEEPING)
 

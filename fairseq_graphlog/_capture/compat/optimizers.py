@@ -1,4 +1,4 @@
-"""Notices the steps of any optimizer, and finds the optimizers that are alive."""
+"""What torch has no public way to tell of optimizers, loss scalers and DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import gc
 import sys
 import threading
 from types import FrameType
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, TypeVar
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..._patching import SharedPatch, Undo
@@ -93,3 +95,52 @@ def live_instances(base: type[_T]) -> list[_T]:
     for kind in kinds:
         kinds += [each for each in kind.__subclasses__() if each not in kinds]
     return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), base)]
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def collectives_so_far() -> int | None:
+    """Count this process's collectives in all groups. None if it is alone, or cannot count them."""
+    if not has_other_ranks():
+        return None
+    c10d: Any = dist.distributed_c10d
+    groups = getattr(c10d, "_world", None)
+    try:
+        counts = [
+            group._get_sequence_number_for_group()
+            for group in list(c10d._pg_map if groups is None else groups.pg_map)
+        ]
+    except RuntimeError:  # a backend without a counter
+        return None
+    return sum(counts) or None
+
+
+def wrapper_of(weights: set[int]) -> DistributedDataParallel | None:
+    """Return the wrapper that should average the gradient of any of these parameters, by id."""
+    for wrapper in live_instances(DistributedDataParallel):
+        ignored = getattr(wrapper, "parameters_to_ignore", ())
+        own = (id(each) for name, each in wrapper.module.named_parameters() if name not in ignored)
+        if dist.get_world_size(wrapper.process_group) > 1 and not weights.isdisjoint(own):
+            return wrapper
+    return None
+
+
+GRAD_SCALER: Any = (
+    getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+)
+
+
+def loss_scale(frame: FrameType, factors: Sequence[Any]) -> Tensor | float | None:
+    """Return the scale, if these are the factors of a scaler's product in this frame."""
+    function = frame.f_code.co_name
+    if function in ("scale", "apply_scale") and isinstance(factors[-1], Tensor):
+        return factors[-1] if isinstance(local_variable(frame, "self"), GRAD_SCALER) else None
+    is_deepspeeds = str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime.")
+    if is_deepspeeds and function in ("scale_loss", "scale_if_loss", "backward"):
+        loss, scale = factors
+        # In full precision it multiplies by 1, and skips no update.
+        if isinstance(scale, (int, float)) and scale != 1 and loss.requires_grad and not loss.dim():
+            return float(scale)
+    return None

@@ -20,8 +20,7 @@ from ..scopes.code import local_variable
 from . import compiled, private
 from .compiled import never_compiled
 from .hooks import hook_modules, silence_compile_warning
-from .optimizers import hook_steps
-from .scalers import GRAD_SCALER
+from .optimizers import GRAD_SCALER, hook_steps
 
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 _iterators: weakref.WeakSet[Any] = weakref.WeakSet()

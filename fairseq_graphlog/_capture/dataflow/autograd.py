@@ -8,7 +8,7 @@ from typing import Any, Optional, Sequence
 from torch import Tensor
 
 from ..._data.graph import Edge
-from ..compat import compiled, private, saved
+from ..compat import compiled, private
 from ..compat.compiled import never_compiled
 from ..compat.hooks import hook_gradient
 from ..probe import BackwardFunction, Probes
@@ -71,7 +71,7 @@ class AutogradWatch:
         found: list[Edge | Tensor] = []
         for unseen in self._unlinked(grad_fn):
             if type(unseen).__name__ in ("IndexBackward0", "IndexPutBackward0"):
-                found += saved.saved_indices(unseen)
+                found += private.saved_indices(unseen)
             for previous, output_nr in unseen.next_functions:
                 if previous is None:
                     continue
@@ -122,7 +122,7 @@ class AutogradWatch:
         self._undo.add(function.register_prehook(before).remove)
         self._undo.add(function.register_hook(after).remove)
         may_unpack = self._probes.context.recording.nodes[index].may_unpack
-        self._probes.on_saved(index, saved.saved_by(function, may_unpack))
+        self._probes.on_saved(index, private.saved_by(function, may_unpack))
 
     @never_compiled
     def _before_function(

@@ -1,11 +1,11 @@
-"""The names of a model's modules and tensors."""
+"""The names of the modules and tensors of a model, or of several that are recorded as one."""
 
 from __future__ import annotations
 
 import collections
 import itertools
 import math
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Collection, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from ..._data.recording import Condition, RecordedNode, Recording
 from ..compat import private, shards, wrappers
 from ..compat.shards import ManagedWeight
 from ..tensors import describe, is_parameter, reference, short_name, size_of
-from .models import root_of
 
 _SCALARS = frozenset({int, float, str})
 _SEQUENCES = (tuple, list, torch.Size)
@@ -299,3 +298,35 @@ class ModuleTree:
             if children := private.children_of(module):
                 links += (id(module), *children.keys(), *map(id, children.values()))
         return id(root_of(self._model)), links, self._extra_modules_with_weights()
+
+
+class Models(nn.Module):
+    """Holds models under their names. It is never called, and they do not know of it."""
+
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        for name, model in models.items():
+            if not isinstance(name, str) or not name:
+                raise TypeError(f"a model's name must be a string that is not empty, not {name!r}")
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"{name!r} must be a torch.nn.Module, not {type(model).__name__}")
+        self.only: str | None = None  # the one model whose graph this is, without its name
+        # add_module would refuse a name such as "train".
+        private.children_of(self).update(models)
+
+    def add(self, name: str, model: nn.Module) -> None:
+        """Take one more model into the recording, which may be running."""
+        private.children_of(self)[name] = model
+
+    def keep(self, names: Collection[str]) -> None:
+        """Leave the other models out of the recording, which may be running."""
+        children = private.children_of(self)
+        for name in children.keys() - names:
+            del children[name]
+        self.only = next(iter(names)) if len(names) == 1 else None
+
+
+def root_of(model: nn.Module) -> nn.Module:
+    if isinstance(model, Models) and model.only is not None:
+        model = private.children_of(model)[model.only]
+    return model

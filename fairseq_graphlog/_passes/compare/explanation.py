@@ -14,9 +14,8 @@ from ..._data.graph import Edge, Kind
 from ..._data.messages import listed
 from ..._data.recording import RecordedNode, Recording
 from ..._data.walk import upstream_of
-from ..runner import is_dense
-from .comparison import Comparison, output_edges
-from .outputs import RELATED
+from ..sandbox import is_dense
+from .comparison import RELATED, Comparison, output_edges
 from .samples import Sample, Side
 from .twins import Twin, Twins
 

@@ -18,7 +18,7 @@ from ..._capture.tensors import short_name
 from ..._data.findings import Coverage, checked, not_checked
 from ..numerics import Precision
 from ..objects import copied
-from ..runner import ModelRaised, Runner, is_dense
+from ..sandbox import ModelRaised, Runner, is_dense
 from .comparison import Comparison
 from .explanation import Explanation, explain
 from .samples import Subject

@@ -16,11 +16,10 @@ from ..._data.recording import Recording
 from ..._log import logger
 from ..._session import graph_of
 from ..numerics import same_ops
-from ..runner import Runner
-from .comparison import Comparison
+from ..sandbox import Runner
+from .comparison import Comparison, Output
 from .explanation import Explanation, by, explain
 from .judgement import Judgement, Randomness, find_randomness, judge
-from .outputs import Output
 from .samples import Subject
 
 DIFFERS = "differs"

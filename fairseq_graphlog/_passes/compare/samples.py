@@ -25,7 +25,7 @@ from ..._data import families
 from ..._data.graph import Edge, Kind
 from ..._data.recording import RecordedNode, Role
 from ..numerics import as_real, sample_indices, take, unravel
-from ..runner import Pass, Runner, is_dense
+from ..sandbox import Pass, Runner, is_dense
 
 Shape = Tuple[int, ...]
 ShapesBySize = Mapping[int, Collection[Shape]]

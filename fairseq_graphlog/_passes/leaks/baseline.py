@@ -9,7 +9,7 @@ from typing import Callable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 from torch import Tensor
 
 from ..numerics import TF32, max_difference, precision_of
-from ..runner import CannotCheck, Inputs, Key, ModelRaised, Pass, Runner
+from ..sandbox import CannotCheck, Inputs, Key, ModelRaised, Pass, Runner
 from .inputs import BatchSpec, is_mask, with_examples
 
 # With more padding, the sound ones of 67 stock fairseq runs changed by under 1e-6 of their largest

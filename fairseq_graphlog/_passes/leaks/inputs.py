@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._data.graph import format_shape
 from ..._data.messages import InputError
 from ..numerics import smallest_fill
-from ..runner import Inputs
+from ..sandbox import Inputs
 
 
 class BatchSpec(NamedTuple):

@@ -15,7 +15,7 @@ from ..._data.recording import Recording, Role
 from ..._log import logger
 from ..._session import graph_of
 from ..numerics import changed_upstream, same_ops, sample_of
-from ..runner import CannotCheck, Inputs, Key, Runner
+from ..sandbox import CannotCheck, Inputs, Key, Runner
 from .baseline import Baseline, Trial, least_difference
 from .inputs import BatchSpec, parse_spec
 from .trials import batch_trials, future_trials, padding_trials

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._data.families import MOVES
 from ..._data.walk import upstream_of
 from ..numerics import LARGE_FILL, chunks, max_difference
-from ..runner import CannotCheck, Inputs, ModelRaised, Pass
+from ..sandbox import CannotCheck, Inputs, ModelRaised, Pass
 from .baseline import (
     Axes,
     Baseline,

@@ -10,9 +10,9 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._capture.compat import distributed, private
+from ..._capture.compat import optimizers, private
 from ..._capture.compat.optimizers import StepCallers, hook_steps
-from ..._data.updates import OptimizerStep
+from ..._data.observations import OptimizerStep
 from ..._log import stops_on_error
 from ..._patching import Undo
 from ..summaries import Summariser, TensorStats
@@ -20,11 +20,14 @@ from .optimizers import (
     Holding,
     Holds,
     OptimizerTable,
+    Sample,
+    Weight,
     describe_optimizer,
     fingerprint,
+    joined,
+    sample_of,
     steps_taken,
 )
-from .weights import Sample, Weight, joined, sample_of
 
 Samples = Dict[Weight, Sample]
 
@@ -234,7 +237,7 @@ class UpdateTracker:
         return {weight: sample for weight, sample in samples if sample is not None}
 
     def _count_collectives(self) -> int | None:
-        count = distributed.collectives_so_far()
+        count = optimizers.collectives_so_far()
         return None if count is None else count - self.other_collectives
 
     def _look_at(self, optimizer: Optimizer, holding: Holding) -> Step:
@@ -246,7 +249,7 @@ class UpdateTracker:
         arrivals = {key: self.arrivals.pop(key) for key in keys if key in self.arrivals}
         counts = {each.collectives for each in arrivals.values()}
         if None not in counts and counts == {self._count_collectives()}:
-            wrapper = distributed.wrapper_of(set(arrivals))
+            wrapper = optimizers.wrapper_of(set(arrivals))
             seen.skipped_reduction = wrapper is not None
             seen.is_in_no_sync = wrapper is not None and not wrapper.require_backward_grad_sync
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..._capture.compat import private
 from ..._capture.compat.optimizers import held_by, live_instances
 from ..._capture.containers import Contents, contents_of, walk
-from ..._capture.scopes.models import Models
+from ..._capture.scopes.inventory import Models
 from ..._capture.tensors import is_lazy, is_parameter
 from ..._data.observations import Unoptimized
 from ..._data.recording import Recording, Role

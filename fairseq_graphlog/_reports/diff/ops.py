@@ -12,8 +12,8 @@ import itertools
 import math
 from typing import Any, Callable, Hashable, Iterator, Sequence
 
-from ..._data.arguments import Argument
 from ..._data.families import REPEATS, RESHAPES, names
+from ..._data.graph import Argument
 from ..table import printable
 from .listing import CAST, LAYOUT, RETURN, Calls, Line, Listing, Need, Operand, comparable
 from .pair import Change, Pair, float_dtype

@@ -14,9 +14,20 @@ import re
 import zlib
 from typing import Any, Iterable
 
-from ..._data.arguments import Argument, Arguments, Slice
 from ..._data.findings import INFO, WARNING, Finding
-from ..._data.graph import Box, BoxKind, GraphData, Kind, ModuleInfo, Node, Shape, Status
+from ..._data.graph import (
+    Argument,
+    Arguments,
+    Box,
+    BoxKind,
+    GraphData,
+    Kind,
+    ModuleInfo,
+    Node,
+    Shape,
+    Slice,
+    Status,
+)
 from ..._data.messages import InputError
 from ..._data.metrics import FLOPS, FORWARD_MS, OUTPUT_BYTES, Merge, Metric, Unit
 from .scopes import Scopes, read_tree

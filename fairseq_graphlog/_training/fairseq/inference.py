@@ -15,17 +15,17 @@ from fairseq.sequence_scorer import SequenceScorer
 from torch import Tensor, nn
 
 from ..._capture.containers import find_tensors
-from ..._capture.scopes.models import Models
+from ..._capture.scopes.inventory import Models
 from ..._capture.settings import Settings
 from ..._log import logger, warn_on_error
 from ..._patching import replaced, wrap
 from ..batches import MicroBatch
-from ..destinations import TensorBoardRun
 from ..monitor import TrainingMonitor
+from ..reporter import TensorBoardRun
 from ..schedule import RecordingRequest
 from . import compat
+from .adapter import collect_losses
 from .mixin import named_inputs
-from .settings import collect_losses
 from .writer import logdir_of
 
 _Outputs = List[Tuple[Tuple[str, ...], Tensor]]

@@ -16,7 +16,7 @@ from ..._data.findings import not_checked
 from ..._passes.decoding import DECODING, check_decoding
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
 from ..._passes.leaks.search import Leak
-from ..._passes.runner import Inputs, Runner
+from ..._passes.sandbox import Inputs, Runner
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..._patching import intercepted, replaced
 from . import compat

@@ -14,10 +14,10 @@ from ..._capture.compat.training import batch_sizes
 from ..._capture.containers import find_tensors
 from ..._capture.probe import Context, Probe
 from ..._capture.scopes.code import Code, local_variables
-from ..._capture.scopes.models import root_of
+from ..._capture.scopes.inventory import root_of
 from ..._data.findings import not_checked
 from ..._passes.leaks.inputs import BatchSpec, is_mask, is_shifted
-from ..._passes.runner import Inputs, Runner
+from ..._passes.sandbox import Inputs, Runner
 from ..._passes.training_call import Outcome, check_training_call, left_open
 from .calls import is_nested
 

@@ -27,24 +27,24 @@ from ..._capture.compat import private
 from ..._capture.compat.optimizers import held_by
 from ..._capture.compat.training import LOADER_ITERATOR, CallHook, batch_sizes
 from ..._capture.containers import find_tensors
-from ..._capture.mode import RecordingMode
 from ..._capture.settings import Settings
-from ..._capture.watcher import RunningCall
+from ..._capture.watcher import RecordingMode, RunningCall
 from ..._data.recording import Recording
 from ..._log import logger, warn_on_error
 from ..batches import MicroBatch
 from ..monitor import TrainingMonitor
 from .calls import (
+    Candidates,
     ModelCall,
     Step,
     describe_call,
     has_nan,
     has_unseen_start,
+    has_weights,
     is_from_model,
     is_in_closure,
     is_nested,
 )
-from .models import Candidates, has_weights
 from .updates import Cycle, Update
 
 _Method = TypeVar("_Method", bound=Callable[..., None])

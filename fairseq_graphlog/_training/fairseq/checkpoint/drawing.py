@@ -17,15 +17,15 @@ from fairseq import utils
 from fairseq.data import data_utils
 
 from ...._capture.containers import find_tensors
+from ...._capture.probe import Timing
 from ...._capture.settings import Settings
-from ...._capture.step import Timing
 from ...._data.graph import GraphData
 from ...._data.messages import InputError, listed
 from ...._patching import replaced
 from ...._session import Session
 from .. import compat
+from ..adapter import collect_losses
 from ..mixin import named_inputs
-from ..settings import collect_losses
 from .batches import real_batch, synthetic_batch
 from .loading import LoadedCheckpoint, as_input_error, build, full_error_line, read_checkpoint
 from .safety import no_saved_code, trusted
