@@ -1,6 +1,4 @@
-"""Turns a run's recordings into graphs, hands on their findings, and writes them to TensorBoard
-or to Weights & Biases.
-"""
+"""Turns a run's recordings into graphs, hands on their findings, and writes the graphs."""
 
 from __future__ import annotations
 

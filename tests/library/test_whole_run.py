@@ -200,3 +200,32 @@ def test_the_whole_step_has_its_wait_and_ends_before_other_callbacks(train, accu
         assert slept * accumulate < found < slept * accumulate + 750  # less than a pause more
     assert "(update 1, not recorded)" in step_line(graph)
     assert step_line(graph).endswith("padding is 25% of attention_mask.")
+
+
+def test_the_wait_for_validation_data_is_no_part_of_a_step(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    from fairseq_graphlog.lightning import GraphLogCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch, index):
+            return self.model(**batch)["loss"]
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    (module := Module()).model = Model()
+    loaders = (torch.utils.data.DataLoader(Data(delay=x), batch_size=2) for x in (0.01, 0.4))
+    lightning.Trainer(
+        callbacks=[GraphLogCallback(at=2)],
+        logger=lightning.loggers.TensorBoardLogger(tmp_path),
+        accelerator="cpu",
+        max_steps=3,
+        val_check_interval=1,
+        limit_val_batches=1,
+        num_sanity_val_steps=0,
+        enable_checkpointing=False,
+    ).fit(module, *loaders)
+    wait, rest = step_times(load(tmp_path))
+    assert 20 <= wait < wait + rest < 800  # one batch of validation takes that long

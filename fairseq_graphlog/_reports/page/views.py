@@ -1,4 +1,7 @@
-"""The page's drawings: an overview to begin with, and one view for each box."""
+"""The page's drawings: an overview to begin with, and one view for each box.
+
+Graphviz places their parts. It sees sizes, and none of the text.
+"""
 
 from __future__ import annotations
 

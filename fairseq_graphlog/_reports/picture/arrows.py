@@ -1,4 +1,4 @@
-"""The arrows between the parts of a figure."""
+"""The arrows between the parts of a figure, and the *stubs* at which they enter and leave it."""
 
 from __future__ import annotations
 

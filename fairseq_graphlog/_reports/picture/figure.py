@@ -1,4 +1,4 @@
-"""What a drawing shows: its parts with their numbers, and the arrows between them."""
+"""What a drawing shows: which boxes are open, its parts with their numbers, and its arrows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The adapter for fairseq: tells the monitor of each call of `Trainer.train_step`."""
+"""The adapter for fairseq: tells the monitor of each `Trainer.train_step`, and of its batches."""
 
 from __future__ import annotations
 
