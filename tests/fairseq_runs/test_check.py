@@ -97,8 +97,8 @@ def test_a_planted_leak_is_named(fairseq, user_dir, fault, kind, place):
 
 
 def test_the_docs_show_what_is_printed(fairseq, user_dir):
-    def general(text):  # line numbers, sizes and the job's folder differ between runs
-        return re.sub(r"[\d.]+%|:\d+| /\S+/", "", text)
+    def general(text):  # lines, sizes, the folder and the version differ between runs
+        return re.sub(r"[\d.]+%|:\d+| /\S+/|0\.12\.\d", "", text)
 
     (shown,) = docs.blocks(docs.page("docs/check.md"), "text")
     printed = general(planted(fairseq, user_dir, "no causal mask").log).splitlines()
