@@ -65,7 +65,7 @@ CI = {
 }
 # CI leaves out what is marked `sweep`, except in these files, whose sweeps are short.
 SHORT_SWEEPS = f"""
-    library/test_false_paths.py library/test_run_trainers.py {RUNS}/test_pages.py
+    library/test_run_trainers.py {RUNS}/test_pages.py
     {RUNS}/test_reading_faults.py {RUNS}/test_restoring.py {RUNS}/test_run.py
 """
 

@@ -27,10 +27,10 @@ PACKAGE = CHECKOUT / "fairseq_graphlog"
 # What each part imports directly. It may also import whatever those may, and nothing else.
 RESTS_ON = {
     "_log": [],
-    "_undo": [],
+    "_patching": [],
     "_data": [],
-    "_headroom": ["_undo"],
-    "_capture": ["_data", "_log", "_undo", "torch"],
+    "_headroom": ["_patching"],
+    "_capture": ["_data", "_log", "_patching", "torch"],
     "_probes": ["_capture"],
     "_checks": ["_data", "_log"],
     "_view": ["_data"],
