@@ -45,6 +45,8 @@ class Statistics(Probe):
         self._summariser = Summariser()
         self._values = Values(context.recording.nodes, self._summariser)
         self._gradients: dict[int, TensorStats | None] = {}  # of each weight, by its node
+        # What the recorded passes gave it. No op is to blame for what `.grad` held before them.
+        self._arrived: dict[int, list[TensorStats | None]] = {}
         self._filled: set[int] = set()  # the weights whose `.grad` a backward pass has added to
         self._fills_gradients = False  # a backward pass is running, and not `autograd.grad`
         self._results: dict[int, tuple[Edge | None, TensorStats]] = {}  # of each module, by its id
@@ -123,10 +125,11 @@ class Statistics(Probe):
             self._filled.add(index)
         elif index in self._filled:
             return
+        own = self._as_produced(index, gradient) or self._summarise(gradient)
+        self._gradients[index] = own
+        self._arrived.setdefault(index, []).append(own)
         if self._fills_gradients and weight.grad is not None:
             self._gradients[index] = self._summariser.summarise_sum(weight.grad, gradient)
-        else:
-            self._gradients[index] = self._as_produced(index, gradient) or self._summarise(gradient)
 
     def after_backward(self) -> None:
         self._fills_gradients = False
@@ -177,8 +180,8 @@ class Statistics(Probe):
         nodes = recording.nodes
         for index, summary in self._received:
             nodes[index].gradient = max(nodes[index].gradient or Condition.ZERO, summary.condition)
-        for index, whole in self._gradients.items():
-            nodes[index].gradient = whole.condition if whole else Condition.FINITE
+        for index, parts in self._arrived.items():
+            nodes[index].gradient = max(x.condition if x else Condition.FINITE for x in parts)
         recording.backward_ops = [
             BackwardOp(index, summary.condition, summary.rms / scale)
             for index, summary in self._produced

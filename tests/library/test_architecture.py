@@ -27,7 +27,7 @@ PACKAGE = CHECKOUT / "fairseq_graphlog"
 # What each part imports directly. It may also import whatever those may, and nothing else.
 RESTS_ON = {
     "_log": [],
-    "_patching": [],
+    "_patching": ["_log"],
     "_data": [],
     "_headroom": ["_patching"],
     "_capture": ["_data", "_log", "_patching", "torch"],

@@ -369,3 +369,17 @@ def test_unused_ops_that_move_are_no_new_order():
         return recording.graph
 
     assert graph(False).diff(graph(True)) == ()
+
+
+@pytest.mark.parametrize(
+    "fresh", [lambda: torch.randn(4), lambda: torch.from_numpy(torch.ones(4).numpy())]
+)
+def test_a_longer_loop_on_fresh_inputs_is_no_change(fresh):
+    def episode(length):
+        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        states = [fresh() for _ in range(length)]
+        with record(model) as recording:
+            torch.stack([model(each).sum() for each in states]).sum().backward()
+        return recording.graph
+
+    assert list(episode(35).diff(episode(10))) == []

@@ -240,3 +240,11 @@ def test_a_mask_and_a_nan_that_is_masked_away_mark_nothing():
     graph = around(healthy)
     assert set(statuses(graph)) == {"ok"}
     assert drawn(graph).with_status("not finite") == set()
+
+
+def test_no_op_is_blamed_for_a_nan_that_the_gradient_held_before():
+    model = nn.Linear(4, 4)
+    model.weight.grad = torch.full((4, 4), torch.nan)
+    with record(model) as recording:
+        model(torch.randn(3, 4)).square().sum().backward()
+    assert recording.graph.findings == ()

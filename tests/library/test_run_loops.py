@@ -368,18 +368,62 @@ def test_a_single_update_after_a_trial_call_still_gets_a_graph(tmp_path):
     assert logged(tmp_path, f"{SET_UP}model(X)\n{WITHOUT_LOADER.format(1)}").recorded == [0]
 
 
-def test_a_loader_that_begins_inside_the_step_does_not_cut_its_graph(tmp_path):
-    body = """
+@pytest.mark.parametrize("fetch", ["next(others)", "next(iter(loader))"])
+def test_a_loader_that_begins_inside_the_step_does_not_cut_its_graph(fetch, tmp_path):
+    body = f"""
 def endless():
     while True: yield from loader
 others = endless()
 for x, y in loader:
     first = model(x)
-    step(F.cross_entropy(first + model(next(others)[0]), y), optimizer)
+    step(F.cross_entropy(first + model({fetch}[0]), y), optimizer)
 """
     run = logged(tmp_path, SET_UP + body)
     assert (run.recorded, run.warnings) == ([1, 9], [])
-    assert run.graph().modules[""].flops == 2 * FLOPS
+    assert run.graph().modules[""].flops == run.graph("update_9").modules[""].flops == 2 * FLOPS
+
+
+def test_a_teacher_ahead_of_a_second_loader_is_in_the_later_graphs(tmp_path):
+    body = """
+teacher = mlp()
+for x, _ in loader:
+    with torch.no_grad(): wanted = teacher(x)
+    step(F.mse_loss(model(x + next(iter(loader))[0]), wanted), optimizer)
+"""
+    assert logged(tmp_path, SET_UP + body).graph("update_9").modules["teacher"].flops == FLOPS
+
+
+@pytest.mark.parametrize(
+    ("last", "names"), [("head.eval()", {"body", "head"}), ("locals()", {"Sequential", "Linear"})]
+)
+def test_the_models_of_a_function_are_all_drawn(last, names, tmp_path):
+    body = f"""
+def main():
+    body, head = mlp().requires_grad_(False), nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(head.parameters())
+    for x, y in loader:
+        with torch.no_grad(): h = body(x)
+        step(F.cross_entropy(head(h), y), optimizer)
+    {last}
+main()
+"""
+    modules = set(logged(tmp_path, body).graph().modules)
+    assert names <= modules or {"body", "head"} <= modules  # from 3.13 on, all locals can be read
+
+
+def test_a_layer_that_trains_itself_inside_a_module_without_weights(tmp_path):
+    body = """
+class Layer(nn.Linear):
+    def fit(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        for x, y in loader: step(F.cross_entropy(x @ self.weight.T + self.bias, y), optimizer)
+class Net(nn.Module):
+    def fit(self):
+        for layer in self.layers: layer.fit()
+net = Net(); net.layers = [Layer(16, 4)]; net.fit()
+"""
+    run = logged(tmp_path, body)
+    assert (run.recorded, run.graph().modules[""].parameters) == ([1, 9], 68)
 
 
 def test_a_model_that_no_variable_shows_is_found_by_its_call(tmp_path):

@@ -82,7 +82,7 @@ class Calls:
         self._find_calls(root, nodes)
         for index in (*self.ops[root], *side.results):
             stack = self.stacks.get(index, ())
-            for edge in nodes[index].inputs:
+            for edge in _edges(nodes, nodes[index]):
                 source = _carried(nodes, edge)
                 origin = self.stacks.get(source[0], ())
                 for call in set(stack).difference(origin):
@@ -110,6 +110,18 @@ class Calls:
                 self.stacks[child] = stack
                 for call in stack:
                     self.ops[call].append(child)
+
+
+def _edges(nodes: list[Node], node: Node) -> list[Edge]:
+    """Return a node's edges. Of the fresh inputs that a loop's passes read, the first counts."""
+    if node.repeats == 1:
+        return list(node.inputs)
+    first: dict[Hashable, Edge] = {}
+    for edge in node.inputs:
+        source = nodes[edge[0]]
+        is_fresh = source.kind is Kind.INPUT or (source.kind is Kind.CONSTANT and source.source)
+        first.setdefault((source.name, source.path, source.source) if is_fresh else edge, edge)
+    return list(first.values())
 
 
 def _carried(nodes: list[Node], edge: Edge) -> Edge:
@@ -205,7 +217,7 @@ class Listing:
         is_whole = set(node.operands) == set(range(len(node.inputs)))  # a folded loop adds edges
         if is_whole and self._other.graph.has_operands:
             return [node.inputs[position] for position in node.operands]
-        return list(node.inputs)
+        return _edges(self._side.nodes, node)
 
     def _is_variable(self, index: int) -> bool:
         """Tell whether a node depends on the batch or on a weight."""

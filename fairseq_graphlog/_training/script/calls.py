@@ -70,11 +70,9 @@ class Step:
         return not self.may_train and any(switched)
 
     def was_evaluation(self, call: ModelCall) -> bool:
-        """Tell whether this call turns from evaluating, or trying another model, to training."""
+        """Tell whether this call turns from evaluating to training."""
         if self.may_train:
             return False
-        if call.model is not None and not self.models.knows(call.model):
-            return True
         had_no_grad = any(each.model is call.model and not each.has_grad for each in self.calls)
         return self.has_left_eval_mode() or (call.has_grad and had_no_grad)
 
@@ -175,7 +173,7 @@ class Candidates:
     """The models that a recording may meet. Those that take part are its graph's."""
 
     def __init__(self, first: nn.Module | None, others: Iterable[nn.Module], frame: FrameType):
-        """`first` is the model whose call begins the recording, and `frame` runs the step."""
+        """`first` is the model whose call begins the recording, and `frame` is the innermost."""
         variables = list(_variables(frame))
         self.models: dict[str, nn.Module] = {}
         self.root = Models({})
@@ -186,12 +184,12 @@ class Candidates:
         for model in _outermost(first, [*(each for _, each in variables), *others]):
             self._add(model)
 
-    def knows(self, module: nn.Module) -> bool:
+    def _knows(self, module: nn.Module) -> bool:
         return id(wrappers.unwrapped(module)) in self._owners
 
     def note_call(self, module: nn.Module | None) -> None:
         if module is not None:
-            if not self.knows(module):
+            if not self._knows(module):
                 self._add(module)
             self._called.add(self._owners[id(wrappers.unwrapped(module))])
 

@@ -3,9 +3,10 @@
 An update is over when the optimizers of its models have stepped, or when the loop comes back, after
 some have, to a call or a backward pass that it has made before. Without an optimizer, each backward
 pass is a step. Only a backward pass proves that a call was training, and by then it must have been
-recorded. So a recording that is due starts at any call of a model, and starts anew if an optimizer
-is built, a DataLoader begins, or evaluation gives way to training. It ends with the update, or
-where a call repeats. If it turns out to have begun at the wrong call, the next update is recorded.
+recorded. So a recording that is due starts at any call of a model, and starts anew if evaluation
+gives way to training, an optimizer is built or, before the first update, a DataLoader begins. It
+ends with the update, or where a call repeats. If it began at the wrong call, the next update is
+recorded instead.
 """
 
 from __future__ import annotations
@@ -127,6 +128,7 @@ class ScriptAdapter:
         # What recordings have shown: the last one's models and first call, and all their models.
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._first_site: int | None = None
+        self._is_site_sure = False  # no earlier call was given up, so none belongs to the step
         self._calls_no_module = False
         self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trainings = 0
@@ -176,7 +178,8 @@ class ScriptAdapter:
         self._start_anew()
 
     def loader_started(self) -> None:
-        self._start_anew()
+        if not self.has_trained:  # later on it may be a second loader, in the middle of a step
+            self._start_anew()
 
     def before_freeing(self) -> None:
         if self._step is not None and not any(each.has_grad for each in self._step.calls):
@@ -314,7 +317,7 @@ class ScriptAdapter:
     ) -> None:
         if not (self.monitor.is_due_in(0) and self.host.is_writer()):
             return
-        models = Candidates(call and call.model, self._drawn, caller)
+        models = Candidates(call and call.model, self._drawn, sys._getframe())
         step = Step(models, is_sure=call is None or call.site == self._first_site)
         settings = Settings(ignored=(LOADER_ITERATOR,), extra_probes=(step.probe,))
         if self.monitor.start(MicroBatch(models.root, settings=lambda: settings), caller, running):
@@ -328,7 +331,7 @@ class ScriptAdapter:
             if step.is_sure:
                 return
             is_evaluating = step.repeats(call) and not step.may_train
-            if call.site == self._first_site or step.was_evaluation(call):
+            if (self._is_site_sure and call.site == self._first_site) or step.was_evaluation(call):
                 self._cancel()
             elif is_evaluating or step.module_calls > _MAX_MODULE_CALLS:
                 update.idle.update(each.site for each in (*step.calls, call))
@@ -365,7 +368,8 @@ class ScriptAdapter:
         if step is None:
             return
         self._state = State.TRAINING if self._update.passes else State.AWAITING
-        self._update.has_restarted |= any(each.has_grad for each in step.calls)
+        self._update.has_restarted = True
+        self._update.gave_up_gradients |= any(each.has_grad for each in step.calls)
         if self.has_trained or self.spare is not None:
             self.monitor.cancel()
         else:
@@ -394,11 +398,12 @@ class ScriptAdapter:
             self.spare = None if is_step else self.spare
             return is_step
         if error is None and self.spare is None and not step.is_sure and not has_nan(recording):
-            is_late = self._update.has_restarted and has_unseen_start(recording)
+            is_late = self._update.gave_up_gradients and has_unseen_start(recording)
             if is_late or step.began_with_a_trial(recording):
                 return self._keep_as_spare(recording)
         self.spare, self._calls_no_module = None, not step.calls
         self._first_site = step.calls[0].site if step.calls else None
+        self._is_site_sure = not self._update.has_restarted
         return True
 
     def _complete(self, frame: FrameType) -> None:

@@ -24,7 +24,8 @@ class Update:
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
     has_stepped: bool = False  # also by hand
     has_call: bool = False
-    has_restarted: bool = False  # a recording of calls with gradients was given up
+    has_restarted: bool = False  # a recording was given up
+    gave_up_gradients: bool = False  # and one of its calls had gradients on
     has_overflowed: bool = False
 
 
