@@ -363,14 +363,11 @@ class TrainingMonitor:
     ) -> None:
         tracker.stop_listening()
         has_stepped = error is None and tracker.has_stepped
-        if not has_stepped:
-            clock.stop()
         if error is None:
             tracker.end_update()
         if error is not None or not self.is_due_in(1):
             self._tracker = None
-        was_skipped = self._spikes.has_loss_scaler and not has_stepped
-        if update.is_timed and clock.has_stopped and error is None and not was_skipped:
+        if update.is_timed and has_stepped and clock.has_stopped:
             self._timed = clock
         if update.recorded is None:
             return
