@@ -14,14 +14,15 @@ _NEVER = 1_000_000_007
 _YOUNG_OBJECTS = 20_000
 _STACK_FACTOR = 2
 _MAX_RECURSION_LIMIT = 2**31 - 1
+_usual: list[int] = []  # the thresholds of the collector before they were raised
 
 
 @contextlib.contextmanager
 def headroom() -> Iterator[None]:
-    """Raise the limits for the length of a block."""
+    """Raise the limits for a block of our own code, in which only a step gets collections."""
     undo = Undo()
     try:
-        raise_limits(undo)
+        _LIMITS.use(undo, undo)
         yield
         undo.close()
     finally:
@@ -29,14 +30,25 @@ def headroom() -> Iterator[None]:
 
 
 def raise_limits(undo: Undo) -> None:
-    """Raise the limits until `undo` closes. They are the process's: the last user resets them."""
+    """Raise the limits for a step, until `undo` closes. The process's last user resets them."""
     _LIMITS.use(undo, undo)
+    _STEPS.use(undo, undo)
 
 
-def _collect_less_often(undo: Undo) -> None:
-    """Keep our many small objects from setting off the collector. Young garbage still goes."""
+def _stop_collecting(undo: Undo) -> None:
+    """Keep our many small objects, which are no garbage, from setting off the collector."""
+    young, middle, _ = _usual[:] = gc.get_threshold()
+    _set_thresholds(undo, young and _NEVER, middle, _NEVER)
+
+
+def _collect_young_garbage(undo: Undo) -> None:
+    young, *older = gc.get_threshold()
+    if young == _NEVER:
+        _set_thresholds(undo, max(_usual[0], _YOUNG_OBJECTS), *older)
+
+
+def _set_thresholds(undo: Undo, *raised: int) -> None:
     usual = gc.get_threshold()
-    raised = (usual[0] and max(usual[0], _YOUNG_OBJECTS), usual[1], _NEVER)
 
     def reset() -> None:  # but for what the step has set itself
         choices = zip(gc.get_threshold(), raised, usual)
@@ -60,4 +72,5 @@ def _deepen_stack(undo: Undo) -> None:
     sys.setrecursionlimit(raised)
 
 
-_LIMITS = SharedPatch(_collect_less_often, _deepen_stack)
+_LIMITS = SharedPatch(_stop_collecting, _deepen_stack)
+_STEPS = SharedPatch(_collect_young_garbage)  # while a step runs in any thread
