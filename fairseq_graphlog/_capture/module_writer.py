@@ -18,7 +18,7 @@ from .ops import PendingOp, compiled_op, tensors_in
 from .scopes.code import block_variables, local_variable, local_variables
 from .scopes.inventory import Models
 from .scopes.stack import ModuleCall, StackFrame
-from .tensors import describe, shape_of
+from .tensors import describe, shape_of, shared_shape
 
 _FEW_TENSORS = 16  # of a list among a module's arguments, which are looked at before it runs
 _MOST_RESULTS = 64  # of one module, that are named
@@ -81,10 +81,10 @@ class ModuleWriter(Writer):
             for tensor in tensors:
                 self._origins.refresh(tensor, place)
             if tensors:
-                owner.exits.clear()  # otherwise they may be what it returns
+                owner.exits = None  # otherwise they may be what it returns
             if tensors and (key := id(module)) not in self.output_shapes:
                 main = output if output is tensors[0] else main_output(output, tensors)
-                self.output_shapes[key] = shape_of(main)
+                self.output_shapes[key] = shared_shape(shape_of(main))
                 self._probes.on_module_result(module, main)
                 if main is not output:
                     self.outputs[key] = self._named(outputs, latest, owner)

@@ -211,7 +211,7 @@ class OpWriter(Writer):
             self._items[id(result)] = (result, len(self._recording.nodes) - 1)
         # A single integer is a size or an index far more often than it is data.
         if tensors[0].dim() or tensors[0].is_floating_point() or op.name in ("numpy", "tolist"):
-            place.owner.exits[len(self._recording.nodes) - 1] = place.site()
+            place.owner.add_exits({len(self._recording.nodes) - 1: place.site()})
 
 
 def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:

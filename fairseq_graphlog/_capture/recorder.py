@@ -93,8 +93,9 @@ class Recorder:
         self.release_frames()
         modules = inventory.describe_modules()
         for name, module in modules.items():
-            recording.modules[name].output_shape = self.modules.output_shapes.get(id(module))
-            recording.modules[name].outputs = self.modules.outputs.get(id(module), {})
+            info, key = recording.modules[name], id(module)
+            info.output_shape = self.modules.output_shapes.get(key)
+            info.outputs = self.modules.outputs.get(key, info.outputs)
         assign_modules(recording, stack.module_calls, modules, inventory.extra_modules.values())
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")

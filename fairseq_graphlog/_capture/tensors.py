@@ -71,6 +71,12 @@ def _shared(
     return (None if shape is None else tuple(shape),), (short_name(dtype),), short_name(device)
 
 
+@functools.lru_cache(maxsize=1024)
+def shared_shape(shape: Shape) -> Shape:
+    """Return the same tuple for equal shapes."""
+    return shape
+
+
 def strong(tensor: Tensor) -> Callable[[], Tensor]:
     """Hold a tensor like a weak reference, which `swap_tensors` would refuse."""
     return types.MethodType(_itself, tensor)  # a closure would be three objects for the collector

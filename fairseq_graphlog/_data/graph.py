@@ -163,7 +163,7 @@ class Node:
         return self.parameter or self.path or self.name
 
 
-@dataclass
+@dataclass(**SLOTS)
 class ModuleInfo:
     """What is known of one module itself, without those under it."""
 
@@ -256,9 +256,14 @@ def unread_inputs(graph: GraphData) -> list[int]:
     is_partly_unseen = any(info.is_unseen for info in graph.modules.values())
     if has_failed or is_partly_unseen or graph.cut_short_at is not None:
         return []
-    read = {source for node in nodes for source, _ in node.inputs}
     ends = (child for child in graph.root.children if isinstance(child, int))
-    return [index for index in ends if nodes[index].kind is Kind.INPUT and index not in read]
+    unread = {index: None for index in ends if nodes[index].kind is Kind.INPUT}
+    for node in nodes:
+        if not unread:  # most inputs are read early
+            break
+        for source, _ in node.inputs:
+            unread.pop(source, None)
+    return list(unread)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -24,6 +24,7 @@ _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # The dicts in which torch registers a module's parameters, buffers, submodules and hooks.
 _REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
 _NOTHING = HeldObjects(())
+_NO_TENSORS: Mapping[str, Any] = {}
 
 
 class ModelState:
@@ -33,17 +34,18 @@ class ModelState:
         """`others` are objects outside the model, which are restored if they hold tensors."""
         self._seen: dict[int, Snapshot] = {}
         self._modules: dict[int, SavedModule] = {}
-        self._layers = self._save_modules(modules)
+        chains = self._save_modules(modules)
+        self._layers = [chain[0] for chain in chains]
         self._others = HeldObjects(others, self._seen)
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(shards.sharding_restored(self._layers))
+        shards.keep_sharding(chains, self._undo)
         # Sharding swaps these weights and their storage itself, and must find them as it left them.
-        self._sharded = [x for x in shards.find_managed_weights(self._layers) if x.is_sharded]
+        self._sharded = [x for x in shards.find_managed_weights(chains) if x.is_sharded]
         sharded = {id(each) for x in self._sharded for each in (x.shard, *x.current_tensors())}
         self._tensors: dict[int, SavedTensor] = {}
-        self._by_storage: dict[object, list[SavedTensor]] = collections.defaultdict(list)
         saved = self._modules.values()
-        held = [x for each in saved for x in (*each.parameters.values(), *each.held.tensors)]
+        holders = [each for each in saved if each.parameters or each.held.tensors]
+        held = [x for each in holders for x in (*each.parameters.values(), *each.held.tensors)]
         unsharded = [x for x in held if x is not None and id(x) not in sharded]
         weights = self._save([x for x in unsharded if shards.partitioned_shape(x) is None])
         self._gradients = self._save([each.grad for each in weights if each.grad is not None])
@@ -61,6 +63,13 @@ class ModelState:
             for tensor in tensors:
                 for saved in self._by_storage.get(storage_key(tensor), ()):
                     saved.copy_values()
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[object, list[SavedTensor]]:
+        found = collections.defaultdict(list)
+        for saved in self._tensors.values():
+            found[saved.layout[0]].append(saved)
+        return found
 
     def before_backward(self) -> None:
         for saved in self._gradients:
@@ -97,8 +106,7 @@ class ModelState:
         found = {id(tensor): tensor for tensor in tensors if not is_lazy(tensor)}
         for key, tensor in found.items():
             if key not in self._tensors:
-                saved = self._tensors[key] = SavedTensor(tensor)
-                self._by_storage[saved.layout[0]].append(saved)
+                self._tensors[key] = SavedTensor(tensor)
         return list(map(self._tensors.__getitem__, found))
 
     def _warn_of_lost_values(self) -> None:
@@ -115,10 +123,10 @@ class ModelState:
     def _restore_attributes(self, changed: list[int]) -> None:
         """Restore these modules and their ancestors, which may keep a position in their state."""
         parents = collections.defaultdict(list)
-        for module, *_ in self._layers:
+        for module in self._layers:
             for child in private.children_of(module).values():
                 parents[id(child)].append(id(module))
-        known = {id(each[0]) for each in self._layers} | self._tensors.keys()
+        known = set(map(id, self._layers)) | self._tensors.keys()
         for each in self._modules.values():
             known.update(map(id, (*each.parameters.values(), *each.buffers.values())))
             known.update(map(id, each.held.tensors))
@@ -145,7 +153,8 @@ class _RecurrentStates(Probe):
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         for saved in self._modules:
-            for edge in map(self.context.tensors.edge_of, saved.filled_attributes()):
+            for tensor in saved.filled_attributes():
+                edge = self.context.tensors.edge_of(tensor)
                 saved.keeps_batch |= edge is not None and edge[0] in self._from_batch
 
     @functools.cached_property
@@ -163,22 +172,24 @@ class SavedModule:
         self.kind = type(module)
         self.keeps_batch = False  # the call left a result of the batch in an empty attribute
         self.attributes = attributes = vars(module).copy()
-        self.parameters = dict(private.parameters_of(module).items())
-        self.buffers = dict(private.buffers_of(module).items())
         filled = filter(None, map(attributes.get, _REGISTRIES))
         self._registries = {id(each): dict(each) for each in filled if isinstance(each, dict)}
+        parameters, buffers = private.parameters_of(module), private.buffers_of(module)
+        self.parameters = self._copy_of(parameters) if parameters else _NO_TENSORS
+        self.buffers = self._copy_of(buffers) if buffers else _NO_TENSORS
         own = _own_values(attributes)
         self.held = HeldObjects(own, seen) if own else _NOTHING
 
-    def filled_attributes(self) -> Iterator[Tensor]:
-        """Yield the tensors in plain attributes that were None or empty."""
-        now = vars(self.module)
-        if are_same(self.attributes.values(), now.values()):
-            return
-        for name, old in self.attributes.items():
-            is_empty = old is None or (type(old) is Tensor and not old.numel())
-            if is_empty and isinstance(new := now.get(name), Tensor):
-                yield new
+    def _copy_of(self, registry: dict[str, Any]) -> Mapping[str, Any]:
+        return self._registries.get(id(registry)) or dict(registry.items())  # TorchScript's
+
+    def filled_attributes(self) -> list[Tensor]:
+        """Return the tensors in plain attributes that were None or empty."""
+        before, now = self.attributes, vars(self.module)
+        if are_same(before.values(), now.values()):
+            return []
+        empty = (k for k, x in before.items() if x is None or (type(x) is Tensor and not x.numel()))
+        return [new for new in map(now.get, empty) if isinstance(new, Tensor)]
 
     def has_changed_state(self, written: Container[int]) -> bool:
         """Tell whether a recurrent state, a container, an object or a tensor in one was changed."""
@@ -277,12 +288,12 @@ class SavedModule:
 
 def _own_values(attributes: dict[str, Any]) -> list[Any]:
     """Return the attributes that may hold state: not torch's own, nor scalars or tuples of them."""
-    names = itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes)
-    values = list(map(attributes.get, names))
-    if SCALARS.issuperset(map(type, values)):  # as in most modules
-        return []
-    others = [value for value in values if type(value) not in SCALARS]
-    return [x for x in others if type(x) is not tuple or not SCALARS.issuperset(map(type, x))]
+    found = []
+    for name in itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes):
+        kind = type(value := attributes[name])
+        if not (kind in SCALARS or (kind is tuple and SCALARS.issuperset(map(type, value)))):
+            found.append(value)
+    return found
 
 
 def _holds_new_weights(value: Any, known: Container[int]) -> bool:
@@ -343,7 +354,7 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     key = storage_key(tensor)
     if key == id(tensor) or tensor.is_nested:
         return (key,)
-    return key, tensor.dtype, tensor.shape, tensor.stride()
+    return (key, tensor.dtype, *tensor.shape, *tensor.stride())
 
 
 def _without_repeats(tensor: Tensor, like: Tensor) -> Tensor:

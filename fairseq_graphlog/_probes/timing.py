@@ -86,7 +86,7 @@ class Times(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._spans: list[tuple[RecordedNode, str, _Span]] = []
+        self._spans: list[tuple[RecordedNode, str, Any, Any, Any]] = []  # each ends in a span
         self._begun: dict[object, tuple[Any, Any]] = {}  # the op, or one of autograd's functions
         self._last_op: _Span | None = None
         self._problem = ""
@@ -111,7 +111,7 @@ class Times(Probe):
         # If nothing foretold the device, the host's clock has only seen it work off its queue.
         span = self._last_op
         if span is not None and (node.device in _ON_THE_HOST or span[0].is_queued):
-            self._spans.append((node, FORWARD_MS.name, span))
+            self._spans.append((node, FORWARD_MS.name, *span))
 
     def before_backward_function(self, function: BackwardFunction) -> None:
         nodes = self.context.recording.nodes
@@ -127,19 +127,19 @@ class Times(Probe):
     def after_backward_function(self, function: BackwardFunction, *_: Any) -> None:
         if (span := self._stop(function)) is not None:
             node = self.context.recording.nodes[function.node]
-            self._spans.append((node, BACKWARD_MS.name, span))
+            self._spans.append((node, BACKWARD_MS.name, *span))
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
         try:
-            times = [clock.milliseconds(begin, end) for _, _, (clock, begin, end) in self._spans]
+            times = [clock.milliseconds(begin, end) for _, _, clock, begin, end in self._spans]
         except Exception as fault:  # noqa: BLE001 - it costs only the times
             self._give_up(fault)
         if self._problem:
             recording.notes.append(f"No times: {self._problem}.")
             return
         names = set()
-        for (node, name, _), milliseconds in zip(self._spans, times):
+        for (node, name, _, _, _), milliseconds in zip(self._spans, times):
             node.metrics[name] = node.metrics.get(name, 0) + milliseconds
             names.add(name)
         self.metrics = (FORWARD_MS, BACKWARD_MS) if BACKWARD_MS.name in names else (FORWARD_MS,)

@@ -184,9 +184,7 @@ def rows(
     for name in names:
         info = graph.modules[name]
         totals = breakdown.modules[name]
-        found.append(
-            Row(name or "(model)", totals, info.type, status=info.status, is_unseen=info.is_unseen)
-        )
+        found.append(Row(name or "(model)", totals, info.type, info.status, info.is_unseen))
     if breakdown.outside.last_position >= 0:
         found.append(Row("(outside the model)", Totals(metrics=breakdown.outside.metrics)))
     return [*found, Row("Total", breakdown.whole)]

@@ -36,6 +36,7 @@ from .layout import lay_out
 from .loops import fold_loops
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
+_module_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(ModuleInfo)))
 
 
 def build_graph(
@@ -174,9 +175,10 @@ def _plain_node(recorded: RecordedNode, numbers: dict[int, int]) -> Node:
 
 
 def _renumbered_module(recorded: ModuleInfo, numbers: dict[int, int]) -> ModuleInfo:
-    info = ModuleInfo(**vars(recorded))
+    info = ModuleInfo(*_module_fields(recorded))
     info.inputs = {name: numbers[i] for name, i in info.inputs.items() if i in numbers}
-    info.outputs = {name: (numbers[i], n) for name, (i, n) in info.outputs.items() if i in numbers}
+    if outputs := info.outputs:
+        info.outputs = {name: (numbers[i], n) for name, (i, n) in outputs.items() if i in numbers}
     return info
 
 

@@ -243,7 +243,7 @@ def test_the_index_of_writes_finds_what_a_scan_finds(monkeypatch):
     memory, last_writer = tensor_table.Storage(None, (-1, 0), 0), torch.full(table.shape, -1)
     for number in range(200):
         view = any_view()
-        memory.writes.append(tensor_table.Write((number, 0), tensor_table.Region.of(view)))
+        memory.add_write((number, 0), view)
         last_writer.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(number)
         reader = any_view()
         found, cells = reaching(memory, reader)

@@ -105,16 +105,13 @@ def is_packing(module: nn.Module) -> bool:
     )
 
 
-@contextlib.contextmanager
-def sharding_restored(chains: Sequence[Sequence[nn.Module]]) -> Iterator[None]:
-    """Reshard after a forward pass that gets no backward pass. It starts no collective."""
-    with contextlib.ExitStack() as undo:
-        for chain in chains:
-            if _is_fully_sharded(chain[0]):
-                _keep_fully_sharded(chain[0], undo)
-            for wrapper in chain[:-1]:
-                _keep_flat_sharded(wrapper, undo)
-        yield
+def keep_sharding(chains: Iterable[Sequence[nn.Module]], undo: contextlib.ExitStack) -> None:
+    """Have `undo` reshard after a forward pass without a backward pass. It starts no collective."""
+    for chain in chains:
+        if _is_fully_sharded(chain[0]):
+            _keep_fully_sharded(chain[0], undo)
+        for wrapper in chain[:-1]:
+            _keep_flat_sharded(wrapper, undo)
 
 
 def _keep_fully_sharded(module: Any, undo: contextlib.ExitStack) -> None:

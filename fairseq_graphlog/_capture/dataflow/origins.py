@@ -60,9 +60,9 @@ class Origins(TensorReader):
         # A module that has done nothing yet was handed the tensor by its caller.
         while owner.parent is not None and owner.first_node == len(self._nodes):
             owner = owner.parent
-        found = {index: site for site, index in owner.used_exits.items()}
-        found.update(owner.exits)
-        owner.used_exits, owner.exits = {site: index for index, site in found.items()}, {}
+        found = {index: site for site, index in (owner.used_exits or {}).items()}
+        found.update(owner.exits or {})
+        owner.used_exits, owner.exits = {site: index for index, site in found.items()}, None
         # An item() of a float, such as a loss that is logged, does not come back as indices.
         takes_items = tensor.is_floating_point()
         return [(i, 0) for i in found if takes_items or self._nodes[i].op not in ("item", "float")]

@@ -20,7 +20,7 @@ from ..scopes.stack import StackFrame
 from ..tensors import describe, is_parameter
 from .autograd import AutogradWatch
 from .indexing import freed_unread_results, indexing_is_hidden
-from .table import Region, TensorEntry, TensorTable, Write
+from .table import TensorEntry, TensorTable
 
 
 class Producers:
@@ -75,7 +75,7 @@ class Producers:
             storage = entry.storage
             is_written = written and any(tensor is each for each in written)
             if is_written:
-                storage.writes.append(Write(edge, Region.of(tensor)))
+                storage.add_write(edge, tensor)
                 storage.version = entry.version
                 entry.writes_known += 1
                 node.writes = True

@@ -219,13 +219,17 @@ class Storage:
         self._storage: Any = None if storage is None else private.weak_storage(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
-        self.writes: list[Write] = []
+        self.writes: Sequence[Write] = ()  # most storages never need a list
         self._index: _WriteIndex | None = None
 
     @property
     def is_freed(self) -> bool:
         """Tell whether another storage may have its address by now."""
         return private.is_freed(self._storage)
+
+    def add_write(self, edge: Edge, tensor: Tensor) -> None:
+        writes = self.writes = self.writes if isinstance(self.writes, list) else []
+        writes.append(Write(edge, Region.of(tensor)))
 
     def sources(self, tensor: Tensor, last: Edge, writes_known: int) -> list[Edge]:
         """Return what the tensor's values now come from, given that they were `last`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from typing import Any, Callable, Collection, Mapping, NamedTuple
+from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -47,8 +47,9 @@ class Inventory:
         # Each parameter and buffer by its id, with its module and attribute.
         self.registered: dict[int, tuple[Tensor, str, str]] = {}
         self._attributes: dict[int, _Attribute] = {}
-        self._settings: dict[int, list[Any]] = {}
-        self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
+        self._settings: dict[int, Sequence[Any]] = {}
+        self._drawn: dict[int, RecordedNode] = {}
+        self._new_parameters: list[Tensor] = []  # held, so that their ids are not reused
         for name, module in self._tree.modules.items():
             self._note_contents(name, module)
         devices = collections.Counter([each.device for each, _, _ in self.registered.values()])
@@ -67,7 +68,7 @@ class Inventory:
         """The model's modules and then the companions', without their wrappers."""
         return self._tree.modules
 
-    def settings_of(self, module: nn.Module) -> list[Any]:
+    def settings_of(self, module: nn.Module) -> Sequence[Any]:
         """Return a module's numbers and strings; the model's as they were before the step."""
         if id(module) not in self._settings:
             self._settings[id(module)] = _plain_values(module)
@@ -91,10 +92,15 @@ class Inventory:
     def name_node(self, tensor: Tensor, node: RecordedNode) -> None:
         """Name the node of a parameter, buffer or attribute."""
         key = id(tensor)
-        if key in self.registered or is_parameter(tensor):
-            self._drawn[key] = (tensor, node)
-        if key in self.registered or self.was_held(tensor):
-            node.module, node.name = (self.registered.get(key) or self._attributes[key])[1:]
+        if key in self.registered:
+            self._drawn[key] = node
+            _, node.module, node.name = self.registered[key]
+            return
+        if is_parameter(tensor):
+            self._drawn[key] = node
+            self._new_parameters.append(tensor)
+        if self.was_held(tensor):
+            _, node.module, node.name = self._attributes[key]
 
     def managed_weight_of(self, tensor: Tensor) -> ManagedWeight | None:
         """Return the sharded weight that a module now uses this tensor for."""
@@ -182,7 +188,7 @@ class Inventory:
         kinds = list(map(type, values))
         if _ORDINARY.issuperset(kinds):  # as most modules are: no loop in Python is needed
             is_scalar = map(_SCALARS.__contains__, kinds)
-            self._settings[id(module)] = list(itertools.compress(values, is_scalar))
+            self._settings[id(module)] = tuple(itertools.compress(values, is_scalar))
             return
         self._settings[id(module)] = _plain_values(module)
         for attribute, value in vars(module).items():
@@ -193,12 +199,11 @@ class Inventory:
 
     def _weights(self, module: nn.Module) -> list[tuple[str, Tensor | ManagedWeight]]:
         managed = self._managed_by_module.get(id(module), {})
-        plain = [
-            (attribute, parameter)
-            for attribute, parameter in private.parameters_of(module).items()
-            if parameter is not None and attribute not in managed and not shards.is_flat(parameter)
-        ]
-        return [*plain, *managed.items()]
+        found: list[tuple[str, Tensor | ManagedWeight]] = []
+        for attribute, parameter in private.parameters_of(module).items():
+            if parameter is not None and attribute not in managed and not shards.is_flat(parameter):
+                found.append((attribute, parameter))
+        return [*found, *managed.items()] if managed else found
 
     def _count_weight(self, weight: Tensor | ManagedWeight, info: ModuleInfo) -> RecordedNode:
         """Add a weight's size to its module's, and return its node. An unused one gets it now."""
@@ -209,7 +214,7 @@ class Inventory:
             info.is_sharded |= weight.is_sharded
         else:
             if id(weight) in self._drawn:
-                node = self._drawn[id(weight)][1]
+                node = self._drawn[id(weight)]
             else:
                 nodes.append(node := RecordedNode("parameter", requires_grad=weight.requires_grad))
                 describe(node, [weight])
@@ -237,6 +242,11 @@ class ModuleTree:
         self._extra_modules = extra_modules
         self._list_modules()
 
+    @property
+    def chains(self) -> dict[str, list[nn.Module]]:
+        """For each module, its wrappers from the outside in, and then itself."""
+        return {name: self._wrapped.get(name) or [each] for name, each in self.modules.items()}
+
     def refresh(self) -> None:
         """List the modules again, if any has been added, removed or replaced."""
         if self._structure() != self._listed_structure:
@@ -252,7 +262,7 @@ class ModuleTree:
 
     def _list_modules(self) -> None:
         self.modules: dict[str, nn.Module] = {}
-        self.chains: dict[str, list[nn.Module]] = {}  # the wrappers from the outside in, then it
+        self._wrapped: dict[str, list[nn.Module]] = {}  # the chains that have a wrapper
         self.wrapped_names: dict[str, str] = {}  # where `named_modules()` says otherwise
         self._names: dict[int, str] = {}
         self._has_shared = False
@@ -272,11 +282,13 @@ class ModuleTree:
                 continue
             if name and shards.is_packing(outer):
                 continue
-            for wrapper in chain[:-1]:
-                wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
             while name in self.modules:  # setattr allows an empty name, and dots
                 name += "_"
-            self.modules[name], self.chains[name], self._names[id(module)] = module, chain, name
+            self.modules[name], self._names[id(module)] = module, name
+            if module is not outer:
+                self._wrapped[name] = chain
+                for wrapper in chain[:-1]:
+                    wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
             if wrapped_name != name:
                 self.wrapped_names[name] = wrapped_name
             if children := private.children_of(module).items():
@@ -292,9 +304,9 @@ class ModuleTree:
         return [name for name, root in roots if next(root.parameters(), None) is not None]
 
     def _structure(self) -> object:
-        """Return something that changes with the tree. The chains keep these ids from reuse."""
+        """Return something that changes with the tree. The tree keeps these ids from reuse."""
         links: list[object] = []
-        for module in itertools.chain.from_iterable(self.chains.values()):
+        for module in itertools.chain(self.modules.values(), *self._wrapped.values()):
             if children := private.children_of(module):
                 links += (id(module), *children.keys(), *map(id, children.values()))
         return id(root_of(self._model)), links, self._extra_modules_with_weights()

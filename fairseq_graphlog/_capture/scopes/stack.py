@@ -7,7 +7,7 @@ by hooks is unbalanced by any caught exception.
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 
 import torch
@@ -38,8 +38,12 @@ class ModuleCall:
     is_starting: bool = False  # it has not yet come to torch's _call_impl
     runs_children_unseen: bool = False  # it did its children's work without calling them
     # The ops that handed values to Python or numpy, each with its frame's site.
-    exits: dict[int, int] = field(default_factory=dict)
-    used_exits: dict[int, int] = field(default_factory=dict)  # by site, the latest that came back
+    exits: dict[int, int] | None = None
+    used_exits: dict[int, int] | None = None  # by site, the latest that came back
+
+    def add_exits(self, exits: dict[int, int]) -> None:
+        self.exits = self.exits or {}
+        self.exits.update(exits)
 
 
 class StackFrame:
@@ -186,7 +190,7 @@ class CallStack:
             if owner.parent is not None and owner.caller is place.parent:
                 owner.caller = None
                 if owner.exits:
-                    owner.parent.exits.update(owner.exits)
+                    owner.parent.add_exits(owner.exits)
 
     def _push(self, frame: FrameType) -> StackFrame:
         code = self._codes.get(id(frame.f_code))

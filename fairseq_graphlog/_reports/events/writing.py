@@ -12,10 +12,10 @@ import platform
 import re
 import time
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ..._data.findings import WARNING
-from ..._data.graph import GraphData, Status, format_shape
+from ..._data.graph import GraphData, Shape, Status, format_shape
 from ..._data.metrics import (
     DIFFERENCE,
     FLOPS,
@@ -180,56 +180,53 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
     """Return a table of the modules with the largest share of any total, children aside."""
     whole, modules = breakdown.whole, breakdown.modules
     shown = [each.name for each in _COST_METRICS if whole.metrics.get(each.name)]
-    own = {
-        name: Totals(
-            each.parameters, metrics={m: each.metrics[m] for m in shown if m in each.metrics}
-        )
-        for name, each in modules.items()
-    }
+    own = modules.copy()
     for name, totals in modules.items():
         if name and not graph.modules[name].is_companion:
-            parent = own[name.rpartition(".")[0]]
+            parent = own[above := name.rpartition(".")[0]]
+            if parent is modules[above]:
+                parent = own[above] = Totals(parent.parameters, metrics=parent.metrics.copy())
             parent.parameters -= totals.parameters
-            for metric, value in parent.metrics.items():
-                parent.metrics[metric] = max(value - totals.metrics.get(metric, 0), 0)
-
-    def shares(name: str) -> list[float]:
-        found = [own[name].metrics.get(metric, 0) / whole.metrics[metric] for metric in shown]
-        return sorted([own[name].parameters / (whole.parameters or 1), *found], reverse=True)
-
-    lines = [
-        [_escaped(name or "(model)"), *_numbers(graph, own[name], shown)]
-        for name in heapq.nlargest(_HEAVIEST, own, key=shares)
-        if shares(name)[0] > 1e-9  # a difference of sums of times is never quite zero
-    ]
-    total = ["**Total**", *_numbers(graph, whole, shown)]
-    return _table(["Heaviest modules, without their children"], graph, shown, [total, *lines])
+            for metric in shown:
+                if metric in parent.metrics and metric in totals.metrics:
+                    parent.metrics[metric] = max(parent.metrics[metric] - totals.metrics[metric], 0)
+    columns = [[each.parameters / (whole.parameters or 1) for each in own.values()]]
+    columns += [[x.metrics.get(m, 0) / whole.metrics[m] for x in own.values()] for m in shown]
+    shares = {name: sorted(row, reverse=True) for name, row in zip(own, zip(*columns))}
+    heaviest = heapq.nlargest(_HEAVIEST, own, key=shares.__getitem__)
+    names = [x for x in heaviest if shares[x][0] > 1e-9]  # a difference of times is never quite 0
+    labels = ["**Total**", *(_escaped(name or "(model)") for name in names)]
+    words = {"Heaviest modules, without their children": labels}
+    return _table(words, graph, shown, [whole, *map(own.__getitem__, names)])
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
     wanted = (*_COST_METRICS, UPDATE_RATIO, DIFFERENCE)
     shown = [each.name for each in wanted if each.name in graph.metrics]
-    lines = (
-        [
-            _escaped(row.name),
-            _escaped(row.type + ("" if row.status is Status.OK else f" ({row.status.value})")),
-            "" if row.totals.shape is None else _shape(row.totals.shape),
-            *_numbers(graph, row.totals, shown),
-        ]
-        for row in rows(graph, breakdown)
-    )
-    return _table(["Module", "Class", "Output shape"], graph, shown, lines)
+    names, totals, kinds, statuses, _ = zip(*rows(graph, breakdown))
+    words = {
+        "Module": map(_escaped, names),
+        "Class": map(_class, kinds, statuses),
+        "Output shape": [_shape(each.shape) for each in totals],
+    }
+    return _table(words, graph, shown, totals)
 
 
-def _table(words: list[str], graph: GraphData, shown: list[str], lines: Iterable[list[str]]) -> str:
-    numeric = ["Parameters", *(_escaped(graph.metrics[name].title) for name in shown)]
-    head = [[*words, *numeric], [":--"] * len(words) + ["--:"] * len(numeric)]
-    return "\n".join([f"|{'|'.join(line)}|" for line in (*head, *lines)])
+def _table(
+    words: Mapping[str, Iterable[str]], graph: GraphData, shown: list[str], totals: Sequence[Totals]
+) -> str:
+    """Return a table with these columns of words, and then the numbers of each row's totals."""
+    columns = [[title, ":--", *cells] for title, cells in words.items()]
+    columns.append(["Parameters", "--:", *[_short(x.parameters, Unit.COUNT) for x in totals]])
+    for metric in map(graph.metrics.__getitem__, shown):
+        cells = [_short(each.metrics.get(metric.name), metric.unit) for each in totals]
+        columns.append([_escaped(metric.title), "--:", *cells])
+    return "\n".join([f"|{'|'.join(line)}|" for line in zip(*columns)])
 
 
-def _numbers(graph: GraphData, totals: Totals, shown: list[str]) -> list[str]:
-    cells = [_short(totals.metrics.get(name), graph.metrics[name].unit) for name in shown]
-    return [_short(totals.parameters, Unit.COUNT), *cells]
+@functools.lru_cache(maxsize=1024)
+def _class(name: str, status: Status) -> str:
+    return _escaped(name if status is Status.OK else f"{name} ({status.value})")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -241,8 +238,9 @@ def _short(value: float | None, unit: Unit) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shape(shape: tuple[int, ...]) -> str:
-    return _escaped(format_shape(shape)).replace(" ", "\N{NO-BREAK SPACE}")
+def _shape(shape: Shape) -> str:
+    text = "" if shape is None else format_shape(shape)
+    return _escaped(text).replace(" ", "\N{NO-BREAK SPACE}")
 
 
 @functools.lru_cache(maxsize=4096)
