@@ -118,7 +118,7 @@ def _net_input(batch: Any) -> Mapping[str, Any] | None:
 def _signature(model: Any) -> Signature:
     """Return the signature of `forward`, also of a wrapped or a scripted module."""
     model = wrappers.unwrapped(model)
-    schema = getattr(model.forward, "schema", None) if private.is_scripted(model) else None
+    schema = getattr(model.forward, "schema", None) if private.is_scripted(type(model)) else None
     if schema is not None:
         kind, empty = Parameter.POSITIONAL_OR_KEYWORD, Parameter.empty
         return Signature(

@@ -82,7 +82,8 @@ def find_tensors(root: object, budget: int = _MAX_ITEMS) -> list[tuple[Path, Ten
     """Return each tensor under `root` once, with the shortest path to it."""
     if isinstance(root, Tensor):
         return [((), root)]
-    if type(root) in SCALARS or (type(root) in _PLAIN_CONTAINERS and not root):
+    is_empty = type(root) in _PLAIN_CONTAINERS and not root
+    if is_empty or type(root) in SCALARS or isinstance(root, NEVER_OPENED):
         return []
     found = []
     paths: dict[int, Path] = {id(root): ()}

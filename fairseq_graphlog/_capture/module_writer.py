@@ -69,9 +69,10 @@ class ModuleWriter(Writer):
         owner = place.owner
         outer, module = module, module if owner.module is module else wrappers.unwrapped(module)
         if place.is_watched and owner.module is module:
-            outputs = find_tensors(output)
-            tensors = [tensor for _, tensor in outputs]
-            is_scripted = private.is_scripted(module)
+            is_bare = isinstance(output, Tensor)  # as most results are
+            outputs = [((), output)] if is_bare else find_tensors(output)
+            tensors = [output] if is_bare else [tensor for _, tensor in outputs]
+            is_scripted = private.is_scripted(type(module))
             owner.runs_children_unseen |= is_scripted
             if is_scripted and not all(map(self._tensors.get, tensors)):
                 kwargs = local_variable(frame, "kwargs") or {}
@@ -83,7 +84,7 @@ class ModuleWriter(Writer):
             if tensors:
                 owner.exits = None  # otherwise they may be what it returns
             if tensors and (key := id(module)) not in self.output_shapes:
-                main = output if output is tensors[0] else main_output(output, tensors)
+                main = output if is_bare else main_output(output, tensors)
                 self.output_shapes[key] = shared_shape(shape_of(main))
                 self._probes.on_module_result(module, main)
                 if main is not output:

@@ -104,7 +104,7 @@ class OpWriter(Writer):
     def after_op(self, pending: PendingOp, result: Any, variant: int = 0) -> None:
         """Add the op's node. `variant` tells apart ops that one Python call ran unseen."""
         self._probes.after_op()
-        op, args, _, place, tensors, edges, written, is_on_gradients = pending
+        op, args, kwargs, place, tensors, edges, written, is_on_gradients = pending
         producers = self._producers
         if op.is_backward:
             return self._probes.after_backward()
@@ -136,15 +136,18 @@ class OpWriter(Writer):
         exits = []
         if op.is_from_values and not tensors and _are_computed_values(args, place):
             exits = self._origins.round_trip_sources(outputs[0], place)
-        edges = edges + exits + self._other_sources(pending, outputs)
+        if exits or kwargs or self._items or op.reads_closure or self._inventory.managed:
+            edges = edges + exits + self._other_sources(pending, outputs)
         node = producers.add_op(op.name, edges, place, variant)
         if len(node.inputs) < len(edges):
             positions = {edge: position for position, edge in enumerate(node.inputs)}
             node.operands = tuple(positions[edge] for edge in edges)
         node.inferred = bool(exits)
         node.may_unpack = not op.is_compiled and private.may_unpack()
-        place.owner.runs_children_unseen |= op.name in FUSED_OPS
-        node.role = Role.PLAIN if op.role is Role.UNINITIALISED and tensors else op.role
+        if op.name in FUSED_OPS:
+            place.owner.runs_children_unseen = True
+        if not (tensors and op.role is Role.UNINITIALISED):
+            node.role = op.role
         node.arguments = self._arguments(pending)
         # Below autograd, where unseen ops are caught, versions are not yet final.
         producers.bind_outputs(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
-from typing import Any, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Collection, Container, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .._capture.compat import private, shards, wrappers
 from .._capture.containers import SCALARS
+from .._capture.dataflow.table import TensorTable
 from .._capture.probe import Context, Probe
 from .._capture.tensors import is_lazy, is_parameter
 from .._data.graph import Kind
@@ -20,7 +20,6 @@ from .._data.walk import downstream_of, reachable, readers_of
 from .._log import logger
 from .objects import MUTABLE, HeldObjects, Snapshot, are_same
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # The dicts in which torch registers a module's parameters, buffers, submodules and hooks.
 _REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
 _NOTHING = HeldObjects(())
@@ -55,7 +54,8 @@ class ModelState:
         self._save(self._others.tensors)
         # What the modules hold beside tensors, modules and containers, such as generators.
         self.objects = [each for module in saved for each in module.held.objects]
-        self.probe = functools.partial(_RecurrentStates, saved)
+        self._batch = _Batch()
+        self.probe = functools.partial(_FollowsBatch, self._batch)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Copy the values of the model's tensors that share memory with these."""
@@ -79,8 +79,9 @@ class ModelState:
         self._undo.close()
         written = {key for key, saved in self._tensors.items() if saved.restore()}
         # Asked first, since restoring the attributes hides that they had changed.
-        changed = [key for key, each in self._modules.items() if each.has_changed_state(written)]
-        for each in self._modules.values():
+        modules, batch = self._modules, self._batch
+        changed = [key for key, each in modules.items() if each.has_changed_state(written, batch)]
+        for each in modules.values():
             each.restore_tensors(self._tensors, written)
         self._warn_of_lost_values()
         if changed:
@@ -144,24 +145,31 @@ class ModelState:
                 saved.restore_attributes(sharded.get(key, ()))
 
 
-class _RecurrentStates(Probe):
-    """Marks the modules that filled an empty attribute from the batch: a state, and no cache."""
+class _Batch:
+    """Tells which tensors the call computed from its batch, once it has been recorded."""
 
-    def __init__(self, modules: Collection[SavedModule], context: Context) -> None:
-        super().__init__(context)
-        self._modules = modules
+    tensors: TensorTable | None = None
 
-    def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        for saved in self._modules:
-            for tensor in saved.filled_attributes():
-                edge = self.context.tensors.edge_of(tensor)
-                saved.keeps_batch |= edge is not None and edge[0] in self._from_batch
+    def led_to(self, tensor: Tensor) -> bool:
+        edge = None if self.tensors is None else self.tensors.edge_of(tensor)
+        return edge is not None and edge[0] in self._reached
 
     @functools.cached_property
-    def _from_batch(self) -> set[int]:
-        nodes = self.context.recording.nodes
+    def _reached(self) -> set[int]:
+        nodes = () if self.tensors is None else self.tensors.nodes
         inputs = (index for index, node in enumerate(nodes) if node.kind is Kind.INPUT)
         return downstream_of(readers_of(nodes), inputs)
+
+
+class _FollowsBatch(Probe):
+    """Hands the finished recording's tensors to a `_Batch`."""
+
+    def __init__(self, batch: _Batch, context: Context) -> None:
+        super().__init__(context)
+        self._batch = batch
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        self._batch.tensors = self.context.tensors
 
 
 class SavedModule:
@@ -170,10 +178,11 @@ class SavedModule:
     def __init__(self, module: nn.Module, seen: dict[int, Snapshot]) -> None:
         self.module = module
         self.kind = type(module)
-        self.keeps_batch = False  # the call left a result of the batch in an empty attribute
         self.attributes = attributes = vars(module).copy()
-        filled = filter(None, map(attributes.get, _REGISTRIES))
-        self._registries = {id(each): dict(each) for each in filled if isinstance(each, dict)}
+        self._registries = copies = {}
+        for registry in filter(None, map(attributes.get, _REGISTRIES)):
+            if isinstance(registry, dict):
+                copies[id(registry)] = dict(registry.items())
         parameters, buffers = private.parameters_of(module), private.buffers_of(module)
         self.parameters = self._copy_of(parameters) if parameters else _NO_TENSORS
         self.buffers = self._copy_of(buffers) if buffers else _NO_TENSORS
@@ -183,27 +192,26 @@ class SavedModule:
     def _copy_of(self, registry: dict[str, Any]) -> Mapping[str, Any]:
         return self._registries.get(id(registry)) or dict(registry.items())  # TorchScript's
 
-    def filled_attributes(self) -> list[Tensor]:
-        """Return the tensors in plain attributes that were None or empty."""
-        before, now = self.attributes, vars(self.module)
-        if are_same(before.values(), now.values()):
-            return []
-        empty = (k for k, x in before.items() if x is None or (type(x) is Tensor and not x.numel()))
-        return [new for new in map(now.get, empty) if isinstance(new, Tensor)]
-
-    def has_changed_state(self, written: Container[int]) -> bool:
+    def has_changed_state(self, written: Container[int], batch: _Batch) -> bool:
         """Tell whether a recurrent state, a container, an object or a tensor in one was changed."""
         held, now = self.held, vars(self.module)
-        if self.keeps_batch:
-            return True
         if held.snapshots:
             own = set(map(id, self.attributes.values()))
             if held.changed() or any(id(x) in written and id(x) not in own for x in held.tensors):
                 return True
         if are_same(self.attributes.values(), now.values()):
             return False
-        for name in {*self.attributes, *now} - _TORCH_ATTRIBUTES:
+        for name in {*self.attributes, *now} - private.TORCH_ATTRIBUTES:
             old, new = self.attributes.get(name), now.get(name)
+            # An empty attribute that was filled from the batch is a state, and no cache.
+            is_empty = old is None or (type(old) is Tensor and not old.numel())
+            if (
+                is_empty
+                and name in self.attributes
+                and isinstance(new, Tensor)
+                and batch.led_to(new)
+            ):
+                return True
             if old is not new and (
                 isinstance(old, MUTABLE)
                 or held.had_tensors(old)
@@ -257,7 +265,7 @@ class SavedModule:
         for snapshot in self.held.changed():
             snapshot.restore()
         now = vars(self.module)
-        kept = {name: now[name] for name in (*sharded, *_TORCH_ATTRIBUTES) if name in now}
+        kept = {name: now[name] for name in (*sharded, *private.TORCH_ATTRIBUTES) if name in now}
         now.clear()
         now.update({k: v for k, v in self.attributes.items() if k not in sharded}, **kept)
 
@@ -289,7 +297,7 @@ class SavedModule:
 def _own_values(attributes: dict[str, Any]) -> list[Any]:
     """Return the attributes that may hold state: not torch's own, nor scalars or tuples of them."""
     found = []
-    for name in itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes):
+    for name in private.own_names(attributes):
         kind = type(value := attributes[name])
         if not (kind in SCALARS or (kind is tuple and SCALARS.issuperset(map(type, value)))):
             found.append(value)

@@ -38,7 +38,8 @@ class ModuleInputs(Probe):
         if key in self._first and key not in self._all_inputs:
             return
         nodes = {}
-        for name, value in (*zip(_parameter_names(type(module)), args), *kwargs.items()):
+        positional = zip(_parameter_names(type(module)), args)
+        for name, value in (*positional, *kwargs.items()) if kwargs else positional:
             if isinstance(value, Tensor):
                 if (edge := self.context.tensors.edge_of(value)) is not None:
                     nodes[name] = edge[0]
@@ -47,18 +48,24 @@ class ModuleInputs(Probe):
                     if (edge := self.context.tensors.edge_of(tensor)) is not None:
                         nodes["/".join((name, *path))] = edge[0]
         self._first.setdefault(key, nodes)
-        children = private.children_of(module).values()
-        if children and any(isinstance(each, nn.ModuleList) for each in children):
+        children = private.children_of(module)
+        if children and any(map(_is_list, map(type, children.values()))):
             self._all_inputs.setdefault(key, set()).update(nodes.values())
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording
         for name, module in modules.items():
-            recording.modules[name].inputs = self._first.get(id(module), {})
-            if isinstance(module, nn.ModuleList) and len(module) and name:
+            if id(module) in self._first:
+                recording.modules[name].inputs = self._first[id(module)]
+            if _is_list(type(module)) and len(module) and name:
                 owner = lineage(name)[1]
                 if name not in recording.modules_run and id(modules.get(owner)) in self._all_inputs:
                     recording.idle_list_inputs[owner] = self._all_inputs[id(modules[owner])]
+
+
+@private.cached_by_class
+def _is_list(kind: type) -> bool:
+    return issubclass(kind, nn.ModuleList)
 
 
 @private.cached_by_class
@@ -74,7 +81,7 @@ class LoopVariables(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._nodes = context.recording.nodes
-        self._first_run: dict[object, int] = {}  # the first node of each op of the code
+        self._first_run: dict[int, int] = {}  # the first node of each op of the code
         self._position = -1  # that of the latest op
         self._starts: dict[int, int] = {}  # by a loop's first node, where its latest pass began
         self._looks: collections.Counter[int] = collections.Counter()
@@ -82,7 +89,7 @@ class LoopVariables(Probe):
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         place = pending.place
-        key = place.path, node.site, id(place.owner.module)
+        key = hash((place.path, node.site, id(place.owner.module)))
         position = self._first_run.setdefault(key, len(self._nodes) - 1)
         if position <= self._position and self._looks[position] < _MAX_LOOKS:
             self._begin_pass(position, place)
@@ -108,7 +115,8 @@ class LoopVariables(Probe):
 
         State is set up before its loop, so it precedes any other name for the same tensor.
         """
-        scopes = [{k: v for k, v in attributes_of(owner.module).items() if not k.endswith("hooks")}]
+        attributes = attributes_of(owner.module).items()
+        scopes = [{k: v for k, v in attributes if not k.endswith("hooks") and k != "_modules"}]
         frame = place.user_frame()
         while frame is not None and not frame.is_outside:
             if frame.owner is owner:

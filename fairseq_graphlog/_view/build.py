@@ -98,7 +98,7 @@ def _draw_shared_tensors(draft: Recording, recording: Recording) -> None:
     It becomes an op of the call that made it. As a constant, it would join nothing.
     """
     nodes, readers = recording.nodes, recording.readers
-    if not any(node.source and node.kind is Kind.CONSTANT for node in nodes):
+    if not any(nodes[index].source for index in nodes_of_kind(recording, Kind.CONSTANT)):
         return
     calls = list(calls_under(draft.root))
     parents = {child: call for call in calls for child in call.children}
@@ -206,9 +206,11 @@ def set_statuses(draft: Recording, recording: Recording, diagnoses: Sequence[Dia
             for index in indices:
                 if given is not None and given.rank > nodes[index].status.rank:
                     draft.edit(index).status = given
-    own = {(nodes[index].module or "", nodes[index].status) for index in usage}
-    _spread_to_modules(draft, own, modules_that_ran(recording, usage))
-    if not {status for _, status in own} <= {Status.OK, Status.NOT_RUN}:
+    ran, seen = modules_that_ran(recording, usage), {nodes[index].status for index in usage}
+    if not (seen <= {Status.OK} and ran.issuperset(draft.modules)):
+        own = {(nodes[index].module or "", nodes[index].status) for index in usage}
+        _spread_to_modules(draft, own, ran)
+    if not seen <= {Status.OK, Status.NOT_RUN}:
         _spread_to_ops(draft)
     # The module of a cause gets its status only now, or all the module's ops would take it.
     for index in sorted({index for each in diagnoses for index in (*each.causes, *each.affected)}):

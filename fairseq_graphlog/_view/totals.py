@@ -31,7 +31,8 @@ class Totals:
         self.trainable += part.trainable
         for name, value in part.metrics.items():
             self.metrics[name] += value
-        self.last_position = max(self.last_position, part.last_position)
+        if part.last_position > self.last_position:
+            self.last_position = part.last_position
 
 
 @dataclass
@@ -47,7 +48,7 @@ def add_up(graph: GraphData) -> Breakdown:
     """Sum the numbers of the ops and weights under each module."""
     zeros = {name: 0 for name, metric in graph.metrics.items() if metric.merge is Merge.SUM}
     modules = {
-        name: Totals(info.parameters, info.trainable, dict(zeros))
+        name: Totals(info.parameters, info.trainable, zeros.copy(), (), info.output_shape)
         for name, info in graph.modules.items()
     }
     outside = Totals(metrics=dict(zeros))
@@ -75,11 +76,10 @@ def add_up(graph: GraphData) -> Breakdown:
     for name, weights in _ties(graph).items():
         modules[name].tied_to = tuple(weights)
     for name, info in graph.modules.items():
-        totals = modules[name]
-        totals.shape = info.output_shape
-        totals.metrics.update(info.metrics)
+        if info.metrics:
+            modules[name].metrics.update(info.metrics)
         for metric in info.unmeasured:
-            totals.metrics.pop(metric, None)
+            modules[name].metrics.pop(metric, None)
     # No result was seen of a list of layers, nor of a module that was entered by a method.
     if unseen := {name for name, totals in modules.items() if totals.shape is None}:
         for name, shape in _leaving_shapes(graph, unseen - _crashed(graph, failed)).items():

@@ -64,6 +64,9 @@ sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+# Yields those of a module's attribute names that its own code has added.
+own_names = functools.partial(itertools.filterfalse, TORCH_ATTRIBUTES.__contains__)
 CALL_IMPL = nn.Module._call_impl.__code__
 # Newer torch enters that through a wrapper, and runs a module's hooks in a closure.
 CALL_WRAPPER = getattr(getattr(nn.Module, "_wrapped_call_impl", None), "__code__", None)
@@ -277,8 +280,9 @@ def script_as(function: Callable[..., Any], operator: str) -> None:
         register(function, operator)
 
 
-def is_scripted(module: object) -> bool:
-    return isinstance(module, _SCRIPT_MODULE)
+@cached_by_class
+def is_scripted(kind: type) -> bool:
+    return issubclass(kind, _SCRIPT_MODULE)
 
 
 CHECKPOINT = inspect.unwrap(checkpoint.checkpoint).__code__

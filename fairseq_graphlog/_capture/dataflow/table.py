@@ -48,6 +48,10 @@ class TensorTable:
         entry = self._entries.get(id(tensor))
         return entry if entry and entry.tensor() is tensor else None  # ids get reused
 
+    def entry_of(self, tensor: Tensor) -> TensorEntry:
+        """Return the entry of a tensor that has just been bound."""
+        return self._entries[id(tensor)]
+
     def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> TensorEntry:
         """Note that the tensor now holds this output."""
         version = private.version_of(tensor) if versioned else None
@@ -57,7 +61,7 @@ class TensorTable:
         else:
             address = private.address_of(untyped)
             known = self._storages.get(address)
-            if known is None or known.is_freed:
+            if known is None or private.is_freed(known.weak):
                 known = self._storages[address] = Storage(untyped, edge, version)
             storage = known
         is_plain = type(tensor) is Tensor
@@ -80,7 +84,7 @@ class TensorTable:
         """Return the tensor's storage, if any known tensor has lain in it."""
         untyped = private.storage_of(tensor)
         storage = None if untyped is None else self._storages.get(private.address_of(untyped))
-        return None if storage is None or storage.is_freed else storage
+        return None if storage is None or private.is_freed(storage.weak) else storage
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Tell whether this is a parameter, or shares a parameter's storage."""
@@ -213,19 +217,14 @@ class _WriteIndex:
 class Storage:
     """One storage: the value that it began with, and the in-place writes since."""
 
-    __slots__ = ("_index", "_storage", "origin", "version", "writes")
+    __slots__ = ("_index", "origin", "version", "weak", "writes")
 
     def __init__(self, storage: Any, origin: Edge, version: int | None) -> None:
-        self._storage: Any = None if storage is None else private.weak_storage(storage)
+        self.weak: Any = None if storage is None else private.weak_storage(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
         self.writes: Sequence[Write] = ()  # most storages never need a list
         self._index: _WriteIndex | None = None
-
-    @property
-    def is_freed(self) -> bool:
-        """Tell whether another storage may have its address by now."""
-        return private.is_freed(self._storage)
 
     def add_write(self, edge: Edge, tensor: Tensor) -> None:
         writes = self.writes = self.writes if isinstance(self.writes, list) else []

@@ -18,7 +18,6 @@ from ..tensors import describe, is_parameter, reference, short_name, size_of
 
 _SCALARS = frozenset({int, float, str})
 _SEQUENCES = (tuple, list, torch.Size)
-_ORDINARY = _SCALARS | {collections.OrderedDict, dict, set, bool, type(None)}
 _MAX_LISTED = 64  # items of a module's list that count as its settings
 
 
@@ -71,7 +70,7 @@ class Inventory:
     def settings_of(self, module: nn.Module) -> Sequence[Any]:
         """Return a module's numbers and strings; the model's as they were before the step."""
         if id(module) not in self._settings:
-            self._settings[id(module)] = _plain_values(module)
+            self._settings[id(module)] = _plain_attributes(module)[0]
         return self._settings[id(module)]
 
     def was_held(self, tensor: Tensor) -> bool:
@@ -158,7 +157,8 @@ class Inventory:
             info = infos[name] = ModuleInfo(wrappers.class_name(type(module)))
             info.is_companion = id(module) in extra_modules
             info.wrapped_name = tree.wrapped_names.get(name, "")
-            for attribute, weight in self._weights(module):
+            has_weights = self.managed or private.parameters_of(module)
+            for attribute, weight in self._weights(module) if has_weights else ():
                 if id(weight) in full_names:
                     info.tied_to += (full_names[id(weight)],)
                     continue
@@ -167,7 +167,7 @@ class Inventory:
                 node.parameter = full_names[id(weight)] = (
                     f"{name}.{attribute}" if name else attribute
                 )
-            for child in tree.shared_children(name):
+            for child in tree.shared_children(name) if tree.has_shared else ():
                 weights = (id(w) for each in child.modules() for _, w in self._weights(each))
                 info.tied_to += tuple(full_names[key] for key in weights if key in full_names)
         return tree.modules
@@ -180,22 +180,13 @@ class Inventory:
                 node.module = names.get(id(before[node.module]))
 
     def _note_contents(self, name: str, module: nn.Module) -> None:
-        for store in (private.parameters_of(module), private.buffers_of(module)):
+        for store in filter(None, (private.parameters_of(module), private.buffers_of(module))):
             for attribute, tensor in store.items():
                 if tensor is not None:
                     self.registered.setdefault(id(tensor), (tensor, name, attribute))
-        values = vars(module).values()
-        kinds = list(map(type, values))
-        if _ORDINARY.issuperset(kinds):  # as most modules are: no loop in Python is needed
-            is_scalar = map(_SCALARS.__contains__, kinds)
-            self._settings[id(module)] = tuple(itertools.compress(values, is_scalar))
-            return
-        self._settings[id(module)] = _plain_values(module)
-        for attribute, value in vars(module).items():
-            if type(value) not in _ORDINARY and isinstance(value, Tensor):
-                self._attributes.setdefault(
-                    id(value), _Attribute(reference(value), name, attribute)
-                )
+        self._settings[id(module)], tensors = _plain_attributes(module)
+        for attribute, tensor in tensors:
+            self._attributes.setdefault(id(tensor), _Attribute(reference(tensor), name, attribute))
 
     def _weights(self, module: nn.Module) -> list[tuple[str, Tensor | ManagedWeight]]:
         managed = self._managed_by_module.get(id(module), {})
@@ -213,8 +204,8 @@ class Inventory:
             size, is_trainable = math.prod(weight.shape), weight.is_trainable
             info.is_sharded |= weight.is_sharded
         else:
-            if id(weight) in self._drawn:
-                node = self._drawn[id(weight)]
+            if (drawn := self._drawn.get(id(weight))) is not None:
+                node = drawn
             else:
                 nodes.append(node := RecordedNode("parameter", requires_grad=weight.requires_grad))
                 describe(node, [weight])
@@ -226,12 +217,18 @@ class Inventory:
         return node
 
 
-def _plain_values(module: nn.Module) -> list[Any]:
-    """Return the numbers and strings among a module's attributes, also inside sequences."""
-    found = [value for value in vars(module).values() if type(value) in _SCALARS]
-    for value in [value for value in vars(module).values() if type(value) in _SEQUENCES]:
-        found += [each for each in value[:_MAX_LISTED] if isinstance(each, (int, float, str))]
-    return found
+def _plain_attributes(module: nn.Module) -> tuple[Sequence[Any], list[tuple[str, Tensor]]]:
+    """Return a module's numbers and strings, also those inside sequences, and its tensors."""
+    attributes, settings, tensors = vars(module), [], []
+    for name in private.own_names(attributes):
+        value = attributes[name]
+        if type(value) in _SCALARS:
+            settings.append(value)
+        elif type(value) in _SEQUENCES:
+            settings += [x for x in value[:_MAX_LISTED] if isinstance(x, (int, float, str))]
+        elif isinstance(value, Tensor):
+            tensors.append((name, value))
+    return tuple(settings), tensors
 
 
 class ModuleTree:
@@ -254,8 +251,6 @@ class ModuleTree:
 
     def shared_children(self, name: str) -> list[nn.Module]:
         """Return those of a module's children that are named after an earlier parent."""
-        if not self._has_shared:
-            return []
         children = private.children_of(self.modules[name]).values()
         homes = ((c, self._names.get(id(wrappers.unwrapped(c)))) for c in children if c is not None)
         return [child for child, home in homes if home is not None and name not in lineage(home)]
@@ -265,7 +260,7 @@ class ModuleTree:
         self._wrapped: dict[str, list[nn.Module]] = {}  # the chains that have a wrapper
         self.wrapped_names: dict[str, str] = {}  # where `named_modules()` says otherwise
         self._names: dict[int, str] = {}
-        self._has_shared = False
+        self.has_shared = False
         self._add("", root_of(self._model))
         for name in self._extra_modules_with_weights():
             self._add(f"({name})" if name in self.modules else name, self._extra_modules[name])
@@ -278,7 +273,7 @@ class ModuleTree:
             chain = wrappers.chain_of(outer)
             module = chain[-1]
             if id(module) in self._names:
-                self._has_shared = True
+                self.has_shared = True
                 continue
             if name and shards.is_packing(outer):
                 continue
@@ -291,13 +286,11 @@ class ModuleTree:
                     wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
             if wrapped_name != name:
                 self.wrapped_names[name] = wrapped_name
-            if children := private.children_of(module).items():
+            if children := private.children_of(module):
                 start, wrapped_start = name and f"{name}.", wrapped_name and f"{wrapped_name}."
-                pending += [
-                    (start + attribute, wrapped_start + attribute, child)
-                    for attribute, child in reversed(children)
-                    if child is not None
-                ]
+                for attribute, child in reversed(children.items()):
+                    if child is not None:
+                        pending.append((start + attribute, wrapped_start + attribute, child))
 
     def _extra_modules_with_weights(self) -> list[str]:
         roots = self._extra_modules.items()

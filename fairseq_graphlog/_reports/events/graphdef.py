@@ -40,6 +40,7 @@ _shared_fields = operator.attrgetter(
     "inferred", "status",
 )  # fmt: skip
 
+_START = wire.number(wire.STATS_START, 0)[:-1]  # without its value
 _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
 # With no time at all, "Compute time" paints everything black. This one is lost in rounding.
 _NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
@@ -69,7 +70,7 @@ def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -
     read = {source for node in nodes for source, _ in node.inputs}
     entries = {name: _card_entry(metric) for name, metric in graph.metrics.items()}
     owners: dict[str | None, bytes] = {
-        name: _attribute("module", info.wrapped_name or name) + _attribute("class", info.type)
+        name: _attribute("module", info.wrapped_name or name) + _class_attribute(info.type)
         for name, info in graph.modules.items()
     }
     encoded = [names[index].encode() for index in range(len(nodes))]
@@ -91,6 +92,11 @@ def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -
                 parts.append(entries[name](value))
         drawn.append(b"".join(parts))
     return drawn
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_attribute(name: str) -> bytes:
+    return _attribute("class", name)
 
 
 def _input(name: str) -> bytes:
@@ -161,7 +167,8 @@ def _card_entry(metric: Metric) -> Callable[[float], bytes]:
     """Return a function that writes a metric's attribute. Many nodes have the same value."""
     name, unit = metric.name, metric.unit
     shown: Callable[[float], str | int] = int if unit is Unit.COUNT else FORMATTERS[unit]
-    return functools.lru_cache(maxsize=None)(lambda value: _attribute(name, shown(value)))
+    entry = functools.lru_cache(maxsize=None)(functools.partial(_attribute, name))
+    return functools.lru_cache(maxsize=None)(lambda value: entry(shown(value)))
 
 
 def _attribute(key: str, value: str | int | bool) -> bytes:
@@ -222,8 +229,8 @@ def _timed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
     clock = 1  # a start or a length of zero counts as unknown
     for node in ran.values():
         micros = _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000) or 1
-        time = wire.number(wire.STATS_START, clock) + wire.number(wire.STATS_LENGTH, micros)
-        yield time + _memory(node.metrics.get(size, 0))
+        start = _START + wire.varint(clock)  # no two are alike, so they would only fill a cache
+        yield start + wire.number(wire.STATS_LENGTH, micros) + _memory(node.metrics.get(size, 0))
         clock += micros
 
 
@@ -315,6 +322,8 @@ def _colours(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, str
     affected = {name for each in warnings for name in each.finding.affected}
     cause = _cause_colour(warnings)
     for index, node in enumerate(graph.nodes):
+        if node.status is Status.OK and node.parameter not in affected:
+            continue
         if node.status in (Status.NAN, Status.FAILED):
             found[index] = cause
         elif node.parameter in affected and not node.status.is_fault:

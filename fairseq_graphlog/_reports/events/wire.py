@@ -41,11 +41,11 @@ DIMENSION_SIZE = 1
 
 @functools.lru_cache(maxsize=1024)
 def number(field: int, value: int) -> bytes:
-    return _varint(field << 3 | _VARINT) + _varint(value % _INT64)
+    return varint(field << 3 | _VARINT) + varint(value % _INT64)
 
 
 def double(field: int, value: float) -> bytes:
-    return _varint(field << 3 | _FIXED64) + _DOUBLE.pack(value)
+    return varint(field << 3 | _FIXED64) + _DOUBLE.pack(value)
 
 
 def message(field: int, payload: bytes) -> bytes:
@@ -106,12 +106,15 @@ def _fields(data: bytes) -> Iterator[tuple[int, int, Any]]:
 
 @functools.lru_cache(maxsize=4096)
 def _header(field: int, length: int) -> bytes:
-    return _varint(field << 3 | _DELIMITED) + _varint(length)
+    return varint(field << 3 | _DELIMITED) + varint(length)
 
 
-@functools.lru_cache(maxsize=1024)
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+def varint(value: int) -> bytes:
+    digits = []
+    while value >= 0x80:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*digits, value])
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:
