@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from types import FrameType
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -80,8 +81,7 @@ class OpWriter(Writer):
         gradients = self._origins.gradients
         if not gradients.is_empty and gradients.are_operands(tensors, written):
             return PendingOp(op, args, kwargs, place, [], [], [], is_on_gradients=True)
-        read = self._origins.read
-        edges = [read(tensor, place) for tensor in tensors]
+        edges = list(map(self._origins.read, tensors, itertools.repeat(place)))
         if op.is_autograd_grad:
             count = len(tensors_in(args[:1]))
             inputs = (self._recording.nodes[index] for index, _ in edges[count:])
@@ -143,7 +143,7 @@ class OpWriter(Writer):
             positions = {edge: position for position, edge in enumerate(node.inputs)}
             node.operands = tuple(positions[edge] for edge in edges)
         node.inferred = bool(exits)
-        node.may_unpack = not op.is_compiled and private.may_unpack()
+        node.may_unpack = self._settings.is_training and not op.is_compiled and private.may_unpack()
         if op.name in FUSED_OPS:
             place.owner.runs_children_unseen = True
         if not (tensors and op.role is Role.UNINITIALISED):

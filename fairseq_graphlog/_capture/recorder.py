@@ -29,6 +29,9 @@ from .scopes.stack import CallStack
 from .settings import Settings
 
 _T = TypeVar("_T")
+FORKS: list[None] = []  # grows in a forked child. Asking for the process's id takes longer
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: FORKS.append(None))
 
 
 class Recorder:
@@ -112,7 +115,7 @@ class Guard:
         self.has_stopped = False  # at a fault, at the limit on ops, or at the end
         self.fault: Exception | None = None
         self.thread = threading.get_ident()
-        self.process = os.getpid()
+        self.forks = len(FORKS)
 
     def is_listening(self) -> bool:
         """Tell whether what runs just now is part of the step."""
@@ -120,7 +123,7 @@ class Guard:
         return (
             self.is_on
             and threading.get_ident() == self.thread
-            and os.getpid() == self.process
+            and len(FORKS) == self.forks
             and not private.is_jit_tracing()
         )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 import weakref
 from typing import Callable, Sequence
 
@@ -77,15 +76,6 @@ def shared_shape(shape: Shape) -> Shape:
     return shape
 
 
-def strong(tensor: Tensor) -> Callable[[], Tensor]:
-    """Hold a tensor like a weak reference, which `swap_tensors` would refuse."""
-    return types.MethodType(_itself, tensor)  # a closure would be three objects for the collector
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
-
-
 def reference(tensor: Tensor) -> Callable[[], Tensor | None]:
-    """Refer to a tensor weakly, unless it is a parameter."""
-    return strong(tensor) if is_parameter(tensor) else weakref.ref(tensor)
+    """Refer to a tensor weakly, unless it is a parameter: `swap_tensors` would refuse that."""
+    return (lambda: tensor) if is_parameter(tensor) else weakref.ref(tensor)

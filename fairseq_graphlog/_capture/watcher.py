@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import os
 import sys
 import threading
 from types import FrameType
@@ -31,7 +30,7 @@ from .dataflow.indexing import indexing_is_hidden
 from .module_writer import CompiledCall
 from .ops import Op
 from .probe import ProbeKind
-from .recorder import Guard, Recorder
+from .recorder import FORKS, Guard, Recorder
 from .scopes.code import local_variable, running_frame
 from .settings import Settings
 
@@ -127,7 +126,7 @@ class Watcher:
         guard, dispatch_mode = self._guard, self._mode.dispatch_mode
         # A checkpoint calls compiled code again in the backward pass, on a GPU from another thread.
         is_ours = threading.get_ident() == guard.thread or private.is_in_backward()
-        if self._suspended is not None or not is_ours or os.getpid() != guard.process:
+        if self._suspended is not None or not is_ours or len(FORKS) != guard.forks:
             return
         self._recorder.autograd.stop_if_compiled()
         call = None

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from .._capture.compat import private, shards, wrappers
 from .._capture.containers import SCALARS
-from .._capture.dataflow.table import TensorTable
 from .._capture.probe import Context, Probe
 from .._capture.tensors import is_lazy, is_parameter
 from .._data.graph import Kind
@@ -32,6 +31,7 @@ class ModelState:
     def __init__(self, modules: Sequence[nn.Module], others: Collection[Any] = ()) -> None:
         """`others` are objects outside the model, which are restored if they hold tensors."""
         self._seen: dict[int, Snapshot] = {}
+        self._registries: dict[int, dict[str, Any]] = {}  # a copy of each that is not empty, by id
         self._modules: dict[int, SavedModule] = {}
         chains = self._save_modules(modules)
         self._layers = [chain[0] for chain in chains]
@@ -43,8 +43,7 @@ class ModelState:
         sharded = {id(each) for x in self._sharded for each in (x.shard, *x.current_tensors())}
         self._tensors: dict[int, SavedTensor] = {}
         saved = self._modules.values()
-        holders = [each for each in saved if each.parameters or each.held.tensors]
-        held = [x for each in holders for x in (*each.parameters.values(), *each.held.tensors)]
+        held = [x for each in saved for x in (*each.parameters.values(), *each.held.tensors)]
         unsharded = [x for x in held if x is not None and id(x) not in sharded]
         weights = self._save([x for x in unsharded if shards.partitioned_shape(x) is None])
         self._gradients = self._save([each.grad for each in weights if each.grad is not None])
@@ -54,8 +53,8 @@ class ModelState:
         self._save(self._others.tensors)
         # What the modules hold beside tensors, modules and containers, such as generators.
         self.objects = [each for module in saved for each in module.held.objects]
-        self._batch = _Batch()
-        self.probe = functools.partial(_FollowsBatch, self._batch)
+        self._recorded: list[_RecurrentStates] = []
+        self.probe = functools.partial(_RecurrentStates, self._recorded)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Copy the values of the model's tensors that share memory with these."""
@@ -79,8 +78,8 @@ class ModelState:
         self._undo.close()
         written = {key for key, saved in self._tensors.items() if saved.restore()}
         # Asked first, since restoring the attributes hides that they had changed.
-        modules, batch = self._modules, self._batch
-        changed = [key for key, each in modules.items() if each.has_changed_state(written, batch)]
+        modules, probe = self._modules, self._recorded.pop() if self._recorded else None
+        changed = [key for key, each in modules.items() if each.has_changed_state(written, probe)]
         for each in modules.values():
             each.restore_tensors(self._tensors, written)
         self._warn_of_lost_values()
@@ -95,7 +94,9 @@ class ModelState:
         for module in pending:
             layers.append(wrappers.chain_of(module))
             if len(layers[-1]) == 1:  # not a wrapper
-                saved = self._modules[id(module)] = SavedModule(module, self._seen)
+                saved = self._modules[id(module)] = SavedModule(
+                    module, self._seen, self._registries
+                )
                 for hidden in saved.held.modules:
                     more = [] if id(hidden) in known else list(hidden.modules())
                     pending += [each for each in more if id(each) not in known]
@@ -145,44 +146,41 @@ class ModelState:
                 saved.restore_attributes(sharded.get(key, ()))
 
 
-class _Batch:
-    """Tells which tensors the call computed from its batch, once it has been recorded."""
+class _RecurrentStates(Probe):
+    """Tells which tensors came from the batch. In an empty attribute, one is state and no cache."""
 
-    tensors: TensorTable | None = None
-
-    def led_to(self, tensor: Tensor) -> bool:
-        edge = None if self.tensors is None else self.tensors.edge_of(tensor)
-        return edge is not None and edge[0] in self._reached
-
-    @functools.cached_property
-    def _reached(self) -> set[int]:
-        nodes = () if self.tensors is None else self.tensors.nodes
-        inputs = (index for index, node in enumerate(nodes) if node.kind is Kind.INPUT)
-        return downstream_of(readers_of(nodes), inputs)
-
-
-class _FollowsBatch(Probe):
-    """Hands the finished recording's tensors to a `_Batch`."""
-
-    def __init__(self, batch: _Batch, context: Context) -> None:
+    def __init__(self, finished: list[_RecurrentStates], context: Context) -> None:
         super().__init__(context)
-        self._batch = batch
+        self._finished = finished
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        self._batch.tensors = self.context.tensors
+        self._finished.append(self)
+
+    def is_state(self, old: Any, new: Any) -> bool:
+        is_empty = old is None or (type(old) is Tensor and not old.numel())
+        edge = self.context.tensors.edge_of(new) if is_empty and isinstance(new, Tensor) else None
+        return edge is not None and edge[0] in self._from_batch
+
+    @functools.cached_property
+    def _from_batch(self) -> set[int]:
+        nodes = self.context.recording.nodes
+        inputs = (index for index, node in enumerate(nodes) if node.kind is Kind.INPUT)
+        return downstream_of(readers_of(nodes), inputs)
 
 
 class SavedModule:
     """What a module held, by reference. In the methods, tensors and modules go by their ids."""
 
-    def __init__(self, module: nn.Module, seen: dict[int, Snapshot]) -> None:
+    def __init__(
+        self, module: nn.Module, seen: dict[int, Snapshot], registries: dict[int, Any]
+    ) -> None:
         self.module = module
         self.kind = type(module)
         self.attributes = attributes = vars(module).copy()
-        self._registries = copies = {}
+        self._registries = registries
         for registry in filter(None, map(attributes.get, _REGISTRIES)):
             if isinstance(registry, dict):
-                copies[id(registry)] = dict(registry.items())
+                registries[id(registry)] = dict(registry.items())
         parameters, buffers = private.parameters_of(module), private.buffers_of(module)
         self.parameters = self._copy_of(parameters) if parameters else _NO_TENSORS
         self.buffers = self._copy_of(buffers) if buffers else _NO_TENSORS
@@ -192,7 +190,7 @@ class SavedModule:
     def _copy_of(self, registry: dict[str, Any]) -> Mapping[str, Any]:
         return self._registries.get(id(registry)) or dict(registry.items())  # TorchScript's
 
-    def has_changed_state(self, written: Container[int], batch: _Batch) -> bool:
+    def has_changed_state(self, written: Container[int], probe: _RecurrentStates | None) -> bool:
         """Tell whether a recurrent state, a container, an object or a tensor in one was changed."""
         held, now = self.held, vars(self.module)
         if held.snapshots:
@@ -203,14 +201,7 @@ class SavedModule:
             return False
         for name in {*self.attributes, *now} - private.TORCH_ATTRIBUTES:
             old, new = self.attributes.get(name), now.get(name)
-            # An empty attribute that was filled from the batch is a state, and no cache.
-            is_empty = old is None or (type(old) is Tensor and not old.numel())
-            if (
-                is_empty
-                and name in self.attributes
-                and isinstance(new, Tensor)
-                and batch.led_to(new)
-            ):
+            if probe and name in self.attributes and probe.is_state(old, new):
                 return True
             if old is not new and (
                 isinstance(old, MUTABLE)

@@ -49,7 +49,7 @@ class ModuleInputs(Probe):
                         nodes["/".join((name, *path))] = edge[0]
         self._first.setdefault(key, nodes)
         children = private.children_of(module)
-        if children and any(map(_is_list, map(type, children.values()))):
+        if children and any(isinstance(each, nn.ModuleList) for each in children.values()):
             self._all_inputs.setdefault(key, set()).update(nodes.values())
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
@@ -57,15 +57,10 @@ class ModuleInputs(Probe):
         for name, module in modules.items():
             if id(module) in self._first:
                 recording.modules[name].inputs = self._first[id(module)]
-            if _is_list(type(module)) and len(module) and name:
+            if isinstance(module, nn.ModuleList) and len(module) and name:
                 owner = lineage(name)[1]
                 if name not in recording.modules_run and id(modules.get(owner)) in self._all_inputs:
                     recording.idle_list_inputs[owner] = self._all_inputs[id(modules[owner])]
-
-
-@private.cached_by_class
-def _is_list(kind: type) -> bool:
-    return issubclass(kind, nn.ModuleList)
 
 
 @private.cached_by_class

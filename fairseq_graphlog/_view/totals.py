@@ -46,7 +46,8 @@ class Breakdown:
 
 def add_up(graph: GraphData) -> Breakdown:
     """Sum the numbers of the ops and weights under each module."""
-    zeros = {name: 0 for name, metric in graph.metrics.items() if metric.merge is Merge.SUM}
+    summable = (name for name, metric in graph.metrics.items() if metric.merge is Merge.SUM)
+    zeros: dict[str, float] = dict.fromkeys(summable, 0)
     modules = {
         name: Totals(info.parameters, info.trainable, zeros.copy(), (), info.output_shape)
         for name, info in graph.modules.items()

@@ -66,7 +66,9 @@ buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffer
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # Yields those of a module's attribute names that its own code has added.
-own_names = functools.partial(itertools.filterfalse, TORCH_ATTRIBUTES.__contains__)
+own_names: Callable[..., Any] = functools.partial(
+    itertools.filterfalse, TORCH_ATTRIBUTES.__contains__
+)
 CALL_IMPL = nn.Module._call_impl.__code__
 # Newer torch enters that through a wrapper, and runs a module's hooks in a closure.
 CALL_WRAPPER = getattr(getattr(nn.Module, "_wrapped_call_impl", None), "__code__", None)

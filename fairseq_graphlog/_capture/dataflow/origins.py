@@ -72,16 +72,15 @@ class Origins(TensorReader):
         producers, tensors, inventory = self._producers, self._tensors, self._inventory
         if inventory.managed and (managed := inventory.managed_weight_of(tensor)) is not None:
             return self._bind_managed(tensor, managed, place)
-        if is_parameter(tensor):
-            return self._add_model_tensor(tensor, place, is_weight=True)
-        inner = private.inner_tensor(tensor)
+        is_weight = is_parameter(tensor)
+        inner = tensor if is_weight else private.inner_tensor(tensor)
         if inner is not tensor and (
             tensors.storage_of(inner) or not tensor.requires_grad or private.is_transformed(tensor)
         ):
             return self._bind_alias(tensor, self.read(inner, place))
-        if inventory.was_held(tensor):
-            return self._add_model_tensor(tensor, place, is_weight=False)
-        if tensor in self.gradients:
+        if is_weight or inventory.was_held(tensor):
+            self._add_model_tensor(tensor, place, is_weight)
+        elif tensor in self.gradients:
             producers.add_source(tensor, Kind.CONSTANT, "gradient")
         elif (grad_fn := private.safe_grad_fn_of(tensor)) is not None:
             known = self._autograd.linked(grad_fn, tensor.output_nr)
@@ -103,7 +102,9 @@ class Origins(TensorReader):
             node.source, node.location = place.source()
             if (call := _making_call(tensor, place)) is not None:
                 call.made += (len(self._nodes) - 1,)
-        return tensors.entry_of(tensor)
+        entry = tensors.get(tensor)
+        assert entry is not None
+        return entry
 
     def _add_input(self, tensor: Tensor, path: Path) -> None:
         self._producers.add_source(tensor, Kind.INPUT, path[-1] if path else "tensor").path = path
@@ -169,7 +170,7 @@ class Origins(TensorReader):
             self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
         return self._tensors.bind(tensor, edge)
 
-    def _add_model_tensor(self, tensor: Tensor, place: StackFrame, is_weight: bool) -> TensorEntry:
+    def _add_model_tensor(self, tensor: Tensor, place: StackFrame, is_weight: bool) -> None:
         """Add the node of a parameter, a buffer or a module's plain attribute."""
         storage = None if self._inventory.was_held(tensor) else self._tensors.storage_of(tensor)
         index = len(self._nodes)
@@ -186,7 +187,6 @@ class Origins(TensorReader):
             self._producers.bind_outputs([tensor], differentiate=False)
             self._producers.add_op("updated", [(index, 0), (index + 1, 0)], place)
             self._producers.bind_outputs([tensor])
-        return self._tensors.entry_of(tensor)
 
     def _add_from_autograd(self, tensor: Tensor, grad_fn: Any, place: StackFrame) -> None:
         """Add one node for the ops that only autograd saw."""

@@ -50,7 +50,7 @@ class Producers:
 
     def add_source(self, tensor: Tensor, kind: Kind, name: str) -> RecordedNode:
         """Append the node of a tensor that no op made."""
-        node = RecordedNode(kind.value, kind, name)
+        node = RecordedNode("input" if kind is Kind.INPUT else "constant", kind, name)
         node.requires_grad = tensor.requires_grad
         self.nodes.append(node)
         self.bind_outputs([tensor], differentiate=False)

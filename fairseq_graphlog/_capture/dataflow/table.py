@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from ..._data.graph import Edge
 from ..._data.recording import RecordedNode
 from ..compat import private
 from ..scopes.inventory import Inventory
-from ..tensors import is_parameter, strong
+from ..tensors import is_parameter
 
 _FEW_WRITES = 16  # up to this many are scanned one by one, and more are indexed
 
@@ -21,12 +21,10 @@ _FEW_WRITES = 16  # up to this many are scanned one by one, and more are indexed
 class TensorEntry:
     """What was true of a tensor when it was last seen."""
 
-    __slots__ = ("edge", "identity_edge", "storage", "tensor", "version", "writes_known")
+    __slots__ = ("edge", "held", "identity_edge", "storage", "version", "writes_known")
 
-    def __init__(
-        self, tensor: Callable[[], Tensor | None], edge: Edge, storage: Storage, version: int | None
-    ) -> None:
-        self.tensor = tensor
+    def __init__(self, held: Any, edge: Edge, storage: Storage, version: int | None) -> None:
+        self.held = held  # a parameter or a buffer itself, or a weak reference to any other tensor
         self.edge = edge
         self.storage = storage
         self.version = version
@@ -45,12 +43,8 @@ class TensorTable:
         self._storages: dict[int, Storage] = {}  # by address
 
     def get(self, tensor: Tensor) -> TensorEntry | None:
-        entry = self._entries.get(id(tensor))
-        return entry if entry and entry.tensor() is tensor else None  # ids get reused
-
-    def entry_of(self, tensor: Tensor) -> TensorEntry:
-        """Return the entry of a tensor that has just been bound."""
-        return self._entries[id(tensor)]
+        entry = self._entries.get(id(tensor))  # ids get reused
+        return entry if entry and (entry.held is tensor or entry.held() is tensor) else None
 
     def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> TensorEntry:
         """Note that the tensor now holds this output."""
@@ -66,8 +60,9 @@ class TensorTable:
             storage = known
         is_plain = type(tensor) is Tensor
         is_registered = id(tensor) in self._inventory.registered
-        hold = strong if is_registered or (not is_plain and is_parameter(tensor)) else weakref.ref
-        entry = self._entries[id(tensor)] = TensorEntry(hold(tensor), edge, storage, version)
+        is_kept = is_registered or (not is_plain and is_parameter(tensor))
+        held = tensor if is_kept else weakref.ref(tensor)
+        entry = self._entries[id(tensor)] = TensorEntry(held, edge, storage, version)
         may_wrap = untyped is None or not (is_plain or type(tensor) is nn.Parameter)
         if may_wrap and (inner := private.inner_tensor(tensor)) is not tensor:
             self.bind(inner, edge)  # it will be unwrapped unseen
@@ -100,7 +95,10 @@ class TensorTable:
 
     def alive(self) -> list[TensorEntry]:
         """Return the tensors that have not been freed, and forget the others."""
-        self._entries = {k: each for k, each in self._entries.items() if each.tensor() is not None}
+        entries = self._entries.items()
+        self._entries = {
+            k: x for k, x in entries if isinstance(x.held, Tensor) or x.held() is not None
+        }
         return list(self._entries.values())
 
 

@@ -19,7 +19,7 @@ import torch
 from ..._data.findings import CommentedLocation, parse_kind
 from ..._data.messages import InputError
 from ..._log import logger
-from ..compat import compiled, wrappers
+from ..compat import compiled, private, wrappers
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, str(Path(__file__).parents[2]) + os.sep)
@@ -65,7 +65,8 @@ def local_variable(frame: FrameType, name: str) -> Any:
     """Return one of a frame's variables, or None."""
     code = frame.f_code
     is_snapshot = _LOCALS_ARE_SNAPSHOTS and code.co_flags & inspect.CO_OPTIMIZED
-    if is_snapshot and not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
+    is_torchs = code is private.CALL_IMPL or code is private.HOOK_RUNNER  # asked for each module
+    if is_snapshot and not is_torchs and not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
         return None
     variables = frame.f_locals
     taken = dict(variables) if name is _ALL else variables.get(name)

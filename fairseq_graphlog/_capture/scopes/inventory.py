@@ -157,8 +157,7 @@ class Inventory:
             info = infos[name] = ModuleInfo(wrappers.class_name(type(module)))
             info.is_companion = id(module) in extra_modules
             info.wrapped_name = tree.wrapped_names.get(name, "")
-            has_weights = self.managed or private.parameters_of(module)
-            for attribute, weight in self._weights(module) if has_weights else ():
+            for attribute, weight in self._weights(module):
                 if id(weight) in full_names:
                     info.tied_to += (full_names[id(weight)],)
                     continue

@@ -183,8 +183,8 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
     own = modules.copy()
     for name, totals in modules.items():
         if name and not graph.modules[name].is_companion:
-            parent = own[above := name.rpartition(".")[0]]
-            if parent is modules[above]:
+            above = name.rpartition(".")[0]
+            if (parent := own[above]) is modules[above]:  # only parents need a copy
                 parent = own[above] = Totals(parent.parameters, metrics=parent.metrics.copy())
             parent.parameters -= totals.parameters
             for metric in shown:
