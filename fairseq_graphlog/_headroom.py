@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import sys
 from typing import Iterator
 
@@ -74,3 +75,5 @@ def _deepen_stack(undo: Undo) -> None:
 
 _LIMITS = SharedPatch(_stop_collecting, _deepen_stack)
 _STEPS = SharedPatch(_collect_young_garbage)  # while a step runs in any thread
+if hasattr(os, "register_at_fork"):  # a child of another thread would never collect again
+    os.register_at_fork(after_in_child=lambda: _collect_young_garbage(Undo()))

@@ -44,14 +44,16 @@ class _Layout:
         seeds = nodes_of_kind(self._recording, Kind.OUTPUT)
         if not seeds or self._recording.failure is not None:
             return set(range(len(nodes)))
-        for index in nodes_under(self._recording.root):
+        useful = upstream_of(nodes, seeds)  # most ops lead to a result, and need no closer look
+        seeds = []
+        for index in set(nodes_under(self._recording.root)) - useful:
             if nodes[index].status in _FAULTS:
                 seeds.append(index)
             for source, _ in nodes[index].inputs:
                 if nodes[source].parameter and nodes[source].status is not Status.NOT_RUN:
                     seeds.append(index)
                     break
-        return upstream_of(nodes, seeds)
+        return useful | upstream_of(nodes, seeds, lambda index: index not in useful)
 
     def _find_idle(self) -> dict[str, list[Entry]]:
         """Return the unused parameters and modules, by the nearest module above them that ran."""

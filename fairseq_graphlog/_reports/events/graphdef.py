@@ -229,7 +229,7 @@ def _timed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
     clock = 1  # a start or a length of zero counts as unknown
     for node in ran.values():
         micros = _whole(node.metrics.get(FORWARD_MS.name, 0) * 1000) or 1
-        start = _START + wire.varint(clock)  # no two are alike, so they would only fill a cache
+        start = _START + wire.varint(clock)  # no two are alike, so `number` would not help
         yield start + wire.number(wire.STATS_LENGTH, micros) + _memory(node.metrics.get(size, 0))
         clock += micros
 

@@ -109,12 +109,9 @@ def _header(field: int, length: int) -> bytes:
     return varint(field << 3 | _DELIMITED) + varint(length)
 
 
+@functools.lru_cache(maxsize=1024)
 def varint(value: int) -> bytes:
-    digits = []
-    while value >= 0x80:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*digits, value])
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:
