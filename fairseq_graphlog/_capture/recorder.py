@@ -29,6 +29,9 @@ from .scopes.stack import CallStack
 from .settings import Settings
 
 _T = TypeVar("_T")
+FORKS: list[None] = []  # grows in a forked child. Asking for the process's id takes longer
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: FORKS.append(None))
 
 
 class Recorder:
@@ -93,8 +96,9 @@ class Recorder:
         self.release_frames()
         modules = inventory.describe_modules()
         for name, module in modules.items():
-            recording.modules[name].output_shape = self.modules.output_shapes.get(id(module))
-            recording.modules[name].outputs = self.modules.outputs.get(id(module), {})
+            info, key = recording.modules[name], id(module)
+            info.output_shape = self.modules.output_shapes.get(key)
+            info.outputs = self.modules.outputs.get(key, info.outputs)
         assign_modules(recording, stack.module_calls, modules, inventory.extra_modules.values())
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")
@@ -111,7 +115,7 @@ class Guard:
         self.has_stopped = False  # at a fault, at the limit on ops, or at the end
         self.fault: Exception | None = None
         self.thread = threading.get_ident()
-        self.process = os.getpid()
+        self.forks = len(FORKS)
 
     def is_listening(self) -> bool:
         """Tell whether what runs just now is part of the step."""
@@ -119,7 +123,7 @@ class Guard:
         return (
             self.is_on
             and threading.get_ident() == self.thread
-            and os.getpid() == self.process
+            and len(FORKS) == self.forks
             and not private.is_jit_tracing()
         )
 

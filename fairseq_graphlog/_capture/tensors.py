@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 import weakref
 from typing import Callable, Sequence
 
@@ -71,15 +70,12 @@ def _shared(
     return (None if shape is None else tuple(shape),), (short_name(dtype),), short_name(device)
 
 
-def strong(tensor: Tensor) -> Callable[[], Tensor]:
-    """Hold a tensor like a weak reference, which `swap_tensors` would refuse."""
-    return types.MethodType(_itself, tensor)  # a closure would be three objects for the collector
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
+@functools.lru_cache(maxsize=1024)
+def shared_shape(shape: Shape) -> Shape:
+    """Return the same tuple for equal shapes."""
+    return shape
 
 
 def reference(tensor: Tensor) -> Callable[[], Tensor | None]:
-    """Refer to a tensor weakly, unless it is a parameter."""
-    return strong(tensor) if is_parameter(tensor) else weakref.ref(tensor)
+    """Refer to a tensor weakly, unless it is a parameter: `swap_tensors` would refuse that."""
+    return (lambda: tensor) if is_parameter(tensor) else weakref.ref(tensor)

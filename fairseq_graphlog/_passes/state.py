@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
-from typing import Any, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Collection, Container, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +19,10 @@ from .._data.walk import downstream_of, reachable, readers_of
 from .._log import logger
 from .objects import MUTABLE, HeldObjects, Snapshot, are_same
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # The dicts in which torch registers a module's parameters, buffers, submodules and hooks.
 _REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
 _NOTHING = HeldObjects(())
+_NO_TENSORS: Mapping[str, Any] = {}
 
 
 class ModelState:
@@ -32,16 +31,17 @@ class ModelState:
     def __init__(self, modules: Sequence[nn.Module], others: Collection[Any] = ()) -> None:
         """`others` are objects outside the model, which are restored if they hold tensors."""
         self._seen: dict[int, Snapshot] = {}
+        self._registries: dict[int, dict[str, Any]] = {}  # a copy of each that is not empty, by id
         self._modules: dict[int, SavedModule] = {}
-        self._layers = self._save_modules(modules)
+        chains = self._save_modules(modules)
+        self._layers = [chain[0] for chain in chains]
         self._others = HeldObjects(others, self._seen)
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(shards.sharding_restored(self._layers))
+        shards.keep_sharding(chains, self._undo)
         # Sharding swaps these weights and their storage itself, and must find them as it left them.
-        self._sharded = [x for x in shards.find_managed_weights(self._layers) if x.is_sharded]
+        self._sharded = [x for x in shards.find_managed_weights(chains) if x.is_sharded]
         sharded = {id(each) for x in self._sharded for each in (x.shard, *x.current_tensors())}
         self._tensors: dict[int, SavedTensor] = {}
-        self._by_storage: dict[object, list[SavedTensor]] = collections.defaultdict(list)
         saved = self._modules.values()
         held = [x for each in saved for x in (*each.parameters.values(), *each.held.tensors)]
         unsharded = [x for x in held if x is not None and id(x) not in sharded]
@@ -53,7 +53,8 @@ class ModelState:
         self._save(self._others.tensors)
         # What the modules hold beside tensors, modules and containers, such as generators.
         self.objects = [each for module in saved for each in module.held.objects]
-        self.probe = functools.partial(_RecurrentStates, saved)
+        self._recorded: list[_RecurrentStates] = []
+        self.probe = functools.partial(_RecurrentStates, self._recorded)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Copy the values of the model's tensors that share memory with these."""
@@ -61,6 +62,13 @@ class ModelState:
             for tensor in tensors:
                 for saved in self._by_storage.get(storage_key(tensor), ()):
                     saved.copy_values()
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[object, list[SavedTensor]]:
+        found = collections.defaultdict(list)
+        for saved in self._tensors.values():
+            found[saved.layout[0]].append(saved)
+        return found
 
     def before_backward(self) -> None:
         for saved in self._gradients:
@@ -70,8 +78,9 @@ class ModelState:
         self._undo.close()
         written = {key for key, saved in self._tensors.items() if saved.restore()}
         # Asked first, since restoring the attributes hides that they had changed.
-        changed = [key for key, each in self._modules.items() if each.has_changed_state(written)]
-        for each in self._modules.values():
+        modules, probe = self._modules, self._recorded.pop() if self._recorded else None
+        changed = [key for key, each in modules.items() if each.has_changed_state(written, probe)]
+        for each in modules.values():
             each.restore_tensors(self._tensors, written)
         self._warn_of_lost_values()
         if changed:
@@ -85,7 +94,9 @@ class ModelState:
         for module in pending:
             layers.append(wrappers.chain_of(module))
             if len(layers[-1]) == 1:  # not a wrapper
-                saved = self._modules[id(module)] = SavedModule(module, self._seen)
+                saved = self._modules[id(module)] = SavedModule(
+                    module, self._seen, self._registries
+                )
                 for hidden in saved.held.modules:
                     more = [] if id(hidden) in known else list(hidden.modules())
                     pending += [each for each in more if id(each) not in known]
@@ -97,8 +108,7 @@ class ModelState:
         found = {id(tensor): tensor for tensor in tensors if not is_lazy(tensor)}
         for key, tensor in found.items():
             if key not in self._tensors:
-                saved = self._tensors[key] = SavedTensor(tensor)
-                self._by_storage[saved.layout[0]].append(saved)
+                self._tensors[key] = SavedTensor(tensor)
         return list(map(self._tensors.__getitem__, found))
 
     def _warn_of_lost_values(self) -> None:
@@ -115,10 +125,10 @@ class ModelState:
     def _restore_attributes(self, changed: list[int]) -> None:
         """Restore these modules and their ancestors, which may keep a position in their state."""
         parents = collections.defaultdict(list)
-        for module, *_ in self._layers:
+        for module in self._layers:
             for child in private.children_of(module).values():
                 parents[id(child)].append(id(module))
-        known = {id(each[0]) for each in self._layers} | self._tensors.keys()
+        known = set(map(id, self._layers)) | self._tensors.keys()
         for each in self._modules.values():
             known.update(map(id, (*each.parameters.values(), *each.buffers.values())))
             known.update(map(id, each.held.tensors))
@@ -137,16 +147,19 @@ class ModelState:
 
 
 class _RecurrentStates(Probe):
-    """Marks the modules that filled an empty attribute from the batch: a state, and no cache."""
+    """Tells which tensors came from the batch. In an empty attribute, one is state and no cache."""
 
-    def __init__(self, modules: Collection[SavedModule], context: Context) -> None:
+    def __init__(self, finished: list[_RecurrentStates], context: Context) -> None:
         super().__init__(context)
-        self._modules = modules
+        self._finished = finished
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        for saved in self._modules:
-            for edge in map(self.context.tensors.edge_of, saved.filled_attributes()):
-                saved.keeps_batch |= edge is not None and edge[0] in self._from_batch
+        self._finished.append(self)
+
+    def is_state(self, old: Any, new: Any) -> bool:
+        is_empty = old is None or (type(old) is Tensor and not old.numel())
+        edge = self.context.tensors.edge_of(new) if is_empty and isinstance(new, Tensor) else None
+        return edge is not None and edge[0] in self._from_batch
 
     @functools.cached_property
     def _from_batch(self) -> set[int]:
@@ -158,41 +171,38 @@ class _RecurrentStates(Probe):
 class SavedModule:
     """What a module held, by reference. In the methods, tensors and modules go by their ids."""
 
-    def __init__(self, module: nn.Module, seen: dict[int, Snapshot]) -> None:
+    def __init__(
+        self, module: nn.Module, seen: dict[int, Snapshot], registries: dict[int, Any]
+    ) -> None:
         self.module = module
         self.kind = type(module)
-        self.keeps_batch = False  # the call left a result of the batch in an empty attribute
         self.attributes = attributes = vars(module).copy()
-        self.parameters = dict(private.parameters_of(module).items())
-        self.buffers = dict(private.buffers_of(module).items())
-        filled = filter(None, map(attributes.get, _REGISTRIES))
-        self._registries = {id(each): dict(each) for each in filled if isinstance(each, dict)}
+        self._registries = registries
+        for registry in filter(None, map(attributes.get, _REGISTRIES)):
+            if isinstance(registry, dict):
+                registries[id(registry)] = dict(registry.items())
+        parameters, buffers = private.parameters_of(module), private.buffers_of(module)
+        self.parameters = self._copy_of(parameters) if parameters else _NO_TENSORS
+        self.buffers = self._copy_of(buffers) if buffers else _NO_TENSORS
         own = _own_values(attributes)
         self.held = HeldObjects(own, seen) if own else _NOTHING
 
-    def filled_attributes(self) -> Iterator[Tensor]:
-        """Yield the tensors in plain attributes that were None or empty."""
-        now = vars(self.module)
-        if are_same(self.attributes.values(), now.values()):
-            return
-        for name, old in self.attributes.items():
-            is_empty = old is None or (type(old) is Tensor and not old.numel())
-            if is_empty and isinstance(new := now.get(name), Tensor):
-                yield new
+    def _copy_of(self, registry: dict[str, Any]) -> Mapping[str, Any]:
+        return self._registries.get(id(registry)) or dict(registry.items())  # TorchScript's
 
-    def has_changed_state(self, written: Container[int]) -> bool:
+    def has_changed_state(self, written: Container[int], probe: _RecurrentStates | None) -> bool:
         """Tell whether a recurrent state, a container, an object or a tensor in one was changed."""
         held, now = self.held, vars(self.module)
-        if self.keeps_batch:
-            return True
         if held.snapshots:
             own = set(map(id, self.attributes.values()))
             if held.changed() or any(id(x) in written and id(x) not in own for x in held.tensors):
                 return True
         if are_same(self.attributes.values(), now.values()):
             return False
-        for name in {*self.attributes, *now} - _TORCH_ATTRIBUTES:
+        for name in {*self.attributes, *now} - private.TORCH_ATTRIBUTES:
             old, new = self.attributes.get(name), now.get(name)
+            if probe and name in self.attributes and probe.is_state(old, new):
+                return True
             if old is not new and (
                 isinstance(old, MUTABLE)
                 or held.had_tensors(old)
@@ -246,7 +256,7 @@ class SavedModule:
         for snapshot in self.held.changed():
             snapshot.restore()
         now = vars(self.module)
-        kept = {name: now[name] for name in (*sharded, *_TORCH_ATTRIBUTES) if name in now}
+        kept = {name: now[name] for name in (*sharded, *private.TORCH_ATTRIBUTES) if name in now}
         now.clear()
         now.update({k: v for k, v in self.attributes.items() if k not in sharded}, **kept)
 
@@ -277,12 +287,12 @@ class SavedModule:
 
 def _own_values(attributes: dict[str, Any]) -> list[Any]:
     """Return the attributes that may hold state: not torch's own, nor scalars or tuples of them."""
-    names = itertools.filterfalse(_TORCH_ATTRIBUTES.__contains__, attributes)
-    values = list(map(attributes.get, names))
-    if SCALARS.issuperset(map(type, values)):  # as in most modules
-        return []
-    others = [value for value in values if type(value) not in SCALARS]
-    return [x for x in others if type(x) is not tuple or not SCALARS.issuperset(map(type, x))]
+    found = []
+    for name in private.own_names(attributes):
+        kind = type(value := attributes[name])
+        if not (kind in SCALARS or (kind is tuple and SCALARS.issuperset(map(type, value)))):
+            found.append(value)
+    return found
 
 
 def _holds_new_weights(value: Any, known: Container[int]) -> bool:
@@ -343,7 +353,7 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     key = storage_key(tensor)
     if key == id(tensor) or tensor.is_nested:
         return (key,)
-    return key, tensor.dtype, tensor.shape, tensor.stride()
+    return (key, tensor.dtype, *tensor.shape, *tensor.stride())
 
 
 def _without_repeats(tensor: Tensor, like: Tensor) -> Tensor:

@@ -60,9 +60,9 @@ class Origins(TensorReader):
         # A module that has done nothing yet was handed the tensor by its caller.
         while owner.parent is not None and owner.first_node == len(self._nodes):
             owner = owner.parent
-        found = {index: site for site, index in owner.used_exits.items()}
-        found.update(owner.exits)
-        owner.used_exits, owner.exits = {site: index for index, site in found.items()}, {}
+        found = {index: site for site, index in (owner.used_exits or {}).items()}
+        found.update(owner.exits or {})
+        owner.used_exits, owner.exits = {site: index for index, site in found.items()}, None
         # An item() of a float, such as a loss that is logged, does not come back as indices.
         takes_items = tensor.is_floating_point()
         return [(i, 0) for i in found if takes_items or self._nodes[i].op not in ("item", "float")]
@@ -79,7 +79,7 @@ class Origins(TensorReader):
         ):
             return self._bind_alias(tensor, self.read(inner, place))
         if is_weight or inventory.was_held(tensor):
-            self._add_model_tensor(tensor, place)
+            self._add_model_tensor(tensor, place, is_weight)
         elif tensor in self.gradients:
             producers.add_source(tensor, Kind.CONSTANT, "gradient")
         elif (grad_fn := private.safe_grad_fn_of(tensor)) is not None:
@@ -170,13 +170,13 @@ class Origins(TensorReader):
             self._autograd.link(grad_fn, tensor.output_nr, edge, watch=False)
         return self._tensors.bind(tensor, edge)
 
-    def _add_model_tensor(self, tensor: Tensor, place: StackFrame) -> None:
+    def _add_model_tensor(self, tensor: Tensor, place: StackFrame, is_weight: bool) -> None:
         """Add the node of a parameter, a buffer or a module's plain attribute."""
         storage = None if self._inventory.was_held(tensor) else self._tensors.storage_of(tensor)
         index = len(self._nodes)
         node = self._producers.add_source(tensor, Kind.CONSTANT, "weight")
         self._inventory.name_node(tensor, node)
-        if is_parameter(tensor) and not is_lazy(tensor):
+        if is_weight and not is_lazy(tensor):
             node.op = "parameter"
             self._autograd.watch_parameter(tensor, index)
         elif (grad_fn := private.safe_grad_fn_of(tensor)) is not None:  # from an earlier step

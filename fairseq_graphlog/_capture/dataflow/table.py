@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from ..._data.graph import Edge
 from ..._data.recording import RecordedNode
 from ..compat import private
 from ..scopes.inventory import Inventory
-from ..tensors import is_parameter, strong
+from ..tensors import is_parameter
 
 _FEW_WRITES = 16  # up to this many are scanned one by one, and more are indexed
 
@@ -21,12 +21,10 @@ _FEW_WRITES = 16  # up to this many are scanned one by one, and more are indexed
 class TensorEntry:
     """What was true of a tensor when it was last seen."""
 
-    __slots__ = ("edge", "identity_edge", "storage", "tensor", "version", "writes_known")
+    __slots__ = ("edge", "held", "identity_edge", "storage", "version", "writes_known")
 
-    def __init__(
-        self, tensor: Callable[[], Tensor | None], edge: Edge, storage: Storage, version: int | None
-    ) -> None:
-        self.tensor = tensor
+    def __init__(self, held: Any, edge: Edge, storage: Storage, version: int | None) -> None:
+        self.held = held  # a parameter or a buffer itself, or a weak reference to any other tensor
         self.edge = edge
         self.storage = storage
         self.version = version
@@ -45,8 +43,8 @@ class TensorTable:
         self._storages: dict[int, Storage] = {}  # by address
 
     def get(self, tensor: Tensor) -> TensorEntry | None:
-        entry = self._entries.get(id(tensor))
-        return entry if entry and entry.tensor() is tensor else None  # ids get reused
+        entry = self._entries.get(id(tensor))  # ids get reused
+        return entry if entry and (entry.held is tensor or entry.held() is tensor) else None
 
     def bind(self, tensor: Tensor, edge: Edge, versioned: bool = True) -> TensorEntry:
         """Note that the tensor now holds this output."""
@@ -57,13 +55,14 @@ class TensorTable:
         else:
             address = private.address_of(untyped)
             known = self._storages.get(address)
-            if known is None or known.is_freed:
+            if known is None or private.is_freed(known.weak):
                 known = self._storages[address] = Storage(untyped, edge, version)
             storage = known
         is_plain = type(tensor) is Tensor
         is_registered = id(tensor) in self._inventory.registered
-        hold = strong if is_registered or (not is_plain and is_parameter(tensor)) else weakref.ref
-        entry = self._entries[id(tensor)] = TensorEntry(hold(tensor), edge, storage, version)
+        is_kept = is_registered or (not is_plain and is_parameter(tensor))
+        held = tensor if is_kept else weakref.ref(tensor)
+        entry = self._entries[id(tensor)] = TensorEntry(held, edge, storage, version)
         may_wrap = untyped is None or not (is_plain or type(tensor) is nn.Parameter)
         if may_wrap and (inner := private.inner_tensor(tensor)) is not tensor:
             self.bind(inner, edge)  # it will be unwrapped unseen
@@ -80,7 +79,7 @@ class TensorTable:
         """Return the tensor's storage, if any known tensor has lain in it."""
         untyped = private.storage_of(tensor)
         storage = None if untyped is None else self._storages.get(private.address_of(untyped))
-        return None if storage is None or storage.is_freed else storage
+        return None if storage is None or private.is_freed(storage.weak) else storage
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Tell whether this is a parameter, or shares a parameter's storage."""
@@ -96,7 +95,10 @@ class TensorTable:
 
     def alive(self) -> list[TensorEntry]:
         """Return the tensors that have not been freed, and forget the others."""
-        self._entries = {k: each for k, each in self._entries.items() if each.tensor() is not None}
+        entries = self._entries.items()
+        self._entries = {
+            k: x for k, x in entries if isinstance(x.held, Tensor) or x.held() is not None
+        }
         return list(self._entries.values())
 
 
@@ -213,19 +215,18 @@ class _WriteIndex:
 class Storage:
     """One storage: the value that it began with, and the in-place writes since."""
 
-    __slots__ = ("_index", "_storage", "origin", "version", "writes")
+    __slots__ = ("_index", "origin", "version", "weak", "writes")
 
     def __init__(self, storage: Any, origin: Edge, version: int | None) -> None:
-        self._storage: Any = None if storage is None else private.weak_storage(storage)
+        self.weak: Any = None if storage is None else private.weak_storage(storage)
         self.origin = origin
         self.version = version  # after the latest write that was seen
-        self.writes: list[Write] = []
+        self.writes: Sequence[Write] = ()  # most storages never need a list
         self._index: _WriteIndex | None = None
 
-    @property
-    def is_freed(self) -> bool:
-        """Tell whether another storage may have its address by now."""
-        return private.is_freed(self._storage)
+    def add_write(self, edge: Edge, tensor: Tensor) -> None:
+        writes = self.writes = self.writes if isinstance(self.writes, list) else []
+        writes.append(Write(edge, Region.of(tensor)))
 
     def sources(self, tensor: Tensor, last: Edge, writes_known: int) -> list[Edge]:
         """Return what the tensor's values now come from, given that they were `last`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from typing import Any, Callable, Collection, Mapping, NamedTuple
+from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from ..tensors import describe, is_parameter, reference, short_name, size_of
 
 _SCALARS = frozenset({int, float, str})
 _SEQUENCES = (tuple, list, torch.Size)
-_ORDINARY = _SCALARS | {collections.OrderedDict, dict, set, bool, type(None)}
 _MAX_LISTED = 64  # items of a module's list that count as its settings
 
 
@@ -47,8 +46,9 @@ class Inventory:
         # Each parameter and buffer by its id, with its module and attribute.
         self.registered: dict[int, tuple[Tensor, str, str]] = {}
         self._attributes: dict[int, _Attribute] = {}
-        self._settings: dict[int, list[Any]] = {}
-        self._drawn: dict[int, tuple[Tensor, RecordedNode]] = {}
+        self._settings: dict[int, Sequence[Any]] = {}
+        self._drawn: dict[int, RecordedNode] = {}
+        self._new_parameters: list[Tensor] = []  # held, so that their ids are not reused
         for name, module in self._tree.modules.items():
             self._note_contents(name, module)
         devices = collections.Counter([each.device for each, _, _ in self.registered.values()])
@@ -67,10 +67,10 @@ class Inventory:
         """The model's modules and then the companions', without their wrappers."""
         return self._tree.modules
 
-    def settings_of(self, module: nn.Module) -> list[Any]:
+    def settings_of(self, module: nn.Module) -> Sequence[Any]:
         """Return a module's numbers and strings; the model's as they were before the step."""
         if id(module) not in self._settings:
-            self._settings[id(module)] = _plain_values(module)
+            self._settings[id(module)] = _plain_attributes(module)[0]
         return self._settings[id(module)]
 
     def was_held(self, tensor: Tensor) -> bool:
@@ -91,10 +91,15 @@ class Inventory:
     def name_node(self, tensor: Tensor, node: RecordedNode) -> None:
         """Name the node of a parameter, buffer or attribute."""
         key = id(tensor)
-        if key in self.registered or is_parameter(tensor):
-            self._drawn[key] = (tensor, node)
-        if key in self.registered or self.was_held(tensor):
-            node.module, node.name = (self.registered.get(key) or self._attributes[key])[1:]
+        if key in self.registered:
+            self._drawn[key] = node
+            _, node.module, node.name = self.registered[key]
+            return
+        if is_parameter(tensor):
+            self._drawn[key] = node
+            self._new_parameters.append(tensor)
+        if self.was_held(tensor):
+            _, node.module, node.name = self._attributes[key]
 
     def managed_weight_of(self, tensor: Tensor) -> ManagedWeight | None:
         """Return the sharded weight that a module now uses this tensor for."""
@@ -161,7 +166,7 @@ class Inventory:
                 node.parameter = full_names[id(weight)] = (
                     f"{name}.{attribute}" if name else attribute
                 )
-            for child in tree.shared_children(name):
+            for child in tree.shared_children(name) if tree.has_shared else ():
                 weights = (id(w) for each in child.modules() for _, w in self._weights(each))
                 info.tied_to += tuple(full_names[key] for key in weights if key in full_names)
         return tree.modules
@@ -174,31 +179,21 @@ class Inventory:
                 node.module = names.get(id(before[node.module]))
 
     def _note_contents(self, name: str, module: nn.Module) -> None:
-        for store in (private.parameters_of(module), private.buffers_of(module)):
+        for store in filter(None, (private.parameters_of(module), private.buffers_of(module))):
             for attribute, tensor in store.items():
                 if tensor is not None:
                     self.registered.setdefault(id(tensor), (tensor, name, attribute))
-        values = vars(module).values()
-        kinds = list(map(type, values))
-        if _ORDINARY.issuperset(kinds):  # as most modules are: no loop in Python is needed
-            is_scalar = map(_SCALARS.__contains__, kinds)
-            self._settings[id(module)] = list(itertools.compress(values, is_scalar))
-            return
-        self._settings[id(module)] = _plain_values(module)
-        for attribute, value in vars(module).items():
-            if type(value) not in _ORDINARY and isinstance(value, Tensor):
-                self._attributes.setdefault(
-                    id(value), _Attribute(reference(value), name, attribute)
-                )
+        self._settings[id(module)], tensors = _plain_attributes(module)
+        for attribute, tensor in tensors:
+            self._attributes.setdefault(id(tensor), _Attribute(reference(tensor), name, attribute))
 
     def _weights(self, module: nn.Module) -> list[tuple[str, Tensor | ManagedWeight]]:
         managed = self._managed_by_module.get(id(module), {})
-        plain = [
-            (attribute, parameter)
-            for attribute, parameter in private.parameters_of(module).items()
-            if parameter is not None and attribute not in managed and not shards.is_flat(parameter)
-        ]
-        return [*plain, *managed.items()]
+        found: list[tuple[str, Tensor | ManagedWeight]] = []
+        for attribute, parameter in private.parameters_of(module).items():
+            if parameter is not None and attribute not in managed and not shards.is_flat(parameter):
+                found.append((attribute, parameter))
+        return [*found, *managed.items()] if managed else found
 
     def _count_weight(self, weight: Tensor | ManagedWeight, info: ModuleInfo) -> RecordedNode:
         """Add a weight's size to its module's, and return its node. An unused one gets it now."""
@@ -208,8 +203,8 @@ class Inventory:
             size, is_trainable = math.prod(weight.shape), weight.is_trainable
             info.is_sharded |= weight.is_sharded
         else:
-            if id(weight) in self._drawn:
-                node = self._drawn[id(weight)][1]
+            if (drawn := self._drawn.get(id(weight))) is not None:
+                node = drawn
             else:
                 nodes.append(node := RecordedNode("parameter", requires_grad=weight.requires_grad))
                 describe(node, [weight])
@@ -221,12 +216,18 @@ class Inventory:
         return node
 
 
-def _plain_values(module: nn.Module) -> list[Any]:
-    """Return the numbers and strings among a module's attributes, also inside sequences."""
-    found = [value for value in vars(module).values() if type(value) in _SCALARS]
-    for value in [value for value in vars(module).values() if type(value) in _SEQUENCES]:
-        found += [each for each in value[:_MAX_LISTED] if isinstance(each, (int, float, str))]
-    return found
+def _plain_attributes(module: nn.Module) -> tuple[Sequence[Any], list[tuple[str, Tensor]]]:
+    """Return a module's numbers and strings, also those inside sequences, and its tensors."""
+    attributes, settings, tensors = vars(module), [], []
+    for name in private.own_names(attributes):
+        value = attributes[name]
+        if type(value) in _SCALARS:
+            settings.append(value)
+        elif type(value) in _SEQUENCES:
+            settings += [x for x in value[:_MAX_LISTED] if isinstance(x, (int, float, str))]
+        elif isinstance(value, Tensor):
+            tensors.append((name, value))
+    return tuple(settings), tensors
 
 
 class ModuleTree:
@@ -237,6 +238,11 @@ class ModuleTree:
         self._extra_modules = extra_modules
         self._list_modules()
 
+    @property
+    def chains(self) -> dict[str, list[nn.Module]]:
+        """For each module, its wrappers from the outside in, and then itself."""
+        return {name: self._wrapped.get(name) or [each] for name, each in self.modules.items()}
+
     def refresh(self) -> None:
         """List the modules again, if any has been added, removed or replaced."""
         if self._structure() != self._listed_structure:
@@ -244,18 +250,16 @@ class ModuleTree:
 
     def shared_children(self, name: str) -> list[nn.Module]:
         """Return those of a module's children that are named after an earlier parent."""
-        if not self._has_shared:
-            return []
         children = private.children_of(self.modules[name]).values()
         homes = ((c, self._names.get(id(wrappers.unwrapped(c)))) for c in children if c is not None)
         return [child for child, home in homes if home is not None and name not in lineage(home)]
 
     def _list_modules(self) -> None:
         self.modules: dict[str, nn.Module] = {}
-        self.chains: dict[str, list[nn.Module]] = {}  # the wrappers from the outside in, then it
+        self._wrapped: dict[str, list[nn.Module]] = {}  # the chains that have a wrapper
         self.wrapped_names: dict[str, str] = {}  # where `named_modules()` says otherwise
         self._names: dict[int, str] = {}
-        self._has_shared = False
+        self.has_shared = False
         self._add("", root_of(self._model))
         for name in self._extra_modules_with_weights():
             self._add(f"({name})" if name in self.modules else name, self._extra_modules[name])
@@ -268,33 +272,33 @@ class ModuleTree:
             chain = wrappers.chain_of(outer)
             module = chain[-1]
             if id(module) in self._names:
-                self._has_shared = True
+                self.has_shared = True
                 continue
             if name and shards.is_packing(outer):
                 continue
-            for wrapper in chain[:-1]:
-                wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
             while name in self.modules:  # setattr allows an empty name, and dots
                 name += "_"
-            self.modules[name], self.chains[name], self._names[id(module)] = module, chain, name
+            self.modules[name], self._names[id(module)] = module, name
+            if module is not outer:
+                self._wrapped[name] = chain
+                for wrapper in chain[:-1]:
+                    wrapped_name = f"{wrapped_name}.{wrappers.inner_attribute(wrapper)}".lstrip(".")
             if wrapped_name != name:
                 self.wrapped_names[name] = wrapped_name
-            if children := private.children_of(module).items():
+            if children := private.children_of(module):
                 start, wrapped_start = name and f"{name}.", wrapped_name and f"{wrapped_name}."
-                pending += [
-                    (start + attribute, wrapped_start + attribute, child)
-                    for attribute, child in reversed(children)
-                    if child is not None
-                ]
+                for attribute, child in reversed(children.items()):
+                    if child is not None:
+                        pending.append((start + attribute, wrapped_start + attribute, child))
 
     def _extra_modules_with_weights(self) -> list[str]:
         roots = self._extra_modules.items()
         return [name for name, root in roots if next(root.parameters(), None) is not None]
 
     def _structure(self) -> object:
-        """Return something that changes with the tree. The chains keep these ids from reuse."""
+        """Return something that changes with the tree. The tree keeps these ids from reuse."""
         links: list[object] = []
-        for module in itertools.chain.from_iterable(self.chains.values()):
+        for module in itertools.chain(self.modules.values(), *self._wrapped.values()):
             if children := private.children_of(module):
                 links += (id(module), *children.keys(), *map(id, children.values()))
         return id(root_of(self._model)), links, self._extra_modules_with_weights()
