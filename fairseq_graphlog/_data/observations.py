@@ -121,9 +121,9 @@ class TokenTargets(NamedTuple):
 
 @dataclass
 class Observations:
-    """Each group of fields is filled by the file under `_capture/` that is named above it."""
+    """Each group of fields is filled by the file that is named above it."""
 
-    # probes/optimizers.py
+    # _probes/updates/unoptimized.py
     updated: set[int] = field(default_factory=set)  # weights that are known to take a step
     awaiting_step: set[int] = field(default_factory=set)  # another optimizer stepped, not theirs
     unoptimized: list[Unoptimized] = field(default_factory=list)
@@ -132,10 +132,10 @@ class Observations:
     may_miss_optimizers: bool = False
     knows_held_weights: bool = False  # so that `unoptimized` is complete
 
-    # probes/updates/
+    # _probes/updates/
     updates: Updates = field(default_factory=Updates)
 
-    # probes/modes.py
+    # _probes/modes.py
     is_training: bool = False  # not a call that was made only to draw the model
     models: tuple[str, ...] = ("",)  # the modules that are whole models
     in_eval: set[str] = field(default_factory=set)  # filled only if something is `switched_off`
@@ -143,31 +143,26 @@ class Observations:
     switched_on: set[str] = field(default_factory=set)  # the same layers, in training mode
     dropouts_in_eval: list[int] = field(default_factory=list)
 
-    # probes/dropped.py
+    # _probes/gradient_flow.py
     dropped: list[Dropped] = field(default_factory=list)
-
-    # probes/retained.py
     retained: list[Retained] = field(default_factory=list)
-
-    # probes/no_grad.py: for an op that reads a trained value, the first such op of its block
+    # For an op that reads a trained value, the first such op of its block
     no_grad_blocks: dict[int, int] = field(default_factory=dict)
 
-    # failures.py, from torch's error
+    # _capture/failures.py, from torch's error
     stale_versions: tuple[int, int] | None = None  # of a saved tensor: as saved, and as found
     blocking_setting: str = ""  # set if a device reported the error late; it would prevent that
 
-    # probes/overwrites.py
+    # _probes/overwrites.py
     overwrite: Overwrite | None = None
 
-    # probes/axes.py
+    # _probes/targets.py
     softmax_axes: dict[int, int] = field(default_factory=dict)  # the last one is -1
-
-    # probes/targets.py
     counted_targets: list[CountedTargets] = field(default_factory=list)
     target_ranges: list[TargetRange] = field(default_factory=list)
     token_targets: list[TokenTargets] = field(default_factory=list)
     # For attention that follows one of `decoder_inputs`: its keys, and whether it is causal.
     attention: dict[int, tuple[int, bool]] = field(default_factory=dict)
 
-    # probes/variables.py: what the code calls some of the outputs that a loop carries
+    # _probes/names.py: what the code calls some of the outputs that a loop carries
     variables: dict[tuple[int, int], str] = field(default_factory=dict)

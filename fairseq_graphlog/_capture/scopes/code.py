@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import linecache
@@ -66,13 +67,24 @@ def local_variable(frame: FrameType, name: str) -> Any:
     code = frame.f_code
     is_snapshot = _LOCALS_ARE_SNAPSHOTS and code.co_flags & inspect.CO_OPTIMIZED
     is_torchs = code is private.CALL_IMPL or code is private.HOOK_RUNNER  # asked for each module
-    if is_snapshot and not is_torchs and not _SEES_OWN_LOCALS.isdisjoint(code.co_names):
+    if is_snapshot and not is_torchs and _sees_own_locals(code):
         return None
     variables = frame.f_locals
     taken = dict(variables) if name is _ALL else variables.get(name)
     if is_snapshot and sys.gettrace() is None:  # a debugger would write the emptied one back
         variables.clear()
     return taken
+
+
+def _sees_own_locals(code: CodeType) -> bool:
+    return not _SEES_OWN_LOCALS.isdisjoint(code.co_names) and _loads_such_a_builtin(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _loads_such_a_builtin(code: CodeType) -> bool:
+    """Tell the builtin `eval` from the method in `model.eval()`."""
+    loaded = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return not _SEES_OWN_LOCALS.isdisjoint(loaded)
 
 
 def running_frame(code: CodeType, caller: FrameType) -> FrameType | None:
