@@ -47,19 +47,19 @@ CI = {
     "current": {  # Only this one has a browser, fairscale and timm, and can train hubert_ctc.
         "once": f"""
             chromium tacotron timm {RUNS}/test_browser.py {RUNS}/test_fully_sharded.py
-            {RUNS}/test_install.py
+            {RUNS}/test_install.py {RUNS}/test_reading_faults.py
             {RUNS}/test_zoo.py::test_graph_is_whole_and_training_is_unchanged[hubert_ctc]
             {RUNS}/test_draw.py::test_a_published_checkpoint_gets_a_made_up_batch[hubert_ctc]
         """,
         "again": f"""
             library/test_docstrings.py library/test_sharded.py {RUNS}/test_draw.py
             {RUNS}/test_draw_safety.py {RUNS}/test_flags.py {RUNS}/test_verdict.py
-            {RUNS}/test_versions.py {RUNS}/test_zoo.py
+            {RUNS}/test_versions.py
         """,
     },
     "conda": {  # With its hydra, fairseq's commands take less than half the time.
         "once": RUNS,
-        "again": "library/test_binding.py library/test_compiled.py",
+        "again": "library/test_binding.py library/test_compiled.py library/test_other_libraries.py",
     },
     "plain": {"once": ".", "again": ""},
 }
