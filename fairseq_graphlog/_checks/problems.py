@@ -98,12 +98,11 @@ def diagnosis(
     place: Culprit,
     message: str,
     causes: Iterable[int] = (),
-    victims: Sequence[int] = (),
     level: str = WARNING,
     affected: Sequence[str] = (),
 ) -> Diagnosis:
     """Build a finding that comes from no check, such as a leak. `affected` holds names."""
-    problem = Problem(place, message, tuple(causes), level=level, affected=victims, names=affected)
+    problem = Problem(place, message, tuple(causes), level=level, names=affected)
     return problem.diagnosis(recording, kind)
 
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,8 +80,13 @@ def test_no_hook_mode_or_tensor_outlives_the_step(watch, error, no_collector):
 
 PACKAGE = os.path.dirname(fairseq_graphlog.__file__)
 CHANGE_THE_PROCESS = (
-    "_api _session _undo _headroom sandbox step_logger watcher hooks compiled optimizers"
+    "_api _session _patching _headroom sandbox monitor watcher hooks compiled optimizers"
 )
+
+
+@pytest.mark.parametrize("name", CHANGE_THE_PROCESS.split())
+def test_each_file_that_is_to_be_interrupted_exists(name):
+    assert list(Path(PACKAGE).rglob(f"{name}.py"))
 
 
 def interrupted(run, nth):

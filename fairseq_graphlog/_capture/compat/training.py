@@ -72,14 +72,17 @@ def listen_to_training(listener: Listener) -> None:
 
         owner.backward = backward
 
+    def loader_started(args: tuple[Any, ...], _: None) -> None:
+        _iterators.add(args[0])
+        listener.loader_started()
+
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
     # TorchScript, where torch still has it, knows the function by its identity.
     if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
         register(torch.autograd.backward, "aten::backward")
     _notify(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
-    _notify(LOADER_ITERATOR, "__init__", lambda args, _: _iterators.add(args[0]))
-    _notify(LOADER_ITERATOR, "__init__", lambda *_: listener.loader_started())
+    _notify(LOADER_ITERATOR, "__init__", loader_started)
     _notify(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
     _notify(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
     _notify(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
