@@ -8,12 +8,12 @@ from __future__ import annotations
 from .._data.findings import OPTIMIZER, SUBJECTS, Diagnosis
 from .._data.recording import Recording
 from .._log import logger
-from . import failed, forward, gradients, loss, nan, optimizer, scale, spike, targets
+from . import failed, forward, gradients, loss, nan, optimizer, ranks, scale, spike, targets
 from .problems import Check
 
 # Findings are reported in the order of these files, and of the checks in each. `spike` has none,
 # since it judges a run and not a recording, and only registers its kind.
-_FILES = (nan, gradients, optimizer, targets, loss, forward, scale, failed, spike)
+_FILES = (nan, gradients, optimizer, ranks, targets, loss, forward, scale, failed, spike)
 CHECKS = tuple(each for file in _FILES for each in vars(file).values() if isinstance(each, Check))
 
 

@@ -132,13 +132,20 @@ def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:
     """Group the trainable parameters that were used but got no gradient by their cut."""
     usage = parameter_usage(recording) if recording.is_whole_step else {}
     nodes = recording.nodes
-    missed = [i for i, status in usage.items() if nodes[i].gradient is None and status is Status.OK]
+    missed = [i for i in _untrained(recording, usage) if nodes[i].gradient is None]
+    missed = [index for index in missed if usage[index] is Status.OK]
     by_cut = collections.defaultdict(list)
     cuts = _find_cuts(recording) if missed else {}
     for index in missed:
         if cuts.get(index, _UNBROKEN) != _UNBROKEN:
             by_cut[cuts[index]].append(index)
     return dict(sorted(by_cut.items()))
+
+
+def _untrained(recording: Recording, parameters: Iterable[int]) -> list[int]:
+    """Leave out the parameters that another micro-batch of the update trains."""
+    elsewhere = recording.observations.updates.trained_elsewhere
+    return [index for index in parameters if index not in elsewhere]
 
 
 def feeds_skipped_layers(recording: Recording, cut: Cut) -> bool:
@@ -197,7 +204,8 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
     """Find the modules all of whose weights get a gradient of exactly zero."""
     nodes = recording.nodes
     usage = parameter_usage(recording) if recording.is_whole_step else {}
-    zero = [i for i in usage if nodes[i].gradient is Condition.ZERO and usage[i] is Status.OK]
+    zero = [i for i in _untrained(recording, usage) if nodes[i].gradient is Condition.ZERO]
+    zero = [index for index in zero if usage[index] is Status.OK]
     if zero:  # often just the bias of attention's keys, in a module that does learn
         learning = {m for i in usage if nodes[i].gradient for m in lineage(nodes[i].module or "")}
         zero = [index for index in zero if nodes[index].module not in learning]
@@ -318,7 +326,7 @@ def not_run(recording: Recording) -> Iterable[Problem]:
     if not recording.is_whole_step:
         return []
     nodes, usage = recording.nodes, parameter_usage(recording)
-    trainable = (index for index in usage if nodes[index].requires_grad)
+    trainable = (index for index in _untrained(recording, usage) if nodes[index].requires_grad)
     unused = [i for i in trainable if nodes[i].gradient is None and usage[i] is Status.NOT_RUN]
     ran = modules_that_ran(recording, usage) if unused else set()
     in_running_layers = [index for index in unused if nodes[index].module in ran]

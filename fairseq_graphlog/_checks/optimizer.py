@@ -1,6 +1,6 @@
 """What goes wrong between a gradient and the weights' update.
 
-The kinds are `not optimized`, `no update`, `stale gradient` and `not synchronized`. A *ratio* is
+The kinds are `not optimized`, `no update` and `stale gradient`. A *ratio* is
 the RMS of the weights' change over that of the weights.
 """
 
@@ -15,8 +15,9 @@ from .._data.findings import (
     WARNING,
     accepted_at,
 )
-from .._data.observations import OptimizerStep, Unoptimized, Updates
+from .._data.observations import Unoptimized
 from .._data.recording import Recording
+from .._data.updates import OptimizerStep, Updates
 from .problems import (
     Problem,
     StepProblem,
@@ -217,27 +218,4 @@ def stale_gradient(recording: Recording) -> Iterable[Problem]:
                 f"previous one again. {advice}"
             )
             problems.append(StepProblem(step, message, step.stale))
-    return merge_step_problems(recording, problems)
-
-
-@check("not synchronized", subject=OPTIMIZER)
-def not_synchronized(recording: Recording) -> Iterable[Problem]:
-    """Find the steps that update a distributed model with this rank's gradient alone."""
-    problems = []
-    for step in recording.observations.updates.steps:
-        if step.skipped_reduction and not step.overflowed:
-            message = (
-                "{step} updated {weights} with gradients that DistributedDataParallel never "
-                "averaged, so the ranks drift apart. "
-            )
-            if step.is_in_no_sync:
-                message += "The step ran inside `no_sync()`, as it does in local SGD"
-            else:
-                message += (
-                    "Call the wrapper itself, not its `.module`, with the last backward pass "
-                    "outside `no_sync()`, and don't cast, move or replace weights after "
-                    "wrapping them"
-                )
-            level = INFO if step.is_in_no_sync else WARNING
-            problems.append(StepProblem(step, message, step.weights, level=level))
     return merge_step_problems(recording, problems)

@@ -13,8 +13,8 @@ from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from .._data.findings import WARNING, Diagnosis, Finding, accepted_at, register_kind
 from .._data.graph import Kind, Status, lineage
 from .._data.messages import listed
-from .._data.observations import OptimizerStep
 from .._data.recording import Block, RecordedNode, Recording
+from .._data.updates import OptimizerStep
 from .._data.usage import detaches, parameter_usage
 
 # A list of names in a message has at most this many names, and this many characters.

@@ -13,8 +13,8 @@ from .._data.families import SCALINGS, SHIFT_INVARIANT, SUMS, names
 from .._data.findings import INFO, SCALE, WARNING
 from .._data.graph import Kind
 from .._data.metrics import GRADIENT_RMS, OUTPUT_RMS, WEIGHT_RMS
-from .._data.observations import OptimizerStep
 from .._data.recording import Condition, RecordedNode, Recording
+from .._data.updates import OptimizerStep
 from .._data.usage import nodes_of_kind, passes_gradient
 from .dataflow import (
     computed_from_inputs,

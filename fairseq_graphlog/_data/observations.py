@@ -5,49 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-
-class Rounding(NamedTuple):
-    """Which elements changed, of the 16-bit weights that an optimizer updates directly."""
-
-    dtype: str
-    changed: float  # the share of those that had a gradient
-    changed_squares: float  # their share of the sum of squares: far less, if only small ones did
-
-
-@dataclass
-class OptimizerStep:
-    """One call of an optimizer's `step`, after a backward pass."""
-
-    optimizer: str  # the name of its class
-    source: str = ""  # these two are of the call
-    location: str = ""
-    weights: list[int] = field(default_factory=list)  # the nodes of those that it should train
-    has_master_weights: bool = False  # it holds copies of them
-    rate: float | None = None  # the largest of its groups' learning rates
-    scheduled_rate: float | None = None  # the rate that a scheduler multiplies
-    decay: float = 0.0  # the share of a weight that weight decay takes in this step
-    searches: bool = False  # it needs a closure, and so may take many steps in one, as L-BFGS does
-    state_tensors: int = 0  # how many it keeps for a weight, scalars aside
-    state_has_moved: bool = False  # since its previous step
-    ratio: float | None = None  # the RMS of the weights' change, over that of the weights
-    gradient_ratio: float = 0.0  # the same for the gradients that it was given
-    got_gradient: bool = False  # autograd had produced one that is finite and not zero
-    overflowed: bool = False
-    rounding: Rounding | None = None
-    stale: list[int] = field(default_factory=list)  # they still had its previous step's gradient
-    skipped_reduction: bool = False  # under DistributedDataParallel, no collective ran
-    is_in_no_sync: bool = False
-    previous: OptimizerStep | None = None
-
-
-@dataclass
-class Updates:
-    """The updates that were made while a step was recorded."""
-
-    steps: list[OptimizerStep] = field(default_factory=list)  # each optimizer's last
-    ratios: list[dict[int, float]] = field(default_factory=list)  # of each weight, in each update
-    ran_a_copy: bool = False  # the gradients went to other weights, of the model's own shapes
-    earlier: int | None = None  # the number of the run's updates before the last, if it is known
+from .updates import Updates
 
 
 class Unoptimized(NamedTuple):

@@ -22,6 +22,7 @@ from .._data.messages import InputError
 from .._patching import intercepted, replaced, wrap
 from .._training.fairseq import autoinstall, compat, install
 from .._training.fairseq.adapter import FairseqAdapter
+from .._training.fairseq.decoding import QUESTIONS
 from .._training.fairseq.leaks import ModelCall
 from .command import FairseqCommand
 from .dry_run import MAX_STEPS, DryRun
@@ -112,7 +113,7 @@ def _dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
         verdict.stop_at_nan(error)
         return
     trainer.zero_grad()
-    dry_run.conclude(f"fairseq took {dry_run.tried} steps", call.leaks)
+    dry_run.conclude(f"fairseq took {dry_run.tried} steps", lambda: call.leaks(QUESTIONS))
 
 
 def _batches(trainer: Any, epoch_itr: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""What torch has no public way to tell of optimizers, loss scalers and DistributedDataParallel."""
+"""What torch has no public way to tell of optimizers and loss scalers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Type
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..._patching import SharedPatch, Undo
@@ -99,32 +98,6 @@ def live_instances(base: type[_T]) -> list[_T]:
 
 def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def collectives_so_far() -> int | None:
-    """Count this process's collectives in all groups. None if it is alone, or cannot count them."""
-    if not has_other_ranks():
-        return None
-    c10d: Any = dist.distributed_c10d
-    groups = getattr(c10d, "_world", None)
-    try:
-        counts = [
-            group._get_sequence_number_for_group()
-            for group in list(c10d._pg_map if groups is None else groups.pg_map)
-        ]
-    except RuntimeError:  # a backend without a counter
-        return None
-    return sum(counts) or None
-
-
-def wrapper_of(weights: set[int]) -> DistributedDataParallel | None:
-    """Return the wrapper that should average the gradient of any of these parameters, by id."""
-    for wrapper in live_instances(DistributedDataParallel):
-        ignored = getattr(wrapper, "parameters_to_ignore", ())
-        own = (id(each) for name, each in wrapper.module.named_parameters() if name not in ignored)
-        if dist.get_world_size(wrapper.process_group) > 1 and not weights.isdisjoint(own):
-            return wrapper
-    return None
 
 
 GRAD_SCALER: Any = (

@@ -18,16 +18,14 @@ from ..._capture.tensors import shape_of, short_name
 from ..._data.findings import OPTIMIZER
 from ..._data.graph import Edge, Kind
 from ..._data.metrics import UPDATE_RATIO
-from ..._data.observations import OptimizerStep, Rounding
 from ..._data.recording import Condition, RecordedNode, Recording
+from ..._data.updates import OptimizerStep, Rounding
 from ..._data.usage import modules_holding
 from ..privacy import MIN_ELEMENTS
 from ..summaries import TensorStats
 from .optimizers import Weight
 from .tracker import Change, Step, Update, UpdateTracker
 from .unoptimized import ReadWeights
-
-_LOGGED_NUMBERS = 4  # a collective on no more than these is no reduction of gradients
 
 
 class Updates(Probe):
@@ -48,6 +46,7 @@ class Updates(Probe):
             self._tracker.list_weights()  # now, since a forward pass swaps the shards out
         if context.step.update_tracker is None:
             hook_steps(self._tracker.after_step, context.undo)
+            self._tracker.reductions.listen(context.undo)
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
@@ -69,8 +68,7 @@ class Updates(Probe):
         self._tracker.end_update_if_stepped()
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
-        if pending.op.is_collective and all(x.numel() <= _LOGGED_NUMBERS for x in pending.tensors):
-            self._tracker.other_collectives += 1
+        self._tracker.reductions.on_op(pending)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, tracker = self.context.recording, self._tracker

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from ..._capture.compat import private, shards, wrappers
 from ..._capture.compat.optimizers import held_by
 from ..._capture.tensors import size_of
-from ..._data.observations import OptimizerStep
+from ..._data.updates import OptimizerStep
 from ..summaries import in_memory_order, plain_values
 
 _SAMPLE_SIZE = 4096

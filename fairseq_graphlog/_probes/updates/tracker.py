@@ -10,9 +10,9 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._capture.compat import optimizers, private
+from ..._capture.compat import private
 from ..._capture.compat.optimizers import StepCallers, hook_steps
-from ..._data.observations import OptimizerStep
+from ..._data.updates import OptimizerStep
 from ..._log import stops_on_error
 from ..._patching import Undo
 from ..summaries import Summariser, TensorStats
@@ -28,6 +28,7 @@ from .optimizers import (
     sample_of,
     steps_taken,
 )
+from .ranks import Reductions
 
 Samples = Dict[Weight, Sample]
 
@@ -71,7 +72,6 @@ class _Arrival(NamedTuple):
 
     sample: Sample | None
     shape: tuple[int, ...]
-    collectives: int | None  # when that backward pass began
 
 
 def _guarded(method: Callable[..., None]) -> Callable[..., None]:
@@ -100,7 +100,7 @@ class UpdateTracker:
         self.steps: dict[int, collections.deque[Step]] = {}  # the last two of each optimizer
         self.arrivals: dict[int, _Arrival] = {}  # by the parameter's id
         self.module_names: dict[int, str] = {}
-        self.other_collectives = 0  # those that are known to carry no gradient
+        self.reductions = Reductions()
         self.most_steps = 0  # that any optimizer has taken
         self.on_step: Callable[[], None] = lambda: None  # before our own look at it
         self.on_end: list[Callable[[], None]] = []  # what a recording leaves for its update's end
@@ -112,7 +112,6 @@ class UpdateTracker:
         self._before: Samples = {}
         self._passes = 0
         self._is_sharded = self._fills_gradients = False
-        self._collectives: int | None = None
 
     def listen(self) -> None:
         """Hook the optimizers for a trainer's update, until `stop_listening`."""
@@ -125,6 +124,7 @@ class UpdateTracker:
                 alive(optimizer)
 
         hook_steps(after_step, undo)
+        self.reductions.listen(undo)
 
     def stop_listening(self) -> None:
         self._undo.close()
@@ -135,6 +135,7 @@ class UpdateTracker:
     ) -> None:
         """Begin a trainer's next update. Of the last, keep only what this one is compared with."""
         self.models, self.updates, self.arrivals = models, [], {}
+        self.reductions.forget()
         self.table.named, self.table.stepped = optimizers, {}
         if not is_recorded:  # so nobody will report its backward passes
             self.list_weights()
@@ -146,6 +147,7 @@ class UpdateTracker:
         """Forget a recording that was not of a training step, and go back to these models."""
         self.models = models
         self._update, self._before, self.arrivals, self.on_end = Update(), {}, {}, []
+        self.reductions.forget()
         self.list_weights()
 
     @_guarded
@@ -156,7 +158,7 @@ class UpdateTracker:
     @_guarded
     def before_backward(self, fills_gradients: bool) -> None:
         self._fills_gradients = fills_gradients
-        self._collectives = self._count_collectives()
+        self.reductions.before_backward()
         self.end_update_if_stepped()
         if not (self._is_sharded or self._update.passes):
             if not self.updates:  # the forward pass may have made weights
@@ -181,9 +183,10 @@ class UpdateTracker:
         self.table.read.add(id(parameter))
         if self._fills_gradients:
             self._applied.before_accumulation(parameter)
+            self.reductions.on_gradient(parameter)
             if id(parameter) not in self.arrivals:
                 sample = sample_of(gradient, is_coarse=True)
-                self.arrivals[id(parameter)] = _Arrival(sample, parameter.shape, self._collectives)
+                self.arrivals[id(parameter)] = _Arrival(sample, parameter.shape)
 
     @_guarded
     def after_step(self, optimizer: Optimizer) -> None:
@@ -236,10 +239,6 @@ class UpdateTracker:
         samples = ((weight, weight.sample()) for weight in self.table.weights)
         return {weight: sample for weight, sample in samples if sample is not None}
 
-    def _count_collectives(self) -> int | None:
-        count = optimizers.collectives_so_far()
-        return None if count is None else count - self.other_collectives
-
     def _look_at(self, optimizer: Optimizer, holding: Holding) -> Step:
         weights, is_copy = holding.weights, holding.kind is Holds.COPIES
         seen = describe_optimizer(optimizer, *self._callers.source_of(optimizer))
@@ -247,11 +246,7 @@ class UpdateTracker:
 
         keys = set(map(id, holding.tensors))
         arrivals = {key: self.arrivals.pop(key) for key in keys if key in self.arrivals}
-        counts = {each.collectives for each in arrivals.values()}
-        if None not in counts and counts == {self._count_collectives()}:
-            wrapper = optimizers.wrapper_of(set(arrivals))
-            seen.skipped_reduction = wrapper is not None
-            seen.is_in_no_sync = wrapper is not None and not wrapper.require_backward_grad_sync
+        self.reductions.describe(seen, holding.tensors)
 
         samples = ((weight, weight.sample_gradient()) for weight in weights)
         gradients = {weight: sample for weight, sample in samples if sample is not None}

@@ -7,16 +7,13 @@ import functools
 from typing import Any, Iterator, Mapping, Sequence
 
 import torch
-from fairseq.models import BaseFairseqModel, FairseqIncrementalDecoder
+from fairseq.models import BaseFairseqModel
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
 from ..._capture.containers import walk
-from ..._data.findings import not_checked
-from ..._passes.decoding import DECODING, check_decoding
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
-from ..._passes.leaks.search import Leak
-from ..._passes.sandbox import Inputs, Runner
+from ..._passes.sandbox import Inputs
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..._patching import intercepted, replaced
 from . import compat
@@ -47,9 +44,8 @@ class ModelCall:
                     changes.enter_context(replaced(module, "forward", forward))
             yield
 
-    def leaks(self) -> Outcome:
+    def leaks(self, questions: Sequence[Question]) -> Outcome:
         """Return the findings, and what was checked. A fault of ours is raised."""
-        questions = [Question(DECODING, _check_decoding)]
         if self._call is None:
             return left_open("the criterion never calls the model as a whole", questions)
         model = self._trainer.get_model()
@@ -72,12 +68,6 @@ class ModelCall:
             return original(*args, **kwargs)
 
         return forward
-
-
-def _check_decoding(runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
-    if not isinstance(getattr(runner.call.model, "decoder", None), FairseqIncrementalDecoder):
-        return [], [not_checked(DECODING, "the model has no incremental decoder", by_design=True)]
-    return check_decoding(runner, spec, leaks)
 
 
 def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:

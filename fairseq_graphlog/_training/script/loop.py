@@ -35,17 +35,14 @@ from ..._log import logger, warn_on_error
 from ..batches import MicroBatch
 from ..monitor import TrainingMonitor
 from .calls import (
-    Candidates,
-    ModelCall,
     Step,
-    describe_call,
     has_nan,
     has_unseen_start,
-    has_weights,
     is_from_model,
     is_in_closure,
     is_nested,
 )
+from .models import Candidates, ModelCall, describe_call, has_weights
 from .updates import Cycle, Update
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
