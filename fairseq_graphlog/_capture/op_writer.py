@@ -19,12 +19,15 @@ from .compat.shards import ManagedWeight
 from .dataflow.origins import Origins
 from .dataflow.producers import Producers
 from .failures import FailureWatch
-from .ops import Op, PendingOp, tensors_in
+from .ops import Op, PendingOp, exact_names, tensors_in
 from .probe import Probes
 from .scopes.inventory import Inventory
 from .scopes.stack import CallStack, StackFrame
 from .settings import Settings
 from .tensors import is_parameter, short_name
+
+# What `zero_grad` and its like do to a gradient.
+_CLEARING = exact_names("data detach detach_ zero_ _foreach_zero_ fill_")
 
 
 class Parts(NamedTuple):
@@ -68,6 +71,10 @@ class OpWriter(Writer):
                 place = place.parent  # torch.autograd.backward's own frame is unwatched
             self.before_backward(args[0], place.frame)
             return PendingOp(op, args, kwargs, place, [], [], []) if place.is_watched else None
+        gradients = self._origins.gradients
+        may_read_gradients = not gradients.is_empty and op.name not in _CLEARING
+        if may_read_gradients and any(each in gradients for each in op.reads(args, kwargs)):
+            self._probes.on_gradient_read()
         if not place.is_watched:
             return None
         if place.block is None:
@@ -78,7 +85,6 @@ class OpWriter(Writer):
             return None
         if place.in_wrapper_code and op.name == "view_as" and place.block is None:
             return None  # autograd's own, for a Function that hands its input back
-        gradients = self._origins.gradients
         if not gradients.is_empty and gradients.are_operands(tensors, written):
             return PendingOp(op, args, kwargs, place, [], [], [], is_on_gradients=True)
         edges = list(map(self._origins.read, tensors, itertools.repeat(place)))
@@ -166,6 +172,8 @@ class OpWriter(Writer):
         """Note that the code has read `owner.grad`."""
         if gradient is not None and is_parameter(owner):
             self._origins.gradients.add([gradient])
+        elif gradient is not None:
+            self._probes.on_gradient_read()
 
     def alias(self, tensor: Tensor, copy: Tensor) -> None:
         """Treat `copy`, which torch made of `tensor` for its own use, as the same tensor."""

@@ -129,6 +129,9 @@ class Probe:
     def after_backward(self) -> None:
         """Called when a backward pass has returned."""
 
+    def on_gradient_read(self) -> None:
+        """Called when the code reads a weight's gradient, or takes that of another tensor."""
+
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:

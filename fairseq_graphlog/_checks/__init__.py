@@ -5,11 +5,13 @@ Importing this package registers the kinds of finding, and needs no torch.
 
 from __future__ import annotations
 
-from .._data.findings import OPTIMIZER, SUBJECTS, Diagnosis
-from .._data.recording import Recording
+from .._data.findings import LOSS, MODES, OPTIMIZER, SCALE, SUBJECTS, Diagnosis
+from .._data.recording import Recording, Role
+from .._data.walk import upstream_of
 from .._log import logger
 from . import failed, forward, gradients, loss, nan, optimizer, ranks, scale, spike, targets
-from .problems import Check
+from .dataflow import elements_of
+from .problems import Check, name_owners, shortened
 
 # Findings are reported in the order of these files, and of the checks in each. `spike` has none,
 # since it judges a run and not a recording, and only registers its kind.
@@ -43,17 +45,35 @@ def unchecked(recording: Recording) -> dict[str, str]:
         found = dict.fromkeys(SUBJECTS, "no backward pass was seen")
     else:
         found = {OPTIMIZER: why} if (why := _why_not_optimizer(recording)) else {}
+        found.update(_hidden_subjects(recording))
     return {**found, **recording.unchecked}
 
 
 def _why_not_optimizer(recording: Recording) -> str | None:
     seen = recording.observations
     if not seen.updates.steps:
-        return "no torch optimizer was seen to step on the model's weights"
+        return "nothing was seen to step on the model's weights"
     if any(step.overflowed for step in seen.updates.steps):
         return "the gradients overflowed"
     if any(step.ratio is None for step in seen.updates.steps):
         return "the change of its weights could not be measured"
-    if not seen.knows_held_weights:
+    if not (seen.knows_held_weights or all(step.is_by_hand for step in seen.updates.steps)):
         return "it holds copies or shards, so a weight that it lacks would not show"
     return None
+
+
+def _hidden_subjects(recording: Recording) -> dict[str, str]:
+    """Return what cannot be judged because weights or the loss lie in code that hides its ops."""
+    nodes, found = recording.nodes, {}
+    hidden = {index for index, node in enumerate(nodes) if node.role is Role.OPAQUE}
+    if not hidden:
+        return {}
+    hiding = (nodes[i] for i in hidden if not ((block := nodes[i].block) and block.is_kernel))
+    read = {index for node in hiding if node.module is not None for index, _ in node.inputs}
+    if weights := sorted(i for i in read if nodes[i].parameter and nodes[i].requires_grad):
+        owners = shortened([name or "the model" for name in name_owners(recording, weights)])
+        found = dict.fromkeys((MODES, SCALE), f"not for {owners}, whose ops are hidden")
+    losses = (index for index, _ in recording.losses)
+    if hidden & upstream_of(nodes, losses, lambda index: elements_of(nodes[index]) == 1):
+        found[LOSS] = "it is computed in code that hides its ops"
+    return found

@@ -1,24 +1,27 @@
 """What goes wrong between a gradient and the weights' update.
 
-The kinds are `not optimized`, `no update` and `stale gradient`. A *ratio* is
-the RMS of the weights' change over that of the weights.
+A *ratio* is the RMS of the weights' change over that of the weights.
 """
 
 from __future__ import annotations
 
 import collections
-from typing import Iterable, Sequence, Tuple
+import math
+from typing import Iterable, Iterator, Sequence, Tuple
 
 from .._data.findings import (
     INFO,
     OPTIMIZER,
+    SCALE,
     WARNING,
     accepted_at,
 )
+from .._data.graph import lineage
 from .._data.observations import Unoptimized
-from .._data.recording import Recording
-from .._data.updates import OptimizerStep, Updates
+from .._data.recording import Condition, Recording
+from .._data.updates import Line, OptimizerStep, Updates
 from .problems import (
+    Culprit,
     Problem,
     StepProblem,
     check,
@@ -219,3 +222,91 @@ def stale_gradient(recording: Recording) -> Iterable[Problem]:
             )
             problems.append(StepProblem(step, message, step.stale))
     return merge_step_problems(recording, problems)
+
+
+@check("NaN", subject=SCALE)
+def unrecorded_nan(recording: Recording) -> Iterable[Problem]:
+    """Find the steps that ruined weights with a gradient from a pass that was not recorded."""
+    updates, problems = recording.observations.updates, []
+    ruined = {i for ratios in updates.ratios for i, x in ratios.items() if not math.isfinite(x)}
+    message = (
+        "{step} applied a gradient that is not finite to {weights}, which now holds NaN or"
+        " infinity. It came from a micro-batch that was not recorded, from another rank, or from"
+        " work on the gradients"
+    )
+    for step in updates.steps if updates.were_all_finite else ():
+        if step.overflowed:
+            problems.append(StepProblem(step, message, sorted(ruined.intersection(step.weights))))
+    return merge_step_problems(recording, problems)
+
+
+@check("discarded", subject=OPTIMIZER)
+def discarded_gradients(recording: Recording) -> Iterable[Problem]:
+    """Find the backward passes and the clipping whose result no step applies."""
+    updates = recording.observations.updates
+    lost: dict[tuple[Line, bool], list[int]] = collections.defaultdict(list)
+    for step in updates.steps:
+        if step.got_gradient and not (step.overflowed or step.searches):
+            for key, weights in step.lost.items():
+                lost[key] += weights
+    for (line, is_sure), weights in lost.items():
+        place = _place_of(line)
+        message = (
+            f"the gradient that {place.text} gives to {_owners(recording, weights)} is cleared"
+            " before the next backward pass, and no step has applied it. To accumulate"
+            " gradients, call `zero_grad()` only once in each update"
+        )
+        yield Problem(place, message, level=WARNING if is_sure else INFO, affected=weights)
+    for place in map(_place_of, updates.idle_clips):
+        message = (
+            f"{place.text} does not clip the gradient that is applied."
+            " Call it after the last `backward` and before `step`"
+        )
+        yield Problem(place, message)
+
+
+def standing_still(recording: Recording) -> Iterator[Problem]:
+    """Find the weights that get a gradient, and that nothing moves, in one update.
+
+    That is a finding only if it lasts, so `{count}` in a message stands for the backward passes.
+    """
+    updates, nodes = recording.observations.updates, recording.nodes
+    stepped = {index for step in updates.steps for index in step.weights}
+    still = {i for i in updates.unmoved - stepped if nodes[i].gradient is Condition.FINITE}
+    still.difference_update(each.node for each in recording.observations.unoptimized)
+    opening = "{} got gradients, and has not changed in {{count}} backward passes: ".format
+    for built, held in updates.idle_optimizers:
+        if affected := sorted(still.intersection(held)):
+            where = f" from {built.location}" if built.location else ""
+            message = f"its optimizer, the {built.function}{where}, never stepped. Call its `step`"
+            yield Problem(
+                _place_of(built), opening(_owners(recording, affected)) + message, affected=affected
+            )
+            still.difference_update(affected)
+    is_by_hand = any(step.is_by_hand for step in updates.steps)
+    if is_by_hand and (affected := _left_out(recording, still, stepped)):
+        message = "the update leaves it out. Add it to the update"
+        place = culprit(recording, recording.readers[affected[0]][0])
+        yield Problem(place, opening(_owners(recording, affected)) + message, affected=affected)
+
+
+def _left_out(recording: Recording, still: set[int], moved: set[int]) -> list[int]:
+    """Keep whole layers of a model that trains. A lone or a 16-bit weight may round away."""
+    nodes, models = recording.nodes, recording.observations.models
+    moving = {module for index in moved for module in lineage(nodes[index].module or "")}
+    training = moving.intersection(models)
+    layers = {nodes[index].module for index in moved}
+    return [
+        index
+        for index in sorted(still)
+        if nodes[index].module not in layers and nodes[index].dtypes[0] in ("float32", "float64")
+        if recording.readers[index] and not training.isdisjoint(lineage(nodes[index].module or ""))
+    ]
+
+
+def _place_of(line: Line) -> Culprit:
+    return Culprit("", line.function, line.source, location=line.location)
+
+
+def _owners(recording: Recording, weights: Sequence[int]) -> str:
+    return shortened([name or "the model" for name in name_owners(recording, weights)])

@@ -16,7 +16,7 @@ import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._data.messages import InputError
-from .._patching import after_import, wrap
+from .._patching import Undo, after_import, wrap
 from .._training.fairseq import compat
 from .follower import Follower, rank, without_our_frames
 from .job import FAILURE, VERDICT, Job
@@ -37,19 +37,27 @@ class Checker(Follower):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._verdict = Verdict()
-        self._is_stopping = False
+        self._is_stopping = self._has_compiled = False
 
     def attach(self) -> None:
         super().attach()
         _divert_savers()
 
     def _follow_torch(self, torch: Any) -> None:
+        from .._capture.compat.compiled import run_eagerly
         from .._training.script.leaks import LeakSearch
         from .dry_run import DryRun, Stall
 
         self._dry_run, self._leaks = DryRun(self._verdict), LeakSearch()
         self._stall = Stall(lambda what: self._stop(f"the script was stopped after {what},"))
         super()._follow_torch(torch)
+        after_import("torch._dynamo", lambda _: run_eagerly(Undo()))
+        if hasattr(torch, "compile"):
+            wrap(torch, "compile", self._compile)
+
+    def _compile(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._has_compiled |= not kwargs.get("disable")
+        return original(*args, **kwargs)
 
     def new_monitor(self) -> TrainingMonitor:
         return self._dry_run.new_monitor(
@@ -105,6 +113,9 @@ class Checker(Follower):
     def _deliver(self, verdict: Verdict) -> NoReturn:
         try:
             verdict.fairseq = compat.imported_fairseq()
+            if self._has_compiled and verdict.coverage:
+                why = "it ran eagerly, so that its ops could be seen"
+                verdict.not_checked("what `torch.compile` makes of the code", why, by_design=True)
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):  # it may be closed, or the script's own
                     stream.flush()

@@ -10,19 +10,20 @@ from torch import nn
 
 from .._capture.compat import private
 from .._capture.probe import Context, Probe
-from .._data.findings import SUBJECTS, Coverage, Diagnosis, not_checked
-from .._data.graph import GraphData
+from .._data.findings import OPTIMIZER, SUBJECTS, Coverage, Diagnosis, not_checked
+from .._data.graph import GraphData, Status
 from .._data.messages import InputError, ranges
 from .._data.metrics import UPDATE_RATIO
+from .._data.recording import Recording
 from .._training.monitor import TrainingMonitor
 from .._training.schedule import EveryUpdate, RecordingRequest
+from .evidence import MOVES, Evidence
 from .verdict import Verdict
 
 # What a trainer asks of the model after the updates: its findings, and what it has checked.
 Questions = Callable[[], Tuple[Sequence[Diagnosis], Sequence[Coverage]]]
 
-UPDATES = 2  # a layer that starts at zero lets gradients through only in the second
-MAX_STEPS = 16  # a loss scaler skips updates until it has found its scale
+MAX_STEPS = 20  # those that a loss scaler skips too
 # Past these, a script is not on its way to an update that we would recognise.
 _MAX_CALLS = 100_000  # an evaluation of ImageNet, one image at a time, has half as many
 _MAX_PASSES = 4096  # twice those of two updates with 1,024 micro-batches each
@@ -38,19 +39,23 @@ class DryRun:
         self.tried = self.made = 0  # steps, and those of them that were seen to be updates
         self.unchecked: dict[int, dict[str, str]] = {}  # of each update that was recorded
         self._verdict = verdict
+        self._evidence = Evidence()
+        self._last_move: int | None = None
         self.monitor: TrainingMonitor | None = None  # the latest
 
     @property
     def is_done(self) -> bool:
-        return self.made >= UPDATES or self.tried >= MAX_STEPS
+        has_nan = any(each.kind == Status.NAN.value for each in self._verdict.findings)
+        return self._evidence.is_enough or self.tried >= (MOVES if has_nan else MAX_STEPS)
 
     def new_monitor(
         self,
         on_done: Callable[[], None] = lambda: None,
         probes: Sequence[Callable[[Context], Probe]] = (),
     ) -> TrainingMonitor:
-        def count() -> None:
-            self.tried += 1
+        def count(recordings: Sequence[Recording], updates: int) -> None:
+            self.tried += updates
+            self._evidence.add(recordings)
             if self.is_done:
                 on_done()
 
@@ -60,12 +65,15 @@ class DryRun:
         return self.monitor
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        if not request.is_nan_rerun:
+        if request.is_run_graph and not request.is_nan_rerun:  # it speaks for all micro-batches
             self.unchecked[request.update] = graph.unchecked
-            self.made += UPDATE_RATIO.name in graph.metrics
+            if UPDATE_RATIO.name in graph.metrics:
+                self.made, self._last_move = self.made + 1, request.update
 
     def conclude(self, why_stopped: str, questions: Questions) -> None:
         """Complete the verdict, or raise InputError if there was no update."""
+        if self.monitor is not None:
+            self.monitor.end_run()
         has_cause = self.tried and self._verdict.status  # such as an optimizer of another model
         if not (self.made or has_cause):
             reason = f"{why_stopped} before any update of a model's weights was seen"
@@ -77,26 +85,28 @@ class DryRun:
         findings, coverage = questions()
         self._verdict.add(*findings)
         self._verdict.cover(coverage)
+        later = [x for x in ("validation", "saving") if all(x != y.what for y in coverage)]
+        what = ", ".join([*later, "and later updates" if later else "later updates"])
+        self._verdict.not_checked(what, "the check stops before them", by_design=True)
 
     def _cover_updates(self) -> None:
-        verdict, last = self._verdict, max(self.unchecked)
-        device = self.monitor and self.monitor.device
+        verdict, numbers, gaps = self._verdict, list(self.unchecked), self._evidence.gaps()
+        words = ranges(numbers, " to ") if numbers[2:] else map(str, numbers)
+        how = f"update {' and '.join(words)}, {self.monitor and self.monitor.device}"
         for subject in SUBJECTS:
-            # The last update shows all that an earlier one would, but not the other way round.
-            if why := self.unchecked[last].get(subject):
+            # Early updates may overflow, and the last one shows all that they would.
+            judged = [self._last_move or numbers[-1]] if subject == OPTIMIZER else numbers
+            reasons = (self.unchecked[number].get(subject) for number in judged)
+            if why := next(filter(None, reasons), gaps.get(subject)):
                 verdict.not_checked(subject, why)
             else:
-                numbers = [n for n, unchecked in self.unchecked.items() if subject not in unchecked]
-                words = ranges(numbers, " to ") if numbers[2:] else map(str, numbers)
-                verdict.checked(subject, f"update {' and '.join(words)}, {device}")
+                verdict.checked(subject, how)
         for unchecked in self.unchecked.values():
             verdict.cover(
                 not_checked(*each) for each in unchecked.items() if each[0] not in SUBJECTS
             )
-        if len(self.unchecked) < UPDATES:
+        if len(self.unchecked) < MOVES:
             verdict.not_checked("a second update", "only one could be recorded")
-        later = "validation, saving, and later updates"
-        verdict.not_checked(later, "the check stops before them", by_design=True)
 
 
 class Stall:

@@ -22,6 +22,7 @@ from .ignores import parse_ignores
 from .monitor import TrainingMonitor
 from .reporter import Destination, TensorBoardRun, WandbRun
 from .schedule import Schedule, parse_steps
+from .standstill import MIN_PASSES
 
 # Lightning's two packages, each with a top-level package and a part that show it to be installed.
 _PACKAGES = {
@@ -60,8 +61,9 @@ class GraphLogCallback(_Base):
         self._ignores = parse_ignores(ignore)
         self._monitor: TrainingMonitor | None = None  # during `fit`, on rank 0
         self._loader = _LoaderTimer()
-        self._global_step: int | None = None  # of the present update
-        self._batches = 0  # of that update
+        self._number = -1  # of the latest update
+        self._global_step: int | None = None  # at the present batch, if an update is under way
+        self._batches = self._rounds = 0  # of that update. A round ends with a step
         self._has_loss = False  # of the present batch
         self._has_stepped = False  # in that batch. Lightning 1.5 counts the step only afterwards
 
@@ -70,6 +72,7 @@ class GraphLogCallback(_Base):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._monitor = self._global_step = None
+        self._number = -1
         with warn_on_error("record the graph"):
             self._monitor = self._new_monitor(trainer)
 
@@ -77,9 +80,12 @@ class GraphLogCallback(_Base):
         if (monitor := self._monitor) is None:
             return
         monitor.stop()
-        if trainer.global_step != self._global_step:  # the same while gradients accumulate
-            self._global_step, self._batches = trainer.global_step, 0
-            monitor.begin_update(trainer.global_step, lambda: {"": pl_module}, trainer.optimizers)
+        if self._global_step is None:
+            # `global_step` stays as it is if the module steps a raw optimizer.
+            self._number = max(trainer.global_step, self._number + 1)
+            self._batches = self._rounds = 0
+            monitor.begin_update(self._number, lambda: {"": pl_module}, trainer.optimizers)
+        self._global_step = trainer.global_step
         has_scaler = _has_scaler(trainer) or str(trainer.precision).startswith("16")
         monitor.observe(wait=self._loader.stop(), has_loss_scaler=has_scaler)
         self._has_loss = self._has_stepped = False
@@ -109,21 +115,30 @@ class GraphLogCallback(_Base):
             monitor.observe(loss=outputs.get("loss"), loss_parts=trainer.accumulate_grad_batches)
         self._batches += 1
         is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
-        has_stepped = self._has_stepped or monitor.has_stepped
-        if trainer.global_step != self._global_step or has_stepped or is_overdue:
-            monitor.end_update()
+        has_stepped = self._has_stepped or trainer.global_step != self._global_step
+        self._rounds += has_stepped or monitor.has_stepped
+        # A recorded update waits for the others, as for a generator after its critic's steps.
+        may_wait = monitor.has_recorded and not pl_module.automatic_optimization
+        waits = may_wait and self._rounds < MIN_PASSES and monitor.lacks_a_step
+        if is_overdue or (self._rounds and not waits):
+            self._end_update(monitor)
         if monitor.is_due_in(2):  # so the next batch may belong to a timed update
             self._loader.start()
 
     def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
         if self._monitor is not None:
-            self._monitor.end_update()  # a module may end the epoch instead of running the batch
+            self._end_update(self._monitor)  # a module may end the epoch instead of a batch
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end_run(exception)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_run(None)
+
+    def _end_update(self, monitor: TrainingMonitor) -> None:
+        count, self._global_step = max(self._rounds, 1), None
+        monitor.observe(kind=count)
+        monitor.end_update(count=count if monitor.lacks_a_step else 1)
 
     def _end_run(self, error: BaseException | None) -> None:
         self._loader.stop()

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import sys
 from types import FrameType
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -17,20 +17,23 @@ from .._capture.watcher import RunningCall
 from .._data.findings import Diagnosis
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
+from .._data.updates import Line
 from .._log import warn_on_error
 from .._probes.updates import describe_updates
-from .._probes.updates.optimizers import Holds
 from .._probes.updates.tracker import UpdateTracker
 from .._session import Session
 from .batches import MicroBatch, padding_of
 from .clock import StepClock, step_line
 from .ignores import Ignore
+from .micro_batches import MicroBatches, RecordedBatch
 from .reporter import Destination, Reporter, is_out_of_memory
 from .schedule import RecordingRequest, Schedule
 from .spikes import Models, SpikeWatcher
+from .standstill import Standstill
 
 _MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
 _NO_STEP = "No optimizer stepped in update {}, as after an overflow, so its effect is unknown."
+_UNRECORDED = "Only {:,} of the update's micro-batches were recorded, and not {:,} more passes."
 
 
 @dataclasses.dataclass
@@ -38,10 +41,12 @@ class _Update:
     """The update that is under way."""
 
     models: Models
-    due: RecordingRequest | None  # until a micro-batch has been recorded
+    request: RecordingRequest | None  # as long as its micro-batches may be recorded
+    batches: MicroBatches  # reported as the update ends
+    passes_before: int
     clock: StepClock | None = None  # set if the update is watched
     is_timed: bool = False
-    recorded: tuple[Recording, RecordingRequest] | None = None  # reported as the update ends
+    is_void: bool = False
     padding: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -54,7 +59,7 @@ class TrainingMonitor:
         monitor.observe(loss=loss, grad_norm=norm)
         monitor.end_update()
 
-    Every update gives its numbers to the search for spikes. In a *recorded* update, the first
+    Every update gives its numbers to the search for spikes. In a *recorded* update, each kind of
     micro-batch is recorded op by op. That update and the one before it are *watched*: their weights
     and optimizers are tracked. The one before shows whether the rate is rising and which gradients
     have been applied, and it is timed.
@@ -67,7 +72,7 @@ class TrainingMonitor:
         *,
         ignores: Sequence[Ignore] = (),
         on_finding: Callable[[Diagnosis], None] | None = None,
-        on_update: Callable[[], None] = lambda: None,
+        on_update: Callable[[Sequence[Recording], int], None] = lambda *_: None,
         probes: Sequence[Callable[[Context], Probe]] = (),
     ) -> None:
         """Without `destinations`, only reruns are recorded, as on a rank other than the first.
@@ -75,7 +80,8 @@ class TrainingMonitor:
         Args:
             ignores: The findings that become info, in the log and in the graphs.
             on_finding: Gets each finding of each graph. By default, new ones are logged.
-            on_update: Called when an update has ended without an error.
+            on_update: Gets the recordings of each update that ends without an error, and how many
+                updates it counts as.
             probes: Take part in each recording, beside the usual ones.
         """
         self.device = ""  # where most of the model was in the last recording
@@ -89,7 +95,8 @@ class TrainingMonitor:
         self._timed: StepClock | None = None  # of the last update that was
         self._update: _Update | None = None
         self._running: tuple[Session, RecordingRequest] | None = None
-        self._skipped = 0
+        self._standstill = Standstill()
+        self._skipped = self._passes = 0
 
     def begin_update(self, number: int, models: Models, optimizers: Sequence[Any] = ()) -> None:
         """Begin the update after `number` earlier ones. Name all the `optimizers`, or none."""
@@ -98,16 +105,18 @@ class TrainingMonitor:
         self._spikes.begin(number, models)
         self._spikes.read_rates(optimizers)
         schedule.begin_step(number)
-        update = self._update = _Update(models, schedule.due() if self._is_writer else None)
-        if not (update.due or self.is_due_in(1)):
+        request = schedule.due() if self._is_writer else None
+        batches = MicroBatches(schedule.micro_batches)
+        update = self._update = _Update(models, request, batches, self._passes)
+        if not (request or self.is_due_in(1)):
             self._tracker = None
             return
         with warn_on_error("watch the update"):
             listed = [*models().values()]
             update.clock = StepClock(number, _device_of(listed))
-            update.is_timed = not (update.due or schedule.is_cold)
+            update.is_timed = not (request or schedule.is_cold)
             tracker = self._tracker = self._tracker or UpdateTracker()
-            tracker.begin_update(listed, optimizers, bool(update.due))
+            tracker.begin_update(listed, optimizers, bool(request))
             tracker.on_step = update.clock.stop
             tracker.listen()
 
@@ -131,16 +140,20 @@ class TrainingMonitor:
         call: RunningCall | None = None,
         *,
         request: RecordingRequest | None = None,
+        site: Hashable = None,
     ) -> bool:
         """Begin a micro-batch, and tell whether it is recorded.
 
-        `frame` is the code that runs it, which may have begun a `call`. One that is no part of an
-        update is recorded if there is a `request`, and reported as soon as it stops.
+        `frame` is the code that runs it, which may have begun a `call` from a `site`. One that is
+        no part of an update is recorded if there is a `request`, and reported as soon as it stops.
         """
         update = self._update
         if update is not None:
             self._spikes.add_batch(batch.data, batch.size)
-            request = update.due
+            request = update.request if self.may_record(site) else None
+            update.batches.note_try(site)
+            if request is None and site is None:
+                self.before_backward(is_imminent=False)
             if update.clock is not None:
                 update.clock.start()
         if request is None:
@@ -171,7 +184,7 @@ class TrainingMonitor:
                     if (is_step or self._has_run_model)(recording):
                         self._conclude(recording, request, error)
                     else:
-                        self._forget_recording()
+                        self._forget_recording(recording)
                     return
                 self._give_up(request)
         finally:
@@ -206,6 +219,7 @@ class TrainingMonitor:
         if update is None:
             return
         if loss is not None:
+            self._passes += 1
             spikes.add_loss(loss, loss_parts)
         if grad_norm is not None:
             spikes.set_norm(grad_norm)
@@ -218,36 +232,61 @@ class TrainingMonitor:
             spikes.set_kind(kind)
         if is_void:
             spikes.skip()
-            update.is_timed = False
+            update.is_timed, update.is_void = False, True
 
-    def end_update(self, error: BaseException | None = None) -> None:
-        """End the update, if one has begun, and report on it. `error` is what cut it short."""
+    def end_update(
+        self, error: BaseException | None = None, *, count: int = 1, is_late: bool = False
+    ) -> None:
+        """End the update, if one has begun, and report on it.
+
+        Args:
+            error: What cut it short.
+            count: The number of updates that it turned out to be.
+            is_late: Other work has followed it, which may have changed the weights.
+        """
         self.stop(error)
         update, self._update = self._update, None
         if update is not None:
             if error is None:
                 self._spikes.end()
             self._spikes.skip()
-            if self._tracker is not None and update.clock is not None:
-                self._end_watched_update(update, self._tracker, update.clock, error=error)
+            if (tracker := self._tracker) is not None and update.clock is not None:
+                tracker.stop_listening()
+                if error is None:
+                    tracker.end_update(True, is_late)
+                self._end_watched_update(update, tracker, update.clock, error=error)
         if error is not None and is_out_of_memory(error):
             self._reporter.explain_out_of_memory(self._schedule.update)
         if update is not None and error is None:
-            self._on_update()
+            self._on_update([each.recording for each in update.batches.kept], count)
 
     def end_run(self, error: BaseException | None = None) -> None:
-        """End the last update, and judge the numbers that were still on their way."""
+        """End the last update, and judge what had to wait for the end."""
         self.end_update(error)
         self._spikes.finish()
-        self._tracker = None
+        with warn_on_error("watch the update"):
+            self._reporter.report_findings(self._standstill.findings(self._passes, is_final=True))
+        self._tracker, self._standstill = None, Standstill()
 
     # What an adapter asks if it must hook something only near a recording.
 
     def is_due_in(self, updates: int) -> bool:
         """Tell whether the update that many after this one may be recorded. 0 is this one."""
         if not updates:
-            return self._update is not None and self._update.due is not None
+            return self.may_record() and not self.has_recorded
         return self._is_writer and self._schedule.is_due_in(updates)
+
+    def may_record(self, site: Hashable = None) -> bool:
+        """Tell whether a micro-batch of this update that begins there would be recorded."""
+        update = self._update
+        if update is None or update.request is None:
+            return False
+        return not update.batches.count or update.batches.wants(site)
+
+    @property
+    def has_recorded(self) -> bool:
+        """Tell whether a micro-batch of this update has been recorded."""
+        return self._update is not None and self._update.batches.count > 0
 
     @property
     def is_watching(self) -> bool:
@@ -259,11 +298,9 @@ class TrainingMonitor:
         return self._tracker is not None and self._tracker.has_stepped
 
     @property
-    def has_final_weights(self) -> bool:
-        """Tell whether the steps so far leave nothing to be copied back, as far as that matters."""
-        holdings = self._tracker.table.stepped.values() if self._tracker else ()
-        is_direct = all(each.kind in (Holds.OWN, Holds.SHARDS) for each in holdings)
-        return not self.is_watching or (self.has_stepped and is_direct)
+    def lacks_a_step(self) -> bool:
+        """Tell whether one of the optimizers that the watched update was given has not stepped."""
+        return self._tracker is not None and self._tracker.table.lacks_a_step
 
     # For a trainer that runs a batch once more after a NaN.
 
@@ -293,21 +330,32 @@ class TrainingMonitor:
         """Record only that many more ops, or any. Return False if an earlier limit was reached."""
         return self._running is None or self._running[0].limit_ops(more)
 
-    def before_backward(self) -> None:
-        """Look at the gradients before a backward pass that follows the recorded ones."""
-        if self._tracker is not None and self._update is not None and self._update.recorded:
-            self._tracker.before_unrecorded_backward()
+    def before_backward(self, is_imminent: bool = True) -> None:
+        """Look at the gradients before a backward pass, unless a recording does."""
+        if self._tracker is not None and self._running is None:
+            self._tracker.before_unrecorded_backward(is_imminent)
+
+    def share_moved(self) -> float:
+        """Return the share of the weights that changed after their recorded gradient, by hand."""
+        with warn_on_error("watch the update"):
+            return self._tracker.share_moved() if self._tracker else 1
+        return 1
+
+    def name_unstepped(self, optimizers: Mapping[Any, Line]) -> None:
+        """Tell the watched update of the optimizers that have yet to step, and who built them."""
+        if self._tracker is not None:
+            self._tracker.table.unstepped = optimizers
 
     def record_also(self, update: int) -> None:
         self._schedule.add_default(update)
 
     def report(self, recording: Recording, title: str) -> None:
         """Report on a recording that was refused, as the run's graph."""
-        self._report(recording, RecordingRequest(self._schedule.update, title))
+        self._report([RecordedBatch(recording)], RecordingRequest(self._schedule.update, title))
 
     def _new_session(self, batch: MicroBatch, request: RecordingRequest) -> Session:
         update, settings = self._update, batch.settings()
-        if update is not None:
+        if update is not None and not self.has_recorded:
             with warn_on_error("measure the padding"), private.disable_torch_function():
                 update.padding = padding_of(batch.data, batch.padding)
         settings = dataclasses.replace(
@@ -330,9 +378,13 @@ class TrainingMonitor:
         self._skipped += not has_run
         return has_run or self._skipped > _MAX_SKIPPED
 
-    def _forget_recording(self) -> None:
-        if self._tracker is not None and self._update is not None:
+    def _forget_recording(self, recording: Recording | None = None) -> None:
+        if self._tracker is None or self._update is None:
+            return
+        if not self.has_recorded:
             self._tracker.cancel_recording([*self._update.models().values()])
+        elif recording is not None:
+            self._tracker.drop(recording)
 
     def _conclude(
         self, recording: Recording, request: RecordingRequest, error: BaseException | None
@@ -345,13 +397,15 @@ class TrainingMonitor:
         elif error is not None and is_out_of_memory(error):
             self._reporter.report_out_of_memory(recording, request)  # the next batch may fit
         else:
-            self._schedule.done(request)
-            if update is not None:
-                update.due = None
-            if update is not None and error is None and self.is_watching:
-                update.recorded = recording, request
-            else:
-                self._report(recording, request)
+            if not self.has_recorded:
+                self._schedule.done(request)
+            if update is not None and self._tracker is not None and error is None:
+                for each in update.batches.add(recording):
+                    self._tracker.drop(each)
+                return
+            if update is not None:  # this is its graph
+                update.request = None
+            self._report([RecordedBatch(recording)], request)
 
     def _end_watched_update(
         self,
@@ -361,36 +415,45 @@ class TrainingMonitor:
         *,
         error: BaseException | None,
     ) -> None:
-        tracker.stop_listening()
         has_stepped = error is None and tracker.has_stepped
-        if error is None:
-            tracker.end_update()
         if error is not None or not self.is_due_in(1):
             self._tracker = None
         if update.is_timed and has_stepped and clock.has_stopped:
             self._timed = clock
-        if update.recorded is None:
+        batches, request = update.batches.by_importance(), update.request
+        if not batches or request is None:
             return
-        recording, request = update.recorded
+        main = batches[0].recording
+        update.batches.excuse_eval_mode()
+        lasting: list[Diagnosis] = []
         with warn_on_error("watch the update"):
-            describe_updates(tracker, recording)
-        if not has_stepped and UPDATE_RATIO.name not in recording.metrics:
-            recording.note_gap(_NO_STEP.format(request.update))
+            for each in batches:
+                describe_updates(tracker, each.recording)
+                if not update.is_void:
+                    self._standstill.note(tracker, each.recording, update.passes_before)
+            lasting = self._standstill.findings(self._passes, is_final=False)
+        if not has_stepped and UPDATE_RATIO.name not in main.metrics:
+            main.note_gap(_NO_STEP.format(request.update))
+        if count := tracker.unrecorded_passes:
+            main.note_gap(_UNRECORDED.format(update.batches.count, count))
+            why = f"an update has more than the {update.batches.count} that were recorded"
+            main.unchecked["the ops of later micro-batches"] = why
         with warn_on_error("time the step"):
             if line := step_line(self._timed, clock, update.padding):
-                recording.notes.append(line)
-        self._report(recording, request)
+                main.notes.append(line)
+        self._report(batches, request)
+        self._reporter.report_findings(lasting)
 
-    def _report(self, recording: Recording, request: RecordingRequest) -> None:
+    def _report(self, batches: Sequence[RecordedBatch], request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):
-            self._reporter.report_step(recording, request)
+            self._reporter.report_step(batches, request)
             return
         self._give_up(request)
 
     def _give_up(self, request: RecordingRequest) -> None:
         self._schedule.give_up(request)
         if self._update is not None:
-            self._update.due = None
+            self._update.request = None
 
 
 def _device_of(models: Sequence[nn.Module]) -> torch.device:

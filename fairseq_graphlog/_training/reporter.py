@@ -25,6 +25,7 @@ from .._reports.events.writing import write_file, write_graph
 from .._session import graph_of, log_findings
 from .._view.totals import add_up
 from .ignores import Ignore, accept
+from .micro_batches import RecordedBatch
 from .schedule import RecordingRequest, Schedule
 
 _NAN = Status.NAN.value
@@ -51,13 +52,35 @@ class Reporter:
         self._has_reported = self._has_drawn_out_of_memory = False
         self._memory_summary = ""
 
-    def report_step(self, recording: Recording, request: RecordingRequest) -> None:
-        graph = self._graph(recording, request)
+    def report_step(self, batches: Sequence[RecordedBatch], request: RecordingRequest) -> None:
+        """Draw the first of these micro-batches with the findings of all, and tag the rest."""
+        main, *others = batches
+        graphs = []
+        for each in others:
+            title = f"micro-batch {each.number} of {request.title}"
+            tag = f"update_{request.update}_micro_batch_{each.number}"
+            side = RecordingRequest(request.update, title, tag, is_run_graph=False)
+            graphs.append((self._graph(each.recording, side), side))
+        graph = self._graph(main.recording, request)
+        for other, side in graphs:
+            _add_findings(graph, other)
+            graph.notes += (f"Other ops ran in {side.title}: see the tag {side.tag}.",)
         if request.spike is not None and self._last_graph is not None:
             graph.notes += _what_has_moved(self._last_graph, graph)
         self._last_graph = dataclasses.replace(graph, nodes=[], root=Box("", BoxKind.MODULE))
         self._report(graph, graph.diagnoses, request)
+        for other, side in graphs:
+            self._write(other, side)
         self._memory_summary = _memory_summary(graph)
+
+    def report_findings(self, diagnoses: Sequence[Diagnosis], prefix: str = "") -> None:
+        """Hand on findings, whether or not a graph has them."""
+        accepted = list(map(self._accept, diagnoses))
+        if self._on_finding is None:
+            self._log_new([finding for each in accepted for finding in each.logged], prefix)
+        else:
+            for each in accepted:
+                self._on_finding(each)
 
     def report_rerun(self, recording: Recording, request: RecordingRequest) -> None:
         """Report the rerun of a batch, if it shows the cause of a NaN."""
@@ -110,11 +133,10 @@ class Reporter:
             self.traced_nans.add(request.update)
         prefix = f"{request.title}: " if has_nan or self._has_reported else ""
         self._has_reported, self.last_tag = True, request.tag
-        if self._on_finding is None:
-            self._log_new([finding for each in new for finding in each.logged], prefix)
-        else:
-            for each in new:
-                self._on_finding(each)
+        self.report_findings(new, prefix)
+        self._write(graph, request)
+
+    def _write(self, graph: GraphData, request: RecordingRequest) -> None:
         for destination in self._destinations:
             with warn_on_error(f"write the graph {destination.place}"):
                 destination.write(graph, request)
@@ -126,6 +148,17 @@ class Reporter:
         new = [each for each in findings if not any(_repeats(each, old) for old in self._logged)]
         log_findings(new, prefix)
         self._logged += new
+
+
+def _add_findings(graph: GraphData, other: GraphData) -> None:
+    """Add the findings that only another micro-batch has. Their nodes are not in this graph."""
+    has_nan = any(each.kind == _NAN for each in graph.findings)  # which the later ones inherit
+    for each in other.diagnoses:
+        is_known = any(_repeats(each.finding, old) for old in graph.findings)
+        if not (is_known or (has_nan and each.finding.kind == _NAN)):
+            graph.diagnoses += (each._replace(causes=(), affected=()),)
+            graph.findings += (each.finding,)
+    graph.unchecked = {**other.unchecked, **graph.unchecked}
 
 
 def _repeats(finding: Finding, old: Finding) -> bool:

@@ -34,6 +34,8 @@ class Schedule:
     memory or is skipped, the next step is recorded instead.
     """
 
+    micro_batches = 8  # of a recorded update, from one place in the code
+
     def __init__(self, at: frozenset[int] = frozenset(), with_defaults: bool = False) -> None:
         self._named = sorted(at, reverse=True)  # the next is last
         self._next_default: float = 1  # a count of steps
@@ -121,6 +123,8 @@ class Schedule:
 
 class EveryUpdate(Schedule):
     """Selects all updates, as a dry run does."""
+
+    micro_batches = 64
 
     def due(self) -> RecordingRequest | None:
         return self.request(f"update_{self.update}")

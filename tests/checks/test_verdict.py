@@ -1,6 +1,7 @@
 """What `--ignore` accepts, and what the report of `check` claims to have checked."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -88,7 +89,8 @@ def test_an_ignore_accepts_no_more_than_it_names(build, ignore, status, unused):
     verdict = dry_run(build(), ignore, unused_breaks_ddp=build is two_idle)
     first, *_, last = (report := text_report(verdict)).splitlines()
     assert verdict.status == status
-    assert last == ("1 warning." if status else "No warnings, 1 accepted.")
+    left = " 4 checks left open: gradients, optimizer, modes, scale." * (build is two_idle)
+    assert last == ("1 warning." if status else "No warnings, 1 accepted.") + left
     assert (first.startswith("info: ") and ": accepted by --ignore " in first) == (not status)
     assert unused in report
     assert bool(verdict.unused_ignores) == bool(unused)
@@ -180,7 +182,7 @@ def test_a_failed_probe_leaves_open_what_needs_it(monkeypatch, name, subjects):
 def test_a_failed_check_leaves_its_subject_open(monkeypatch):
     monkeypatch.delattr(optimizer_checks, "collections")
     assert left_open(verdict := dry_run(healthy())) == {"optimizer"}
-    assert "Not checked: optimizer (the check `not optimized` failed)." in text_report(verdict)
+    assert re.search(r"Not checked: optimizer \(the check `.*` failed\)", text_report(verdict))
 
 
 def test_a_trainer_names_an_optimizer_whose_step_is_skipped():
@@ -207,14 +209,21 @@ def test_a_recording_that_is_cut_short(monkeypatch):
 
 
 def test_a_single_update():
-    assert left_open(dry_run(healthy(), updates=1)) == {"a second update"}
+    assert left_open(dry_run(healthy(), updates=1)) == {"a second update", "optimizer"}
 
 
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_a_scripted_part():
     (model := healthy()).a = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
-    assert left_open(dry_run(model)) == {"the hidden ops of a"}
+    assert left_open(dry_run(model)) == {"the hidden ops of a", "modes", "scale"}
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore")
+def test_a_loss_in_scripted_code():
+    loss = torch.jit.trace(lambda x: x.square().mean(), rows())
+    assert "loss" in left_open(dry_run(net(lambda self, x: loss(self.a(x)), "a")))
 
 
 @needs_compile

@@ -70,7 +70,7 @@ def test_an_optimizer_of_a_replaced_model_is_a_warning_and_no_error(tmp_path):
     run = checked(tmp_path, f"{SET_UP}\nmodel = mlp()\nfor _ in range(2):\n    {LOOP.strip()}")
     assert (run.status, run.out.count("warning: ")) == (1, 1), run.out + run.err
     assert "warning: not optimized: " in run.out
-    assert "(update 0 to 15, cpu)" in run.out
+    assert "(update 0 to 19, cpu)" in run.out
 
 
 def test_a_warning_as_json_and_accepted(tmp_path):

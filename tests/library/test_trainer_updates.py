@@ -78,6 +78,31 @@ def test_one_optimizer_may_accumulate_while_another_steps(tmp_path, caplog):
     assert warnings_of(caplog) == []
 
 
+def test_lightning_waits_for_an_optimizer_that_steps_rarely(tmp_path, caplog):
+    def step(module, loss, index):
+        often, rarely = module.optimizers()
+        optimizer = rarely if index % 5 == 2 else often
+        optimizer.zero_grad()
+        module.manual_backward(loss if optimizer is often else (loss - 9).sqrt())
+        optimizer.step()
+
+    def optimizers(module):
+        return [torch.optim.Adam(each.parameters()) for each in (module.body, module.head)]
+
+    fit(tmp_path, step, optimizers, max_steps=3)
+    assert [(each.kind, each.op) for each in load(tmp_path).findings] == [("NaN", "sqrt")]
+
+
+def test_lightning_counts_the_steps_of_a_raw_optimizer(tmp_path):
+    def step(module, loss, index):
+        optimizer = module.optimizers(use_pl_optimizer=False)
+        module.manual_backward(loss)
+        optimizer.step()
+
+    fit(tmp_path, step)
+    assert [each.kind for each in load(tmp_path, tag="update_9").findings] == ["stale gradient"]
+
+
 def test_a_module_that_never_steps_gets_its_graph(tmp_path):
     fit(tmp_path, lambda module, loss, index: module.manual_backward(loss))
     assert "No optimizer stepped in update 0" in load(tmp_path).summary()

@@ -100,6 +100,13 @@ def run_eagerly(undo: Undo) -> None:
         undo.replace(dynamo.config, "disable", True)
 
 
+def is_switched_off() -> bool:
+    """Tell whether compiled code runs as plain Python, as it does after `run_eagerly`."""
+    stance = getattr(sys.modules.get(_EVAL_FRAME), "_stance", None)
+    config = sys.modules.get("torch._dynamo.config")
+    return stance.stance == "force_eager" if stance else bool(getattr(config, "disable", False))
+
+
 def is_wrapper(code: CodeType) -> bool:
     """Tell whether this is the code in which dynamo wraps a callable."""
     file = getattr(sys.modules.get(_EVAL_FRAME), "__file__", None)

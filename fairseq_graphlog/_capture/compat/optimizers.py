@@ -6,6 +6,7 @@ import functools
 import gc
 import sys
 import threading
+import traceback
 from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
@@ -61,25 +62,35 @@ def _after_step(self: Optimizer) -> None:
 
 
 class StepCallers:
-    """Finds the line outside torch that called an optimizer's `step`, or a trainer's proxy's."""
+    """Finds the line outside torch that called an optimizer's `step`, or a trainer's proxy's.
+
+    Without an optimizer, it finds the line that made the running call into torch.
+    """
 
     def __init__(self) -> None:
         self._code = functools.lru_cache(maxsize=None)(Code)
 
-    def source_of(self, optimizer: Optimizer) -> tuple[str, str]:
+    def source_of(self, optimizer: Optimizer | None = None) -> tuple[str, str]:
         """Return `file:line`, bare and with the file's path inside its package, or nothing."""
         caller = None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = self._code(frame.f_code)
             is_step = code.name == "step" and code.receiver
-            receiver = local_variable(frame, "self") if is_step else None
-            if isinstance(receiver, Optimizer) and receiver.param_groups is optimizer.param_groups:
+            receiver = local_variable(frame, "self") if is_step and optimizer else None
+            groups = receiver.param_groups if isinstance(receiver, Optimizer) else None
+            if optimizer and groups is optimizer.param_groups:
                 caller = None
             elif caller is None and not code.is_library:
                 caller = frame
             frame = frame.f_back
         return ("", "") if caller is None else self._code(caller.f_code).position(caller)[1:]
+
+
+def call_site() -> int:
+    """Return a hash of the lines that are running."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return hash(tuple((id(frame.f_code), line) for frame, line in frames))
 
 
 def held_by(optimizers: Iterable[Any]) -> Iterator[Tensor]:

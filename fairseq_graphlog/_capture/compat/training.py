@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import sys
 import threading
 import weakref
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
-from ..._patching import Undo
+from ..._patching import SharedPatch, Undo
 from ..scopes.code import local_variable
 from . import compiled, private
 from .compiled import never_compiled
@@ -24,6 +25,7 @@ from .optimizers import GRAD_SCALER, hook_steps
 
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 _iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+_clipping = SharedPatch()  # only `listen_to_training` patches, or compiled code might notice
 
 
 class Listener(Protocol):
@@ -76,37 +78,52 @@ def listen_to_training(listener: Listener) -> None:
         _iterators.add(args[0])
         listener.loader_started()
 
+    def clipped(name: str, args: tuple[Any, ...], norm: object) -> None:
+        for each in _clipping.users:
+            each(name, args[1])
+        if norm is not None:
+            listener.gradients_clipped(norm)
+
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
     # TorchScript, where torch still has it, knows the function by its identity.
     if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
         register(torch.autograd.backward, "aten::backward")
-    _notify(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
+    for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
+        _notify(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
     _notify(LOADER_ITERATOR, "__init__", loader_started)
     _notify(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
     _notify(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
     _notify(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
     _notify(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
-    _notify(clip_grad, "clip_grad_norm_", lambda _, norm: listener.gradients_clipped(norm))
-    vars(nn.utils)["clip_grad_norm_"] = clip_grad.clip_grad_norm_
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        _notify(clip_grad, name, functools.partial(clipped, name))
+        vars(nn.utils)[name] = getattr(clip_grad, name)
     hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), Undo(), is_last=True)
 
 
+def hook_clipping(listener: Callable[[str, object], None], undo: Undo) -> None:
+    """Pass on the name and the limit of each clip that `listen_to_training` hears of."""
+    _clipping.use(listener, undo)
+
+
 def _notify(owner: Any, name: str, notify: Callable[..., None], is_before: bool = False) -> None:
-    """Pass the arguments and the result of each call to `notify`."""
+    """Pass the arguments, in their order, and the result of each call to `notify`."""
     original = getattr(owner, name)
+    code = getattr(inspect.unwrap(original), "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
 
     @never_compiled
-    def tell(args: tuple[Any, ...], result: Any) -> None:
-        notify(args, result)
+    def tell(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        notify((*args, *(kwargs[x] for x in names[len(args) :] if x in kwargs)), result)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:  # a script may compile it, as the original
         if is_before and not private.is_compiling():
-            tell(args, None)
+            tell(args, kwargs, None)
         result = original(*args, **kwargs)
         if not (is_before or private.is_compiling()):
-            tell(args, result)
+            tell(args, kwargs, result)
         return result
 
     setattr(owner, name, wrapper)

@@ -6,12 +6,11 @@ import collections
 import dataclasses
 import functools
 import math
-from typing import Any, Collection, Iterable, Mapping, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from ..._capture.compat import private
-from ..._capture.compat.optimizers import hook_steps
 from ..._capture.ops import PendingOp
 from ..._capture.probe import Context, Probe
 from ..._capture.tensors import shape_of, short_name
@@ -19,7 +18,7 @@ from ..._data.findings import OPTIMIZER
 from ..._data.graph import Edge, Kind
 from ..._data.metrics import UPDATE_RATIO
 from ..._data.recording import Condition, RecordedNode, Recording
-from ..._data.updates import OptimizerStep, Rounding
+from ..._data.updates import IdleOptimizer, OptimizerStep, Rounding
 from ..._data.usage import modules_holding
 from ..privacy import MIN_ELEMENTS
 from ..summaries import TensorStats
@@ -40,20 +39,19 @@ class Updates(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._tracker: UpdateTracker = context.step.update_tracker or UpdateTracker()
-        self._tracker.models = [context.model, *context.inventory.extra_modules.values()]
+        self._tracker.begin_recording([context.model, *context.inventory.extra_modules.values()])
         self._read = ReadWeights(context.recording, context.model, self._tracker.table)
         if context.inventory.managed:
             self._tracker.list_weights()  # now, since a forward pass swaps the shards out
         if context.step.update_tracker is None:
-            hook_steps(self._tracker.after_step, context.undo)
-            self._tracker.reductions.listen(context.undo)
+            self._tracker.listen(context.undo)
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
-        if (
-            node.requires_grad and node.kind is Kind.CONSTANT
-        ):  # as parameters are, until they get names
+        if node.requires_grad and node.kind is Kind.CONSTANT:  # as parameters are, at first
             self._read.add(edge[0], tensor)
+        elif node.requires_grad and node.kind is Kind.INPUT:
+            self._read.inputs.add(id(tensor))
 
     def before_backward(self, fills_gradients: bool) -> None:
         self._tracker.before_backward(fills_gradients)
@@ -64,20 +62,32 @@ class Updates(Probe):
     def after_backward(self) -> None:
         self._tracker.after_backward()
 
+    def on_gradient_read(self) -> None:
+        self._tracker.on_gradient_read()
+
     def on_module_call(self, *_: Any) -> None:
         self._tracker.end_update_if_stepped()
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         self._tracker.reductions.on_op(pending)
+        if self._read.inputs and node.requires_grad:  # an optimizer may hold one, as a temperature
+            operands = set(map(id, pending.tensors))
+            self._tracker.table.read.update(operands & self._read.inputs)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, tracker = self.context.recording, self._tracker
-        tracker.end_recording(modules)
+        recorded = tracker.recorded(recording)
+        recorded.module_names = {id(x): name for name, x in reversed([*modules.items()])}
+        for weight, index in weight_nodes(tracker, recording).items():
+            recording.observations.updates.identities[index] = id(weight.parameter)
+            if (gradient := recording.nodes[index].gradient) is not None:
+                best = tracker.best_gradients.get(weight, gradient)
+                tracker.best_gradients[weight] = max(best, gradient)
         if recording.is_whole_step and tracker.is_on:
             self._read.note_waiting()
             managed = self.context.inventory.managed_nodes
             shards = {index for weight, index in managed.items() if weight.is_sharded}
-            tracker.on_end.append(functools.partial(self._read.note_unoptimized, modules, shards))
+            recorded.on_end.append(functools.partial(self._read.note_unoptimized, modules, shards))
         if self.context.step.update_tracker is None:
             tracker.end_update()
             describe_updates(tracker, recording)
@@ -85,48 +95,71 @@ class Updates(Probe):
 
 
 def describe_updates(tracker: UpdateTracker, recording: Recording) -> None:
-    """Fetch the numbers of the updates that have ended."""
-    with private.disable_torch_function():
-        while tracker.on_end:
-            tracker.on_end.pop()()
-    if not tracker.is_on:
-        recording.unchecked[OPTIMIZER] = "the update could not be watched"
-        return recording.note_gap("The update could not be watched.")
-    seen = recording.observations.updates
+    """Fetch the numbers of the updates that have ended, for one of their recordings."""
+    seen, nodes = recording.observations.updates, weight_nodes(tracker, recording)
+    with private.disable_torch_function(), private.disable_torch_dispatch():
+        if tracker.is_on and tracker.updates:
+            tracker.summariser.fetch()
+            _describe(tracker, recording, nodes)
+        on_end = tracker.recorded(recording).on_end
+        while on_end:
+            on_end.pop()()
+    recording.observations.updated.update(*(x.weights for x in seen.steps if x.is_by_hand))
     counted = max(tracker.most_steps, len(tracker.updates)) - 1
     if seen.earlier is None and counted > 0:
         seen.earlier = counted
-    if not tracker.updates:
-        return None
-    with private.disable_torch_function(), private.disable_torch_dispatch():
-        tracker.summariser.fetch()
-        nodes = _nodes(tracker, recording)
-        updates = list(filter(_was_made, tracker.updates))
-        seen.ratios = [_ratios(each.changes, nodes) for each in updates]
-        for *earlier_steps, last in tracker.steps.values():
-            if any(last.update is each for each in updates):
-                step = _described(last, nodes)
-                step.rounding = _rounding(last)
-                for previous in earlier_steps:
-                    step.previous = _described(previous, nodes)
-                    step.state_has_moved = last.state != previous.state
-                seen.steps.append(step)
-        seen.ran_a_copy = _ran_a_copy(tracker)
-        if updates:
-            _add_metric(recording, _latest_changes(updates), nodes)
-    return None
+    if not tracker.is_on:
+        recording.unchecked[OPTIMIZER] = "the update could not be watched"
+        recording.note_gap("The update could not be watched.")
 
 
-def _nodes(tracker: UpdateTracker, recording: Recording) -> dict[Weight, int]:
+def _describe(tracker: UpdateTracker, recording: Recording, nodes: Mapping[Weight, int]) -> None:
+    seen, updates = recording.observations.updates, list(filter(_was_made, tracker.updates))
+    seen.ratios = [_ratios(each.stepped, nodes) for each in updates]
+    seen.steps = list(_last_steps(tracker, updates, nodes))
+    seen.were_all_finite = max(tracker.best_gradients.values(), default=0) <= Condition.FINITE
+    seen.ran_a_copy = _ran_a_copy(tracker)
+    seen.idle_clips = tracker.clips.idle if seen.steps else []
+    for built, holding in tracker.table.idle():
+        held = [nodes[each] for each in holding.weights if each in nodes]
+        seen.idle_optimizers.append(IdleOptimizer(built, held))
+    changes = _latest_changes(tracker.updates)
+    for weight, index in nodes.items():
+        if weight in changes and not changes[weight].added.norm:
+            seen.unmoved.add(index)
+        own, best = recording.nodes[index].gradient, tracker.best_gradients.get(weight)
+        if own != best or _has_values(tracker.final_gradients.get(weight)):
+            seen.trained_elsewhere.add(index)
+    if updates:
+        _add_metric(recording, _latest_changes(updates), nodes)
+
+
+def weight_nodes(tracker: UpdateTracker, recording: Recording) -> dict[Weight, int]:
     named = {(n.module, n.name): index for index, n in enumerate(recording.nodes) if n.parameter}
-    keys = ((w, (tracker.module_names.get(id(w.module)), w.name)) for w in tracker.table.weights)
+    names = tracker.recorded(recording).module_names
+    keys = ((w, (names.get(id(w.module)), w.name)) for w in tracker.table.weights)
     return {weight: named[key] for weight, key in keys if key in named}
 
 
 def _was_made(update: Update) -> bool:
-    """Without an optimizer, only a change after a single backward pass is surely one update."""
-    moved = (each.added.norm != 0 for each in update.changes.values() if _is_finite(each.before))
-    return bool(update.trained) or (update.passes == 1 and any(moved))
+    has_moved = any(each.has_moved for each in update.changes.values())
+    return bool(update.trained) or (update.is_single and has_moved)
+
+
+def _last_steps(
+    tracker: UpdateTracker, updates: Sequence[Update], nodes: Mapping[Weight, int]
+) -> Iterator[OptimizerStep]:
+    """Describe each optimizer's last step, if that is part of these updates."""
+    made = set(map(id, updates))
+    for *earlier_steps, last in tracker.steps.values():
+        if id(last.update) in made:
+            step = _described(last, nodes, tracker.best_gradients)
+            step.rounding = _rounding(last)
+            for previous in earlier_steps:
+                step.previous = _described(previous, nodes, tracker.best_gradients)
+                step.state_has_moved = last.state != previous.state
+            if step.weights or not step.is_by_hand:
+                yield step
 
 
 def _latest_changes(updates: Iterable[Update]) -> dict[Weight, Change]:
@@ -174,9 +207,13 @@ def _set_ratio(metrics: dict[str, float], changes: list[Change | None]) -> None:
         metrics[UPDATE_RATIO.name] = ratio
 
 
-def _described(step: Step, nodes: Mapping[Weight, int]) -> OptimizerStep:
+def _described(
+    step: Step, nodes: Mapping[Weight, int], learning: Collection[Weight]
+) -> OptimizerStep:
     seen, changes = dataclasses.replace(step.seen), step.update.changes
     trained = [each for each in step.weights if each.parameter.requires_grad and not each.is_empty]
+    if seen.is_by_hand:  # nothing else says which weights it is meant for
+        trained = [x for x in trained if x in learning and x in changes and changes[x].has_moved]
     seen.weights = [nodes[each] for each in trained if each in nodes]
     own = [changes[each] for each in trained if each in changes]
     seen.ratio = _ratio(own) if len(own) == len(trained) else None
@@ -190,6 +227,15 @@ def _described(step: Step, nodes: Mapping[Weight, int]) -> OptimizerStep:
     seen.overflowed |= not all(map(_is_finite, filter(None, (step.gradient, step.produced))))
     stale = (weight for weight, kept in step.kept.items() if kept and all(map(_has_values, kept)))
     seen.stale = [nodes[weight] for weight in stale if weight in nodes]
+    if seen.is_by_hand:
+        seen.stale = sorted({*seen.stale}.intersection(seen.weights))
+    seen.lost = collections.defaultdict(list)
+    for weight in trained:
+        if weight in nodes and (unread := step.unread.get(id(weight.parameter))) is not None:
+            # A loss may be meant for other weights, as a generator's is not for the critic's.
+            is_wasted, is_repeated = _are_zero(unread.left_of_all), unread.site == step.site
+            if is_wasted or (is_repeated and _are_zero(unread.left)):
+                seen.lost[unread.line, is_wasted and is_repeated].append(nodes[weight])
     return seen
 
 
@@ -199,6 +245,10 @@ def _is_finite(summary: TensorStats) -> bool:
 
 def _has_values(summary: TensorStats | None) -> bool:
     return summary is not None and summary.condition is Condition.FINITE
+
+
+def _are_zero(summaries: Iterable[TensorStats | None]) -> bool:
+    return all(each is not None and each.condition is Condition.ZERO for each in summaries)
 
 
 def _rounding(step: Step) -> Rounding | None:

@@ -12,7 +12,7 @@ import itertools
 import math
 import numbers
 from enum import Enum
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from ..._capture.compat import private, shards, wrappers
 from ..._capture.compat.optimizers import held_by
 from ..._capture.tensors import size_of
-from ..._data.updates import OptimizerStep
+from ..._data.updates import Line, OptimizerStep
 from ..summaries import in_memory_order, plain_values
 
 _SAMPLE_SIZE = 4096
@@ -156,7 +156,9 @@ class OptimizerTable:
         self.weights: list[Weight] = []
         self.read: set[int] = set()  # the ids of the leaves that the recorded step has read
         self.named: Sequence[Any] = ()  # all the optimizers, if a trainer knows them
+        self.unstepped: Mapping[Any, Line] = {}  # a script's that have yet to, and their origins
         self.stepped: dict[tuple[int, ...], Holding] = {}  # by the ids of what each holds
+        self._have_stepped: set[tuple[int, ...]] = set()  # in earlier updates too
         self._by_parameter: dict[int, list[Weight]] = {}
 
     def list_weights(self, models: Iterable[nn.Module]) -> None:
@@ -170,6 +172,7 @@ class OptimizerTable:
     def note_step(self, optimizer: Optimizer) -> Holding:
         """Return the row of an optimizer that has just stepped."""
         key = _key(optimizer)
+        self._have_stepped.add(key)
         self.stepped[key] = self._look_at(optimizer, has_stepped=True)
         return self.stepped[key]
 
@@ -179,6 +182,20 @@ class OptimizerTable:
     def holdings(self) -> list[Holding]:
         """Return the rows of the named optimizers, and of those that have stepped."""
         return [*map(self.holding, self.named), *self.stepped.values()]
+
+    @property
+    def lacks_a_step(self) -> bool:
+        return len(self.named) > 1 and any(_key(each) not in self.stepped for each in self.named)
+
+    def idle(self) -> Iterator[tuple[Line, Holding]]:
+        """Yield the optimizers with weights to train that are not known to have ever stepped."""
+        named = {x: Line(type(x).__name__) for x in self.named if isinstance(x, Optimizer)}
+        for optimizer, built in {**named, **self.unstepped}.items():
+            if not (_key(optimizer) in self._have_stepped or _first_state(optimizer)):
+                holding = self.holding(optimizer)
+                is_ours = holding.weights or optimizer not in named  # or it may hold copies
+                if is_ours and any(each.requires_grad for each in holding.tensors):
+                    yield built, holding
 
     def _look_at(self, optimizer: Any, has_stepped: bool) -> Holding:
         held = list(held_by([optimizer]))

@@ -39,6 +39,7 @@ class ReadWeights:
     def __init__(self, recording: Recording, model: nn.Module, table: OptimizerTable) -> None:
         self._recording, self._model, self._table = recording, model, table
         self._weights: dict[int, _Weight] = {}  # by node
+        self.inputs: set[int] = set()  # the ids of those that need a gradient
 
     def add(self, index: int, tensor: Tensor) -> None:
         leaves = _leaves(tensor)
@@ -71,12 +72,15 @@ class ReadWeights:
     def note_unoptimized(self, modules: Mapping[str, nn.Module], shards: set[int]) -> None:
         """As the update ends, note the weights that nothing moves. `shards` are nodes."""
         recording, holdings = self._recording, self._table.holdings()
-        if not holdings:
+        seen, is_for_input = recording.observations, not any(each.weights for each in holdings)
+        is_for_input &= any(id(x) in self.inputs for each in holdings for x in each.tensors)
+        if not holdings or is_for_input:  # as in style transfer
             return
-        seen = recording.observations
+        by_hand = {index for x in seen.updates.steps if x.is_by_hand for index in x.weights}
+        weights = {index: each for index, each in self._weights.items() if index not in by_hand}
         is_known = not shards and all(x.kind in (Holds.OWN, Holds.COPIES) for x in holdings)
         moved = (tensor for each in holdings for tensor in each.tensors)
-        unoptimized = self._without(self._weights, moved) if is_known else {}
+        unoptimized = self._without(weights, moved) if is_known else {}
         seen.knows_held_weights = is_known
         seen.updated = shards | (self._weights.keys() - unoptimized.keys())
         if unoptimized:  # a second optimizer may step at other times

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import traceback
 from types import FrameType
-from typing import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._capture.compat import private
 from ..._capture.probe import Context, Probe
@@ -17,6 +16,8 @@ from ..._data.recording import Condition, RecordedNode, Recording, Role
 from ..._data.walk import upstream_of
 from .models import Candidates, ModelCall, has_weights
 
+_MAX_CHUNKS = 16  # backward passes in one recording
+
 
 class Step:
     """The calls of one recording. Until a backward pass, they may be of no training step."""
@@ -25,7 +26,7 @@ class Step:
         self.models = models
         self.is_sure = is_sure  # it began where a step is known to begin
         self.calls: list[ModelCall] = []
-        self.module_calls = 0
+        self.module_calls = self.passes = 0
         self._nodes: list[RecordedNode] = []
         self._second_call = 0  # the index of its first node
 
@@ -45,6 +46,12 @@ class Step:
 
     def repeats(self, call: ModelCall) -> bool:
         return any(each.site == call.site for each in self.calls)
+
+    def begins_again(self, call: ModelCall) -> bool:
+        """Tell a further micro-batch from an inner loop, as over the chunks of one loss."""
+        if not call.has_grad or self.passes >= _MAX_CHUNKS:
+            return self.repeats(call)
+        return call.site == next((each.site for each in self.calls if each.has_grad), None)
 
     def has_left_eval_mode(self) -> bool:
         """Tell whether none of the calls could train, and `train()` has been called since."""
@@ -81,16 +88,6 @@ class _StepProbe(Probe):
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
         self._step.models.note_trained([weight])
-
-    def finish(self, modules: Mapping[str, nn.Module]) -> None:
-        step, seen = self._step, self.context.recording.observations
-
-        def excuse_eval_mode() -> None:
-            if step.has_left_eval_mode():  # as after an attack's passes: a later one trained
-                seen.switched_off.clear()
-
-        if self.context.step.update_tracker is not None:
-            self.context.step.update_tracker.on_end.append(excuse_eval_mode)
 
 
 def has_unseen_start(recording: Recording) -> bool:

@@ -1,12 +1,14 @@
 """The adapter for any script: turns torch's events into the monitor's updates and micro-batches.
 
-An update is over when the optimizers of its models have stepped, or when the loop comes back, after
-some have, to a call or a backward pass that it has made before. Without an optimizer, each backward
-pass is a step. Only a backward pass proves that a call was training, and by then it must have been
-recorded. So a recording that is due starts at any call of a model, and starts anew if evaluation
-gives way to training, an optimizer is built or, before the first update, a DataLoader begins. It
-ends with the update, or where a call repeats. If it began at the wrong call, the next update is
-recorded instead.
+An update is over when all optimizers have stepped. If the loop comes back before that, to a call or
+a backward pass that it has made, it waits some rounds for those that have weights of their own.
+Without an optimizer, each backward pass is a step.
+
+Only a backward pass proves that a call was training, and by then it must have been recorded.
+So a recording that is due starts at any call of a model, and starts anew if evaluation gives way to
+training, an optimizer is built or, before the first update, a DataLoader begins. It ends with the
+update, or where the next micro-batch begins. If the first began at the wrong call, the next update
+is recorded instead.
 """
 
 from __future__ import annotations
@@ -19,13 +21,13 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import Any, Callable, Protocol, TypeVar, cast
+from typing import Any, Callable, Hashable, Protocol, TypeVar, cast
 
 from torch import nn
 from torch.optim import Optimizer
 
 from ..._capture.compat import private
-from ..._capture.compat.optimizers import held_by
+from ..._capture.compat.optimizers import call_site, held_by
 from ..._capture.compat.training import LOADER_ITERATOR, CallHook, batch_sizes
 from ..._capture.containers import find_tensors
 from ..._capture.settings import Settings
@@ -47,7 +49,7 @@ from .updates import Cycle, Update
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
-_MAX_PASSES = 256  # if no optimizer has ever stepped by then, we can't see it step
+_MAX_PASSES = 1025  # if no optimizer has ever stepped by then, we can't see it step
 _MAX_MODULE_CALLS = 20_000  # in a recording that no backward pass has confirmed
 _MAX_OPS = 10_000  # in such a recording, between two calls of modules: it may be preparing data
 _MAX_TRAININGS = 8  # further models, each of which gets a graph
@@ -60,7 +62,7 @@ class State(enum.Enum):
     TENTATIVE = "calls are recorded, and no backward pass has confirmed them"
     RECORDING = "a training step is recorded"
     TRAINING = "the step is under way, and is not recorded, or no longer"
-    OVER = "the optimizers have stepped, and master weights may yet be copied back"
+    OVER = "the optimizers have stepped, and the weights may yet be changed by hand"
 
 
 class Host(Protocol):
@@ -148,7 +150,7 @@ class ScriptAdapter:
             self._cancel()
         if self._state is State.TRAINING:
             is_near = self.monitor.is_watching or self.monitor.is_due_in(1)
-            is_awaited = is_near and self._update.has_stepped
+            is_awaited = (is_near and self._update.has_stepped) or self.monitor.has_recorded
         else:
             is_awaited = self._step is not None or self.monitor.is_watching
         self._hook.switch(is_on and is_awaited)
@@ -159,7 +161,9 @@ class ScriptAdapter:
         if self._state is State.RECORDING or (self._step and isinstance(error, Exception)):
             self._stop(error)
         self.switch(False)
-        if self._update.has_stepped or (self._update.passes and error is None):
+        update = self._update
+        if update.has_stepped or update.optimizers or (update.passes and error is None):
+            update.is_late = True
             self._end_update()
         if self.has_trained and self.spare is not None:
             self.monitor.report(self.spare, f"update {self._number - (not self._update.passes)}")
@@ -172,13 +176,16 @@ class ScriptAdapter:
         with warn_on_error("follow the script"):
             self.host.enter_process()
             self._cycle.add(optimizer)
+        self._update.is_late = self._update.has_stepped
         self._start_anew()
 
     def loader_started(self) -> None:
         if not self.has_trained:  # later on it may be a second loader, in the middle of a step
             self._start_anew()
+        self._end_if_over()
 
     def before_freeing(self) -> None:
+        self._end_if_over()
         if self._step is not None and not any(each.has_grad for each in self._step.calls):
             self._start_anew()  # it holds the models, and the script may have deleted one
 
@@ -186,6 +193,12 @@ class ScriptAdapter:
     def _start_anew(self) -> None:
         if self._state is State.TENTATIVE and self._step and not self._step.is_sure:
             self._cancel()
+
+    @_event
+    def _end_if_over(self) -> None:
+        if self._state is State.OVER and self._step is None:
+            self._update.is_late = True
+            self._next_update()
 
     def _before_call(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
         step = self._step
@@ -209,14 +222,16 @@ class ScriptAdapter:
         if self._state is not State.RECORDING and self._script_is_recording():
             self._cancel()
             return
-        if step is not None:
-            self._review(step, call)
-        is_back = self._update.has_stepped and call.site == self._first_site
-        if self._state is State.OVER or (self._state is State.TRAINING and is_back):
-            self._next_update()
+        has_ended = step is not None and self._review(step, call)
+        if self._state is State.OVER or has_ended or call.site == self._first_site:
+            self._update.is_late |= not call.has_grad and call.site != self._first_site
+            self._come_back()
         self._update.has_call = True
+        running = RunningCall(module, args, frame)
         if self._state is State.AWAITING:
-            self._await(call, caller, RunningCall(module, args, frame))
+            self._await(call, caller, running)
+        elif self._state is State.TRAINING and (call.has_grad or call.site == self._first_site):
+            self._start(call, caller, running)
         if self._step is not None:
             self._step.add(call)
 
@@ -232,16 +247,19 @@ class ScriptAdapter:
             self.host.training_seen()
         if self.is_on and self.home[0] == os.getpid() and self.home[1] != threading.get_ident():
             self.host.cannot_follow("the script trains in a second thread")
-        self._before_backward(loss, (caller.f_code, caller.f_lineno))
+        # Several optimizers may share one helper that calls `backward`.
+        site = call_site() if len(self._cycle.optimizers) > 1 else (caller.f_code, caller.f_lineno)
+        self._before_backward(loss, site)
 
     @_event
-    def _before_backward(self, loss: object, site: tuple[Any, int]) -> None:
-        cycle, is_back = self._cycle, self._update.has_stepped and site in self._update.passes
+    def _before_backward(self, loss: object, site: Hashable) -> None:
+        cycle, update = self._cycle, self._update
         if not (cycle.have_stepped or cycle.is_by_hand or is_in_closure(sys._getframe())):
-            is_back = cycle.look_for_unseen_step()
-        is_late = self._state is State.TRAINING and is_back
+            update.has_stepped = cycle.look_for_unseen_step()
+        is_back = update.has_stepped and site in update.passes
+        is_late = is_back and self._state is not State.RECORDING
         if is_late or self._state is State.OVER:
-            self._next_update()
+            self._come_back()
         self._note_training(is_late)
         self._update.passes.append(site)
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
@@ -277,18 +295,17 @@ class ScriptAdapter:
             self._state = State.OVER
             cycle.note_step(optimizer, update)
             return
-        if self._step is not None and not update.has_stepped:
-            cycle.expect(self._step.models.in_step().values())
-        elif self._step is None and cycle.have_stepped:
+        if self._step is None and cycle.have_stepped and not self.monitor.has_recorded:
             self._look_for_new_model(optimizer)
         cycle.note_step(optimizer, update)
         self.monitor.observe(optimizer=optimizer)
-        if cycle.is_complete(update):
+        update.is_late = False
+        if not update.awaited:
             self._complete(sys._getframe())
 
     @_event
     def scaler_updated(self) -> None:
-        if self._update.passes and not self._update.has_stepped:
+        if self._update.passes and not (self._update.has_stepped or self._update.optimizers):
             self._update.has_stepped = self._update.has_overflowed = True
             self._complete(sys._getframe())
 
@@ -298,7 +315,7 @@ class ScriptAdapter:
         """Begin a recording at this call, or the timing of the step, if it may begin here."""
         if not self.monitor.is_due_in(0):
             if call.model is not None and call.site == self._first_site:
-                self.monitor.start(MicroBatch(call.model), caller)
+                self.monitor.start(MicroBatch(call.model), caller, site=call.site)
                 self._state = State.TRAINING
             return
         # Such a call is part of the set-up, and the script may free its model right after it.
@@ -312,33 +329,70 @@ class ScriptAdapter:
     def _start(
         self, call: ModelCall | None, caller: FrameType, running: RunningCall | None
     ) -> None:
-        if not (self.monitor.is_due_in(0) and self.host.is_writer()):
+        site, is_later = call and call.site, self.monitor.has_recorded
+        is_begun = is_later or not self._update.passes  # or else the update's start was missed
+        if not (is_begun and self.monitor.may_record(site) and self.host.is_writer()):
             return
         models = Candidates(call and call.model, self._drawn, sys._getframe())
-        step = Step(models, is_sure=call is None or call.site == self._first_site)
+        step = Step(models, is_sure=call is None or (site == self._first_site and not is_later))
         settings = Settings(ignored=(LOADER_ITERATOR,), extra_probes=(step.probe,))
-        if self.monitor.start(MicroBatch(models.root, settings=lambda: settings), caller, running):
+        batch = MicroBatch(models.root, settings=lambda: settings)
+        if self.monitor.start(batch, caller, running, site=site):
             self._state, self._step = State.TENTATIVE, step
             self._limit_ops(None if step.is_sure else _MAX_OPS)
 
-    def _review(self, step: Step, call: ModelCall) -> None:
-        """End the recording, if this call shows that it is of no step, or that its step is over."""
+    def _review(self, step: Step, call: ModelCall) -> bool:
+        """End the recording if this call shows that it is of no step, or that its step is over.
+
+        Return True in the second case.
+        """
         update = self._update
         if self._state is State.TENTATIVE:
             if step.is_sure:
-                return
+                return False
             is_evaluating = step.repeats(call) and not step.may_train
-            if (self._is_site_sure and call.site == self._first_site) or step.was_evaluation(call):
+            is_start = self._is_site_sure and call.site == self._first_site
+            if (is_start and not self.monitor.has_recorded) or step.was_evaluation(call):
                 self._cancel()
             elif is_evaluating or step.module_calls > _MAX_MODULE_CALLS:
                 update.idle.update(each.site for each in (*step.calls, call))
                 self._cancel()
-        elif not update.has_stepped and step.has_left_eval_mode():
+            return False
+        if not update.has_stepped and step.has_left_eval_mode() and not self.monitor.has_recorded:
             update.passes.clear()  # its backward pass was for a saliency map or an attack
             self._cancel()
-        elif step.repeats(call) or (update.has_stepped and step.is_followed_by_evaluation(call)):
+            return False
+        is_over = step.begins_again(call) or step.has_left_eval_mode()
+        if update.has_stepped:
+            is_evaluation = step.is_followed_by_evaluation(call)
+            is_over = step.repeats(call) or call.site == self._first_site
+            is_over |= is_evaluation and not self._cycle.lacks_weights(update)
+        if is_over:
             self._stop(None)
-            self._state = State.OVER if update.has_stepped else State.TRAINING
+            self._state = State.TRAINING
+            self._look_for_change_by_hand(call)
+        return is_over
+
+    def _look_for_change_by_hand(self, call: ModelCall) -> None:
+        """After a recorded micro-batch, let the weights tell whether there has been a step."""
+        cycle, update = self._cycle, self._update
+        if cycle.have_stepped or not self.monitor.has_recorded or is_in_closure(sys._getframe()):
+            return
+        if cycle.is_by_hand:
+            goes_on = call.has_grad and self.monitor.may_record(call.site)
+            update.has_stepped = not goes_on or self.monitor.share_moved() > 0
+        elif self.monitor.share_moved() > 1 / 2:  # a forward pass may change a few
+            update.has_stepped = cycle.has_unseen_steps = True
+
+    def _come_back(self) -> None:
+        """After a step, begin the next round of this update, or else the next update."""
+        update = self._update
+        if self._state is not State.OVER and not update.has_stepped:
+            return
+        if self._state is not State.OVER and self._cycle.waits_for_another_round(update):
+            update.rounds, update.has_stepped = update.rounds + 1, False
+        else:
+            self._next_update()
 
     def _note_training(self, is_late: bool) -> None:
         """Confirm the recording or, if one is due and none has begun, prepare for the next."""
@@ -348,12 +402,12 @@ class ScriptAdapter:
             self._limit_ops(None)
         if self._step is not None:
             self._state = State.RECORDING
+            self._step.passes += 1
         elif self._state is State.AWAITING:
             self._state = State.TRAINING
             if self.monitor.is_due_in(0) and not self.is_recorded_by_script:
                 self._first_site = None
                 self._calls_no_module = not (is_late or self._update.has_call)
-                self._cycle.expect_any()
 
     def _limit_ops(self, more: int | None) -> None:
         if not self.monitor.limit_ops(more):
@@ -379,14 +433,17 @@ class ScriptAdapter:
 
     def _stop(self, error: BaseException | None) -> None:
         """End the recording of a training step, if there is one."""
-        step, self._step = self._step, None
-        if step is not None:
-            if not step.models.in_step():  # as when the whole step is compiled
-                step.models.note_trained(held_by(self._cycle.optimizers))
-            self._models = weakref.WeakValueDictionary(step.models.narrow())
-            self._drawn.update(self._models.values())
-            self._cycle.expect(self._models.values())
-            self.monitor.stop(error, functools.partial(self._is_step, step, error))
+        step = self._step
+        if step is None or (self.monitor.has_recorded and not (step.passes or error)):
+            return self._cancel()
+        self._step = None
+        if not step.models.in_step():  # as when the whole step is compiled
+            step.models.note_trained(held_by(self._cycle.optimizers))
+        models = step.models.narrow()
+        if not self.monitor.has_recorded or len(models) > len(self._models):
+            self._models = weakref.WeakValueDictionary(models)
+        self._drawn.update(models.values())
+        return self.monitor.stop(error, functools.partial(self._is_step, step, error))
 
     def _is_step(self, step: Step, error: BaseException | None, recording: Recording) -> bool:
         """Refuse a recording that began at the wrong call, but not two in a row, nor a NaN's."""
@@ -394,6 +451,8 @@ class ScriptAdapter:
             is_step = step.is_sure or bool(batch_sizes()) or is_from_model(error, recording)
             self.spare = None if is_step else self.spare
             return is_step
+        if self.monitor.has_recorded:
+            return True
         if error is None and self.spare is None and not step.is_sure and not has_nan(recording):
             is_late = self._update.gave_up_gradients and has_unseen_start(recording)
             if is_late or step.began_with_a_trial(recording):
@@ -404,33 +463,37 @@ class ScriptAdapter:
         return True
 
     def _complete(self, frame: FrameType) -> None:
-        """End the update now or, if its weights may still change, at the next call."""
-        self._state = State.OVER
+        """End the update now or, if its weights are watched, at the next call."""
         if self._step is not None and self._hook.is_in_compiled_code:
+            self._state = State.OVER
             return
         self._stop(None)
-        if self._calls_no_module or self.monitor.has_final_weights:
+        self._state = State.OVER
+        if self._calls_no_module or not self.monitor.is_watching:
             self._next_update()
         if self._calls_no_module:  # so nothing will tell us when the next step begins
             self._start(None, describe_call(None, frame)[1], None)
 
     def _next_update(self) -> None:
         self._stop(None)
-        self._end_update()
-        if self._cycle.turns_to_other_weights(self._update):
+        self._number += self._end_update()
+        if self._cycle.end(self._update):
             self._first_site = None
-        self._number += not self._update.has_overflowed
         self._had_passes = bool(self._update.passes)
         self._state, self._update = State.AWAITING, Update()
         self.monitor.begin_update(self._number, lambda: dict(self._models))
 
-    def _end_update(self) -> None:
+    def _end_update(self) -> int:
+        """Return how many updates it counts as."""
+        update, count = self._update, self._cycle.count(self._update)
         logger.disabled = False  # as a script's `dictConfig` leaves it
-        if self._update.has_overflowed:
+        if update.has_overflowed:
             self.monitor.observe(grad_norm=math.inf)  # no spike, but its loss may be a NaN
         else:
-            self.monitor.observe(kind=(self._update.passes, self._update.optimizers))
-        self.monitor.end_update()
+            self.monitor.observe(kind=(update.passes, update.optimizers))
+        self.monitor.name_unstepped(self._cycle.unstepped)
+        self.monitor.end_update(count=update.rounds if count > 1 else 1, is_late=update.is_late)
+        return count
 
     def _look_for_new_model(self, optimizer: Optimizer) -> None:
         """Ask for a graph if this is the first step of one that trains a model which is in none."""

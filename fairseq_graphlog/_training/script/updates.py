@@ -1,43 +1,58 @@
-"""Decides when an update of a hand-written loop is over, by the optimizers that have stepped."""
+"""Decides when an update of a hand-written loop is over, by the optimizers that have stepped.
+
+Only backward passes and steps decide, so that updates have the same numbers whichever are recorded.
+"""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Iterable
+from typing import Hashable
 
-from torch import nn
 from torch.optim import Optimizer
 
 from ..._capture.compat import private
-from ..._capture.compat.optimizers import held_by
+from ..._capture.compat.optimizers import StepCallers, held_by
+from ..._data.updates import Line
+from ..standstill import MIN_PASSES
 
 
 @dataclass
 class Update:
-    """What has been seen of one update."""
+    """What has been seen of one update. A *round* of it ends when the loop comes back."""
 
-    passes: list[tuple[Any, int]] = field(default_factory=list)  # where each backward was called
+    passes: list[Hashable] = field(default_factory=list)  # where each backward was called
     optimizers: set[int] = field(default_factory=set)  # the numbers of those that have stepped
-    moved: set[int] = field(default_factory=set)  # the ids of what they hold
+    awaited: set[frozenset[int]] | None = None  # the ids of what each of the others holds
+    moved: set[int] = field(default_factory=set)  # the ids of what has had a step
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
-    has_stepped: bool = False  # also by hand
+    rounds: int = 1
+    has_stepped: bool = False  # in this round, also by hand
     has_call: bool = False
     has_restarted: bool = False  # a recording was given up
     gave_up_gradients: bool = False  # and one of its calls had gradients on
     has_overflowed: bool = False
+    is_late: bool = False  # other work has followed the last step
 
 
 class Cycle:
-    """A script's optimizers, and which of them make up an update. It keeps none of them alive."""
+    """A script's optimizers, and which of them make up an update. It keeps none of them alive.
+
+    An update awaits those that stepped in the one before it, and those that are new.
+    """
 
     def __init__(self) -> None:
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        # Those that have yet to step, and where each was built.
+        self.unstepped: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
         self.have_stepped: set[int] = set()
         self.has_unseen_steps = False
         self._numbers = itertools.count()
-        self._expected: set[int] | None = None  # the ids of what a whole update moves
+        self._callers = StepCallers()
+        self._new: set[int] = set()  # since the last update ended
+        self._last: set[int] = set()  # those that stepped in it
+        self._earlier: set[int] = set()  # and in any before this one
         self._versions: dict[int, int] = {}
 
     @property
@@ -49,34 +64,48 @@ class Cycle:
         """Return the optimizer's number."""
         if optimizer not in self.optimizers:
             self.optimizers[optimizer] = next(self._numbers)
+            self._new.add(self.optimizers[optimizer])
+            self.unstepped[optimizer] = Line(type(optimizer).__name__, *self._callers.source_of())
         return self.optimizers[optimizer]
 
     def note_step(self, optimizer: Optimizer, update: Update) -> None:
         self.have_stepped.add(number := self.add(optimizer))
+        self.unstepped.pop(optimizer, None)
         self.has_unseen_steps = False
         update.has_stepped = True
         update.optimizers.add(number)
-        update.moved.update(map(id, held_by([optimizer])))
+        if update.awaited is None:
+            active = self._last | self._new
+            others = (x for x, n in self.optimizers.items() if n in active and n != number)
+            update.awaited = set(map(_held, others))
+        if update.awaited:
+            update.awaited.discard(held := _held(optimizer))
+            update.moved.update(held)
 
-    def expect(self, models: Iterable[nn.Module]) -> None:
-        """From now on, wait for the optimizers of these models, or for all if they hold copies."""
-        held = set(map(id, held_by(self.optimizers)))
-        self._expected = held.intersection(id(x) for m in models for x in m.parameters()) or held
+    def lacks_weights(self, update: Update) -> bool:
+        """Tell whether an awaited optimizer has weights that have had no step in the update."""
+        is_new_training = self._earlier and self._earlier.isdisjoint(update.optimizers)
+        return not is_new_training and not all(map(update.moved.issuperset, update.awaited or ()))
 
-    def expect_any(self) -> None:
-        self._expected = set()
+    def waits_for_another_round(self, update: Update) -> bool:
+        return update.rounds < MIN_PASSES and self.lacks_weights(update)
 
-    def is_complete(self, update: Update) -> bool:
-        if self._expected is None:
-            self.expect(())
-        return update.moved.issuperset(self._expected or ())
+    def count(self, update: Update) -> int:
+        """Return how many updates this one was. Rounds count if they waited in vain."""
+        if update.has_overflowed:
+            return 0
+        if not update.optimizers:
+            return max(len(update.passes), 1)
+        return update.rounds if self.lacks_weights(update) else 1
 
-    def turns_to_other_weights(self, update: Update) -> bool:
-        """If a finished update moved none of the expected weights, expect its own from now on."""
-        is_other = bool(update.moved) and update.moved.isdisjoint(self._expected or ())
-        if is_other:
-            self._expected = update.moved
-        return is_other
+    def end(self, update: Update) -> bool:
+        """Tell whether the update has turned to other optimizers than those of the last."""
+        if not update.optimizers:
+            return False
+        has_turned = bool(self._last) and self._last.isdisjoint(update.optimizers)
+        self._last, self._new = update.optimizers, set()
+        self._earlier |= update.optimizers
+        return has_turned
 
     def look_for_unseen_step(self) -> bool:
         """Tell whether a weight was written since the last call. A compiled step tells no hook."""
@@ -86,3 +115,7 @@ class Cycle:
         before, self._versions = self._versions, versions
         self.has_unseen_steps = any(before.get(key, new) != new for key, new in versions.items())
         return self.has_unseen_steps
+
+
+def _held(optimizer: Optimizer) -> frozenset[int]:
+    return frozenset(map(id, held_by([optimizer])))

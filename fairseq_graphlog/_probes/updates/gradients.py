@@ -1,0 +1,143 @@
+"""What becomes of `.grad` around a backward pass: it is kept too long, lost, or clipped in vain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Hashable, Iterable, NamedTuple
+
+from torch import Tensor
+
+from ..._capture.compat import private
+from ..._data.updates import Line
+from ..summaries import Summariser, TensorStats
+from .optimizers import sample_of
+
+BY_HAND = id(None)  # in place of the id of an optimizer
+_ONLY_MEASURES = 1e3  # a clip with such a limit is called for the norm that it returns
+
+
+@dataclass
+class _Applied:
+    """A `.grad` as an optimizer's step left it."""
+
+    optimizer: int
+    address: int
+    version: int
+    # Its values before each backward pass since. Zeroing `.grad.data` changes no version.
+    contents: list[TensorStats | None] = field(default_factory=list)
+
+
+class AppliedGradients:
+    """Holds no gradient, and reads only those that seem not to have been cleared."""
+
+    def __init__(self, summariser: Summariser) -> None:
+        self._summariser = summariser
+        self._applied: dict[int, _Applied] = {}  # by the parameter's id
+
+    def before_accumulation(self, parameter: Tensor) -> None:
+        """Look at `.grad` before autograd adds to it."""
+        applied, gradient = self._applied.get(id(parameter)), parameter.grad
+        if applied is None:
+            return
+        if gradient is None or not (applied.contents or _is_untouched(gradient, applied)):
+            del self._applied[id(parameter)]
+        else:
+            applied.contents.append(self._summariser.summarise(gradient))
+
+    def after_step(self, parameter: Tensor, optimizer: int) -> list[TensorStats | None]:
+        """Return summaries of `.grad` since this optimizer last applied it, or [] if it is new.
+
+        Unless one of them is zero, the old gradient was applied again.
+        """
+        old, gradient = self._applied.get(id(parameter)), parameter.grad
+        if optimizer == BY_HAND and old is not None and old.optimizer != BY_HAND:
+            return []  # its optimizer merely sat this update out
+        self._applied.pop(id(parameter), None)
+        if gradient is None:
+            return []
+        address = _address(gradient)
+        self._applied[id(parameter)] = _Applied(optimizer, address, private.version_of(gradient))
+        if old is None or not old.contents or (old.optimizer, old.address) != (optimizer, address):
+            return []
+        return [*old.contents, self._summariser.summarise(gradient)]
+
+    def forget(self) -> None:
+        self._applied.clear()
+
+
+def _is_untouched(gradient: Tensor, applied: _Applied) -> bool:
+    return (_address(gradient), private.version_of(gradient)) == (applied.address, applied.version)
+
+
+def _address(gradient: Tensor) -> int:
+    return 0 if gradient.is_sparse else private.data_address(gradient)
+
+
+class Unread(NamedTuple):
+    """A weight's gradient that nothing had read when the next backward pass began."""
+
+    line: Line  # of the pass that gave it
+    site: Hashable
+    left: list[TensorStats | None]  # unless all are zero, it was still there
+    left_of_all: list[TensorStats | None]  # the same for every weight of that pass
+
+
+class UnreadGradients:
+    """Finds the recorded passes whose gradients are cleared before any code has read them."""
+
+    def __init__(self, summariser: Summariser) -> None:
+        self._summariser = summariser
+        self._line: Line = Line()  # these three are of the latest pass
+        self.site: Hashable = None
+        self._unread: list[Tensor] = []
+        self._missed: dict[int, Unread] = {}  # the latest of each parameter, by its id
+
+    def before_backward(self, line: Line, site: Hashable) -> None:
+        everywhere: list[TensorStats | None] = []
+        for parameter in self._unread:
+            left = [] if parameter.grad is None else [self._summarise(parameter.grad)]
+            everywhere += left
+            self._missed[id(parameter)] = Unread(self._line, self.site, left, everywhere)
+        self._line, self.site, self._unread = line, site, []
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        self._unread.append(parameter)
+
+    def after_backward(self) -> None:
+        self._unread = [each for each in self._unread if each.grad is not None]  # a hook took it
+
+    def on_read(self) -> None:
+        self._unread = []
+
+    def after_step(self, parameters: Iterable[Tensor]) -> dict[int, Unread]:
+        self._unread = []
+        return {id(x): self._missed.pop(id(x)) for x in parameters if id(x) in self._missed}
+
+    def _summarise(self, gradient: Tensor) -> TensorStats | None:
+        sample = sample_of(gradient, is_coarse=False)
+        return self._summariser.summarise(gradient if sample is None else sample.values)
+
+
+class Clips:
+    """Finds the lines that clip where no backward pass comes before them and no step after."""
+
+    def __init__(self) -> None:
+        self._has_new_gradients = False
+        self._latest: list[Line] = []  # since the last pass
+        self._is_idle: dict[Line, bool] = {}
+
+    @property
+    def idle(self) -> list[Line]:
+        return [line for line, is_idle in self._is_idle.items() if is_idle]
+
+    def before_backward(self) -> None:
+        self._has_new_gradients, self._latest = True, []
+
+    def on_clip(self, line: Line, limit: object) -> None:
+        if isinstance(limit, (int, float)) and limit < _ONLY_MEASURES:
+            self._is_idle.setdefault(line, not self._has_new_gradients)
+            self._latest.append(line)
+
+    def after_step(self) -> None:
+        self._is_idle.update(dict.fromkeys(self._latest, False))
+        self._has_new_gradients, self._latest = False, []

@@ -1,0 +1,72 @@
+"""Follows the weights that got a gradient and did not move, until they do or the run ends."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from .._capture.compat import private
+from .._capture.tensors import size_of
+from .._checks.optimizer import no_update, standing_still
+from .._data.findings import INFO, Diagnosis
+from .._data.recording import Recording
+from .._probes.updates import weight_nodes
+from .._probes.updates.optimizers import Sample, sample_of
+from .._probes.updates.tracker import UpdateTracker
+
+MIN_PASSES = 16  # a generator or an actor waits for fewer steps of its critic
+_WITNESSES = 4  # the smallest weights, since they are kept alive
+
+
+class _Suspicion(NamedTuple):
+    """A finding that holds as long as its witnesses stay as they were."""
+
+    diagnosis: Diagnosis
+    passes: int  # of the run, before the update in which it arose
+    witnesses: list[tuple[torch.Tensor, Sample]]
+
+
+class Standstill:
+    """An optimizer may begin late by design, so only the end of the run makes this a warning."""
+
+    def __init__(self) -> None:
+        self._suspicions: dict[int, _Suspicion | None] = {}  # by a witness's id. None if cleared
+
+    def note(self, tracker: UpdateTracker, recording: Recording, passes: int) -> None:
+        """Take the suspicions of an update that has just ended, and began after `passes`."""
+        if not (problems := list(standing_still(recording))):
+            return
+        weights = {i: x.parameter for x, i in weight_nodes(tracker, recording).items()}
+        for problem in problems:
+            with private.disable_torch_function():
+                smallest = sorted(map(weights.__getitem__, problem.affected), key=size_of)
+                samples = [(x, sample_of(x, is_coarse=False)) for x in smallest[:_WITNESSES]]
+            if witnesses := [(x, sample) for x, sample in samples if sample is not None]:
+                found = problem.diagnosis(recording, no_update.kind)._replace(affected=())
+                self._suspicions.setdefault(id(smallest[0]), _Suspicion(found, passes, witnesses))
+
+    def findings(self, passes: int, is_final: bool) -> list[Diagnosis]:
+        """Return what has lasted until the run has had this many passes. It waits for a device."""
+        found = []
+        for key, suspicion in self._suspicions.items():
+            if suspicion is None or (count := passes - suspicion.passes) < MIN_PASSES:
+                continue
+            if any(_has_changed(*each) for each in suspicion.witnesses):
+                self._suspicions[key] = None
+                continue
+            finding = suspicion.diagnosis.finding
+            message = finding.message.replace("{count}", f"{count:,}")
+            if not is_final:
+                message += ", unless that is to begin later"
+            level = finding.level if is_final else INFO
+            finding = dataclasses.replace(finding, message=message, level=level)
+            found.append(suspicion.diagnosis._replace(finding=finding))
+        return found
+
+
+def _has_changed(weight: torch.Tensor, old: Sample) -> bool:
+    with private.disable_torch_function():
+        new = sample_of(weight, is_coarse=False)
+        return new is None or not torch.equal(new.values.to(old.values), old.values)
