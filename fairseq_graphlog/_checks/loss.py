@@ -27,13 +27,7 @@ from .._data.graph import Edge, Kind, format_shape
 from .._data.metrics import OUTPUT_MAX
 from .._data.recording import RecordedNode, Recording, Role
 from .._data.walk import downstream_of, upstream_of
-from .dataflow import (
-    computed_from_inputs,
-    is_weight,
-    leading_to_outputs,
-    sources_of,
-    value_origins,
-)
+from .dataflow import is_weight, leading_to_outputs, sources_of, value_origins
 from .problems import Problem, check, culprit, merge_op_problems
 
 # The ops that `softmax twice` follows.
@@ -191,12 +185,11 @@ def _shape(nodes: Sequence[RecordedNode], edge: Edge) -> tuple[int, ...]:
 
 def _weights_only(recording: Recording) -> set[int]:
     """Return the parameters and buffers, and what is computed from them without the batch."""
-    weights = (
-        index
-        for index, node in enumerate(recording.nodes)
-        if is_weight(node) or (node.kind is Kind.CONSTANT and node.module is not None)
-    )
-    return downstream_of(recording.readers, weights) - computed_from_inputs(recording)
+    nodes, readers = recording.nodes, recording.readers
+    given = {i for i, node in enumerate(nodes) if node.kind not in (Kind.OP, Kind.OUTPUT)}
+    weights = {i for i in given if is_weight(nodes[i]) or nodes[i].module is not None}
+    # A tensor of unknown origin may be the batch, as after an op that came before the recording.
+    return downstream_of(readers, weights) - downstream_of(readers, given - weights)
 
 
 def _reshaped(nodes: Sequence[RecordedNode]) -> set[int]:

@@ -9,7 +9,7 @@ import math
 import statistics
 from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
-from .._data.families import SCALINGS, SHIFT_INVARIANT, SUMS, names
+from .._data.families import SCALINGS, SELECTIONS, SHIFT_INVARIANT, SUMS, names
 from .._data.findings import INFO, SCALE, WARNING
 from .._data.graph import Kind
 from .._data.metrics import GRADIENT_RMS, OUTPUT_RMS, WEIGHT_RMS
@@ -46,10 +46,11 @@ _USUAL_GRADIENT = (
 _SMALL_WEIGHT = 1e-3  # as a layer scale starts out
 # The size of a weight's change over its own. Healthy runs have 0.01, and a fresh weight gives 1.4.
 _LARGE_UPDATE = 0.7
+_RUINOUS_UPDATE = 10  # it leaves nothing of the weights, so one bad batch is no excuse
 _MIN_MATRICES = 2  # a linear model may well be solved in one step
-# Plain SGD explains an update up to this many times its rate times its gradient, since both sizes
-# are estimates. It is no excuse at this rate or more, which is itself the fault.
-_SGD_MARGIN, _LARGE_RATE = 2, 1.0
+# Adam explains an update up to this many times its rate, and plain SGD that times its gradient,
+# since the sizes are estimates. SGD is no excuse at this rate or more, which is itself the fault.
+_MARGIN, _LARGE_RATE = 2, 1.0
 # Factors between two sizes. The first two only choose the op to blame: the first sign of growth,
 # and one op's sudden jump. After the third, as behind a layer norm's sum, only rounding is left.
 _GROWTH, _JUMP, _CANCELLATION = 10, 100, 1e4
@@ -60,6 +61,7 @@ _AMPLIFIERS = SCALINGS | names(
     "matmul mm bmm einsum linear conv1d conv2d conv3d pow square exp expm1 cosh sinh reciprocal "
     "sqrt prod cumprod sum cumsum"
 )
+_LOOKUPS = SELECTIONS | names("embedding embedding_bag")
 _NORMALISERS = SHIFT_INVARIANT | names("normalize rms_norm cosine_similarity")
 
 
@@ -191,25 +193,38 @@ def _too_large(recording: Recording, ratios: Mapping[int, float]) -> StepProblem
         return None
     steps = recording.observations.updates.steps
     step = next((each for each in steps if large[0] in each.weights), steps[-1])
-    if step.searches:
+    if step.searches or all(_is_growing(recording, i, ratios[i], step) for i in large):
         return None
     advice = "Lower the learning rate, and check that nothing overwrites the weights"
     if step.has_master_weights:
         advice = "If a checkpoint was loaded, refresh the optimizer's master weights from it"
     level = WARNING
-    if len(recording.observations.updates.ratios) == 1 and _is_one_large_gradient(step):
-        advice, level = "The gradient was that large: if it often is, clip it", INFO
     size = statistics.median(ratios[index] for index in large)
+    if _follows_gradient(step):
+        advice = "The gradient was that large: clip it, and undo any scaling of the loss"
+        was_large = step.previous is not None and (step.previous.ratio or 0) >= _LARGE_UPDATE
+        is_alone = len(recording.observations.updates.ratios) == 1 and not was_large
+        level = INFO if is_alone and size < _RUINOUS_UPDATE else WARNING
     message = f"{{step}} changed the weights of {{weights}} by {size:.2g} times their own size"
     return StepProblem(step, f"{message} in one update. {advice}", large, level=level)
 
 
-def _is_one_large_gradient(step: OptimizerStep) -> bool:
-    """Tell whether plain SGD at an ordinary rate gives this change, and gave no such one before."""
-    is_repeated = step.previous is not None and (step.previous.ratio or 0) >= _LARGE_UPDATE
-    if is_repeated or step.rate is None or step.rate >= _LARGE_RATE or step.has_master_weights:
+def _is_growing(recording: Recording, weight: int, ratio: float, step: OptimizerStep) -> bool:
+    """Tell whether a weight that starts small took a step that would suit one of the usual size."""
+    node = recording.nodes[weight]
+    is_table = all(recording.nodes[each].op in _LOOKUPS for each in recording.readers[weight])
+    fan_in = 1 if is_table else math.prod(shape_of(node)[1:])
+    usual = (3 * fan_in) ** -0.5  # as torch initialises a linear layer
+    change = ratio * node.metrics.get(WEIGHT_RMS.name, 0)
+    is_known = WEIGHT_RMS.name in node.metrics or not _is_matrix(node)
+    return is_known and change < min(_LARGE_UPDATE * usual, _MARGIN * (step.rate or 0))
+
+
+def _follows_gradient(step: OptimizerStep) -> bool:
+    """Tell whether plain SGD at an ordinary rate gives this change."""
+    if step.rate is None or step.rate >= _LARGE_RATE or step.has_master_weights:
         return False
-    return (step.ratio or 0) <= _SGD_MARGIN * step.rate * step.gradient_ratio
+    return (step.ratio or 0) <= _MARGIN * step.rate * step.gradient_ratio
 
 
 def _not_finite(recording: Recording, ruined: list[int]) -> StepProblem | None:

@@ -43,8 +43,10 @@ MOVES = LAYOUT | DETACHES | SELECTIONS | SPLITS
 # The families above compute nothing. These do.
 SUMS = names("add sub subtract")
 SCALINGS = names("mul multiply div divide truediv true_divide")
-# Their second operand holds the targets: classes, or values to come close to.
-CLASS_LOSSES = names("cross_entropy nll_loss")
+# They apply the last layer too, whose weight comes before the targets.
+FUSED_LOSSES = names("linear_cross_entropy")
+# The operand after the prediction holds the targets: classes, or values to come close to.
+CLASS_LOSSES = FUSED_LOSSES | names("cross_entropy nll_loss")
 REGRESSION_LOSSES = names(
     "mse_loss l1_loss smooth_l1_loss huber_loss gaussian_nll_loss dist binary_cross_entropy "
     "binary_cross_entropy_with_logits"

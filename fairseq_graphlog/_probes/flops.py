@@ -47,8 +47,9 @@ class Flops(Probe):
         elif any(map(_is_sparse, pending.tensors)):  # its work depends on how many elements are set
             node.uncounted = True
         else:
+            options = {key: value for key, value in pending.kwargs.items() if key != "out"}
             try:
-                multiply_adds = int(formula(result, *pending.args, **pending.kwargs))
+                multiply_adds = int(formula(result, *pending.args, **options))
                 node.metrics[FLOPS.name] = 2 * multiply_adds * _mapped_copies(result)
             except (TypeError, ValueError, LookupError, RuntimeError, AttributeError):
                 node.uncounted = True  # nested tensors, or a rare form of the call

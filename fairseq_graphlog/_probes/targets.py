@@ -15,7 +15,7 @@ from .._capture.compat import private
 from .._capture.ops import PendingOp
 from .._capture.probe import Context, Probe, TokenBatch
 from .._capture.scopes.stack import ModuleCall
-from .._data.families import CLASS_LOSSES, REGRESSION_LOSSES, names
+from .._data.families import CLASS_LOSSES, FUSED_LOSSES, REGRESSION_LOSSES, names
 from .._data.findings import LOSS
 from .._data.observations import CountedTargets, TargetRange, TokenTargets
 from .._data.recording import RecordedNode
@@ -27,6 +27,7 @@ from .summaries import Summariser, TensorStats
 _MARGIN = 0.15
 _MAX_SAMPLE = 1 << 16  # elements, which are plenty to tell a share of a tenth
 _BLOCKED = -1e3  # a float mask hides a position with less than this
+_IGNORED = -100  # torch's default `ignore_index`
 _WITH_LOGITS = "binary_cross_entropy_with_logits"
 _DIFFERENCES = names("sub subtract")
 _PRODUCTS = names("mul multiply")
@@ -141,13 +142,14 @@ class Targets(Probe):
             self._bounds.follow(node, pending)
 
     def _count_targets(self, index: int, node: RecordedNode, pending: PendingOp) -> None:
-        if (target := real_values(pending.tensors[1])) is None:
+        if (target := real_values(pending.tensors[2 if node.op in FUSED_LOSSES else 1])) is None:
             return
         if not target.numel():
             self._counted[index] = 0, TensorStats(0)
         elif node.op in CLASS_LOSSES and not target.is_floating_point():
-            ignored = pending.kwargs.get("ignore_index", -100)
-            self._counted[index] = target.numel(), self._count(target != ignored)
+            ignored = pending.kwargs.get("ignore_index")
+            counts = target != (_IGNORED if ignored is None else ignored)
+            self._counted[index] = target.numel(), self._count(counts)
 
     def _count_mask(self, index: int, pending: PendingOp) -> None:
         """Count what a mask keeps of a loss that has one value for each target."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import sys
 import threading
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._patching import SharedPatch, Undo
-from ..scopes.code import Code, local_variable
+from ..scopes.code import code_cache, local_variable
 from . import private
 from .compiled import never_compiled
 
@@ -64,7 +63,7 @@ class StepCallers:
     """Finds the line outside torch that called an optimizer's `step`, or a trainer's proxy's."""
 
     def __init__(self) -> None:
-        self._code = functools.lru_cache(maxsize=None)(Code)
+        self._code = code_cache(None)
 
     def source_of(self, optimizer: Optimizer) -> tuple[str, str]:
         """Return `file:line`, bare and with the file's path inside its package, or nothing."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Sequence
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..._data.walk import reachable
 from ..compat import private, wrappers
 from ..compat.shards import ManagedWeight
 from ..containers import NEARBY_ITEMS, Path, contents_of, find_tensors
-from ..scopes.code import block_variables, local_variables
+from ..scopes.code import CALL_WRAPPERS, block_variables, local_variables
 from ..scopes.inventory import Inventory
 from ..scopes.stack import CallStack, ModuleCall, StackFrame, function_name
 from ..tensors import is_lazy, is_parameter, short_name
@@ -121,11 +122,12 @@ class Origins(TensorReader):
         """Return the name of an unknown tensor if it is an input, and otherwise ()."""
         if self._expects_inputs(place):
             return _variable_name(tensor, place)
-        if self.inputs_are_named or self.model_was_called:
+        if self.inputs_are_named:
             return ()
-        # The user's code drives the model's parts itself, as a beam search does.
-        found = find_tensors(block_variables(self._stack.top.frame), NEARBY_ITEMS)
-        return next((path for path, each in found if each is tensor), ())
+        path: Path = ()
+        if not self.model_was_called:  # the user's code drives its parts, as a beam search does
+            path = _path_to(tensor, block_variables(self._stack.top.frame))
+        return path or _path_to(tensor, _method_arguments(place))
 
     def _is_computed_in_step(self, tensor: Tensor) -> bool:
         """Tell whether recorded ops led to an unknown tensor, by way of some that were not seen."""
@@ -222,6 +224,22 @@ class Origins(TensorReader):
         if whole is not None:
             return [self.read(whole, place)]
         return freed_unread_results(self._tensors, tensor, place.owner.first_node)[-1:]
+
+
+def _path_to(tensor: Tensor, variables: dict[str, Any]) -> Path:
+    found = find_tensors(variables, NEARBY_ITEMS)
+    return next((path for path, each in found if each is tensor), ())
+
+
+def _method_arguments(place: StackFrame) -> dict[str, Any]:
+    """Return the arguments of the outermost call of a module, if no hook has told of them."""
+    while place.parent is not None and place.parent.owner.module is not None:
+        place = place.parent
+    if place.code.name in CALL_WRAPPERS or place.code.is_library:
+        return {}
+    given = inspect.getargs(place.code.code)
+    variables = local_variables(place.frame)
+    return {name: variables.get(name) for name in (*given.args, given.varargs, given.varkw) if name}
 
 
 def _making_call(tensor: Tensor, place: StackFrame) -> Call | None:

@@ -13,7 +13,7 @@ import tokenize
 import zlib
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Dict, FrozenSet, Iterator, Sequence
+from typing import Any, Callable, Dict, FrozenSet, Iterator, Sequence
 
 import torch
 
@@ -193,6 +193,12 @@ class Code:
             if position[-1] is not None:
                 return position
         return offset
+
+
+def code_cache(size: int | None) -> Callable[[CodeType], Code]:
+    """Return `Code` with a cache. It goes by identity: code in two files may compare equal."""
+    cached = functools.lru_cache(size)(lambda _, code: Code(code))
+    return lambda code: cached(id(code), code)
 
 
 def accepted_in(file: str) -> KindsByLine:

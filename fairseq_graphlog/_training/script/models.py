@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from types import FrameType
 from typing import Any, Iterable, Iterator, NamedTuple
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 
 from ..._capture.compat import wrappers
 from ..._capture.containers import attributes_of, contents_of, walk
-from ..._capture.scopes.code import Code, local_variable, local_variables
+from ..._capture.scopes.code import Code, code_cache, local_variable, local_variables
 from ..._capture.scopes.inventory import Models
 
-_code = functools.lru_cache(maxsize=4096)(Code)
+_code = code_cache(4096)
 
 
 class ModelCall(NamedTuple):
