@@ -55,7 +55,7 @@ class FailureWatch:
         else:
             node = RecordedNode(op.name, inputs=tuple(dict.fromkeys(edges)))
             node.site, node.source, node.location = place.op_position(op.name)
-            node.arguments = arguments
+            node.arguments, node.user_line = arguments, place.user_line
             node.device = short_name(tensors[0].device) if tensors else ""
         operands = [
             (edge, f"{short_name(t.dtype)} {format_shape(shape_of(t))}", short_name(t.device))

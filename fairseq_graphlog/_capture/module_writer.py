@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Sequence
 from torch import Tensor, nn
 
 from .._data.graph import Edge, Kind, Shape
-from .._data.recording import Block, RecordedNode, Role
+from .._data.recording import Block, Call, RecordedNode, Role
 from .._data.walk import readers_of
 from .binding import BoundCall
 from .compat import compiled, private, wrappers
@@ -41,6 +41,7 @@ class ModuleWriter(Writer):
         super().__init__(parts)
         self.output_shapes: dict[int, Shape] = {}  # by the module's id
         self.outputs: dict[int, dict[str, Edge]] = {}
+        self.returned: dict[int, Call] = {}  # by the last call that had it among several results
         self._variables: dict[Edge, str] = {}  # what the modules that returned these called them
         self._ops = ops
         self._results = results
@@ -83,6 +84,9 @@ class ModuleWriter(Writer):
                 self._origins.refresh(tensor, place)
             if tensors:
                 owner.exits = None  # otherwise they may be what it returns
+            if len(tensors) > 1:
+                edges = filter(None, map(self._tensors.edge_of, tensors))
+                self.returned.update((index, owner.call) for index, _ in edges)
             if tensors and (key := id(module)) not in self.output_shapes:
                 main = output if is_bare else main_output(output, tensors)
                 self.output_shapes[key] = shared_shape(shape_of(main))

@@ -100,6 +100,11 @@ class Recorder:
             info.output_shape = self.modules.output_shapes.get(key)
             info.outputs = self.modules.outputs.get(key, info.outputs)
         assign_modules(recording, stack.module_calls, modules, inventory.extra_modules.values())
+        recording.observations.returned = {
+            index: call.module
+            for index, call in self.modules.returned.items()
+            if call.module is not None
+        }
         inputs = (node.device for node in recording.nodes if node.kind is Kind.INPUT)
         recording.home_device = inventory.home_device or next(inputs, "")
         probes.conclude(modules)

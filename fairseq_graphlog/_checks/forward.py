@@ -14,7 +14,7 @@ from .._data.usage import detaches
 from .._data.walk import downstream_of
 from .dataflow import leading_to_outputs, sources_of
 from .gradients import parameters_by_cut
-from .problems import Culprit, Problem, check, culprit, merge_op_problems, shortened
+from .problems import Culprit, Problem, blame, check, culprit, merge_op_problems, shortened
 
 
 @check("discarded", subject=GRADIENTS)
@@ -52,8 +52,7 @@ def _is_mistake(recording: Recording, dropped: Dropped, kept: int) -> bool:
 
 
 def _describe_discarded(recording: Recording, dropped: Dropped) -> Problem:
-    place = culprit(recording, dropped.node)
-    place = place._replace(source=dropped.source, location=dropped.location)
+    place = blame(*culprit(recording, dropped.node)[:2], dropped)
     fate, advice = "is thrown away", "Assign the result to a variable, and use it"
     if dropped.variable:
         fate = f"goes into `{dropped.variable}`, which is never read"

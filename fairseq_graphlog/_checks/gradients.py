@@ -7,10 +7,20 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from dataclasses import replace
 from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
-from .._data.families import CONCATS, SHIFT_INVARIANT, SUMS, names
+from .._data.families import (
+    CLASS_LOSSES,
+    CONCATS,
+    MOVES,
+    REGRESSION_LOSSES,
+    SCALINGS,
+    SHIFT_INVARIANT,
+    SUMS,
+    names,
+)
 from .._data.findings import GRADIENTS, INFO, WARNING
 from .._data.graph import Kind, Status, lineage
 from .._data.recording import Block, Condition, RecordedNode, Recording, Role
@@ -23,8 +33,8 @@ from .._data.usage import (
     parameter_usage,
     passes_gradient,
 )
-from .._data.walk import downstream_of, upstream_of
-from .dataflow import is_weight, rank_of, sources_of
+from .._data.walk import downstream_of, reachable, upstream_of
+from .dataflow import is_weight, rank_of, shape_of, sources_of, value_origins
 from .problems import (
     MAX_LISTED,
     MAX_WIDTH,
@@ -33,6 +43,7 @@ from .problems import (
     backward_block,
     check,
     culprit,
+    home_of,
     line_key,
     more_modules,
     name_owners,
@@ -44,19 +55,27 @@ _ADDITIVE = SUMS | CONCATS | names("updated")
 _AFFINE = names(
     "linear addmm bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 )
+_LOSSES = CLASS_LOSSES | REGRESSION_LOSSES
+_JOINING_TERMS = _ADDITIVE | SCALINGS | MOVES | names("neg sum mean nansum nanmean")
 _RANDOM_OR_ROUTING = names("bernoulli rand rand_like uniform multinomial topk argmax")
 
 # The advice for a missing gradient.
 _REMOVE_CUT = "Remove the cut, or freeze these weights"
 _WAITING = "These weights have their own optimizer, which did not step, so this may be intended"
 _HELPER = "No optimizer holds this model, so this may be intended"
+_SPARE = "It is one of several results that are returned, so this may be intended"
 _HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
 # And for one that is zero.
 _ZERO_INIT = "A factor there starts at zero and is learning, so later steps will give a gradient"
 _SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
+_SWITCHED_OFF = "This term of the loss has the weight 0, so this may be intended"
 _DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"
 # With any other advice, the finding is a warning.
-_MAY_BE_INTENDED = (_WAITING, _HELPER, _HIDDEN, _ZERO_INIT, _SKIPPED)
+_MAY_BE_INTENDED = (_WAITING, _HELPER, _SPARE, _HIDDEN, _ZERO_INIT, _SKIPPED, _SWITCHED_OFF)
+_BREAKS_DDP = (
+    'Under DistributedDataParallel they cause "Expected to have finished reduction":'
+    " use them, freeze them, or pass --find-unused-parameters (find_unused_parameters=True)"
+)
 
 
 class Cut(NamedTuple):
@@ -64,6 +83,7 @@ class Cut(NamedTuple):
 
     node: int
     reaches_loss: bool  # the values go on to the loss, though no gradient comes back
+    is_spare: bool = False  # it leads nowhere because the caller wanted only other results
 
 
 _UNBROKEN = Cut(-1, True)  # autograd had a path to the loss, yet no gradient came down it
@@ -91,6 +111,8 @@ def no_gradient(recording: Recording) -> Iterable[Problem]:
     for cuts in causes.values():
         ranked = sorted(cuts, key=lambda cut: (not cut.reaches_loss, cut.node))
         ops, (reason, advice) = [cut.node for cut in ranked], _explain(recording, ranked[0])
+        if ranked[0].is_spare:
+            advice = _BREAKS_DDP if _breaks_ddp(recording, cuts[ranked[0]]) else _SPARE
         by_advice: dict[str, list[int]] = {_HELPER: [], advice: [], _WAITING: []}
         for index in itertools.chain(*cuts.values()):
             if index in seen.in_helper_models:
@@ -160,6 +182,7 @@ def _find_cuts(recording: Recording) -> dict[int, Cut]:
     nodes, uses, entries = recording.nodes, WeightUses(recording), no_grad_entries(recording)
     losses = {index for index, _ in recording.losses}
     before_loss = upstream_of(nodes, losses)
+    spare = _spare_results(recording)
     cuts: dict[int, Cut] = {}
     for index in reversed(range(len(nodes))):
         is_parameter = nodes[index].kind is Kind.PARAMETER
@@ -178,12 +201,26 @@ def _find_cuts(recording: Recording) -> dict[int, Cut]:
                 found.append(Cut(reader, True) if may_hide_cut else _UNBROKEN)
         if not found and is_parameter:
             found = [Cut(entries.get(each, each), False) for each in readers]
-        cuts[index] = max(found, key=lambda cut: _rank(recording, cut), default=Cut(index, False))
+        end = Cut(index, False, is_spare=index in spare)
+        cuts[index] = max(found, key=lambda cut: _rank(recording, cut), default=end)
     return cuts
 
 
-def _rank(recording: Recording, cut: Cut) -> tuple[bool, int, int]:
-    """Prefer a cut on the way to the loss, then a deliberate one, then the latest."""
+def _spare_results(recording: Recording) -> set[int]:
+    """Return the results that nobody reads, of modules that learn from their other results.
+
+    A loss is never spare: it was computed to be added to the others.
+    """
+    nodes, origins = recording.nodes, value_origins(recording.nodes)
+    trained = (node for node in nodes if node.parameter and node.gradient is not None)
+    learning = {module for node in trained for module in lineage(node.module or "")}
+    returned = {origins[i] for i, by in recording.observations.returned.items() if by in learning}
+    spare = {i for i in returned if rank_of(nodes[i]) and nodes[i].op not in _LOSSES}
+    return {i for i, origin in enumerate(origins) if origin in spare and not recording.readers[i]}
+
+
+def _rank(recording: Recording, cut: Cut) -> tuple[bool, bool, int, int]:
+    """Prefer a cut on the way to the loss, one that is not spare, a deliberate one, the latest."""
     node = recording.nodes[cut.node]
     if cut == _UNBROKEN:
         certainty = 1
@@ -191,7 +228,7 @@ def _rank(recording: Recording, cut: Cut) -> tuple[bool, int, int]:
         certainty = 0
     else:
         certainty = 3 if detaches(node) or not node.grad_enabled else 2
-    return cut.reaches_loss, certainty, cut.node
+    return cut.reaches_loss, not cut.is_spare, certainty, cut.node
 
 
 def _is_hidden_code(node: RecordedNode) -> bool:
@@ -207,8 +244,8 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
     zero = [i for i in _untrained(recording, usage) if nodes[i].gradient is Condition.ZERO]
     zero = [index for index in zero if usage[index] is Status.OK]
     if zero:  # often just the bias of attention's keys, in a module that does learn
-        learning = {m for i in usage if nodes[i].gradient for m in lineage(nodes[i].module or "")}
-        zero = [index for index in zero if nodes[index].module not in learning]
+        learning = {m for i in usage if nodes[i].gradient for m in lineage(home_of(recording, i))}
+        zero = [index for index in zero if home_of(recording, index) not in learning]
     if not zero:
         return []
     zero_inits = _zero_inits(recording)
@@ -219,10 +256,13 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
             by_cause[causes[index]].append(index)
     draws = (index for index, node in enumerate(nodes) if node.op in _RANDOM_OR_ROUTING)
     random = downstream_of(recording.readers, draws)
+    terms = _terms_of_losses(recording)
     blockages, reason = [], "it becomes zero on its way back through"
     for cause, affected in sorted(by_cause.items()):
         if cause in zero_inits:
             advice = _ZERO_INIT
+        elif cause in terms and _has_weight_zero(recording, nodes[cause]):
+            advice = _SWITCHED_OFF
         elif _is_skipped_branch(recording, nodes[cause], random):
             advice = _SKIPPED
         elif _is_bias_that_cancels(recording, cause, affected):
@@ -255,6 +295,42 @@ def _factors(recording: Recording, op: RecordedNode) -> set[int]:
     vectors = [i for i in sources_of(op) if is_weight(nodes[i]) and rank_of(nodes[i]) <= 1]
     biases = vectors if op.op in _AFFINE else vectors[1:]  # a norm's first vector is its gain
     return set(sources_of(op)).difference(biases)
+
+
+def _terms_of_losses(recording: Recording) -> set[int]:
+    """Return the nodes that are only scaled and summed on their way to a loss that trains."""
+    nodes = recording.nodes
+
+    def trains(loss: int) -> bool:
+        reached = upstream_of(
+            nodes,
+            [loss],
+            lambda i: passes_gradient(nodes[i]) and nodes[i].gradient != Condition.ZERO,
+        )
+        return any(is_weight(nodes[each]) and nodes[each].gradient for each in reached)
+
+    def terms(index: int) -> list[int]:
+        sources = sources_of(nodes[index]) if nodes[index].op in _JOINING_TERMS else []
+        if nodes[index].module is not None:
+            return sources
+        # Of what a model returns, only a single number is a loss, and not a prediction.
+        return [i for i in sources if nodes[i].module is None or not rank_of(nodes[i])]
+
+    return reachable(filter(trains, {index for index, _ in recording.losses}), terms)
+
+
+def _has_weight_zero(recording: Recording, op: RecordedNode) -> bool:
+    """Tell whether an op that makes a gradient zero does so by one constant number.
+
+    The number itself may be the batch's, and so is not always recorded.
+    """
+    if op.op in SUMS:
+        return any(each.name == "alpha" for each in op.arguments)
+    operands = [recording.nodes[each] for each in sources_of(op)]
+    constants = [each for each in operands if each.shapes and not passes_gradient(each)]
+    is_number = all(math.prod(shape_of(each)) == 1 for each in constants)
+    has_one_term = sum(map(passes_gradient, operands)) == 1 and not op.operands
+    return op.op in SCALINGS and op.values is Condition.ZERO and has_one_term and is_number
 
 
 def _is_skipped_branch(recording: Recording, op: RecordedNode, random: set[int]) -> bool:
@@ -363,17 +439,17 @@ def _describe(
         whose = "their layers" if len(in_running_layers) > 1 else "its layer"
         message += f"; and, though {whose} did run, " if owners else f", though {whose} did run: "
         message += shortened([nodes[index].parameter or "" for index in in_running_layers], 2)
-    is_awaited = any(nodes[index].parameter not in recording.ignored_by_ddp for index in unused)
-    if breaks_ddp := recording.unused_breaks_ddp and is_awaited:
-        message += (
-            '. Under DistributedDataParallel they cause "Expected to have finished reduction":'
-            " use them, freeze them, or pass --find-unused-parameters"
-            " (find_unused_parameters=True)"
-        )
+    if breaks_ddp := _breaks_ddp(recording, unused):
+        message += f". {_BREAKS_DDP}"
     is_module = bool(owners) and owners[0] in recording.modules
     place = Culprit(owners[0] if is_module else nodes[unused[0]].module or "")
     level = WARNING if breaks_ddp else INFO  # LayerDrop looks the same
     return Problem(place, message, level=level, affected=unused)
+
+
+def _breaks_ddp(recording: Recording, unused: Iterable[int]) -> bool:
+    awaited = (recording.nodes[i].parameter not in recording.ignored_by_ddp for i in unused)
+    return recording.unused_breaks_ddp and any(awaited)
 
 
 def _with_weights(recording: Recording, owner: str, unused: list[int]) -> str:

@@ -10,9 +10,17 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
-from .._data.findings import WARNING, Diagnosis, Finding, accepted_at, register_kind
+from .._data.findings import (
+    WARNING,
+    CommentedLocation,
+    Diagnosis,
+    Finding,
+    accepted_at,
+    register_kind,
+)
 from .._data.graph import Kind, Status, lineage
 from .._data.messages import listed
+from .._data.observations import Dropped
 from .._data.recording import Block, RecordedNode, Recording
 from .._data.updates import OptimizerStep
 from .._data.usage import detaches, parameter_usage
@@ -27,7 +35,7 @@ class Culprit(NamedTuple):
     module: str
     op: str = ""
     source: str = ""
-    location: str = ""  # `source`, with the file's path inside its package
+    location: str = ""  # as a message gives it, with the file's path inside its package
 
     @property
     def text(self) -> str:
@@ -110,13 +118,30 @@ def culprit(recording: Recording, index: int, in_backward: bool = False) -> Culp
     """Name an op. In the backward pass, name any custom Function or checkpoint around it."""
     nodes, node = recording.nodes, recording.nodes[index]
     if not (in_backward and (block := backward_block(node))):
-        return Culprit(node.module or "", node.op, node.source, location=node.location)
+        return blame(node.layer or node.module or "", node.op, node)
     common = lineage(node.module or "")  # the modules that hold all of the block's ops
     for span in (range(index, -1, -1), range(index, len(nodes))):
         ops = (nodes[i] for i in span if nodes[i].kind is Kind.OP)
         for module in {op.module for op in itertools.takewhile(lambda op: op.block is block, ops)}:
             common = tuple(each for each in common if each in lineage(module or ""))
-    return Culprit(common[0], block.name, block.source, location=block.location)
+    return blame(common[0], block.name, block)
+
+
+def blame(module: str, op: str, code: RecordedNode | Block | Dropped) -> Culprit:
+    """Name a line. For a library's, name the user's too, which a comment can be put on."""
+    user = code.user_line
+    if user is None or user.location == code.location:
+        return Culprit(module, op, code.source, location=code.location)
+    relation = "layer built at" if user.has_built else "called from"
+    location = CommentedLocation(f"{code.location} ({relation} {user.location})")
+    location.kinds = accepted_at(code.location) | accepted_at(user.location)
+    return Culprit(module, op, str(user.location).rpartition("/")[2], location=location)
+
+
+def home_of(recording: Recording, weight: int) -> str:
+    """Name a weight's module. A model that does not list its layers may hold their weights."""
+    layers = (recording.nodes[each].layer for each in recording.readers[weight])
+    return next(layers, "") or recording.nodes[weight].module or ""
 
 
 def backward_block(node: RecordedNode) -> Block | None:
@@ -183,13 +208,12 @@ def name_owners(
         for index, status in usage.items()
         if index not in chosen
         if status is not Status.NOT_RUN or (are_unused and recording.nodes[index].requires_grad)
-        for module in lineage(recording.nodes[index].module or "")
+        for module in lineage(home_of(recording, index))
     }
     names = []
     for index in parameters:
-        node = recording.nodes[index]
-        owners = [module for module in lineage(node.module or "") if module not in holding_others]
-        names.append(owners[-1] if owners else node.parameter or "")
+        owners = [x for x in lineage(home_of(recording, index)) if x not in holding_others]
+        names.append(owners[-1] if owners else recording.nodes[index].parameter or "")
     return list(dict.fromkeys(names))
 
 

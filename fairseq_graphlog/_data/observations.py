@@ -8,6 +8,13 @@ from typing import NamedTuple
 from .updates import Updates
 
 
+class UserLine(NamedTuple):
+    """The line of the user's own code that is behind an op of a library's."""
+
+    location: str
+    has_built: bool = False  # it built the op's layer, and did not call it
+
+
 class Unoptimized(NamedTuple):
     """A weight that no optimizer holds."""
 
@@ -23,6 +30,7 @@ class Dropped(NamedTuple):
     call: frozenset[int]  # the ops of the dropped call that led to it
     source: str
     location: str
+    user_line: UserLine | None
     variable: str = ""  # it was given this name, which is never read
     was_returned: bool = False  # by a function that may have been called for its side effects
 
@@ -106,6 +114,9 @@ class Observations:
     retained: list[Retained] = field(default_factory=list)
     # For an op that reads a trained value, the first such op of its block
     no_grad_blocks: dict[int, int] = field(default_factory=dict)
+
+    # _capture/module_writer.py, and _probes/gradient_flow.py for a call that runs no hooks
+    returned: dict[int, str] = field(default_factory=dict)  # by this module, beside other results
 
     # _capture/failures.py, from torch's error
     stale_versions: tuple[int, int] | None = None  # of a saved tensor: as saved, and as found

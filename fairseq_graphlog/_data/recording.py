@@ -11,7 +11,7 @@ from typing import Hashable, Iterator
 
 from .graph import SLOTS, Box, Edge, Kind, ModuleInfo, Node
 from .metrics import Metric
-from .observations import Observations
+from .observations import Observations, UserLine
 from .walk import Readers, readers_of
 
 
@@ -48,6 +48,7 @@ class Block:
     grad_enabled: bool
     differentiable: bool = False
     is_kernel: bool = False  # its work is done outside torch, as by a fused layer norm
+    user_line: UserLine | None = None
 
 
 @dataclass(eq=False, **SLOTS)
@@ -55,6 +56,8 @@ class RecordedNode(Node):
     """A node with what only the checks and the view need."""
 
     location: str = ""  # `source`, with the file's path inside its package
+    user_line: UserLine | None = None  # None if the op ran in the user's own code
+    layer: str = ""  # the name that its layer gives itself, if the model does not list that layer
     site: int = 0  # a hash of the op's name, its expression and the calls since its module's
     role: Role = Role.PLAIN
     is_summary: bool = False  # stands for many recorded ops
@@ -85,6 +88,7 @@ class Call:
     route: tuple[str, ...] = ()  # the attributes that lead there from the caller
     through_forward: bool = False
     is_unit: bool = False  # a module outside the model, or an autograd Function
+    layer: str = ""  # the name that such a module gives itself
     passes: int = 0  # above zero if this is a folded loop
     made: tuple[int, ...] = ()  # the constants that it seems to have made, out of torch's sight
 

@@ -116,8 +116,10 @@ class Follower:
         self.job.note(TORCH)
         from .._capture.compat import compiled
         from .._capture.compat.training import listen_to_training
+        from .._capture.scopes.construction import listen_to_construction
         from .._training.script.loop import ScriptAdapter
 
+        listen_to_construction()
         loop = self.loop = ScriptAdapter(self)
         listen_to_training(loop)
         loop.switch(True)

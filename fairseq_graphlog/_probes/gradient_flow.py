@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from .._capture.compat import private
-from .._capture.compat.bytecode import ResultUse, use_of_result, with_blocks
+from .._capture.compat.bytecode import ResultUse, is_in_return, use_of_result, with_blocks
 from .._capture.ops import PendingOp
 from .._capture.probe import Context, Probe
+from .._capture.scopes.code import HOOKED_METHODS
 from .._capture.scopes.stack import StackFrame
 from .._data.findings import GRADIENTS
 from .._data.graph import Kind
-from .._data.observations import Dropped, Retained
-from .._data.recording import RecordedNode, Role
+from .._data.observations import Dropped, Retained, UserLine
+from .._data.recording import Call, RecordedNode, Role
 from .._data.walk import upstream_of
 
 _Helpers = Sequence[Tuple[CodeType, int]]
@@ -89,7 +90,8 @@ class _Caller(NamedTuple):
 
     code: CodeType
     offset: int
-    place: tuple[str, str]
+    place: tuple[str, str, UserLine | None]
+    call: Call  # of the module that it is in
     outer: _Caller | None
 
 
@@ -134,6 +136,8 @@ class DroppedResults(Probe):
                     call = self._ops_of_call(index, caller)
                     dropped = Dropped(index, call, *caller.place, variable, caller is not innermost)
                     recording.observations.dropped.append(dropped)
+                elif use is ResultUse.USED and (module := _returning_module(caller)) is not None:
+                    recording.observations.returned.setdefault(index, module)
                 caller = caller.outer if use is ResultUse.RETURNED else None
 
     def _caller(self, place: StackFrame | None) -> _Caller | None:
@@ -148,7 +152,8 @@ class DroppedResults(Probe):
             new.append((site, place))
             place = place.user
         for site, each in reversed(new):
-            caller = _Caller(each.code.code, each.frame.f_lasti, each.source(), caller)
+            line = (*each.source(), each.user_line)
+            caller = _Caller(each.code.code, each.frame.f_lasti, line, each.owner.call, caller)
             self._callers[site] = caller
         return caller
 
@@ -162,6 +167,12 @@ class DroppedResults(Probe):
             return caller is not None
 
         return frozenset(upstream_of(self.context.recording.nodes, [last], is_inside))
+
+
+def _returning_module(caller: _Caller) -> str | None:
+    """Name the module that returns this result among others, from a method that no hook sees."""
+    is_returned = caller.call.name not in HOOKED_METHODS and is_in_return(*caller[:2])
+    return caller.call.module if is_returned else None
 
 
 def _helpers_of_torch(place: StackFrame) -> Iterator[tuple[CodeType, int]]:

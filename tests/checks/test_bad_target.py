@@ -234,3 +234,14 @@ def test_nothing_is_read_from_a_device_before_the_step_ends(monkeypatch):
         assert "aten::_local_scalar_dense" not in {each.name for each in profile.events()}
 
     Step(model, run).only(KIND)
+
+
+@pytest.mark.skipif(not hasattr(functional, "linear_cross_entropy"), reason="no fused loss")
+@pytest.mark.parametrize(("target", "ignored"), [(-100, None), (0, 0)])
+def test_a_loss_that_applies_the_last_layer_too(target, ignored):
+    def forward(self, x):
+        targets, options = torch.full((24,), target), {"ignore_index": ignored, "reduction": "sum"}
+        return functional.linear_cross_entropy(self.body(x), self.head.weight, targets, **options)
+
+    model = net(forward, body=lin(), head=lin(bias=False))
+    assert "none of the 24 targets" in training(model, lambda x: x).only(KIND).message

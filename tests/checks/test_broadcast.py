@@ -8,9 +8,11 @@ from torch import nn
 from torch.distributions import Normal
 from torch.nn import functional
 
+from fairseq_graphlog import record
 from fairseq_graphlog._checks.loss import broadcast
+from tests.support.models import net
 from tests.support.recordings import Sketch
-from tests.support.silent_bugs import between, chain, each_of, lin, training
+from tests.support.silent_bugs import between, chain, each_of, lin, rows, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
@@ -102,3 +104,18 @@ def test_distances_between_two_sets_of_vectors():
     assert with_loss(lambda d: d.min(1).values.mean()).findings() == ()
     assert with_loss(lambda d: functional.cross_entropy(-d, torch.arange(24))).findings() == ()
     with_loss(torch.mean).only("broadcast", "info")
+
+
+def test_a_batch_that_goes_to_a_method_is_an_input():
+    model, states = net(None, head=lin(16, 1)), iter([rows()])
+    type(model).value_of = lambda self, state: self.head(state)
+    with record(model) as recording:
+        (model.value_of(next(states)) - torch.randn(24)).square().mean().backward()
+    assert [each.kind for each in recording.graph.findings] == ["broadcast"]
+    assert "unknown origin" not in recording.graph.summary()
+
+
+def test_a_tensor_of_unknown_origin_may_be_the_batch():
+    states = iter([rows()])
+    model = net(lambda self, _: self.head(next(states)), head=lin(16, 1))
+    training(model, lambda out: (out - torch.randn(24)).square().mean()).only("broadcast")

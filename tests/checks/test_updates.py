@@ -527,11 +527,27 @@ def test_the_rate_is_far_too_high():
     assert "Lower the learning rate" in finding.message
 
 
-@pytest.mark.parametrize(("updates", "level"), [(1, "info"), (3, "warning")])
-def test_one_huge_gradient_may_be_a_bad_batch(updates, level):
+@pytest.mark.parametrize(
+    ("factor", "updates", "level"), [(1e3, 1, "info"), (1e3, 3, "warning"), (65536, 1, "warning")]
+)
+def test_one_large_gradient_may_be_a_bad_batch(factor, updates, level):
     model = classifier()
     optimizer = sgd(model)
-    loop(model, lambda _: descend(optimizer, error(model) * 1e3), updates).only("scale", level)
+    loop(model, lambda _: descend(optimizer, error(model) * factor), updates).only("scale", level)
+
+
+@pytest.mark.parametrize(("rate", "kinds"), [(0.01, []), (0.1, []), (1, ["scale"])])
+@pytest.mark.parametrize("look_up", [F.embedding, lambda ids, table: table[ids]])
+def test_small_embeddings_may_grow_fast(look_up, rate, kinds):
+    users, items = (nn.Parameter(0.01 * torch.randn(16, 64)) for _ in range(2))
+
+    def forward(self, ids):
+        return (look_up(ids, self.users) * look_up(ids, self.items)).sum(1)
+
+    model = net(forward, users=users, items=items)
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    step = Step(model, lambda: descend(optimizer, (model(labels()) - 1).square().mean()))
+    assert [each.kind for each in step.findings()] == kinds
 
 
 def test_the_step_makes_nans():

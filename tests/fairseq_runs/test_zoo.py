@@ -20,8 +20,6 @@ SAMPLE = {
 # Each was checked against fairseq's source. No other stock run may warn.
 # A warning is given by its kind, the module whose weights it affects, and the op that it blames.
 TRUE_WARNINGS = {
-    # --masked-lm-only computes the pooled sentence and never reads it.
-    "xlm": [("no gradient", "encoder.masked_lm_pooler", "tanh")],
     # The task's mask token is 0, which this model's embedding takes for padding.
     "dummy_model": [("zero gradient", "decoder.embed", "embedding")],
 }

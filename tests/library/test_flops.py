@@ -24,6 +24,12 @@ CASES = {
     "linear": (nn.Linear(5, 7), [r(2, 3, 5)], 2 * 3 * 5 * 7, True),
     "matmul": (call(lambda a, b: a @ b), [r(2, 1, 3, 5), r(4, 5, 7)], 2 * 4 * 3 * 5 * 7, True),
     "matrix and vector": (call(torch.matmul), [r(3, 5), r(5)], 15, False),
+    "into a buffer": (
+        call(lambda a, b: torch.mm(a, b, out=r(3, 7))),
+        [r(3, 5), r(5, 7)],
+        105,
+        True,
+    ),
     "bmm": (call(torch.bmm), [r(2, 3, 5), r(2, 5, 7)], 2 * 3 * 5 * 7, True),
     "addmm": (call(torch.addmm), [r(7), r(3, 5), r(5, 7)], 3 * 5 * 7, True),
     "baddbmm": (call(torch.baddbmm), [r(1, 1, 7), r(2, 3, 5), r(2, 5, 7)], 2 * 3 * 5 * 7, True),

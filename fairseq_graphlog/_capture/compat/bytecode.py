@@ -14,6 +14,7 @@ _NO_FALL_THROUGH = frozenset(
     {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_ABSOLUTE"}
     | {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 )
+_END_A_VALUE = ("STORE_", "POP_TOP", "RETURN_")
 _SEE_ALL_VARIABLES = frozenset({"locals", "vars", "eval", "exec"})
 _OPEN_A_BLOCK = frozenset({"SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH"})  # up to Python 3.10
 _EXIT_A_WITH = frozenset({"WITH_EXCEPT_START", "WITH_CLEANUP_START"})
@@ -48,6 +49,21 @@ def use_of_result(code: CodeType, offset: int) -> tuple[ResultUse, str]:
         return ResultUse.USED if variable.startswith("_") else ResultUse.DROPPED, variable
     is_returned = all(steps[each + 1].opname == "RETURN_VALUE" for each in reads)
     return ResultUse.RETURNED if is_returned else ResultUse.USED, variable
+
+
+@functools.lru_cache(maxsize=1024)
+def is_in_return(code: CodeType, offset: int) -> bool:
+    """Tell whether a `return` statement has this instruction's result, or its variable, in it."""
+    steps, offsets = _instructions(code)
+
+    def end_of_statement(start: int) -> int:
+        ends = (at for at in range(start, len(steps)) if steps[at].opname.startswith(_END_A_VALUE))
+        return next(ends, -1)
+
+    ends = [end_of_statement(bisect.bisect_right(offsets, offset))]
+    if (store := steps[ends[0]]).opname == "STORE_FAST":
+        ends = list(map(end_of_statement, _reads(code, ends[0] + 1, store.argval)))
+    return any(steps[each].opname == "RETURN_VALUE" for each in ends)
 
 
 @functools.lru_cache(maxsize=1024)

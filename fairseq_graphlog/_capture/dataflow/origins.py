@@ -14,7 +14,7 @@ from ..._data.walk import reachable
 from ..compat import private, wrappers
 from ..compat.shards import ManagedWeight
 from ..containers import NEARBY_ITEMS, Path, contents_of, find_tensors
-from ..scopes.code import CALL_WRAPPERS, block_variables, local_variables
+from ..scopes.code import HOOKED_METHODS, block_variables, local_variables
 from ..scopes.inventory import Inventory
 from ..scopes.stack import CallStack, ModuleCall, StackFrame, function_name
 from ..tensors import is_lazy, is_parameter, short_name
@@ -235,7 +235,7 @@ def _method_arguments(place: StackFrame) -> dict[str, Any]:
     """Return the arguments of the outermost call of a module, if no hook has told of them."""
     while place.parent is not None and place.parent.owner.module is not None:
         place = place.parent
-    if place.code.name in CALL_WRAPPERS or place.code.is_library:
+    if place.code.name in HOOKED_METHODS:
         return {}
     given = inspect.getargs(place.code.code)
     variables = local_variables(place.frame)

@@ -41,7 +41,7 @@ class Producers:
         """Append an op's node. `variant` tells apart several ops of one expression."""
         node = RecordedNode(op, Kind.OP, "", tuple(dict.fromkeys(inputs)))
         node.site, node.source, node.location = place.op_position(op, variant)
-        node.block = place.block
+        node.block, node.user_line = place.block, place.user_line
         node.grad_enabled = torch.is_grad_enabled()
         self.op_count += 1
         place.call.children.append(len(self.nodes))
@@ -207,7 +207,7 @@ class TensorReader(abc.ABC):
             kernel = self._producers.add_op(node.block.name, [entry.edge, *hidden], place)
             kernel.role, kernel.uncounted, kernel.grad_enabled = Role.OPAQUE, True, True
             kernel.source, kernel.location = node.block.source, node.block.location
-            node.block.is_kernel = True
+            kernel.user_line, node.block.is_kernel = node.block.user_line, True
             self._producers.bind_outputs([tensor])
             return self._tensors.get(tensor) or entry
         self._nodes[entry.edge[0]].requires_grad = True

@@ -9,6 +9,7 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 import tokenize
 import zlib
 from pathlib import Path
@@ -25,6 +26,8 @@ from ..compat import compiled, private, wrappers
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FOLDERS = (_TORCH, str(Path(__file__).parents[2]) + os.sep)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_COMMANDS = sysconfig.get_path("scripts")  # where an installer puts a package's commands
 # The packages that run a user's step, and how the names of the files that do so begin.
 _TRAINERS = {
     "accelerate": "",
@@ -38,7 +41,8 @@ DISPATCH_FILES = frozenset(
     for name in ("overrides", "functional", "nn/functional", "_tensor", "_ops", "_jit_internal")
 )
 CALL_WRAPPERS = frozenset({"__call__", "_wrapped_call_impl"})
-ENTRY_METHODS = CALL_WRAPPERS | {"_call_impl", "forward"}
+HOOKED_METHODS = CALL_WRAPPERS | {"_call_impl"}  # a module that is entered by these runs its hooks
+ENTRY_METHODS = HOOKED_METHODS | {"forward"}
 _DISPATCH_DEPTH = 4  # frames: handle_torch_function lies in between, and on 1.13 one more
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_OWN_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
@@ -100,16 +104,24 @@ def running_frame(code: CodeType, caller: FrameType) -> FrameType | None:
 def is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     is_standard |= os.path.basename(file) == "typing_extensions.py"  # its `deprecated`
-    return is_standard or file.startswith(_LIBRARY_FOLDERS) or _is_trainer_code(file)
+    is_trainer = any(_is_in_package(file, *each) for each in _TRAINERS.items())
+    return is_standard or is_trainer or file.startswith(_LIBRARY_FOLDERS)
 
 
-def _is_trainer_code(file: str) -> bool:
-    for name, start in _TRAINERS.items():
-        package = sys.modules.get(name)
-        folders = vars(package).get("__path__", ()) if package else ()
-        if any(file.startswith(os.path.join(folder, start)) for folder in folders):
-            return True
-    return False
+@functools.lru_cache(maxsize=4096)
+def is_own(file: str) -> bool:
+    """Tell whether a file is the user's to edit. So is fairseq, of which most users have a fork."""
+    folder = os.path.dirname(file)
+    is_installed = folder == _COMMANDS or not _INSTALL_FOLDERS.isdisjoint(folder.split(os.sep))
+    if is_installed and not _is_in_package(file, "fairseq"):
+        return False
+    return not (file.startswith("<frozen ") or is_library(file) or wrappers.is_wrapper_code(file))
+
+
+def _is_in_package(file: str, name: str, start: str = "") -> bool:
+    package = sys.modules.get(name)
+    folders = vars(package).get("__path__", ()) if package else ()
+    return any(file.startswith(os.path.join(folder, start)) for folder in folders)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,6 +133,15 @@ def _path_in_package(file: str) -> str:
             break
         path = f"{package}/{path}"
     return path
+
+
+def location_of(file: str, line: int, accepted: KindsByLine) -> str:
+    """Return `package/file.py:line`, with the kinds that a comment accepts there."""
+    location = f"{_path_in_package(file)}:{line}"
+    if kinds := accepted.get(line):
+        location = CommentedLocation(location)
+        location.kinds = kinds
+    return location
 
 
 @functools.lru_cache(maxsize=4096)
@@ -138,6 +159,7 @@ class Code:
         self.id = stable_hash(f"{_path_in_package(code.co_filename)}:{code.co_firstlineno}")
         self.is_wrapper_code = wrappers.is_wrapper_code(code.co_filename)
         self.is_library = self.is_wrapper_code or is_library(code.co_filename)
+        self.is_own = is_own(code.co_filename)
         self.is_decorator = not code.co_argcount and bool(code.co_flags & inspect.CO_VARARGS)
         self.is_resumable = bool(code.co_flags & _RESUMABLE)
         self.is_named = not (self.is_library or self.is_resumable or self.name.startswith("<"))
@@ -157,11 +179,8 @@ class Code:
         offset = frame.f_lasti
         position = self._by_offset.get(offset)
         if position is None:
-            location = f"{_path_in_package(self.code.co_filename)}:{frame.f_lineno}"
-            source = location.rpartition("/")[2]
-            if kinds := self._accepted.get(frame.f_lineno):
-                location = CommentedLocation(location)
-                location.kinds = kinds
+            location = location_of(self.code.co_filename, frame.f_lineno, self._accepted)
+            source = str(location).rpartition("/")[2]
             expression = self.id if self.is_library else hash((self.id, self._expression(offset)))
             position = self._by_offset[offset] = (expression, source, location)
         return position

@@ -61,6 +61,8 @@ class _CallNamer:
             if call.through_forward and id(module) not in self._extra_modules:
                 call.name = name.rpartition(".")[2] if name else wrappers.class_name(type(module))
                 call.is_unit = True
+                if name is None and type(own := vars(module).get("name")) is str and own:
+                    call.name = call.layer = own
             return
         caller = entry.parent
         while caller is not None and id(caller.module) not in names:
@@ -117,7 +119,7 @@ def _search_route(outer: nn.Module, module: nn.Module) -> tuple[str, ...]:
     return ()
 
 
-def _assign(recording: Recording, call: Call, module: str | None) -> None:
+def _assign(recording: Recording, call: Call, module: str | None, layer: str = "") -> None:
     """Give the ops in a call their module, and drop the calls inside it that ran none."""
     if call.module is not None and module is None and not call.through_forward:
         # A helper such as get_normalized_probs is the criterion's work, not the model's.
@@ -125,13 +127,15 @@ def _assign(recording: Recording, call: Call, module: str | None) -> None:
         if not uses_weights and not any(c.through_forward and c.module for c in calls_under(call)):
             call.module = None
     if call.module is not None:
-        module = call.module
+        module, layer = call.module, ""
+    layer = call.layer or layer
     kept: list[Call | int] = []
     for child in call.children:
         if isinstance(child, int):
-            recording.nodes[child].module = module
+            node = recording.nodes[child]
+            node.module, node.layer = module, layer
         else:
-            _assign(recording, child, module)
+            _assign(recording, child, module, layer)
             if not child.children:
                 call.made += child.made
                 continue

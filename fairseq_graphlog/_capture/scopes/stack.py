@@ -15,10 +15,12 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from ..._data.graph import SLOTS
+from ..._data.observations import UserLine
 from ..._data.recording import Block, Call, Recording
 from ..compat import private, wrappers
 from ..compat.private import CALL_IMPL, CALL_WRAPPER, HOOK_RUNNER
 from .code import CALL_WRAPPERS, DISPATCH_FILES, ENTRY_METHODS, Code, local_variable, stable_hash
+from .construction import built_at
 
 _MAX_HELPERS = 16  # a recursive function would otherwise get a box inside a box for each level
 _SET_UP_METHODS = frozenset({"__init__", "_infer_parameters", "_apply"})
@@ -51,8 +53,8 @@ class StackFrame:
 
     __slots__ = (
         "block", "call", "code", "depth", "frame", "helpers", "in_optimizer", "in_wrapper_code",
-        "is_ignored", "is_outside", "is_watched", "owner", "parent", "path", "path_in_module",
-        "user",
+        "is_ignored", "is_outside", "is_watched", "loop_line", "owner", "parent", "path",
+        "path_in_module", "user", "user_line",
     )  # fmt: skip
 
     def __init__(self, frame: FrameType, code: Code, parent: StackFrame | None, top: ModuleCall):
@@ -62,6 +64,9 @@ class StackFrame:
         self.owner: ModuleCall  # the innermost call of a module
         self.block: Block | None
         self.user: StackFrame | None  # the nearest caller that is no library code
+        self.user_line: UserLine | None = None  # stays None in the user's own code
+        # Set where a library runs the loop: the user's line that began it, or "" if none did.
+        self.loop_line: str | None = None
         self.depth: int
         self.helpers: int  # the functions that got a call of their own since the module's
         self.path: int  # a hash of the calls that led here
@@ -81,7 +86,10 @@ class StackFrame:
         if caller.is_library:  # all of such a function counts as one expression
             self.user, called_at = parent.user, caller.id
         else:
-            self.user, called_at = parent, caller.position(parent.frame)[0]
+            self.user, (called_at, _, location) = parent, caller.position(parent.frame)
+        if not code.is_own:
+            self.user_line = UserLine(location) if caller.is_own else parent.user_line
+            self.loop_line = parent.loop_line
         self.path = hash((parent.path, called_at, id(code)))
         is_forward = caller.name == "_call_impl"
         self.path_in_module = 0 if is_forward else hash((parent.path_in_module, called_at))
@@ -141,6 +149,10 @@ class CallStack:
         for each in reversed(frames):
             place = self._push(each)
             place.is_outside, place.path_in_module = each is not frame, 0
+            if not place.code.is_own:
+                _leave_loop_to_library(place)
+                if self._opens_compiled:  # the call is ours, and no line of the user's made it
+                    place.user_line = None
         self._top_depth = len(frames) - 1
 
     @property
@@ -254,12 +266,20 @@ class CallStack:
         owner.is_starting = name in CALL_WRAPPERS
         place.owner, place.helpers, place.path_in_module = owner, 0, 0
         self.module_calls.append(owner)
+        if not call.through_forward:
+            if owner.parent is self._top and not place.code.is_own:
+                _leave_loop_to_library(place)  # by a method such as `fit`
+        # A module that the loop itself built goes by the one around it.
+        elif place.loop_line is not None and (at := built_at(module)) not in ("", place.loop_line):
+            place.user_line = UserLine(at, has_built=True)
 
     def _enter_function(self, place: StackFrame, name: str) -> None:
         if not place.in_wrapper_code:
             self._open(place, name).is_unit = True
         if place.block is None:
-            place.block = Block(name, *(place.parent or place).source(), self.grad_enabled)
+            caller = place.parent or place
+            place.block = Block(name, *caller.source(), self.grad_enabled)
+            place.block.user_line = caller.user_line
             place.block.differentiable = place.in_wrapper_code and self.grad_enabled
 
     def _open(self, place: StackFrame, name: str) -> Call:
@@ -268,6 +288,12 @@ class CallStack:
         place.call.children.append(call)
         place.call = call
         return call
+
+
+def _leave_loop_to_library(place: StackFrame) -> None:
+    """Note that the user's line around this frame runs the loop, and so points at no layer."""
+    if place.loop_line is None:
+        place.loop_line = place.user_line.location if place.user_line else ""
 
 
 def _is_closure(callee: object, place: StackFrame) -> bool:
