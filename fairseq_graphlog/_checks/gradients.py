@@ -66,7 +66,7 @@ _HELPER = "No optimizer holds this model, so this may be intended"
 _SPARE = "It is one of several results that are returned, so this may be intended"
 _HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
 # And for one that is zero.
-_ZERO_INIT = "A factor there starts at zero and is learning, so later steps will give a gradient"
+_ZERO_INIT = "A factor there starts at zero but learns, so this will pass"
 _SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
 _SWITCHED_OFF = "This term of the loss has the weight 0, so this may be intended"
 _DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"

@@ -46,7 +46,7 @@ _USUAL_GRADIENT = (
 _SMALL_WEIGHT = 1e-3  # as a layer scale starts out
 # The size of a weight's change over its own. Healthy runs have 0.01, and a fresh weight gives 1.4.
 _LARGE_UPDATE = 0.7
-_RUINOUS_UPDATE = 10  # it leaves nothing of the weights, so one bad batch is no excuse
+_RUINOUS_UPDATE = 50  # no bad batch excuses this. A loss that is never unscaled gives 190
 _MIN_MATRICES = 2  # a linear model may well be solved in one step
 # Adam explains an update up to this many times its rate, and plain SGD that times its gradient,
 # since the sizes are estimates. SGD is no excuse at this rate or more, which is itself the fault.

@@ -30,9 +30,9 @@ class Dropped(NamedTuple):
     call: frozenset[int]  # the ops of the dropped call that led to it
     source: str
     location: str
-    user_line: UserLine | None
     variable: str = ""  # it was given this name, which is never read
     was_returned: bool = False  # by a function that may have been called for its side effects
+    user_line: UserLine | None = None
 
 
 class Retained(NamedTuple):

@@ -90,7 +90,8 @@ class _Caller(NamedTuple):
 
     code: CodeType
     offset: int
-    place: tuple[str, str, UserLine | None]
+    place: tuple[str, str]
+    user_line: UserLine | None
     call: Call  # of the module that it is in
     outer: _Caller | None
 
@@ -135,7 +136,9 @@ class DroppedResults(Probe):
                 if use is ResultUse.DROPPED:
                     call = self._ops_of_call(index, caller)
                     dropped = Dropped(index, call, *caller.place, variable, caller is not innermost)
-                    recording.observations.dropped.append(dropped)
+                    recording.observations.dropped.append(
+                        dropped._replace(user_line=caller.user_line)
+                    )
                 elif use is ResultUse.USED and (module := _returning_module(caller)) is not None:
                     recording.observations.returned.setdefault(index, module)
                 caller = caller.outer if use is ResultUse.RETURNED else None
@@ -152,8 +155,8 @@ class DroppedResults(Probe):
             new.append((site, place))
             place = place.user
         for site, each in reversed(new):
-            line = (*each.source(), each.user_line)
-            caller = _Caller(each.code.code, each.frame.f_lasti, line, each.owner.call, caller)
+            expression = each.code.code, each.frame.f_lasti
+            caller = _Caller(*expression, each.source(), each.user_line, each.owner.call, caller)
             self._callers[site] = caller
         return caller
 

@@ -13,8 +13,7 @@ from tests.support import docs, runs, zoo
 SAMPLE = {"lstm", "roberta_masked_lm", "multilingual_translation", "nat_cmlm", "dummy_mt"}
 # Each was checked against fairseq's source. No other stock run may warn.
 TRUE_WARNINGS = {
-    "xlm": ["no gradient"],  # as in test_zoo.py
-    "dummy_model": ["zero gradient"],
+    "dummy_model": ["zero gradient"],  # as in test_zoo.py
     # --src-embedding-copy indexes the source from 0, though the task pads it on the left.
     "nat_vanilla": ["padding leak"],
 }

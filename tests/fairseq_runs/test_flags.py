@@ -248,11 +248,11 @@ def test_checkpoints_work_without_the_plugin_and_other_commands_with_it(fairseq)
 
 @pytest.mark.every_fairseq
 def test_the_flag_can_accept_findings(fairseq):
-    ignores = ["--log-graph-ignore", "no gradient:encoder", "--log-graph-ignore=spike"]
-    assert len(fairseq.logged("xlm").warnings) == 1
-    run = fairseq.logged("xlm", *ignores)
+    ignores = ["--log-graph-ignore", "zero gradient:decoder", "--log-graph-ignore=spike"]
+    assert len(fairseq.logged("dummy_model").warnings) == 1
+    run = fairseq.logged("dummy_model", *ignores)
     assert run.warnings == []
-    assert any("accepted by --ignore no-gradient:encoder" in x for x in run.messages("INFO"))
+    assert any("accepted by --ignore zero-gradient:decoder" in x for x in run.messages("INFO"))
     run = fairseq.train("lstm", *PLUGIN, "--log-graph", "--log-graph-ignore", "no grad")
     assert (run.status, "is not a kind of finding" in run.log) == (1, True)
 
