@@ -261,7 +261,7 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
     for cause, affected in sorted(by_cause.items()):
         if cause in zero_inits:
             advice = _ZERO_INIT
-        elif cause in terms and _has_weight_zero(recording, nodes[cause]):
+        elif cause in terms and _has_weight_zero(recording, cause):
             advice = _SWITCHED_OFF
         elif _is_skipped_branch(recording, nodes[cause], random):
             advice = _SKIPPED
@@ -319,14 +319,18 @@ def _terms_of_losses(recording: Recording) -> set[int]:
     return reachable(filter(trains, {index for index, _ in recording.losses}), terms)
 
 
-def _has_weight_zero(recording: Recording, op: RecordedNode) -> bool:
+def _has_weight_zero(recording: Recording, cause: int) -> bool:
     """Tell whether an op that makes a gradient zero does so by one constant number.
 
     The number itself may be the batch's, and so is not always recorded.
     """
+    op = recording.nodes[cause]
+    operands = [recording.nodes[each] for each in sources_of(op)]
     if op.op in SUMS:
         return any(each.name == "alpha" for each in op.arguments)
-    operands = [recording.nodes[each] for each in sources_of(op)]
+    if op.op in CONCATS:  # single terms, which a vector of weights multiplies
+        is_weighted = any(recording.nodes[i].op in SCALINGS for i in recording.readers[cause])
+        return is_weighted and not any(map(rank_of, operands))
     constants = [each for each in operands if each.shapes and not passes_gradient(each)]
     is_number = all(math.prod(shape_of(each)) == 1 for each in constants)
     has_one_term = sum(map(passes_gradient, operands)) == 1 and not op.operands

@@ -118,6 +118,7 @@ ZERO = torch.tensor(0.0)
         "alpha": lambda main, extra: torch.add(main, extra, alpha=0),
         "in place": lambda main, extra: main.add_(extra.mul_(0)),
         "tensor": lambda main, extra: torch.stack([main, ZERO * extra]).sum(),
+        "vector": lambda *terms: (torch.stack(terms) * torch.tensor([1.0, 0.0])).sum(),
         "from an item": lambda main, extra: main + ZERO.item() * extra,
     },
 )
