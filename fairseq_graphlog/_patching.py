@@ -17,6 +17,7 @@ and `MethodWrapper` stand in for a trainer's methods. This is all that a recordi
     dynamo's switch, and its stance (own calls)   _capture/compat/compiled.py
     sys.setprofile, as compiled code returns      _capture/compat/compiled.py
     Optimizer._optimizer_step_code                _capture/compat/optimizers.py
+    ProcessGroup's collectives, under DDP         _capture/compat/ranks.py
 
 And this is what the adapters and the commands change, for a step or for good:
 
