@@ -30,6 +30,24 @@ class Facade(nn.Module):
         Trainer().train(self.model)
 facade = Facade(); facade.template = mlp(16, 80); facade.fit()
 """,
+    "a trainer that holds the model and its average": """
+class Trainer(nn.Module):
+    def fit(self):
+        optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        for x, y in loader:
+            step(F.cross_entropy(self.model(x), y), optimizer)
+            self.average.update_parameters(self.model)
+trainer = Trainer(); trainer.model = mlp()
+trainer.average = torch.optim.swa_utils.AveragedModel(trainer.model); trainer.fit()
+""",
+    "a task that returns the loss, with an average that holds the model": """
+class Task(nn.Module):
+    def forward(self, x, y): return self.criterion(self.model(x), y)
+task = Task(); task.criterion, task.model = nn.CrossEntropyLoss(), mlp()
+task.average = nn.ModuleList([task.model, copy.deepcopy(task.model).requires_grad_(False)])
+optimizer = torch.optim.SGD(task.model.parameters(), 0.1)
+for x, y in loader: step(task(x, y), optimizer)
+""",
 }
 
 
@@ -70,3 +88,42 @@ def test_a_model_that_is_entered_by_a_method_keeps_its_unused_head(loop, tmp_pat
     graph = logged(tmp_path, AGENT + loop, "--at", "0").graph()
     assert {"body", "head", "spare"} <= set(graph.modules)
     assert [(x.kind, "spare" in x.message) for x in graph.findings] == [("not run", True)]
+
+
+def test_a_copy_that_runs_or_is_optimized_stays_in_the_graph(tmp_path):
+    body = """
+class Model(nn.Module):
+    def forward(self, x): return F.mse_loss(self.student(x), self.teacher(x))
+model = Model(); model.student, model.teacher, model.twin = mlp(), mlp(), mlp().eval()
+model.teacher.requires_grad_(False)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, _ in loader: step(model(x), optimizer)
+"""
+    assert {"student", "teacher", "twin"} <= set(logged(tmp_path, body).graph().modules)
+
+
+def test_an_agents_target_network_is_no_evaluation(tmp_path):
+    body = """
+class Agent(nn.Module):
+    def update(self, x):
+        with torch.no_grad(): wanted = self.target(x + 1)
+        step(F.mse_loss(self.q(x), wanted), optimizer)
+agent = Agent(); agent.q, agent.target = mlp(), mlp()
+optimizer = torch.optim.SGD(agent.q.parameters(), 0.1)
+for x, _ in loader: agent.update(x)
+"""
+    run = logged(tmp_path, body)
+    assert (run.recorded, run.warnings) == ([0, 9], [])
+    for graph in (run.graph(), run.graph("update_9")):
+        assert graph.modules["target"].flops == graph.modules["q"].flops == FLOPS
+
+
+def test_a_deleted_model_is_freed_as_the_next_is_built(tmp_path):
+    body = """
+import weakref
+model = mlp(); model(X); alive = weakref.ref(model[0].weight); del model
+model = mlp(); print(alive() is None)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, y in loader: step(F.cross_entropy(model(x), y), optimizer)
+"""
+    assert logged(tmp_path, body).recorded == [0, 9]

@@ -33,6 +33,8 @@ class Listener(Protocol):
 
     def loader_started(self) -> None: ...
 
+    def before_new_weight(self) -> None: ...
+
     def before_freeing(self) -> None: ...
 
     def loss_scaled(self, loss: object, scaled: object) -> None: ...
@@ -83,6 +85,7 @@ def listen_to_training(listener: Listener) -> None:
         register(torch.autograd.backward, "aten::backward")
     _notify(Optimizer, "__init__", lambda args, _: listener.optimizer_made(args[0]))
     _notify(LOADER_ITERATOR, "__init__", loader_started)
+    _notify(nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), True)
     _notify(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
     _notify(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
     _notify(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))

@@ -6,19 +6,18 @@ import collections
 import dataclasses
 import functools
 import math
-from typing import Any, Collection, Iterable, Mapping, Sequence
+from typing import Any, Collection, Iterable, Mapping
 
 from torch import Tensor, nn
 
 from ..._capture.compat import private
 from ..._capture.compat.optimizers import hook_steps
-from ..._capture.ops import PendingOp
 from ..._capture.probe import Context, Probe
 from ..._capture.tensors import shape_of, short_name
 from ..._data.findings import OPTIMIZER
 from ..._data.graph import Edge, Kind
 from ..._data.metrics import UPDATE_RATIO
-from ..._data.recording import Condition, RecordedNode, Recording
+from ..._data.recording import Condition, Recording
 from ..._data.updates import OptimizerStep, Rounding
 from ..._data.usage import modules_holding
 from ..privacy import MIN_ELEMENTS
@@ -66,9 +65,6 @@ class Updates(Probe):
 
     def on_module_call(self, *_: Any) -> None:
         self._tracker.end_update_if_stepped()
-
-    def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
-        self._tracker.reductions.on_op(pending)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, tracker = self.context.recording, self._tracker

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..._capture.compat import private, ranks
 from ..._capture.containers import find_tensors
-from ..._capture.ops import PendingOp
 from ..._capture.tensors import shape_of
 from ..._data.updates import OptimizerStep
 from ..._log import stops_on_error
@@ -64,9 +63,6 @@ class Reductions:
         reducers = self._reducers_of(key)
         if any(key not in self._averaged or each.is_in_no_sync for each in reducers):
             self._local.setdefault(key, len(self._sent))
-
-    def on_op(self, pending: PendingOp) -> None:
-        """Do nothing: collectives are heard outside a recording too."""
 
     def describe(self, step: OptimizerStep, tensors: Sequence[Tensor]) -> None:
         """Fill in a step that has just moved these tensors."""

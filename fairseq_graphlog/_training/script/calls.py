@@ -55,7 +55,7 @@ class Step:
         """Tell whether this call turns from evaluating to training."""
         if self.may_train:
             return False
-        had_no_grad = any(each.model is call.model and not each.has_grad for each in self.calls)
+        had_no_grad = any(not each.has_grad and each.overlaps(call) for each in self.calls)
         return self.has_left_eval_mode() or (call.has_grad and had_no_grad)
 
     def is_followed_by_evaluation(self, call: ModelCall) -> bool:
@@ -73,11 +73,14 @@ class Step:
 
 
 class _StepProbe(Probe):
-    """Tells a step which weights get a gradient."""
+    """Tells a step which modules run, and which weights get a gradient."""
 
     def __init__(self, context: Context, step: Step) -> None:
         super().__init__(context)
         self._step = step
+
+    def on_module_call(self, module: nn.Module, *_: object) -> None:
+        self._step.models.note_run(module)
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
         self._step.models.note_trained([weight])

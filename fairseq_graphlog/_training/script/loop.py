@@ -178,6 +178,10 @@ class ScriptAdapter:
         if not self.has_trained:  # later on it may be a second loader, in the middle of a step
             self._start_anew()
 
+    def before_new_weight(self) -> None:
+        if self._step is not None and not self.has_trained and not is_nested(sys._getframe(), 0):
+            self._start_anew()  # a model is being built, and the last may have been deleted
+
     def before_freeing(self) -> None:
         if self._step is not None and not any(each.has_grad for each in self._step.calls):
             self._start_anew()  # it holds the models, and the script may have deleted one

@@ -26,6 +26,7 @@ class ModelCall(NamedTuple):
     """A call of a module, or of compiled code, that no model's `__call__` has made."""
 
     model: nn.Module | None  # the outermost module that holds the called one and runs a method
+    module: nn.Module | None  # the called one
     site: int  # a hash of the stack, the module and the two modes
     has_grad: bool
     is_training: bool
@@ -33,6 +34,12 @@ class ModelCall(NamedTuple):
     @property
     def may_train(self) -> bool:
         return self.has_grad and self.is_training
+
+    def overlaps(self, other: ModelCall) -> bool:
+        """Tell whether both run the same layers, unlike an agent's network and its target."""
+        one, two = self.module, other.module
+        is_same_part = one is None or two is None or _holds(one, two) or _holds(two, one)
+        return self.model is other.model and is_same_part
 
 
 def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall, FrameType]:
@@ -46,7 +53,7 @@ def describe_call(module: nn.Module | None, frame: FrameType) -> tuple[ModelCall
             model, outside = receiver, index + 1
     modes = torch.is_grad_enabled(), getattr(model, "training", True)
     stack = (_code(each.f_code).position(each)[0] for each in frames)
-    return ModelCall(model, hash((*stack, id(module), modes)), *modes), frames[outside]
+    return ModelCall(model, module, hash((*stack, id(module), modes)), *modes), frames[outside]
 
 
 def _stack(frame: FrameType) -> list[FrameType]:
