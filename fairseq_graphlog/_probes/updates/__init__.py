@@ -69,7 +69,6 @@ class Updates(Probe):
         self._tracker.end_update_if_stepped()
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
-        self._tracker.reductions.on_op(pending)
         if self._read.inputs and node.requires_grad:  # an optimizer may hold one, as a temperature
             operands = set(map(id, pending.tensors))
             self._tracker.table.read.update(operands & self._read.inputs)

@@ -184,6 +184,10 @@ class ScriptAdapter:
             self._start_anew()
         self._end_if_over()
 
+    def before_new_weight(self) -> None:
+        if self._step is not None and not self.has_trained and not is_nested(sys._getframe(), 0):
+            self._start_anew()  # a model is being built, and the last may have been deleted
+
     def before_freeing(self) -> None:
         self._end_if_over()
         if self._step is not None and not any(each.has_grad for each in self._step.calls):
