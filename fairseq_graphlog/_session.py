@@ -86,14 +86,14 @@ def graph_of(
 
     `accept` may turn each finding of the checks into info, before it colours the graph.
     """
-    failures: dict[str, str] = {}
+    failures: list[tuple[str, str]] = []
     diagnoses = [*diagnoses, *map(accept, diagnose(recording, failures))]
-    notes = [f"The check `{name}` failed, and is left out." for name in failures]
+    notes = [f"The check `{name}` failed, and is left out." for name in dict(failures)]
     gaps = [*notes, *(each.line for each in coverage if not each.is_checked)]
     graph = build_graph(recording, diagnoses, gaps)
     graph.notes = (*recording.notes, *notes, *(each.line for each in coverage))
     graph.unchecked = unchecked(recording)
-    graph.unchecked.update((what, f"the check `{name}` failed") for name, what in failures.items())
+    graph.unchecked.update((what, f"the check `{name}` failed") for name, what in failures)
     for alert in recording.alerts:
         logger.warning("%s", alert)
     if graph.cut_short_at is not None:

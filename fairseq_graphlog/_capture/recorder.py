@@ -14,7 +14,7 @@ from .._data.recording import Recording
 from .._log import logger
 from .._patching import Undo
 from . import settings as _settings
-from .compat import compiled, private
+from .compat import private
 from .dataflow.autograd import AutogradWatch
 from .dataflow.origins import Origins
 from .dataflow.producers import Producers
@@ -54,8 +54,7 @@ class Recorder:
         undo.add(hooks_undo.close)
         self.max_ops = _settings.MAX_OPS
         recording = Recording(unused_breaks_ddp=settings.unused_breaks_ddp)
-        opens_compiled = not settings.is_training or compiled.is_switched_off()
-        stack = CallStack(recording, settings.ignored, opens_compiled)
+        stack = CallStack(recording, settings.ignored, is_our_call=not settings.is_training)
         inventory = Inventory(model, settings.extra_modules, recording)
         tensors = TensorTable(recording.nodes, inventory)
         context = Context(recording, settings, model, inventory, tensors, hooks_undo)

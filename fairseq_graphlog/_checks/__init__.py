@@ -19,7 +19,9 @@ _FILES = (nan, gradients, optimizer, ranks, targets, loss, forward, scale, faile
 CHECKS = tuple(each for file in _FILES for each in vars(file).values() if isinstance(each, Check))
 
 
-def diagnose(recording: Recording, failures: dict[str, str] | None = None) -> list[Diagnosis]:
+def diagnose(
+    recording: Recording, failures: list[tuple[str, str]] | None = None
+) -> list[Diagnosis]:
     """Run every check. One that raises is left out, and `failures` gets its kind and subject."""
     diagnoses: list[Diagnosis] = []
     for check in CHECKS:
@@ -29,7 +31,7 @@ def diagnose(recording: Recording, failures: dict[str, str] | None = None) -> li
             logger.warning("the check `%s` failed (%r), and is left out", check.kind, fault)
             logger.debug("the fault's traceback", exc_info=True)
             if failures is not None:
-                failures[check.kind] = check.subject or f"`{check.kind}`"
+                failures.append((check.kind, check.subject or f"`{check.kind}`"))
     return diagnoses
 
 

@@ -17,6 +17,7 @@ from .._data.families import (
     MOVES,
     REGRESSION_LOSSES,
     SCALINGS,
+    SELECTIONS,
     SHIFT_INVARIANT,
     SUMS,
     names,
@@ -57,6 +58,7 @@ _AFFINE = names(
 )
 _LOSSES = CLASS_LOSSES | REGRESSION_LOSSES
 _JOINING_TERMS = _ADDITIVE | SCALINGS | MOVES | names("neg sum mean nansum nanmean")
+_PICKS = SELECTIONS | names("where masked_fill mul multiply")
 _RANDOM_OR_ROUTING = names("bernoulli rand rand_like uniform multinomial topk argmax")
 
 # The advice for a missing gradient.
@@ -68,10 +70,20 @@ _HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `tra
 # And for one that is zero.
 _ZERO_INIT = "A factor there starts at zero but learns, so this will pass"
 _SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
+_UNMATCHED = "A mask or an index picks none of this part, so the next batch may differ"
 _SWITCHED_OFF = "This term of the loss has the weight 0, so this may be intended"
 _DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"
 # With any other advice, the finding is a warning.
-_MAY_BE_INTENDED = (_WAITING, _HELPER, _SPARE, _HIDDEN, _ZERO_INIT, _SKIPPED, _SWITCHED_OFF)
+_MAY_BE_INTENDED = (
+    _WAITING,
+    _HELPER,
+    _SPARE,
+    _HIDDEN,
+    _ZERO_INIT,
+    _SKIPPED,
+    _UNMATCHED,
+    _SWITCHED_OFF,
+)
 _BREAKS_DDP = (
     'Under DistributedDataParallel they cause "Expected to have finished reduction":'
     " use them, freeze them, or pass --find-unused-parameters (find_unused_parameters=True)"
@@ -265,6 +277,8 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
             advice = _SWITCHED_OFF
         elif _is_skipped_branch(recording, nodes[cause], random):
             advice = _SKIPPED
+        elif nodes[cause].op in CONCATS and _is_picked_from(recording, cause):
+            advice = _UNMATCHED
         elif _is_bias_that_cancels(recording, cause, affected):
             continue
         else:
@@ -347,6 +361,22 @@ def _is_skipped_branch(recording: Recording, op: RecordedNode, random: set[int])
         if is_switch and source in random and len(op.inputs) > 1 and op.op not in _AFFINE:
             return True
     return False
+
+
+def _is_picked_from(recording: Recording, joined: int) -> bool:
+    """Tell whether a tensor chooses what the loss reads of this one, as among a detector's anchors.
+
+    The search ends at a slice, which would leave out the same part in each batch.
+    """
+    nodes = recording.nodes
+
+    def is_followed(index: int) -> bool:
+        is_slice = nodes[index].op in SELECTIONS and len(nodes[index].inputs) == 1
+        return bool(nodes[index].gradient) and not is_slice
+
+    later = (nodes[each] for each in downstream_of(recording.readers, [joined], is_followed))
+    operands = (nodes[i] for op in later if op.op in _PICKS for i in sources_of(op))
+    return any(x.dtypes[:1] in (("bool",), ("int64",)) for x in operands)
 
 
 def _find_causes(recording: Recording, zero_inits: set[int]) -> dict[int, int]:

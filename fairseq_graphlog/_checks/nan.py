@@ -18,7 +18,7 @@ from .._data.recording import Condition, Recording, Role
 from .._data.usage import nodes_of_kind, passes_gradient
 from .._data.walk import downstream_of, parameters_of, upstream_of
 from .dataflow import rank_of, sources_of
-from .problems import Culprit, Problem, check, culprit
+from .problems import Culprit, Problem, StepProblem, check, culprit, merge_step_problems
 from .targets import find_uncounted
 
 # Values of this RMS show that a run diverged. Each is far above any that healthy models show.
@@ -59,7 +59,7 @@ def nan(recording: Recording) -> Iterable[Problem]:
     if origin is None:
         # Gradients can all be finite while their norm is not.
         if not (recording.overflow_is_fatal and (growth := _find_divergence(recording))):
-            return []
+            return _from_unrecorded_gradient(recording)
         place = culprit(recording, growth.node, in_backward=True)
         message = f"the run diverged: {growth.text}. {_SLOW_DOWN}"
         return [Problem(place, message, [growth.node])]
@@ -78,6 +78,21 @@ def nan(recording: Recording) -> Iterable[Problem]:
         )
     affected = _with_bad_gradient(recording, Condition.INFINITE)
     return [Problem(origin.place, message, [origin.node], affected=affected)]
+
+
+def _from_unrecorded_gradient(recording: Recording) -> Iterable[Problem]:
+    """Find the steps that ruined weights with a gradient from a pass that was not recorded."""
+    updates, problems = recording.observations.updates, []
+    ruined = {i for ratios in updates.ratios for i, x in ratios.items() if not math.isfinite(x)}
+    message = (
+        "{step} applied a gradient that is not finite to {weights}, which now holds NaN or"
+        " infinity. It came from a micro-batch that was not recorded, from another rank, or from"
+        " work on the gradients"
+    )
+    for step in updates.steps if updates.were_all_finite else ():
+        if step.overflowed:
+            problems.append(StepProblem(step, message, sorted(ruined.intersection(step.weights))))
+    return merge_step_problems(recording, problems)
 
 
 def _find_origin(recording: Recording) -> _Origin | None:

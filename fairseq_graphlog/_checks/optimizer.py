@@ -6,13 +6,11 @@ A *ratio* is the RMS of the weights' change over that of the weights.
 from __future__ import annotations
 
 import collections
-import math
 from typing import Iterable, Iterator, Sequence, Tuple
 
 from .._data.findings import (
     INFO,
     OPTIMIZER,
-    SCALE,
     WARNING,
     accepted_at,
 )
@@ -70,7 +68,7 @@ def not_optimized(recording: Recording) -> Iterable[Problem]:
     groups = collections.defaultdict(list)
     for weight in recording.observations.unoptimized:
         if _gets_gradient(recording, weight.node):
-            reader = recording.nodes[recording.readers[weight.node][0]]
+            reader = culprit(recording, recording.readers[weight.node][0])
             is_accepted = not_optimized.kind in accepted_at(reader.location)
             groups[_advice(recording, weight), is_accepted].append(weight)
     return [_describe_unheld(recording, weights, advice) for (advice, _), weights in groups.items()]
@@ -129,6 +127,9 @@ def no_update(recording: Recording) -> Iterable[Problem]:
 
 
 def _reason(step: OptimizerStep, updates: Updates) -> _Reason | None:
+    if step.was_undone:  # once, as by a line search or a loop that drops a bad batch
+        reason = "its change is undone before the next pass. Look for a load or a copy"
+        return reason, WARNING if step.previous and step.previous.was_undone else INFO
     if step.rate is not None and step.rate < _TINY_RATE:
         return _tiny_rate(step, step.rate, updates)
     if step.gradient_ratio:
@@ -221,22 +222,6 @@ def stale_gradient(recording: Recording) -> Iterable[Problem]:
                 f"previous one again. {advice}"
             )
             problems.append(StepProblem(step, message, step.stale))
-    return merge_step_problems(recording, problems)
-
-
-@check("NaN", subject=SCALE)
-def unrecorded_nan(recording: Recording) -> Iterable[Problem]:
-    """Find the steps that ruined weights with a gradient from a pass that was not recorded."""
-    updates, problems = recording.observations.updates, []
-    ruined = {i for ratios in updates.ratios for i, x in ratios.items() if not math.isfinite(x)}
-    message = (
-        "{step} applied a gradient that is not finite to {weights}, which now holds NaN or"
-        " infinity. It came from a micro-batch that was not recorded, from another rank, or from"
-        " work on the gradients"
-    )
-    for step in updates.steps if updates.were_all_finite else ():
-        if step.overflowed:
-            problems.append(StepProblem(step, message, sorted(ruined.intersection(step.weights))))
     return merge_step_problems(recording, problems)
 
 

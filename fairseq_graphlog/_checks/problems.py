@@ -12,7 +12,6 @@ from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .._data.findings import (
     WARNING,
-    CommentedLocation,
     Diagnosis,
     Finding,
     accepted_at,
@@ -132,10 +131,7 @@ def blame(module: str, op: str, code: RecordedNode | Block | Dropped) -> Culprit
     user = code.user_line
     if user is None or user.location == code.location:
         return Culprit(module, op, code.source, location=code.location)
-    relation = "layer built at" if user.has_built else "called from"
-    location = CommentedLocation(f"{code.location} ({relation} {user.location})")
-    location.kinds = accepted_at(code.location) | accepted_at(user.location)
-    return Culprit(module, op, str(user.location).rpartition("/")[2], location=location)
+    return Culprit(module, op, *user.beside(code.location))
 
 
 def home_of(recording: Recording, weight: int) -> str:
@@ -186,8 +182,8 @@ def merge_step_problems(recording: Recording, problems: Iterable[StepProblem]) -
         step, message, _, level = group[0]
         affected = sorted({index for each in group for index in each.affected})
         owners = name_owners(recording, affected)
-        call = Culprit("", "step", step.source, location=step.location)
-        message = message.replace("{step}", call.text)
+        call = Culprit("", "backward" if step.is_by_hand else "step", step.source, step.location)
+        message = message.replace("{step}", "the update after " * step.is_by_hand + call.text)
         message = message.replace("{weights}", shortened([x or "the model" for x in owners]))
         module = owners[0] if len(owners) == 1 and owners[0] in recording.modules else ""
         yield Problem(call._replace(module=module), message, level=level, affected=affected)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .findings import CommentedLocation, accepted_at
 from .updates import Updates
 
 
@@ -13,6 +14,13 @@ class UserLine(NamedTuple):
 
     location: str
     has_built: bool = False  # it built the op's layer, and did not call it
+
+    def beside(self, location: str) -> tuple[str, str]:
+        """Return the source and the location of a finding at this line of a library."""
+        relation = "layer built at" if self.has_built else "called from"
+        both = CommentedLocation(f"{location} ({relation} {self.location})")
+        both.kinds = accepted_at(location) | accepted_at(self.location)
+        return str(self.location).rpartition("/")[2], both
 
 
 class Unoptimized(NamedTuple):

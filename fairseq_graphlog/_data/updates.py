@@ -39,6 +39,7 @@ class OptimizerStep:
     state_tensors: int = 0  # how many it keeps for a weight, scalars aside
     state_has_moved: bool = False  # since its previous step
     ratio: float | None = None  # the RMS of the weights' change, over that of the weights
+    was_undone: bool = False  # it moved them, and they were put back before the next pass
     gradient_ratio: float = 0.0  # the same for the gradients that it was given
     got_gradient: bool = False  # autograd had produced one that is finite and not zero
     overflowed: bool = False
@@ -47,7 +48,7 @@ class OptimizerStep:
     # The weights whose gradient from a backward pass was cleared unread before the next. For each
     # line of such a pass, and whether that was all of its work and the last pass is its repetition.
     lost: dict[tuple[Line, bool], list[int]] = field(default_factory=dict)
-    skipped_reduction: bool = False  # under DistributedDataParallel, no collective ran
+    skipped_reduction: bool = False  # under DistributedDataParallel, they were not averaged
     is_in_no_sync: bool = False
     previous: OptimizerStep | None = None
 

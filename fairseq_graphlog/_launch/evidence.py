@@ -43,7 +43,10 @@ class Evidence:
             unheld = {each.node for each in seen.unoptimized}
             learning = [i for i in keys.keys() - unheld if nodes[i].gradient is Condition.FINITE]
             self._learning.update(_names(recording, learning))
-            idle_optimizers = (each.built for each in seen.updates.idle_optimizers)
+            by_hand = {index for step in steps if step.is_by_hand for index in step.weights}
+            idle_optimizers = (
+                built for built, held in seen.updates.idle_optimizers if by_hand.isdisjoint(held)
+            )
             self._optimizers = [
                 f"the {x.function}{f' from {x.location}' * bool(x.location)}"
                 for x in idle_optimizers

@@ -51,10 +51,12 @@ class Verdict:
     @property
     def reported(self) -> list[Diagnosis]:
         """The warnings and then the rest, each only as the first step showed it."""
-        first: dict[Hashable, Diagnosis] = {}
+        first: dict[tuple[Hashable, ...], Diagnosis] = {}
         for each in self.diagnoses:
             first.setdefault(_identity(each), each)
-        return sorted(first.values(), key=lambda each: each.finding.level != WARNING)
+        warned = {key[1:] for key in first if key[0] == WARNING}  # it may have begun as info
+        kept = (each for key, each in first.items() if key[0] == WARNING or key[1:] not in warned)
+        return sorted(kept, key=lambda each: each.finding.level != WARNING)
 
     def portable(self) -> Verdict:
         """Return a copy for the launcher, whose Python may not know the error's class."""
@@ -112,11 +114,11 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {frame.line}"
 
 
-def _identity(diagnosis: Diagnosis) -> Hashable:
+def _identity(diagnosis: Diagnosis) -> tuple[Hashable, ...]:
     """Leave out the message: it may hold numbers, and LayerDrop changes which layer comes first."""
     finding = diagnosis.finding
     place = finding.source or finding.module
-    return finding.kind, finding.level, finding.op, place, diagnosis.is_accepted
+    return finding.level, finding.kind, finding.op, place, diagnosis.is_accepted
 
 
 def _is_fatal(finding: Finding) -> bool:

@@ -8,6 +8,7 @@ from typing import Hashable, NamedTuple
 
 from .._data.graph import Kind
 from .._data.recording import Condition, Recording
+from .._data.walk import upstream_of
 
 MAX_KINDS = 8
 
@@ -76,8 +77,11 @@ _NOT_FINITE = "not finite"  # counts as an op, so that a micro-batch with a NaN 
 
 def _ops_of(recording: Recording) -> frozenset[Hashable]:
     nodes = recording.nodes
-    ops: set[Hashable] = {(x.site, x.requires_grad) for x in nodes if x.kind is Kind.OP}
-    ops.update(_trained(recording))
+    to_loss = upstream_of(nodes, (index for index, _ in recording.losses))
+    # Logging and the like, which may differ in each, does not count.
+    used = (node for index, node in enumerate(nodes) if node.requires_grad or index in to_loss)
+    ops: set[Hashable] = {(x.op, x.location, x.requires_grad) for x in used if x.kind is Kind.OP}
+    ops.update(_trained(recording), [("eval mode", bool(recording.observations.switched_off))])
     gradients = (each.gradient for each in nodes if each.kind is Kind.PARAMETER)
     conditions = [*gradients, *(nodes[index].values for index, _ in recording.losses)]
     if any((each or 0) > Condition.FINITE for each in conditions):

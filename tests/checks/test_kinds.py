@@ -15,8 +15,8 @@ def test_each_kind_has_a_heading():
     assert sorted(re.findall(r"`(.+?)`", "".join(headings))) == sorted(KINDS)
 
 
-def test_a_kind_has_one_check_and_a_subject_has_some():
-    assert len({each.kind for each in CHECKS}) == len(CHECKS)
+def test_a_kind_has_one_check_in_a_subject_and_a_subject_has_some():
+    assert len({(each.kind, each.subject) for each in CHECKS}) == len(CHECKS)
     assert {each.subject for each in CHECKS} == {*SUBJECTS, None}
 
 

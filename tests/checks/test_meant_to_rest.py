@@ -156,3 +156,9 @@ def test_one_of_two_losses_that_is_all_zero_is_a_warning():
         of_hidden(out).backward()
         (0 * out["pooled"].sum()).backward()
     assert [(x.kind, x.level) for x in recording.graph.findings] == [("zero gradient", "warning")]
+
+
+@pytest.mark.parametrize(("rows", "level"), [(torch.arange(48) < 9, "info"), (slice(9), "warning")])
+def test_a_head_that_this_batch_does_not_match_is_info(rows, level):
+    model = encoder(lambda self, x: torch.cat([self.body(x), self.pooler(x)]).tanh())
+    training(model, lambda out: out[rows].square().mean()).only("zero gradient", level)

@@ -69,7 +69,7 @@ def listening(monkeypatch):
 
 def fitted(model):
     with record(model) as recording:
-        model.fit()
+        model.fit()  # here
     return recording.graph
 
 
@@ -168,3 +168,10 @@ def test_equal_functions_in_two_files_keep_their_own_lines():
     names = {"find": functools.partial(callers.source_of, optimizer)}
     found = [eval(compile("find()", name, "eval"), names)[0] for name in ("a.py", "b.py")]
     assert found == ["a.py:1", "b.py:1"]
+
+
+def test_a_step_in_a_library_has_the_users_line_too(library, monkeypatch):
+    monkeypatch.setattr(torch.optim.SGD, "zero_grad", lambda self: None)
+    (finding,) = fitted(library.Listed(a=nn.Linear(4, 4))).findings
+    assert (finding.kind, finding.source) == ("stale gradient", line_of(fitted))
+    assert "`step` at layers.py:33 (called from" in finding.message

@@ -261,6 +261,7 @@ def gan(lightning, fault):
                 (self.critic(fake.detach()) - self.critic(batch["label"]) ** 2).sum()
             )
             critics.step()  # step
+            critics.zero_grad()
             self.log("norm", sum(each.norm() for each in self.parameters()))
             if fault == "late":
                 self.manual_backward(fooled)

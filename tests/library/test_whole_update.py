@@ -57,6 +57,14 @@ for x, y in loader:
     step(D(x)[0].mean() - D(fake.detach())[0].mean(), for_d)
     step(F.cross_entropy(D(G(x[:, 4:8]))[1], y), for_both)
 """,
+    "models that are frozen in turn": """
+G, D = mlp(4, 16), mlp(16, 1); for_g, for_d = adam(G), adam(D)
+for x, _ in loader:
+    G.requires_grad_(False); D.requires_grad_(True)
+    step((D(G(x[:, :4])) - D(x)).mean(), for_d)
+    G.requires_grad_(True); D.requires_grad_(False)
+    step(-D(G(x[:, :4])).mean(), for_g)
+""",
     "two models, one after the other": """
 a, b = mlp(), mlp(); for_a, for_b = adam(a), adam(b)
 for x, y in loader: step(loss(a, x, y), for_a); step(loss(b, x, y), for_b)
@@ -178,6 +186,12 @@ def test_a_bug_is_named_at_its_line_under_any_optimizer(case, optimizer, tmp_pat
 def test_a_missing_zero_grad_under_a_warm_up_from_zero(tmp_path):
     body = looping("optimizer.param_groups[0]['lr'] = i * 1e-5", *BUGS["no zero_grad"][1])
     assert report_of(tmp_path, body)[0] == [("stale gradient", line_of(tmp_path, "here"))]
+
+
+def test_a_step_that_is_undone(tmp_path):
+    lines = "old = copy.deepcopy(model)", f"optimizer.zero_grad(); {BACKWARD}"
+    body = looping(*lines, "optimizer.step()  # here", "model.load_state_dict(old.state_dict())")
+    assert report_of(tmp_path, body)[0] == [("no update", line_of(tmp_path, "here"))]
 
 
 def test_clipping_after_the_step(tmp_path):

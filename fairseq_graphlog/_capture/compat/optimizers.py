@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._data.observations import UserLine
 from ..._patching import SharedPatch, Undo
 from ..scopes.code import code_cache, local_variable
 from . import private
@@ -71,19 +72,20 @@ class StepCallers:
 
     def source_of(self, optimizer: Optimizer | None = None) -> tuple[str, str]:
         """Return `file:line`, bare and with the file's path inside its package, or nothing."""
-        caller = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        caller = own = None
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
             code = self._code(frame.f_code)
-            is_step = code.name == "step" and code.receiver
-            receiver = local_variable(frame, "self") if is_step and optimizer else None
+            is_step = optimizer and code.name == "step" and code.receiver
+            receiver = local_variable(frame, "self") if is_step else None
             groups = receiver.param_groups if isinstance(receiver, Optimizer) else None
             if optimizer and groups is optimizer.param_groups:
-                caller = None
-            elif caller is None and not code.is_library:
-                caller = frame
-            frame = frame.f_back
-        return ("", "") if caller is None else self._code(caller.f_code).position(caller)[1:]
+                caller = own = None
+            elif own is None and not code.is_library:
+                caller = caller or code.position(frame)[1:]
+                own = code.position(frame)[2] if code.is_own else None
+        if caller is None or own in (None, caller[1]):
+            return caller or ("", "")
+        return UserLine(own or "").beside(caller[1])
 
 
 def call_site() -> int:

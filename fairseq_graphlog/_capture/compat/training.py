@@ -92,15 +92,17 @@ def listen_to_training(listener: Listener) -> None:
     if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
         register(torch.autograd.backward, "aten::backward")
     for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
-        _notify(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
-    _notify(LOADER_ITERATOR, "__init__", loader_started)
-    _notify(nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), True)
-    _notify(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
-    _notify(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
-    _notify(GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result))
-    _notify(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
+        notify_of_calls(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
+    notify_of_calls(LOADER_ITERATOR, "__init__", loader_started)
+    notify_of_calls(nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), True)
+    notify_of_calls(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
+    notify_of_calls(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
+    notify_of_calls(
+        GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result)
+    )
+    notify_of_calls(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
     for name in ("clip_grad_norm_", "clip_grad_value_"):
-        _notify(clip_grad, name, functools.partial(clipped, name))
+        notify_of_calls(clip_grad, name, functools.partial(clipped, name))
         vars(nn.utils)[name] = getattr(clip_grad, name)
     hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), Undo(), is_last=True)
 
@@ -110,7 +112,9 @@ def hook_clipping(listener: Callable[[str, object], None], undo: Undo) -> None:
     _clipping.use(listener, undo)
 
 
-def _notify(owner: Any, name: str, notify: Callable[..., None], is_before: bool = False) -> None:
+def notify_of_calls(
+    owner: Any, name: str, notify: Callable[..., None], is_before: bool = False
+) -> None:
     """Pass the arguments, in their order, and the result of each call to `notify`."""
     original = getattr(owner, name)
     code = getattr(inspect.unwrap(original), "__code__", None)

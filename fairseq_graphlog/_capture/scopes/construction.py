@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..compat.training import _notify
+from ..compat.training import notify_of_calls
 from .code import accepted_in, is_own, local_variable, location_of
 
 _CONSTRUCTORS = ("__init__", "__setstate__")
@@ -33,7 +33,7 @@ _built: dict[int, _Built] = {}  # by id, since a module may define `__eq__`
 def listen_to_construction() -> None:
     """From now on, note the line of each module that is built, copied or unpickled."""
     for name in _CONSTRUCTORS:
-        _notify(nn.Module, name, _note)
+        notify_of_calls(nn.Module, name, _note)
 
 
 def built_at(module: nn.Module) -> str:

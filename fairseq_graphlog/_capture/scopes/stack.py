@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from ..._data.graph import SLOTS
 from ..._data.observations import UserLine
 from ..._data.recording import Block, Call, Recording
-from ..compat import private, wrappers
+from ..compat import compiled, private, wrappers
 from ..compat.private import CALL_IMPL, CALL_WRAPPER, HOOK_RUNNER
 from .code import CALL_WRAPPERS, DISPATCH_FILES, ENTRY_METHODS, Code, local_variable, stable_hash
 from .construction import built_at
@@ -125,15 +125,14 @@ class StackFrame:
 class CallStack:
     """Mirrors the Python stack, so that each op pays only for the frames that are new."""
 
-    def __init__(
-        self, recording: Recording, ignored: tuple[type, ...], opens_compiled: bool
-    ) -> None:
+    def __init__(self, recording: Recording, ignored: tuple[type, ...], is_our_call: bool) -> None:
         self.module_calls: list[ModuleCall] = []
         self.grad_enabled = True  # as last seen outside any autograd Function
         self._nodes = recording.nodes
         self._top = ModuleCall(None, recording.root, None, None)
         self._ignored = (*ignored, torch.autograd.profiler.record_function)
-        self._opens_compiled = opens_compiled
+        self._is_our_call = is_our_call
+        self._opens_compiled = is_our_call or compiled.is_switched_off()
         self._codes: dict[int, Code] = {}
         self._places: list[StackFrame] = []
         self._live: dict[int, StackFrame] = {}
@@ -151,7 +150,7 @@ class CallStack:
             place.is_outside, place.path_in_module = each is not frame, 0
             if not place.code.is_own:
                 _leave_loop_to_library(place)
-                if self._opens_compiled:  # the call is ours, and no line of the user's made it
+                if self._is_our_call:  # so no line of the user's made it
                     place.user_line = None
         self._top_depth = len(frames) - 1
 

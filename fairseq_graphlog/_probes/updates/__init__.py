@@ -210,12 +210,14 @@ def _described(
     step: Step, nodes: Mapping[Weight, int], learning: Collection[Weight]
 ) -> OptimizerStep:
     seen, changes = dataclasses.replace(step.seen), step.update.changes
-    trained = [each for each in step.weights if each.parameter.requires_grad and not each.is_empty]
+    trained = [each for each in step.weights if not each.is_empty]
     if seen.is_by_hand:  # nothing else says which weights it is meant for
         trained = [x for x in trained if x in learning and x in changes and changes[x].has_moved]
     seen.weights = [nodes[each] for each in trained if each in nodes]
     own = [changes[each] for each in trained if each in changes]
     seen.ratio = _ratio(own) if len(own) == len(trained) else None
+    stepped = step.update.stepped
+    seen.was_undone = seen.ratio == 0 and any(stepped[each].has_moved for each in trained)
     size = math.hypot(*(x.before.norm for x in own)) / math.sqrt(
         sum(x.before.count for x in own) or 1
     )

@@ -66,7 +66,7 @@ class Step:
     """An `OptimizerStep` whose numbers may still be on the device."""
 
     seen: OptimizerStep
-    weights: list[Weight]
+    weights: list[Weight]  # those that were trainable at that time
     update: Update
     pass_number: int
     state: object
@@ -170,7 +170,8 @@ class UpdateTracker:
     ) -> None:
         """Begin a trainer's next update. Of the last, keep only what this one is compared with."""
         self._forget_update()
-        self.models, self.table.named, self.table.stepped = models, optimizers, {}
+        self.models, table = models, self.table
+        table.named, table.stepped, table.unstepped = optimizers, {}, {}
         if not is_recorded:  # now, so that it is no part of the step's time
             self.list_weights()
             self._before = self._sample()
@@ -270,9 +271,9 @@ class UpdateTracker:
         if self._passes > (steps[-1].pass_number if steps else 0):
             seen = describe_optimizer(optimizer, *self._callers.source_of(optimizer))
             step = self._look_at(seen, holding, optimizer)
-            if step.weights:
+            if holding.weights:
                 self.steps.setdefault(id(optimizer), collections.deque(maxlen=2)).append(step)
-                self._update.trained.update(step.weights)
+                self._update.trained.update(holding.weights)
                 self._stepped.append(step)
                 self.most_steps = max(self.most_steps, steps_taken(optimizer))
 
@@ -359,7 +360,7 @@ class UpdateTracker:
                 self.final_gradients[weight] = self._summarise(weight.parameter.grad)
         return Step(
             seen,
-            weights,
+            [each for each in weights if each.parameter.requires_grad],
             self._update,
             self._passes,
             optimizer and fingerprint(optimizer),

@@ -6,7 +6,7 @@ import traceback
 from types import FrameType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._capture.compat import private
 from ..._capture.probe import Context, Probe

@@ -252,8 +252,8 @@ class ScriptAdapter:
         if self.is_on and self.home[0] == os.getpid() and self.home[1] != threading.get_ident():
             self.host.cannot_follow("the script trains in a second thread")
         # Several optimizers may share one helper that calls `backward`.
-        site = call_site() if len(self._cycle.optimizers) > 1 else (caller.f_code, caller.f_lineno)
-        self._before_backward(loss, site)
+        line = id(caller.f_code), caller.f_lineno
+        self._before_backward(loss, call_site() if len(self._cycle.optimizers) > 1 else line)
 
     @_event
     def _before_backward(self, loss: object, site: Hashable) -> None:
@@ -266,6 +266,7 @@ class ScriptAdapter:
             self._come_back()
         self._note_training(is_late)
         self._update.passes.append(site)
+        self._update.known = cycle.built
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
         self.monitor.before_backward()
         self.monitor.observe(loss=unscaled if id(loss) == scaled else loss)
@@ -495,7 +496,8 @@ class ScriptAdapter:
             self.monitor.observe(grad_norm=math.inf)  # no spike, but its loss may be a NaN
         else:
             self.monitor.observe(kind=(update.passes, update.optimizers))
-        self.monitor.name_unstepped(self._cycle.unstepped)
+        if self.monitor.has_recorded:
+            self.monitor.name_unstepped(self._cycle.sat_out(update))
         self.monitor.end_update(count=update.rounds if count > 1 else 1, is_late=update.is_late)
         return count
 

@@ -5,7 +5,6 @@ Only backward passes and steps decide, so that updates have the same numbers whi
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import Hashable
@@ -28,6 +27,7 @@ class Update:
     moved: set[int] = field(default_factory=set)  # the ids of what has had a step
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
     rounds: int = 1
+    known: int = 0  # how many optimizers had been built by its last step or backward pass
     has_stepped: bool = False  # in this round, also by hand
     has_call: bool = False
     has_restarted: bool = False  # a recording was given up
@@ -48,7 +48,7 @@ class Cycle:
         self.unstepped: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
         self.have_stepped: set[int] = set()
         self.has_unseen_steps = False
-        self._numbers = itertools.count()
+        self.built = 0
         self._callers = StepCallers()
         self._new: set[int] = set()  # since the last update ended
         self._last: set[int] = set()  # those that stepped in it
@@ -63,7 +63,7 @@ class Cycle:
     def add(self, optimizer: Optimizer) -> int:
         """Return the optimizer's number."""
         if optimizer not in self.optimizers:
-            self.optimizers[optimizer] = next(self._numbers)
+            self.optimizers[optimizer], self.built = self.built, self.built + 1
             self._new.add(self.optimizers[optimizer])
             self.unstepped[optimizer] = Line(type(optimizer).__name__, *self._callers.source_of())
         return self.optimizers[optimizer]
@@ -72,7 +72,7 @@ class Cycle:
         self.have_stepped.add(number := self.add(optimizer))
         self.unstepped.pop(optimizer, None)
         self.has_unseen_steps = False
-        update.has_stepped = True
+        update.has_stepped, update.known = True, self.built
         update.optimizers.add(number)
         if update.awaited is None:
             active = self._last | self._new
@@ -81,6 +81,10 @@ class Cycle:
         if update.awaited:
             update.awaited.discard(held := _held(optimizer))
             update.moved.update(held)
+
+    def sat_out(self, update: Update) -> dict[Optimizer, Line]:
+        """Return those that have never stepped, and were not merely built for what comes next."""
+        return {x: at for x, at in self.unstepped.items() if self.optimizers[x] < update.known}
 
     def lacks_weights(self, update: Update) -> bool:
         """Tell whether an awaited optimizer has weights that have had no step in the update."""
@@ -103,7 +107,7 @@ class Cycle:
         if not update.optimizers:
             return False
         has_turned = bool(self._last) and self._last.isdisjoint(update.optimizers)
-        self._last, self._new = update.optimizers, set()
+        self._last, self._new = update.optimizers, set(range(update.known, self.built))
         self._earlier |= update.optimizers
         return has_turned
 
