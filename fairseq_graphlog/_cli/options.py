@@ -40,7 +40,7 @@ class CommandParser(Parser):
         super().__init__(command, description)
         self.usage = f"{self.prog} [OPTIONS] COMMAND..."
         self.epilog = "A COMMAND that begins with a .py file or with -m gets this Python."
-        text = "accept such findings, as in no-gradient:bert.pooler; may be repeated"
+        text = "accept such findings, as in no-gradient:teacher; may be repeated"
         self.add_argument("--ignore", metavar="KIND[:MODULE]", action="append", help=text)
 
     def split(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:

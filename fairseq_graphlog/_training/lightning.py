@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
+from .._capture.compat.optimizers import hook_steps
 from .._capture.compat.training import LOADER_ITERATOR
 from .._capture.containers import find_tensors
 from .._capture.settings import Settings
@@ -61,20 +62,24 @@ class GraphLogCallback(_Base):
         self._ignores = parse_ignores(ignore)
         self._monitor: TrainingMonitor | None = None  # during `fit`, on rank 0
         self._loader = _LoaderTimer()
-        self._number = -1  # of the latest update
+        self._steps = Undo()  # the hook on the optimizers of a module that steps them itself
+        self._number = 0  # of the latest update
         self._global_step: int | None = None  # at the present batch, if an update is under way
         self._batches = self._rounds = 0  # of that update. A round ends with a step
         self._has_loss = False  # of the present batch
         self._has_stepped = False  # in that batch. Lightning 1.5 counts the step only afterwards
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_monitor": None, "_loader": _LoaderTimer()}  # they hold the trainer
+        # They hold the trainer.
+        return {**vars(self), "_monitor": None, "_loader": _LoaderTimer(), "_steps": Undo()}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._monitor = self._global_step = None
-        self._number = -1
+        self._number = self._rounds = 0
         with warn_on_error("record the graph"):
             self._monitor = self._new_monitor(trainer)
+            if self._monitor is not None and not pl_module.automatic_optimization:
+                hook_steps(lambda _: setattr(self, "_has_stepped", True), self._steps)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         if (monitor := self._monitor) is None:
@@ -82,7 +87,7 @@ class GraphLogCallback(_Base):
         monitor.stop()
         if self._global_step is None:
             # `global_step` stays as it is if the module steps a raw optimizer.
-            self._number = max(trainer.global_step, self._number + 1)
+            self._number = max(trainer.global_step, self._number + bool(self._rounds))
             self._batches = self._rounds = 0
             monitor.begin_update(self._number, lambda: {"": pl_module}, trainer.optimizers)
         self._global_step = trainer.global_step
@@ -116,7 +121,7 @@ class GraphLogCallback(_Base):
         self._batches += 1
         is_overdue = self._batches >= max(trainer.accumulate_grad_batches, _MAX_MANUAL_BATCHES)
         has_stepped = self._has_stepped or trainer.global_step != self._global_step
-        self._rounds += has_stepped or monitor.has_stepped
+        self._rounds += has_stepped
         # A recorded update waits for the others, as for a generator after its critic's steps.
         may_wait = monitor.has_recorded and not pl_module.automatic_optimization
         waits = may_wait and self._rounds < MIN_PASSES and monitor.lacks_a_step
@@ -142,6 +147,7 @@ class GraphLogCallback(_Base):
 
     def _end_run(self, error: BaseException | None) -> None:
         self._loader.stop()
+        self._steps.close()
         monitor, self._monitor = self._monitor, None
         if monitor is not None:
             monitor.end_run(error)

@@ -293,11 +293,6 @@ class TrainingMonitor:
         return self._update is not None and self._update.clock is not None
 
     @property
-    def has_stepped(self) -> bool:
-        """Tell whether an optimizer has stepped in this update, as far as it is watched."""
-        return self._tracker is not None and self._tracker.has_stepped
-
-    @property
     def lacks_a_step(self) -> bool:
         """Tell whether one of the optimizers that the watched update was given has not stepped."""
         return self._tracker is not None and self._tracker.table.lacks_a_step
@@ -399,7 +394,7 @@ class TrainingMonitor:
         else:
             if not self.has_recorded:
                 self._schedule.done(request)
-            if update is not None and self._tracker is not None and error is None:
+            if update is not None and self._tracker and self.is_watching and error is None:
                 for each in update.batches.add(recording):
                     self._tracker.drop(each)
                 return

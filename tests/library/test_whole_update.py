@@ -113,6 +113,13 @@ for x, y in loader:
     optimizer.step()
     nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
 """,
+    "accumulation behind a layer that starts at zero": SET_UP
+    + """
+nn.init.zeros_(model[3].weight)
+for x, y in loader:
+    for _ in range(3): loss(model, x, y).backward()
+    optimizer.step(); optimizer.zero_grad()
+""",
     "a warm-up from zero": SET_UP
     + """
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 100)
@@ -132,7 +139,7 @@ def report_of(folder, body):
 def test_a_healthy_cycle_is_one_quiet_update(case, tmp_path):
     run = logged(tmp_path, HELPERS + HEALTHY[case])
     assert (run.recorded, run.warnings) == ([0, 9], [])
-    assert [x for x in run.graph().findings if x.kind == "no gradient"] == []
+    assert [x for x in run.graph().findings if x.kind in ("no gradient", "discarded")] == []
     assert report_of(tmp_path, HEALTHY[case]) == ([], {})
 
 

@@ -234,8 +234,8 @@ def _described(
     for weight in trained:
         if weight in nodes and (unread := step.unread.get(id(weight.parameter))) is not None:
             # A loss may be meant for other weights, as a generator's is not for the critic's.
-            is_wasted, is_repeated = _are_zero(unread.left_of_all), unread.site == step.site
-            if is_wasted or (is_repeated and _are_zero(unread.left)):
+            is_wasted, is_repeated = _are_zero(unread.left), unread.site == step.site
+            if is_wasted or (is_repeated and unread.is_gone):
                 seen.lost[unread.line, is_wasted and is_repeated].append(nodes[weight])
     return seen
 

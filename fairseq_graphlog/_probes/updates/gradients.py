@@ -78,8 +78,8 @@ class Unread(NamedTuple):
 
     line: Line  # of the pass that gave it
     site: Hashable
-    left: list[TensorStats | None]  # unless all are zero, it was still there
-    left_of_all: list[TensorStats | None]  # the same for every weight of that pass
+    is_gone: bool  # `.grad` was None. Zeros may be what the pass gave this one weight
+    left: list[TensorStats | None]  # the other gradients of that pass, as they were by then
 
 
 class UnreadGradients:
@@ -93,11 +93,9 @@ class UnreadGradients:
         self._missed: dict[int, Unread] = {}  # the latest of each parameter, by its id
 
     def before_backward(self, line: Line, site: Hashable) -> None:
-        everywhere: list[TensorStats | None] = []
-        for parameter in self._unread:
-            left = [] if parameter.grad is None else [self._summarise(parameter.grad)]
-            everywhere += left
-            self._missed[id(parameter)] = Unread(self._line, self.site, left, everywhere)
+        left = [self._summarise(each.grad) for each in self._unread if each.grad is not None]
+        for each in self._unread:
+            self._missed[id(each)] = Unread(self._line, self.site, each.grad is None, left)
         self._line, self.site, self._unread = line, site, []
 
     def on_gradient(self, parameter: Tensor) -> None:
