@@ -31,10 +31,15 @@ class BoundCall:
     def __call__(self) -> Any:
         return self.model(*self.args, **self.kwargs)
 
+    def positional_names(self) -> list[str]:
+        """Return the parameters of `forward` that `args` stand for."""
+        parameters = _signature(self.model).parameters.values()
+        return [each.name for each in parameters if each.kind in _POSITIONAL]
+
     def named_inputs(self) -> list[tuple[Path, Tensor]]:
         """Name each tensor after its parameter of `forward` and the path inside it."""
         parameters = _signature(self.model).parameters.values()
-        names = [each.name for each in parameters if each.kind in _POSITIONAL]
+        names = self.positional_names()
         rest = [each.name for each in parameters if each.kind is Parameter.VAR_POSITIONAL]
         named = dict(zip(names, self.args))
         named[rest[0] if rest else "args"] = self.args[len(names) :]

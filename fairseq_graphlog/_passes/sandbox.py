@@ -230,13 +230,22 @@ class Pass:
 class Runner:
     """Repeats a call of the model, or of a submodule, from the same state and random seed."""
 
-    def __init__(self, model: nn.Module, call: BoundCall, *, all_outputs: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        call: BoundCall,
+        *,
+        all_outputs: bool = False,
+        keeps_mode: bool = False,
+    ) -> None:
         """With `all_outputs`, a pass has every tensor that is returned, at each path to it.
 
         Without, it has each once, and masks and lengths only if the model returns nothing else.
+        With `keeps_mode`, the modules are not put into eval mode.
         """
         self.model, self.call, self._all_outputs = model, call, all_outputs
         self._modules = list(model.modules())
+        self._switched = [] if keeps_mode else self._modules
         self._names = {id(module): name for name, module in model.named_modules()}
         self.inputs = {"/".join(path): x for path, x in call.named_inputs() if is_dense(x)}
 
@@ -258,7 +267,7 @@ class Runner:
         keying = functools.partial(KeyProbe, self._names, hook, finished)
         probes = [keying, probe] if probe else [keying]
         restoring = sandbox(self.model, shared)
-        with restoring as (settings, generators), _eval_mode(self._modules), torch.no_grad():
+        with restoring as (settings, generators), _eval_mode(self._switched), torch.no_grad():
             for generator in generators if reseed else ():
                 generator.draw()
             settings = dataclasses.replace(

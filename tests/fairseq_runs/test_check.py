@@ -17,7 +17,8 @@ TRUE_WARNINGS = {
     # --src-embedding-copy indexes the source from 0, though the task pads it on the left.
     "nat_vanilla": ["padding leak"],
 }
-NOT_CAUSAL = r"roberta|masked_lm$|xlm|nat_|wav2vec|hubert|dummy_model"
+# dummy_mt's decoder is given its targets as they are, and not the tokens before them.
+NOT_CAUSAL = r"roberta|masked_lm$|xlm|nat_|wav2vec|hubert|dummy_model|dummy_mt"
 NO_TEXT_CACHE = r"fconv_self_att|tts|tacotron|s2spect"
 
 

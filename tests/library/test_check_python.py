@@ -142,7 +142,8 @@ def test_a_healthy_script(case, tmp_path):
     [
         (False, True, 0, "Checked: future leak (by changing `tokens`"),
         (True, True, 1, "warning: future leak"),
-        (False, False, 0, "Not checked: leaks (nothing shows that"),
+        (False, False, 0, "Checked: future leak (by changing `tokens`"),
+        (True, False, 1, "warning: future leak"),
     ],
 )
 def test_the_targets_tell_which_axis_is_time(looks_ahead, batch_first, status, text, tmp_path):

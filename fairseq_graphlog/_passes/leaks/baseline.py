@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..numerics import TF32, max_difference, precision_of
 from ..sandbox import CannotCheck, Inputs, Key, ModelRaised, Pass, Runner
-from .inputs import BatchSpec, is_mask, with_examples
+from .inputs import BatchSpec, with_examples
 
 # With more padding, the sound ones of 67 stock fairseq runs changed by under 1e-6 of their largest
 # output, and by 1e-3 in float16.
@@ -57,11 +57,9 @@ class Baseline:
     @functools.cached_property
     def main_input(self) -> str:
         """The input whose first axis is taken for the batch axis."""
-        tensors = {name: x for name, x in self.inputs.items() if x.dim() and x.numel()}
-        data = (name for name, x in tensors.items() if x.dim() > 1 and not is_mask(x))
-        for name in filter(None, (self.spec.causal, *self.spec.pad_values, *data, *tensors)):
-            return name
-        raise CannotCheck("the batch holds no tensor with an axis of examples")
+        if (name := self.spec.main_input(self.inputs)) is None:
+            raise CannotCheck("the batch holds no tensor with an axis of examples")
+        return name
 
     @property
     def batch_size(self) -> int:

@@ -12,6 +12,8 @@ from ..._data.messages import InputError
 from ..numerics import smallest_fill
 from ..sandbox import Inputs
 
+_MIN_PREDICTED = 3  # fewer targets may be the next tokens by chance
+
 
 class BatchSpec(NamedTuple):
     """The roles of a batch's inputs, which go by their full paths, as in `batch/tokens`."""
@@ -19,6 +21,15 @@ class BatchSpec(NamedTuple):
     causal: str | None
     pad_values: Mapping[str, float]
     left_padded: frozenset[str] = frozenset()  # decides the side if the batch has no padding
+    pads_left: Mapping[str, bool] = {}  # where the side is known for sure
+    scored: Tensor | None = None  # the `predicted_positions` of the causal input
+    swaps: Mapping[str, tuple[int, int]] = {}  # the axes to swap for [batch, time, ...]
+
+    def main_input(self, inputs: Inputs) -> str | None:
+        """Return the input whose first axis is taken for the batch axis."""
+        tensors = {name: x for name, x in inputs.items() if x.dim() and x.numel()}
+        data = (name for name, x in tensors.items() if x.dim() > 1 and not is_mask(x))
+        return next(filter(None, (self.causal, *self.pad_values, *data, *tensors)), None)
 
 
 def parse_spec(inputs: Mapping[str, Tensor], causal: Any, padding: Any) -> BatchSpec:
@@ -81,13 +92,30 @@ def are_lengths(tensor: Tensor, sequence: Tensor) -> bool:
     return is_int_vector and int(tensor.max()) == length
 
 
-def is_shifted(tensor: Tensor, target: object) -> bool:
-    """Tell whether most targets are the next input. The ends of padded examples are not."""
-    if not isinstance(target, Tensor) or target.shape != tensor.shape or tensor.shape[1] < 2:
-        return False
-    moves = tensor[:, 1:] != tensor[:, :-1]
-    follows = (tensor[:, 1:] == target[:, :-1]) & moves
-    return 2 * int(follows.sum()) > int(moves.sum())
+def predicted_positions(tensor: Tensor, target: Tensor) -> Tensor | None:
+    """Tell at which positions the target is the next input. Return None unless most of them are.
+
+    The ends of padded examples are not, nor are the targets that the loss ignores.
+    """
+    size, length, *rest = tensor.shape
+    if length < 2 or target.shape not in (tensor.shape, (size, length - 1, *rest)):
+        return None
+    target = target[:, : length - 1].to(tensor.device)
+    follows = (tensor[:, 1:] == target).reshape(size, length - 1, -1).all(2)
+    moves = (tensor[:, 1:] != tensor[:, :-1]).reshape(size, length - 1, -1).any(2)
+    right, wrong = target[moves & follows], target[moves & ~follows]
+    is_shifted = len(right) > len(wrong) and len(right) >= min(_MIN_PREDICTED, int(moves.sum()))
+    if len(wrong) and not (is_shifted or rest):  # one value may stand for all of a long prompt
+        ignored = wrong.cpu().mode().values.item()
+        is_shifted = bool(
+            (right != ignored).sum() >= _MIN_PREDICTED * (1 + (wrong != ignored).sum())
+        )
+    return follows.cpu() if is_shifted else None
+
+
+def swapped(inputs: Inputs, swaps: Mapping[str, tuple[int, int]]) -> Inputs:
+    """Swap these axes of these inputs. Doing so again restores them."""
+    return {**inputs, **{k: inputs[k].transpose(*axes).contiguous() for k, axes in swaps.items()}}
 
 
 def aligned_with(inputs: Inputs, name: str) -> Inputs:
@@ -109,18 +137,24 @@ def end_runs(is_padding: Tensor) -> tuple[Tensor, Tensor]:
 
 def unpadded_spans(inputs: Inputs, name: str, pad_values: Mapping[str, float]) -> list[range]:
     """Return each example's positions that no input marks, or seems to mark, as padding."""
-    size, length = inputs[name].shape[:2]
+    aligned, (size, length) = aligned_with(inputs, name), inputs[name].shape[:2]
     starts, stops = torch.zeros(size, dtype=torch.long), torch.full((size,), length)
-    for key, tensor in aligned_with(inputs, name).items():
-        pad = pad_values[key] if key in pad_values else _guess_pad_value(tensor)
+    spans = [range(length)] * size
+    for key in sorted(aligned, key=lambda key: key not in pad_values):
+        pad = pad_values[key] if key in pad_values else _guess_pad_value(aligned[key])
         if pad is not None:
-            leading, trailing = end_runs(padding_mask(tensor, pad))
+            leading, trailing = end_runs(padding_mask(aligned[key], pad))
             starts, stops = starts.maximum(leading), stops.minimum(length - trailing)
+        if key in pad_values:  # these stand if the guesses leave nothing
+            spans = _spans(starts, stops, spans)
     for tensor in inputs.values():
         if are_lengths(tensor, inputs[name]) and not starts.any():
             stops = stops.minimum(tensor.cpu())
-    spans = map(range, starts.tolist(), stops.tolist())
-    return [span or range(length) for span in spans]
+    return _spans(starts, stops, spans)
+
+
+def _spans(starts: Tensor, stops: Tensor, if_empty: list[range]) -> list[range]:
+    return [range(a, b) or other for a, b, other in zip(starts.tolist(), stops.tolist(), if_empty)]
 
 
 def _guess_pad_value(tensor: Tensor) -> float | None:

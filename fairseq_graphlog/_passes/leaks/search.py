@@ -175,7 +175,10 @@ def _describe(trial: Trial, kind: str, subject: str, *, recording: Recording) ->
         subject = " or ".join(f"`{name}`" for name in padded)
     change = trial.changes[trial.leaking[0]]
     amount = f"by {_percent(change)}" if math.isfinite(change) else "to or from NaN or infinity"
-    output = f"`{trial.leaking[0]}`" if len(original.outputs) > 1 else "the output"
+    if trial.leaking[0] not in original.paths:
+        output = "what the loss reads"
+    else:
+        output = f"`{trial.leaking[0]}`" if len(original.paths) > 1 else "the output"
     description = f"{_KINDS[kind].problem.format(subject)} ({output} changed {amount}), {where}"
     shapes = {name: original.shapes[name] for name in original.outputs if name in trial.changes}
     return Leak(

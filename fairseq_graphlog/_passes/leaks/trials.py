@@ -92,6 +92,11 @@ def future_trials(base: Baseline) -> Iterator[Trial]:
     assert name is not None
     sequence = base.inputs[name]
     spans = unpadded_spans(base.inputs, name, pad_values)
+    length = sequence.shape[1]
+    if (scored := base.spec.scored) is not None:  # a prompt may be meant to look ahead
+        spans = list(map(_longest_scored, spans, scored.tolist()))
+        # Scores that lack the last position must not see it. A loss for each token does.
+        length -= next(iter(base.original.outputs.values())).dim() > 2
     span = max(spans, key=len)  # a padded position may attend to anything
     if len(span) < 2:
         raise CannotCheck(f"`{name}` has only one position")
@@ -101,9 +106,15 @@ def future_trials(base: Baseline) -> Iterator[Trial]:
     for offset in dict.fromkeys((middle, min(middle + 1, last), last, 1)):
         later = (slice(row, row + 1), slice(span[offset], None))
         inputs = {**base.inputs, name: perturbed(sequence, later, pad_values.get(name))}
-        earlier = functools.partial(_earlier_positions, span[:offset], sequence.shape[1])
+        earlier = functools.partial(_earlier_positions, span[:offset], length)
         region = replace(base.region(range(row, row + 1)), time_axes=axes, positions=earlier)
         yield base.compare(inputs, base.run(inputs), region)
+
+
+def _longest_scored(span: range, is_scored: list[bool]) -> range:
+    """Return the longest part of `span` in which each position's target is the next."""
+    starts = [span.start, *(i + 1 for i in span[:-1] if not is_scored[i])]
+    return max(map(range, starts, [*starts[1:], span.stop]), key=len)
 
 
 def _time_axes(base: Baseline, name: str) -> Axes:
@@ -256,6 +267,8 @@ def _padded(tensor: Tensor, value: float, left: bool) -> Tensor:
 
 def _pads_left(base: Baseline, name: str) -> bool:
     """Tell on which side an input is padded. One pad value in every row is a start or end token."""
+    if name in base.spec.pads_left:
+        return base.spec.pads_left[name]
     pad_values = base.spec.pad_values
     first = next(key for key in aligned_with(base.inputs, name) if key in pad_values)
     for key in (name, first):

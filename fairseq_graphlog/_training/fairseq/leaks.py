@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -11,8 +12,9 @@ from fairseq.models import BaseFairseqModel
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
-from ..._capture.containers import walk
-from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_shifted
+from ..._capture.compat import private
+from ..._capture.containers import find_tensors, walk
+from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_mask, predicted_positions
 from ..._passes.sandbox import Inputs
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..._patching import intercepted, replaced
@@ -24,6 +26,15 @@ _SOURCES = ("src_tokens", "source")
 _MASK = "padding_mask"
 
 
+@dataclasses.dataclass(frozen=True)
+class _ScoredCall(BoundCall):
+    """Goes on through `get_normalized_probs`, as the criterion did."""
+
+    def __call__(self) -> Any:
+        model: Any = self.model
+        return model.get_normalized_probs(super().__call__(), log_probs=True)
+
+
 class ModelCall:
     """Captures the first training call of the model, or of a fairseq model inside it."""
 
@@ -31,6 +42,9 @@ class ModelCall:
         self._trainer = trainer
         self._sample: Any = None
         self._call: BoundCall | None = None
+        self._result: Any = None  # of that call, until its gradients are made
+        self._is_scored = False  # the model works on in `get_normalized_probs`
+        self._trained: dict[Tensor, str] = {}
 
     @contextlib.contextmanager
     def awaited(self) -> Iterator[None]:
@@ -42,6 +56,13 @@ class ModelCall:
                 if isinstance(module, BaseFairseqModel):
                     forward = self._capturing_forward(module)
                     changes.enter_context(replaced(module, "forward", forward))
+                    changes.enter_context(
+                        intercepted(module, "get_normalized_probs", self._note_probs)
+                    )
+            for name, weight in trainer.get_model().named_parameters():
+                if weight.requires_grad:
+                    hook = weight.register_hook(functools.partial(self._note_trained, weight, name))
+                    changes.callback(hook.remove)
             yield
 
     def leaks(self, questions: Sequence[Question]) -> Outcome:
@@ -50,7 +71,22 @@ class ModelCall:
             return left_open("the criterion never calls the model as a whole", questions)
         model = self._trainer.get_model()
         roles = functools.partial(_roles, self._trainer, self._sample)
-        return check_training_call(model, self._call, roles, questions=questions)
+        scored = _ScoredCall(**vars(self._call)) if self._is_scored else None
+        return check_training_call(
+            model, self._call, roles, scored=scored, trained=self._trained, questions=questions
+        )
+
+    def _note_trained(self, weight: Tensor, name: str, gradient: Tensor) -> None:
+        self._trained[weight], self._result = name, None
+
+    def _note_probs(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        probs = original(*args, **kwargs)
+        # One that is given the sample too cannot be repeated on a changed batch.
+        first, *others = (*args, *kwargs.values())
+        if first is self._result and isinstance(probs, Tensor):
+            with private.disable_torch_function(), torch.no_grad():
+                self._is_scored = not (find_tensors(others) or _is_softmax(probs, first))
+        return probs
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
@@ -65,9 +101,21 @@ class ModelCall:
         def forward(*args: Any, **kwargs: Any) -> Any:
             if self._call is None and torch.is_grad_enabled():  # not a teacher, nor generation
                 self._call = BoundCall(module, args, kwargs)
+                self._result = result = original(*args, **kwargs)
+                return result
             return original(*args, **kwargs)
 
         return forward
+
+
+def _is_softmax(probs: Tensor, result: Any) -> bool:
+    """Tell whether these are no more than the softmax of one of the model's results, or its log."""
+    for _, logits in find_tensors(result):
+        if logits.shape == probs.shape and logits.dim() > 1:
+            expected, given = logits[:1].float().log_softmax(-1), probs[:1].float()
+            if any(each.allclose(given, atol=1e-4) for each in (expected, expected.exp())):
+                return True
+    return False
 
 
 def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
@@ -83,15 +131,7 @@ def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
         tensors = [tensor for key, tensor in given if key in keys]
         return [n for n, x in sequences.items() if n in keys or any(x is y for y in tensors)]
 
-    # A decoder that is not autoregressive gets a noised input in place of the dataset's.
-    teacher_forced = [x for key, x in given if key == _DECODER_INPUT]
-    targets = [batch.get("target") for batch in batches]
-    causal = [
-        name
-        for name in named(_DECODER_INPUT) or named(*_SOURCES)
-        if any(_starts_with(sequences[name], each) for each in teacher_forced)
-        or any(is_shifted(sequences[name], each) for each in targets)
-    ]
+    causal, scored = _causal_input(sequences, [x for _, x in find_tensors(sample)])
     pad_values: dict[str, float] = {}
     for name in named(*_SOURCES, _DECODER_INPUT):
         tensor, is_source = sequences[name], name in named(*_SOURCES)
@@ -104,13 +144,21 @@ def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
             pad_values[name] = 0.0
     sides = {"left_pad_source": _SOURCES, "left_pad_target": (_DECODER_INPUT,)}
     left = [key for option, keys in sides.items() if _is_on(trainer, option) for key in keys]
-    return BatchSpec(next(iter(causal), None), pad_values, frozenset(named(*left)))
+    return BatchSpec(causal, pad_values, frozenset(named(*left)), scored=scored)
 
 
-def _starts_with(tensor: Tensor, batch: Any) -> bool:
-    """Tell whether the tensor's first rows are `batch`, which a criterion may have repeated."""
-    is_alike = isinstance(batch, Tensor) and batch.dtype == tensor.dtype
-    return is_alike and torch.equal(tensor[: len(batch)], batch)
+def _causal_input(sequences: Inputs, targets: Sequence[Tensor]) -> tuple[str | None, Tensor | None]:
+    """Return the input whose next tokens are among the targets, and where they are.
+
+    The last is tried first, since a source that is to be copied comes before the decoder's input.
+    """
+    for name, tensor in reversed(sequences.items()):
+        for target in targets if not is_mask(tensor) else ():
+            if target.dtype == tensor.dtype and target.dim() > 1 and len(target):
+                rows = tensor[: len(target)]  # a criterion may have repeated the batch
+                if (found := predicted_positions(rows, target)) is not None:
+                    return name, found
+    return None, None
 
 
 def _pad_index(task: Any, is_source: bool) -> int | None:

@@ -1,110 +1,128 @@
-"""Gives the extra passes of `check` a script's call of its model, and the roles that show."""
+"""Chooses the call of a script's model that the extra passes of `check` repeat."""
 
 from __future__ import annotations
 
 import sys
-import traceback
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..._capture.binding import BoundCall
-from ..._capture.compat.training import batch_sizes
-from ..._capture.containers import find_tensors
+from ..._capture.compat import private
 from ..._capture.probe import Context, Probe
-from ..._capture.scopes.code import Code, local_variables
 from ..._capture.scopes.inventory import root_of
-from ..._data.findings import not_checked
-from ..._passes.leaks.inputs import BatchSpec, is_mask, is_shifted
-from ..._passes.sandbox import Inputs, Runner
+from ..._data.graph import Edge
+from ..._passes.leaks.inputs import BatchSpec, padding_mask
+from ..._passes.sandbox import Inputs, Runner, is_dense
 from ..._passes.training_call import Outcome, check_training_call, left_open
 from .calls import is_nested
+from .roles import Roles
 
-_NEARBY_ITEMS = 2000  # of a frame's variables, that are searched for the targets
-_IGNORED_LABEL = -100
+
+class _Candidate(NamedTuple):
+    """A call, with a copy of its batch: the script may fill the same tensors with the next one."""
+
+    root: nn.Module
+    call: BoundCall
+    inputs: Inputs
+    spec: BatchSpec | None
+    is_trained: bool
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Prefer the largest model that trained, and then the batch that shows the most."""
+        spec = self.spec or BatchSpec(None, {})
+        is_padded = any(padding_mask(self.inputs[k], x).any() for k, x in spec.pad_values.items())
+        shown = (self.spec is not None, spec.causal is not None, len(spec.pad_values), is_padded)
+        return self.is_trained, _size(self.call.model), *shown
 
 
 class LeakSearch:
-    """Keeps one training call of the largest model in a recorded step."""
+    """Keeps the best call of all the micro-batches that its probes see."""
 
     def __init__(self) -> None:
-        self._sizes: dict[int, int] = {}  # of each model that was called, by its id
-        self._found: tuple[nn.Module, BoundCall, BatchSpec | None] | None = None
+        self._best: _Candidate | None = None
+        self._trained: dict[Tensor, str] = {}
 
     def probe(self, context: Context) -> Probe:
-        self._sizes, self._found = {}, None
         return _Calls(context, self)
 
-    def consider(self, root: nn.Module, call: BoundCall) -> None:
-        size = sum(each.numel() for each in call.model.parameters() if each.requires_grad)
-        if size > max(self._sizes.values(), default=0):
-            self._found = root, call, _roles(call.model, Runner(call.model, call).inputs)
-        if size:
-            self._sizes[id(call.model)] = size
+    def consider(self, candidates: Sequence[_Candidate], trained: Mapping[Tensor, str]) -> None:
+        """Take one micro-batch's calls, and the weights that got a gradient in it."""
+        self._trained.update(trained)
+        for each in candidates:
+            if self._best is None or each.rank > self._best.rank:
+                self._best = each
 
     def run(self) -> Outcome:
         """Return the findings, and what was checked. A fault of ours is raised."""
-        if self._found is None:
+        if self._best is None:
             return left_open("no call of a model was seen")
-        root, call, spec = self._found
+        root, call, inputs, spec, _ = self._best
         if spec is None:
-            why = "nothing shows that the inputs' first axis is the batch; try `check_leaks`"
-            return left_open(why)
-        findings, coverage = check_training_call(root_of(root), call, lambda inputs: spec)
-        if len(self._sizes) > 1:
-            kind = type(call.model).__name__
-            why = f"the search is in the largest module that is called, a {kind}"
-            coverage.append(not_checked("leaks in other modules", why))
-        return findings, coverage
+            return left_open(
+                "nothing shows which axis of the inputs is the batch; try `check_leaks`"
+            )
+        return check_training_call(root, call, lambda _: spec, inputs=inputs, trained=self._trained)
 
 
 class _Calls(Probe):
-    """Tells the search of each outermost call that may train."""
+    """Follows the first outermost call of each model that may train."""
 
     def __init__(self, context: Context, search: LeakSearch) -> None:
         super().__init__(context)
         self._search = search
+        self._calls: dict[int, tuple[BoundCall, Inputs, Roles]] = {}  # by the model's id
+        self._trained: dict[int, Tensor] = {}  # by their nodes
 
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        if torch.is_grad_enabled() and not is_nested(sys._getframe(), 1):
-            self._search.consider(self.context.model, BoundCall(module, (*args,), {**kwargs}))
+        if id(module) in self._calls or not torch.is_grad_enabled():
+            return
+        if is_nested(sys._getframe(), 1) or not _size(module):
+            return
+        call = BoundCall(module, (*args,), {**kwargs})
+        given = Runner(module, call).inputs
+        if not all(map(_is_plain, given.values())):
+            return
+        edges = {name: self.context.tensors.edge_of(x) for name, x in given.items()}
+        nodes = {name: edge[0] for name, edge in edges.items() if edge is not None}
+        inputs = {name: x.detach().clone() for name, x in given.items()}
+        roles = Roles(module, inputs, nodes)
+        self._calls[id(module)] = call, inputs, roles
+        for name, node in nodes.items():
+            if _has_tokens(inputs[name]):
+                roles.note_integers(node, inputs[name])
+
+    def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
+        if _has_tokens(tensor) and _is_plain(tensor):
+            for _, _, roles in self._calls.values():
+                roles.note_integers(edge[0], tensor)
+
+    def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
+        self._trained[index] = weight
+
+    def finish(self, modules: Mapping[str, nn.Module]) -> None:
+        recording, root = self.context.recording, root_of(self.context.model)
+        nodes = recording.nodes
+        trained = {x: nodes[i].parameter or nodes[i].name for i, x in self._trained.items()}
+        candidates = []
+        for call, inputs, roles in self._calls.values():
+            is_trained = any(each in trained for each in call.model.parameters())
+            candidates.append(_Candidate(root, call, inputs, roles.spec(recording), is_trained))
+        self._search.consider(candidates, trained)
 
 
-def _roles(model: nn.Module, inputs: Inputs) -> BatchSpec | None:
-    """Return what is known of the inputs, or None if not even which axis is the batch."""
-    data = {key: x for key, x in inputs.items() if x.dim() > 1 and x.numel() and not is_mask(x)}
-    tokens = {key: x for key, x in data.items() if x.dim() == 2 and not x.is_floating_point()}
-    nearby = [*inputs.values(), *_callers_tensors()] if tokens else []
-    for name, tensor in tokens.items():
-        alike = [x for x in nearby if (x.dtype, x.device) == (tensor.dtype, tensor.device)]
-        targets = [x.reshape(tensor.shape) for x in alike if x.numel() == tensor.numel()]
-        if any(is_shifted(tensor.t(), each.t()) for each in targets):
-            return None  # time comes first
-        if any(is_shifted(tensor, each) for each in targets):
-            return BatchSpec(name, {})
-    # transformers' models take their batch first, and those that generate shift their own labels.
-    if getattr(model, "main_input_name", None) in data:
-        return BatchSpec("input_ids" if _predicts_its_input(model, inputs) else None, {})
-    sizes = batch_sizes()
-    for tensor in data.values():
-        return BatchSpec(None, {}) if len(tensor) in sizes - {tensor.shape[1]} else None
-    return None
+def _size(model: nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
-def _callers_tensors() -> list[Tensor]:
-    frames = [x for x, _ in traceback.walk_stack(sys._getframe()) if not Code(x.f_code).is_library]
-    found = (find_tensors(local_variables(each), _NEARBY_ITEMS) for each in frames)
-    return [x for each in found for _, x in each if type(x) is Tensor and not x.is_nested]
+def _has_tokens(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int64, torch.int32)
 
 
-def _predicts_its_input(model: Any, inputs: Inputs) -> bool:
-    tokens, labels = inputs.get("input_ids"), inputs.get("labels")
-    if tokens is None or labels is None or tokens.shape != labels.shape:
-        return False
-    # With token types, a prefix may be meant to look ahead.
-    if "token_type_ids" in inputs or model.config.is_encoder_decoder or not model.can_generate():
-        return False
-    return bool(((labels == tokens) | (labels == _IGNORED_LABEL)).all())
+def _is_plain(tensor: Tensor) -> bool:
+    """Tell whether its values can be read, as those under `vmap` cannot."""
+    return is_dense(tensor) and private.without_transforms(tensor) is tensor
