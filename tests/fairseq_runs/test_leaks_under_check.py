@@ -37,6 +37,24 @@ class Smoothed(TransformerModel):
 
 register_model_architecture("smooth", "smooth_tiny")(base_architecture)
 """
+WORKS_IN_PROBS = """
+from fairseq.models import register_model, register_model_architecture
+from fairseq.models.transformer import TransformerModel, base_architecture
+
+
+@register_model("late")
+class Late(TransformerModel):
+    def forward(self, src_tokens, src_lengths, prev_output_tokens):
+        source = self.encoder(src_tokens, src_lengths)
+        return self.decoder(prev_output_tokens, source, features_only=True)
+
+    def get_normalized_probs(self, net_output, log_probs, sample=None):
+        features = net_output[0] + net_output[0].roll(-1, 1)
+        return self.decoder.output_layer(features).log_softmax(-1)
+
+
+register_model_architecture("late", "late_tiny")(base_architecture)
+"""
 TORCHS = {"layer": "nn.Conv1d", "call": "self.conv(x.permute(1, 2, 0)).permute(2, 0, 1)"}
 FAIRSEQS = {"layer": "ConvTBC", "call": "self.conv(x)"}
 
@@ -60,6 +78,15 @@ def test_such_an_op_is_info_in_a_speech_model(fairseq, stack, name, op):
         pytest.skip(f"stock fairseq does not train it on the {stack} stack")
     run = check(fairseq, name).succeeded()
     assert f"`{op}` in " in dict(found(run, "info"))["padding leak"]
+
+
+def test_a_leak_in_get_normalized_probs_is_named(fairseq, tmp_path):
+    folder = tmp_path / "late"
+    folder.mkdir()
+    (folder / "__init__.py").write_text(WORKS_IN_PROBS)
+    run = check(fairseq, "transformer", "--user-dir", folder, "--arch", "late_tiny")
+    assert "`roll` at late/__init__.py" in dict(found(run))["future leak"], run.log
+    assert "Not checked: leaks in" not in run.log
 
 
 def test_a_memory_of_earlier_batches_is_no_leak(fairseq):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from fairseq.models import BaseFairseqModel
@@ -30,9 +30,10 @@ _MASK = "padding_mask"
 class _ScoredCall(BoundCall):
     """Goes on through `get_normalized_probs`, as the criterion did."""
 
-    def __call__(self) -> Any:
-        model: Any = self.model
-        return model.get_normalized_probs(super().__call__(), log_probs=True)
+    normalize: Callable[[Any], Tensor]
+
+    def __call__(self) -> Tensor:
+        return self.normalize(super().__call__())
 
 
 class ModelCall:
@@ -43,7 +44,7 @@ class ModelCall:
         self._sample: Any = None
         self._call: BoundCall | None = None
         self._result: Any = None  # of that call, until its gradients are made
-        self._is_scored = False  # the model works on in `get_normalized_probs`
+        self._scored: _ScoredCall | None = None  # if the model works on after that
         self._trained: dict[Tensor, str] = {}
 
     @contextlib.contextmanager
@@ -71,9 +72,8 @@ class ModelCall:
             return left_open("the criterion never calls the model as a whole", questions)
         model = self._trainer.get_model()
         roles = functools.partial(_roles, self._trainer, self._sample)
-        scored = _ScoredCall(**vars(self._call)) if self._is_scored else None
         return check_training_call(
-            model, self._call, roles, scored=scored, trained=self._trained, questions=questions
+            model, self._call, roles, scored=self._scored, trained=self._trained, questions=questions
         )
 
     def _note_trained(self, weight: Tensor, name: str, gradient: Tensor) -> None:
@@ -81,11 +81,12 @@ class ModelCall:
 
     def _note_probs(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         probs = original(*args, **kwargs)
-        # One that is given the sample too cannot be repeated on a changed batch.
-        first, *others = (*args, *kwargs.values())
-        if first is self._result and isinstance(probs, Tensor):
+        if self._call and args and args[0] is self._result and isinstance(probs, Tensor):
             with private.disable_torch_function(), torch.no_grad():
-                self._is_scored = not (find_tensors(others) or _is_softmax(probs, first))
+                is_plain = _is_softmax(probs, args[0])
+            rest, call = args[1:], vars(self._call)
+            if not is_plain:
+                self._scored = _ScoredCall(**call, normalize=lambda x: original(x, *rest, **kwargs))
         return probs
 
     def _capture_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
