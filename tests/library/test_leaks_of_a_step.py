@@ -10,7 +10,7 @@ from torch import nn
 
 from fairseq_graphlog._capture.scopes.inventory import Models
 from fairseq_graphlog._capture.settings import Settings
-from fairseq_graphlog._passes import training_call
+from fairseq_graphlog._passes.leaks import modes
 from fairseq_graphlog._session import Session
 from fairseq_graphlog._training.script.leaks import LeakSearch
 from tests.support.leak_cases import attend, later, net, tokens
@@ -166,6 +166,20 @@ def test_without_a_pad_token_only_its_use_tells_a_mask(is_attended, lengths):
     assert PADDING not in dict(found.warnings)
 
 
+@pytest.mark.parametrize(("passes_mask", "level"), [(True, "info"), (False, "warning")])
+def test_a_stock_model_that_reads_padding_in_spite_of_its_mask(passes_mask, level):
+    def forward(self, text, mask):
+        return self.bert(text, mask if passes_mask else None)[0]
+
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "embedding_size": 16, "intermediate_size": 16, "vocab_size": 40}
+    config = transformers.ConvBertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = net(forward, bert=transformers.ConvBertModel(config))
+    real = torch.arange(7) < torch.tensor([[7], [5], [3]])
+    found = Searched(model, lambda: model(tokens() * real, real.long()).square().sum())
+    assert [(x.kind, x.level) for x in found.findings] == [(PADDING, level)]
+
+
 def test_a_prompt_may_look_ahead():
     def forward(self, text):
         hidden = later(text.shape[1]) & (torch.arange(text.shape[1]) > 10)
@@ -252,7 +266,7 @@ def test_a_norm_that_mixes_in_training_is_named(normed, has_other_ranks, op, mon
     def forward(self, text):
         return self.head(normed(self, F.dropout(self.embed(text), 0.1, self.training)))
 
-    monkeypatch.setattr(training_call, "has_other_ranks", lambda: has_other_ranks)
+    monkeypatch.setattr(modes, "has_other_ranks", lambda: has_other_ranks)
     model = language_model(forward, norm=nn.BatchNorm1d(16))
     found = on_next_tokens(model)
     assert (found.findings, f"in training, `{op}`" in found.open[FUTURE]) == ([], True)

@@ -73,7 +73,12 @@ class ModelCall:
         model = self._trainer.get_model()
         roles = functools.partial(_roles, self._trainer, self._sample)
         return check_training_call(
-            model, self._call, roles, scored=self._scored, trained=self._trained, questions=questions
+            model,
+            self._call,
+            roles,
+            scored=self._scored,
+            trained=self._trained,
+            questions=questions,
         )
 
     def _note_trained(self, weight: Tensor, name: str, gradient: Tensor) -> None:

@@ -12,9 +12,9 @@ from ..._data.families import names
 from ..._data.recording import RecordedNode, Recording
 from ..._data.walk import downstream_of
 from ..._passes.leaks.inputs import BatchSpec, end_runs, is_mask, predicted_positions, swapped
+from ..._passes.leaks.intended import ATTENTION
 from ..._passes.numerics import LARGE_FILL
 from ..._passes.sandbox import Inputs
-from ..._passes.training_call import ATTENTION
 from ..batches import masked_positions
 
 _TIME_FIRST, _TIME_LAST = (0, 1), (1, -1)
