@@ -77,7 +77,7 @@ def _search(
     """Find the scores and the gates in a first pass, and then the leaks, with the gates open."""
     replay, factors = Replay(model, call, spec), Factors()
     seen = replay.run(inputs, probe=factors.probe)
-    flow = Flow(seen)
+    flow = Flow(seen.recording)
     scores, head = find_scores(seen, flow, inputs, spec) or ({}, ())
     results = [seen.edges[key][0] for key in scores.values() or seen.outputs if key in seen.edges]
     gates = closed_weights(flow, factors)

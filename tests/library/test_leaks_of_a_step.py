@@ -126,6 +126,17 @@ def test_a_small_term_of_the_loss_does_not_take_the_place_of_the_result():
     assert [kind for kind, _ in found.warnings] == [FUTURE]
 
 
+@pytest.mark.parametrize(("is_last", "level"), [(True, "info"), (False, "warning")])
+def test_a_loss_may_compare_examples(is_last, level):
+    def forward(self, x):
+        z = self.head(x)
+        return F.mse_loss(z - z.mean(0) if is_last else self.head(z - z.mean(0)), x)
+
+    model = net(forward, main_input_name="x")
+    found = Searched(model, lambda: model(torch.randn(5, 16)))
+    assert [(x.kind, x.level) for x in found.findings] == [(BATCH, level)]
+
+
 MASKS = {
     "ones": (lambda real: real.long(), lambda mask: mask[:, None] == 0),
     "true at padding": (lambda real: ~real, lambda mask: mask[:, None]),

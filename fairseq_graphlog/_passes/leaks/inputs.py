@@ -105,7 +105,8 @@ def predicted_positions(tensor: Tensor, target: Tensor) -> Tensor | None:
     moves = (tensor[:, 1:] != tensor[:, :-1]).reshape(size, length - 1, -1).any(2)
     right, wrong = target[moves & follows], target[moves & ~follows]
     is_shifted = len(right) > len(wrong) and len(right) >= min(_MIN_PREDICTED, int(moves.sum()))
-    if len(wrong) and not (is_shifted or rest):  # one value may stand for all of a long prompt
+    are_tokens = not (rest or target.is_floating_point() or target.is_complex())
+    if are_tokens and len(wrong) and not is_shifted:  # one value may stand for a long prompt
         ignored = wrong.cpu().mode().values.item()
         is_shifted = bool(
             (right != ignored).sum() >= _MIN_PREDICTED * (1 + (wrong != ignored).sum())

@@ -10,6 +10,7 @@ from ..._data.recording import Recording
 from ..._data.walk import downstream_of
 from ..sandbox import Runner
 from .inputs import BatchSpec, is_mask
+from .scores import Flow
 from .search import BATCH, FUTURE, PADDING, SECONDARY, Leak, find_leaks
 
 ATTENTION = names("multi_head_attention_forward scaled_dot_product_attention")
@@ -24,13 +25,18 @@ def why_harmless(leak: Leak, recording: Recording, spec: BatchSpec, model: nn.Mo
     if _is_in_front_end(leak, spec):
         return "This op takes no mask, and speech models are usually trained that way"
     if leak.kind == PADDING and _is_stock_layer(leak, recording, model):
-        return "This model of transformers' was given the mask, so it may be designed that way"
+        return (
+            "This model of transformers' was given the mask, so that may be its design. "
+            "With padding on the left, it may need position_ids"
+        )
     if leak.kind == FUTURE and (frames := _predicted_frames(leak, spec)):
         for name, shape in leak.shapes.items():
             if shape == frames and name not in leak.leaking:
                 return f"`{name}` is causal, so this may be a postnet, which looks ahead by design"
     if leak.kind == BATCH and _reads_all_pairs(leak, recording):
         return "It reads scores of all pairs of examples, as a contrastive loss does"
+    if leak.kind == BATCH and _is_in_loss(leak, recording):
+        return "No layer follows, so this may be part of a loss that compares examples"
     is_norm = leak.place.op == "batch_norm" or _keeps_statistics(leak, recording)
     return "Batch norm does so by design" if is_norm else None
 
@@ -55,8 +61,15 @@ def _is_stock_layer(leak: Leak, recording: Recording, model: nn.Module) -> bool:
     return is_called_by_script or any(around(each)[:1] == ["transformers"] for each in readers)
 
 
+def _is_in_loss(leak: Leak, recording: Recording) -> bool:
+    """Tell whether the leak begins after the last layer of a model that computes its own loss."""
+    if leak.is_returned or leak.node is None:
+        return False
+    return not any(map(Flow(recording).is_layer, downstream_of(recording.readers, [leak.node])))
+
+
 def _keeps_statistics(leak: Leak, recording: Recording) -> bool:
-    """Tell whether the leak's module writes a running mean, as a norm does that is told to train."""
+    """Tell whether the leak's module writes a running mean, as a norm in training does."""
     nodes = recording.nodes
     own = {i for i, x in enumerate(nodes) if (x.module or "") == leak.place.module}
     means = (i for i in own if nodes[i].op in ("mean", "var_mean"))

@@ -6,7 +6,7 @@ from typing import Iterable, NamedTuple
 
 from ..._data.families import CLASS_LOSSES, REGRESSION_LOSSES, SUMS, names
 from ..._data.graph import Edge, Kind
-from ..._data.recording import Block, Role
+from ..._data.recording import Block, Recording, Role
 from ..._data.walk import downstream_of, reachable, upstream_of
 from ..sandbox import Inputs, Key, Pass
 from .inputs import BatchSpec
@@ -17,9 +17,8 @@ _LOSSES = CLASS_LOSSES | REGRESSION_LOSSES | names("ctc_loss kl_div gather take_
 class Flow:
     """Tells which nodes of a pass depend on the batch, and where they meet the weights."""
 
-    def __init__(self, seen: Pass) -> None:
-        self.recording = seen.recording
-        self.nodes, self.readers = seen.recording.nodes, seen.recording.readers
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.nodes, self.readers = recording, recording.nodes, recording.readers
         self.from_batch = self._from(Kind.INPUT)
         self.from_weights = self._from(Kind.PARAMETER)
 

@@ -66,6 +66,7 @@ class Leak(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the outputs that were compared, the main one first
     leaking: list[str]
     reaches_main_output: bool
+    is_returned: bool  # or else it shows in what the model's own loss reads
     inputs: Inputs  # the changed batch that showed it
     padded: list[str]  # the inputs that are longer in it
 
@@ -175,10 +176,9 @@ def _describe(trial: Trial, kind: str, subject: str, *, recording: Recording) ->
         subject = " or ".join(f"`{name}`" for name in padded)
     change = trial.changes[trial.leaking[0]]
     amount = f"by {_percent(change)}" if math.isfinite(change) else "to or from NaN or infinity"
-    if trial.leaking[0] not in original.paths:
-        output = "what the loss reads"
-    else:
-        output = f"`{trial.leaking[0]}`" if len(original.paths) > 1 else "the output"
+    is_returned = trial.leaking[0] in original.paths
+    output = f"`{trial.leaking[0]}`" if len(original.paths) > 1 else "the output"
+    output = output if is_returned else "what the loss reads"
     description = f"{_KINDS[kind].problem.format(subject)} ({output} changed {amount}), {where}"
     shapes = {name: original.shapes[name] for name in original.outputs if name in trial.changes}
     return Leak(
@@ -189,6 +189,7 @@ def _describe(trial: Trial, kind: str, subject: str, *, recording: Recording) ->
         shapes=shapes,
         leaking=trial.leaking,
         reaches_main_output=trial.reaches_main_output,
+        is_returned=is_returned,
         inputs=trial.inputs,
         padded=padded,
     )

@@ -15,7 +15,7 @@ from ..._capture.binding import BoundCall
 from ..._capture.compat import private
 from ..._capture.containers import find_tensors, walk
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_mask, predicted_positions
-from ..._passes.sandbox import Inputs
+from ..._passes.sandbox import Inputs, is_dense
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
 from ..._patching import intercepted, replaced
 from . import compat
@@ -137,7 +137,7 @@ def _roles(trainer: Any, sample: Any, inputs: Inputs) -> BatchSpec:
         tensors = [tensor for key, tensor in given if key in keys]
         return [n for n, x in sequences.items() if n in keys or any(x is y for y in tensors)]
 
-    causal, scored = _causal_input(sequences, [x for _, x in find_tensors(sample)])
+    causal, scored = _causal_input(sequences, [x for _, x in find_tensors(sample) if is_dense(x)])
     pad_values: dict[str, float] = {}
     for name in named(*_SOURCES, _DECODER_INPUT):
         tensor, is_source = sequences[name], name in named(*_SOURCES)

@@ -1,4 +1,4 @@
-"""Works out the roles of a script's inputs from their values, and from what the step does with them."""
+"""Works out the roles of a script's inputs from their values and their use in the step."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Roles:
             return any(x.requires_grad or x.block or x.op in _ENCODINGS for x in others)
 
         def rank(match: _Match) -> tuple[bool, bool, int]:
-            """Labels are not embedded, and a source that is to be copied comes before the decoder's."""
+            """Labels are not embedded, and a source to be copied comes before the decoder's."""
             readers = _readers(recording, self._nodes.get(match.name))
             is_embedded = any(nodes[i].op in _LOOKUPS for i in readers)
             return is_embedded, match.is_whole, list(self._data).index(match.name)
@@ -123,30 +123,27 @@ class Roles:
     ) -> Iterator[tuple[str, float, str, float]]:
         """Yield each padded input with its pad value, and its mask with the value at padding."""
         masks = {k: inputs[k].flatten(1) for k in self._masks if inputs[k][0, 0].numel() == 1}
-        # Labels, positions and token types are padded too, but come later or have fewer values.
-        data = {
-            k: inputs[k]
-            for k in self._data
-            if inputs[k].is_floating_point() or inputs[k].min() >= 0
-        }
-        for by_values in (True, False):
-            for key, mask in list(masks.items()):
-                for name in [name for name, x in data.items() if x.shape[:2] == mask.shape]:
-                    if by_values:
-                        found = _padding_by_values(data[name], mask)
-                    else:
-                        found = self._padding_by_use(data[name], key, mask, recording)
-                    if found is not None:
-                        yield name, found[0], key, found[1]
-                        del data[name], masks[key]
-                        break
+        data = {k: inputs[k] for k in self._data if not _has_ignored_labels(inputs[k])}
+        pairs = [
+            (k, name) for k, x in masks.items() for name in data if data[name].shape[:2] == x.shape
+        ]
+        known: set[str] = set()
+        for key, name in pairs:
+            if key not in known and (found := _padding_by_values(data[name], masks[key])):
+                known.update((key, name))
+                yield name, found[0], key, found[1]
+        for key, name in [each for each in pairs if known.isdisjoint(each)]:
+            if key not in known and (found := self._by_use(data[name], key, masks[key], recording)):
+                known.add(key)
+                yield name, found[0], key, found[1]
 
-    def _padding_by_use(
+    def _by_use(
         self, data: Tensor, key: str, mask: Tensor, recording: Recording
     ) -> tuple[float, float] | None:
         """Take a mask that attention reads. A row of one value shows what stands for real."""
         full = mask[(mask == mask[:, :1]).all(1)]
-        if masked_positions(key.rpartition("/")[2], {key.rpartition("/")[2]: mask}):
+        own_name = key.rpartition("/")[2]
+        if masked_positions(own_name, {own_name: mask}):
             fill = 0.0
         elif len(full) and _reaches_attention(recording, self._nodes.get(key)):
             other = 0 if full[0, 0] else -LARGE_FILL if mask.is_floating_point() else 1
@@ -155,15 +152,19 @@ class Roles:
             return None
         if not _is_at_the_ends(mask == fill):
             return None
-        if data.is_floating_point():
+        if data.is_floating_point() or data.is_complex():
             return 0, fill
         pad = getattr(getattr(self._model, "config", None), "pad_token_id", None)
         return pad if isinstance(pad, int) and pad >= 0 else int(data.min()), fill
 
 
+def _has_ignored_labels(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) and bool(tensor.min() < 0)
+
+
 def _padding_by_values(data: Tensor, mask: Tensor) -> tuple[float, float] | None:
     """Take a mask that marks a run of one value at the ends of the rows."""
-    for fill in mask.unique().tolist():
+    for fill in torch.unique(mask).tolist():
         is_padding = mask == fill
         counts = is_padding.sum(1)
         # One such position in every row is a start or an end token.
