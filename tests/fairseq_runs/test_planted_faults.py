@@ -86,7 +86,8 @@ def test_a_nan_in_a_later_micro_batch_of_the_first_update(fairseq):
     run = fairseq.planted("odd nan", "--log-graph", "--update-freq", "2")
     (warning,) = run.warnings
     assert planted_line("odd nan") in warning
-    assert [graph.step for graph in run_graphs(run.logdir)] == [0, 1]
+    (graph,) = run_graphs(run.logdir)
+    assert graph.with_status("NaN")
 
 
 def test_a_nan_that_does_not_recur_is_said_not_to(fairseq):
