@@ -86,6 +86,7 @@ def accepted_at(location: str) -> frozenset[str]:
 # imported. Listed here are only those of the extra passes and of the check
 # of a fairseq job, whose code cannot be imported without torch.
 KINDS = [
+    "bad checkpoint",
     "batch leak",
     "decoding differs",
     "differs",

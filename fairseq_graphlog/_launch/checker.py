@@ -104,8 +104,9 @@ class Checker(Follower):
             else:
                 self._dry_run.conclude(why, self._leaks.run)
                 if compat.imported_fairseq():
-                    what = "which checkpoint fairseq loaded, and decoding"
-                    verdict.not_checked(what, "fairseq's own `main` does not run this job", True)
+                    why = "the job does not go through fairseq's `call_main` and `load_checkpoint`"
+                    for what in ("validation", "saving", "decoding"):
+                        verdict.not_checked(what, why)
         except Exception as fault:  # noqa: BLE001 - it is reported
             verdict.error = fault
             _show(fault)
@@ -129,22 +130,26 @@ class Checker(Follower):
             time.sleep(1)
 
     def _follow_fairseq(self, module: Any) -> bool:
-        """Have fairseq's own `main` do a dry run, whichever script or launcher has started it."""
+        """Make a dry run of a job on fairseq, whichever script or launcher has started it."""
         if not super()._follow_fairseq(module):
             return False
-        from .fairseq_check import replace_training
+        from .fairseq_check import Launcher, replace_training
 
-        def start() -> None:
-            self.leave_to_trainer()
-            self._is_stopping = True
+        def keep_first_rank() -> None:
             if rank():
                 self._wait_for_end()
+
+        def take_over() -> None:
+            self.leave_to_trainer()
+            self._is_stopping = True
 
         def deliver(verdict: Verdict) -> NoReturn:
             _show(verdict.error)
             self._deliver(verdict)
 
-        replace_training(start, deliver)
+        replace_training(
+            Launcher(self._verdict, keep_first_rank, lambda: self.has_trained, take_over, deliver)
+        )
         return True
 
 

@@ -19,7 +19,8 @@ _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=.*", re.DOTALL)
 _MODULE = re.compile(r"\w+(\.\w+)*")
 # These only choose the environment, so fairseq's programs keep them when they lose a launcher.
 _ENVIRONMENTS = ("env", "uv", "poetry", "pipenv", "pdm", "pixi", "conda", "mamba", "micromamba")
-_LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.\w+|accelerate|deepspeed|srun|mpirun")
+_TORCH_LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.\w+|accelerate|deepspeed")
+_LAUNCHERS = re.compile(f"{_TORCH_LAUNCHERS.pattern}|srun|mpirun")
 # What these start is no child of ours, and so could change files.
 _REMOTE = ("sbatch", "srun", "qsub", "bsub", "ssh", "docker", "podman", "kubectl")
 _FAIRSEQ = (
@@ -166,6 +167,8 @@ def _fairseq_program(words: list[str], program: Program) -> list[str]:
     tools = [Path(each).name for each in before if each not in variables]
     if tools and tools[0] in _ENVIRONMENTS and not any(map(_LAUNCHERS.fullmatch, tools)):
         return command_to_run(words[: program.end])
+    if any(map(_TORCH_LAUNCHERS.fullmatch, tools)):
+        variables.append("WORLD_SIZE=1")  # tells the dry run that the job has a process group
     pythons = (found for x in before if _PYTHON.fullmatch(Path(x).name) and (found := _find(x)))
     python, file = next(pythons, sys.executable), _find(name)
     if before[-1:] == ["-m"]:

@@ -1,61 +1,94 @@
-"""Turns fairseq's own `main` into a dry run on one device."""
+"""Turns a job on fairseq into a dry run on one device, in the job's own `main`, loop and Trainer.
+
+The job is taken over when it has loaded its checkpoint. After the last update, its loop validates,
+and is stopped when it is about to save or to go on training.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
+import inspect
 import logging
 import os
 import sys
-from pathlib import PurePath
-from typing import Any, Callable, ContextManager, Iterator, NoReturn
-from unittest import mock
+import traceback
+from typing import Any, Callable, NamedTuple, NoReturn
 
 import torch
 from fairseq import checkpoint_utils, distributed_utils, options
 from fairseq.file_io import PathManager
 from torch import distributed
 
+from .._capture.scopes.code import is_library, path_in_package
 from .._data.findings import Finding
 from .._data.messages import InputError
+from .._passes.training_call import Outcome
 from .._patching import intercepted, replaced, wrap
 from .._training.fairseq import autoinstall, compat, install
 from .._training.fairseq.adapter import FairseqAdapter
-from .._training.fairseq.decoding import QUESTIONS
+from .._training.fairseq.decoding import decoding_question
 from .._training.fairseq.leaks import ModelCall
+from .._training.fairseq.saving import reload
+from .._training.fairseq.validation import Validation
 from .command import FairseqCommand
 from .dry_run import MAX_STEPS, DryRun
 from .verdict import Verdict
 
-# Each is changed only if this fairseq has it.
-_OVERRIDES: dict[str, dict[str, Any]] = {
-    "common": {"log_graph": False, "log_graph_at": None},
-    "checkpoint": {"no_save": True, "write_checkpoints_asynchronously": False},
-    "optimization": {"max_epoch": 0, **compat.NO_MINIMUM_LR, "use_bmuf": False},
-    "distributed_training": {
-        "distributed_world_size": 1,
-        "distributed_rank": 0,
-        "distributed_init_method": None,
-        "nprocs_per_node": 1,
-        "zero_sharding": "none",
-        "cpu_offload": False,
-    },
+_ONE_QUIET_DEVICE = {
+    "common.log_graph": False,
+    "common.log_graph_at": None,
+    "common.log_format": "none",
+    "common.tensorboard_logdir": None,
+    "common.wandb_project": None,
+    "common.aim_repo": None,
+    "common.azureml_logging": False,
+    "checkpoint.no_save": True,
+    "checkpoint.write_checkpoints_asynchronously": False,
+    "optimization.use_bmuf": False,
+    "distributed_training.distributed_world_size": 1,
+    "distributed_training.distributed_rank": 0,
+    "distributed_training.distributed_init_method": None,
+    "distributed_training.nprocs_per_node": 1,
+    "distributed_training.zero_sharding": "none",
+    "distributed_training.cpu_offload": False,
 }
+# These change only once the learning rate's schedule has read them.
+_GOING_ON = {
+    "optimization.max_update": 0,
+    "optimization.stop_time_hours": 0,
+    "optimization.update_freq": [1],
+    **compat.NO_MINIMUM_LR,
+}
+# What the dry run uses of a Trainer, which may be a project's own.
+_TRAINER = (
+    *("task", "train_step", "_prepare_sample", "zero_grad", "get_model", "get_criterion"),
+    *("get_num_updates", "get_valid_iterator", "valid_step", "save_checkpoint"),
+)
 _AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 # The job may name a cluster's network interface, which this machine lacks.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+_LAST = "checkpoint_last.pt"  # also the default of --restore-file
 
 
-def replace_training(start: Callable[[], None], deliver: Callable[[Verdict], NoReturn]) -> None:
-    """Have fairseq's `main` begin with `start`, and end in `deliver`."""
+class Launcher(NamedTuple):
+    """What the dry run needs of the process, which follows the job until it is taken over."""
+
+    verdict: Verdict
+    keep_first_rank: Callable[[], None]  # on any other, it never returns
+    has_trained: Callable[[], bool]
+    take_over: Callable[[], None]
+    deliver: Callable[[Verdict], NoReturn]
+
+
+def replace_training(launcher: Launcher) -> None:
+    """Have any `main` that trains end in a verdict."""
 
     def call_main(original: Any, cfg: Any, main: Any, *args: Any, **kwargs: Any) -> Any:
-        file = PurePath(getattr(getattr(main, "__code__", None), "co_filename", ""))
-        if file.parts[-2:] != ("fairseq_cli", "train.py"):  # a project's own is followed as it runs
+        if compat.setting(cfg, "common_eval.path"):  # it generates or evaluates
             return original(cfg, main, *args, **kwargs)
-        start()
-        return _run_main(deliver, cfg, main, kwargs)
+        launcher.keep_first_rank()
+        return _Main(launcher, cfg, main).run(kwargs)
 
     def parse(original: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -63,66 +96,134 @@ def replace_training(start: Callable[[], None], deliver: Callable[[Verdict], NoR
         except RuntimeError as error:
             if error.args or FairseqCommand(False, sys.argv[1:]).names_architecture:
                 raise
-            deliver(Verdict(error=InputError("the command names no model; add --arch")))
+            launcher.deliver(Verdict(error=InputError("the command names no model; add --arch")))
 
     autoinstall.install()  # first, or under --log-graph it would wrap `main` before we see it
     wrap(distributed_utils, "call_main", call_main)
     wrap(options, "parse_args_and_arch", parse)
 
 
-def _run_main(
-    deliver: Callable[[Verdict], NoReturn], cfg: Any, main: Any, more: dict[str, Any]
-) -> NoReturn:
-    """Keep any error, which hydra would swallow or turn into its own exit."""
-    verdict = Verdict()
+class _Main:
+    """One call of a job's `main`."""
 
-    def train(cfg: Any, trainer: Any, task: Any, epoch_itr: Any, *_: Any, **__: Any) -> None:
-        _dry_run(trainer, epoch_itr, verdict)
-        deliver(verdict)
+    def __init__(self, launcher: Launcher, cfg: Any, main: Any) -> None:
+        self._launcher, self._cfg, self._main = launcher, cfg, main
+        # A project that has copied the Trainer may have copied this module too.
+        names = getattr(inspect.unwrap(main), "__globals__", {})
+        self._checkpoints = names.get("checkpoint_utils", checkpoint_utils)
+        is_sharded = compat.setting(cfg, "distributed_training.ddp_backend") == "fully_sharded"
+        self._has_shards = is_sharded and bool(
+            compat.setting(cfg, "distributed_training.use_sharded_state")
+        )
+        self._loop: _Loop | None = None
 
-    main.__globals__["train"] = train  # under `python -m`, its module is `__main__`
-    install.hook_choosers.clear()
-    if "LOGLEVEL" not in os.environ:  # fairseq logs its whole config and model
-        logging.disable(logging.INFO)
-    try:
-        on_gpu = torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")
-        with report_checkpoint(cfg, verdict):
-            _restrict_to_dry_run(cfg, verdict)
-            with _one_rank_group(on_gpu):
-                main(cfg, **more)
-        verdict.error = InputError("fairseq stopped before it trained")
-    except Exception as error:  # noqa: BLE001 - reported by the command
-        verdict.error = error
-    deliver(verdict)
+    def run(self, more: dict[str, Any]) -> Any:
+        """Keep any error, which hydra would swallow or turn into its own exit."""
+        verdict = self._launcher.verdict
+        if "LOGLEVEL" not in os.environ:  # fairseq logs its whole config and model
+            logging.disable(logging.INFO)
+        try:
+            _restrict_to_dry_run(self._cfg, verdict)
+            with intercepted(self._checkpoints, "load_checkpoint", self._load):
+                result = self._main(self._cfg, **more)
+        except Exception as error:
+            if self._loop is not None:
+                self._loop.end(error)
+            if self._launcher.has_trained():
+                raise
+            verdict.error = error
+            self._launcher.deliver(verdict)
+        if self._loop is not None:
+            self._loop.end(None)
+        return result
+
+    def _load(self, original: Any, settings: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        # Which file fairseq picks differs between versions, so see what it asks the trainer for.
+        verdict = self._launcher.verdict
+        report = functools.partial(_load_file, verdict, settings, trainer, self._has_shards)
+        with intercepted(trainer, "load_checkpoint", report):
+            result = original(settings, trainer, *args, **kwargs)
+        if self._loop is None and all(hasattr(trainer, each) for each in _TRAINER):
+            self._launcher.take_over()
+            install.hook_choosers.clear()
+            self._loop = _Loop(self._launcher, trainer, result[1], self._checkpoints)
+        return result
 
 
-def _dry_run(trainer: Any, epoch_itr: Any, verdict: Verdict) -> None:
-    """Fill in the verdict. An error in training is raised, but a NaN becomes a finding."""
-    first, dry_run, call = trainer.get_num_updates(), DryRun(verdict), ModelCall(trainer)
-    adapter = FairseqAdapter(dry_run.new_monitor(), verdict.unused_breaks_ddp)
-    try:
-        # On an error the trainer saves crash.pt, whatever --no-save says.
-        with call.awaited(), replaced(trainer, "save_checkpoint", lambda *args, **kwargs: None):
-            for sample in itertools.islice(_batches(trainer, epoch_itr), MAX_STEPS):
-                step = functools.partial(trainer.train_step, [sample], raise_oom=True)
-                adapter.train_step(trainer, [sample], step)
-                dry_run.made = trainer.get_num_updates() - first  # whatever its optimizer is
-                if dry_run.is_done:
-                    break
-    except FloatingPointError as error:
-        verdict.stop_at_nan(error)
-        return
-    trainer.zero_grad()
-    dry_run.conclude(f"fairseq took {dry_run.tried} steps", lambda: call.leaks(QUESTIONS))
+class _Loop:
+    """Follows the job's training loop, from its first update to the verdict."""
 
+    def __init__(self, launcher: Launcher, trainer: Any, epoch_itr: Any, checkpoints: Any) -> None:
+        self._launcher, self._trainer, self._epoch_itr = launcher, trainer, epoch_itr
+        self._checkpoints = checkpoints
+        verdict, cfg = launcher.verdict, compat.config_of(trainer)
+        compat.change(cfg, _GOING_ON)
+        if epochs := compat.setting(cfg, "optimization.max_epoch"):
+            enough = max(epochs, epoch_itr.next_epoch_idx + MAX_STEPS)
+            compat.change(cfg, {"optimization.max_epoch": enough})
+        self._first, self._dry_run = trainer.get_num_updates(), DryRun(verdict)
+        self._adapter = FairseqAdapter(self._dry_run.new_monitor(), verdict.unused_breaks_ddp)
+        self._call, self._validation = ModelCall(trainer), Validation(cfg, trainer)
+        self._sample: Any = None
+        self._is_validating = False
+        self._changes = contextlib.ExitStack()
+        self._changes.enter_context(intercepted(trainer, "train_step", self._train_step))
+        self._changes.enter_context(replaced(checkpoints, "save_checkpoint", self._end_validation))
 
-def _batches(trainer: Any, epoch_itr: Any) -> Iterator[Any]:
-    curriculum = compat.setting(compat.config_of(trainer), "dataset.curriculum")
-    for _ in range(MAX_STEPS):
-        is_shuffled = epoch_itr.next_epoch_idx > curriculum
-        batches = epoch_itr.next_epoch_itr(shuffle=is_shuffled)
-        trainer.begin_epoch(epoch_itr.epoch)
-        yield from batches
+    def _train_step(self, original: Any, samples: Any, *args: Any, **kwargs: Any) -> Any:
+        self._end_validation()
+        trainer, dry_run, first = self._trainer, self._dry_run, self._first
+        self._sample = self._sample or samples[0]
+        if not args and "raise_oom" in inspect.signature(original).parameters:
+            kwargs["raise_oom"] = True
+        step = functools.partial(original, samples, *args, **kwargs)
+        with contextlib.ExitStack() as changes:
+            changes.enter_context(self._call.awaited())
+            changes.enter_context(replaced(trainer, "train_step", original))  # --amp calls it again
+            # On an error the trainer saves crash.pt, whatever --no-save says.
+            changes.enter_context(replaced(trainer, "save_checkpoint", lambda *_, **__: None))
+            try:
+                result = self._adapter.train_step(trainer, samples, step)
+            except Exception as error:  # noqa: BLE001 - the job's loop may swallow it
+                self.end(error)
+        dry_run.made = trainer.get_num_updates() - first  # whatever its optimizer is
+        if dry_run.is_done:
+            if not (self._validation.is_on and result is not None):
+                self.end(None)
+            self._is_validating = True
+            self._validation.begin()
+        return result
+
+    def _end_validation(self, *_: Any, **__: Any) -> None:
+        if self._is_validating:
+            self.end(None)
+
+    def end(self, error: Exception | None) -> NoReturn:
+        """Give the verdict. A NaN, and an error in validation, become findings."""
+        verdict = self._launcher.verdict
+        self._changes.close()
+        if error is None or self._is_validating:
+            try:
+                why = f"fairseq took {self._dry_run.tried} steps"
+                self._dry_run.conclude(why, lambda: self._ask(error))
+            except Exception as fault:  # noqa: BLE001 - reported by the command
+                verdict.error = fault
+        elif isinstance(error, FloatingPointError):
+            verdict.stop_at_nan(error)
+        else:
+            verdict.error = error
+        self._launcher.deliver(verdict)
+
+    def _ask(self, error: Exception | None) -> Outcome:
+        """Check the rest of the job's life. Decoding comes last, since it changes the model."""
+        trainer = self._trainer
+        validated = self._validation.end(error)
+        trainer.zero_grad()
+        reloaded, questions = reload(trainer, self._epoch_itr, self._checkpoints)
+        trainer.get_model().train()
+        asked = self._call.leaks([*questions, decoding_question(trainer, self._sample)])
+        findings, coverage = zip(asked, validated, reloaded)
+        return [x for each in findings for x in each], [x for each in coverage for x in each]
 
 
 def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
@@ -137,11 +238,14 @@ def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
         what = f"communication between the {count} devices"
         verdict.not_checked(what, "the check ran on one", by_design=True)
         verdict.unused_breaks_ddp = _needs_every_gradient(cfg)
-    for name, values in _OVERRIDES.items():
-        group = compat.group(cfg, name)
-        for key, value in values.items():
-            if key in compat.names_in(group):
-                setattr(group, key, value)
+    if distributed.is_available():
+        on_gpu = torch.cuda.is_available() and not compat.setting(cfg, "common.cpu")
+        is_launched = "WORLD_SIZE" in os.environ or ranks.distributed_init_method
+        if count > 1 or is_launched or ranks.distributed_port > 0:
+            _make_group(on_gpu)
+        else:
+            _make_group_on_demand(on_gpu, verdict)
+    compat.change(cfg, _ONE_QUIET_DEVICE)
     if ranks.ddp_backend == "fully_sharded":  # the leak passes need whole weights
         ranks.ddp_backend = "legacy_ddp"
 
@@ -156,37 +260,30 @@ def _needs_every_gradient(cfg: Any) -> bool:
     return is_torchs and is_wrapped and not finds_unused
 
 
-@contextlib.contextmanager
-def _one_rank_group(on_gpu: bool) -> Iterator[None]:
-    """Make a process group of one, for a model that asks for its rank, unless there is one."""
-    if not distributed.is_available() or distributed.is_initialized():
-        yield
-        return
-    backend = "nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
-    with mock.patch.dict(os.environ, {**_AS_UNDER_TORCHRUN, **_LOOPBACK}):
+def _make_group(on_gpu: bool) -> None:
+    """Make a process group of one, unless there is one."""
+    if not distributed.is_initialized():
+        os.environ.update({**_AS_UNDER_TORCHRUN, **_LOOPBACK})
+        backend = "nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
         store = distributed.HashStore()  # type: ignore[attr-defined]
         distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-        try:
-            yield
-        finally:
-            distributed.destroy_process_group()
 
 
-_LAST = "checkpoint_last.pt"  # also the default of --restore-file
+def _make_group_on_demand(on_gpu: bool, verdict: Verdict) -> None:
+    """A job of one process has no group. It may be meant for more, so make one, and say so."""
 
+    def default_group(original: Callable[[], Any]) -> Any:
+        if not distributed.is_initialized():
+            *_, asker = (x for x in traceback.extract_stack() if not is_library(x.filename))
+            verdict.not_checked(
+                "a start without a process group",
+                f"the check made one for {path_in_package(asker.filename)}:{asker.lineno}; "
+                "a job of one process has none, and would fail there",
+            )
+            _make_group(on_gpu)
+        return original()
 
-def report_checkpoint(cfg: Any, verdict: Verdict) -> ContextManager[None]:
-    """Tell the verdict what the block loads. `cfg` is the job's own, before the check's changes."""
-    has_shards = compat.setting(cfg, "distributed_training.ddp_backend") == "fully_sharded"
-    has_shards = has_shards and bool(compat.setting(cfg, "distributed_training.use_sharded_state"))
-
-    # Which file fairseq picks differs between versions, so see what it asks the trainer for.
-    def load(original: Any, settings: Any, trainer: Any, **more: Any) -> Any:
-        report = functools.partial(_load_file, verdict, settings, trainer, has_shards)
-        with intercepted(trainer, "load_checkpoint", report):
-            return original(settings, trainer, **more)
-
-    return intercepted(checkpoint_utils, "load_checkpoint", load)
+    wrap(distributed.distributed_c10d, "_get_default_group", default_group)
 
 
 def _load_file(

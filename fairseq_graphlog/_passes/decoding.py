@@ -1,22 +1,22 @@
-"""Checks that a decoder gives training's scores when it runs step by step, as in generation.
+"""Checks that the calls of generation give training's scores, step by step and across beams.
 
-The model's `decoder` must take `incremental_state` and reorder it, as fairseq's do.
+Scores are log-probabilities, from the model's `get_normalized_probs`, as in fairseq.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+import inspect
 import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Protocol, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._capture.binding import BoundCall
 from .._checks.problems import diagnosis
 from .._data.findings import Coverage, Diagnosis, checked, not_checked
-from .._patching import replaced
+from .._data.messages import one_line
 from .compare.comparison import Comparison
 from .compare.explanation import by
 from .compare.judgement import Judgement, find_randomness, judge
@@ -33,33 +33,86 @@ _REORDERING = "the reordering of beams"
 _SENTENCES = 4
 _STEPS = 64
 _BEAM_STEPS = 12
+_BEAMS = 3
 _ORDER = (2, 0, 0)  # as in beam search, one beam ends and another is continued twice
-
-# Is given the decoder, its `forward` with all other arguments bound, and the tokens.
-_Decode = Callable[[Any, Callable[..., Tensor], Tensor], Tensor]
+_NET_INPUT = "net_input of generation"  # a keyword that no model has
 
 
-def check_decoding(runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
-    """Check the cache, and if that is right, its reordering."""
-    name = spec.causal
-    if name is None:
-        return [], [not_checked(DECODING, "no input is known to be causal")]
-    if runner.inputs[name].dim() != 2 or runner.inputs[name].is_floating_point():
-        return [], [not_checked(DECODING, "the decoder's input is not text", by_design=True)]
+class Beams(Protocol):
+    """One batch in generation, with its encoder's output and the decoder's state."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Return the scores of the token that follows these."""
+
+    def expand(self, order: Tensor) -> None:
+        """Select rows before the first step."""
+
+    def reorder(self, order: Tensor) -> None:
+        """Select rows between two steps."""
+
+
+Begin = Callable[[nn.Module, Mapping[str, Any]], Beams]  # encodes a `net_input` with a model
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """Training's call of a model, and how the same model generates."""
+
+    runner: Runner  # from `with_net_input`
+    causal: str
+    begin: Begin
+
+    def subject(
+        self,
+        inputs: Inputs,
+        decode: Callable[[Callable[[], Beams], Tensor], Tensor] | None,
+        is_ignored: Callable[[], bool] = lambda: False,
+    ) -> Subject:
+        """`decode` gets what begins generation, and the tokens. None is training's one pass."""
+        call, _ = self.runner.call_with(inputs)
+        scoring = _Scoring(call.model, call.args, call.kwargs, self.causal, self.begin, decode)
+        return Subject(Runner(self.runner.model, scoring), is_ignored)
+
+
+def with_net_input(runner: Runner, net_input: Mapping[str, Any]) -> Runner:
+    """Add what generation is given to training's call, so that both get the same examples."""
+    call = runner.call
+    given = {**dict(zip(inspect.signature(call.model.forward).parameters, call.args)), **call.kwargs}
+    shared = {key: given.get(key, value) for key, value in net_input.items()}
+    return Runner(runner.model, BoundCall(call.model, call.args, {**call.kwargs, _NET_INPUT: shared}))
+
+
+def require_next_token_scores(decoding: Decoding) -> None:
+    """Raise CannotCheck unless training predicts each position's token. A classifier does not."""
+    runner = decoding.subject(_longest_sentences(decoding, None), None).runner
+    try:
+        runner.run(runner.inputs)
+    except ModelRaised as raised:
+        raise raised.error from None
+
+
+def check_decoding(
+    decoding: Decoding,
+    spec: BatchSpec,
+    leaks: Sequence[Leak],
+    on_error: Callable[[str, Exception], Outcome],
+) -> Outcome:
+    """Check the cache, and if that is right, its reordering. `on_error` judges what they raise."""
     if any(leak.kind != PADDING and leak.reaches_main_output for leak in leaks):
         why = "with that leak, no cache could give the scores of training"
         return [], [not_checked(DECODING, why)]
-    sentences = _longest_sentences(runner.inputs, name, spec.pad_values.get(name))
+    sentences = _longest_sentences(decoding, spec.pad_values.get(decoding.causal))
     coverage: list[Coverage] = []
     for what, trial in ((DECODING, _try_cache), (_REORDERING, _try_reordering)):
         try:
-            findings, done = trial(runner, sentences, name)
+            findings, done = trial(decoding, sentences)
         except CannotCheck as reason:
             return [], [*coverage, not_checked(what, str(reason))]
         except ModelRaised as raised:
-            is_ours = isinstance(raised.error, CannotCheck)
-            why = str(raised.error) if is_ours else f"step by step, the decoder raised {raised}"
-            return [], [*coverage, not_checked(what, why)]
+            if isinstance(raised.error, CannotCheck):
+                return [], [*coverage, not_checked(what, str(raised.error))]
+            findings, done = on_error(what, raised.error)
+            return findings, [*coverage, *done]
         coverage += done
         if findings:
             later = [not_checked(_REORDERING, "the cache is wrong")] if what == DECODING else []
@@ -67,72 +120,78 @@ def check_decoding(runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Ou
     return [], coverage
 
 
-def _try_cache(runner: Runner, inputs: Inputs, name: str) -> Outcome:
-    steps = inputs[name].shape[1]
+def _try_cache(decoding: Decoding, inputs: Inputs) -> Outcome:
+    steps = inputs[decoding.causal].shape[1]
     if steps < 2:
         raise CannotCheck("no target has two tokens")
 
-    def in_one_pass(decoder: Any, forward: Callable[..., Tensor], tokens: Tensor) -> Tensor:
-        return forward(tokens)
+    def step_by_step(begin: Callable[[], Beams], tokens: Tensor) -> Tensor:
+        return _decode(begin(), tokens, range(steps))
 
-    def step_by_step(decoder: Any, forward: Callable[..., Tensor], tokens: Tensor) -> Tensor:
-        return _decode(forward, tokens, {}, range(steps))
-
-    subjects = (Subject(_runner(runner, inputs, x)) for x in (in_one_pass, step_by_step))
-    judgement = _judge(*subjects)
+    judgement = _judge(decoding.subject(inputs, None), decoding.subject(inputs, step_by_step))
     findings = _findings(
         judgement,
         "the cache is wrong: step by step, the decoder's scores differ from training's",
         "Check what it keeps in incremental_state, and which positions and mask one step gets",
     )
-    how = f"{steps} steps with the cache against training's one pass, {_limit(judgement)}"
+    how = f"{steps} steps of generation against training's one pass, {_limit(judgement)}"
     return findings, [checked(DECODING, how), *(x for x in judgement.coverage if x.is_open)]
 
 
-def _try_reordering(runner: Runner, sentences: Inputs, name: str) -> Outcome:
-    """Beams share one source, since attention over the encoder does not reorder its cache."""
+def _try_reordering(decoding: Decoding, sentences: Inputs) -> Outcome:
+    """Two sentences get beams, which change places, and then the second sentence ends.
+
+    Beams never leave their sentence, since attention over the encoder does not reorder its cache.
+    """
+    name, count = decoding.causal, len(sentences[decoding.causal])
     tokens = sentences[name][:, :_BEAM_STEPS]
-    beams = torch.stack([_rolled(tokens[k % len(tokens)], k) for k in range(len(_ORDER))])
-    inputs = {**with_examples(sentences, len(tokens), [0] * len(_ORDER)), name: beams}
+    beams = torch.stack([_rolled(tokens[k % count], k) for k in range(2 * _BEAMS)])
+    order = beams.new_tensor([start + each for start in (0, _BEAMS) for each in _ORDER])
     steps = beams.shape[1]
-    half = (steps + 1) // 2
-    if beams[list(_ORDER), :half].equal(beams[:, :half]):
+    half = steps // 2
+    if beams[order[:_BEAMS], :half].equal(beams[:_BEAMS, :half]):
         raise CannotCheck("the targets are too short or too alike to make beams of")
-    is_early = threading.Event()
+    is_early = threading.Event()  # the two have other beams until then, so they are not compared
 
-    def subject(reorders: bool) -> Subject:
-        def decode(decoder: Any, forward: Callable[..., Tensor], tokens: Tensor) -> Tensor:
-            state: dict[str, Any] = {}
-            order = tokens.new_tensor(_ORDER)
-            is_early.set()  # the two have other beams in these steps, so they are not compared
-            try:
-                _decode(forward, tokens if reorders else tokens[order], state, range(half))
-            finally:
-                is_early.clear()
-            if reorders:
-                decoder.reorder_incremental_state_scripting(state, order)
-            return _decode(forward, tokens[order], state, range(half, steps))
+    def in_place(begin: Callable[[], Beams], tokens: Tensor) -> Tensor:
+        is_early.set()
+        _decode(state := begin(), tokens, range(half + 1))
+        is_early.clear()
+        return _decode(state, tokens, range(half + 1, steps))
 
-        return Subject(_runner(runner, inputs, decode), is_early.is_set)
+    def reordered(begin: Callable[[], Beams], tokens: Tensor) -> Tensor:
+        is_early.set()
+        state = begin()
+        state.expand(order.new_tensor([0] * _BEAMS + [1] * _BEAMS))
+        _decode(state, tokens, range(half))
+        state.reorder(order)
+        _decode(state, tokens[order], range(half, half + 1))
+        state.reorder(order.new_tensor(range(_BEAMS)))
+        is_early.clear()
+        return _decode(state, tokens[order[:_BEAMS]], range(half + 1, steps))
 
-    judgement = _judge(subject(False), subject(True))
+    first = {**with_examples(sentences, count, [0] * _BEAMS), name: beams[order[:_BEAMS]]}
+    both = {**with_examples(sentences, count, [0, count - 1]), name: beams}
+    judgement = _judge(
+        decoding.subject(first, in_place, is_early.is_set),
+        decoding.subject(both, reordered, is_early.is_set),
+    )
     findings = _findings(
         judgement,
         "the cache is right, but its reordering is wrong: after beams change places, "
         "the decoder's scores differ from those of the same beams left in place",
-        "Select new_order from all that it caches, in reorder_incremental_state",
+        "Select new_order from all that reorder_incremental_state and reorder_encoder_out get",
     )
-    how = f"{len(_ORDER)} beams of one sentence, {_limit(judgement)}"
-    return findings, [checked(_REORDERING, how)]
+    return findings, [checked(_REORDERING, f"{_BEAMS} beams of 2 sentences, {_limit(judgement)}")]
 
 
-def _decode(forward: Callable[..., Tensor], tokens: Tensor, state: Any, steps: range) -> Tensor:
-    scores = [forward(tokens[:, : i + 1], incremental_state=state)[:, -1] for i in steps]
-    return torch.stack(scores, 1)
+def _decode(beams: Beams, tokens: Tensor, steps: range) -> Tensor:
+    return torch.stack([beams.step(tokens[:, : i + 1]) for i in steps], 1)
 
 
-def _longest_sentences(inputs: Inputs, name: str, pad: float | None) -> Inputs:
+def _longest_sentences(decoding: Decoding, pad: float | None) -> Inputs:
     """Pick a few examples. Generation meets no padding, so the longest's tokens replace it."""
+    inputs, name = decoding.runner.inputs, decoding.causal
     tokens = inputs[name]
     is_real = torch.ones_like(tokens, dtype=torch.bool) if pad is None else tokens != pad
     longest = is_real.sum(1).sort(descending=True, stable=True)[1][:_SENTENCES].tolist()
@@ -145,48 +204,37 @@ def _rolled(tokens: Tensor, shift: int) -> Tensor:
     return torch.cat([tokens[:1], tokens[1:].roll(shift)])
 
 
-def _runner(runner: Runner, inputs: Inputs, decode: _Decode) -> Runner:
-    call, _ = runner.call_with(inputs)
-    return Runner(runner.model, _DecoderCall(call.model, call.args, call.kwargs, decode))
-
-
-class _Scores(BaseException):
-    """Ends the model's call once the decoder has given its scores."""
-
-
 @dataclasses.dataclass(frozen=True)
-class _DecoderCall(BoundCall):
-    """Calls the model up to its decoder, and returns what `decode` makes of that."""
+class _Scoring(BoundCall):
+    """Returns the scores of each position, by `decode` or else by the call itself."""
 
-    decode: _Decode
+    causal: str
+    begin: Begin
+    decode: Callable[[Callable[[], Beams], Tensor], Tensor] | None
 
     def __call__(self) -> Tensor:
-        decoder: Any = self.model.decoder
-        intercept = functools.partial(self._intercept, decoder.forward)
+        kwargs = dict(self.kwargs)
+        net_input = kwargs.pop(_NET_INPUT)
+        tokens = next(x for path, x in self.named_inputs() if "/".join(path) == self.causal)
+        if self.decode is not None:
+            return self.decode(lambda: self.begin(self.model, net_input), tokens)
+        model: Any = self.model
         try:
-            with replaced(decoder, "forward", intercept):
-                super().__call__()
-        except _Scores as scores:
-            return scores.args[0]  # type: ignore[no-any-return]
-        raise CannotCheck("the model does not call its decoder as a whole")
-
-    def _intercept(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        tokens, *rest = args or [kwargs.pop("prev_output_tokens")]
-        given = (x for x in (*rest, *kwargs.values()) if isinstance(x, Tensor))
-        if any(each.shape[:2] == tokens.shape for each in given):
-            raise CannotCheck("the decoder takes another input for each position")
-
-        def forward(tokens: Tensor, **more: Any) -> Tensor:
-            result = original(tokens, *rest, **{**kwargs, **more})
-            return result if isinstance(result, Tensor) else result[0]
-
-        raise _Scores(self.decode(self.model.decoder, forward, tokens))
+            output = model(*self.args, **kwargs)
+            while isinstance(output[0], (tuple, list)):  # the decoder's output, among others
+                output = output[0]
+            scores: Tensor = model.get_normalized_probs(output, log_probs=True, sample=None)
+        except Exception as error:
+            raise CannotCheck(f"training's call gives no scores: {one_line(error)}") from error
+        if scores.dim() != 3 or scores.shape[:2] != tokens.shape:
+            raise CannotCheck("training does not give one row of scores for each position")
+        return scores
 
 
 def _judge(reference: Subject, candidate: Subject) -> Judgement:
     comparison = Comparison(reference, candidate, None)
     if comparison.has_other_shape:
-        raise CannotCheck("the decoder does not give one row of scores for each position")
+        raise CannotCheck("generation scores other classes than training")
     if not (comparison.compared or comparison.differs):
         raise CannotCheck("the decoder's scores are all NaN or masked")
     if comparison.differs and find_randomness(comparison):

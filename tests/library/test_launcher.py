@@ -146,10 +146,10 @@ def test_a_bad_command_is_one_line(words, message, tmp_path):
 @pytest.mark.parametrize(
     ("typed", "started"),
     [
-        ("torchrun --nproc_per_node 8 -m fairseq_cli.train x", "PYTHON -m fairseq_cli.train x"),
+        ("torchrun -m fairseq_cli.train x", "env WORLD_SIZE=1 PYTHON -m fairseq_cli.train x"),
         ("A=0,1 srun fairseq-train x", "env A=0,1 OURS x"),
         ("env A=b fairseq-train x", "env A=b fairseq-train x"),
-        ("env A=b torchrun fairseq-train x", "env A=b OURS x"),
+        ("env A=b torchrun fairseq-train x", "env A=b WORLD_SIZE=1 OURS x"),
         ("-m fairseq_cli.hydra_train -m a=b", "PYTHON -m fairseq_cli.hydra_train a=b"),
         ("nowhere --arch lstm", "OURS nowhere --arch lstm"),
         ("--cpu . --arch lstm", "OURS --cpu . --arch lstm"),

@@ -6,6 +6,7 @@ tests/library/test_launcher.py starts new processes.
 
 import atexit
 import importlib
+import itertools
 import os
 import runpy
 import signal
@@ -20,6 +21,10 @@ def install():
 
 
 def _exec(program, command, environment):
+    if program == "env":
+        variables = [*itertools.takewhile(lambda word: "=" in word, command[1:])]
+        environment = {**environment, **dict(each.split("=", 1) for each in variables)}
+        program, *_ = command = command[1 + len(variables) :]
     if not os.path.basename(program).startswith("python"):
         _EXEC(program, command, environment)
     os.execvpe, tempfile.tempdir = _EXEC, None

@@ -34,7 +34,7 @@ _REQUIRED = (
 )
 _TOO_OLD = "and fairseq_graphlog needs fairseq 0.10.2 or later"
 # The learning rate at which training stops was called min_lr until December 2020.
-NO_MINIMUM_LR = {"min_lr": -1.0, "stop_min_lr": -1.0}
+NO_MINIMUM_LR = {"optimization.min_lr": -1.0, "optimization.stop_min_lr": -1.0}
 
 
 def import_fairseq(command: str, module: str = "fairseq") -> ModuleType:
@@ -126,6 +126,14 @@ def names_in(settings: Any) -> list[str]:
     return list(vars(settings) if isinstance(settings, argparse.Namespace) else settings)
 
 
+def change(cfg: Any, values: Mapping[str, Any]) -> None:
+    """Set each `group.name` that this version has."""
+    for path, value in values.items():
+        group_name, _, name = path.partition(".")
+        if (settings := group(cfg, group_name)) is not None and name in names_in(settings):
+            setattr(settings, name, value)
+
+
 def overwrite(cfg: Any, name: str, value: Any) -> None:
     """Change the setting of this name in each group that has it."""
     if isinstance(cfg, argparse.Namespace):
@@ -154,6 +162,13 @@ def load_model(path: str, state: Mapping[str, Any], cfg: Any) -> tuple[Any, Any,
     with intercepted(checkpoint_utils, "load_checkpoint_to_cpu", read):
         (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([path], task=task)
     return model, cfg, task
+
+
+def unfuse(*models: Any) -> None:
+    """Switch off the fused layer of a loaded encoder: it hides its parts, and raises on torch 2."""
+    for module in (each for model in models for each in model.modules()):
+        if hasattr(module, "can_use_fastpath"):
+            module.can_use_fastpath = False
 
 
 def _task_with_labels(args: argparse.Namespace) -> Any:

@@ -1,23 +1,176 @@
-"""Tries a fairseq model's decoding for `check`."""
+"""Tries a fairseq model's generation for `check`, with the generator of its task."""
 
 from __future__ import annotations
 
-from typing import Sequence
+import functools
+import inspect
+from typing import Any, Mapping, Sequence
 
-from fairseq.models import FairseqIncrementalDecoder
+from fairseq.models import (
+    BaseFairseqModel,
+    FairseqDecoder,
+    FairseqEncoder,
+    FairseqIncrementalDecoder,
+)
+from fairseq.sequence_generator import EnsembleModel
+from torch import Tensor, nn
 
-from ..._data.findings import not_checked
-from ..._passes.decoding import DECODING, check_decoding
+from ..._capture.containers import find_tensors, walk
+from ..._data.findings import INFO, WARNING, checked, not_checked
+from ..._data.messages import one_line
+from ..._passes.decoding import (
+    DECODING,
+    Decoding,
+    check_decoding,
+    require_next_token_scores,
+    with_net_input,
+)
 from ..._passes.leaks.inputs import BatchSpec
 from ..._passes.leaks.search import Leak
-from ..._passes.sandbox import Runner
+from ..._passes.sandbox import CannotCheck, Runner
 from ..._passes.training_call import Outcome, Question
+from ..._patching import intercepted
+from . import compat
+from .errors import error_finding, frames_of, is_out_of_memory, receivers
+
+_SEARCH = "beam search"
+_BEAMS, _TOKENS = 3, 4
 
 
-def _check_decoding(runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
-    if not isinstance(getattr(runner.call.model, "decoder", None), FairseqIncrementalDecoder):
+def decoding_question(trainer: Any, sample: Any) -> Question:
+    """Ask it last: a generator may change the model for good."""
+    return Question(DECODING, functools.partial(_check, trainer, sample))
+
+
+def _check(
+    trainer: Any, sample: Any, runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]
+) -> Outcome:
+    model, name = runner.call.model, spec.causal
+    # A language model without a cache may be meant only for scoring.
+    kind = FairseqDecoder if hasattr(model, "encoder") else FairseqIncrementalDecoder
+    if not isinstance(getattr(model, "decoder", None), kind):
         return [], [not_checked(DECODING, "the model has no incremental decoder", by_design=True)]
-    return check_decoding(runner, spec, leaks)
+    if name is None:
+        return [], [not_checked(DECODING, "no input is known to be causal")]
+    if runner.inputs[name].dim() != 2 or runner.inputs[name].is_floating_point():
+        return [], [not_checked(DECODING, "the decoder's input is not text", by_design=True)]
+    try:
+        batch = _batch(compat.prepared_batch(trainer._prepare_sample(sample)))
+        generation = _Generation(trainer, model)
+        decoding = Decoding(with_net_input(runner, batch["net_input"]), name, generation.begin)
+        require_next_token_scores(decoding)
+    except CannotCheck as reason:
+        return [], [not_checked(DECODING, str(reason))]
+    findings, coverage = check_decoding(decoding, spec, leaks, generation.judge_error)
+    found, searched = generation.search(batch, runner.inputs[name])
+    if generation.passes_more:
+        findings, coverage = [], [not_checked(DECODING, "the generator passes further tensors")]
+    return [*found, *findings], [*coverage, *searched]
 
 
-QUESTIONS = [Question(DECODING, _check_decoding)]
+def _batch(sample: Any) -> Mapping[str, Any]:
+    """A multilingual task's sample has a batch for each language."""
+    for _, _, each, _ in walk(sample):
+        if isinstance(each, Mapping) and isinstance(each.get("net_input"), Mapping):
+            return each
+    raise CannotCheck("the batch has no `net_input` for a generator")
+
+
+class _Generation:
+    """The task's generator for one model. Its ensemble makes all the calls of that model."""
+
+    def __init__(self, trainer: Any, model: Any) -> None:
+        self._task, self._cfg = trainer.task, compat.config_of(trainer)
+        self._root, self._model = trainer.get_model(), model
+        self.passes_more = False  # to the ensemble, than `_Beams` does
+        try:
+            self._ensemble = type(self._generator(beams=1).model)
+        except Exception as error:
+            raise CannotCheck(f"the task gives no beam search: {one_line(error)}") from error
+        home = getattr(getattr(model, "forward_decoder", None), "__module__", None)
+        has_own_step = home not in (None, BaseFairseqModel.__module__)
+        # fairseq's ensemble never calls that method, so the project generates by other means.
+        self._is_bypassed = has_own_step and self._ensemble is EnsembleModel
+
+    def begin(self, model: nn.Module, net_input: Mapping[str, Any]) -> _Beams:
+        return _Beams((_OwnStep if self._is_bypassed else self._ensemble)([model]), net_input)
+
+    def search(self, batch: Mapping[str, Any], tokens: Tensor) -> Outcome:
+        """Generate a few tokens as fairseq-generate does."""
+        # Without a prefix, a language model would only be made to repeat its batch.
+        prefix = None if hasattr(self._model, "encoder") else tokens[:, :0]
+        try:
+            if hasattr(self._model, "prepare_for_inference_"):
+                self._set_beams(_BEAMS)
+                self._model.prepare_for_inference_(self._cfg)
+            generator = self._generator(_BEAMS)
+            with intercepted(generator.model, "forward_decoder", self._note_step):
+                self._task.inference_step(generator, [self._model], batch, prefix_tokens=prefix)
+        except Exception as error:  # noqa: BLE001 - it is reported
+            if self._is_bypassed:
+                why = "the task's generator does not call the model's own `forward_decoder`"
+                return [], [not_checked(_SEARCH, f"{why}, and raised {one_line(error)}")]
+            return self.judge_error(_SEARCH, error)
+        how = f"{_TOKENS} tokens with {_BEAMS} beams, by the task's generator"
+        return [], [checked(_SEARCH, how)]
+
+    def judge_error(self, what: str, error: Exception) -> Outcome:
+        """Blame the model only for an error inside of it, or of the ensemble that calls it."""
+        modules = set(map(id, self._model.modules()))
+        is_inside = any(type(x) is self._ensemble or id(x) in modules for x in receivers(error))
+        if is_out_of_memory(error) or not is_inside:
+            return [], [not_checked(what, f"the generator raised {one_line(error)}")]
+        # A model may say that it does not generate. One that inherits the stub has forgotten it.
+        is_stub = frames_of(error)[-1].f_code is FairseqEncoder.reorder_encoder_out.__code__
+        level = INFO if isinstance(error, NotImplementedError) and not is_stub else WARNING
+        advice = "The model trains, but cannot generate"
+        finding = error_finding(what, error, self._root, advice=advice, level=level)
+        return [finding], [not_checked(what, "the model raised")]
+
+    def _set_beams(self, beams: int) -> Any:
+        settings = compat.group(self._cfg, "generation")
+        settings.beam, settings.max_len_a = beams, 0
+        settings.min_len = settings.max_len_b = _TOKENS
+        return settings
+
+    def _generator(self, beams: int) -> Any:
+        build = self._task.build_generator
+        takes_more = "extra_gen_cls_kwargs" in inspect.signature(build).parameters
+        more: dict[str, Any] = {"extra_gen_cls_kwargs": {}} if takes_more else {}
+        return build([self._model], self._set_beams(beams), **more)
+
+    def _note_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.passes_more |= bool(find_tensors([args[3:], kwargs]))
+        return original(*args, **kwargs)
+
+
+class _Beams:
+    """Makes the calls of an ensemble that `SequenceGenerator` makes."""
+
+    def __init__(self, ensemble: Any, net_input: Mapping[str, Any]) -> None:
+        self._ensemble = ensemble
+        self._states: list[dict[str, Any]] = [{}]
+        self._encoded = ensemble.forward_encoder(net_input)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        scores: Tensor = self._ensemble.forward_decoder(tokens, self._encoded, self._states)[0]
+        return scores
+
+    def expand(self, order: Tensor) -> None:
+        self._encoded = self._ensemble.reorder_encoder_out(self._encoded, order)
+
+    def reorder(self, order: Tensor) -> None:
+        self._ensemble.reorder_incremental_state(self._states, order)
+        self.expand(order)
+
+
+class _OwnStep(EnsembleModel):  # type: ignore[misc]
+    """An ensemble of one, which decodes through the model's `forward_decoder`."""
+
+    def forward_decoder(self, tokens: Tensor, encoded: Any, states: Any) -> tuple[Tensor]:
+        model = self.single_model
+        scores, *rest = model.forward_decoder(
+            tokens, encoder_out=encoded[0] if encoded else None, incremental_state=states[0]
+        )
+        last = scores[:, -1:], rest[0] if rest else None
+        return (model.get_normalized_probs(last, log_probs=True, sample=None)[:, -1],)

@@ -123,10 +123,7 @@ def _build(path: Path, state: dict[str, Any], folder: str, *, scratch: Path) -> 
     weights = copy.copy(state["model"])  # fairseq renames and drops entries
     with upgrade_on_load(dropped):
         model, cfg, task = compat.load_model(str(path), {**state, "model": weights}, cfg)
-    for module in model.modules():
-        # fairseq's fused encoder layer hides its parts, and raises on torch 2.
-        if hasattr(module, "can_use_fastpath"):
-            module.can_use_fastpath = False
+    compat.unfuse(model)
     return LoadedCheckpoint(cfg, task, model.eval(), folder=folder, dropped=dropped)
 
 

@@ -1,0 +1,164 @@
+"""Saves a checkpoint for `check`, and compares the model that is loaded from it with the job's."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import pickle
+import shutil
+import tempfile
+from typing import Any, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..._checks.problems import Culprit, diagnosis, shortened
+from ..._data.findings import Coverage, Diagnosis, checked, not_checked
+from ..._data.graph import Kind
+from ..._data.messages import one_line
+from ..._data.recording import RecordedNode, Recording
+from ..._data.walk import upstream_of
+from ..._passes.compare.comparison import Comparison
+from ..._passes.compare.explanation import by
+from ..._passes.compare.judgement import find_randomness, judge
+from ..._passes.compare.samples import Subject
+from ..._passes.leaks.inputs import BatchSpec
+from ..._passes.leaks.search import Leak
+from ..._passes.numerics import max_difference, precision_of
+from ..._passes.sandbox import ModelRaised, Runner, sandbox
+from ..._passes.training_call import Outcome, Question
+from ..._patching import intercepted
+from . import compat
+from .errors import error_finding, is_out_of_memory
+
+KIND = "bad checkpoint"
+SAVING = "saving"
+_ONLY_THE_LAST = {
+    "checkpoint.no_save": False,
+    "checkpoint.no_last_checkpoints": False,
+    "checkpoint.no_epoch_checkpoints": True,
+    "checkpoint.save_interval_updates": 0,
+    "checkpoint.checkpoint_suffix": "",
+}
+_FULL_DISK = 1 << 26  # bytes that may be left when a write fails for lack of room
+_SAFE_LOADING = not_checked(
+    "loading by torch's default",
+    "the check passed weights_only=False for its own checkpoint; "
+    "to resume or generate, the job needs TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1",
+    by_design=True,
+)
+
+
+def reload(trainer: Any, epoch_itr: Any, checkpoints: Any) -> tuple[Outcome, list[Question]]:
+    """Save and load with the job's `checkpoint_utils`. The question compares the two models."""
+    model, cfg, supplied = trainer.get_model(), compat.config_of(trainer), []
+    with tempfile.TemporaryDirectory() as folder:
+        path, what = os.path.join(folder, "checkpoint_last.pt"), "saving a checkpoint"
+        compat.change(cfg, {**_ONLY_THE_LAST, "checkpoint.save_dir": folder})
+
+        def load(original: Any, file: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(file, *args, **kwargs)
+            except pickle.UnpicklingError:
+                if getattr(file, "name", file) != path:  # only this file is known to be safe
+                    raise
+            supplied.append(_SAFE_LOADING)
+            return original(path, *args, **{**kwargs, "weights_only": False})
+
+        try:
+            checkpoints.save_checkpoint(compat.group(cfg, "checkpoint"), trainer, epoch_itr, None)
+            what = "loading the checkpoint into a fresh model"
+            with intercepted(torch, "load", load):
+                (fresh,), *_ = checkpoints.load_model_ensemble_and_task([path], task=trainer.task)
+            weight = next(model.parameters())
+            fresh.to(weight.device, weight.dtype if weight.element_size() == 2 else None)
+        except Exception as error:  # noqa: BLE001 - it is reported
+            is_refused = isinstance(error, pickle.UnpicklingError)
+            if is_refused or is_out_of_memory(error) or shutil.disk_usage(folder).free < _FULL_DISK:
+                return ([], [not_checked(SAVING, f"{what} raised {one_line(error)}")]), []
+            finding = error_finding(what, error, model, kind=KIND)
+            return ([finding], [checked(SAVING, "one checkpoint")]), []
+    compat.unfuse(model, fresh)
+    return ([], supplied), [Question(SAVING, functools.partial(_compare, fresh))]
+
+
+def _compare(fresh: nn.Module, runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
+    name = next(name for name, x in runner.model.named_modules() if x is runner.call.model)
+    loaded = Runner(fresh, dataclasses.replace(runner.call, model=fresh.get_submodule(name)))
+    how = "a fresh model, loaded from one checkpoint, against the trained one"
+    try:
+        comparison = Comparison(Subject(loaded), Subject(runner), None)
+        found = _problem(comparison, runner, loaded)
+    except ModelRaised as raised:
+        if is_out_of_memory(raised.error):
+            return [], [not_checked(SAVING, f"the fresh model raised {raised}")]
+        what = "the model that was loaded from a checkpoint"
+        return [error_finding(what, raised.error, fresh, kind=KIND)], [checked(SAVING, how)]
+    if isinstance(found, Coverage):
+        return [], [found]
+    return found, [checked(SAVING, f"{how}, to within {comparison.tolerance:g}")]
+
+
+def _problem(comparison: Comparison, trained: Runner, loaded: Runner) -> list[Diagnosis] | Coverage:
+    """Return the finding, if any, or say why a difference need not be the checkpoint's fault."""
+    recording = comparison.candidate.result.recording
+    lost = list(_lost_tensors(recording, trained.model, loaded.model))
+    size = max((each.difference for each in comparison.outputs), default=0)
+    # Two updates of a warm-up move a weight too little for the scores to leave the tolerance.
+    has_lost_weight = size > 0 and any(each.requires_grad for each in lost)
+    place, where = Culprit(""), ""
+    if not has_lost_weight:
+        judgement = judge(comparison)
+        if judgement.explanation is None or judgement.is_rounding:
+            return []
+        if not lost and find_randomness(comparison):
+            return not_checked(SAVING, "the model is random even in eval mode")
+        if _has_memory(loaded):
+            return not_checked(SAVING, "the model's scores depend on its earlier batches")
+        if judgement.explanation.op is not None:
+            place = judgement.explanation.place
+            where = f", first at {place.text}"
+    names = list(dict.fromkeys(map(_full_name, lost)))
+    problem = f"a fresh model that loads the checkpoint differs {by(size)} (relative RMS){where}"
+    if names:
+        place = place._replace(module=lost[0].module or "")
+        problem = f"saving and loading loses {shortened(names)}: {problem}"
+    advice = "Keep all state in parameters or persistent buffers, and load all of `state_dict`"
+    return [diagnosis(recording, KIND, place, message=f"{problem}. {advice}", affected=names)]
+
+
+def _lost_tensors(
+    recording: Recording, trained: nn.Module, fresh: nn.Module
+) -> Iterator[RecordedNode]:
+    """Yield the tensors that the scores depend on, and that have other values after loading."""
+    nodes = recording.nodes
+    outputs = (index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT)
+    for node in (nodes[index] for index in sorted(upstream_of(nodes, outputs))):
+        if node.kind in (Kind.PARAMETER, Kind.CONSTANT) and node.module is not None:
+            old, new = (_find(each, _full_name(node)) for each in (trained, fresh))
+            # A cache, such as a causal mask, has grown in training.
+            if old is None or new is None or old.shape != new.shape:
+                continue
+            if not old.cpu().equal(new.to("cpu", old.dtype)):
+                yield node
+
+
+def _full_name(node: RecordedNode) -> str:
+    return node.parameter or f"{node.module}.{node.name}".lstrip(".")
+
+
+def _find(model: nn.Module, name: str) -> Tensor | None:
+    found = functools.reduce(lambda owner, x: getattr(owner, x, None), name.split("."), model)
+    return found if isinstance(found, Tensor) else None
+
+
+def _has_memory(runner: Runner) -> bool:
+    """Tell whether a call in eval mode changes the next one's scores, as in Transformer-XL."""
+    before = runner.run(runner.inputs)
+    with sandbox(nn.Module()), torch.no_grad():  # restores only the random generators
+        runner.model.eval()
+        runner.call_with(runner.inputs)[0]()
+    after = runner.run(runner.inputs).outputs
+    changes = (max_difference(x, after.get(name, x)) for name, x in before.outputs.items())
+    return max(changes, default=0) > precision_of(before.recording.nodes).rounding
