@@ -274,12 +274,12 @@ def _make_group_on_demand(on_gpu: bool, verdict: Verdict) -> None:
 
     def default_group(original: Callable[[], Any]) -> Any:
         if not distributed.is_initialized():
-            *_, asker = (x for x in traceback.extract_stack() if not is_library(x.filename))
-            verdict.not_checked(
-                "a start without a process group",
-                f"the check made one for {path_in_package(asker.filename)}:{asker.lineno}; "
-                "a job of one process has none, and would fail there",
-            )
+            frames = (x for x in traceback.extract_stack() if not is_library(x.filename))
+            places = [f"{path_in_package(x.filename)}:{x.lineno}" for x in frames]
+            # Name the caller of fairseq's own helpers.
+            *_, place = (x for x in places if not x.startswith("fairseq/distributed"))
+            why = f"a job of one process has none; the check made one when {place} asked for it"
+            verdict.not_checked("a start without a process group", why)
             _make_group(on_gpu)
         return original()
 

@@ -82,15 +82,6 @@ def with_net_input(runner: Runner, net_input: Mapping[str, Any]) -> Runner:
     return Runner(runner.model, BoundCall(call.model, call.args, {**call.kwargs, _NET_INPUT: shared}))
 
 
-def require_next_token_scores(decoding: Decoding) -> None:
-    """Raise CannotCheck unless training predicts each position's token. A classifier does not."""
-    runner = decoding.subject(_longest_sentences(decoding, None), None).runner
-    try:
-        runner.run(runner.inputs)
-    except ModelRaised as raised:
-        raise raised.error from None
-
-
 def check_decoding(
     decoding: Decoding,
     spec: BatchSpec,

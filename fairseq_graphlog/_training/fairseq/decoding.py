@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 from typing import Any, Mapping, Sequence
 
 from fairseq.models import (
@@ -18,18 +20,12 @@ from torch import Tensor, nn
 from ..._capture.containers import find_tensors, walk
 from ..._data.findings import INFO, WARNING, checked, not_checked
 from ..._data.messages import one_line
-from ..._passes.decoding import (
-    DECODING,
-    Decoding,
-    check_decoding,
-    require_next_token_scores,
-    with_net_input,
-)
+from ..._passes.decoding import DECODING, Decoding, check_decoding, with_net_input
 from ..._passes.leaks.inputs import BatchSpec
 from ..._passes.leaks.search import Leak
-from ..._passes.sandbox import CannotCheck, Runner
+from ..._passes.sandbox import Runner
 from ..._passes.training_call import Outcome, Question
-from ..._patching import intercepted
+from ..._patching import wrap
 from . import compat
 from .errors import error_finding, frames_of, is_out_of_memory, receivers
 
@@ -54,26 +50,30 @@ def _check(
         return [], [not_checked(DECODING, "no input is known to be causal")]
     if runner.inputs[name].dim() != 2 or runner.inputs[name].is_floating_point():
         return [], [not_checked(DECODING, "the decoder's input is not text", by_design=True)]
-    try:
-        batch = _batch(compat.prepared_batch(trainer._prepare_sample(sample)))
-        generation = _Generation(trainer, model)
-        decoding = Decoding(with_net_input(runner, batch["net_input"]), name, generation.begin)
-        require_next_token_scores(decoding)
-    except CannotCheck as reason:
-        return [], [not_checked(DECODING, str(reason))]
+    tokens = runner.inputs[name]
+    if not _scores_each_position(runner, tokens):
+        why = "training does not score the token at each position"
+        return [], [not_checked(DECODING, why, by_design=True)]
+    # A multilingual task's sample has a batch for each language.
+    prepared = compat.prepared_batch(trainer._prepare_sample(sample))
+    parts = (x for _, _, x, _ in walk(prepared) if isinstance(x, Mapping))
+    batch = next((x for x in parts if isinstance(x.get("net_input"), Mapping)), None)
+    if batch is None:
+        return [], [not_checked(DECODING, "the batch has no `net_input` for a generator")]
+    generation = _Generation(trainer, model)
+    decoding = Decoding(with_net_input(runner, batch["net_input"]), name, generation.begin)
     findings, coverage = check_decoding(decoding, spec, leaks, generation.judge_error)
-    found, searched = generation.search(batch, runner.inputs[name])
-    if generation.passes_more:
-        findings, coverage = [], [not_checked(DECODING, "the generator passes further tensors")]
+    found, searched = generation.search(batch, tokens)
+    if generation.has_other_calls:
+        why = "the task's generator calls the model in its own way"
+        findings, coverage = [], [not_checked(DECODING, why)]
     return [*found, *findings], [*coverage, *searched]
 
 
-def _batch(sample: Any) -> Mapping[str, Any]:
-    """A multilingual task's sample has a batch for each language."""
-    for _, _, each, _ in walk(sample):
-        if isinstance(each, Mapping) and isinstance(each.get("net_input"), Mapping):
-            return each
-    raise CannotCheck("the batch has no `net_input` for a generator")
+def _scores_each_position(runner: Runner, tokens: Tensor) -> bool:
+    """A classifier on top of a decoder does not, and is not meant to generate."""
+    outputs = runner.run(runner.inputs).outputs.values()
+    return any(x.shape[:2] == tokens.shape for x in itertools.islice(outputs, 1))
 
 
 class _Generation:
@@ -82,18 +82,22 @@ class _Generation:
     def __init__(self, trainer: Any, model: Any) -> None:
         self._task, self._cfg = trainer.task, compat.config_of(trainer)
         self._root, self._model = trainer.get_model(), model
-        self.passes_more = False  # to the ensemble, than `_Beams` does
-        try:
-            self._ensemble = type(self._generator(beams=1).model)
-        except Exception as error:
-            raise CannotCheck(f"the task gives no beam search: {one_line(error)}") from error
+        self.has_other_calls = False  # than `_Beams` makes
+        self._ensemble: Any = None
+        with contextlib.suppress(Exception):  # it may need settings, such as a target language
+            ensemble = getattr(self._generator(beams=1), "model", None)
+            self.has_other_calls = not hasattr(ensemble, "reorder_incremental_state")
+            self._ensemble = None if self.has_other_calls else type(ensemble)
         home = getattr(getattr(model, "forward_decoder", None), "__module__", None)
         has_own_step = home not in (None, BaseFairseqModel.__module__)
         # fairseq's ensemble never calls that method, so the project generates by other means.
         self._is_bypassed = has_own_step and self._ensemble is EnsembleModel
+        self._calls = _OwnStep if has_own_step else EnsembleModel
+        if self._ensemble not in (None, EnsembleModel):
+            self._calls = self._ensemble
 
     def begin(self, model: nn.Module, net_input: Mapping[str, Any]) -> _Beams:
-        return _Beams((_OwnStep if self._is_bypassed else self._ensemble)([model]), net_input)
+        return _Beams(self._calls([model]), net_input)
 
     def search(self, batch: Mapping[str, Any], tokens: Tensor) -> Outcome:
         """Generate a few tokens as fairseq-generate does."""
@@ -104,8 +108,9 @@ class _Generation:
                 self._set_beams(_BEAMS)
                 self._model.prepare_for_inference_(self._cfg)
             generator = self._generator(_BEAMS)
-            with intercepted(generator.model, "forward_decoder", self._note_step):
-                self._task.inference_step(generator, [self._model], batch, prefix_tokens=prefix)
+            if self._ensemble is not None:
+                wrap(generator.model, "forward_decoder", self._note_step)
+            self._task.inference_step(generator, [self._model], batch, prefix_tokens=prefix)
         except Exception as error:  # noqa: BLE001 - it is reported
             if self._is_bypassed:
                 why = "the task's generator does not call the model's own `forward_decoder`"
@@ -118,8 +123,9 @@ class _Generation:
         """Blame the model only for an error inside of it, or of the ensemble that calls it."""
         modules = set(map(id, self._model.modules()))
         is_inside = any(type(x) is self._ensemble or id(x) in modules for x in receivers(error))
-        if is_out_of_memory(error) or not is_inside:
-            return [], [not_checked(what, f"the generator raised {one_line(error)}")]
+        is_real = what == _SEARCH or self._ensemble is not None  # or we have guessed the calls
+        if is_out_of_memory(error) or not (is_inside and is_real):
+            return [], [not_checked(what, f"it raised {one_line(error)}")]
         # A model may say that it does not generate. One that inherits the stub has forgotten it.
         is_stub = frames_of(error)[-1].f_code is FairseqEncoder.reorder_encoder_out.__code__
         level = INFO if isinstance(error, NotImplementedError) and not is_stub else WARNING
@@ -140,7 +146,7 @@ class _Generation:
         return build([self._model], self._set_beams(beams), **more)
 
     def _note_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.passes_more |= bool(find_tensors([args[3:], kwargs]))
+        self.has_other_calls |= bool(find_tensors([args[3:], kwargs]))
         return original(*args, **kwargs)
 
 
