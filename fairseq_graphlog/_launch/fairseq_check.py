@@ -173,7 +173,8 @@ class _Loop:
     def _train_step(self, original: Any, samples: Any, *args: Any, **kwargs: Any) -> Any:
         self._end_validation()
         trainer, dry_run, first = self._trainer, self._dry_run, self._first
-        self._sample = self._sample or samples[0]
+        if self._sample is None:
+            self._sample = samples[0] if isinstance(samples, list) else samples
         if not args and "raise_oom" in inspect.signature(original).parameters:
             kwargs["raise_oom"] = True
         step = functools.partial(original, samples, *args, **kwargs)
@@ -188,7 +189,7 @@ class _Loop:
                 self.end(error)
         dry_run.made = trainer.get_num_updates() - first  # whatever its optimizer is
         if dry_run.is_done:
-            if not (self._validation.is_on and result is not None):
+            if not self._validation.is_on:
                 self.end(None)
             self._is_validating = True
             self._validation.begin()

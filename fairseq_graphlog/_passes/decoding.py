@@ -77,9 +77,14 @@ class Decoding:
 def with_net_input(runner: Runner, net_input: Mapping[str, Any]) -> Runner:
     """Add what generation is given to training's call, so that both get the same examples."""
     call = runner.call
-    given = {**dict(zip(inspect.signature(call.model.forward).parameters, call.args)), **call.kwargs}
+    given = {
+        **dict(zip(inspect.signature(call.model.forward).parameters, call.args)),
+        **call.kwargs,
+    }
     shared = {key: given.get(key, value) for key, value in net_input.items()}
-    return Runner(runner.model, BoundCall(call.model, call.args, {**call.kwargs, _NET_INPUT: shared}))
+    return Runner(
+        runner.model, BoundCall(call.model, call.args, {**call.kwargs, _NET_INPUT: shared})
+    )
 
 
 def check_decoding(

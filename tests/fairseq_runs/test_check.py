@@ -70,6 +70,10 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     assert ("\nChecked: decoding" in run.log) == decodes, run.log
     assert ("\nChecked: the reordering of beams" in run.log) == decodes
     assert ("\nNot checked: decoding" in run.log) != decodes
+    # That task's generator needs a --target-lang.
+    searches = decodes and name != "translation_multi_simple_epoch"
+    assert ("\nChecked: beam search" in run.log) == searches, run.log
+    assert "\nChecked: saving" in run.log, run.log
 
 
 @pytest.mark.every_fairseq

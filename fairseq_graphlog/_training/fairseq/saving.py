@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
 import pickle
 import shutil
@@ -13,11 +14,13 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..._capture.compat import private
+from ..._capture.containers import SCALARS, Contents, contents_of
 from ..._checks.problems import Culprit, diagnosis, shortened
 from ..._data.findings import Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import Kind
 from ..._data.messages import one_line
-from ..._data.recording import RecordedNode, Recording
+from ..._data.recording import Recording
 from ..._data.walk import upstream_of
 from ..._passes.compare.comparison import Comparison
 from ..._passes.compare.explanation import by
@@ -26,7 +29,7 @@ from ..._passes.compare.samples import Subject
 from ..._passes.leaks.inputs import BatchSpec
 from ..._passes.leaks.search import Leak
 from ..._passes.numerics import max_difference, precision_of
-from ..._passes.sandbox import ModelRaised, Runner, sandbox
+from ..._passes.sandbox import ModelRaised, Runner, is_dense, sandbox
 from ..._passes.training_call import Outcome, Question
 from ..._patching import intercepted
 from . import compat
@@ -103,12 +106,18 @@ def _compare(fresh: nn.Module, runner: Runner, spec: BatchSpec, leaks: Sequence[
 def _problem(comparison: Comparison, trained: Runner, loaded: Runner) -> list[Diagnosis] | Coverage:
     """Return the finding, if any, or say why a difference need not be the checkpoint's fault."""
     recording = comparison.candidate.result.recording
-    lost = list(_lost_tensors(recording, trained.model, loaded.model))
     size = max((each.difference for each in comparison.outputs), default=0)
+    if not size and not comparison.differs:
+        return []
+    before, after = dict(_tensors(trained.model)), dict(_tensors(loaded.model))
+    # A cache, such as a causal mask, has grown in training.
+    alike = (name for name, x in before.items() if name in after and after[name].shape == x.shape)
+    changed = [x for x in alike if not before[x].equal(after[x].to(before[x]))]
+    read = set(_names_read(recording))
+    lost = [name for name in changed if name in read]
+    place, where = Culprit("".join(lost[:1]).rpartition(".")[0]), ""
     # Two updates of a warm-up move a weight too little for the scores to leave the tolerance.
-    has_lost_weight = size > 0 and any(each.requires_grad for each in lost)
-    place, where = Culprit(""), ""
-    if not has_lost_weight:
+    if not any(before[name].requires_grad for name in lost):
         judgement = judge(comparison)
         if judgement.explanation is None or judgement.is_rounding:
             return []
@@ -119,38 +128,41 @@ def _problem(comparison: Comparison, trained: Runner, loaded: Runner) -> list[Di
         if judgement.explanation.op is not None:
             place = judgement.explanation.place
             where = f", first at {place.text}"
-    names = list(dict.fromkeys(map(_full_name, lost)))
+            # A recording has no names for what a list holds.
+            lost = lost or [name for name in changed if name.startswith(f"{place.module}.")]
     problem = f"a fresh model that loads the checkpoint differs {by(size)} (relative RMS){where}"
-    if names:
-        place = place._replace(module=lost[0].module or "")
-        problem = f"saving and loading loses {shortened(names)}: {problem}"
+    if lost:
+        problem = f"saving and loading loses {shortened(lost)}: {problem}"
     advice = "Keep all state in parameters or persistent buffers, and load all of `state_dict`"
-    return [diagnosis(recording, KIND, place, message=f"{problem}. {advice}", affected=names)]
+    return [diagnosis(recording, KIND, place, message=f"{problem}. {advice}", affected=lost)]
 
 
-def _lost_tensors(
-    recording: Recording, trained: nn.Module, fresh: nn.Module
-) -> Iterator[RecordedNode]:
-    """Yield the tensors that the scores depend on, and that have other values after loading."""
+def _names_read(recording: Recording) -> Iterator[str]:
+    """Yield the names of the tensors that the outputs depend on."""
     nodes = recording.nodes
     outputs = (index for index, node in enumerate(nodes) if node.kind is Kind.OUTPUT)
-    for node in (nodes[index] for index in sorted(upstream_of(nodes, outputs))):
+    for node in map(nodes.__getitem__, upstream_of(nodes, outputs)):
         if node.kind in (Kind.PARAMETER, Kind.CONSTANT) and node.module is not None:
-            old, new = (_find(each, _full_name(node)) for each in (trained, fresh))
-            # A cache, such as a causal mask, has grown in training.
-            if old is None or new is None or old.shape != new.shape:
-                continue
-            if not old.cpu().equal(new.to("cpu", old.dtype)):
-                yield node
+            yield node.parameter or f"{node.module}.{node.name}".lstrip(".")
 
 
-def _full_name(node: RecordedNode) -> str:
-    return node.parameter or f"{node.module}.{node.name}".lstrip(".")
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the model's tensors, also those of plain attributes and of layers in plain lists."""
+    pending: list[tuple[str, Any]] = [("", model)]
+    seen = set()
+    for path, item in pending:
+        if isinstance(item, Tensor) and is_dense(item):
+            yield path[1:], item
+        elif isinstance(item, (nn.Module, list, tuple, dict)) and id(item) not in seen:
+            seen.add(id(item))
+            inside = _attributes(item) if isinstance(item, nn.Module) else contents_of(item)
+            pending += [(f"{path}.{key}", x) for key, x in inside if type(x) not in SCALARS]
 
 
-def _find(model: nn.Module, name: str) -> Tensor | None:
-    found = functools.reduce(lambda owner, x: getattr(owner, x, None), name.split("."), model)
-    return found if isinstance(found, Tensor) else None
+def _attributes(module: nn.Module) -> Contents:
+    own = (module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    plain = ((name, getattr(module, name)) for name in private.own_names(vars(module)))
+    return itertools.chain(*own, module.named_children(), plain)
 
 
 def _has_memory(runner: Runner) -> bool:
