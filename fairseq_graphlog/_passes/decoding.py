@@ -6,6 +6,7 @@ Scores are log-probabilities, from the model's `get_normalized_probs`, as in fai
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import threading
 from typing import Any, Callable, Mapping, Protocol, Sequence
@@ -32,7 +33,7 @@ _REORDERING = "the reordering of beams"
 # Each step is a recorded call, so only this much of the batch is decoded.
 _SENTENCES = 4
 _STEPS = 64
-_BEAM_STEPS = 12
+_BEAM_STEPS = 8
 _BEAMS = 3
 _ORDER = (2, 0, 0)  # as in beam search, one beam ends and another is continued twice
 _NET_INPUT = "net_input of generation"  # a keyword that no model has
@@ -135,43 +136,9 @@ def _try_cache(decoding: Decoding, inputs: Inputs) -> Outcome:
 
 
 def _try_reordering(decoding: Decoding, sentences: Inputs) -> Outcome:
-    """Two sentences get beams, which change places, and then the second sentence ends.
-
-    Beams never leave their sentence, since attention over the encoder does not reorder its cache.
-    """
-    name, count = decoding.causal, len(sentences[decoding.causal])
-    tokens = sentences[name][:, :_BEAM_STEPS]
-    beams = torch.stack([_rolled(tokens[k % count], k) for k in range(2 * _BEAMS)])
-    order = beams.new_tensor([start + each for start in (0, _BEAMS) for each in _ORDER])
-    steps = beams.shape[1]
-    half = steps // 2
-    if beams[order[:_BEAMS], :half].equal(beams[:_BEAMS, :half]):
-        raise CannotCheck("the targets are too short or too alike to make beams of")
-    is_early = threading.Event()  # the two have other beams until then, so they are not compared
-
-    def in_place(begin: Callable[[], Beams], tokens: Tensor) -> Tensor:
-        is_early.set()
-        _decode(state := begin(), tokens, range(half + 1))
-        is_early.clear()
-        return _decode(state, tokens, range(half + 1, steps))
-
-    def reordered(begin: Callable[[], Beams], tokens: Tensor) -> Tensor:
-        is_early.set()
-        state = begin()
-        state.expand(order.new_tensor([0] * _BEAMS + [1] * _BEAMS))
-        _decode(state, tokens, range(half))
-        state.reorder(order)
-        _decode(state, tokens[order], range(half, half + 1))
-        state.reorder(order.new_tensor(range(_BEAMS)))
-        is_early.clear()
-        return _decode(state, tokens[order[:_BEAMS]], range(half + 1, steps))
-
-    first = {**with_examples(sentences, count, [0] * _BEAMS), name: beams[order[:_BEAMS]]}
-    both = {**with_examples(sentences, count, [0, count - 1]), name: beams}
-    judgement = _judge(
-        decoding.subject(first, in_place, is_early.is_set),
-        decoding.subject(both, reordered, is_early.is_set),
-    )
+    judgement = _judge_reordering(decoding, sentences, kept=2)
+    if judgement.explanation is None:  # or this would only raise, and name no op
+        judgement = _judge_reordering(decoding, sentences, kept=1)
     findings = _findings(
         judgement,
         "the cache is right, but its reordering is wrong: after beams change places, "
@@ -179,6 +146,41 @@ def _try_reordering(decoding: Decoding, sentences: Inputs) -> Outcome:
         "Select new_order from all that reorder_incremental_state and reorder_encoder_out get",
     )
     return findings, [checked(_REORDERING, f"{_BEAMS} beams of 2 sentences, {_limit(judgement)}")]
+
+
+def _judge_reordering(decoding: Decoding, sentences: Inputs, kept: int) -> Judgement:
+    """Give two sentences beams, and let those of the first `kept` go on in another order.
+
+    Beams never leave their sentence, since attention over the encoder does not reorder its cache.
+    """
+    name, count = decoding.causal, len(sentences[decoding.causal])
+    tokens, rows = sentences[name][:, :_BEAM_STEPS], [0, count - 1]
+    beams = torch.stack([_rolled(tokens[k % count], k) for k in range(2 * _BEAMS)])
+    order = [k * _BEAMS + each for k in range(kept) for each in _ORDER]
+    steps = beams.shape[1]
+    half = (steps + 1) // 2
+    if beams[order, :half].equal(beams[: len(order), :half]):
+        raise CannotCheck("the targets are too short or too alike to make beams of")
+    is_early = threading.Event()  # the two have other beams until then, so they are not compared
+
+    def decode(reorders: bool, begin: Callable[[], Beams], tokens: Tensor) -> Tensor:
+        is_early.set()
+        state = begin()
+        if reorders:
+            state.expand(tokens.new_tensor([0] * _BEAMS + [1] * _BEAMS))
+        _decode(state, tokens, range(half))
+        if reorders:
+            state.reorder(tokens.new_tensor(order))
+            tokens = tokens[order]
+        is_early.clear()
+        return _decode(state, tokens, range(half, steps))
+
+    def subject(rows: list[int], tokens: Tensor, reorders: bool) -> Subject:
+        inputs = {**with_examples(sentences, count, rows), name: tokens}
+        return decoding.subject(inputs, functools.partial(decode, reorders), is_early.is_set)
+
+    in_place = subject([rows[each // _BEAMS] for each in order], beams[order], False)
+    return _judge(in_place, subject(rows, beams, True))
 
 
 def _decode(beams: Beams, tokens: Tensor, steps: range) -> Tensor:

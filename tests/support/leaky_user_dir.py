@@ -89,7 +89,7 @@ class Leaky(TransformerModel):
         if FAULT == "no causal mask":
             tamper(second, self_attn_mask=lambda mask: None)
         elif FAULT == "mask off by one":
-            tamper(second, self_attn_mask=lambda mask: mask.triu(2))
+            tamper(second, self_attn_mask=lambda mask: None if mask is None else mask.triu(2))
         elif FAULT == "padding ignored":
             tamper(model.encoder.layers[1].self_attn, key_padding_mask=lambda mask: None)
         elif FAULT == "decoder attends to padding":
