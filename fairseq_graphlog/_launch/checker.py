@@ -15,6 +15,7 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from .._data.findings import not_checked
 from .._data.messages import InputError
 from .._patching import Undo, after_import, wrap
 from .._training.fairseq import compat
@@ -25,6 +26,7 @@ from .verdict import Verdict
 if TYPE_CHECKING:
     from torch import nn
 
+    from .._passes.training_call import Outcome
     from .._training.monitor import TrainingMonitor
 
 
@@ -102,14 +104,16 @@ class Checker(Follower):
             elif error is not None:
                 verdict.error = without_our_frames(error)
             else:
-                self._dry_run.conclude(why, self._leaks.run)
-                if compat.imported_fairseq():
-                    why = "the job does not go through fairseq's `call_main` and `load_checkpoint`"
-                    for what in ("validation", "saving", "decoding"):
-                        verdict.not_checked(what, why)
+                self._dry_run.conclude(why, self._ask)
         except Exception as fault:  # noqa: BLE001 - it is reported
             verdict.error = fault
             _show(fault)
+
+    def _ask(self) -> Outcome:
+        findings, coverage = self._leaks.run()
+        left = ("validation", "saving", "decoding") if compat.imported_fairseq() else ()
+        why = "the job does not go through fairseq's `call_main` and `load_checkpoint`"
+        return findings, [*coverage, *(not_checked(what, why) for what in left)]
 
     def _deliver(self, verdict: Verdict) -> NoReturn:
         try:

@@ -17,10 +17,11 @@ from typing import Any, Callable, NamedTuple, NoReturn
 
 import torch
 from fairseq import checkpoint_utils, distributed_utils, options
+from fairseq import trainer as trainer_module
 from fairseq.file_io import PathManager
 from torch import distributed
 
-from .._capture.scopes.code import is_library, path_in_package
+from .._capture.scopes.code import is_library, location_of
 from .._data.findings import Finding
 from .._data.messages import InputError
 from .._passes.training_call import Outcome
@@ -164,6 +165,10 @@ class _Loop:
         self._first, self._dry_run = trainer.get_num_updates(), DryRun(verdict)
         self._adapter = FairseqAdapter(self._dry_run.new_monitor(), verdict.unused_breaks_ddp)
         self._call, self._validation = ModelCall(trainer), Validation(cfg, trainer)
+        # The adapter stands in for this class only where fairseq's own Trainer looks it up.
+        own = inspect.unwrap(type(trainer).train_step).__globals__
+        if own is not vars(trainer_module) and own.get("NanDetector") is trainer_module.NanDetector:
+            own["NanDetector"] = lambda *args, **more: trainer_module.NanDetector(*args, **more)
         self._sample: Any = None
         self._is_validating = False
         self._changes = contextlib.ExitStack()
@@ -223,8 +228,7 @@ class _Loop:
         reloaded, questions = reload(trainer, self._epoch_itr, self._checkpoints)
         trainer.get_model().train()
         asked = self._call.leaks([*questions, decoding_question(trainer, self._sample)])
-        findings, coverage = zip(asked, validated, reloaded)
-        return [x for each in findings for x in each], [x for each in coverage for x in each]
+        return asked[0] + validated[0] + reloaded[0], asked[1] + validated[1] + reloaded[1]
 
 
 def _restrict_to_dry_run(cfg: Any, verdict: Verdict) -> None:
@@ -276,7 +280,7 @@ def _make_group_on_demand(on_gpu: bool, verdict: Verdict) -> None:
     def default_group(original: Callable[[], Any]) -> Any:
         if not distributed.is_initialized():
             frames = (x for x in traceback.extract_stack() if not is_library(x.filename))
-            places = [f"{path_in_package(x.filename)}:{x.lineno}" for x in frames]
+            places = [location_of(x.filename, x.lineno or 0, {}) for x in frames]
             # Name the caller of fairseq's own helpers.
             *_, place = (x for x in places if not x.startswith("fairseq/distributed"))
             why = f"a job of one process has none; the check made one when {place} asked for it"

@@ -75,6 +75,25 @@ def test_a_projects_own_main_and_trainer_get_the_same_checks(late, tmp_path):
     assert "uploaded" not in run.log
 
 
+@pytest.mark.sweep
+def test_a_nan_is_traced_in_a_projects_own_trainer(late, tmp_path):
+    (tmp_path / "train.py").write_text(OWN_MAIN)
+    run = late("nan", before=["python", tmp_path / "train.py"])
+    assert run.status == 1, run.log
+    assert f"`log` in {EXTRA} at " in dict(found(run))["NaN"]
+
+
+@pytest.mark.sweep
+def test_a_loop_that_cannot_be_taken_over_leaves_the_rest_open(late, tmp_path):
+    loader = "from fairseq.checkpoint_utils import load_checkpoint"
+    changes = {"checkpoint_utils.load_checkpoint(": "load_checkpoint(", "import math": loader}
+    source = OWN_MAIN.partition("\nmain = ")[0] + f"\nmain = copy(fairseq_cli.train, **{changes})"
+    (tmp_path / "train.py").write_text(f"{source}\nimport math\nmain.math = math\nmain.cli_main()")
+    run = late("", before=["python", tmp_path / "train.py"]).succeeded()
+    assert "\nChecked: gradients" in run.log
+    assert run.log.endswith("validation, saving, decoding.\n"), run.log
+
+
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [

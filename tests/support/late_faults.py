@@ -30,6 +30,8 @@ class Extra(nn.Module):
     def forward(self, x):
         if "raises in eval mode" in FAULTS and not self.training:
             raise ValueError("only for training")
+        if "nan" in FAULTS:
+            return torch.log(x - 1000)
         if self.training:
             self.scale = self.scale * 0.9
             self.steps += "unsaved counter" in FAULTS

@@ -125,7 +125,7 @@ def _is_in_package(file: str, name: str, start: str = "") -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def path_in_package(file: str) -> str:
+def _path_in_package(file: str) -> str:
     folder, path = os.path.split(file)
     while folder and os.path.isfile(os.path.join(folder, "__init__.py")):
         folder, package = os.path.split(folder)
@@ -137,7 +137,7 @@ def path_in_package(file: str) -> str:
 
 def location_of(file: str, line: int, accepted: KindsByLine) -> str:
     """Return `package/file.py:line`, with the kinds that a comment accepts there."""
-    location = f"{path_in_package(file)}:{line}"
+    location = f"{_path_in_package(file)}:{line}"
     if kinds := accepted.get(line):
         location = CommentedLocation(location)
         location.kinds = kinds
@@ -156,7 +156,7 @@ class Code:
     def __init__(self, code: CodeType) -> None:
         self.code = code
         self.name = code.co_name
-        self.id = stable_hash(f"{path_in_package(code.co_filename)}:{code.co_firstlineno}")
+        self.id = stable_hash(f"{_path_in_package(code.co_filename)}:{code.co_firstlineno}")
         self.is_wrapper_code = wrappers.is_wrapper_code(code.co_filename)
         self.is_library = self.is_wrapper_code or is_library(code.co_filename)
         self.is_own = is_own(code.co_filename)

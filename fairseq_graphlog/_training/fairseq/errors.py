@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from types import FrameType
 
 from torch import nn
 
-from ..._capture.scopes.code import accepted_in, is_library, local_variable, path_in_package
-from ..._data.findings import WARNING, Diagnosis, Finding
+from ..._capture.scopes.code import accepted_in, is_own, local_variable, location_of
+from ..._data.findings import WARNING, Diagnosis, Finding, accepted_at
 from ..._data.messages import one_line
 
 FAILED = "failed"
@@ -24,20 +23,17 @@ def error_finding(
     kind: str = FAILED,
     level: str = WARNING,
 ) -> Diagnosis:
-    """Blame the last line outside of torch, and the innermost of the model's modules."""
-    entries = list(traceback.walk_tb(error.__traceback__))
-    frame, line = next(
-        (x for x in reversed(entries) if not is_library(x[0].f_code.co_filename)), entries[-1]
-    )
-    file = frame.f_code.co_filename
+    """Blame the last line that is the user's to edit, and the innermost of the model's modules."""
+    entries = [(x.f_code.co_filename, line) for x, line in traceback.walk_tb(error.__traceback__)]
+    file, line = next((each for each in reversed(entries) if is_own(each[0])), entries[-1])
+    location = location_of(file, line, accepted_in(file))
     names = {id(module): name for name, module in model.named_modules()}
     module = next((names[id(x)] for x in reversed(receivers(error)) if id(x) in names), "")
-    place = f"{f'in {module} ' if module else ''}at {path_in_package(file)}:{line}"
+    where = f"in {module} at {location}" if module else f"at {location}"
     reason = one_line(error, " ".join(str(error).split()).rstrip("."))
-    message = ". ".join(filter(None, [f"{what} raised {place}: {reason}", advice]))
-    source = f"{os.path.basename(file)}:{line}"
-    found = Diagnosis(Finding(kind, module, "", source, message, level))
-    return found.accepted("a comment") if kind in accepted_in(file).get(line, ()) else found
+    message = ". ".join(filter(None, [f"{what} raised {where}: {reason}", advice]))
+    found = Diagnosis(Finding(kind, module, "", location.rpartition("/")[2], message, level))
+    return found.accepted("a comment") if kind in accepted_at(location) else found
 
 
 def receivers(error: BaseException) -> list[object]:
