@@ -66,6 +66,7 @@ _TRAINER = (
     *("task", "train_step", "_prepare_sample", "zero_grad", "get_model", "get_criterion"),
     *("get_num_updates", "get_valid_iterator", "valid_step", "save_checkpoint"),
 )
+_CHECKPOINT_UTILS = ("load_checkpoint", "save_checkpoint", "load_model_ensemble_and_task")
 _AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 # The job may name a cluster's network interface, which this machine lacks.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
@@ -110,8 +111,9 @@ class _Main:
     def __init__(self, launcher: Launcher, cfg: Any, main: Any) -> None:
         self._launcher, self._cfg, self._main = launcher, cfg, main
         # A project that has copied the Trainer may have copied this module too.
-        names = getattr(inspect.unwrap(main), "__globals__", {})
-        self._checkpoints = names.get("checkpoint_utils", checkpoint_utils)
+        own = getattr(inspect.unwrap(main), "__globals__", {}).get("checkpoint_utils")
+        is_whole = all(hasattr(own, each) for each in _CHECKPOINT_UTILS)
+        self._checkpoints = own if is_whole else checkpoint_utils
         is_sharded = compat.setting(cfg, "distributed_training.ddp_backend") == "fully_sharded"
         self._has_shards = is_sharded and bool(
             compat.setting(cfg, "distributed_training.use_sharded_state")
@@ -144,7 +146,8 @@ class _Main:
         report = functools.partial(_load_file, verdict, settings, trainer, self._has_shards)
         with intercepted(trainer, "load_checkpoint", report):
             result = original(settings, trainer, *args, **kwargs)
-        if self._loop is None and all(hasattr(trainer, each) for each in _TRAINER):
+        is_known = isinstance(result, tuple) and all(hasattr(trainer, x) for x in _TRAINER)
+        if is_known and self._loop is None:
             self._launcher.take_over()
             install.hook_choosers.clear()
             self._loop = _Loop(self._launcher, trainer, result[1], self._checkpoints)
