@@ -27,6 +27,7 @@ And this is what the adapters and the commands change, for a step or for good:
     backward, clipping, scalers, loaders, `gc`    _capture/compat/training.py, under run and check
     nn.Module's `__init__` and `__setstate__`     _capture/scopes/construction.py, likewise
     sys.excepthook, and the trainers' `fit`       _launch/follower.py, under run and check
+    a fairseq job's Trainer, the default group    _launch/fairseq_check.py, under check
     all that writes a file                        _launch/checker.py and startup/, under check
 """
 
