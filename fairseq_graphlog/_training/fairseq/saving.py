@@ -75,7 +75,8 @@ def reload(trainer: Any, epoch_itr: Any, checkpoints: Any) -> tuple[Outcome, lis
             with intercepted(torch, "load", load):
                 (fresh,), *_ = checkpoints.load_model_ensemble_and_task([path], task=trainer.task)
             weight = next(model.parameters())
-            fresh.to(weight.device, weight.dtype if weight.element_size() == 2 else None)
+            is_cast = compat.setting(cfg, "common.fp16") or compat.setting(cfg, "common.bf16")
+            fresh.to(weight.device, weight.dtype if is_cast else None)
         except Exception as error:  # noqa: BLE001 - it is reported
             is_refused = isinstance(error, pickle.UnpicklingError)
             if is_refused or is_out_of_memory(error) or shutil.disk_usage(folder).free < _FULL_DISK:
