@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import threading
 from typing import Any, Callable, Mapping, Protocol, Sequence
 
@@ -78,10 +77,7 @@ class Decoding:
 def with_net_input(runner: Runner, net_input: Mapping[str, Any]) -> Runner:
     """Add what generation is given to training's call, so that both get the same examples."""
     call = runner.call
-    given = {
-        **dict(zip(inspect.signature(call.model.forward).parameters, call.args)),
-        **call.kwargs,
-    }
+    given = {**dict(zip(call.positional_names(), call.args)), **call.kwargs}
     shared = {key: given.get(key, value) for key, value in net_input.items()}
     return Runner(
         runner.model, BoundCall(call.model, call.args, {**call.kwargs, _NET_INPUT: shared})

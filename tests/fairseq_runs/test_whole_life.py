@@ -98,8 +98,8 @@ def test_a_loop_that_cannot_be_taken_over_leaves_the_rest_open(late, tmp_path):
     ("fault", "kind", "words"),
     [
         ("weight not loaded", "bad checkpoint", f"loses {EXTRA}.shift: "),
-        ("own step, position lost", "decoding differs", "the cache is wrong"),
         *sweep(
+            ("own step, position lost", "decoding differs", "the cache is wrong"),
             ("random table", "bad checkpoint", f"loses {EXTRA}.table: "),
             ("layer in a list", "bad checkpoint", f"{EXTRA}.hidden"),
             ("unsaved counter", "bad checkpoint", f"first at `mul` in {EXTRA} at "),
