@@ -51,15 +51,18 @@ class ModelCall:
     def awaited(self) -> Iterator[None]:
         """Watch for that call, and for the sample that it was made from, during the block."""
         trainer = self._trainer
+
+        # Not a bound method: a step that copies the model, as for an EMA, would copy the trainer.
+        def note_probs(*args: Any, **kwargs: Any) -> Any:
+            return self._note_probs(*args, **kwargs)
+
         with contextlib.ExitStack() as changes:
             changes.enter_context(intercepted(trainer, "_prepare_sample", self._capture_sample))
             for module in trainer.get_model().modules():
                 if isinstance(module, BaseFairseqModel):
                     forward = self._capturing_forward(module)
                     changes.enter_context(replaced(module, "forward", forward))
-                    changes.enter_context(
-                        intercepted(module, "get_normalized_probs", self._note_probs)
-                    )
+                    changes.enter_context(intercepted(module, "get_normalized_probs", note_probs))
             for name, weight in trainer.get_model().named_parameters():
                 if weight.requires_grad:
                     hook = weight.register_hook(functools.partial(self._note_trained, weight, name))
