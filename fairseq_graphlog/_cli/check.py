@@ -1,4 +1,4 @@
-"""Try any training command for two updates, with every check, and change no file.
+"""Try any training command for a few updates, with every check, and change no file.
 
 For fairseq, the program may be left out. The exit status is 0 if the run is healthy, 1 on a
 warning, and 2 if it could not run.

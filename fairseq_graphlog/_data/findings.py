@@ -19,8 +19,10 @@ class Finding:
     Attributes:
         kind: The stable name of the problem, such as "no gradient" or "NaN".
         module: The module to blame, as in `named_modules()`. "" is the model, or code outside it.
+            A layer that is not listed there goes by its own `name`.
         op: The op to blame, such as "detach", or "" if no single op is.
-        source: The file and line of that op, such as "model.py:32", or "".
+        source: The file and line of that op, such as "model.py:32", or "". For an op of an
+            installed library, it is your own line behind it.
         message: What was observed, where, and what to do. Its wording may change.
         level: "warning", or "info" for what may be intended.
         affected: The full names of all the parameters that the problem affects.

@@ -67,5 +67,12 @@ def one_line(error: BaseException, text: str | None = None, limit: int = 300) ->
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # The messages of CUDA, which fairseq looks for too, and of the CPU allocator.
+    words = ("out of memory", "can't allocate memory")
+    is_torchs = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return is_torchs or isinstance(error, MemoryError)
+
+
 class InputError(ValueError):
     """What was asked for cannot be done. The message says why, in one line."""

@@ -58,7 +58,6 @@ _ONE_QUIET_DEVICE = {
 _GOING_ON = {
     "optimization.max_update": 0,
     "optimization.stop_time_hours": 0,
-    "optimization.update_freq": [1],
     **compat.NO_MINIMUM_LR,
 }
 # What the dry run uses of a Trainer, which may be a project's own.
@@ -161,7 +160,9 @@ class _Loop:
         self._launcher, self._trainer, self._epoch_itr = launcher, trainer, epoch_itr
         self._checkpoints = checkpoints
         verdict, cfg = launcher.verdict, compat.config_of(trainer)
-        compat.change(cfg, _GOING_ON)
+        # A second batch shows what accumulating does, and more would only take time.
+        batches = [min(x, 2) for x in compat.setting(cfg, "optimization.update_freq") or [1]]
+        compat.change(cfg, {**_GOING_ON, "optimization.update_freq": batches})
         if epochs := compat.setting(cfg, "optimization.max_epoch"):
             enough = max(epochs, epoch_itr.next_epoch_idx + MAX_STEPS)
             compat.change(cfg, {"optimization.max_epoch": enough})

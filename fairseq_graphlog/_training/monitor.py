@@ -15,6 +15,7 @@ from .._capture.compat import private
 from .._capture.probe import Context, Probe
 from .._capture.watcher import RunningCall
 from .._data.findings import Diagnosis
+from .._data.messages import is_out_of_memory
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
 from .._data.updates import Line
@@ -26,7 +27,7 @@ from .batches import MicroBatch, padding_of
 from .clock import StepClock, step_line
 from .ignores import Ignore
 from .micro_batches import MicroBatches, RecordedBatch
-from .reporter import Destination, Reporter, is_out_of_memory
+from .reporter import Destination, Reporter
 from .schedule import RecordingRequest, Schedule
 from .spikes import Models, SpikeWatcher
 from .standstill import Standstill

@@ -178,12 +178,6 @@ def _what_has_moved(last: GraphData, graph: GraphData) -> tuple[str, ...]:
     return ()
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # The messages of CUDA, which fairseq looks for too, and of the CPU allocator.
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
-
-
 def _memory_summary(graph: GraphData) -> str:
     """Name the modules that kept most for the backward pass, or return "" if that is unknown."""
     modules = add_up(graph).modules

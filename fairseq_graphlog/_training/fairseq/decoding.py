@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..._capture.containers import find_tensors, walk
 from ..._data.findings import INFO, WARNING, checked, not_checked
-from ..._data.messages import one_line
+from ..._data.messages import is_out_of_memory, one_line
 from ..._passes.decoding import DECODING, Decoding, check_decoding, with_net_input
 from ..._passes.leaks.inputs import BatchSpec
 from ..._passes.leaks.search import Leak
@@ -27,7 +27,7 @@ from ..._passes.sandbox import Runner
 from ..._passes.training_call import Outcome, Question
 from ..._patching import wrap
 from . import compat
-from .errors import error_finding, frames_of, is_out_of_memory, receivers
+from .errors import error_finding, frames_of, receivers
 
 _SEARCH = "beam search"
 _BEAMS, _TOKENS = 3, 4

@@ -43,8 +43,3 @@ def receivers(error: BaseException) -> list[object]:
 
 def frames_of(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Tell it as fairseq does. The check's extra work may not fit where the job's would."""
-    return isinstance(error, MemoryError) or "out of memory" in str(error)

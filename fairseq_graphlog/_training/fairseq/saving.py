@@ -19,7 +19,7 @@ from ..._capture.containers import SCALARS, Contents, contents_of
 from ..._checks.problems import Culprit, diagnosis, shortened
 from ..._data.findings import Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import Kind
-from ..._data.messages import one_line
+from ..._data.messages import is_out_of_memory, one_line
 from ..._data.recording import Recording
 from ..._data.walk import upstream_of
 from ..._passes.compare.comparison import Comparison
@@ -33,7 +33,7 @@ from ..._passes.sandbox import ModelRaised, Runner, is_dense, sandbox
 from ..._passes.training_call import Outcome, Question
 from ..._patching import intercepted
 from . import compat
-from .errors import error_finding, is_out_of_memory
+from .errors import error_finding
 
 KIND = "bad checkpoint"
 SAVING = "saving"
