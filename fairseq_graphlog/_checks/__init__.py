@@ -74,7 +74,7 @@ def _hidden_subjects(recording: Recording) -> dict[str, str]:
     read = {index for node in hiding if node.module is not None for index, _ in node.inputs}
     if weights := sorted(i for i in read if nodes[i].parameter and nodes[i].requires_grad):
         owners = shortened([name or "the model" for name in name_owners(recording, weights)])
-        found = dict.fromkeys((MODES, SCALE), f"not for {owners}, whose ops are hidden")
+        found = dict.fromkeys((MODES, SCALE), f"seen for all but {owners}, whose ops are hidden")
     losses = (index for index, _ in recording.losses)
     if hidden & upstream_of(nodes, losses, lambda index: elements_of(nodes[index]) == 1):
         found[LOSS] = "it is computed in code that hides its ops"

@@ -10,7 +10,8 @@ from torch import nn
 
 from .._capture.compat import private
 from .._capture.probe import Context, Probe
-from .._data.findings import OPTIMIZER, SUBJECTS, Coverage, Diagnosis, not_checked
+from .._checks.gradients import not_run
+from .._data.findings import GRADIENTS, INFO, OPTIMIZER, SUBJECTS, Coverage, Diagnosis, not_checked
 from .._data.graph import GraphData, Status
 from .._data.messages import InputError, ranges
 from .._data.metrics import UPDATE_RATIO
@@ -101,6 +102,8 @@ class DryRun:
                 verdict.not_checked(subject, why)
             else:
                 verdict.checked(subject, how)
+        if GRADIENTS not in gaps:  # each layer has had its turn, as under LayerDrop
+            verdict.drop(not_run.kind, INFO)
         for unchecked in self.unchecked.values():
             verdict.cover(
                 not_checked(*each) for each in unchecked.items() if each[0] not in SUBJECTS

@@ -7,7 +7,7 @@ from typing import Iterable, Sequence
 
 from .._checks.problems import shortened
 from .._data.findings import GRADIENTS, MODES, OPTIMIZER, SCALE
-from .._data.graph import Status
+from .._data.graph import Status, lineage
 from .._data.recording import Condition, Recording
 from .._data.usage import modules_that_ran, parameter_usage
 
@@ -62,12 +62,14 @@ class Evidence:
         """Map each subject that was not seen for all trainable weights to what it lacks."""
         reasons = []
         if idle := [name for key, name in self._idle.items() if key not in self._ran]:
-            reasons.append(f"not for {_listed(idle)}, which no update used")
+            reasons.append(f"seen for all but {_listed(idle)}, which no update used")
         gaps = dict.fromkeys((GRADIENTS, MODES, SCALE), reasons[0]) if reasons else {}
         if self._optimizers:
-            reasons.append(f"not for {_listed(self._optimizers)}, which did not step")
+            reasons.append(f"seen for all but {_listed(self._optimizers)}, which did not step")
         elif slow := [name for key, name in self._learning.items() if self._moves[key] < MOVES]:
-            reasons.append(f"not for {_listed(slow)}, which no step was seen to move twice")
+            reasons.append(
+                f"seen for all but {_listed(slow)}, which no step was seen to move twice"
+            )
         return {**gaps, OPTIMIZER: "; ".join(reasons)} if reasons else {}
 
 
@@ -78,4 +80,5 @@ def _names(recording: Recording, weights: Iterable[int]) -> dict[int, str]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return shortened(list(dict.fromkeys(names)))
+    distinct = dict.fromkeys(names)
+    return shortened([x for x in distinct if distinct.keys().isdisjoint(lineage(x)[1:])])

@@ -22,7 +22,7 @@ from fairseq.file_io import PathManager
 from torch import distributed
 
 from .._capture.scopes.code import is_library, location_of
-from .._data.findings import Finding
+from .._data.findings import Finding, not_checked
 from .._data.messages import InputError
 from .._passes.training_call import Outcome
 from .._patching import intercepted, replaced, wrap
@@ -228,9 +228,11 @@ class _Loop:
         """Check the rest of the job's life. Decoding comes last, since it changes the model."""
         trainer = self._trainer
         validated = self._validation.end(error)
+        if self._validation.has_spoilt_model:
+            rest = not_checked("leaks, saving and decoding", "the model no longer trains")
+            return validated[0], [*validated[1], rest]
         trainer.zero_grad()
-        reloaded, questions = reload(trainer, self._epoch_itr, self._checkpoints)
-        trainer.get_model().train()
+        reloaded, questions = reload(trainer, self._epoch_itr, self._checkpoints, self._sample)
         asked = self._call.leaks([*questions, decoding_question(trainer, self._sample)])
         return asked[0] + validated[0] + reloaded[0], asked[1] + validated[1] + reloaded[1]
 

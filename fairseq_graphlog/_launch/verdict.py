@@ -69,6 +69,11 @@ class Verdict:
                 diagnosis._replace(finding=x, excerpts=None) for x in diagnosis.logged
             ]
 
+    def drop(self, kind: str, level: str) -> None:
+        """Take back findings that later updates have contradicted."""
+        kept = (x for x in self.diagnoses if (x.finding.kind, x.finding.level) != (kind, level))
+        self.diagnoses = list(kept)
+
     def accept(self, ignores: Sequence[Ignore]) -> None:
         """Turn the findings that these ignores cover into info. Call this last."""
         idle = dict.fromkeys(ignores, "matched no finding")

@@ -17,6 +17,8 @@ TRUE_WARNINGS = {
     # --src-embedding-copy indexes the source from 0, though the task pads it on the left.
     "nat_vanilla": ["padding leak"],
 }
+CLASSIFIERS = ("roberta_sentence_prediction", "roberta_regression", "roberta_sentence_ranking")
+UNUSED = {**dict.fromkeys(CLASSIFIERS, "encoder.lm_head"), "nat_vanilla": "decoder.embed_tokens"}
 # dummy_mt's decoder is given its targets as they are, and not the tokens before them.
 NOT_CAUSAL = r"roberta|masked_lm$|xlm|nat_|wav2vec|hubert|dummy_model|dummy_mt"
 NO_TEXT_CACHE = r"fconv_self_att|tts|tacotron|s2spect"
@@ -60,7 +62,12 @@ def test_no_false_warning_on_a_stock_run(fairseq, stack, name):
     run, expected = check(fairseq, name), TRUE_WARNINGS.get(name, [])
     assert [kind for kind, _ in found(run)] == expected, run.log
     assert run.status == len(expected), run.log
-    assert "Checked: gradients, optimizer, loss, modes and scale (update 0 and 1, " in run.log
+    if name in UNUSED:
+        assert f"scale (seen for all but {UNUSED[name]}, which no update used)" in run.log
+    else:
+        updates = "0 to " if name == "transformer_layerdrop" else "0 and 1, "
+        assert f"Checked: gradients, optimizer, loss, modes and scale (update {updates}" in run.log
+        assert "info: not run" not in run.log
     assert "did run" not in run.log
     # The Levenshtein model raises unless its input is a part of its target.
     assert "\nChecked: batch leak" in run.log or name == "nat_levenshtein"

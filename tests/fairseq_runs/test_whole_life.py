@@ -98,6 +98,7 @@ def test_a_loop_that_cannot_be_taken_over_leaves_the_rest_open(late, tmp_path):
     ("fault", "kind", "words"),
     [
         ("weight not loaded", "bad checkpoint", f"loses {EXTRA}.shift: "),
+        ("parts, weight not loaded", "bad checkpoint", f"loses {EXTRA}.shift: "),
         *sweep(
             ("own step, position lost", "decoding differs", "the cache is wrong"),
             ("random table", "bad checkpoint", f"loses {EXTRA}.table: "),
@@ -121,6 +122,7 @@ def test_a_planted_fault_is_named(late, fault, kind, words):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
+        ("annealed", "\nChecked: saving"),
         ("own step", "\nChecked: the reordering of beams"),
         ("memory", "Not checked: saving (the model's scores depend on its earlier batches)"),
         ("asks for its rank", "process group (a job of one process has none; the check made one"),
@@ -129,6 +131,18 @@ def test_a_planted_fault_is_named(late, fault, kind, words):
 )
 def test_what_may_be_meant_is_no_warning(late, fault, words):
     assert words in late(fault).succeeded().log
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("nan in eval mode", "NaN"),
+        *sweep(("frozen by validation", "no gradient"), ("made fast by validation", "failed")),
+    ],
+)
+def test_validation_that_spoils_the_job(late, fault, kind):
+    run = late(fault, validates=True)
+    assert (run.status, "validation" in dict(found(run))[kind]) == (1, True), run.log
 
 
 def test_a_metric_that_validation_never_yields_is_named(late):

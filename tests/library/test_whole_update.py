@@ -258,6 +258,26 @@ def test_one_that_begins_late_is_no_warning_in_a_run(kind, tmp_path):
     assert logged(tmp_path, HELPERS + IDLE.format(kind, kind, 60)).warnings == []
 
 
+def test_a_recording_does_not_begin_in_the_middle_of_a_forward_pass(tmp_path):
+    body = "judge = mlp(4, 1); late = adam(judge)\n" + looping(
+        "scores = model(x)", "step(F.cross_entropy(scores, y) + 0 * judge(scores).sum(), optimizer)"
+    )
+    run = logged(tmp_path, HELPERS + body)
+    assert (run.warnings, [each for each in run.tags if "micro_batch" in each]) == ([], [])
+
+
+def test_a_first_backward_pass_that_reaches_no_model(tmp_path):
+    body = looping(
+        "with torch.no_grad(): cached = torch.cat([model(part) for part in x.chunk(4)])",
+        "F.cross_entropy(cached.requires_grad_(), y).backward()",
+        "for part, given in zip(x.chunk(4), cached.grad.chunk(4)): model(part).backward(given)",
+        "optimizer.step(); optimizer.zero_grad()",
+    )
+    run = logged(tmp_path, HELPERS + body)
+    assert (run.recorded, run.warnings) == ([1, 9, 99], [])
+    assert run.graph().modules[""].update_ratio > 0
+
+
 def test_updates_have_the_same_numbers_after_a_wait_in_vain(tmp_path):
     body = IDLE.format("adam", "adam", 1000) + "    print(i, file=sys.stderr)\n"
     run = logged(tmp_path, HELPERS + body, "--at", "30")
@@ -314,14 +334,14 @@ for i, (x, y) in enumerate(batches): step(F.cross_entropy(model(x, i % 3), y), o
     subjects = ("gradients", "optimizer", "modes", "scale")
     assert (warnings, left) == (
         [],
-        dict.fromkeys(subjects, "not for heads.3, which no update used"),
+        dict.fromkeys(subjects, "seen for all but heads.3, which no update used"),
     )
 
 
 def test_an_optimizer_whose_turn_does_not_come_is_left_open(tmp_path):
     body = "other = mlp(); later = torch.optim.SGD(other.parameters(), 0.1)  # built\n"
     body += looping("step(loss(model, x, y), optimizer)")
-    why = "not for the SGD from {}, which did not step"
+    why = "seen for all but the SGD from {}, which did not step"
     assert report_of(tmp_path, body) == ([], {"optimizer": why.format(line_of(tmp_path, "built"))})
 
 

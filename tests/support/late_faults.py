@@ -23,21 +23,24 @@ class Extra(nn.Module):
         self.register_buffer("memory", torch.zeros(16), persistent=False)
         self.table = torch.rand(16) if "random table" in FAULTS else torch.ones(16)
         self.hidden = [nn.Linear(16, 16).requires_grad_(False)] * ("layer in a list" in FAULTS)
-        self.steps = 0
+        self.steps, self.heat = 0, 1.0
         if "asks for its rank" in FAULTS:
             distributed.get_rank()
+
+    def set_num_updates(self, count):
+        self.heat = 0.9 ** (count * ("annealed" in FAULTS))
 
     def forward(self, x):
         if "raises in eval mode" in FAULTS and not self.training:
             raise ValueError("only for training")
-        if "nan" in FAULTS:
+        if "nan" in FAULTS or ("nan in eval mode" in FAULTS and not self.training):
             return torch.log(x - 1000)
         if self.training:
             self.scale = self.scale * 0.9
             self.steps += "unsaved counter" in FAULTS
         for layer in self.hidden:
             x = layer(x)
-        x = x * self.scale * self.table * (1 + self.steps) + self.shift + self.memory
+        x = x * self.scale * self.table * (self.heat + self.steps) + self.shift + self.memory
         if "memory" in FAULTS:
             self.memory = x.detach().mean((0, 1))
         return x
@@ -105,7 +108,18 @@ def one_hot(tokens):
 @register_criterion("late")
 class Criterion(CrossEntropyCriterion):
     def forward(self, model, sample, reduce=True):
-        loss, size, logged = super().forward(model, sample, reduce)
+        if "parts" in FAULTS:
+            given = sample["net_input"]
+            source = model.encoder(given["src_tokens"], given["src_lengths"])
+            output = model.decoder(given["prev_output_tokens"], source)
+            loss, size = self.compute_loss(model, output, sample)[0], sample["ntokens"]
+            logged = {"loss": loss.data, "ntokens": size, "nsentences": 1, "sample_size": size}
+        else:
+            loss, size, logged = super().forward(model, sample, reduce)
+        if "frozen by validation" in FAULTS and not model.training:
+            model.encoder.requires_grad_(False)
+        if "made fast by validation" in FAULTS and not model.training:
+            model.make_generation_fast_()
         if model.training or "metric of training" not in FAULTS:
             logged["accuracy"] = 1
         return loss, size, logged

@@ -15,6 +15,7 @@ from .search import BATCH, FUTURE, PADDING, SECONDARY, Leak, find_leaks
 
 ATTENTION = names("multi_head_attention_forward scaled_dot_product_attention")
 _MASKLESS_OPS = ("conv1d", "conv2d", "conv_tbc", "group_norm")
+_FAINT = 3e-4  # just above rounding, an earlier op than the blamed one may have begun it
 _MAX_RETRIES = 3  # each costs a search, and adds at least four positions of padding
 
 
@@ -24,6 +25,8 @@ def why_harmless(leak: Leak, recording: Recording, spec: BatchSpec, model: nn.Mo
         return SECONDARY
     if _is_in_front_end(leak, spec):
         return "This op takes no mask, and speech models are usually trained that way"
+    if leak.kind == PADDING and _pads_frames(leak) and leak.change < _FAINT:
+        return "So faint a change may come from the edge of a convolution over the frames"
     if leak.kind == PADDING and _is_stock_layer(leak, recording, model):
         return (
             "This model of transformers' was given the mask, so that may be its design. "
@@ -82,9 +85,12 @@ def _is_in_front_end(leak: Leak, spec: BatchSpec) -> bool:
 
     That is the padding of frames or of a waveform, or any in a model that predicts frames.
     """
-    are_frames = any(leak.inputs[name].is_floating_point() for name in leak.padded)
-    is_speech = are_frames or _predicted_frames(leak, spec) is not None
+    is_speech = _pads_frames(leak) or _predicted_frames(leak, spec) is not None
     return leak.kind == PADDING and leak.place.op in _MASKLESS_OPS and is_speech
+
+
+def _pads_frames(leak: Leak) -> bool:
+    return any(leak.inputs[name].is_floating_point() for name in leak.padded)
 
 
 def _predicted_frames(leak: Leak, spec: BatchSpec) -> tuple[int, ...] | None:

@@ -65,6 +65,7 @@ class Leak(NamedTuple):
     description: str
     shapes: dict[str, tuple[int, ...]]  # of the outputs that were compared, the main one first
     leaking: list[str]
+    change: float  # of the first of those, as a share of its largest value
     reaches_main_output: bool
     is_returned: bool  # or else it shows in what the model's own loss reads
     inputs: Inputs  # the changed batch that showed it
@@ -188,6 +189,7 @@ def _describe(trial: Trial, kind: str, subject: str, *, recording: Recording) ->
         description=description,
         shapes=shapes,
         leaking=trial.leaking,
+        change=change,
         reaches_main_output=trial.reaches_main_output,
         is_returned=is_returned,
         inputs=trial.inputs,

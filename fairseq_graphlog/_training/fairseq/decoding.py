@@ -125,7 +125,7 @@ class _Generation:
         is_inside = any(type(x) is self._ensemble or id(x) in modules for x in receivers(error))
         is_real = what == _SEARCH or self._ensemble is not None  # or we have guessed the calls
         if is_out_of_memory(error) or not (is_inside and is_real):
-            return [], [not_checked(what, f"it raised {one_line(error)}")]
+            return [], [not_checked(what, error_finding("it", error, self._root).finding.message)]
         # A model may say that it does not generate. One that inherits the stub has forgotten it.
         is_stub = frames_of(error)[-1].f_code is FairseqEncoder.reorder_encoder_out.__code__
         level = INFO if isinstance(error, NotImplementedError) and not is_stub else WARNING

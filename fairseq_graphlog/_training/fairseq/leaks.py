@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..._capture.binding import BoundCall
 from ..._capture.compat import private
 from ..._capture.containers import find_tensors, walk
+from ..._data.findings import not_checked
 from ..._passes.leaks.inputs import BatchSpec, are_lengths, is_mask, predicted_positions
 from ..._passes.sandbox import Inputs, is_dense
 from ..._passes.training_call import Outcome, Question, check_training_call, left_open
@@ -71,18 +72,23 @@ class ModelCall:
 
     def leaks(self, questions: Sequence[Question]) -> Outcome:
         """Return the findings, and what was checked. A fault of ours is raised."""
-        if self._call is None:
-            return left_open("the criterion never calls the model as a whole", questions)
-        model = self._trainer.get_model()
-        roles = functools.partial(_roles, self._trainer, self._sample)
-        return check_training_call(
+        model, call, gaps = self._trainer.get_model(), self._call, []
+        if call is None:
+            why = "the criterion never calls the model as a whole"
+            given = self._sample.get("net_input") if isinstance(self._sample, Mapping) else None
+            if not isinstance(given, Mapping):
+                return left_open(why, questions)
+            call = BoundCall(model, (), dict(given))
+            gaps = [not_checked("the criterion's own calls", f"{why}, so the check did")]
+        findings, coverage = check_training_call(
             model,
-            self._call,
-            roles,
+            call,
+            functools.partial(_roles, self._trainer, self._sample),
             scored=self._scored,
             trained=self._trained,
             questions=questions,
         )
+        return findings, [*coverage, *gaps]
 
     def _note_trained(self, weight: Tensor, name: str, gradient: Tensor) -> None:
         self._trained[weight], self._result = name, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,7 +10,7 @@ import os
 import pickle
 import shutil
 import tempfile
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +27,6 @@ from ..._passes.compare.comparison import Comparison
 from ..._passes.compare.explanation import by
 from ..._passes.compare.judgement import find_randomness, judge
 from ..._passes.compare.samples import Subject
-from ..._passes.leaks.inputs import BatchSpec
-from ..._passes.leaks.search import Leak
 from ..._passes.numerics import max_difference, precision_of
 from ..._passes.sandbox import ModelRaised, Runner, is_dense, sandbox
 from ..._passes.training_call import Outcome, Question
@@ -53,7 +52,9 @@ _SAFE_LOADING = not_checked(
 )
 
 
-def reload(trainer: Any, epoch_itr: Any, checkpoints: Any) -> tuple[Outcome, list[Question]]:
+def reload(
+    trainer: Any, epoch_itr: Any, checkpoints: Any, sample: Any
+) -> tuple[Outcome, list[Question]]:
     """Save and load with the job's `checkpoint_utils`. The question compares the two models."""
     model, cfg, supplied = trainer.get_model(), compat.config_of(trainer), []
     with tempfile.TemporaryDirectory() as folder:
@@ -71,6 +72,8 @@ def reload(trainer: Any, epoch_itr: Any, checkpoints: Any) -> tuple[Outcome, lis
 
         try:
             checkpoints.save_checkpoint(compat.group(cfg, "checkpoint"), trainer, epoch_itr, None)
+            what = "restoring the optimizer's state"
+            trainer.optimizer.load_state_dict(trainer.optimizer.state_dict())
             what = "loading the checkpoint into a fresh model"
             with intercepted(torch, "load", load):
                 (fresh,), *_ = checkpoints.load_model_ensemble_and_task([path], task=trainer.task)
@@ -84,10 +87,23 @@ def reload(trainer: Any, epoch_itr: Any, checkpoints: Any) -> tuple[Outcome, lis
             finding = error_finding(what, error, model, kind=KIND)
             return ([finding], [checked(SAVING, "one checkpoint")]), []
     compat.unfuse(model, fresh)
-    return ([], supplied), [Question(SAVING, functools.partial(_compare, fresh))]
+    return ([], supplied), [Question(SAVING, functools.partial(_ask, trainer, sample, fresh))]
 
 
-def _compare(fresh: nn.Module, runner: Runner, spec: BatchSpec, leaks: Sequence[Leak]) -> Outcome:
+def _ask(trainer: Any, sample: Any, fresh: nn.Module, runner: Runner, *_: object) -> Outcome:
+    """If the models differ, try again once the job has set on both what it sets for a call."""
+    outcome = _compare(fresh, runner)
+    if not outcome[0]:
+        return outcome
+    for model in (runner.model, fresh):
+        with contextlib.suppress(Exception), torch.no_grad():
+            model.set_num_updates(trainer.get_num_updates())
+            batch = compat.prepared_batch(trainer._prepare_sample(sample))
+            trainer.task.valid_step(batch, model, trainer.get_criterion())
+    return _compare(fresh, runner)
+
+
+def _compare(fresh: nn.Module, runner: Runner) -> Outcome:
     name = next(name for name, x in runner.model.named_modules() if x is runner.call.model)
     loaded = Runner(fresh, dataclasses.replace(runner.call, model=fresh.get_submodule(name)))
     how = "a fresh model, loaded from one checkpoint, against the trained one"
@@ -130,7 +146,8 @@ def _problem(comparison: Comparison, trained: Runner, loaded: Runner) -> list[Di
             place = judgement.explanation.place
             where = f", first at {place.text}"
             # A recording has no names for what a list holds.
-            lost = lost or [name for name in changed if name.startswith(f"{place.module}.")]
+            unlisted = (x for x in changed if x not in trained.model.state_dict())
+            lost = lost or [name for name in unlisted if name.startswith(f"{place.module}.")]
     problem = f"a fresh model that loads the checkpoint differs {by(size)} (relative RMS){where}"
     if lost:
         problem = f"saving and loading loses {shortened(lost)}: {problem}"

@@ -129,6 +129,7 @@ class ScriptAdapter:
         self._first_site: int | None = None
         self._is_site_sure = False  # no earlier call was given up, so none belongs to the step
         self._calls_no_module = False
+        self._starts_late = False  # the first backward pass follows an evaluation, as in GradCache
         self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trainings = 0
         self.monitor.begin_update(0, dict)
@@ -150,7 +151,10 @@ class ScriptAdapter:
             self._cancel()
         if self._state is State.TRAINING:
             is_near = self.monitor.is_watching or self.monitor.is_due_in(1)
-            is_awaited = (is_near and self._update.has_stepped) or self.monitor.has_recorded
+            is_due = self._starts_late and self.monitor.is_due_in(0)
+            is_awaited = (
+                is_due or self.monitor.has_recorded or (is_near and self._update.has_stepped)
+            )
         else:
             is_awaited = self._step is not None or self.monitor.is_watching
         self._hook.switch(is_on and is_awaited)
@@ -238,6 +242,8 @@ class ScriptAdapter:
             self._start(call, caller, running)
         if self._step is not None:
             self._step.add(call)
+        elif self._state is State.TRAINING:
+            self._update.is_in_pass |= call.has_grad
 
     @_event
     def loss_scaled(self, loss: object, scaled: object) -> None:
@@ -266,7 +272,7 @@ class ScriptAdapter:
             self._come_back()
         self._note_training(is_late)
         self._update.passes.append(site)
-        self._update.known = cycle.built
+        self._update.known, self._update.is_in_pass = cycle.built, False
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
         self.monitor.before_backward()
         self.monitor.observe(loss=unscaled if id(loss) == scaled else loss)
@@ -335,8 +341,10 @@ class ScriptAdapter:
         self, call: ModelCall | None, caller: FrameType, running: RunningCall | None
     ) -> None:
         site, is_later = call and call.site, self.monitor.has_recorded
-        is_begun = is_later or not self._update.passes  # or else the update's start was missed
-        if not (is_begun and self.monitor.may_record(site) and self.host.is_writer()):
+        is_missed = self._update.passes and not (is_later or self._starts_late)
+        if is_missed or self._update.is_in_pass:
+            return
+        if not (self.monitor.may_record(site) and self.host.is_writer()):
             return
         models = Candidates(call and call.model, self._drawn, sys._getframe())
         step = Step(models, is_sure=call is None or (site == self._first_site and not is_later))
@@ -481,6 +489,7 @@ class ScriptAdapter:
 
     def _next_update(self) -> None:
         self._stop(None)
+        self._starts_late |= self.monitor.is_due_in(0) and bool(self._update.idle)
         self._number += self._end_update()
         if self._cycle.end(self._update):
             self._first_site = None

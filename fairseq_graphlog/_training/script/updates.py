@@ -30,6 +30,7 @@ class Update:
     known: int = 0  # how many optimizers had been built by its last step or backward pass
     has_stepped: bool = False  # in this round, also by hand
     has_call: bool = False
+    is_in_pass: bool = False  # a forward pass has begun unrecorded, and has had no backward
     has_restarted: bool = False  # a recording was given up
     gave_up_gradients: bool = False  # and one of its calls had gradients on
     has_overflowed: bool = False
