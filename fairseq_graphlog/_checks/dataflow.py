@@ -8,7 +8,8 @@ from typing import Sequence
 from .._data.families import MOVES
 from .._data.graph import Kind
 from .._data.recording import RecordedNode, Recording
-from .._data.usage import nodes_of_kind
+from .._data.updates import OptimizerStep
+from .._data.usage import nodes_of_kind, passes_gradient
 from .._data.walk import downstream_of, upstream_of
 
 
@@ -49,3 +50,16 @@ def elements_of(node: RecordedNode) -> int:
 
 def rank_of(node: RecordedNode) -> int:
     return len(shape_of(node))
+
+
+def out_of_reach(recording: Recording, step: OptimizerStep) -> list[int]:
+    """Return a step's weights if it had no gradient, and their path to its own losses is cut.
+
+    Another loss may have given them one that was cleared, as a critic's does to a generator.
+    """
+    if step.gradient_ratio or not step.losses or len(step.losses) == len(recording.losses):
+        return []
+    nodes = recording.nodes
+    reached = upstream_of(nodes, step.losses, lambda index: passes_gradient(nodes[index]))
+    is_used = not upstream_of(nodes, step.losses).isdisjoint(step.weights)
+    return step.weights if is_used and reached.isdisjoint(step.weights) else []

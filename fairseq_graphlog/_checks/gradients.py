@@ -35,7 +35,7 @@ from .._data.usage import (
     passes_gradient,
 )
 from .._data.walk import downstream_of, reachable, upstream_of
-from .dataflow import is_weight, rank_of, shape_of, sources_of, value_origins
+from .dataflow import is_weight, out_of_reach, rank_of, shape_of, sources_of, value_origins
 from .problems import (
     MAX_LISTED,
     MAX_WIDTH,
@@ -168,11 +168,17 @@ def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:
     nodes = recording.nodes
     missed = [i for i in _untrained(recording, usage) if nodes[i].gradient is None]
     missed = [index for index in missed if usage[index] is Status.OK]
+    # Of several losses, the cut is on the way to those that come before the weight's own step.
+    every = frozenset(index for index, _ in recording.losses)
+    losses = dict.fromkeys(missed, every)
+    for step in recording.observations.updates.steps if recording.is_whole_step else ():
+        own = [*filter(losses.__contains__, step.weights), *out_of_reach(recording, step)]
+        losses.update(dict.fromkeys(own, frozenset(step.losses) or every))
+    cuts = {each: _find_cuts(recording, each) for each in set(losses.values())}
     by_cut = collections.defaultdict(list)
-    cuts = _find_cuts(recording) if missed else {}
-    for index in missed:
-        if cuts.get(index, _UNBROKEN) != _UNBROKEN:
-            by_cut[cuts[index]].append(index)
+    for index, ends in sorted(losses.items()):
+        if cuts[ends].get(index, _UNBROKEN) != _UNBROKEN:
+            by_cut[cuts[ends][index]].append(index)
     return dict(sorted(by_cut.items()))
 
 
@@ -189,10 +195,9 @@ def feeds_skipped_layers(recording: Recording, cut: Cut) -> bool:
     )
 
 
-def _find_cuts(recording: Recording) -> dict[int, Cut]:
+def _find_cuts(recording: Recording, losses: frozenset[int]) -> dict[int, Cut]:
     """Give each node that could get a gradient the likeliest of the cuts that come after it."""
     nodes, uses, entries = recording.nodes, WeightUses(recording), no_grad_entries(recording)
-    losses = {index for index, _ in recording.losses}
     before_loss = upstream_of(nodes, losses)
     spare = _spare_results(recording)
     cuts: dict[int, Cut] = {}

@@ -6,7 +6,7 @@ A *ratio* is the RMS of the weights' change over that of the weights.
 from __future__ import annotations
 
 import collections
-from typing import Iterable, Iterator, Sequence, Tuple
+from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from .._data.findings import (
     INFO,
@@ -18,12 +18,14 @@ from .._data.graph import lineage
 from .._data.observations import Unoptimized
 from .._data.recording import Condition, Recording
 from .._data.updates import Line, OptimizerStep, Updates
+from .dataflow import out_of_reach
 from .problems import (
     Culprit,
     Problem,
     StepProblem,
     check,
     culprit,
+    home_of,
     merge_step_problems,
     name_owners,
     shortened,
@@ -120,7 +122,8 @@ def no_update(recording: Recording) -> Iterable[Problem]:
     """Find the optimizers that stepped, and left the weights as they were."""
     updates, problems = recording.observations.updates, []
     for step in updates.steps:
-        if step.ratio is not None and not step.overflowed and (reason := _reason(step, updates)):
+        is_judged = not (step.ratio is None or step.overflowed or out_of_reach(recording, step))
+        if is_judged and (reason := _reason(step, updates)):
             message = "{step} does not train {weights}: " + reason[0]
             problems.append(StepProblem(step, message, step.weights, level=reason[1]))
     return merge_step_problems(recording, problems)
@@ -250,43 +253,50 @@ def discarded_gradients(recording: Recording) -> Iterable[Problem]:
         yield Problem(place, message)
 
 
-def standing_still(recording: Recording) -> Iterator[Problem]:
-    """Find the weights that get a gradient, and that nothing moves, in one update.
+class Still(NamedTuple):
+    """Tensors that got a gradient in one update, and that nothing moved."""
 
-    That is a finding only if it lasts, so `{count}` in a message stands for the backward passes.
-    """
-    updates, nodes = recording.observations.updates, recording.nodes
-    stepped = {index for step in updates.steps for index in step.weights}
-    still = {i for i in updates.unmoved - stepped if nodes[i].gradient is Condition.FINITE}
-    still.difference_update(each.node for each in recording.observations.unoptimized)
-    opening = "{} got gradients, and has not changed in {{count}} backward passes: ".format
-    for built, held in updates.idle_optimizers:
-        if affected := sorted(still.intersection(held)):
+    problem: Problem  # `{count}` in its message stands for the backward passes that this lasts
+    identities: Sequence[int]
+    is_apart: bool  # nothing else of their model has had a step
+
+
+def standing_still(recording: Recording) -> Iterator[Still]:
+    """Find what is a finding only if it lasts."""
+    seen, nodes = recording.observations, recording.nodes
+    stepped = {index for step in seen.updates.steps for index in step.weights}
+    still = {i for i in seen.updates.unmoved - stepped if nodes[i].gradient is Condition.FINITE}
+    still.difference_update(each.node for each in seen.unoptimized)
+    moving = {module for index in stepped for module in lineage(nodes[index].module or "")}
+    training = moving.intersection(seen.models)
+    beside = {i for i in still if not training.isdisjoint(lineage(nodes[i].module or ""))}
+
+    def found(place: Culprit, weights: list[int], why: str, others: Sequence[int] = ()) -> Still:
+        subject = _owners(recording, weights) if weights else "a tensor"
+        message = (
+            f"{subject} got gradients, and has not changed in {{count}} backward passes: {why}"
+        )
+        identities = others or [seen.updates.identities[index] for index in weights]
+        is_apart = bool(stepped and weights) and beside.isdisjoint(weights)
+        return Still(Problem(place, message, affected=weights), identities, is_apart)
+
+    for built, held, others in seen.updates.idle_optimizers:
+        if (affected := sorted(still.intersection(held))) or others:
             where = f" from {built.location}" if built.location else ""
-            message = f"its optimizer, the {built.function}{where}, never stepped. Call its `step`"
-            yield Problem(
-                _place_of(built), opening(_owners(recording, affected)) + message, affected=affected
-            )
+            why = f"its optimizer, the {built.function}{where}, never stepped. Call its `step`"
+            yield found(_place_of(built), affected, why, others)
             still.difference_update(affected)
-    is_by_hand = any(step.is_by_hand for step in updates.steps)
-    if is_by_hand and (affected := _left_out(recording, still, stepped)):
-        message = "the update leaves it out. Add it to the update"
-        place = culprit(recording, recording.readers[affected[0]][0])
-        yield Problem(place, opening(_owners(recording, affected)) + message, affected=affected)
-
-
-def _left_out(recording: Recording, still: set[int], moved: set[int]) -> list[int]:
-    """Keep whole layers of a model that trains. A lone or a 16-bit weight may round away."""
-    nodes, models = recording.nodes, recording.observations.models
-    moving = {module for index in moved for module in lineage(nodes[index].module or "")}
-    training = moving.intersection(models)
-    layers = {nodes[index].module for index in moved}
-    return [
+    # Only whole layers count, since a lone or a 16-bit weight's change may round away.
+    layers = {home_of(recording, index) for index in stepped}
+    left_out = [
         index
-        for index in sorted(still)
-        if nodes[index].module not in layers and nodes[index].dtypes[0] in ("float32", "float64")
-        if recording.readers[index] and not training.isdisjoint(lineage(nodes[index].module or ""))
+        for index in sorted(still & beside)
+        if recording.readers[index] and nodes[index].dtypes[0] in ("float32", "float64")
+        if home_of(recording, index) not in layers
     ]
+    if left_out and any(step.is_by_hand for step in seen.updates.steps):
+        place = culprit(recording, recording.readers[left_out[0]][0])
+        yield found(place, left_out, "the update leaves it out. Add it to the update")
 
 
 def _place_of(line: Line) -> Culprit:

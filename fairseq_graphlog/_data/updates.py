@@ -31,6 +31,7 @@ class OptimizerStep:
     location: str = ""
     is_by_hand: bool = False  # or by an optimizer that is not torch's
     weights: list[int] = field(default_factory=list)  # the nodes of those that it should train
+    losses: list[int] = field(default_factory=list)  # of the passes since any optimizer's step
     has_master_weights: bool = False  # it holds copies of them
     rate: float | None = None  # the largest of its groups' learning rates
     scheduled_rate: float | None = None  # the rate that a scheduler multiplies
@@ -58,6 +59,7 @@ class IdleOptimizer(NamedTuple):
 
     built: Line  # its function is the optimizer's class
     weights: list[int]
+    others: list[int]  # the identities of what else it holds that the step gave a gradient
 
 
 @dataclass

@@ -13,7 +13,7 @@ from .._capture.probe import Context, Probe
 from .._checks.gradients import not_run
 from .._data.findings import GRADIENTS, INFO, OPTIMIZER, SUBJECTS, Coverage, Diagnosis, not_checked
 from .._data.graph import GraphData, Status
-from .._data.messages import InputError, ranges
+from .._data.messages import InputError
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
 from .._training.monitor import TrainingMonitor
@@ -92,8 +92,8 @@ class DryRun:
 
     def _cover_updates(self) -> None:
         verdict, numbers, gaps = self._verdict, list(self.unchecked), self._evidence.gaps()
-        words = ranges(numbers, " to ") if numbers[2:] else map(str, numbers)
-        how = f"update {' and '.join(words)}, {self.monitor and self.monitor.device}"
+        span = f"{numbers[0]} to {numbers[-1]}" if numbers[2:] else " and ".join(map(str, numbers))
+        how = f"update {span}, {self.monitor and self.monitor.device}"
         for subject in SUBJECTS:
             # Early updates may overflow, and the last one shows all that they would.
             judged = [self._last_move or numbers[-1]] if subject == OPTIMIZER else numbers

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Iterable, Sequence
 
-from .._checks.problems import shortened
+from .._checks.problems import home_of, shortened
 from .._data.findings import GRADIENTS, MODES, OPTIMIZER, SCALE
 from .._data.graph import Status, lineage
 from .._data.recording import Condition, Recording
@@ -45,7 +45,7 @@ class Evidence:
             self._learning.update(_names(recording, learning))
             by_hand = {index for step in steps if step.is_by_hand for index in step.weights}
             idle_optimizers = (
-                built for built, held in seen.updates.idle_optimizers if by_hand.isdisjoint(held)
+                x.built for x in seen.updates.idle_optimizers if by_hand.isdisjoint(x.weights)
             )
             self._optimizers = [
                 f"the {x.function}{f' from {x.location}' * bool(x.location)}"
@@ -76,7 +76,7 @@ class Evidence:
 def _names(recording: Recording, weights: Iterable[int]) -> dict[int, str]:
     keys = recording.observations.updates.identities
     nodes = recording.nodes
-    return {keys[i]: nodes[i].module or nodes[i].parameter or "" for i in sorted(weights)}
+    return {keys[i]: home_of(recording, i) or nodes[i].parameter or "" for i in sorted(weights)}
 
 
 def _listed(names: Iterable[str]) -> str:

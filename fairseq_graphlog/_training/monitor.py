@@ -96,7 +96,7 @@ class TrainingMonitor:
         self._timed: StepClock | None = None  # of the last update that was
         self._update: _Update | None = None
         self._running: tuple[Session, RecordingRequest] | None = None
-        self._standstill = Standstill()
+        self._standstill = Standstill(self._schedule.stops_early)
         self._skipped = self._passes = 0
 
     def begin_update(self, number: int, models: Models, optimizers: Sequence[Any] = ()) -> None:
@@ -267,7 +267,7 @@ class TrainingMonitor:
         self._spikes.finish()
         with warn_on_error("watch the update"):
             self._reporter.report_findings(self._standstill.findings(self._passes, is_final=True))
-        self._tracker, self._standstill = None, Standstill()
+        self._tracker, self._standstill = None, Standstill(self._schedule.stops_early)
 
     # What an adapter asks if it must hook something only near a recording.
 

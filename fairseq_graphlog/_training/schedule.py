@@ -35,6 +35,7 @@ class Schedule:
     """
 
     micro_batches = 8  # of a recorded update, from one place in the code
+    stops_early = False  # the run is cut short
 
     def __init__(self, at: frozenset[int] = frozenset(), with_defaults: bool = False) -> None:
         self._named = sorted(at, reverse=True)  # the next is last
@@ -125,6 +126,7 @@ class EveryUpdate(Schedule):
     """Selects all updates, as a dry run does."""
 
     micro_batches = 64
+    stops_early = True
 
     def due(self) -> RecordingRequest | None:
         return self.request(f"update_{self.update}")

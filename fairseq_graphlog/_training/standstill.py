@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from .._capture.compat import private
+from .._capture.compat.optimizers import held_by
 from .._capture.tensors import size_of
 from .._checks.optimizer import no_update, standing_still
 from .._data.findings import INFO, Diagnosis
 from .._data.recording import Recording
-from .._probes.updates import weight_nodes
 from .._probes.updates.optimizers import Sample, sample_of
 from .._probes.updates.tracker import UpdateTracker
 
@@ -26,26 +26,39 @@ class _Suspicion(NamedTuple):
     diagnosis: Diagnosis
     passes: int  # of the run, before the update in which it arose
     witnesses: list[tuple[torch.Tensor, Sample]]
+    is_apart: bool
+
+    @property
+    def is_bystander(self) -> bool:
+        """Tell a model of its own whose gradients only pile up, as a generator's that waits."""
+        with private.disable_torch_function():
+            gradient = self.witnesses[0][0].grad
+            additions = 0 if gradient is None else private.version_of(gradient)
+        return self.is_apart and 2 * additions >= MIN_PASSES
 
 
 class Standstill:
     """An optimizer may begin late by design, so only the end of the run makes this a warning."""
 
-    def __init__(self) -> None:
+    def __init__(self, stops_early: bool) -> None:
+        self._stops_early = stops_early
         self._suspicions: dict[int, _Suspicion | None] = {}  # by a witness's id. None if cleared
 
     def note(self, tracker: UpdateTracker, recording: Recording, passes: int) -> None:
         """Take the suspicions of an update that has just ended, and began after `passes`."""
-        if not (problems := list(standing_still(recording))):
+        if not (found := list(standing_still(recording))):
             return
-        weights = {i: x.parameter for x, i in weight_nodes(tracker, recording).items()}
-        for problem in problems:
+        table = tracker.table
+        held = held_by([*table.named, *table.unstepped])
+        tensors = {id(x): x for x in (*held, *(each.parameter for each in table.weights))}
+        for problem, identities, is_apart in found:
             with private.disable_torch_function():
-                smallest = sorted(map(weights.__getitem__, problem.affected), key=size_of)
+                smallest = sorted(map(tensors.__getitem__, identities), key=size_of)
                 samples = [(x, sample_of(x, is_coarse=False)) for x in smallest[:_WITNESSES]]
             if witnesses := [(x, sample) for x, sample in samples if sample is not None]:
-                found = problem.diagnosis(recording, no_update.kind)._replace(affected=())
-                self._suspicions.setdefault(id(smallest[0]), _Suspicion(found, passes, witnesses))
+                diagnosis = problem.diagnosis(recording, no_update.kind)._replace(affected=())
+                suspicion = _Suspicion(diagnosis, passes, witnesses, is_apart)
+                self._suspicions.setdefault(id(smallest[0]), suspicion)
 
     def findings(self, passes: int, is_final: bool) -> list[Diagnosis]:
         """Return what has lasted until the run has had this many passes. It waits for a device."""
@@ -58,9 +71,10 @@ class Standstill:
                 continue
             finding = suspicion.diagnosis.finding
             message = finding.message.replace("{count}", f"{count:,}")
-            if not is_final:
+            is_sure = is_final and not (self._stops_early and suspicion.is_bystander)
+            if not is_sure:
                 message += ", unless that is to begin later"
-            level = finding.level if is_final else INFO
+            level = finding.level if is_sure else INFO
             finding = dataclasses.replace(finding, message=message, level=level)
             found.append(suspicion.diagnosis._replace(finding=finding))
         return found

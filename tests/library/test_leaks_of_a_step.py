@@ -191,6 +191,25 @@ def test_a_stock_model_that_reads_padding_in_spite_of_its_mask(passes_mask, leve
     assert [(x.kind, x.level) for x in found.findings] == [(PADDING, level)]
 
 
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_mask_that_the_model_makes_of_its_tokens(is_pooled):
+    def forward(self, text):
+        x = self.embed(text)
+        x = self.attention(x, x, x, key_padding_mask=text == 0)[0]
+        return self.head(x.mean(1) if is_pooled else x[:, 0])
+
+    model = language_model(forward, attention=nn.MultiheadAttention(16, 2, batch_first=True))
+    text = tokens() * (torch.arange(7) < torch.tensor([[7], [5], [3]]))
+    found = Searched(model, lambda: model(text).square().sum())
+    assert (found.warnings, PADDING in found.checked) == ([(PADDING, "mean")] * is_pooled, True)
+
+
+def test_a_product_with_a_mask_is_no_gate():
+    model = language_model(lambda self, text, real: self.head(self.embed(text) * real[..., None]))
+    real = torch.arange(7) < torch.tensor([[7], [5], [3]])
+    assert Searched(model, lambda: model(tokens() * real, real).sum()).checked == {BATCH, PADDING}
+
+
 def test_a_prompt_may_look_ahead():
     def forward(self, text):
         hidden = later(text.shape[1]) & (torch.arange(text.shape[1]) > 10)

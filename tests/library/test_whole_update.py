@@ -120,6 +120,14 @@ for x, y in loader:
     for _ in range(3): loss(model, x, y).backward()
     optimizer.step(); optimizer.zero_grad()
 """,
+    "one of two models is clipped": """
+a, b = mlp(), mlp(); optimizer = adam(a, b)
+for x, y in loader:
+    loss(a, x, y).backward()
+    nn.utils.clip_grad_norm_(a.parameters(), 1.0)
+    loss(b, x, y).backward()
+    optimizer.step(); optimizer.zero_grad()
+""",
     "a warm-up from zero": SET_UP
     + """
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 100)
@@ -160,6 +168,14 @@ BUGS = {
             "optimizer.zero_grad(); error = loss(model, x, y)",
             "nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # here",
             "error.backward(); optimizer.step()",
+        ],
+    ),
+    "clipping before the last of several": (
+        "discarded",
+        [
+            "if i % 4 == 3: nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # here",
+            BACKWARD,
+            "if i % 4 == 3: optimizer.step(); optimizer.zero_grad()",
         ],
     ),
     "a NaN in a later micro-batch": (
@@ -218,6 +234,35 @@ def test_a_nan_in_a_micro_batch_that_was_not_recorded(tmp_path):
 def test_a_generator_that_is_cut_off_after_five_steps_of_the_critic(tmp_path):
     warnings, _ = report_of(tmp_path, CRITIC.format(5, ".detach()"))
     assert warnings == [("no gradient", line_of(tmp_path, "generator"))]
+
+
+GENERATOR = "step(-D(G(x[:, :4]).detach()).mean(), for_g)  # generator"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["step(D(G(x[:, :4])).mean(), for_d)", GENERATOR],
+        [GENERATOR, "step(D(G(x[:, :4]).detach()).mean(), for_d)"],
+    ],
+)
+def test_the_cut_is_that_of_the_generators_own_loss(lines, tmp_path):
+    body = "G, D = mlp(4, 16), mlp(16, 1); for_g, for_d = adam(G), adam(D)\n"
+    warnings, _ = report_of(tmp_path, body + looping(*lines, optimizer="None"))
+    assert warnings == [("no gradient", line_of(tmp_path, "generator"))]
+
+
+def test_a_generator_that_waits_longer_than_the_check_is_left_open(tmp_path):
+    body = "G = mlp(4, 16); for_g = adam(G)\n"
+    body += looping("step(loss(model, G(x[:, :4]), y), optimizer)")
+    warnings, left = report_of(tmp_path, body)
+    assert (warnings, list(left)) == ([], ["optimizer"])
+
+
+def test_a_temperature_that_never_steps(tmp_path):
+    body = "heat = torch.ones(1, requires_grad=True); idle = torch.optim.SGD([heat], 1)  # built\n"
+    body += looping("idle.zero_grad(); step(heat * loss(model, x, y), optimizer)")
+    assert report_of(tmp_path, body)[0] == [("no update", line_of(tmp_path, "built"))]
 
 
 def test_each_kind_of_micro_batch_has_a_graph(tmp_path):

@@ -106,4 +106,4 @@ def _open_size(weight: Tensor) -> float:
 
 
 def _peak(tensor: Tensor) -> float:
-    return float(tensor.detach().abs().max())
+    return float(tensor.any() if tensor.dtype is torch.bool else tensor.detach().abs().max())

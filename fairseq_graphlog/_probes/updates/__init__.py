@@ -41,6 +41,7 @@ class Updates(Probe):
         self._tracker: UpdateTracker = context.step.update_tracker or UpdateTracker()
         self._tracker.begin_recording([context.model, *context.inventory.extra_modules.values()])
         self._read = ReadWeights(context.recording, context.model, self._tracker.table)
+        self._losses = 0  # that the tracker has been told of
         if context.inventory.managed:
             self._tracker.list_weights()  # now, since a forward pass swaps the shards out
         if context.step.update_tracker is None:
@@ -54,6 +55,9 @@ class Updates(Probe):
             self._read.inputs.add(id(tensor))
 
     def before_backward(self, fills_gradients: bool) -> None:
+        recording = self.context.recording
+        self._tracker.on_losses((recording, i) for i, _ in recording.losses[self._losses :])
+        self._losses = len(recording.losses)
         self._tracker.before_backward(fills_gradients)
 
     def on_weight_gradient(self, index: int, weight: Tensor, gradient: Tensor) -> None:
@@ -115,13 +119,14 @@ def describe_updates(tracker: UpdateTracker, recording: Recording) -> None:
 def _describe(tracker: UpdateTracker, recording: Recording, nodes: Mapping[Weight, int]) -> None:
     seen, updates = recording.observations.updates, list(filter(_was_made, tracker.updates))
     seen.ratios = [_ratios(each.stepped, nodes) for each in updates]
-    seen.steps = list(_last_steps(tracker, updates, nodes))
+    seen.steps = list(_last_steps(tracker, recording, updates, nodes))
     seen.were_all_finite = max(tracker.best_gradients.values(), default=0) <= Condition.FINITE
     seen.ran_a_copy = _ran_a_copy(tracker)
     seen.idle_clips = tracker.clips.idle if seen.steps else []
     for built, holding in tracker.table.idle():
         held = [nodes[each] for each in holding.weights if each in nodes]
-        seen.idle_optimizers.append(IdleOptimizer(built, held))
+        others = (x for x in holding.tensors if id(x) in tracker.table.read and x.grad is not None)
+        seen.idle_optimizers.append(IdleOptimizer(built, held, [] if held else [*map(id, others)]))
     changes = _latest_changes(tracker.updates)
     for weight, index in nodes.items():
         if weight in changes and not changes[weight].added.norm:
@@ -146,7 +151,10 @@ def _was_made(update: Update) -> bool:
 
 
 def _last_steps(
-    tracker: UpdateTracker, updates: Sequence[Update], nodes: Mapping[Weight, int]
+    tracker: UpdateTracker,
+    recording: Recording,
+    updates: Sequence[Update],
+    nodes: Mapping[Weight, int],
 ) -> Iterator[OptimizerStep]:
     """Describe each optimizer's last step, if that is part of these updates."""
     made = set(map(id, updates))
@@ -154,6 +162,7 @@ def _last_steps(
         if id(last.update) in made:
             step = _described(last, nodes, tracker.best_gradients)
             step.rounding = _rounding(last)
+            step.losses = [index for each, index in last.losses if each is recording]
             for previous in earlier_steps:
                 step.previous = _described(previous, nodes, tracker.best_gradients)
                 step.state_has_moved = last.state != previous.state

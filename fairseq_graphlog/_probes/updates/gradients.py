@@ -117,25 +117,29 @@ class UnreadGradients:
 
 
 class Clips:
-    """Finds the lines that clip where no backward pass comes before them and no step after."""
+    """Finds the lines that clip where a gradient is missing or incomplete, and no step follows."""
 
     def __init__(self) -> None:
-        self._has_new_gradients = False
-        self._latest: list[Line] = []  # since the last pass
-        self._is_idle: dict[Line, bool] = {}
+        self._pass: Line | None = None  # the latest since a step
+        self._latest: list[Line] = []  # since that pass
+        self._suspects: dict[Line, None] = {}
+        self._before_a_step: set[Line] = set()
 
     @property
     def idle(self) -> list[Line]:
-        return [line for line, is_idle in self._is_idle.items() if is_idle]
+        return [line for line in self._suspects if line not in self._before_a_step]
 
-    def before_backward(self) -> None:
-        self._has_new_gradients, self._latest = True, []
+    def before_backward(self, line: Line) -> None:
+        if line == self._pass:  # a pass from another line may be for other weights
+            self._suspects.update(dict.fromkeys(self._latest))
+        self._pass, self._latest = line, []
 
     def on_clip(self, line: Line, limit: object) -> None:
         if isinstance(limit, (int, float)) and limit < _ONLY_MEASURES:
-            self._is_idle.setdefault(line, not self._has_new_gradients)
             self._latest.append(line)
+            if self._pass is None:
+                self._suspects[line] = None
 
     def after_step(self) -> None:
-        self._is_idle.update(dict.fromkeys(self._latest, False))
-        self._has_new_gradients, self._latest = False, []
+        self._before_a_step.update(self._latest)
+        self._pass, self._latest = None, []

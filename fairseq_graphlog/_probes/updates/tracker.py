@@ -6,7 +6,7 @@ import collections
 import functools
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Hashable, Iterable, NamedTuple, Sequence, Tuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,6 +35,7 @@ from .optimizers import (
 from .ranks import Reductions
 
 Samples = Dict[Weight, Sample]
+Loss = Tuple[Recording, int]  # and its node
 
 
 class Change(NamedTuple):
@@ -76,6 +77,7 @@ class Step:
     kept: dict[Weight, list[TensorStats | None]]  # see `AppliedGradients.after_step`
     unread: dict[int, Unread]  # by the parameter's id
     site: Hashable  # of the last recorded backward pass
+    losses: list[Loss]
     # Only for the 16-bit weights that it holds: their gradients, and they before and after.
     samples: tuple[Samples, Samples, Samples]
 
@@ -143,6 +145,8 @@ class UpdateTracker:
         self._unread = UnreadGradients(self.summariser)
         self._update = Update()
         self._stepped: list[Step] = []  # in this update
+        self._losses: list[Loss] = []  # of the passes since the last step, or else before it
+        self._has_new_losses = False
         self._before: Samples = {}
         self._after_steps: Samples = {}
         self.reductions.forget()
@@ -193,6 +197,7 @@ class UpdateTracker:
 
     def drop(self, recording: Recording) -> None:
         self._recorded.pop(id(recording), None)
+        self._losses = [each for each in self._losses if each[0] is not recording]
 
     @_guarded
     def list_weights(self) -> None:
@@ -203,15 +208,15 @@ class UpdateTracker:
     def before_backward(self, fills_gradients: bool) -> None:
         """Look at the weights before a recorded backward pass, or `autograd.grad`."""
         self._fills_gradients = fills_gradients
+        self._last_pass = Line("backward", *self._callers.source_of())
         self.reductions.before_backward()
         self.end_update_if_stepped()
         if not self._is_sharded:
             if not self._is_listed:  # the forward pass may have made weights
                 self.list_weights()
-            if not self._update.passes:
+            if not (self._update.passes and self._before):
                 self._before = self._sample()  # or initialised or clipped them
             if fills_gradients:
-                self._last_pass = Line("backward", *self._callers.source_of())
                 self._unread.before_backward(self._last_pass, call_site())
         self._is_listed = True
         self._count_pass()
@@ -236,7 +241,7 @@ class UpdateTracker:
         self._count_pass()
 
     def _count_pass(self) -> None:
-        self.clips.before_backward()
+        self.clips.before_backward(self._last_pass)
         self._passes += 1
         self._update.passes += 1
 
@@ -251,6 +256,10 @@ class UpdateTracker:
                 sample = sample_of(gradient, is_coarse=True)
                 self.arrivals[id(parameter)] = _Arrival(sample, parameter.shape)
 
+    def on_losses(self, losses: Iterable[Loss]) -> None:
+        self._losses = [*(self._losses if self._has_new_losses else ()), *losses]
+        self._has_new_losses = True
+
     def on_gradient_read(self) -> None:
         self._unread.on_read()
 
@@ -261,6 +270,7 @@ class UpdateTracker:
     @_guarded
     def after_step(self, optimizer: Optimizer) -> None:
         self.on_step()
+        self._has_new_losses = False
         self.clips.after_step()
         if not self.table.weights:
             self.list_weights()
@@ -370,6 +380,7 @@ class UpdateTracker:
             {each: self._applied.after_step(each.parameter, id(optimizer)) for each in plain},
             self._unread.after_step(holding.tensors),
             self._unread.site,
+            self._losses,
             ({w: x for w, x in gradients.items() if w.is_16_bit and not is_copy}, {}, {}),
         )
 

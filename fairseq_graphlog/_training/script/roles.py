@@ -19,6 +19,7 @@ from ..batches import masked_positions
 
 _TIME_FIRST, _TIME_LAST = (0, 1), (1, -1)
 _LOOKUPS = names("embedding embedding_bag")
+_COMPARISONS = names("eq ne")
 _ENCODINGS = names("one_hot scatter")  # of targets, for a loss that is written by hand
 
 
@@ -134,8 +135,22 @@ class Roles:
                 yield name, found[0], key, found[1]
         for key, name in [each for each in pairs if known.isdisjoint(each)]:
             if key not in known and (found := self._by_use(data[name], key, masks[key], recording)):
-                known.add(key)
+                known.update((key, name))
                 yield name, found[0], key, found[1]
+        for name in (each for each in data if each not in known):
+            if (pad := self._compared_with(data[name], name, recording)) is not None:
+                yield name, pad, name, pad
+
+    def _compared_with(self, data: Tensor, name: str, recording: Recording) -> float | None:
+        """Return the value at the ends of tokens of which the model makes its attention's mask."""
+        nodes, index = recording.nodes, self._nodes.get(name)
+        readers = () if index is None or data.dim() != 2 else recording.readers[index]
+        masks = (each for each in readers if nodes[each].op in _COMPARISONS)
+        if data.is_floating_point() or not any(_reaches_attention(recording, x) for x in masks):
+            return None
+        ends = (data[:, column].cpu().mode().values.item() for column in (-1, 0))
+        found = (_padding_by_values(data, data == each) for each in ends)
+        return next((each[0] for each in found if each), None)
 
     def _by_use(
         self, data: Tensor, key: str, mask: Tensor, recording: Recording
