@@ -14,7 +14,7 @@ from .._data.findings import (
     WARNING,
     accepted_at,
 )
-from .._data.graph import lineage
+from .._data.graph import Kind, lineage
 from .._data.observations import Unoptimized
 from .._data.recording import Condition, Recording
 from .._data.updates import Line, OptimizerStep, Updates
@@ -259,6 +259,7 @@ class Still(NamedTuple):
     problem: Problem  # `{count}` in its message stands for the backward passes that this lasts
     identities: Sequence[int]
     is_apart: bool  # nothing else of their model has had a step
+    needs_no_step: bool = False  # it is dropped if anything else trains, as after a measurement
 
 
 def standing_still(recording: Recording) -> Iterator[Still]:
@@ -273,9 +274,7 @@ def standing_still(recording: Recording) -> Iterator[Still]:
 
     def found(place: Culprit, weights: list[int], why: str, others: Sequence[int] = ()) -> Still:
         subject = _owners(recording, weights) if weights else "a tensor"
-        message = (
-            f"{subject} got gradients, and has not changed in {{count}} backward passes: {why}"
-        )
+        message = f"{subject} got gradients, but did not change in {{count}} backward passes: {why}"
         identities = others or [seen.updates.identities[index] for index in weights]
         is_apart = bool(stepped and weights) and beside.isdisjoint(weights)
         return Still(Problem(place, message, affected=weights), identities, is_apart)
@@ -286,6 +285,11 @@ def standing_still(recording: Recording) -> Iterator[Still]:
             why = f"its optimizer, the {built.function}{where}, never stepped. Call its `step`"
             yield found(_place_of(built), affected, why, others)
             still.difference_update(affected)
+    is_for_input = any(node.kind is Kind.INPUT and node.requires_grad for node in nodes)
+    has_no_step = not (seen.updates.steps or seen.updates.idle_optimizers or seen.unoptimized)
+    if still and has_no_step and seen.updates.earlier == 0 and not is_for_input:
+        why = "nothing updates it. Call an optimizer's `step`, or write to the weights in place"
+        yield found(Culprit(""), sorted(still), why)._replace(needs_no_step=True)
     # Only whole layers count, since a lone or a 16-bit weight's change may round away.
     layers = {home_of(recording, index) for index in stepped}
     left_out = [

@@ -122,6 +122,8 @@ def _reason(error: BaseException) -> str:
 def _identity(diagnosis: Diagnosis) -> tuple[Hashable, ...]:
     """Leave out the message: it may hold numbers, and LayerDrop changes which layer comes first."""
     finding = diagnosis.finding
+    if finding.kind == Status.NAN.value:  # later updates inherit the first
+        return finding.level, finding.kind, diagnosis.is_accepted
     place = finding.source or finding.module
     return finding.level, finding.kind, finding.op, place, diagnosis.is_accepted
 

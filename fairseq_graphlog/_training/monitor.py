@@ -242,7 +242,7 @@ class TrainingMonitor:
 
         Args:
             error: What cut it short.
-            count: The number of updates that it turned out to be.
+            count: What it counts as against a dry run's limit, if it turned out to be several.
             is_late: Other work has followed it, which may have changed the weights.
         """
         self.stop(error)

@@ -17,6 +17,7 @@ from .._probes.updates.optimizers import Sample, sample_of
 from .._probes.updates.tracker import UpdateTracker
 
 MIN_PASSES = 16  # a generator or an actor waits for fewer steps of its critic
+_ALL = 0  # in place of a witness's id, for a run in which nothing trains
 _WITNESSES = 4  # the smallest weights, since they are kept alive
 
 
@@ -46,19 +47,21 @@ class Standstill:
 
     def note(self, tracker: UpdateTracker, recording: Recording, passes: int) -> None:
         """Take the suspicions of an update that has just ended, and began after `passes`."""
+        if recording.observations.updates.steps:
+            self._suspicions.pop(_ALL, None)
         if not (found := list(standing_still(recording))):
             return
         table = tracker.table
         held = held_by([*table.named, *table.unstepped])
         tensors = {id(x): x for x in (*held, *(each.parameter for each in table.weights))}
-        for problem, identities, is_apart in found:
+        for problem, identities, is_apart, needs_no_step in found:
             with private.disable_torch_function():
                 smallest = sorted(map(tensors.__getitem__, identities), key=size_of)
                 samples = [(x, sample_of(x, is_coarse=False)) for x in smallest[:_WITNESSES]]
             if witnesses := [(x, sample) for x, sample in samples if sample is not None]:
                 diagnosis = problem.diagnosis(recording, no_update.kind)._replace(affected=())
                 suspicion = _Suspicion(diagnosis, passes, witnesses, is_apart)
-                self._suspicions.setdefault(id(smallest[0]), suspicion)
+                self._suspicions.setdefault(_ALL if needs_no_step else id(smallest[0]), suspicion)
 
     def findings(self, passes: int, is_final: bool) -> list[Diagnosis]:
         """Return what has lasted until the run has had this many passes. It waits for a device."""

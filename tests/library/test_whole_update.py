@@ -201,8 +201,7 @@ BUGS = {
 def test_a_bug_is_named_at_its_line_under_any_optimizer(case, optimizer, tmp_path):
     kind, lines = BUGS[case]
     warnings, _ = report_of(tmp_path, looping(*lines, optimizer=optimizer))
-    assert warnings[0] == (kind, line_of(tmp_path, "here"))
-    assert {each for each, _ in warnings} == {kind}
+    assert warnings == [(kind, line_of(tmp_path, "here"))]
     assert line_of(tmp_path, "here") in forked(tmp_path, "run", "train.py").warnings[0]
 
 
@@ -295,7 +294,7 @@ def test_an_optimizer_that_never_steps(kind, tmp_path):
     warnings, left = report_of(tmp_path, IDLE.format(kind, kind, 1000))
     assert ([each for each, _ in warnings], list(left)) == (["no update"], ["optimizer"])
     (warning,) = forked(tmp_path, "run", "train.py").warnings
-    assert warning.startswith("3 got gradients, and has not changed in 120 backward passes")
+    assert warning.startswith("3 got gradients, but did not change in 120 backward passes")
 
 
 @pytest.mark.parametrize("kind", ["adam", "ByHand"])
@@ -329,9 +328,16 @@ def test_updates_have_the_same_numbers_after_a_wait_in_vain(tmp_path):
     assert run.err.partition("graphlog INFO: wrote")[0].split()[-1] == "30"
 
 
-def test_no_step_at_all(tmp_path):
-    body = looping("optimizer.zero_grad()", BACKWARD)
-    assert [each for each, _ in report_of(tmp_path, body)[0]] == ["no update"]
+@pytest.mark.parametrize("optimizer", ["adam(model)", "ByHand(model)"])
+def test_no_step_at_all(optimizer, tmp_path):
+    body = looping("optimizer.zero_grad()", BACKWARD, optimizer=optimizer)
+    assert "no update" in dict(report_of(tmp_path, body)[0])
+    assert "did not change in 120" in forked(tmp_path, "run", "train.py").warnings[-1]
+
+
+def test_gradients_that_are_measured_before_another_model_trains(tmp_path):
+    body = f"teacher = mlp()\nfor _ in range(20): loss(teacher).backward()\n{SET_UP}{LOOP}"
+    assert logged(tmp_path, HELPERS + body).warnings == []
 
 
 def test_hundreds_of_micro_batches_are_one_update(tmp_path):

@@ -41,6 +41,7 @@ class Updates(Probe):
         self._tracker: UpdateTracker = context.step.update_tracker or UpdateTracker()
         self._tracker.begin_recording([context.model, *context.inventory.extra_modules.values()])
         self._read = ReadWeights(context.recording, context.model, self._tracker.table)
+        self._tensors: dict[int, int] = {}
         self._losses = 0  # that the tracker has been told of
         if context.inventory.managed:
             self._tracker.list_weights()  # now, since a forward pass swaps the shards out
@@ -49,6 +50,8 @@ class Updates(Probe):
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         node = self.context.recording.nodes[edge[0]]
+        if node.requires_grad and node.kind is not Kind.OP:
+            self._tensors[id(tensor)] = edge[0]
         if node.requires_grad and node.kind is Kind.CONSTANT:  # as parameters are, at first
             self._read.add(edge[0], tensor)
         elif node.requires_grad and node.kind is Kind.INPUT:
@@ -80,6 +83,7 @@ class Updates(Probe):
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         recording, tracker = self.context.recording, self._tracker
         recorded = tracker.recorded(recording)
+        recorded.tensors = self._tensors
         recorded.module_names = {id(x): name for name, x in reversed([*modules.items()])}
         for weight, index in weight_nodes(tracker, recording).items():
             recording.observations.updates.identities[index] = id(weight.parameter)
@@ -117,6 +121,11 @@ def describe_updates(tracker: UpdateTracker, recording: Recording) -> None:
 
 
 def _describe(tracker: UpdateTracker, recording: Recording, nodes: Mapping[Weight, int]) -> None:
+    def has_gradient(tensor: Tensor) -> bool:
+        index = tracker.recorded(recording).tensors.get(id(tensor))
+        readers = () if index is None else recording.readers[index]
+        return any(recording.nodes[each].gradient for each in readers)
+
     seen, updates = recording.observations.updates, list(filter(_was_made, tracker.updates))
     seen.ratios = [_ratios(each.stepped, nodes) for each in updates]
     seen.steps = list(_last_steps(tracker, recording, updates, nodes))
@@ -125,8 +134,8 @@ def _describe(tracker: UpdateTracker, recording: Recording, nodes: Mapping[Weigh
     seen.idle_clips = tracker.clips.idle if seen.steps else []
     for built, holding in tracker.table.idle():
         held = [nodes[each] for each in holding.weights if each in nodes]
-        others = (x for x in holding.tensors if id(x) in tracker.table.read and x.grad is not None)
-        seen.idle_optimizers.append(IdleOptimizer(built, held, [] if held else [*map(id, others)]))
+        others = [] if held else [id(x) for x in holding.tensors if has_gradient(x)]
+        seen.idle_optimizers.append(IdleOptimizer(built, held, others))
     changes = _latest_changes(tracker.updates)
     for weight, index in nodes.items():
         if weight in changes and not changes[weight].added.norm:

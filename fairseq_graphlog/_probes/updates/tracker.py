@@ -88,6 +88,7 @@ class Recorded:
 
     recording: Recording
     module_names: dict[int, str] = field(default_factory=dict)
+    tensors: dict[int, int] = field(default_factory=dict)  # the nodes of those that need a gradient
     on_end: list[Callable[[], None]] = field(default_factory=list)  # to do as the update ends
 
 

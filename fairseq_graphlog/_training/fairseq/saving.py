@@ -95,7 +95,8 @@ def _ask(trainer: Any, sample: Any, fresh: nn.Module, runner: Runner, *_: object
     outcome = _compare(fresh, runner)
     if not outcome[0]:
         return outcome
-    for model in (runner.model, fresh):
+    both: tuple[Any, Any] = runner.model, fresh
+    for model in both:
         with contextlib.suppress(Exception), torch.no_grad():
             model.set_num_updates(trainer.get_num_updates())
             batch = compat.prepared_batch(trainer._prepare_sample(sample))

@@ -36,6 +36,7 @@ from ..._data.recording import Recording
 from ..._log import logger, warn_on_error
 from ..batches import MicroBatch
 from ..monitor import TrainingMonitor
+from ..standstill import MIN_PASSES
 from .calls import (
     Step,
     has_nan,
@@ -507,7 +508,8 @@ class ScriptAdapter:
             self.monitor.observe(kind=(update.passes, update.optimizers))
         if self.monitor.has_recorded:
             self.monitor.name_unstepped(self._cycle.sat_out(update))
-        self.monitor.end_update(count=update.rounds if count > 1 else 1, is_late=update.is_late)
+        length = max(count, 1) if update.optimizers else 1 + count // MIN_PASSES
+        self.monitor.end_update(count=length, is_late=update.is_late)
         return count
 
     def _look_for_new_model(self, optimizer: Optimizer) -> None:
