@@ -225,6 +225,7 @@ class TrainingMonitor:
         if grad_norm is not None:
             spikes.set_norm(grad_norm)
         if optimizer is not None:
+            self._standstill.note_step()
             spikes.read_rates([optimizer])
             spikes.before_gradients_are_cleared()
         if wait is not None and update.clock is not None:

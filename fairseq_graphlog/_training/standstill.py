@@ -48,7 +48,7 @@ class Standstill:
     def note(self, tracker: UpdateTracker, recording: Recording, passes: int) -> None:
         """Take the suspicions of an update that has just ended, and began after `passes`."""
         if recording.observations.updates.steps:
-            self._suspicions.pop(_ALL, None)
+            self.note_step()
         if not (found := list(standing_still(recording))):
             return
         table = tracker.table
@@ -62,6 +62,9 @@ class Standstill:
                 diagnosis = problem.diagnosis(recording, no_update.kind)._replace(affected=())
                 suspicion = _Suspicion(diagnosis, passes, witnesses, is_apart)
                 self._suspicions.setdefault(_ALL if needs_no_step else id(smallest[0]), suspicion)
+
+    def note_step(self) -> None:
+        self._suspicions.pop(_ALL, None)
 
     def findings(self, passes: int, is_final: bool) -> list[Diagnosis]:
         """Return what has lasted until the run has had this many passes. It waits for a device."""

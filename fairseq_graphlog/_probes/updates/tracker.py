@@ -131,7 +131,8 @@ class UpdateTracker:
         self._callers = StepCallers()
         self._passes = 0
         self._last_pass = Line()
-        self._is_sharded = self._is_listed = self._fills_gradients = False
+        self._listed_parts: list[int] = []  # the models' numbers of children, as last listed
+        self._is_sharded = self._fills_gradients = False
         self._forget_update()
 
     def _forget_update(self) -> None:
@@ -191,7 +192,7 @@ class UpdateTracker:
 
     def begin_recording(self, models: list[nn.Module]) -> None:
         self.models = [*(self.models if self._recorded else ()), *models]
-        self._is_listed = False
+        self._listed_parts = []
 
     def recorded(self, recording: Recording) -> Recorded:
         return self._recorded.setdefault(id(recording), Recorded(recording))
@@ -213,13 +214,17 @@ class UpdateTracker:
         self.reductions.before_backward()
         self.end_update_if_stepped()
         if not self._is_sharded:
-            if not self._is_listed:  # the forward pass may have made weights
+            # The forward pass may have made weights, or have met a further model.
+            parts = [len(private.children_of(each)) for each in self.models]
+            if parts != self._listed_parts:
+                self._listed_parts = parts
                 self.list_weights()
-            if not (self._update.passes and self._before):
-                self._before = self._sample()  # or initialised or clipped them
+            if not self._update.passes:  # it may also have initialised or clipped them
+                self._before = {}
+            new = [each for each in self.table.weights if each not in self._before]
+            self._before.update(self._sample(new))
             if fills_gradients:
                 self._unread.before_backward(self._last_pass, call_site())
-        self._is_listed = True
         self._count_pass()
 
     @_guarded

@@ -380,6 +380,8 @@ class ScriptAdapter:
         if update.has_stepped:
             is_evaluation = step.is_followed_by_evaluation(call)
             is_over = step.repeats(call) or call.site == self._first_site
+            # An optimizer that is new since the last pass, and has not stepped, begins a training.
+            is_over |= not update.optimizers and update.known < self._cycle.built
             is_over |= is_evaluation and not self._cycle.lacks_weights(update)
         if is_over:
             self._stop(None)
