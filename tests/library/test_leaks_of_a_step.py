@@ -210,6 +210,16 @@ def test_a_product_with_a_mask_is_no_gate():
     assert Searched(model, lambda: model(tokens() * real, real).sum()).checked == {BATCH, PADDING}
 
 
+def test_a_model_that_adds_its_results_to_its_batch():
+    def forward(self, batch):
+        batch["scores"] = self.head(self.embed(batch["text"]))
+        return batch
+
+    model, text = language_model(forward), tokens(3, 10)
+    found = Searched(model, lambda: entropy(model({"text": text[:, :-1]})["scores"], text[:, 1:]))
+    assert (found.findings, found.checked) == ([], {BATCH, FUTURE})
+
+
 def test_a_prompt_may_look_ahead():
     def forward(self, text):
         hidden = later(text.shape[1]) & (torch.arange(text.shape[1]) > 10)

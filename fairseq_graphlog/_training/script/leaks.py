@@ -83,13 +83,14 @@ class _Calls(Probe):
             return
         if is_nested(sys._getframe(), 1) or not _size(module):
             return
-        call = BoundCall(module, (*args,), {**kwargs})
-        given = Runner(module, call).inputs
+        runner = Runner(module, BoundCall(module, (*args,), {**kwargs}))
+        given = runner.inputs
         if not all(map(_is_plain, given.values())):
             return
         edges = {name: self.context.tensors.edge_of(x) for name, x in given.items()}
         nodes = {name: edge[0] for name, edge in edges.items() if edge is not None}
-        inputs = {name: x.detach().clone() for name, x in given.items()}
+        call, _ = runner.call_with(given)  # a copy, since a model may add its results to its batch
+        inputs = {name: x.detach() for name, x in Runner(module, call).inputs.items()}
         roles = Roles(module, inputs, nodes)
         self._calls[id(module)] = call, inputs, roles
         for name, node in nodes.items():
