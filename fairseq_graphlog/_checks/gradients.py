@@ -66,6 +66,7 @@ _REMOVE_CUT = "Remove the cut, or freeze these weights"
 _WAITING = "These weights have their own optimizer, which did not step, so this may be intended"
 _HELPER = "No optimizer holds this model, so this may be intended"
 _SPARE = "It is one of several results that are returned, so this may be intended"
+_CHOOSES = "What runs under it gives only indices, so this may be intended"
 _HIDDEN = "A recorded step cannot see inside compiled or scripted code: use `trace` to look there"
 # And for one that is zero.
 _ZERO_INIT = "A factor there starts at zero but learns, so this will pass"
@@ -78,6 +79,7 @@ _MAY_BE_INTENDED = (
     _WAITING,
     _HELPER,
     _SPARE,
+    _CHOOSES,
     _HIDDEN,
     _ZERO_INIT,
     _SKIPPED,
@@ -152,7 +154,8 @@ def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
     if node.role is Role.DETACH:
         return "the path to the loss is cut by", _REMOVE_CUT
     if is_under_no_grad(node):
-        return "the path to the loss is cut by no_grad, starting with", _REMOVE_CUT
+        advice = _CHOOSES if _gives_only_indices(recording, cut.node) else _REMOVE_CUT
+        return "the path to the loss is cut by no_grad, starting with", advice
     if node.block is not None and not node.block.differentiable:
         advice = "Pass it an input that does, or checkpoint with `use_reentrant=False`"
         return "no input requires a gradient, so autograd skips", advice
@@ -160,6 +163,25 @@ def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
         return "the path to the loss is cut inside", _REMOVE_CUT
     advice = "Use a differentiable approximation, or a straight-through estimator"
     return "there is no derivative of", advice
+
+
+def _gives_only_indices(recording: Recording, first: int) -> bool:
+    """Tell whether no float leaves a no_grad block, as when it picks the keys to attend to."""
+    nodes = recording.nodes
+
+    def is_inside(index: int) -> bool:
+        return is_under_no_grad(nodes[index]) and any("float" in x for x in nodes[index].dtypes)
+
+    inside = downstream_of(recording.readers, [first], is_inside)
+    # `topk` gives both values and indices.
+    edges = (
+        edge
+        for i in inside
+        for each in recording.readers[i]
+        for edge in nodes[each].inputs
+        if edge[0] == i and not is_under_no_grad(nodes[each])
+    )
+    return not any("float" in nodes[index].dtypes[slot] for index, slot in edges)
 
 
 def parameters_by_cut(recording: Recording) -> dict[Cut, list[int]]:

@@ -162,3 +162,14 @@ def test_one_of_two_losses_that_is_all_zero_is_a_warning():
 def test_a_head_that_this_batch_does_not_match_is_info(rows, level):
     model = encoder(lambda self, x: torch.cat([self.body(x), self.pooler(x)]).tanh())
     training(model, lambda out: out[rows].square().mean()).only("zero gradient", level)
+
+
+@pytest.mark.parametrize(("part", "level"), [(1, "info"), (0, "warning")])
+def test_a_layer_that_only_chooses_under_no_grad_is_info(part, level):
+    def forward(self, x):
+        hidden = self.body(x)
+        with torch.no_grad():
+            chosen = self.pooler(hidden).topk(4)[part]
+        return hidden.gather(1, chosen) if part else hidden[:, :4] * chosen
+
+    training(encoder(forward)).only("no gradient", level)
