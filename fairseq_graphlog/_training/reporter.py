@@ -68,9 +68,9 @@ class Reporter:
         if request.spike is not None and self._last_graph is not None:
             graph.notes += _what_has_moved(self._last_graph, graph)
         self._last_graph = dataclasses.replace(graph, nodes=[], root=Box("", BoxKind.MODULE))
-        self._report(graph, graph.diagnoses, request)
-        for other, side in graphs:
+        for other, side in graphs:  # first, since a reader opens the last that was written
             self._write(other, side)
+        self._report(graph, graph.diagnoses, request)
         self._memory_summary = _memory_summary(graph)
 
     def report_findings(self, diagnoses: Sequence[Diagnosis], prefix: str = "") -> None:

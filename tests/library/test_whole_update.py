@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from fairseq_graphlog import load
 from tests.library.test_run_loops import FLOPS, LOOP, SET_UP, needs_compile
 from tests.support.scripts import checked, forked, line_of, logged, write
 
@@ -275,7 +276,7 @@ optimizer.step()
     run = logged(tmp_path, HELPERS + body)
     (tag,) = run.tags
     assert (tag, tag in run.graph().summary()) == ("update_0_micro_batch_3", True)
-    for graph, head in ((run.graph(), "heads.0"), (run.graph(tag), "heads.1")):
+    for graph, head in ((load(tmp_path / "runs/graphlog"), "heads.0"), (run.graph(tag), "heads.1")):
         assert [each.kind for each in graph.findings] == ["softmax twice"]
         assert graph.modules[head].flops == 2 * 8 * 8 * 4
 
