@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Callable, Sequence, Tuple
+from typing import Callable, Sequence
 
 import torch
 from torch import nn
@@ -11,18 +11,16 @@ from torch import nn
 from .._capture.compat import private
 from .._capture.probe import Context, Probe
 from .._checks.gradients import not_run
-from .._data.findings import GRADIENTS, INFO, OPTIMIZER, SUBJECTS, Coverage, Diagnosis, not_checked
+from .._data.findings import GRADIENTS, INFO, OPTIMIZER, SUBJECTS, not_checked
 from .._data.graph import GraphData, Status
 from .._data.messages import InputError
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
+from .._passes.training_call import Outcome
 from .._training.monitor import TrainingMonitor
 from .._training.schedule import EveryUpdate, RecordingRequest
 from .evidence import MOVES, Evidence
 from .verdict import Verdict
-
-# What a trainer asks of the model after the updates: its findings, and what it has checked.
-Questions = Callable[[], Tuple[Sequence[Diagnosis], Sequence[Coverage]]]
 
 MAX_STEPS = 20  # those that a loss scaler skips too
 # Past these, a script is not on its way to an update that we would recognise.
@@ -71,8 +69,8 @@ class DryRun:
             if UPDATE_RATIO.name in graph.metrics:
                 self.made, self._last_move = self.made + 1, request.update
 
-    def conclude(self, why_stopped: str, questions: Questions) -> None:
-        """Complete the verdict, or raise InputError if there was no update."""
+    def conclude(self, why_stopped: str, questions: Callable[[], Outcome]) -> None:
+        """Complete the verdict with a trainer's own checks, or raise if there was no update."""
         if self.monitor is not None:
             self.monitor.end_run()
         has_cause = self.tried and self._verdict.status  # such as an optimizer of another model

@@ -6,11 +6,12 @@ import collections
 import itertools
 from typing import Hashable, NamedTuple
 
-from .._data.graph import Kind
+from .._data.graph import Edge, Kind
 from .._data.recording import Condition, Recording
 from .._data.walk import upstream_of
 
 MAX_KINDS = 8
+_NOT_FINITE = "not finite"  # counts as an op, so that a micro-batch with a NaN is of a new kind
 
 
 class RecordedBatch(NamedTuple):
@@ -72,15 +73,20 @@ class MicroBatches:
         return sorted(self.kept, key=rank)
 
 
-_NOT_FINITE = "not finite"  # counts as an op, so that a micro-batch with a NaN is of a new kind
-
-
 def _ops_of(recording: Recording) -> frozenset[Hashable]:
     nodes = recording.nodes
+
+    def axes(edge: Edge) -> tuple[int, ...]:
+        return tuple(len(each or ()) for each in nodes[edge[0]].shapes[edge[1] :][:1])
+
     to_loss = upstream_of(nodes, (index for index, _ in recording.losses))
     # Logging and the like, which may differ in each, does not count.
     used = (node for index, node in enumerate(nodes) if node.requires_grad or index in to_loss)
-    ops: set[Hashable] = {(x.op, x.location, x.requires_grad) for x in used if x.kind is Kind.OP}
+    ops: set[Hashable] = {
+        (x.op, x.location, x.requires_grad, *(axes(edge) for edge in x.inputs[:2]))
+        for x in used
+        if x.kind is Kind.OP
+    }
     ops.update(_trained(recording), [("eval mode", bool(recording.observations.switched_off))])
     gradients = (each.gradient for each in nodes if each.kind is Kind.PARAMETER)
     conditions = [*gradients, *(nodes[index].values for index, _ in recording.losses)]

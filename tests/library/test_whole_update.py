@@ -193,6 +193,14 @@ BUGS = {
             "if i % 2: optimizer.step(); optimizer.zero_grad()",
         ],
     ),
+    "another shape in the second task": (
+        "broadcast",
+        [
+            "wanted = (x[:, :1], x[:, 0])[i % 2]",
+            "(model(x)[:, :1] - wanted).square().mean().backward()  # here",
+            "if i % 2: optimizer.step(); optimizer.zero_grad()",
+        ],
+    ),
     "no zero_grad": ("stale gradient", [f"{BACKWARD}; optimizer.step()  # here"]),
 }
 
