@@ -65,7 +65,7 @@ def test_stdout_holds_only_the_json(fairseq, tmp_path):
     assert (report["status"], report["error"], report["unused_ignores"]) == (0, None, [])
     (finding,) = report["findings"]
     assert (finding["kind"], finding["level"], finding["accepted"]) == ("no gradient", "info", True)
-    assert "leaks" in [each["what"] for each in report["coverage"] if each["open"]]
+    assert [x["what"] for x in report["coverage"] if x["open"]] == ["the criterion's own calls"]
     assert "optimizer" in [each["what"] for each in report["coverage"] if each["checked"]]
     assert report["start"].startswith("Started afresh")
 
