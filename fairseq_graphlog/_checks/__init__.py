@@ -11,7 +11,7 @@ from .._data.walk import upstream_of
 from .._log import logger
 from . import failed, forward, gradients, loss, nan, optimizer, ranks, scale, spike, targets
 from .dataflow import elements_of
-from .problems import Check, name_owners, shortened
+from .problems import Check, owners_text
 
 # Findings are reported in the order of these files, and of the checks in each. `spike` has none,
 # since it judges a run and not a recording, and only registers its kind.
@@ -73,7 +73,7 @@ def _hidden_subjects(recording: Recording) -> dict[str, str]:
     hiding = (nodes[i] for i in hidden if not ((block := nodes[i].block) and block.is_kernel))
     read = {index for node in hiding if node.module is not None for index, _ in node.inputs}
     if weights := sorted(i for i in read if nodes[i].parameter and nodes[i].requires_grad):
-        owners = shortened([name or "the model" for name in name_owners(recording, weights)])
+        owners = owners_text(recording, weights)
         found = dict.fromkeys((MODES, SCALE), f"seen for all but {owners}, whose ops are hidden")
     losses = (index for index, _ in recording.losses)
     if hidden & upstream_of(nodes, losses, lambda index: elements_of(nodes[index]) == 1):

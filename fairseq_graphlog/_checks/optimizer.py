@@ -28,6 +28,7 @@ from .problems import (
     home_of,
     merge_step_problems,
     name_owners,
+    owners_text,
     shortened,
 )
 
@@ -240,7 +241,7 @@ def discarded_gradients(recording: Recording) -> Iterable[Problem]:
     for (line, is_sure), weights in lost.items():
         place = _place_of(line)
         message = (
-            f"the gradient that {place.text} gives to {_owners(recording, weights)} is cleared"
+            f"the gradient that {place.text} gives to {owners_text(recording, weights)} is cleared"
             " before the next backward pass, and no step has applied it. To accumulate"
             " gradients, call `zero_grad()` only once in each update"
         )
@@ -273,7 +274,7 @@ def standing_still(recording: Recording) -> Iterator[Still]:
     beside = {i for i in still if not training.isdisjoint(lineage(nodes[i].module or ""))}
 
     def found(place: Culprit, weights: list[int], why: str, others: Sequence[int] = ()) -> Still:
-        subject = _owners(recording, weights) if weights else "a tensor"
+        subject = owners_text(recording, weights) if weights else "a tensor"
         message = f"{subject} got gradients, but did not change in {{count}} backward passes: {why}"
         identities = others or [seen.updates.identities[index] for index in weights]
         is_apart = bool(stepped and weights) and beside.isdisjoint(weights)
@@ -305,7 +306,3 @@ def standing_still(recording: Recording) -> Iterator[Still]:
 
 def _place_of(line: Line) -> Culprit:
     return Culprit("", line.function, line.source, location=line.location)
-
-
-def _owners(recording: Recording, weights: Sequence[int]) -> str:
-    return shortened([name or "the model" for name in name_owners(recording, weights)])

@@ -213,6 +213,11 @@ def name_owners(
     return list(dict.fromkeys(names))
 
 
+def owners_text(recording: Recording, parameters: Sequence[int]) -> str:
+    """List the `name_owners` of these parameters for a message."""
+    return shortened([name or "the model" for name in name_owners(recording, parameters)])
+
+
 def shortened(names: Sequence[str], limit: int = MAX_LISTED, width: int = MAX_WIDTH) -> str:
     """List the first name and as many more as fit in `width` characters, and count the rest."""
     lengths = itertools.accumulate(len(name) + 2 for name in names[:limit])

@@ -249,10 +249,12 @@ def _described(
     if seen.is_by_hand:
         seen.stale = sorted({*seen.stale}.intersection(seen.weights))
     seen.lost = collections.defaultdict(list)
+    passes = {id(each.left): each.left for each in step.unread.values()}  # its weights share one
+    wasted = {key for key, left in passes.items() if _are_zero(left)}
     for weight in trained:
         if weight in nodes and (unread := step.unread.get(id(weight.parameter))) is not None:
             # A loss may be meant for other weights, as a generator's is not for the critic's.
-            is_wasted, is_repeated = _are_zero(unread.left), unread.site == step.site
+            is_wasted, is_repeated = id(unread.left) in wasted, unread.site == step.site
             if is_wasted or (is_repeated and unread.is_gone):
                 seen.lost[unread.line, is_wasted and is_repeated].append(nodes[weight])
     return seen
