@@ -119,7 +119,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _log(graph: GraphData, logdir: str, updates: int) -> None:
-    from .._training.reporter import TensorBoardRun
+    from .._training.destinations import TensorBoardRun
     from .._training.schedule import RecordingRequest
 
     TensorBoardRun(logdir, logdir).write(graph, RecordingRequest(updates, graph.title))

@@ -26,6 +26,7 @@ class Finding:
         message: What was observed, where, and what to do. Its wording may change.
         level: "warning", or "info" for what may be intended.
         affected: The full names of all the parameters that the problem affects.
+        update: In a training run, the number of updates before it was first seen. Else None.
 
     Example:
         >>> import torch, fairseq_graphlog
@@ -43,6 +44,16 @@ class Finding:
     message: str
     level: str = WARNING
     affected: tuple[str, ...] = ()
+    update: int | None = None
+
+
+def has_same_cause(one: Finding, other: Finding) -> bool:
+    """Not by message: it may hold numbers, and LayerDrop changes which layer is named first."""
+    if one.kind == other.kind == "spike":
+        return one.update == other.update
+    return (one.kind, one.op, one.source) == (other.kind, other.op, other.source) and (
+        one.module == other.module or not {*one.affected}.isdisjoint(other.affected)
+    )
 
 
 class Diagnosis(NamedTuple):

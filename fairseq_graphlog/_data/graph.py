@@ -10,6 +10,7 @@ from typing import Any, Hashable, Iterator, Mapping, NamedTuple, Optional, Seque
 
 from .findings import Diagnosis, Finding
 from .metrics import Metric
+from .run import Run
 
 
 class Slice(NamedTuple):
@@ -241,6 +242,8 @@ class GraphData:
     gaps: tuple[str, ...] = ()  # those of the notes that say what could not be checked
     has_grouped_order: bool = False  # up to release 0.2, a file has a box's ops group by group
     has_operands: bool = True  # up to release 0.3, a file lacks `Node.operands`
+    update: int | None = None  # of its run, if a trainer recorded it
+    run: Run | None = field(default=None, compare=False)  # it is stored apart from the graph
     # Only the graph of a step that was just recorded has these two. They are not stored.
     diagnoses: tuple[Diagnosis, ...] = field(default=(), compare=False)
     unchecked: dict[str, str] = field(default_factory=dict, compare=False)  # what, and why

@@ -16,6 +16,7 @@ from .._data.graph import GraphData, Status
 from .._data.messages import InputError
 from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
+from .._data.run import Run
 from .._passes.training_call import Outcome
 from .._training.monitor import TrainingMonitor
 from .._training.schedule import EveryUpdate, RecordingRequest
@@ -68,6 +69,9 @@ class DryRun:
             self.unchecked[request.update] = graph.unchecked
             if UPDATE_RATIO.name in graph.metrics:
                 self.made, self._last_move = self.made + 1, request.update
+
+    def write_run(self, part: Run) -> None:
+        """Keep no curves. The findings reach the verdict by themselves."""
 
     def conclude(self, why_stopped: str, questions: Callable[[], Outcome]) -> None:
         """Complete the verdict with a trainer's own checks, or raise if there was no update."""

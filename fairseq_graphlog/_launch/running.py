@@ -95,8 +95,9 @@ def _wait_for_end(process: int) -> None:
 
 if TYPE_CHECKING:
     from .._data.graph import GraphData
+    from .._data.run import Run
+    from .._training.destinations import Destination
     from .._training.monitor import TrainingMonitor
-    from .._training.reporter import Destination
     from .._training.schedule import RecordingRequest
 
 
@@ -120,15 +121,21 @@ class LoggingFollower(Follower):
         return TrainingMonitor([self], schedule, ignores=ignores)
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        from .._training.reporter import TensorBoardRun
+        if self.has_trained or self.job.is_first_process():
+            self.job.note(EXPLAINED)
+        self._own_run().write(graph, request)
+
+    def write_run(self, part: Run) -> None:
+        self._own_run().write_run(part)
+
+    def _own_run(self) -> Destination:
+        from .._training.destinations import TensorBoardRun
 
         if os.getpid() not in self._runs:
             self._runs[os.getpid()] = TensorBoardRun(self._own_folder(), self._logdir)
             if imported := compat.imported_fairseq():
                 logger.info("the job uses %s", imported)
-        if self.has_trained or self.job.is_first_process():
-            self.job.note(EXPLAINED)
-        self._runs[os.getpid()].write(graph, request)
+        return self._runs[os.getpid()]
 
     def _own_folder(self) -> str:
         """The first process that trains gets the folder itself, and each other a run inside it."""

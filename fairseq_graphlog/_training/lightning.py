@@ -19,9 +19,9 @@ from .._capture.settings import Settings
 from .._log import logger, warn_on_error
 from .._patching import Undo, around_import
 from .batches import MicroBatch
+from .destinations import Destination, TensorBoardRun, WandbRun
 from .ignores import parse_ignores
 from .monitor import TrainingMonitor
-from .reporter import Destination, TensorBoardRun, WandbRun
 from .schedule import Schedule, parse_steps
 from .standstill import MIN_PASSES
 

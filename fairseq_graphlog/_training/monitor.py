@@ -25,9 +25,10 @@ from .._probes.updates.tracker import UpdateTracker
 from .._session import Session
 from .batches import MicroBatch, padding_of
 from .clock import StepClock, step_line
+from .destinations import Destination
 from .ignores import Ignore
 from .micro_batches import MicroBatches, RecordedBatch
-from .reporter import Destination, Reporter
+from .reporter import Reporter
 from .schedule import RecordingRequest, Schedule
 from .spikes import Models, SpikeWatcher
 from .standstill import Standstill

@@ -5,25 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import shlex
-import time
-from typing import Any, Callable, ContextManager, Protocol, Sequence
+from typing import Callable, Sequence
 
 from .._capture.compat.optimizers import has_other_ranks
 from .._checks import spike
-from .._data.findings import FATAL_KINDS, WARNING, Diagnosis, Finding
-from .._data.graph import Box, BoxKind, GraphData, Kind, Status
+from .._data.findings import FATAL_KINDS, WARNING, Diagnosis, Finding, has_same_cause
+from .._data.graph import Box, BoxKind, GraphData, Status
 from .._data.messages import InputError
 from .._data.metrics import KEPT_BYTES, Unit, format_value
 from .._data.recording import Recording
 from .._headroom import headroom
 from .._log import logger, warn_on_error
-from .._reports import files
 from .._reports.diff import moved_numbers
-from .._reports.events.reading import last_graph_step
-from .._reports.events.writing import write_file, write_graph
 from .._session import graph_of, log_findings
 from .._view.totals import add_up
+from .destinations import Destination
 from .ignores import Ignore, accept
 from .micro_batches import RecordedBatch
 from .schedule import RecordingRequest, Schedule
@@ -118,7 +114,7 @@ class Reporter:
     def _graph(self, recording: Recording, request: RecordingRequest) -> GraphData:
         spikes = [Diagnosis(request.spike)] if request.spike else []
         graph = graph_of(recording, spikes, accept=self._accept)
-        graph.title = request.title
+        graph.title, graph.update = request.title, request.update
         return graph
 
     def _report(
@@ -162,12 +158,7 @@ def _add_findings(graph: GraphData, other: GraphData) -> None:
 
 
 def _repeats(finding: Finding, old: Finding) -> bool:
-    """Not by message: it may hold numbers, and LayerDrop changes which layer is named first."""
-    return (
-        old.level in (finding.level, WARNING)
-        and (old.kind, old.op, old.source) == (finding.kind, finding.op, finding.source)
-        and (old.module == finding.module or not {*old.affected}.isdisjoint(finding.affected))
-    )
+    return old.level in (finding.level, WARNING) and has_same_cause(finding, old)
 
 
 def _what_has_moved(last: GraphData, graph: GraphData) -> tuple[str, ...]:
@@ -204,83 +195,3 @@ def _memory_summary(graph: GraphData) -> str:
 
 def _size(count: float) -> str:
     return format_value(count, Unit.BYTES)
-
-
-_FINDING_COLUMNS = ("level", "kind", "module", "op", "source", "message")
-
-
-class Destination(Protocol):
-    """A place to write graphs to. `place` completes the warning "could not write the graph"."""
-
-    place: str
-
-    def write(self, graph: GraphData, request: RecordingRequest) -> None: ...
-
-
-class TensorBoardRun:
-    """A folder of event files, written through the trainer's own writer if one is given."""
-
-    def __init__(
-        self, folder: str, logdir: str, writer: Callable[[], ContextManager[Any]] | None = None
-    ) -> None:
-        self.place = f"under {logdir}"
-        self._folder, self._logdir = folder, logdir
-        self._writer = writer or (
-            functools.partial(new_writer, folder) if "://" in folder else None
-        )
-        self._last_step: int | None = None
-
-    def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        # TensorBoard shows the graph with the highest step, which may be an earlier job's.
-        if self._last_step is None:
-            earlier = last_graph_step(self._folder)
-            self._last_step = -1 if earlier is None else earlier
-        step = max(request.update, self._last_step + 1)
-        how: dict[str, Any] = {"as_run_graph": request.is_run_graph, "tag": request.tag}
-        if self._writer is None:
-            write_file(self._folder, graph, step, **how)
-        else:
-            with self._writer() as writer:
-                write_graph(writer, graph, step, **how)
-        if request.is_run_graph:
-            self._last_step = step
-        logger.info(
-            "wrote the graph of %s (%d ops) to %s%s; see it with: tensorboard --logdir %s",
-            request.title,
-            sum(node.kind is Kind.OP for node in graph.nodes),
-            self._folder,
-            f" under the tag {request.tag}" if request.tag else "",
-            shlex.quote(self._logdir),
-        )
-
-
-def new_writer(folder: str) -> Any:
-    from tensorboardX import SummaryWriter
-
-    suffix = f".graph{time.time_ns()}"  # tensorboardX names its files by the second
-    return SummaryWriter(folder, filename_suffix=suffix)
-
-
-class WandbRun:
-    """The trainer's own run of Weights & Biases, which gets the page and the findings."""
-
-    place = "to Weights & Biases"
-
-    def __init__(self, run: Callable[[], Any]) -> None:
-        self._run = run
-
-    def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        import wandb
-
-        run = self._run()
-        if run is None:
-            raise RuntimeError("the trainer has started no run")
-        key = "graph" if request.tag is None else f"graph/{request.tag}"
-        rows = [[getattr(each, name) for name in _FINDING_COLUMNS] for each in graph.findings]
-        items = {
-            f"{key}/page": wandb.Html(files.content(graph, "html").decode(), inject=False),
-            f"{key}/findings": wandb.Table(columns=list(_FINDING_COLUMNS), data=rows),
-        }
-        # A commit would advance the run's step, and W&B might drop the trainer's next scalars.
-        run.log(items, commit=False)
-        logger.info("sent the graph of %s to Weights & Biases, as %s/page", request.title, key)

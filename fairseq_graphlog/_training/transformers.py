@@ -27,9 +27,9 @@ from .._capture.settings import Settings
 from .._log import warn_on_error
 from .._patching import MethodWrapper
 from .batches import MicroBatch
+from .destinations import Destination, TensorBoardRun, WandbRun
 from .ignores import parse_ignores
 from .monitor import TrainingMonitor
-from .reporter import Destination, TensorBoardRun, WandbRun
 from .schedule import Schedule, parse_steps
 
 

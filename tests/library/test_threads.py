@@ -10,8 +10,8 @@ from torch import nn
 from fairseq_graphlog import load, record, trace
 from fairseq_graphlog._reports.events.writing import markdown
 from fairseq_graphlog._training.batches import MicroBatch
+from fairseq_graphlog._training.destinations import TensorBoardRun
 from fairseq_graphlog._training.monitor import TrainingMonitor
-from fairseq_graphlog._training.reporter import TensorBoardRun
 from tests.support.models import net, rows, step, written
 
 

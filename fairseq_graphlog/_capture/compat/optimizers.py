@@ -117,6 +117,12 @@ GRAD_SCALER: Any = (
 )
 
 
+def scale_of(scaler: object) -> Tensor | None:
+    """Return a `GradScaler`'s factor, if it is in use. `get_scale` would wait for the device."""
+    scale = getattr(scaler, "_scale", None)
+    return scale if isinstance(scale, Tensor) else None
+
+
 def loss_scale(frame: FrameType, factors: Sequence[Any]) -> Tensor | float | None:
     """Return the scale, if these are the factors of a scaler's product in this frame."""
     function = frame.f_code.co_name

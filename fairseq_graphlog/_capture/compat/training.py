@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, Iterable, Iterator, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from ..scopes.code import local_variable
 from . import compiled, private
 from .compiled import never_compiled
 from .hooks import hook_modules, silence_compile_warning
-from .optimizers import GRAD_SCALER, hook_steps
+from .optimizers import GRAD_SCALER, hook_steps, scale_of
 
 LOADER_ITERATOR: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 _iterators: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -39,13 +39,13 @@ class Listener(Protocol):
 
     def before_freeing(self) -> None: ...
 
-    def loss_scaled(self, loss: object, scaled: object) -> None: ...
+    def loss_scaled(self, loss: object, scaled: object, scale: object) -> None: ...
 
     def before_backward(self, loss: object, caller: FrameType) -> None: ...
 
     def after_backward(self, caller: FrameType) -> None: ...
 
-    def gradients_clipped(self, norm: object) -> None: ...
+    def gradients_clipped(self, norm: object, limit: object, weights: Iterable[Tensor]) -> None: ...
 
     def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None: ...
 
@@ -80,11 +80,45 @@ def listen_to_training(listener: Listener) -> None:
         _iterators.add(args[0])
         listener.loader_started()
 
-    def clipped(name: str, args: tuple[Any, ...], norm: object) -> None:
-        for each in _clipping.users:
-            each(name, args[1])
-        if norm is not None:
-            listener.gradients_clipped(norm)
+    def wrap_clipping(name: str) -> None:
+        original = getattr(clip_grad, name)
+        limit_name = [*inspect.signature(original).parameters][1]
+
+        @never_compiled
+        def tell(weights: Any, limit: object, norm: object) -> None:
+            for each in _clipping.users:
+                each(name, limit)
+            if norm is not None:
+                listener.gradients_clipped(norm, limit, weights)
+
+        @functools.wraps(original)
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if private.is_compiling():
+                return original(parameters, *args, **kwargs)
+            weights = [parameters] if isinstance(parameters, Tensor) else parameters
+            if isinstance(parameters, Iterator):  # torch warns of a generator that is used up
+                weights = list(parameters)
+                parameters = (each for each in weights)
+            norm = original(parameters, *args, **kwargs)
+            tell(weights, args[0] if args else kwargs[limit_name], norm)
+            return norm
+
+        vars(clip_grad)[name] = vars(nn.utils)[name] = clip
+
+    def scaled(args: tuple[Any, ...], result: object) -> None:
+        listener.loss_scaled(args[-1], result, scale_of(args[0]))
+
+    scalers: weakref.WeakSet[type] = weakref.WeakSet()
+
+    def wrap_scaler(kind: type) -> None:
+        """A subclass may replace the methods, and call none of its base's."""
+        for each in kind.__mro__:
+            if issubclass(each, GRAD_SCALER) and each not in scalers:
+                scalers.add(each)
+                if "scale" in vars(each):
+                    notify_of_calls(each, "scale", scaled)
+                if "update" in vars(each):
+                    notify_of_calls(each, "update", lambda *_: listener.scaler_updated())
 
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
@@ -97,13 +131,11 @@ def listen_to_training(listener: Listener) -> None:
     notify_of_calls(nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), True)
     notify_of_calls(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
     notify_of_calls(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
-    notify_of_calls(
-        GRAD_SCALER, "scale", lambda args, result: listener.loss_scaled(args[-1], result)
-    )
-    notify_of_calls(GRAD_SCALER, "update", lambda *_: listener.scaler_updated())
-    for name in ("clip_grad_norm_", "clip_grad_value_"):
-        notify_of_calls(clip_grad, name, functools.partial(clipped, name))
-        vars(nn.utils)[name] = getattr(clip_grad, name)
+    notify_of_calls(GRAD_SCALER, "__init__", lambda args, _: wrap_scaler(type(args[0])))
+    for kind in (GRAD_SCALER, *GRAD_SCALER.__subclasses__()):
+        wrap_scaler(kind)
+    wrap_clipping("clip_grad_norm_")
+    wrap_clipping("clip_grad_value_")
     hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), Undo(), is_last=True)
 
 

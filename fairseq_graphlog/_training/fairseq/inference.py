@@ -20,8 +20,8 @@ from ..._capture.settings import Settings
 from ..._log import logger, warn_on_error
 from ..._patching import replaced, wrap
 from ..batches import MicroBatch
+from ..destinations import TensorBoardRun
 from ..monitor import TrainingMonitor
-from ..reporter import TensorBoardRun
 from ..schedule import RecordingRequest
 from . import compat
 from .adapter import collect_losses

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 from fairseq.logging import progress_bar
 
-from ..reporter import Destination, TensorBoardRun, WandbRun, new_writer
+from ..destinations import Destination, TensorBoardRun, WandbRun, new_writer
 from . import compat
 
 _RUN = "train"

@@ -247,7 +247,7 @@ class ScriptAdapter:
             self._update.is_in_pass |= call.has_grad
 
     @_event
-    def loss_scaled(self, loss: object, scaled: object) -> None:
+    def loss_scaled(self, loss: object, scaled: object, scale: object) -> None:
         if scaled is not loss:
             self.monitor.observe(has_loss_scaler=True)
             self._scaled = id(scaled), loss
@@ -292,7 +292,7 @@ class ScriptAdapter:
                 self._complete(caller)
 
     @_event
-    def gradients_clipped(self, norm: object) -> None:
+    def gradients_clipped(self, norm: object, limit: object, weights: Any) -> None:
         self.monitor.observe(grad_norm=norm)
 
     @_event
