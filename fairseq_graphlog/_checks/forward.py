@@ -6,7 +6,7 @@ import collections
 from typing import Iterable, Iterator
 
 from .._data.families import MOVES
-from .._data.findings import GRADIENTS, INFO, MODES, WARNING
+from .._data.findings import GRADIENTS, INFO, MODES, WARNING, Doubt
 from .._data.graph import Kind, lineage
 from .._data.observations import Dropped, Retained
 from .._data.recording import Recording
@@ -107,7 +107,8 @@ def _trained_in_eval(recording: Recording) -> Iterator[Problem]:
             " Call `train()` on it first"
         )
         affected = [index for module in modules for index in trained[module]]
-        yield Problem(Culprit(modules[0]), message, affected[:1], level=level, affected=affected)
+        place = Culprit(modules[0])
+        yield Problem(place, message, affected[:1], level, affected=affected, doubt=Doubt.MODE)
 
 
 @check("graph kept", subject=GRADIENTS)

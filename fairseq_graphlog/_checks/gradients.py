@@ -22,7 +22,7 @@ from .._data.families import (
     SUMS,
     names,
 )
-from .._data.findings import GRADIENTS, INFO, WARNING
+from .._data.findings import GRADIENTS, INFO, WARNING, Doubt
 from .._data.graph import Kind, Status, lineage
 from .._data.recording import Block, Condition, RecordedNode, Recording, Role
 from .._data.usage import (
@@ -311,7 +311,16 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
         else:
             advice = _DEAD
         blockages.append(_Blockage([cause], affected, reason, advice=advice))
-    return _merge(recording, "the gradient of {} is exactly zero", blockages)
+    problems = _merge(recording, "the gradient of {} is exactly zero", blockages)
+    return [replace(each, doubt=_doubt(recording, each.causes[0])) for each in problems]
+
+
+def _doubt(recording: Recording, cause: int) -> Doubt:
+    """Tell an op whose zeros make up a term of the loss, as a margin's do, from a dead layer."""
+    nodes = recording.nodes
+    zeros = downstream_of(recording.readers, [cause], lambda i: nodes[i].values is Condition.ZERO)
+    is_term = any(nodes[i].values is Condition.ZERO and not rank_of(nodes[i]) for i in zeros)
+    return Doubt.ZERO_TERM if is_term else Doubt.GRADIENT
 
 
 def _zero_inits(recording: Recording) -> set[int]:

@@ -12,9 +12,11 @@ from .._data.findings import (
     INFO,
     OPTIMIZER,
     WARNING,
+    Doubt,
     accepted_at,
 )
 from .._data.graph import Kind, lineage
+from .._data.history import NO_RATE, TINY_RATE
 from .._data.observations import Unoptimized
 from .._data.recording import Condition, Recording
 from .._data.updates import Line, OptimizerStep, Updates
@@ -33,17 +35,16 @@ from .problems import (
 )
 
 # No update: healthy runs have ratios of 0.001 to 0.01, at a rate of 0.001.
-_TINY_RATE, _TINY_RATIO = 1e-8, 1e-6
+_TINY_RATIO = 1e-6
 # A healthy schedule passes through tiny rates. The tests' slowest warm-up gains 2e-11 in an update.
 _SLOWEST_WARM_UP = 1e-11  # it takes 100,000 updates to reach 1e-6
-_LAST_RATE = 1e-17  # a cosine schedule ends above this
 _WARM_UP_SHARE = 0.5  # a rate below this share of the scheduler's own may still be rising
-_USEFUL_RATE = 1e-6  # from here on, master weights show in the model's own within two updates
-_FLOAT32_EPSILON = 1.2e-7
+USEFUL_RATE = 1e-6  # from here on, master weights show in the model's own within two updates
+FLOAT32_EPSILON = 1.2e-7
 # Fine-tuning distilgpt2 in pure bfloat16 at 1e-5 changes 3% of a layer's elements. Rounding to the
 # nearest value lets only small weights change, while healthy stochastic rounding lets all.
 _FEW_CHANGED, _ONLY_SMALL_CHANGED = 0.1, 1e-3  # shares of the elements, and of their squares
-_MOMENTS = 2  # as in Adam. A further tensor in the state may hold what rounding loses
+MOMENTS = 2  # as in Adam. A further tensor in the state may hold what rounding loses
 _DECAY_MARGIN = 2  # a ratio is an estimate, so it may exceed what weight decay alone takes
 
 _Reason = Tuple[str, str]  # why there was no update, with its advice, and the level
@@ -126,7 +127,9 @@ def no_update(recording: Recording) -> Iterable[Problem]:
         is_judged = not (step.ratio is None or step.overflowed or out_of_reach(recording, step))
         if is_judged and (reason := _reason(step, updates)):
             message = "{step} does not train {weights}: " + reason[0]
-            problems.append(StepProblem(step, message, step.weights, level=reason[1]))
+            is_rate = not step.was_undone and step.rate is not None and step.rate < TINY_RATE
+            doubt = Doubt.RATE if is_rate else None
+            problems.append(StepProblem(step, message, step.weights, reason[1], doubt=doubt))
     return merge_step_problems(recording, problems)
 
 
@@ -134,7 +137,7 @@ def _reason(step: OptimizerStep, updates: Updates) -> _Reason | None:
     if step.was_undone:  # once, as by a line search or a loop that drops a bad batch
         reason = "its change is undone before the next pass. Look for a load or a copy"
         return reason, WARNING if step.previous and step.previous.was_undone else INFO
-    if step.rate is not None and step.rate < _TINY_RATE:
+    if step.rate is not None and step.rate < TINY_RATE:
         return _tiny_rate(step, step.rate, updates)
     if step.gradient_ratio:
         return _rounded_away(step) or _stalled(step)
@@ -159,7 +162,7 @@ def _tiny_rate(step: OptimizerStep, rate: float, updates: Updates) -> _Reason | 
     if before is None:
         is_start = updates.earlier == 0
         return None if is_start else (f"{reason}. That is fine if a warm-up begins here", INFO)
-    if rate - before >= _SLOWEST_WARM_UP or before > max(rate, _LAST_RATE):
+    if rate - before >= _SLOWEST_WARM_UP or before > max(rate, NO_RATE):
         return None
     if any((other.ratio or 0) >= _TINY_RATIO for other in updates.steps):
         return f"{reason}. Freeze these weights if that is meant", INFO
@@ -178,7 +181,7 @@ def _rounded_away(step: OptimizerStep) -> _Reason | None:
         "gradient changed. Keep the weights in float32 and use autocast, or use master weights"
     )
     # One update alone cannot be told from the start of a warm-up.
-    is_sure = step.previous is not None and step.state_tensors <= _MOMENTS
+    is_sure = step.previous is not None and step.state_tensors <= MOMENTS
     return reason, WARNING if is_sure else INFO
 
 
@@ -187,11 +190,11 @@ def _stalled(step: OptimizerStep) -> _Reason | None:
     if has_moved or step.rate is None or step.searches:
         return None
     if step.has_master_weights:
-        if step.previous is None or step.rate < _USEFUL_RATE or _is_warming_up(step):
+        if step.previous is None or step.rate < USEFUL_RATE or _is_warming_up(step):
             return None
         reason = "the optimizer holds master weights, and they never reach the model"
         return f"{reason}. Copy them back after each step", WARNING
-    if step.rounding is not None or step.rate * step.gradient_ratio < _FLOAT32_EPSILON:
+    if step.rounding is not None or step.rate * step.gradient_ratio < FLOAT32_EPSILON:
         return None  # a gradient this small is for `scale` to judge
     reason = f"{step.optimizer} has gradients and a rate of {step.rate:.2g}, yet changes nothing"
     # Some optimizers only gather statistics in their first steps.
@@ -200,7 +203,7 @@ def _stalled(step: OptimizerStep) -> _Reason | None:
 
 
 def _only_decayed(step: OptimizerStep) -> bool:
-    allowed = _DECAY_MARGIN * step.decay + _FLOAT32_EPSILON if step.decay else 0
+    allowed = _DECAY_MARGIN * step.decay + FLOAT32_EPSILON if step.decay else 0
     return step.ratio is not None and step.ratio <= allowed
 
 

@@ -13,6 +13,7 @@ from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from .._data.findings import (
     WARNING,
     Diagnosis,
+    Doubt,
     Finding,
     accepted_at,
     register_kind,
@@ -55,6 +56,7 @@ class Problem:
     names: Sequence[str] = ()  # of what is affected, if not the names of those parameters
     modules: Sequence[str] = ()  # all that it blames, if there are several
     logged: Sequence[Problem] | None = None  # what the log says, if that is less or more than this
+    doubt: Doubt | None = None
 
     def diagnosis(self, recording: Recording, kind: str) -> Diagnosis:
         """Return the finding. It is info if a comment on its line accepts this kind."""
@@ -71,6 +73,7 @@ class Problem:
         )
         others = tuple(each for each in dict.fromkeys(self.modules) if each != module)
         found = Diagnosis(finding, tuple(self.causes), tuple(self.affected), other_modules=others)
+        found = found._replace(doubt=self.doubt)
         if kind in accepted_at(location):
             found = found.accepted("a comment")
         if self.logged is None:
@@ -170,6 +173,7 @@ class StepProblem(NamedTuple):
     message: str
     affected: Sequence[int]
     level: str = WARNING
+    doubt: Doubt | None = None
 
 
 def merge_step_problems(recording: Recording, problems: Iterable[StepProblem]) -> Iterator[Problem]:
@@ -179,14 +183,15 @@ def merge_step_problems(recording: Recording, problems: Iterable[StepProblem]) -
         if problem.affected:
             groups[line_key(problem.step.location), problem.level].append(problem)
     for group in groups.values():
-        step, message, _, level = group[0]
+        step, message, _, level, doubt = group[0]
         affected = sorted({index for each in group for index in each.affected})
         owners = name_owners(recording, affected)
         call = Culprit("", "backward" if step.is_by_hand else "step", step.source, step.location)
         message = message.replace("{step}", "the update after " * step.is_by_hand + call.text)
         message = message.replace("{weights}", shortened([x or "the model" for x in owners]))
         module = owners[0] if len(owners) == 1 and owners[0] in recording.modules else ""
-        yield Problem(call._replace(module=module), message, level=level, affected=affected)
+        place = call._replace(module=module)
+        yield Problem(place, message, level=level, affected=affected, doubt=doubt)
 
 
 def more_modules(count: int) -> str:

@@ -13,7 +13,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from .._data.findings import Finding, register_kind
 from .._data.graph import Status
-from .._data.history import History, Series, UpdateNumbers
+from .._data.history import History, Series, UpdateNumbers, WeightNumbers
 from .._data.messages import listed
 from .problems import MAX_LISTED
 
@@ -64,13 +64,6 @@ class Jump(NamedTuple):
     name: str
     value: float
     level: float
-
-
-class Evidence(NamedTuple):
-    """What else was seen of a spiking update."""
-
-    squares: Mapping[str, float]  # each module's own squared gradient norm
-    why_no_gradient: str  # if there are none
 
 
 def find_jumps(history: History, numbers: UpdateNumbers) -> list[Jump]:
@@ -161,22 +154,33 @@ def _allowance_for_size(history: History, size: int) -> float:
 
 
 def describe(
-    history: History, numbers: UpdateNumbers, jumps: Sequence[Jump], evidence: Evidence
+    history: History,
+    numbers: UpdateNumbers,
+    jumps: Sequence[Jump],
+    weights: Mapping[str, WeightNumbers] | None,
 ) -> Finding:
-    """Word the finding for an update that is not yet in the history."""
+    """Word the finding for an update that is not yet in the history, with its sample if any."""
     sizes = ", and ".join(f"the {each.name} {_size(each)}" for each in jumps)
     sentences = [f"spike at update {numbers.update}: {sizes}"]
     if numbers.gradient_norm is None:
         sentences.append("The trainer gave no gradient norm")
-    holders = _holders(evidence.squares)
+    squares: dict[str, float] = collections.defaultdict(float)
+    for each in (weights or {}).values():
+        squares[each.module] += (each.gradient or 0) * (each.gradient or 0)
+    holders = _holders(squares)
     if holders:
         shares = ", ".join(f"{name or 'the model itself'} ({x:.0%})" for name, x in holders)
         sentences.append(f"Most of the gradient is in {shares}")
     else:
-        sentences.append(f"Which modules held the gradient is unknown: {evidence.why_no_gradient}")
+        why = "it is not finite" if any(squares.values()) else "it was cleared or out of reach"
+        if weights is None:
+            why = "it was gone when the numbers arrived from the device"
+        sentences.append(f"Which modules held the gradient is unknown: {why}")
     sentences.append(describe_rate(history, numbers))
     module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
-    return Finding(KIND, module, op="", source="", message=". ".join(sentences))
+    return Finding(
+        KIND, module, op="", source="", message=". ".join(sentences), update=numbers.update
+    )
 
 
 def _size(jump: Jump) -> str:
@@ -193,7 +197,7 @@ def _number(value: float) -> str:
 def _holders(squares: Mapping[str, float]) -> list[tuple[str, float]]:
     """Return a few modules with most of the squared norm, as small as can be, and their shares."""
     whole = sum(squares.values())
-    if not whole:
+    if not 0 < whole < math.inf:
         return []
     own = {name: square / whole for name, square in squares.items()}
     for depth in range(max(name.count(".") for name in own), -1, -1):
@@ -255,4 +259,5 @@ def describe_nan_loss(history: History, first: UpdateNumbers) -> Finding | None:
         describe_rate(history, first),
         f"To find the op that began it, run again and record {updates}",
     ]
-    return Finding(Status.NAN.value, module="", op="", source="", message=". ".join(sentences))
+    message = ". ".join(sentences)
+    return Finding(Status.NAN.value, "", op="", source="", message=message, update=first.update)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from enum import Enum
+from typing import Iterable, NamedTuple
 
 from .messages import InputError
 
@@ -49,11 +50,39 @@ class Finding:
 
 def has_same_cause(one: Finding, other: Finding) -> bool:
     """Not by message: it may hold numbers, and LayerDrop changes which layer is named first."""
-    if one.kind == other.kind == "spike":
-        return one.update == other.update
+    has_place = one.op or one.affected or other.op or other.affected
+    if one.kind == "spike" or (one.kind == "no update" and not has_place):  # they are of the run
+        return (one.kind, one.update) == (other.kind, other.update)
     return (one.kind, one.op, one.source) == (other.kind, other.op, other.source) and (
         one.module == other.module or not {*one.affected}.isdisjoint(other.affected)
     )
+
+
+def is_new(finding: Finding, earlier: Iterable[Finding]) -> bool:
+    """A warning is new after the same as info."""
+    covering = (each for each in earlier if each.level in (finding.level, WARNING))
+    return not any(has_same_cause(finding, each) for each in covering)
+
+
+class Doubt(Enum):
+    """What the rest of a run can tell of a warning from one update."""
+
+    GRADIENT = "whether the gradient stays zero"
+    ZERO_TERM = "the same for a term of the loss that is zero, as a margin is once it is satisfied"
+    RATE = "whether the learning rate stays as tiny"
+    MODE = "when eval mode began"
+
+
+class Lead(NamedTuple):
+    """Something that the numbers of a run have shown."""
+
+    topic: str  # with the update, it makes the tag of its graph
+    update: int  # at which it began
+    finding: Finding | None = None
+    otherwise: Finding | None = None  # what to say if no recording can look into it
+    is_recorded: bool = True  # the next update is to be
+    overflow_is_fatal: bool = False  # in that recording
+    about: tuple[str, ...] = ("",)  # it is new if one of these is, for its topic
 
 
 class Diagnosis(NamedTuple):
@@ -65,6 +94,7 @@ class Diagnosis(NamedTuple):
     other_modules: tuple[str, ...] = ()  # those that it blames besides the finding's own
     is_accepted: bool = False
     excerpts: tuple[Finding, ...] | None = None  # what is logged, if that is less or more than it
+    doubt: Doubt | None = None
 
     @property
     def logged(self) -> tuple[Finding, ...]:

@@ -1,10 +1,16 @@
-"""A few numbers for each recent update of a run: plain data, no tensors."""
+"""What the checks of a run read: its recent numbers, and what has lasted. No tensors."""
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from statistics import median
+from typing import Callable, Mapping, NamedTuple
+
+TINY_RATE = 1e-8  # no healthy run stays below it
+NO_RATE = 1e-17  # a cosine schedule ends above this
+_MOVED = 1e-6  # a weight's change over its size: healthy runs have 0.001 to 0.01
+_LEVEL_EVERY, _LEVEL_OF = 10, 20  # updates
 
 
 class UpdateNumbers(NamedTuple):
@@ -15,6 +21,33 @@ class UpdateNumbers(NamedTuple):
     gradient_norm: float | None  # before clipping
     rates: tuple[float, ...] = ()  # the learning rate of each parameter group
     size: int = 0  # of its batches, in examples or tokens; 0 if unknown
+    is_skipped: bool = False  # by a loss scaler, as far as is known by its end
+    loss_scale: float | None = None
+    modes: tuple[tuple[str, bool], ...] = ()  # whether each model was in training mode
+
+
+class WeightNumbers(NamedTuple):
+    """One weight in a sampled update. The sizes are norms, of this rank's part."""
+
+    module: str
+    count: int  # type: ignore[assignment]
+    norm: float
+    gradient: float | None = None  # unscaled, and before clipping
+    change: float | None = None
+    # Only if it had not moved in the sample before, and an optimizer that holds it has stepped.
+    applied: float = 0.0  # the gradient at that step
+    rate: float = 0.0
+    state_tensors: int = 0
+    is_16_bit: bool = False
+
+
+class Level(NamedTuple):
+    """The loss of the last few updates."""
+
+    update: int  # the one in their middle
+    median: float
+    low: float  # the lower quartile
+    size: float  # of their batches
 
 
 @dataclass
@@ -41,12 +74,28 @@ class History:
     spikes: list[int] = field(default_factory=list)  # the updates at which they began
     is_in_spike: bool = False  # the numbers have not come back since the last
     traced_nans: set[int] = field(default_factory=set)  # the updates whose graphs show a NaN
+    count: int = 0
+    first_level: Level | None = None
+    best_level: Level | None = None
+    levels: deque[Level] = field(default_factory=lambda: deque(maxlen=2))  # the latest
+
+    @property
+    def has_new_level(self) -> bool:
+        return self.count >= _LEVEL_OF and not self.count % _LEVEL_EVERY
 
     def add(self, numbers: UpdateNumbers) -> None:
         self.recent.append(numbers)
         if not self.is_in_spike:
             self.loss.add(numbers.loss)
             self.gradient_norm.add(numbers.gradient_norm)
+        self.count += 1
+        last = list(self.recent)[-_LEVEL_OF:] if self.has_new_level else []
+        if losses := sorted(each.loss for each in last if each.loss is not None):
+            middle, size = last[len(last) // 2].update, median(each.size for each in last)
+            level = Level(middle, median(losses), losses[len(losses) // 4], size)
+            self.levels.append(level)
+            self.first_level = self.first_level or level
+            self.best_level = min(self.best_level or level, level, key=lambda each: each.median)
 
     def adopt_level(self) -> None:
         """Take the recent values for the usual ones."""
@@ -54,3 +103,97 @@ class History:
         for each in self.recent:
             self.loss.add(each.loss)
             self.gradient_norm.add(each.gradient_norm)
+
+
+class Stretch(NamedTuple):
+    """Updates, or samples of them, in all of which something was so."""
+
+    first: int
+    last: int
+    count: int  # type: ignore[assignment]
+
+
+def _continued(stretch: Stretch | None, update: int) -> Stretch:
+    return (
+        Stretch(stretch.first, update, stretch.count + 1) if stretch else Stretch(update, update, 1)
+    )
+
+
+@dataclass
+class WeightTrend:
+    """What the samples have shown of one weight. -1 is an update that has not happened."""
+
+    last: WeightNumbers
+    last_gradient: int = -1
+    silent: Stretch | None = None  # since then, its gradient has been zero or absent
+    longest_pause: int = 0  # the most samples in an earlier such stretch
+    has_moved: bool = False
+    still: Stretch | None = None  # it should have moved, and has not
+
+
+@dataclass
+class Trends:
+    """What has been so for some time, in all kinds of update. Each stretch reaches until now."""
+
+    first_update: int = 0
+    last_update: int = -1
+    loss: float | None = None
+    rate: float | None = None  # the largest
+    has_had_rate: bool = False
+    last_rise: int = -1
+    no_rate: Stretch | None = None
+    loss_scale: float | None = None
+    skipped: Stretch | None = None
+    all_skipped: int = 0
+    have_trained: set[str] = field(default_factory=set)  # these modules were in training mode
+    in_eval: dict[str, Stretch] = field(default_factory=dict)  # and those of them no longer are
+    depend_on_mode: set[str] = field(default_factory=set)  # they train, with dropout or batch norm
+    weights: dict[str, WeightTrend] = field(default_factory=dict)
+    last_move: int = -1
+    _was_skipped: bool = False
+
+    def add(self, numbers: UpdateNumbers) -> None:
+        update, scale, self.loss = numbers.update, numbers.loss_scale, numbers.loss
+        if numbers.rates:
+            rate = max(numbers.rates)
+            self.last_rise = update if rate > (self.rate or 0) else self.last_rise
+            self.rate, self.has_had_rate = rate, self.has_had_rate or rate >= TINY_RATE
+            self.no_rate = _continued(self.no_rate, update) if rate <= NO_RATE else None
+        # A fused optimizer skips on the device. That shows only in the next update's scale.
+        has_fallen = scale is not None and (scale < (self.loss_scale or 0) or not scale)
+        self.all_skipped += numbers.is_skipped or (has_fallen and not self._was_skipped)
+        if numbers.is_skipped or has_fallen:
+            begin = update if numbers.is_skipped or self.skipped else self.last_update
+            self.skipped = _continued(self.skipped, begin)
+        else:
+            self.skipped = None
+        self.last_update, self.loss_scale, self._was_skipped = update, scale, numbers.is_skipped
+        for name, is_training in numbers.modes:
+            if is_training:
+                self.have_trained.add(name)
+                self.in_eval.pop(name, None)
+            elif name in self.have_trained:
+                self.in_eval[name] = _continued(self.in_eval.get(name), update)
+
+    def add_sample(
+        self,
+        update: int,
+        weights: Mapping[str, WeightNumbers],
+        stays_still: Callable[[WeightTrend | None, WeightNumbers], bool],
+    ) -> None:
+        has_gradients = any(each.gradient is not None for each in weights.values())
+        earlier, self.weights = self.weights, {}
+        for name, now in weights.items():
+            trend = self.weights[name] = earlier.get(name) or WeightTrend(now)
+            is_still = stays_still(earlier.get(name), now)
+            trend.still = _continued(trend.still, update) if is_still else None
+            trend.has_moved |= bool(now.change) or now.norm != trend.last.norm
+            trend.last = now
+            if now.gradient:
+                pause = trend.silent.count if trend.silent else 0
+                trend.longest_pause = max(trend.longest_pause, pause)
+                trend.last_gradient, trend.silent = update, None
+            elif has_gradients:
+                trend.silent = _continued(trend.silent, update)
+            if now.change and not now.change <= _MOVED * now.norm:
+                self.last_move = update

@@ -111,6 +111,17 @@ class Modes(Probe):
             self._off[id(module)] = what
 
 
+def depends_on_mode(model: nn.Module) -> bool:
+    """Tell whether a model has a layer of dropout or batch norm, without seeing it run."""
+    for module in model.modules():
+        kind: type = type(module)
+        is_dropout = kind.__module__ == nn.Dropout.__module__
+        setting = (_DROPOUT, "p") if is_dropout else _setting(kind)
+        if setting is not None and _is_positive(getattr(module, setting[1], None)):
+            return True
+    return False
+
+
 @functools.lru_cache(maxsize=1024)
 def _setting(kind: type[nn.Module]) -> tuple[str, str] | None:
     """Return what a kind of layer does in training only, and the attribute that turns that on."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+from numbers import Real
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
@@ -53,6 +54,43 @@ class TensorStats:
         return Condition.NAN if math.isnan(size) else Condition.INFINITE
 
 
+class Reading:
+    """A number that may still be on its way from a GPU. On other accelerators it has no value."""
+
+    def __init__(self, number: object) -> None:
+        self._number: Any = number if isinstance(number, (float, Real)) else None
+        self._arrival: Any = None
+        if isinstance(number, Tensor):
+            with private.disable_torch_function():  # a step may be being recorded
+                plain = None if private.is_partial(number) else plain_values(number)
+                if plain is not None and plain.numel() == 1 and not plain.is_complex():
+                    if plain.is_cuda:
+                        self._number, self._arrival = _to_host(plain)
+                    elif plain.is_cpu:
+                        self._number = _only_element(plain)
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._arrival is None or bool(self._arrival.query())
+
+    def value(self) -> float | None:
+        """Return the number, which waits unless it has arrived."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._number, self._arrival = _only_element(self._number), None
+        return None if self._number is None else float(self._number)
+
+
+def _only_element(tensor: Tensor) -> Any:
+    return (tensor.reshape(()) if tensor.dim() else tensor).tolist()
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, Any]:
+    """Start a copy. Return it and, from a GPU, the event that says when it may be read."""
+    copy = tensor.to("cpu", non_blocking=True)
+    return copy, torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+
 class _Pending(NamedTuple):
     """One number of a summary, still on the device."""
 
@@ -68,6 +106,7 @@ class Summariser:
     def __init__(self) -> None:
         self._pending: list[_Pending] = []
         self._streams: dict[Any, torch.device] = {}  # those that compute the pending results
+        self._sent: list[tuple[list[_Pending], Tensor, Any]] = []
 
     def summarise(self, tensor: Tensor, peak: bool = False) -> TensorStats | None:
         """Return a tensor's numbers, or None if it has no floating-point values to read."""
@@ -112,17 +151,33 @@ class Summariser:
 
     def fetch(self) -> None:
         """Fetch all the results, with one transfer for each device and dtype."""
+        for group, results in self._stacked():
+            _fill_in(group, results)
+
+    def send(self) -> None:
+        """Start such transfers from a GPU, without waiting for them."""
+        self._sent += [(group, *_to_host(results)) for group, results in self._stacked()]
+
+    @property
+    def has_arrived(self) -> bool:
+        return all(arrival is None or arrival.query() for _, _, arrival in self._sent)
+
+    def receive(self) -> None:
+        """Take the results that were sent, which waits unless they have arrived."""
+        while self._sent:
+            group, results, arrival = self._sent.pop()
+            if arrival is not None:
+                arrival.synchronize()
+            _fill_in(group, results)
+
+    def _stacked(self) -> list[tuple[list[_Pending], Tensor]]:
         for stream, device in self._streams.items():
             private.current_stream(device).wait_stream(stream)
         groups = collections.defaultdict(list)
         for each in self._pending:
             groups[each.result.device, each.result.dtype].append(each)
         self._pending, self._streams = [], {}
-        for group in groups.values():
-            results = torch.stack([each.result for each in group]).tolist()
-            for each, value in zip(group, results):
-                setattr(each.summary, each.field, value * each.factor)
-                each.summary.is_pending = False
+        return [(each, torch.stack([x.result for x in each])) for each in groups.values()]
 
     def _of_terms(
         self, terms: Sequence[Tensor], count: int, repeats: int, peak: bool
@@ -147,6 +202,12 @@ class Summariser:
         self._pending.append(_Pending(summary, field, result, factor))
         if (stream := private.current_stream(result.device)) is not None:
             self._streams[stream] = result.device
+
+
+def _fill_in(group: list[_Pending], results: Tensor) -> None:
+    for each, value in zip(group, results.tolist()):
+        setattr(each.summary, each.field, value * each.factor)
+        each.summary.is_pending = False
 
 
 def is_immediate(tensor: Tensor) -> bool:

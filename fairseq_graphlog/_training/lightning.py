@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
-from .._capture.compat.optimizers import hook_steps
+from .._capture.compat.optimizers import hook_steps, scale_of
 from .._capture.compat.training import LOADER_ITERATOR
 from .._capture.containers import find_tensors
 from .._capture.settings import Settings
@@ -89,7 +89,13 @@ class GraphLogCallback(_Base):
             # `global_step` stays as it is if the module steps a raw optimizer.
             self._number = max(trainer.global_step, self._number + bool(self._rounds))
             self._batches = self._rounds = 0
-            monitor.begin_update(self._number, lambda: {"": pl_module}, trainer.optimizers)
+            monitor.begin_update(
+                self._number,
+                lambda: {"": pl_module},
+                trainer.optimizers,
+                step=getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", None),
+                is_last=_is_last(trainer),
+            )
         self._global_step = trainer.global_step
         has_scaler = _has_scaler(trainer) or str(trainer.precision).startswith("16")
         monitor.observe(wait=self._loader.stop(), has_loss_scaler=has_scaler)
@@ -103,12 +109,18 @@ class GraphLogCallback(_Base):
             self._has_loss = True
             self._monitor.observe(loss=loss, loss_parts=trainer.accumulate_grad_batches)
 
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.after_backward(
+                scale_of(getattr(trainer.precision_plugin, "scaler", None))
+            )
+
     def on_before_optimizer_step(
         self, trainer: Any, pl_module: Any, optimizer: Any, *_: Any, **__: Any
     ) -> None:
         self._has_stepped = True
         if self._monitor is not None and not pl_module.automatic_optimization:
-            self._monitor.observe(optimizer=optimizer)  # the module may clear the gradients next
+            self._monitor.observe(optimizer=optimizer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
@@ -238,6 +250,14 @@ def _is_logger(value: Any, name: str) -> bool:
     """Test `value` against the class of this name in each package that has been imported."""
     modules = [getattr(_package(package), "loggers", None) for package in _PACKAGES]
     return any(isinstance(value, getattr(each, name, ())) for each in modules)
+
+
+def _is_last(trainer: Any) -> bool:
+    """Tell whether the update that begins is known to be the last."""
+    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    return bool(
+        trainer.global_step + 1 == trainer.max_steps or (is_last_epoch and trainer.is_last_batch)
+    )
 
 
 def _has_scaler(trainer: Any) -> bool:

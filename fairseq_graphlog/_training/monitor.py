@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import sys
 from types import FrameType
-from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -28,9 +28,11 @@ from .clock import StepClock, step_line
 from .destinations import Destination
 from .ignores import Ignore
 from .micro_batches import MicroBatches, RecordedBatch
+from .numbers import RunWatcher
 from .reporter import Reporter
+from .run_log import RunLog
+from .sampling import Models
 from .schedule import RecordingRequest, Schedule
-from .spikes import Models, SpikeWatcher
 from .standstill import Standstill
 
 _MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
@@ -58,13 +60,14 @@ class TrainingMonitor:
         monitor.begin_update(number, models, optimizers)
         with monitor.micro_batch(batch):  # or `start` and `stop`, if there are only callbacks
             ...
-        monitor.observe(loss=loss, grad_norm=norm)
+        monitor.observe(loss=loss)
+        monitor.after_backward()  # or `after_clip`, or both
         monitor.end_update()
 
-    Every update gives its numbers to the search for spikes. In a *recorded* update, each kind of
-    micro-batch is recorded op by op. That update and the one before it are *watched*: their weights
-    and optimizers are tracked. The one before shows whether the rate is rising and which gradients
-    have been applied, and it is timed.
+    Every update gives a few numbers to the run's checks. A *sampled* one gives each layer's. In a
+    *recorded* one, each kind of micro-batch is recorded op by op. That update and the one before it
+    are *watched*: their weights and optimizers are tracked. The one before shows whether the rate
+    is rising and which gradients have been applied, and it is timed.
     """
 
     def __init__(
@@ -90,9 +93,9 @@ class TrainingMonitor:
         self._schedule = schedule or Schedule()
         self._is_writer = bool(destinations)
         self._on_update, self._probes = on_update, tuple(probes)
-        self._reporter = Reporter(destinations, self._schedule, ignores, on_finding)
-        self._spikes = SpikeWatcher(self._reporter.report_spike, self._is_writer)
-        self._spikes.history.traced_nans = self._reporter.traced_nans
+        self._log = RunLog(destinations, self._schedule, ignores, on_finding)
+        self._reporter = Reporter(destinations, self._log)
+        self._numbers = RunWatcher(self._log, self._is_writer)
         self._tracker: UpdateTracker | None = None  # through a run of watched updates
         self._timed: StepClock | None = None  # of the last update that was
         self._update: _Update | None = None
@@ -100,17 +103,31 @@ class TrainingMonitor:
         self._standstill = Standstill(self._schedule.stops_early)
         self._skipped = self._passes = 0
 
-    def begin_update(self, number: int, models: Models, optimizers: Sequence[Any] = ()) -> None:
-        """Begin the update after `number` earlier ones. Name all the `optimizers`, or none."""
+    def begin_update(
+        self,
+        number: int,
+        models: Models,
+        optimizers: Sequence[Any] = (),
+        *,
+        step: int | None = None,
+        is_last: bool = False,
+    ) -> None:
+        """Begin the update after `number` earlier ones. Name all the `optimizers`, or none.
+
+        `step` is where the trainer's own curves will have it, if not at its number.
+        """
         self.end_update()
-        schedule = self._schedule
-        self._spikes.begin(number, models)
-        self._spikes.read_rates(optimizers)
+        schedule, step = self._schedule, number if step is None else step
+        self._log.begin_update(number, step)
+        self._numbers.begin(number, step, models, optimizers)
         schedule.begin_step(number)
         request = schedule.due() if self._is_writer else None
         batches = MicroBatches(schedule.micro_batches)
         update = self._update = _Update(models, request, batches, self._passes)
-        if not (request or self.is_due_in(1)):
+        is_watched = request or self.is_due_in(1)
+        if request or is_last or not is_watched:  # a sample would add to the time that is taken
+            self._numbers.sample_if_due(self._log.doubts_a_gradient, is_last)
+        if not is_watched:
             self._tracker = None
             return
         with warn_on_error("watch the update"):
@@ -151,7 +168,7 @@ class TrainingMonitor:
         """
         update = self._update
         if update is not None:
-            self._spikes.add_batch(batch.data, batch.size)
+            self._numbers.add_batch(batch.data, batch.size)
             request = update.request if self.may_record(site) else None
             update.batches.note_try(site)
             if request is None and site is None:
@@ -197,11 +214,11 @@ class TrainingMonitor:
         *,
         loss: object = None,
         loss_parts: int | None = None,
-        grad_norm: object = None,
         optimizer: Any = None,
         wait: float | None = None,
         has_loss_scaler: bool = False,
         kind: object = None,
+        is_skipped: bool = False,
         is_void: bool = False,
     ) -> None:
         """Take whichever numbers of the update the trainer has by now. None is waited for.
@@ -209,33 +226,59 @@ class TrainingMonitor:
         Args:
             loss: A part of the update's loss, without a loss scaler's factor.
             loss_parts: The number by which each part was divided, if some may never come.
-            grad_norm: The gradient's norm before clipping.
-            optimizer: One that steps now, so that the gradients are complete and not yet cleared.
+            optimizer: One that steps now.
             wait: Seconds that were spent waiting for the update's data.
             has_loss_scaler: The run has one, and so skips an update that overflows.
             kind: Only updates of equal kinds have comparable losses.
+            is_skipped: The scaler has skipped this one.
             is_void: The update's numbers and time mean nothing, as after a dummy batch.
         """
-        spikes, update = self._spikes, self._update
-        spikes.has_loss_scaler |= has_loss_scaler
+        numbers, update = self._numbers, self._update
+        numbers.has_loss_scaler |= has_loss_scaler
         if update is None:
             return
         if loss is not None:
             self._passes += 1
-            spikes.add_loss(loss, loss_parts)
-        if grad_norm is not None:
-            spikes.set_norm(grad_norm)
-        if optimizer is not None:
+            numbers.add_loss(loss, loss_parts)
+        if optimizer is not None or is_skipped:
             self._standstill.note_step()
-            spikes.read_rates([optimizer])
-            spikes.before_gradients_are_cleared()
+        if optimizer is not None:
+            numbers.at_step(optimizer)
         if wait is not None and update.clock is not None:
             update.clock.add_wait(wait)
         if kind is not None:
-            spikes.set_kind(kind)
+            numbers.set_kind(kind)
+        if is_skipped:
+            numbers.mark_skipped()
+        elif is_void:
+            numbers.drop()
         if is_void:
-            spikes.skip()
             update.is_timed, update.is_void = False, True
+
+    def after_backward(self, loss_scale: object = None, is_training: bool = True) -> None:
+        """A backward pass has ended. Unless it `is_training`, no step need follow it."""
+        if (update := self._update) is not None:
+            self._numbers.after_backward(loss_scale)
+            if is_training and (
+                found := self._standstill.note_pass(self.last_update, update.models)
+            ):
+                self._log.report(found, is_of_run=True)
+
+    def after_clip(
+        self,
+        norm: object,
+        limit: object,
+        weights: Iterable[torch.Tensor] | None = None,
+        scale: object = None,
+    ) -> None:
+        """Gradients have been clipped: those of `weights`, or all.
+
+        Args:
+            norm: Theirs before that.
+            limit: What it was clipped to, or 0.
+            scale: The factor by which they are still too large, if any.
+        """
+        self._numbers.after_clip(norm, limit, weights, scale)
 
     def end_update(
         self, error: BaseException | None = None, *, count: int = 1, is_late: bool = False
@@ -251,8 +294,8 @@ class TrainingMonitor:
         update, self._update = self._update, None
         if update is not None:
             if error is None:
-                self._spikes.end()
-            self._spikes.skip()
+                self._numbers.end()
+            self._numbers.drop()
             if (tracker := self._tracker) is not None and update.clock is not None:
                 tracker.stop_listening()
                 if error is None:
@@ -264,11 +307,16 @@ class TrainingMonitor:
             self._on_update([each.recording for each in update.batches.kept], count)
 
     def end_run(self, error: BaseException | None = None) -> None:
-        """End the last update, and judge what had to wait for the end."""
+        """End the last update, and judge what had to wait for the end. Only one call counts."""
+        models = self._update.models if self._update else dict
         self.end_update(error)
-        self._spikes.finish()
-        with warn_on_error("watch the update"):
-            self._reporter.report_findings(self._standstill.findings(self._passes, is_final=True))
+        if not self._log.has_ended:
+            self._numbers.finish()
+            with warn_on_error("watch the update"):
+                found = self._standstill.findings(self._passes, is_final=True)
+                found += self._standstill.stopped_steps(models, is_final=True)
+                self._log.report(found, is_of_run=True)
+                self._log.end(_ending(error))
         self._tracker, self._standstill = None, Standstill(self._schedule.stops_early)
 
     # What an adapter asks if it must hook something only near a recording.
@@ -313,7 +361,7 @@ class TrainingMonitor:
 
     @property
     def has_traced_nan(self) -> bool:
-        return self.last_update in self._reporter.traced_nans
+        return self.last_update in self._log.traced_nans
 
     # For a script, of whose calls it turns out only later whether they were training.
 
@@ -359,6 +407,7 @@ class TrainingMonitor:
         settings = dataclasses.replace(
             settings,
             timing=request.timing,
+            overflow_is_fatal=settings.overflow_is_fatal or _is_overflow(request),
             update_tracker=self._tracker if self.is_watching else None,
             extra_probes=(*settings.extra_probes, *self._probes),
         )
@@ -440,7 +489,7 @@ class TrainingMonitor:
             if line := step_line(self._timed, clock, update.padding):
                 main.notes.append(line)
         self._report(batches, request)
-        self._reporter.report_findings(lasting)
+        self._log.report(lasting, is_of_run=True)
 
     def _report(self, batches: Sequence[RecordedBatch], request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):
@@ -452,6 +501,17 @@ class TrainingMonitor:
         self._schedule.give_up(request)
         if self._update is not None:
             self._update.request = None
+
+
+def _is_overflow(request: RecordingRequest) -> bool:
+    return request.lead is not None and request.lead.overflow_is_fatal
+
+
+def _ending(error: BaseException | None) -> str:
+    if error is None or isinstance(error, (StopIteration, SystemExit)):
+        return "ended"
+    is_interrupt = isinstance(error, KeyboardInterrupt)
+    return "was interrupted" if is_interrupt else f"raised {type(error).__name__}"
 
 
 def _device_of(models: Sequence[nn.Module]) -> torch.device:

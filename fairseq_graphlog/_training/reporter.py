@@ -1,15 +1,12 @@
-"""Turns a run's recordings into graphs, hands on their findings, and writes the graphs."""
+"""Turns a run's recordings into graphs, and writes them. Their findings go to the run's log."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-from typing import Callable, Sequence
+from typing import Sequence
 
-from .._capture.compat.optimizers import has_other_ranks
-from .._checks import spike
-from .._data.findings import FATAL_KINDS, WARNING, Diagnosis, Finding, has_same_cause
+from .._data.findings import FATAL_KINDS, MODES, Diagnosis, is_new
 from .._data.graph import Box, BoxKind, GraphData, Status
 from .._data.messages import InputError
 from .._data.metrics import KEPT_BYTES, Unit, format_value
@@ -17,12 +14,12 @@ from .._data.recording import Recording
 from .._headroom import headroom
 from .._log import logger, warn_on_error
 from .._reports.diff import moved_numbers
-from .._session import graph_of, log_findings
+from .._session import graph_of
 from .._view.totals import add_up
 from .destinations import Destination
-from .ignores import Ignore, accept
 from .micro_batches import RecordedBatch
-from .schedule import RecordingRequest, Schedule
+from .run_log import RunLog
+from .schedule import RecordingRequest
 
 _NAN = Status.NAN.value
 _MAX_NAMED = 3  # modules in one line of the log
@@ -30,20 +27,11 @@ _LARGE_SHARE = 1 / 4  # of the kept memory: a module with more is broken down in
 
 
 class Reporter:
-    """Reports on the recordings and the spikes of one run."""
+    """Reports on the recordings of one run."""
 
-    def __init__(
-        self,
-        destinations: Sequence[Destination],
-        schedule: Schedule,
-        ignores: Sequence[Ignore],
-        on_finding: Callable[[Diagnosis], None] | None,
-    ) -> None:
-        self.traced_nans: set[int] = set()  # the updates whose graphs show a NaN
+    def __init__(self, destinations: Sequence[Destination], log: RunLog) -> None:
         self.last_tag: str | None = None
-        self._destinations, self._schedule, self._on_finding = destinations, schedule, on_finding
-        self._accept = functools.partial(accept, tuple(ignores))
-        self._logged: list[Finding] = []
+        self._destinations, self._log = destinations, log
         self._last_graph: GraphData | None = None  # only its title and its modules' numbers
         self._has_reported = self._has_drawn_out_of_memory = False
         self._memory_summary = ""
@@ -61,22 +49,13 @@ class Reporter:
         for other, side in graphs:
             _add_findings(graph, other)
             graph.notes += (f"Other ops ran in {side.title}: see the tag {side.tag}.",)
-        if request.spike is not None and self._last_graph is not None:
+        if request.lead is not None and self._last_graph is not None:
             graph.notes += _what_has_moved(self._last_graph, graph)
         self._last_graph = dataclasses.replace(graph, nodes=[], root=Box("", BoxKind.MODULE))
         for other, side in graphs:  # first, since a reader opens the last that was written
             self._write(other, side)
         self._report(graph, graph.diagnoses, request)
         self._memory_summary = _memory_summary(graph)
-
-    def report_findings(self, diagnoses: Sequence[Diagnosis], prefix: str = "") -> None:
-        """Hand on findings, whether or not a graph has them."""
-        accepted = list(map(self._accept, diagnoses))
-        if self._on_finding is None:
-            self._log_new([finding for each in accepted for finding in each.logged], prefix)
-        else:
-            for each in accepted:
-                self._on_finding(each)
 
     def report_rerun(self, recording: Recording, request: RecordingRequest) -> None:
         """Report the rerun of a batch, if it shows the cause of a NaN."""
@@ -100,65 +79,55 @@ class Reporter:
             logger.warning("update %d ran out of memory; %s", update, self._memory_summary)
         self._memory_summary = ""
 
-    def report_spike(self, update: int, finding: Finding, ids: list[str]) -> None:
-        """Report it at once, and in the next graph. The graph does not name the examples."""
-        finding = self._accept(Diagnosis(finding)).finding
-        with_ids = spike.with_examples(finding, ids, has_other_ranks())
-        if self._on_finding is None:
-            log_findings([with_ids])
-        else:
-            self._on_finding(Diagnosis(with_ids))
-        self._schedule.add_spike(update, finding)
-
     @headroom()
     def _graph(self, recording: Recording, request: RecordingRequest) -> GraphData:
-        spikes = [Diagnosis(request.spike)] if request.spike else []
-        graph = graph_of(recording, spikes, accept=self._accept)
-        graph.title, graph.update = request.title, request.update
+        update = None if self._log.has_ended else request.update  # then it was no training
+        earlier = [Diagnosis(request.lead.finding)] if request.lead and request.lead.finding else []
+        graph = graph_of(recording, earlier, accept=lambda each: self._log.judge(each, update))
+        graph.title, graph.update = request.title, update
         return graph
 
     def _report(
         self, graph: GraphData, diagnoses: Sequence[Diagnosis], request: RecordingRequest
     ) -> None:
-        new = [each for each in diagnoses if each.finding != request.spike]
-        if request.update in self.traced_nans:
+        log, lead = self._log, request.lead
+        new = [each for each in diagnoses if lead is None or each.finding != lead.finding]
+        if request.update in log.traced_nans:
             new = [each for each in new if each.finding.kind != _NAN]
         has_nan = request.is_nan_rerun or any(each.kind == _NAN for each in graph.findings)
         if has_nan:
             request = request._replace(tag=request.tag or f"nan_{request.update}")
-            self.traced_nans.add(request.update)
+            log.traced_nans.add(request.update)
         prefix = f"{request.title}: " if has_nan or self._has_reported else ""
         self._has_reported, self.last_tag = True, request.tag
-        self.report_findings(new, prefix)
-        self._write(graph, request)
+        log.report(new, prefix, is_of_run=False)
+        log.note_graph(request.update, request.tag, self._write(graph, request))
+        is_explained = lead and any(each.kind == lead.topic for each in graph.findings)
+        if lead and MODES in graph.unchecked and not is_explained:  # its ops are hidden
+            log.report_unexplained(lead)
 
-    def _write(self, graph: GraphData, request: RecordingRequest) -> None:
+    def _write(self, graph: GraphData, request: RecordingRequest) -> list[Destination]:
+        """Return the destinations that failed."""
+        failed: list[Destination] = []
         for destination in self._destinations:
             with warn_on_error(f"write the graph {destination.place}"):
                 destination.write(graph, request)
-                if request.spike_tag is not None:
-                    again = request._replace(tag=request.spike_tag, is_run_graph=False)
+                if request.lead_tag is not None:
+                    again = request._replace(tag=request.lead_tag, is_run_graph=False)
                     destination.write(graph, again)
-
-    def _log_new(self, findings: list[Finding], prefix: str) -> None:
-        new = [each for each in findings if not any(_repeats(each, old) for old in self._logged)]
-        log_findings(new, prefix)
-        self._logged += new
+                continue
+            failed.append(destination)
+        return failed
 
 
 def _add_findings(graph: GraphData, other: GraphData) -> None:
     """Add the findings that only another micro-batch has. Their nodes are not in this graph."""
     has_nan = any(each.kind == _NAN for each in graph.findings)  # which the later ones inherit
     for each in other.diagnoses:
-        is_known = any(_repeats(each.finding, old) for old in graph.findings)
-        if not (is_known or (has_nan and each.finding.kind == _NAN)):
+        if is_new(each.finding, graph.findings) and not (has_nan and each.finding.kind == _NAN):
             graph.diagnoses += (each._replace(causes=(), affected=()),)
             graph.findings += (each.finding,)
     graph.unchecked = {**other.unchecked, **graph.unchecked}
-
-
-def _repeats(finding: Finding, old: Finding) -> bool:
-    return old.level in (finding.level, WARNING) and has_same_cause(finding, old)
 
 
 def _what_has_moved(last: GraphData, graph: GraphData) -> tuple[str, ...]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import re
 from typing import Any, Iterable, NamedTuple
 
 from .._capture.probe import Timing
-from .._data.findings import Finding
+from .._data.findings import Lead
 from .._log import logger
 
 _FIRST_BESIDE_NAMED = 100  # named steps take the place of the 1st and the 10th
+_MAX_LEADS = 3  # of one topic
 
 
 class RecordingRequest(NamedTuple):
@@ -22,14 +24,14 @@ class RecordingRequest(NamedTuple):
     is_run_graph: bool = True  # TensorBoard opens the run with this graph
     timing: Timing = Timing.OFF
     is_nan_rerun: bool = False  # fairseq's rerun of a batch: reported only if it shows the cause
-    spike: Finding | None = None  # or a NaN, of an earlier step: it is shown in this graph
-    spike_tag: str | None = None  # the graph is written under this tag too
+    lead: Lead | None = None  # what earlier updates have shown, such as a spike
+    lead_tag: str | None = None  # the graph is written under this tag too
 
 
 class Schedule:
     """Selects the updates in `at`, and the default steps if there are none or `with_defaults`.
 
-    The defaults are this process's 1st, 10th, 100th step and so on, and the step after a spike.
+    The defaults are this process's 1st, 10th, 100th step and so on, and the step after a lead.
     A recording stays due until `done` is called. So if its step has no real batch, runs out of
     memory or is skipped, the next step is recorded instead.
     """
@@ -42,7 +44,8 @@ class Schedule:
         self._next_default: float = 1  # a count of steps
         if at:
             self._next_default = _FIRST_BESIDE_NAMED if with_defaults else math.inf
-        self._spike: tuple[int, Finding] | None = None
+        self._leads: list[Lead] = []  # the next is last
+        self._topics: collections.Counter[str] = collections.Counter()
         self._first_update = 0
         self._steps = 0
         self._stride = 1  # with several optimizers, Lightning counts a step as several updates
@@ -61,10 +64,13 @@ class Schedule:
                 listed = ", ".join(map(str, passed))
                 logger.info("no graph of update %s: this run starts after it", listed)
 
-    def add_spike(self, update: int, finding: Finding) -> None:
-        """Have the next step recorded, unless only named ones are."""
-        if self._next_default < math.inf or self.is_due_in(1):
-            self._spike = update, finding
+    def follow(self, lead: Lead) -> bool:
+        """Have the next step recorded, unless only named ones are. Tell whether it will be."""
+        self._topics[lead.topic] += 1
+        is_allowed = self._next_default < math.inf or (self.is_due_in(1) and not self._leads)
+        if is_followed := is_allowed and self._topics[lead.topic] <= _MAX_LEADS:
+            self._leads.append(lead)
+        return is_followed
 
     def add_default(self, update: int) -> None:
         """Have a later update recorded too, unless only named ones are."""
@@ -74,7 +80,7 @@ class Schedule:
     def is_due_in(self, steps: int) -> bool:
         """Tell whether the step that many after this one may be recorded."""
         is_default = self._steps + steps >= self._next_default
-        return is_default or self._spike is not None or self._is_named(steps)
+        return is_default or bool(self._leads) or self._is_named(steps)
 
     def due(self) -> RecordingRequest | None:
         """Return the request for the current step, or None if it is not to be recorded."""
@@ -86,13 +92,14 @@ class Schedule:
             request = request._replace(tag=None, timing=Timing.OFF)
         elif not is_named:
             request = request._replace(is_run_graph=False, timing=Timing.WARM)
-        if self._spike is None:
+        if not self._leads:
             return request
-        update, finding = self._spike
-        tag = f"{finding.kind.lower()}_{update}" if self._next_default < math.inf else None
+        lead = self._leads[-1]
+        tag: str | None = f"{lead.topic.lower().replace(' ', '_')}_{lead.update}"
+        tag = tag if self._next_default < math.inf else None
         if is_named or self._steps >= self._next_default:
-            return request._replace(spike=finding, spike_tag=tag)
-        return request._replace(spike=finding, tag=tag) if tag else None
+            return request._replace(lead=lead, lead_tag=tag)
+        return request._replace(lead=lead, tag=tag) if tag else None
 
     def request(self, tag: str) -> RecordingRequest:
         """Return a request for the current step, whether or not a recording is due."""
@@ -101,8 +108,7 @@ class Schedule:
 
     def done(self, request: RecordingRequest) -> None:
         self._drop_named(self.update)
-        if request.spike is not None:
-            self._spike = None
+        self._leads = [each for each in self._leads if each is not request.lead]
         # The first recording has no times even if it came late, so the next one stays due.
         if self._steps >= self._next_default:
             self._next_default *= 10

@@ -21,6 +21,7 @@ except ImportError as error:
         f"GraphLogCallback needs transformers: pip install 'transformers[torch]' ({error})"
     ) from error
 
+from .._capture.compat.optimizers import scale_of
 from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variables
 from .._capture.settings import Settings
@@ -78,7 +79,13 @@ class GraphLogCallback(TrainerCallback):
             return
         trainer, wait, self._wait = self._trainer, self._wait, None
         self._end_update()
-        monitor.begin_update(state.global_step, lambda: {"": trainer.model}, [trainer.optimizer])
+        monitor.begin_update(
+            state.global_step,
+            lambda: {"": trainer.model},
+            [trainer.optimizer],
+            step=state.global_step + 1,
+            is_last=state.global_step + 1 == state.max_steps,
+        )
         monitor.observe(wait=wait, has_loss_scaler=args.fp16)
         self._wrap(trainer, "training_step", self._training_step)
         # The trainer computes the norm in every step, but fetches it only every `logging_steps`.
@@ -110,8 +117,10 @@ class GraphLogCallback(TrainerCallback):
     def _end_update(self, error: BaseException | None = None) -> None:
         while self._wrappers:
             self._wrappers.pop().remove()
-        if self._monitor is not None:
-            self._monitor.end_update(error)
+        if self._monitor is not None and error is not None:
+            self._monitor.end_run(error)  # if the trainer tries again, it begins anew
+        elif self._monitor is not None:
+            self._monitor.end_update()
 
     def _wrap(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         """Until the update ends, hand each call to `method`, with the monitor."""
@@ -133,10 +142,10 @@ class GraphLogCallback(TrainerCallback):
         self._wait = time.perf_counter() - begin
         return batches
 
-    def _clip_grad_norm(self, monitor: TrainingMonitor, clip: Callable[[], Any]) -> Any:
+    def _clip_grad_norm(self, monitor: TrainingMonitor, clip: functools.partial[Any]) -> Any:
         norm = clip()
         if not self._trainer.is_deepspeed_enabled:  # its norm may be that of an earlier step
-            monitor.observe(grad_norm=norm)
+            monitor.after_clip(norm, clip.args[1] if clip.args[1:] else clip.keywords["max_norm"])
         return norm
 
     def _training_step(self, monitor: TrainingMonitor, step: functools.partial[Any]) -> Any:
@@ -145,6 +154,7 @@ class GraphLogCallback(TrainerCallback):
         with monitor.micro_batch(MicroBatch(self._trainer.model, batch, settings)):
             loss = step()
         monitor.observe(loss=loss)
+        monitor.after_backward(scale_of(getattr(self._trainer.accelerator, "scaler", None)))
         return loss
 
 

@@ -10,30 +10,22 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog._data.findings import Finding
+from fairseq_graphlog._data.findings import Lead
+from fairseq_graphlog._probes.summaries import Reading
 from fairseq_graphlog._training.batches import ids_as_text, ids_of
 from fairseq_graphlog._training.schedule import Schedule
-from fairseq_graphlog._training.spikes import Reading, SpikeWatcher
+from tests.support.numbers import Watched
 
 
 def follow(numbers, updates=300, first=0, model=None):
     """`numbers(update)` gives the loss, or that with the norm, the rate and the batch's size."""
-    found = {}
-    watcher = SpikeWatcher(lambda update, finding, _: found.update({update: finding}), is_on=True)
+    run = Watched(model)
     for update in range(first, first + updates):
         given = numbers(update - first)
         given = given if isinstance(given, tuple) else (given,)
-        loss, norm, rate, size = given + (None, None, 0.1, 8)[len(given) :]
-        watcher.begin(update, lambda: {"": model or nn.Identity()})
-        watcher.add_batch(None, size)
-        watcher.add_loss(loss)
-        watcher.set_norm(norm)
-        watcher.read_rates([torch.optim.SGD([torch.ones(1)], rate)] if model else [])
-        watcher.end()
-        watcher.skip()
-    assert watcher.is_on or len(found) == 3
-    assert b"torch" not in pickle.dumps(watcher.history)
-    return found
+        run.update(update, *given)
+    assert b"torch" not in pickle.dumps(run.run)
+    return {each.update: each for each in run.end() if each.level == "warning"}
 
 
 def noise(size=0.1):
@@ -133,27 +125,24 @@ def test_the_message_has_the_jump_the_modules_and_the_rate(rate, words):
 
 
 def test_numbers_that_arrive_late_are_judged_then_and_nothing_waits_for_them(monkeypatch):
-    found, arrived = {}, set()
+    run, arrived = Watched(), {0}
     monkeypatch.setattr(Reading, "has_arrived", property(lambda self: self._number in arrived))
-    watcher = SpikeWatcher(lambda update, finding, _: found.update({update: finding}), is_on=True)
     for update in range(20):
-        watcher.begin(update, dict)
-        watcher.add_loss(loss := 121 if update == 19 else 2 + update / 100)
-        watcher.before_gradients_are_cleared()
-        watcher.end()
-        watcher.skip()
-        assert len(watcher.history.recent) == update
+        run.update(update, loss := 121 if update == 19 else 2 + update / 100)
+        assert run.run.last_update in (None, *range(update))
         arrived.add(loss)
-    assert found == {}
-    watcher.finish()
-    assert "unknown: it was gone when the numbers arrived" in found[19].message
+    assert run.run.findings == []
+    (finding,) = run.end()
+    assert finding.message.startswith("spike at update 19")
 
 
 def test_a_fault_of_ours_is_one_warning(caplog):
-    watcher = SpikeWatcher(print, is_on=True)
+    class Unreadable:
+        param_groups = None
+
+    run = Watched()
     for update in range(3):
-        watcher.begin(update, dict)
-        watcher.read_rates(None)
+        run.monitor.begin_update(update, dict, [Unreadable()])
     (record,) = [each for each in caplog.records if each.levelno == logging.WARNING]
     assert "training is not affected" in record.message
 
@@ -170,10 +159,10 @@ def recorded(schedule, updates, spike_at=None):
     for update in updates:
         schedule.begin_step(update)
         if request := schedule.due():
-            tags += itertools.compress([request.tag, request.spike_tag], [1, request.spike_tag])
+            tags += itertools.compress([request.tag, request.lead_tag], [1, request.lead_tag])
             schedule.done(request)
         if update == spike_at:
-            schedule.add_spike(update, Finding("spike", "", "", "", "it jumped"))
+            schedule.follow(Lead("spike", update))
     return tags
 
 

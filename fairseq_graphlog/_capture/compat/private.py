@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 import operator
 import sys
 import weakref
@@ -207,6 +208,20 @@ def safe_grad_fn_of(tensor: Tensor) -> Any:
     if not tensor.requires_grad or (base_of(tensor) is not None and version_of(tensor)):
         return None
     return grad_fn_of(tensor)
+
+
+def terms_of(loss: Tensor) -> int:
+    """Return the size of what a loss was reduced from, or 0 if this torch does not tell."""
+    function = safe_grad_fn_of(loss)
+    for _ in range(8):  # past a few sums and factors
+        edges = [each for each in getattr(function, "next_functions", ()) if each[0] is not None]
+        if not edges or not hasattr(edges[0][0], "_input_metadata"):
+            break
+        function, slot = edges[0]
+        with contextlib.suppress(RuntimeError):  # a nested tensor has no shape
+            if shape := function._input_metadata[slot].shape:
+                return int(math.prod(shape))
+    return 0
 
 
 def predecessors(grad_fn: Any) -> tuple[tuple[Any, int], ...]:

@@ -246,14 +246,23 @@ def _key(optimizer: Any) -> tuple[int, ...]:
 def describe_optimizer(optimizer: Optimizer, source: str, location: str) -> OptimizerStep:
     step = OptimizerStep(type(optimizer).__name__, source, location)
     groups = [group for group in optimizer.param_groups if group["params"]]
-    step.rate = _largest(_number(group.get("lr")) for group in groups)
+    step.rate = _largest(map(rate_of, groups))
     step.scheduled_rate = _largest(_number(group.get("initial_lr")) for group in groups)
     decay = _largest(_number(group.get("weight_decay", 0)) for group in groups)
     step.decay = (step.rate or 0) * (decay or 0)
     step.searches = _needs_closure(type(optimizer))
-    values = [each for each in _first_state(optimizer).values() if isinstance(each, Tensor)]
-    step.state_tensors = sum(each.dim() > 0 for each in values)
+    step.state_tensors = state_tensors(_first_state(optimizer))
     return step
+
+
+def rate_of(group: Mapping[str, Any]) -> float | None:
+    return _number(group.get("lr"))
+
+
+def state_tensors(state: object) -> int:
+    """Count the tensors in an optimizer's state for one weight, scalars aside."""
+    values = state.values() if isinstance(state, dict) else ()
+    return sum(isinstance(each, Tensor) and each.dim() > 0 for each in values)
 
 
 def fingerprint(optimizer: Optimizer) -> object:
@@ -265,7 +274,7 @@ def fingerprint(optimizer: Optimizer) -> object:
 def learning_rates(optimizers: Iterable[Any]) -> tuple[float, ...]:
     """Return the rate of each parameter group, or nothing if one is not known on the host."""
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-    return _all_known(_number(group.get("lr")) for group in groups)
+    return _all_known(map(rate_of, groups))
 
 
 def steps_taken(optimizer: Optimizer) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 from typing import Any, Callable, Iterator, Mapping
 
@@ -20,12 +21,12 @@ from ..._capture.scopes.code import local_variable
 from ..._capture.settings import Settings
 from ..._log import logger
 from ..._patching import intercepted, replaced
+from ..._probes.summaries import Reading
 from ..._probes.updates.optimizers import MasterCopies
 from ..batches import MicroBatch
 from ..ignores import parse_ignores
 from ..monitor import TrainingMonitor
 from ..schedule import Schedule
-from ..spikes import Reading
 from . import compat
 from .batches import padded_positions, seconds_waited_for
 from .mixin import named_inputs
@@ -62,6 +63,7 @@ class FairseqAdapter:
         self._is_in_step = False
         self._fatal_error_was_seen = False
         self._micro_batches = 1
+        self._last: int | None = None
 
     def train_step(self, trainer: Any, samples: Any, step: Callable[[], Any]) -> Any:
         """Run one call of `Trainer.train_step`, with the trainer patched for its length."""
@@ -74,9 +76,11 @@ class FairseqAdapter:
             changes.enter_context(replaced(self, "_is_in_step", True))
             changes.push(lambda kind, error, traceback: monitor.end_update(error))
             monitor.begin_update(
-                trainer.get_num_updates(),
+                number := trainer.get_num_updates(),
                 lambda: {"": trainer.get_model(), "criterion": trainer.get_criterion()},
                 [_optimizer(trainer)],
+                step=number + 1,
+                is_last=number + 1 == self._max_update(trainer),
             )
             monitor.observe(wait=seconds_waited_for(samples))
             changes.push(self._task_patch)
@@ -92,8 +96,20 @@ class FairseqAdapter:
                     )
             result = step()
             is_made = isinstance(result, dict)  # and not an overflow, or out of memory
-            monitor.observe(loss=result.get("loss") if is_made else None, is_void=not is_made)
+            monitor.observe(
+                loss=result.get("loss") if is_made else None,
+                is_skipped=not is_made and getattr(trainer.optimizer, "scaler", None) is not None,
+                is_void=not is_made,
+            )
             return result
+
+    def end_run(self, error: BaseException | None = None) -> None:
+        self._monitor.end_run(error)
+
+    def _max_update(self, trainer: Any) -> int:
+        if self._last is None:  # omegaconf is slow
+            self._last = compat.setting(compat.config_of(trainer), "optimization.max_update") or 0
+        return self._last
 
     def _await_micro_batch(self, trainer: Any) -> None:
         wrapper = functools.partial(self._micro_batch, trainer)
@@ -123,7 +139,8 @@ class FairseqAdapter:
 
     def _clip_grad_norm(self, trainer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)
-        self._monitor.observe(grad_norm=norm)  # fairseq waits for it next, to see if it is finite
+        limit = args[0] if args else kwargs.get("clip_norm")
+        self._monitor.after_clip(norm, limit, scale=_pending_scale(trainer.optimizer))
         return norm
 
     def _log_oom(self, trainer: Any, original: Callable[..., None], error: Exception) -> None:
@@ -189,6 +206,14 @@ def _optimizer(trainer: Any) -> Any:
         if isinstance(optimizer, FP16Optimizer):
             return MasterCopies(optimizer.param_groups, optimizer.fp16_params)
     return optimizer
+
+
+def _pending_scale(optimizer: Any) -> Any:
+    """In 16 bits, fairseq leaves the gradients as they are, and keeps a factor for the step."""
+    for each in (optimizer, getattr(optimizer, "_optimizer", None)):  # BMUF wraps it
+        if (factor := getattr(each, "_multiply_factor", None)) is not None:
+            return 1 / factor if isinstance(factor, Tensor) or factor else math.nan
+    return None
 
 
 def _has_sample_size_zero() -> bool:

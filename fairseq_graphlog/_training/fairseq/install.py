@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import logging
 import os
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
@@ -38,6 +40,7 @@ _OWN_TRAINER = (
 )
 # By trainer, since hydra's --multirun runs all its jobs in one process.
 _hooks: weakref.WeakKeyDictionary[Any, FairseqAdapter | None] = weakref.WeakKeyDictionary()
+_unended: list[tuple[int, FairseqAdapter]] = []  # each with its process
 # Under `run`: given a trainer, and whether its flag is on, each may return its own hook.
 hook_choosers: list[Callable[[Any, bool], FairseqAdapter | None]] = []
 
@@ -111,7 +114,25 @@ def _main(main: Callable[..., Any], is_training: bool, cfg: Any, *args: Any, **k
     """Install the plugin and run `main`, since a spawned rank is a new process."""
     autoinstall.install()
     with timing_batches(), _warning_if_unhooked(cfg) if is_training else contextlib.nullcontext():
-        return main(cfg, *args, **kwargs)
+        try:
+            result = main(cfg, *args, **kwargs)
+        except BaseException as error:
+            _end_runs(error)
+            raise
+        _end_runs(None)
+        return result
+
+
+def _end_runs(error: BaseException | None) -> None:
+    while _unended:
+        process, hook = _unended.pop()
+        if process == os.getpid():
+            hook.end_run(error)
+
+
+def _end_at_exit() -> None:
+    """For a script that trains without `call_main`. fairseq closes its writers only afterwards."""
+    _end_runs(getattr(sys, "last_value", None))
 
 
 @contextlib.contextmanager
@@ -157,5 +178,10 @@ def _hook_for(trainer: Any) -> FairseqAdapter | None:
             # A run with the flag off never loads the recorder.
             from .adapter import adapter_for, monitor_under_flag
 
-            return adapter_for(trainer, functools.partial(monitor_under_flag, cfg, updates))
+            hook = adapter_for(trainer, functools.partial(monitor_under_flag, cfg, updates))
+            if hook is not None:
+                _unended.append((os.getpid(), hook))
+                atexit.unregister(_end_at_exit)
+                atexit.register(_end_at_exit)
+            return hook
     return None

@@ -18,7 +18,7 @@ from ..._data.graph import Status
 from ..._data.messages import listed
 from ..._passes.training_call import Outcome
 from ..._patching import intercepted
-from ..spikes import Reading
+from ..._probes.summaries import Reading
 from . import compat
 from .errors import error_finding
 

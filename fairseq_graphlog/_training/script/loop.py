@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import math
 import os
 import sys
 import threading
@@ -36,7 +35,7 @@ from ..._data.recording import Recording
 from ..._log import logger, warn_on_error
 from ..batches import MicroBatch
 from ..monitor import TrainingMonitor
-from ..standstill import MIN_PASSES
+from ..standstill import MAX_PASSES, MIN_PASSES
 from .calls import (
     Step,
     has_nan,
@@ -50,7 +49,6 @@ from .updates import Cycle, Update
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
-_MAX_PASSES = 1025  # if no optimizer has ever stepped by then, we can't see it step
 _MAX_MODULE_CALLS = 20_000  # in a recording that no backward pass has confirmed
 _MAX_OPS = 10_000  # in such a recording, between two calls of modules: it may be preparing data
 _MAX_TRAININGS = 8  # further models, each of which gets a graph
@@ -124,7 +122,8 @@ class ScriptAdapter:
         self._state, self._number, self._update = State.AWAITING, 0, Update()
         self._step: Step | None = None  # while one is recorded
         self._scaled: tuple[int, object] = (0, None)  # the id of a scaled loss, and the loss
-        self._had_passes = False  # in the last update
+        self._scale: object = None  # of the next backward pass
+        self._last_passes: set[Hashable] = set()  # where the last update called `backward`
         # What recordings have shown: the last one's models and first call, and all their models.
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._first_site: int | None = None
@@ -133,7 +132,7 @@ class ScriptAdapter:
         self._starts_late = False  # the first backward pass follows an evaluation, as in GradCache
         self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trainings = 0
-        self.monitor.begin_update(0, dict)
+        self.monitor.begin_update(0, self._known_models)
 
     def restart(self, is_on: bool) -> None:
         """Forget all but the optimizers, in a fork that trains for itself."""
@@ -250,7 +249,7 @@ class ScriptAdapter:
     def loss_scaled(self, loss: object, scaled: object, scale: object) -> None:
         if scaled is not loss:
             self.monitor.observe(has_loss_scaler=True)
-            self._scaled = id(scaled), loss
+            self._scaled, self._scale = (id(scaled), loss), scale
 
     def before_backward(self, loss: object, caller: FrameType) -> None:
         with warn_on_error("follow the script"):
@@ -281,10 +280,14 @@ class ScriptAdapter:
     @_event
     def after_backward(self, caller: FrameType) -> None:
         cycle, update = self._cycle, self._update
+        scale, self._scale = self._scale, None
+        # A pass from another line may be for an attack or a saliency map.
+        is_usual = not self._last_passes or not self._last_passes.isdisjoint(update.passes[-1:])
+        self.monitor.after_backward(scale, is_training=is_usual)
         if update.optimizers and self._state is State.OVER:  # they stepped inside the pass
             self._complete(caller)
             return
-        if not cycle.have_stepped and len(update.passes) >= _MAX_PASSES:
+        if not cycle.have_stepped and len(update.passes) >= MAX_PASSES:  # we can't see it step
             cycle.has_unseen_steps = not is_in_closure(caller)
         if cycle.is_by_hand:
             update.has_stepped = True
@@ -293,7 +296,7 @@ class ScriptAdapter:
 
     @_event
     def gradients_clipped(self, norm: object, limit: object, weights: Any) -> None:
-        self.monitor.observe(grad_norm=norm)
+        self.monitor.after_clip(norm, limit, weights)
 
     @_event
     def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None:
@@ -303,11 +306,12 @@ class ScriptAdapter:
                 return  # it is idle, or is a subclass or a wrapper whose inner step has been seen
             self.host.training_seen()
             self._note_training(is_late=False)
+            self.monitor.after_backward()
         if is_in_backward:
             self._state = State.OVER
             cycle.note_step(optimizer, update)
             return
-        if self._step is None and cycle.have_stepped and not self.monitor.has_recorded:
+        if self._step is None and not self.monitor.has_recorded:
             self._look_for_new_model(optimizer)
         cycle.note_step(optimizer, update)
         self.monitor.observe(optimizer=optimizer)
@@ -496,16 +500,21 @@ class ScriptAdapter:
         self._number += self._end_update()
         if self._cycle.end(self._update):
             self._first_site = None
-        self._had_passes = bool(self._update.passes)
+        self._last_passes = set(self._update.passes)
         self._state, self._update = State.AWAITING, Update()
-        self.monitor.begin_update(self._number, lambda: dict(self._models))
+        self.monitor.begin_update(self._number, self._known_models)
+
+    def _known_models(self) -> dict[str, nn.Module]:
+        if self._step is not None and not self._models:
+            return self._step.models.in_step()
+        return dict(self._models)
 
     def _end_update(self) -> int:
         """Return how many updates it counts as."""
         update, count = self._update, self._cycle.count(self._update)
         logger.disabled = False  # as a script's `dictConfig` leaves it
         if update.has_overflowed:
-            self.monitor.observe(grad_norm=math.inf)  # no spike, but its loss may be a NaN
+            self.monitor.observe(is_skipped=True)
         else:
             self.monitor.observe(kind=(update.passes, update.optimizers))
         if self.monitor.has_recorded:
@@ -521,8 +530,14 @@ class ScriptAdapter:
             return
         drawn = {id(weight) for model in self._drawn for weight in model.parameters()}
         if drawn.isdisjoint(map(id, held_by([optimizer]))):
-            self._trainings += 1
-            self.monitor.record_also(self._number + 2)
+            # Its curves need no graph, which only a named update may get.
+            models = Candidates(None, (), sys._getframe())
+            training = (x for x, n in cycle.optimizers.items() if n in self._update.optimizers)
+            models.note_trained(held_by([*training, optimizer]))
+            self._models = weakref.WeakValueDictionary(models.narrow())
+            if cycle.have_stepped:
+                self._trainings += 1
+                self.monitor.record_also(self._number + 2)
 
     def _script_is_recording(self) -> bool:
         """Tell whether to stand aside for the script's own `trace` or `record`."""
@@ -536,5 +551,5 @@ class ScriptAdapter:
     def _has_other_gradients(self, optimizer: Optimizer) -> bool:
         """Tell whether the script gets its gradients otherwise, as from `autograd.grad`."""
         with private.disable_torch_function():
-            weights = () if self._had_passes else held_by([optimizer])
+            weights = () if self._last_passes else held_by([optimizer])
             return any(each.grad is not None for each in weights)

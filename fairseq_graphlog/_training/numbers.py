@@ -1,0 +1,306 @@
+"""Gathers the few numbers of every update, and the layers' samples, for the run's checks."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any, Iterable, Mapping, Protocol, Sequence
+
+from torch import Tensor, nn
+
+from .._capture.compat import private, wrappers
+from .._checks import spike, trends
+from .._data.findings import Lead
+from .._data.history import History, Trends, UpdateNumbers, WeightNumbers
+from .._log import stops_on_error
+from .._probes.layers import Clip, LayerSample
+from .._probes.modes import depends_on_mode
+from .._probes.summaries import Reading
+from .._probes.updates.optimizers import learning_rates
+from .batches import ids_as_text, ids_of, size_of
+from .sampling import Models, Sampler
+
+_MAX_SPIKES = 3  # a run that has had these has made its point, and each costs a recording
+_MAX_PARTS = 8  # of a model, whose modes are read in each update
+_guarded = stops_on_error("follow the loss")
+
+
+class Listener(Protocol):
+    """Gets what a `RunWatcher` has found out."""
+
+    trends: Trends
+    traced_nans: set[int]
+
+    def on_numbers(self, numbers: UpdateNumbers, step: int) -> None: ...
+
+    def on_sample(self, step: int, weights: Mapping[str, WeightNumbers]) -> None: ...
+
+    def on_lead(self, lead: Lead, ids: Sequence[str] = ()) -> None: ...
+
+
+@dataclass
+class _Update:
+    """What has been gathered of one update."""
+
+    number: int
+    step: int
+    losses: list[Reading] = field(default_factory=list)
+    loss_factor: float = 1.0  # makes the update's loss of their sum
+    norms: list[Reading] = field(default_factory=list)  # a script may clip group by group
+    loss_scale: Reading | None = None
+    rates: dict[int, tuple[float, ...]] = field(default_factory=dict)  # by optimizer
+    size: int = 0
+    ids: list[Any] = field(default_factory=list)
+    modes: dict[str, bool] = field(default_factory=dict)
+    is_skipped: bool = False
+    is_usual: bool = True  # its loss can be compared with those before it
+    sample: LayerSample | None = None
+    # The state of the gradients.
+    passes: int = 0
+    has_stepped: bool = False
+    scale: Reading | None = None  # by which they are too large
+    clips: list[Clip] = field(default_factory=list)  # since the last backward pass
+    is_measured: bool = False
+
+    @property
+    def has_arrived(self) -> bool:
+        readings = (*self.losses, *self.norms, self.loss_scale, self.sample)
+        return all(each.has_arrived for each in readings if each is not None)
+
+    def numbers(self, waits: bool = True) -> UpdateNumbers:
+        losses, norms = _values(self.losses, waits), _values(self.norms, waits)
+        return UpdateNumbers(
+            self.number,
+            sum(losses) * self.loss_factor if losses else None,
+            math.hypot(*norms) if norms else None,
+            tuple(itertools.chain(*self.rates.values())),
+            self.size,
+            is_skipped=self.is_skipped,
+            loss_scale=self.loss_scale.value() if self.loss_scale and waits else None,
+            modes=tuple(self.modes.items()),
+        )
+
+
+def _values(readings: Iterable[Reading], waits: bool) -> list[float]:
+    values = (each.value() for each in readings if waits or each.has_arrived)
+    return [each for each in values if each is not None]
+
+
+class RunWatcher:
+    """Judges each update's numbers as soon as they are on the host. It waits only at the end."""
+
+    def __init__(self, listener: Listener, is_on: bool) -> None:
+        self.is_on = is_on
+        self.history = History(traced_nans=listener.traced_nans)
+        self.sampler = Sampler(self._judge_sample, is_on)
+        self.has_loss_scaler = False
+        self._listener, self._trends = listener, listener.trends
+        self._usual_kind: object = None
+        self._last_kind: object = None
+        self._models: Models = dict  # only during an update, so that a trainer can be freed
+        self._update: _Update | None = None
+        self._names_optimizers = self._is_suspicious = False
+        self._usual_passes = 0  # before the first step of the last update
+        self._spikes = 0
+        self._pending: collections.deque[_Update] = collections.deque()
+        self._not_finite: list[_Update] = []  # the latest in a row with such a loss
+        self._seen_in_eval: set[str] = set()
+
+    @_guarded
+    def begin(self, update: int, step: int, models: Models, optimizers: Sequence[Any]) -> None:
+        self._judge_arrived()
+        if not (self._pending or self._trends.last_update >= 0):
+            self.history.is_resumed, self._trends.first_update = update > 0, update
+        self._update, self._models = _Update(update, step), models
+        self._names_optimizers = bool(optimizers)
+        if optimizers:
+            self._update.rates[0] = learning_rates(optimizers)
+        self.sampler.begin(update, step, models, is_whole=bool(optimizers))
+
+    def sample_if_due(self, has_suspicion: bool, is_last: bool) -> None:
+        self.sampler.start_if_due(has_suspicion or self._is_suspicious, is_last)
+
+    @_guarded
+    def add_batch(self, batch: Any, size: int = 0) -> None:
+        if self._update is not None and (size or batch is not None):
+            with private.disable_torch_function():
+                self._update.size += size or size_of(batch)
+                self._update.ids += ids_of(batch)
+
+    @_guarded
+    def add_loss(self, loss: object, parts: int | None = None) -> None:
+        """Add to the update's loss. If that was divided into `parts`, some may never come."""
+        if (update := self._update) is not None:
+            update.losses.append(Reading(loss))
+            update.loss_factor = 1 if parts is None else parts / len(update.losses)
+            if not self._names_optimizers and isinstance(loss, Tensor):  # we see no script's batch
+                with private.disable_torch_function():
+                    update.size += private.terms_of(loss)
+
+    @_guarded
+    def after_backward(self, loss_scale: object) -> None:
+        if (update := self._update) is None:
+            return
+        update.passes, update.clips, update.is_measured = update.passes + 1, [], False
+        update.scale = update.loss_scale = None if loss_scale is None else Reading(loss_scale)
+        self._read_modes(update)
+        self.sampler.after_backward()
+        if update.passes >= self._usual_passes:  # or more will be accumulated
+            self._measure(update, is_due=self.sampler.sample is not None)
+
+    @_guarded
+    def after_clip(self, norm: object, limit: object, weights: Any, scale: object) -> None:
+        """`scale` is the factor by which the gradients are still too large."""
+        if (update := self._update) is not None:
+            if weights is None and update.norms:  # the trainer has tried its batch again
+                update.norms, update.clips, update.is_measured = [], [], False
+            update.norms.append(reading := Reading(norm))
+            update.clips.append(Clip(reading, Reading(limit), weights))
+            update.scale = None if scale is None else Reading(scale)
+            # At a jump, measure again: the script's own work on the gradients may be its cause.
+            is_due = self.sampler.sample is not None and not update.is_measured
+            self._measure(update, is_due)
+
+    @_guarded
+    def at_step(self, optimizer: Any) -> None:
+        if (update := self._update) is not None:
+            if not self._names_optimizers:
+                update.rates.setdefault(id(optimizer), learning_rates([optimizer]))
+            if not update.has_stepped:
+                self._usual_passes, update.has_stepped = update.passes, True
+            self.sampler.note_step(optimizer)
+
+    def set_kind(self, kind: object) -> None:
+        """Compare no update of an unusual kind with the rest. Two in a row begin a new history."""
+        if self._usual_kind is None:
+            self._usual_kind = kind
+        elif kind != self._usual_kind and self._update is not None:
+            self._update.is_usual = False
+            if kind == self._last_kind:  # another training, or another phase
+                self._usual_kind = kind
+                for each in self._pending:
+                    each.is_usual = False
+                self.history = History(traced_nans=self.history.traced_nans)
+        self._last_kind = kind
+
+    def mark_skipped(self) -> None:
+        if self._update is not None:
+            self._update.is_skipped = True
+
+    def drop(self) -> None:
+        """Forget the present update. Unless it has ended, it is left out."""
+        self._update, self._models = None, dict
+        self.sampler.end(is_kept=False)
+
+    @_guarded
+    def end(self) -> None:
+        if (update := self._update) is None:
+            return
+        if not update.has_stepped:  # in our sight
+            self._usual_passes = update.passes
+        is_intact = not (update.has_stepped or update.scale or self.has_loss_scaler)
+        if self.sampler.sample is None and self._has_jumped(update):
+            self._measure_late(update)
+        else:
+            is_intact = True
+        update.sample, update.clips = self.sampler.sample, []
+        self.sampler.end(is_kept=not update.is_skipped, is_shown=is_intact)
+        self._pending.append(update)
+        self._judge_arrived()
+        self.sampler.hand_on(False)
+
+    @_guarded
+    def finish(self) -> None:
+        """At the end of the run, wait for the numbers that are still on their way."""
+        while self._pending:
+            self._judge(self._pending.popleft())
+        self.sampler.finish()
+
+    def _has_jumped(self, update: _Update) -> bool:
+        is_judged = self._spikes < _MAX_SPIKES and update.is_usual and not update.is_skipped
+        return is_judged and bool(spike.find_jumps(self.history, update.numbers(waits=False)))
+
+    def _measure(self, update: _Update, is_due: bool) -> None:
+        if is_due or self._has_jumped(update):
+            self.sampler.start(not update.has_stepped)
+            self.sampler.take_gradients(update.scale, update.clips)
+            update.is_measured = True
+
+    def _measure_late(self, update: _Update) -> None:
+        """The step may have changed the gradients, but hardly their shares."""
+        self.sampler.start(False)
+        self.sampler.take_gradients(update.scale, update.clips)
+
+    def _read_modes(self, update: _Update) -> None:
+        """Look at each model and its first parts, since a wrapper's own mode says little."""
+        modes = update.modes
+        for name, outer in self._models().items():
+            model = wrappers.unwrapped(outer)
+            modes[name] = modes.get(name) or model.training
+            if not model.training and name not in self._seen_in_eval:
+                self._note_eval_mode(name, model)
+            for key, part in itertools.islice(private.children_of(model).items(), _MAX_PARTS):
+                key = f"{name}.{key}" if name else key
+                modes[key] = modes.get(key) or getattr(part, "training", True)
+
+    def _note_eval_mode(self, name: str, model: nn.Module) -> None:
+        self._seen_in_eval.add(name)
+        with private.disable_torch_function():
+            if depends_on_mode(model) and any(x.grad is not None for x in model.parameters()):
+                self._trends.depend_on_mode.add(name)
+
+    def _judge_arrived(self) -> None:
+        while self._pending and self._pending[0].has_arrived:
+            self._judge(self._pending.popleft())
+
+    def _judge(self, update: _Update) -> None:
+        numbers = update.numbers()
+        self._trends.add(numbers)
+        self._listener.on_numbers(numbers, update.step)
+        if numbers.loss is not None and len(self._not_finite) < spike.NAN_UPDATES:
+            self._not_finite = [] if math.isfinite(numbers.loss) else [*self._not_finite, update]
+            if len(self._not_finite) == spike.NAN_UPDATES:  # once in a run
+                first = self._not_finite[0]
+                if finding := spike.describe_nan_loss(self.history, first.numbers()):
+                    self._listener.on_lead(
+                        Lead("NaN", first.number, finding), ids_as_text(first.ids)
+                    )
+        is_finite = math.isfinite((numbers.loss or 0) + (numbers.gradient_norm or 0))
+        if is_finite and update.is_usual and not update.is_skipped:
+            self._look_for_spike(update, numbers)
+        for lead in trends.after_update(self._trends, self.history):
+            is_explained = lead.overflow_is_fatal and len(self._not_finite) == spike.NAN_UPDATES
+            if not is_explained:
+                self._listener.on_lead(lead)
+
+    def _look_for_spike(self, update: _Update, numbers: UpdateNumbers) -> None:
+        history = self.history
+        if self._spikes < _MAX_SPIKES and (jumps := spike.find_jumps(history, numbers)):
+            weights = update.sample.numbers() if update.sample else None
+            finding = spike.describe(history, numbers, jumps, weights)
+            if self.has_loss_scaler and not _is_finite(weights or {}):
+                return
+            lead = Lead(spike.KIND, update.number, finding, about=(str(update.number),))
+            self._listener.on_lead(lead, ids_as_text(update.ids))
+            history.spikes.append(update.number)
+            history.is_in_spike, self._spikes = True, self._spikes + 1
+        history.add(numbers)
+        if history.is_in_spike and spike.has_recovered(history):
+            history.is_in_spike = False
+        elif history.is_in_spike and spike.has_settled(history):
+            history.adopt_level()
+
+    def _judge_sample(self, sample: LayerSample, weights: dict[str, WeightNumbers]) -> None:
+        if not weights or (self.has_loss_scaler and not _is_finite(weights)):
+            return  # the scaler has skipped it
+        self._trends.add_sample(sample.update, weights, trends.stays_still)
+        self._is_suspicious = trends.is_suspicious(self._trends)
+        self._listener.on_sample(sample.step, weights)
+        for lead in trends.after_sample(self._trends):
+            self._listener.on_lead(lead)
+
+
+def _is_finite(weights: Mapping[str, WeightNumbers]) -> bool:
+    return math.isfinite(sum(each.gradient or 0 for each in weights.values()))

@@ -1,0 +1,234 @@
+"""Keeps a run's findings and curves: says each finding once, and writes what is new of the run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import time
+from typing import Callable, Iterable, Mapping, Sequence
+
+from .._capture.compat.optimizers import has_other_ranks
+from .._checks import spike, trends
+from .._data.findings import INFO, WARNING, Diagnosis, Doubt, Finding, Lead, has_same_cause, is_new
+from .._data.history import Trends, UpdateNumbers, WeightNumbers
+from .._data.run import Run
+from .._log import warn_on_error
+from .._probes.privacy import MIN_ELEMENTS
+from .._session import log_findings
+from .._view.curves import Layers, LossCurve
+from .destinations import Destination
+from .ignores import Ignore, accept
+from .schedule import Schedule
+
+_IMPORTED = time.time_ns()
+_trainings = itertools.count()
+_MAX_FAILURES = 3  # of a destination, which then gets only graphs
+_MAX_UNWRITTEN = 256  # points of the loss, in a run without samples
+_UNSEEN = {
+    "loss": "The loss could not be read.",
+    "gradient_norm": "The trainer gave no gradient norm, so only the loss could show a spike.",
+    "rates": "The learning rate could not be read.",
+    "gradient_rms": "No layer's gradient could be sampled.",
+    "update_ratio": "No layer's change could be sampled.",
+}
+
+
+class RunLog:
+    """Hears of all that is found in one run, in recordings and in its numbers."""
+
+    def __init__(
+        self,
+        destinations: Sequence[Destination],
+        schedule: Schedule,
+        ignores: Sequence[Ignore],
+        on_finding: Callable[[Diagnosis], None] | None,
+    ) -> None:
+        self.trends = Trends()
+        self.traced_nans: set[int] = set()  # the updates whose graphs show a NaN
+        self.has_ended = False
+        self._destinations, self._schedule = destinations, schedule
+        self._ignores, self._on_finding = tuple(ignores), on_finding
+        self._run = Run(f"{os.getpid()}.{_IMPORTED}", next(_trainings))  # what is not yet written
+        self._layers, self._loss = Layers(MIN_ELEMENTS), LossCurve()
+        self._first = self._latest = (0, 0)  # an update, and its step
+        self._updates = 0
+        self._unseen = dict(_UNSEEN)
+        self._failures: collections.Counter[int] = collections.Counter()
+        self._logged: list[Finding] = []
+        self._found: list[Finding] = []
+        self._doubtful: list[Diagnosis] = []
+        self._followed: set[tuple[str, str]] = set()
+        self._of_rate: Finding | None = None
+
+    @property
+    def doubts_a_gradient(self) -> bool:
+        return any(each.doubt is not Doubt.RATE for each in self._doubtful)
+
+    def begin_update(self, update: int, step: int) -> None:
+        self._latest = update, step
+        if not self._updates:
+            self._first, self._run.first_update = self._latest, update
+
+    def judge(self, diagnosis: Diagnosis, update: int | None) -> Diagnosis:
+        """Give a recording's finding its update, and the level that the run so far allows."""
+        diagnosis = accept(self._ignores, diagnosis)
+        finding = dataclasses.replace(diagnosis.finding, update=update)
+        diagnosis = diagnosis._replace(finding=finding)
+        if finding.level != WARNING or update is None:
+            return diagnosis
+        if diagnosis.doubt is Doubt.RATE and self._of_rate is not None:
+            return diagnosis._replace(finding=self._of_rate)
+        for old in self._found:
+            if old.level == WARNING and has_same_cause(old, finding):
+                return diagnosis._replace(finding=dataclasses.replace(finding, update=old.update))
+        if diagnosis.doubt is None:
+            return diagnosis
+        if isinstance(verdict := trends.settle(self.trends, diagnosis, False), Finding):
+            return self._confirmed(diagnosis, verdict)
+        if verdict and not any(has_same_cause(x.finding, finding) for x in self._doubtful):
+            self._doubtful.append(diagnosis)
+        return _doubted(diagnosis)._replace(excerpts=())
+
+    def report(self, diagnoses: Iterable[Diagnosis], prefix: str = "", *, is_of_run: bool) -> None:
+        """Hand on findings. The run keeps the warnings and, unless a graph has it, the info."""
+        for diagnosis in diagnoses:
+            if is_of_run:
+                diagnosis = accept(self._ignores, diagnosis)
+            finding = diagnosis.finding
+            if (is_of_run or finding.level == WARNING) and is_new(finding, self._found):
+                self._found.append(finding)
+                self._run.findings.append(finding)
+                self._name_step(finding.update)
+                if finding.level == WARNING:
+                    self._layers.add([finding.module])
+            if self._on_finding is not None:
+                self._on_finding(diagnosis)
+                continue
+            new = [each for each in diagnosis.logged if is_new(each, self._logged)]
+            log_findings(new, prefix)
+            self._logged += new
+        if is_of_run and self._run.findings:
+            self.write()
+
+    def note_graph(self, update: int, tag: str | None, failed: Iterable[Destination]) -> None:
+        self._failures.update(map(id, failed))
+        self._run.recorded[update] = tag or ""
+        self._name_step(update)
+        self.write()
+
+    def on_numbers(self, numbers: UpdateNumbers, step: int) -> None:
+        run = self._run
+        self._updates, run.last_update = self._updates + 1, numbers.update
+        if numbers.loss is not None and not numbers.is_skipped:
+            self._loss.add(step, numbers.loss)
+        for name in ("loss", "gradient_norm", "rates"):
+            if getattr(numbers, name) not in (None, ()):
+                self._unseen.pop(name, None)
+        if self._doubtful:
+            self._settle(is_final=False)
+        if len(self._loss.points) >= _MAX_UNWRITTEN:
+            self.write()
+
+    def on_sample(self, step: int, weights: Mapping[str, WeightNumbers]) -> None:
+        self._settle(is_final=False)
+        self._run.curves = self._layers.curves(step, weights)
+        self._run.sampled += any(self._run.curves.values())
+        self._unseen = {x: why for x, why in self._unseen.items() if not self._run.curves.get(x)}
+        self.write()
+
+    def on_lead(self, lead: Lead, ids: Sequence[str] = ()) -> None:
+        """Report what is new, and have it recorded. Only the log names the batch's examples."""
+        subjects = {(lead.topic, each) for each in lead.about}
+        if subjects <= self._followed:
+            return
+        self._followed |= subjects
+        said = lead.finding or lead.otherwise
+        warnings = (x for x in self._found if x.level == WARNING and said and x.kind == said.kind)
+        if {name for each in warnings for name in each.affected}.issuperset(lead.about):
+            return
+        if lead.finding is not None:
+            found = accept(self._ignores, Diagnosis(self._with_step(lead.finding)))
+            logged = spike.with_examples(found.finding, ids, has_other_ranks())
+            self._loss.close()  # so that a spike has a point of its own
+            self.report([found._replace(excerpts=(logged,))], is_of_run=True)
+            lead = lead._replace(finding=found.finding)
+            if lead.topic == Doubt.RATE.name:
+                self._of_rate = found.finding
+        if lead.is_recorded and not self._schedule.follow(lead):
+            self.report_unexplained(lead)
+
+    def report_unexplained(self, lead: Lead) -> None:
+        """Say what is known of a lead that no recording can look into."""
+        if lead.otherwise is not None:
+            self.report([Diagnosis(self._with_step(lead.otherwise))], is_of_run=True)
+
+    def end(self, ending: str) -> None:
+        self._settle(is_final=True)
+        for lead in trends.at_end(self.trends):
+            self.on_lead(lead)
+        self._loss.close()
+        self._run.ending = ending
+        if self._updates or self._run.recorded or self._found:
+            self.write()
+        self.has_ended = True
+
+    def write(self) -> None:
+        """Write what is new."""
+        part = self._run
+        part.skipped, part.loss, self._loss.points = self.trends.all_skipped, self._loss.points, []
+        if part.sampled > 1 or part.ending or len(part.loss) >= _MAX_UNWRITTEN:
+            part.unwatched = tuple(self._unseen.values()) if self._updates else ()
+        self._name_step(part.last_update if part.ending else None)
+        self._run = dataclasses.replace(
+            part, findings=[], recorded={}, steps={}, loss=[], curves={}
+        )
+        for destination in () if self.has_ended else self._destinations:
+            if (failures := self._failures[id(destination)]) < _MAX_FAILURES:
+                action = f"write the run's curves and findings {destination.place}"
+                with contextlib.suppress(Exception) if failures else warn_on_error(action):
+                    destination.write_run(part)
+                    continue
+                self._failures[id(destination)] += 1
+
+    def _settle(self, is_final: bool) -> None:
+        doubtful, self._doubtful = self._doubtful, []
+        for each in doubtful:
+            verdict = trends.settle(self.trends, each, is_final)
+            if isinstance(verdict, Finding):
+                is_later = verdict.update != self._first[0]
+                prefix = f"update {each.finding.update}: " if is_later else ""
+                self.report([self._confirmed(each, verdict)], prefix, is_of_run=True)
+            elif verdict and is_final:
+                self.report([_doubted(each)], is_of_run=True)
+            elif verdict:
+                self._doubtful.append(each)
+
+    def _confirmed(self, diagnosis: Diagnosis, finding: Finding) -> Diagnosis:
+        if diagnosis.doubt is Doubt.RATE:
+            self._of_rate = finding
+            self._followed.add((Doubt.RATE.name, ""))
+        return diagnosis._replace(finding=finding)
+
+    def _step_of(self, update: int) -> int:
+        """With several optimizers, Lightning counts several updates for a step."""
+        (first, first_step), (latest, step) = self._first, self._latest
+        return first_step + round((update - first) * (step - first_step) / (latest - first or 1))
+
+    def _name_step(self, update: int | None) -> None:
+        if update is not None:
+            self._run.steps[update] = self._step_of(update)
+
+    def _with_step(self, finding: Finding) -> Finding:
+        if finding.update is None or (step := self._step_of(finding.update)) == finding.update:
+            return finding
+        where = f"On the trainer's curves, update {finding.update} is step {step}"
+        return dataclasses.replace(finding, message=f"{finding.message}. {where}")
+
+
+def _doubted(diagnosis: Diagnosis) -> Diagnosis:
+    message = f"{diagnosis.finding.message}. This is a fault only if it lasts"
+    finding = dataclasses.replace(diagnosis.finding, message=message, level=INFO)
+    return diagnosis._replace(finding=finding)
