@@ -9,6 +9,7 @@ from typing import Any, Mapping
 
 from ._data.findings import Finding
 from ._data.graph import GraphData
+from ._data.run import CURVES
 from ._log import logger
 from ._reports import files
 from ._reports.diff import Change, changes, moved_numbers
@@ -39,7 +40,7 @@ class Graph:
         """The problems that the checks found, as a tuple of frozen records.
 
         Each has `kind`, `level` ("warning" or "info"), `module`, `op`, `source` (file and line),
-        `message`, and `affected` (the names of parameters).
+        `message`, `affected` (the names of parameters), and `update` (None outside a run).
 
         Example:
             >>> import torch, fairseq_graphlog
@@ -67,6 +68,22 @@ class Graph:
         if self._modules is None:
             self._modules = module_records(self._data)
         return MappingProxyType(self._modules)
+
+    @property
+    def curves(self) -> Mapping[str, Mapping[str, list[tuple[int, float]]]]:
+        """The curves of the run that the graph was loaded from, as lists of `(step, value)`.
+
+        The keys are "gradient_rms", "update_ratio" and "weight_rms", and then the layers' names.
+        The steps are those of the trainer's own scalars. Outside a run there are no layers.
+
+        Example:
+            >>> import torch, fairseq_graphlog
+            >>> graph = fairseq_graphlog.trace(torch.nn.Linear(4, 2), torch.ones(3, 4))
+            >>> graph.curves["gradient_rms"]
+            {}
+        """
+        curves = self._data.run.curves if self._data.run else {}
+        return {x: {name: list(each) for name, each in curves.get(x, {}).items()} for x in CURVES}
 
     def write(self, writer: Any, tag: str | None = None, step: int = 0) -> None:
         """Write the graph to TensorBoard.
@@ -161,7 +178,8 @@ def load(path: str | os.PathLike[str], step: int | None = None, tag: str | None 
 
     Args:
         path: A log folder with one run that holds a graph, or an event file.
-        step: Read the graph of this step. By default, the one that was written last.
+        step: Read the graph of this step. By default, the one that was written last, with
+            the warnings of its whole run.
         tag: Read the graph under this tag, such as "update_9".
 
     Returns:

@@ -40,6 +40,7 @@ class Run:
     skipped: int = 0  # by a loss scaler
     unwatched: tuple[str, ...] = ()  # sentences on what could not be followed
     ending: str = ""  # such as "ended", "was interrupted" or "raised KeyError"; "" until then
+    has_only_graphs: bool = False  # it was put together from the graphs of release 0.2 or 0.3
     # Each warning once, and the info that is about the run and not about one graph.
     findings: list[Finding] = field(default_factory=list)
     recorded: dict[int, str] = field(default_factory=dict)  # each graph's update, and tag or ""
@@ -65,3 +66,9 @@ class Run:
         """Return `update 40`, or `update 40 (step 41)` if the trainer's curves have it there."""
         step = self.steps.get(update, update)
         return f"update {update}" + (f" (step {step})" if step != update else "")
+
+    def label(self, finding: Finding) -> str:
+        """Name a finding in a few words, as in `spike in layers.1 at update 40 (step 41)`."""
+        where = f" in {finding.module}" if finding.module else ""
+        when = "" if finding.update is None else f" at {self.name_of(finding.update)}"
+        return f"{finding.kind}{where}{when}"

@@ -14,9 +14,11 @@ from typing import Any, Sequence
 
 from .._data.graph import GraphData, Node, format_shape, lineage, unread_inputs
 from .._data.messages import InputError
+from .._data.run import CURVES, Run
 from .events.scopes import scopes_of
 from .page.document import page_text
 from .picture import dot
+from .run_text import run_lines
 from .table import FIELDS, ModuleRecord, chosen_records, find_module
 
 FORMATS = (*dot.FORMATS, "html", "json", "csv")
@@ -25,6 +27,7 @@ _NODE_FIELDS = (
     "op", "kind", "module", "parameter", "shapes", "dtypes", "device", "source", "arguments",
     "repeats", "inferred", "status", "causes",
 )  # fmt: skip
+_RUN_FIELDS = ("first_update", "last_update", "sampled", "skipped", "unwatched", "ending")
 # A spreadsheet takes a cell that begins with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -62,8 +65,15 @@ def json_text(graph: GraphData, records: Sequence[ModuleRecord], with_nodes: boo
         "modules": [_finite(vars(record)) for record in records],
         "findings": [vars(finding) for finding in graph.findings],
         "notes": graph.notes,
+        "update": graph.update,
+        "run": graph.run and _run(graph.run),
     }
     if with_nodes:
+        curves = graph.run.curves if graph.run else {}
+        document["curves"] = {
+            curve: {layer: _points(each) for layer, each in curves.get(curve, {}).items()}
+            for curve in CURVES
+        }
         top = records[0].name
         kept = {i for i, node in enumerate(graph.nodes) if top in lineage(node.module or "")}
         names = scopes_of(graph).names
@@ -92,12 +102,28 @@ def _node(name: str, node: Node) -> dict[str, Any]:
     return {"name": name, **fields, "metrics": _finite(node.metrics)}
 
 
-def _finite(fields: dict[str, Any]) -> dict[str, Any]:
-    """Replace NaN and infinity by None, since JSON has neither."""
+def _run(run: Run) -> dict[str, Any]:
     return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in fields.items()
+        **{name: getattr(run, name) for name in _RUN_FIELDS},
+        "summary": run_lines(run),
+        "findings": list(map(vars, run.findings)),
+        "recorded": [{"update": n, "tag": tag or None} for n, tag in sorted(run.recorded.items())],
+        "steps": sorted(run.steps.items()),
+        "loss": _points(run.loss),
     }
+
+
+def _points(points: Sequence[tuple[float, ...]]) -> list[list[Any]]:
+    return [list(map(_number, each)) for each in points]
+
+
+def _finite(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: _number(value) for name, value in fields.items()}
+
+
+def _number(value: Any) -> Any:
+    """Replace NaN and infinity by None, since JSON has neither."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _cell(name: str, value: Any) -> Any:

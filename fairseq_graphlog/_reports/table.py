@@ -8,10 +8,12 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
+from .._data.findings import Finding
 from .._data.graph import GraphData, Kind, Shape, Status, format_shape, lineage, unread_inputs
 from .._data.messages import InputError, listed
 from .._data.metrics import DIFFERENCE, FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
 from .._view.totals import Breakdown, Totals, add_up
+from .run_text import run_lines
 
 
 @dataclass(frozen=True)
@@ -167,9 +169,17 @@ def text_table(
     widths = [max(map(text_width, column)) for column in zip(*cells)]
     lines = ["  ".join(map(_padded, row, widths, shown)).rstrip() for row in cells]
     rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
-    findings = (f"Finding ({each.kind}): {each.message}" for each in graph.findings)
-    below = map(printable, [*notes(graph, breakdown), *findings])
-    return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], "", *below])
+    below = [*notes(graph, breakdown)]
+    below += [f"Finding ({x.kind}){found_at(graph, x)}: {x.message}" for x in graph.findings]
+    below += ["", *run_lines(graph.run)] if graph.run else []
+    return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], "", *map(printable, below)])
+
+
+def found_at(graph: GraphData, finding: Finding) -> str:
+    """Return ` at update 40 (step 41)` for a finding of a run, and else nothing."""
+    if graph.run is None or finding.update is None:
+        return ""
+    return f" at {graph.run.name_of(finding.update)}"
 
 
 def rows(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import shlex
 import time
 from typing import Any, Callable, ContextManager, Protocol
@@ -11,8 +11,9 @@ from .._data.graph import GraphData, Kind
 from .._data.run import Run
 from .._log import logger
 from .._reports import files
+from .._reports.events import samples
 from .._reports.events.reading import last_graph_step
-from .._reports.events.writing import write_file, write_graph
+from .._reports.events.writing import EventFile, graph_events, send
 from .schedule import RecordingRequest
 
 _FINDING_COLUMNS = ("level", "kind", "module", "op", "source", "message")
@@ -30,16 +31,20 @@ class Destination(Protocol):
 
 
 class TensorBoardRun:
-    """A folder of event files, written through the trainer's own writer if one is given."""
+    """A folder of event files, written through the trainer's own writer if one is given.
+
+    `writer` lends that for one write. It may give None instead.
+    """
 
     def __init__(
         self, folder: str, logdir: str, writer: Callable[[], ContextManager[Any]] | None = None
     ) -> None:
         self.place = f"under {logdir}"
         self._folder, self._logdir = folder, logdir
-        self._writer = writer or (
-            functools.partial(new_writer, folder) if "://" in folder else None
-        )
+        self._writer = writer or contextlib.nullcontext
+        self._is_remote = "://" in folder
+        self._remote_writer: Any = None
+        self._file = EventFile(folder)
         self._last_step: int | None = None
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
@@ -48,12 +53,7 @@ class TensorBoardRun:
             earlier = last_graph_step(self._folder)
             self._last_step = -1 if earlier is None else earlier
         step = max(request.update, self._last_step + 1)
-        how: dict[str, Any] = {"as_run_graph": request.is_run_graph, "tag": request.tag}
-        if self._writer is None:
-            write_file(self._folder, graph, step, **how)
-        else:
-            with self._writer() as writer:
-                write_graph(writer, graph, step, **how)
+        self._send(graph_events(graph, step, request.is_run_graph, request.tag)[0])
         if request.is_run_graph:
             self._last_step = step
         logger.info(
@@ -66,10 +66,24 @@ class TensorBoardRun:
         )
 
     def write_run(self, part: Run) -> None:
-        pass
+        # A flush uploads a remote file whole, which a sample is not worth.
+        is_urgent = bool(part.findings or part.recorded or part.ending)
+        self._send([samples.encode(part)], flush=is_urgent or not self._is_remote)
+        if part.ending and self._remote_writer is not None:
+            writer, self._remote_writer = self._remote_writer, None
+            writer.close()
+
+    def _send(self, events: list[bytes], flush: bool = True) -> None:
+        with self._writer() as writer:
+            if writer is None and self._is_remote:
+                writer = self._remote_writer = self._remote_writer or _new_writer(self._folder)
+            if writer is None:
+                self._file.append(events)
+            else:
+                send(writer, events, flush)
 
 
-def new_writer(folder: str) -> Any:
+def _new_writer(folder: str) -> Any:
     from tensorboardX import SummaryWriter
 
     suffix = f".graph{time.time_ns()}"  # tensorboardX names its files by the second

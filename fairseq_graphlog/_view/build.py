@@ -257,7 +257,7 @@ def _spread_to_modules(recording: Recording, own: set[tuple[str, Status]], ran: 
         if name and name not in ran and (info.parameters or hidden.isdisjoint(lineage(name))):
             status = Status.NOT_RUN
         elif name in held:
-            status = _common_status(held[name])
+            status = common_status(held[name])
         else:
             status = recording.modules[name.rpartition(".")[0]].status
         _set_module_status(recording, name, status)
@@ -270,14 +270,14 @@ def _spread_to_ops(recording: Recording) -> None:
         if node.kind is not Kind.OP or node.status is not Status.OK:
             continue
         if weights := {nodes[each].status for each in parameters_of(nodes, index)}:
-            status = _common_status(weights)
+            status = common_status(weights)
         else:
             status = Status.OK if node.module is None else recording.modules[node.module].status
         if status not in (Status.OK, Status.NOT_RUN, Status.NAN):
             recording.edit(index).status = status
 
 
-def _common_status(statuses: set[Status]) -> Status:
+def common_status(statuses: set[Status]) -> Status:
     """Return the status that all have; frozen weights give way to the rest."""
     if Status.OK in statuses or Status.NAN in statuses:
         return Status.OK

@@ -46,15 +46,18 @@ _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
 _NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
 
 
-def graph_def(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
-    """Return a serialized GraphDef, whose last node holds the record."""
+def graph_def(graph: GraphData, scopes: Scopes, marks: Marks, record: bytes) -> bytes:
+    """Return a serialized GraphDef, whose last node holds the record, if there is one."""
     drawn = [_head(name, "colour") + _attribute(_COLOUR, x) for name, x in marks.legend.items()]
     drawn += _nodes(graph, scopes.names, marks.colours) or [_head("nothing_ran", "note")]
     colour = _attribute(_COLOUR, marks.cause_colour)
     drawn += [_warning(each, scopes.names) + colour for each in marks.warnings]
-    version = _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
-    record = wire.message(wire.ATTRIBUTE_STRING, stored.encode(graph, scopes))
-    drawn.append(_head(RECORD_NODE, _CONSTANT) + version + _entry(stored.RECORD_ATTRIBUTE, record))
+    if record:
+        last = _head(RECORD_NODE, _CONSTANT)
+        last += _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
+        last += b"" if graph.update is None else _attribute(stored.UPDATE_ATTRIBUTE, graph.update)
+        last += _entry(stored.RECORD_ATTRIBUTE, wire.message(wire.ATTRIBUTE_STRING, record))
+        drawn.append(last)
     versions = wire.message(wire.GRAPH_VERSIONS, wire.number(wire.VERSIONS_PRODUCER, _PRODUCER))
     return wire.repeated(wire.GRAPH_NODE, drawn) + versions
 

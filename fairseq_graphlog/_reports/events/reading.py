@@ -1,8 +1,9 @@
-"""Finds graphs in folders and event files, and reads one back. Nothing here imports torch."""
+"""Reads a graph and its run back from a folder or an event file. Nothing here imports torch."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import numbers
 import os
 import re
@@ -10,28 +11,20 @@ import shlex
 from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
 
-from ..._data.graph import GraphData
+from ..._data.findings import WARNING
+from ..._data.graph import GraphData, Status
 from ..._data.messages import listed
 from ..._log import logger
+from ..._view.run import with_run
 from ..table import printable
-from . import stored, wire
+from . import samples, stored, wire
+from .jobs import Jobs, Part, Written
 from .records import NAME_PART, has_records, scan
 from .stored import UnreadableGraphError
 
 _MOST_LISTED = 5
 # torch.save writes a zip file that begins with a pickle, or else bare pickles.
 _CHECKPOINT = re.compile(rb"PK\x03\x04.*data\.pkl|\x80[\x02-\x05]", re.DOTALL)
-
-
-class _Written(NamedTuple):
-    """One of our graphs, not yet decoded."""
-
-    place: tuple[Path, int]
-    wall_time: float
-    step: int
-    tag: str | None
-    version: int
-    record: bytes
 
 
 class _Damage(NamedTuple):
@@ -42,12 +35,15 @@ class _Damage(NamedTuple):
 
 
 def read_graph(path: Path, step: int | None = None, tag: str | None = None) -> GraphData:
-    """Return the newest graph in a folder or an event file, of this step and tag if given."""
+    """Return the newest graph in a folder or an event file, of this step and tag if given.
+
+    The graph of a run has all the run's findings, unless it was asked for by step or tag.
+    """
     if step is not None and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
         raise UnreadableGraphError(f"step must be None or an integer, not {step!r}")
     if tag is not None and not isinstance(tag, str):
         raise UnreadableGraphError(f"tag must be None or a string, not {tag!r}")
-    graphs, damage = _only_run(path)
+    graphs, parts, damage = _only_run(path)
     matching = [each for each in graphs if step in (None, each.step) and tag in (None, each.tag)]
     if not matching:
         choices = {f"step {step}": step, f"tag {tag!r}": tag}
@@ -70,7 +66,31 @@ def read_graph(path: Path, step: int | None = None, tag: str | None = None) -> G
         logger.warning(
             "%s; the graph of step %d is whole", printable(damage[0].message), newest.step
         )
-    return graph
+    if graph.update is None and not graph.title:
+        return graph
+    return _in_its_run(graph, newest, Jobs(graphs, parts), step is not None or tag is not None)
+
+
+def _in_its_run(graph: GraphData, written: Written, jobs: Jobs, is_chosen: bool) -> GraphData:
+    run, is_replaced = jobs.run_of(written)
+    if run is None:
+        return graph
+    graph.update = jobs.update_of(written)
+    if is_replaced:
+        graph.notes += ("A later job in this folder began at or before this graph's update.",)
+    if is_replaced and not is_chosen:  # that job has no graph
+        run = jobs.whole() or run
+        graph = _without_faults(graph)
+    return with_run(graph, run, as_recorded=is_chosen)
+
+
+def _without_faults(graph: GraphData) -> GraphData:
+    for info in graph.modules.values():
+        info.status = Status.OK if info.status.is_fault else info.status
+    for node in graph.nodes:
+        node.status, node.causes = Status.OK if node.status.is_fault else node.status, ()
+    note = "The graph is the earlier job's, and its findings are left out."
+    return dataclasses.replace(graph, findings=(), notes=(*graph.notes, note))
 
 
 def last_graph_step(folder: str | os.PathLike[str]) -> int | None:
@@ -85,14 +105,17 @@ def last_graph_step(folder: str | os.PathLike[str]) -> int | None:
     return max(steps, default=None)
 
 
-def _only_run(path: Path) -> tuple[list[_Written], list[_Damage]]:
-    """Return the graphs of the one run under a path, and the damaged places. Refuse several."""
-    runs: dict[Path, list[_Written]] = {}
+def _only_run(path: Path) -> tuple[list[Written], list[Part], list[_Damage]]:
+    """Return the graphs and parts of the one run under a path, and the damage. Refuse several."""
+    runs: dict[Path, list[Written]] = {}
+    parts: dict[Path, list[Part]] = {}
     damage: list[_Damage] = []
     for folder, files in _folders(path):
         for each in (each for file in files for each in _contents(file)):
             if isinstance(each, _Damage):
                 damage.append(each)
+            elif isinstance(each, Part):
+                parts.setdefault(folder, []).append(each)
             else:
                 runs.setdefault(folder, []).append(each)
         if path in runs:  # the runs under it do not matter
@@ -100,8 +123,20 @@ def _only_run(path: Path) -> tuple[list[_Written], list[_Damage]]:
     if len(runs) > 1:
         raise _refusal(f"several runs hold a graph; name one of: {_some(map(str, runs))}")
     if not runs:
-        raise _refusal(damage[0].message if damage else _why_no_graph(path))
-    return runs.popitem()[1], damage
+        reason = damage[0].message if damage else _why_no_graph(path)
+        raise _refusal("; ".join([reason, *(x for each in parts.items() for x in _told(*each))]))
+    folder, graphs = runs.popitem()
+    return graphs, parts.get(folder, []), damage
+
+
+def _told(folder: Path, parts: list[Part]) -> list[str]:
+    """Return the warnings of a run that has no graph."""
+    run = Jobs([], parts).whole()
+    return [
+        f"the run in {folder} has a warning, {run.label(each)}: {each.message}"
+        for each in (run.findings if run else ())
+        if run and each.level == WARNING
+    ]
 
 
 def _folders(path: Path) -> Iterator[tuple[Path, list[Path]]]:
@@ -134,11 +169,11 @@ def _is_events(file: Path) -> bool:
         return True  # to be reported
 
 
-def _contents(file: Path) -> Iterator[_Written | _Damage]:
+def _contents(file: Path) -> Iterator[Written | Part | _Damage]:
     try:
         for position, event, problem in scan(file):
             try:
-                yield from _graphs_in(event, (file, position))
+                yield from _ours_in(event, (file, position))
             except ValueError:
                 problem = "is damaged"
             if problem:
@@ -147,18 +182,22 @@ def _contents(file: Path) -> Iterator[_Written | _Damage]:
         yield _Damage((file, 0), f"{file} cannot be read ({error.strerror})")
 
 
-def _graphs_in(event: bytes, place: tuple[Path, int]) -> Iterator[_Written]:
-    """Yield our graphs in one event: the run's own, or those under tags."""
+def _ours_in(event: bytes, place: tuple[Path, int]) -> Iterator[Written | Part]:
+    """Yield what is ours in one event: a part of a run, the run's graph, or those under tags."""
+    time = wire.find_double(event, wire.EVENT_WALL_TIME)
+    step = wire.find_number(event, wire.EVENT_STEP)
+    values = wire.messages(wire.find_message(event, wire.EVENT_SUMMARY), wire.SUMMARY_VALUE)
+    if (part := samples.decode(values, step)) is not None:
+        yield Part(place, time, part)
+        return
     definitions: dict[str | None, bytes] = {None: wire.find_message(event, wire.EVENT_GRAPH_DEF)}
-    for value in wire.messages(wire.find_message(event, wire.EVENT_SUMMARY), wire.SUMMARY_VALUE):
+    for value in values:
         plugin = wire.find_message(value, wire.VALUE_METADATA, wire.METADATA_PLUGIN)
         if wire.find_message(plugin, wire.PLUGIN_NAME).decode() == stored.TAGGED_GRAPH_PLUGIN:
             tag = wire.find_message(value, wire.VALUE_TAG).decode(errors="replace")
             run = wire.find_message(value, wire.VALUE_TENSOR, wire.TENSOR_STRING)
             inside = wire.RUN_FUNCTION_GRAPHS, wire.FUNCTION_GRAPH_DEF
             definitions[tag] = wire.find_message(run, *inside)
-    time = wire.find_double(event, wire.EVENT_WALL_TIME)
-    step = wire.find_number(event, wire.EVENT_STEP)
     for name, definition in definitions.items():
         for node in wire.messages(definition, wire.GRAPH_NODE)[-1:]:
             attributes = _attributes(node)
@@ -166,7 +205,9 @@ def _graphs_in(event: bytes, place: tuple[Path, int]) -> Iterator[_Written]:
                 version = attributes.get(stored.VERSION_ATTRIBUTE, b"")
                 number = wire.find_number(version, wire.ATTRIBUTE_INT)
                 data = wire.find_message(record, wire.ATTRIBUTE_STRING)
-                yield _Written(place, time, step, name, number, data)
+                given = attributes.get(stored.UPDATE_ATTRIBUTE)
+                update = None if given is None else wire.find_number(given, wire.ATTRIBUTE_INT)
+                yield Written(place, time, step, name, number, data, update)
 
 
 def _attributes(node: bytes) -> dict[str, bytes]:

@@ -7,12 +7,12 @@ later lies under the key `extras`, which that reader ignores.
 from __future__ import annotations
 
 import base64
-import dataclasses
+import contextlib
 import json
 import operator
 import re
 import zlib
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 from ..._data.findings import INFO, WARNING, Finding
 from ..._data.graph import (
@@ -35,6 +35,7 @@ from .scopes import Scopes, read_tree
 FORMAT_VERSION = 1
 VERSION_ATTRIBUTE = "_graphlog_version"
 RECORD_ATTRIBUTE = "_graphlog_record"
+UPDATE_ATTRIBUTE = "_graphlog_update"
 TAGGED_GRAPH_PLUGIN = "graph_run_metadata"
 MAX_RECORD_BYTES = 512 * 2**20  # as JSON; room for the most ops that are ever recorded
 
@@ -60,7 +61,7 @@ _EXTRA_MODULE_FIELDS = (
     "wrapped_name", "is_sharded", "is_unseen", "unmeasured", "tied_to", "inputs", "outputs",
     "metrics",
 )  # fmt: skip
-_EXTRA_FINDING_FIELDS = ("level", "affected")
+_EXTRA_FINDING_FIELDS = ("level", "affected", "update")
 _METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
 _FIRST_RELEASE_NOTES = (
     "The times may be cold, and on an accelerator they are only those of launching the kernels.",
@@ -85,6 +86,7 @@ def encode(graph: GraphData, scopes: Scopes) -> bytes:
     measured = [node.metrics for node in graph.nodes]
     extras = {
         "title": graph.title,
+        "update": graph.update,
         "notes": graph.notes,
         "gaps": graph.gaps,
         "has_grouped_order": graph.has_grouped_order,
@@ -130,13 +132,7 @@ def decode(version: int, data: bytes) -> GraphData:
     The event's checksum and zlib's have shown that these are the bytes that were written, so
     the fields are not checked one by one.
     """
-    if version > FORMAT_VERSION:
-        raise UnreadableGraphError(
-            f"the graph has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}: upgrade fairseq_graphlog"
-        )
-    try:
-        record = json.loads(_unpacked(data))
+    with _opened(version, data) as record:
         graph = _graph(record)
         if "extras" in record:
             _add_extras(graph, record["extras"])
@@ -144,6 +140,25 @@ def decode(version: int, data: bytes) -> GraphData:
             graph.metrics = {each.name: each for each in (FLOPS, FORWARD_MS, OUTPUT_BYTES)}
             graph.notes = _FIRST_RELEASE_NOTES
         _check_edges(graph)
+    return graph
+
+
+def peek(version: int, data: bytes) -> tuple[str, tuple[Finding, ...]]:
+    """Return only a record's title and findings, or raise UnreadableGraphError."""
+    with _opened(version, data) as record:
+        return str(record.get("extras", {}).get("title", "")), _findings(record)
+
+
+@contextlib.contextmanager
+def _opened(version: int, data: bytes) -> Iterator[dict[str, Any]]:
+    """Yield a record's JSON, and turn what goes wrong with it into a refusal."""
+    if version > FORMAT_VERSION:
+        raise UnreadableGraphError(
+            f"the graph has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}: upgrade fairseq_graphlog"
+        )
+    try:
+        yield json.loads(_unpacked(data))
     except UnreadableGraphError:
         raise
     except MemoryError:
@@ -151,7 +166,6 @@ def decode(version: int, data: bytes) -> GraphData:
     except _DAMAGE as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UnreadableGraphError(f"the graph's record is damaged ({reason:.120})") from error
-    return graph
 
 
 def _unpacked(data: bytes) -> bytes:
@@ -213,7 +227,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
         nodes,
         {name: _module(fields) for name, fields in record["modules"].items()},
         read_tree(nodes, boxes),
-        tuple(map(_finding, record["findings"])),
+        _findings(record),
         record["cut_short_at"],
         has_grouped_order=True,
         has_operands="operands" in record.get("extras", {}),
@@ -222,7 +236,7 @@ def _graph(record: dict[str, Any]) -> GraphData:
 
 def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
     graph.title, graph.notes = extras["title"], tuple(extras["notes"])
-    graph.gaps = tuple(extras.get("gaps", ()))
+    graph.gaps, graph.update = tuple(extras.get("gaps", ())), extras.get("update")
     for node, name in zip(graph.nodes, extras.get("names", ())):
         node.name, node.path = name, node.path and (*node.path[:-1], name)
     graph.has_grouped_order = bool(extras.get("has_grouped_order", True))
@@ -248,12 +262,6 @@ def _add_extras(graph: GraphData, extras: dict[str, Any]) -> None:
             setattr(info, name, tuple(value) if type(getattr(info, name)) is tuple else value)
     for info in graph.modules.values():
         info.outputs = {name: (index, slot) for name, (index, slot) in info.outputs.items()}
-    if len(extras["findings"]) != len(graph.findings):
-        raise ValueError("its findings differ in number")
-    graph.findings = tuple(
-        dataclasses.replace(finding, level=more["level"], affected=tuple(more["affected"]))
-        for finding, more in zip(graph.findings, extras["findings"])
-    )
 
 
 def _node(row: tuple[Any, ...]) -> Node:
@@ -270,10 +278,25 @@ def _module(fields: dict[str, Any]) -> ModuleInfo:
     return info
 
 
-def _finding(fields: dict[str, Any]) -> Finding:
-    """Return a finding with its kind's usual level, for release 0.1, which stored none."""
-    level = INFO if fields["kind"] == Status.NOT_RUN.value else WARNING
-    return Finding(**{name: fields[name] for name in _FINDING_FIELDS}, level=level)
+def _findings(record: dict[str, Any]) -> tuple[Finding, ...]:
+    plain = record["findings"]
+    extras = record["extras"]["findings"] if "extras" in record else list(map(_usual, plain))
+    if len(extras) != len(plain):
+        raise ValueError("its findings differ in number")
+    return tuple(
+        Finding(
+            **{name: fields[name] for name in _FINDING_FIELDS},
+            level=more["level"],
+            affected=tuple(more["affected"]),
+            update=more.get("update"),
+        )
+        for fields, more in zip(plain, extras)
+    )
+
+
+def _usual(finding: dict[str, Any]) -> dict[str, Any]:
+    """Return a kind's usual level, for release 0.1, which stored none."""
+    return {"level": INFO if finding["kind"] == Status.NOT_RUN.value else WARNING, "affected": ()}
 
 
 def _shape(sizes: Any) -> Shape:

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import functools
 import struct
+import time
 from typing import Any, Iterable, Iterator
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _DOUBLE = struct.Struct("<d")
 _INT64 = 2**64
+_DT_STRING = 7
 
 EVENT_WALL_TIME, EVENT_STEP, EVENT_GRAPH_DEF, EVENT_SUMMARY, EVENT_RUN_METADATA = 1, 2, 4, 5, 8
 EVENT_FILE_VERSION = 3
 SUMMARY_VALUE = 1
 VALUE_TAG, VALUE_TENSOR, VALUE_METADATA = 1, 8, 9
+VALUE_SIMPLE_KEY = bytes([2 << 3 | _FIXED32])  # the four bytes of a float follow it
 METADATA_PLUGIN = 1
 PLUGIN_NAME, PLUGIN_CONTENT = 1, 2
 TENSOR_DTYPE, TENSOR_STRING = 1, 8
@@ -62,6 +65,19 @@ def repeated(field: int, payloads: Iterable[bytes]) -> bytes:
 
 def text(field: int, value: str) -> bytes:
     return message(field, value.encode("utf-8", "backslashreplace"))
+
+
+def event(step: int, content: bytes) -> bytes:
+    """Return an event of this moment."""
+    return double(EVENT_WALL_TIME, time.time()) + number(EVENT_STEP, int(step)) + content
+
+
+def string_value(tag: str, plugin: str, payload: bytes, content: bytes = b"") -> bytes:
+    """Return a value of a summary, with one string for a plugin."""
+    owner = text(PLUGIN_NAME, plugin) + message(PLUGIN_CONTENT, content)
+    tensor = number(TENSOR_DTYPE, _DT_STRING) + message(TENSOR_STRING, payload)
+    metadata = message(VALUE_METADATA, message(METADATA_PLUGIN, owner))
+    return message(SUMMARY_VALUE, text(VALUE_TAG, tag) + metadata + message(VALUE_TENSOR, tensor))
 
 
 def messages(data: bytes, field: int) -> list[bytes]:

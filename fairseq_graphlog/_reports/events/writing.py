@@ -1,4 +1,4 @@
-"""Writes a graph and its text for TensorBoard, through a writer or into a file of its own."""
+"""Writes a graph and its text for TensorBoard, through a writer or into a file of our own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import os
 import platform
 import re
 import time
-from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ..._data.findings import WARNING
@@ -29,15 +28,13 @@ from ..._data.metrics import (
 from ..._headroom import headroom
 from ..._view.totals import Breakdown, Totals, add_up
 from ..table import notes, printable, rows
-from . import wire
+from . import stored, wire
 from .graphdef import graph_def, marks_of, run_metadata
 from .records import record
 from .scopes import scopes_of
-from .stored import TAGGED_GRAPH_PLUGIN
 
 _PROFILE_TAG = "time_and_memory"
 _TEXT_TAG = "graph"
-_DT_STRING = 7
 
 
 def check_destination(writer: Any, tag: str | None, step: int) -> None:
@@ -56,62 +53,82 @@ def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
     """Write a graph's events, and flush them at once: the process may be about to die."""
-    _send(writer._get_file_writer(), _events(graph, step, as_run_graph, tag))
-
-
-def write_file(
-    folder: str, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
-) -> None:
-    """Write a graph into a new event file.
-
-    A SummaryWriter would fix the script's start method of multiprocessing, and its protobuf.
-    """
-    now = time.time_ns()
-    start = wire.double(wire.EVENT_WALL_TIME, now / 1e9)
-    start += wire.text(wire.EVENT_FILE_VERSION, "brain.Event:2")
-    events = [start, *_events(graph, step, as_run_graph, tag)]
-    os.makedirs(folder, exist_ok=True)
-    name = f"events.out.tfevents.{now // 10**9}.{platform.node()}.graph{now}"
-    Path(folder, name).write_bytes(b"".join(map(record, events)))
+    send(writer, graph_events(graph, step, as_run_graph, tag)[0])
 
 
 @headroom()
-def _events(graph: GraphData, step: int, as_run_graph: bool, tag: str | None) -> list[bytes]:
+def graph_events(
+    graph: GraphData, step: int, as_run_graph: bool, tag: str | None
+) -> tuple[list[bytes], bytes]:
+    """Return a graph's events, and the record in them."""
     scopes, marks = scopes_of(graph), marks_of(graph)
-    definition, metadata = graph_def(graph, scopes, marks), run_metadata(graph, scopes, marks)
-    events = []
-    if as_run_graph:
-        profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)
-        profile += wire.message(wire.TAGGED_RUN_METADATA, metadata)
-        events.append(wire.message(wire.EVENT_GRAPH_DEF, definition))
-        events.append(wire.message(wire.EVENT_RUN_METADATA, profile))
-    text = markdown(graph, step).encode("utf-8", "backslashreplace")
-    # This card comes first, with its newest step on top. A title marks a step of the job itself.
+    kept = stored.encode(graph, scopes)
+    definition = graph_def(graph, scopes, marks, kept)
+    metadata = run_metadata(graph, scopes, marks)
+    events = _as_run_graph(definition, metadata) if as_run_graph else []
+    text = markdown(graph, step)
+    # This card has its newest step on top. A title marks a step of the job itself.
     if as_run_graph or graph.title:
-        events.append(_summary(_TEXT_TAG, "text", b"", text))
+        events.append(_text(_TEXT_TAG, text))
     if tag is not None:
         inside = wire.message(wire.FUNCTION_GRAPH_DEF, definition)
         tagged = metadata + wire.message(wire.RUN_FUNCTION_GRAPHS, inside)
-        events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", tagged))
-        events.append(_summary(f"{_TEXT_TAG}/{tag}", "text", b"", text))
-    when = wire.double(wire.EVENT_WALL_TIME, time.time()) + wire.number(wire.EVENT_STEP, int(step))
-    return [when + event for event in events]
+        value = wire.string_value(tag, stored.TAGGED_GRAPH_PLUGIN, tagged, b"1")
+        events += [wire.message(wire.EVENT_SUMMARY, value), _text(f"{_TEXT_TAG}/{tag}", text)]
+    when = wire.event(step, b"")
+    return [when + event for event in events], kept
 
 
-def _summary(tag: str, plugin: str, content: bytes, payload: bytes) -> bytes:
-    owner = wire.text(wire.PLUGIN_NAME, plugin) + wire.message(wire.PLUGIN_CONTENT, content)
-    tensor = wire.number(wire.TENSOR_DTYPE, _DT_STRING) + wire.message(wire.TENSOR_STRING, payload)
-    value = wire.text(wire.VALUE_TAG, tag)
-    value += wire.message(wire.VALUE_METADATA, wire.message(wire.METADATA_PLUGIN, owner))
-    value += wire.message(wire.VALUE_TENSOR, tensor)
-    return wire.message(wire.EVENT_SUMMARY, wire.message(wire.SUMMARY_VALUE, value))
+def _as_run_graph(definition: bytes, metadata: bytes) -> list[bytes]:
+    profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)
+    profile += wire.message(wire.TAGGED_RUN_METADATA, metadata)
+    return [
+        wire.message(wire.EVENT_GRAPH_DEF, definition),
+        wire.message(wire.EVENT_RUN_METADATA, profile),
+    ]
 
 
-def _send(file_writer: Any, events: list[bytes]) -> None:
+def _text(tag: str, text: str) -> bytes:
+    value = wire.string_value(tag, "text", text.encode("utf-8", "backslashreplace"))
+    return wire.message(wire.EVENT_SUMMARY, value)
+
+
+class EventFile:
+    """An event file of our own, which is open only during a write.
+
+    A SummaryWriter would fix the script's start method of multiprocessing, and its protobuf.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._path = os.path.abspath(folder), ""
+
+    def append(self, events: list[bytes]) -> None:
+        if not os.path.exists(self._path):  # the script may have cleared its folder
+            now = time.time_ns()
+            name = f"events.out.tfevents.{now // 10**9}.{platform.node()}.graph{now}"
+            self._path = os.path.join(self._folder, name)
+            os.makedirs(self._folder, exist_ok=True)
+        with open(self._path, "ab", buffering=0) as file:
+            if not (size := file.tell()):
+                version = wire.text(wire.EVENT_FILE_VERSION, "brain.Event:2")
+                events = [wire.event(0, version), *events]
+            rest = memoryview(b"".join(map(record, events)))
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(size)  # TensorBoard reads nothing that follows half a record
+                raise
+
+
+def send(writer: Any, events: list[bytes], flush: bool = True) -> None:
+    """Write events through a SummaryWriter."""
+    file_writer = writer._get_file_writer()
     with _open_file(file_writer) as file:
         if file is not None:
             file.write(b"".join(map(record, events)))
-            file.flush()
+            if flush:
+                file.flush()
             return
     # torch's writer takes tensorboard's class of event, and tensorboardX's its own.
     is_torchs = type(file_writer).__module__.startswith("torch.")
@@ -119,7 +136,8 @@ def _send(file_writer: Any, events: list[bytes]) -> None:
     kind = importlib.import_module(f"{package}.proto.event_pb2").Event
     for event in map(kind.FromString, events):
         file_writer.add_event(event, event.step, event.wall_time)
-    file_writer.flush()
+    if flush:
+        file_writer.flush()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 from fairseq.logging import progress_bar
 
-from ..destinations import Destination, TensorBoardRun, WandbRun, new_writer
+from ..destinations import Destination, TensorBoardRun, WandbRun
 from . import compat
 
 _RUN = "train"
@@ -50,8 +50,7 @@ class _SharedWriter:
         if _RUN in cache and not self._writes_here(cache[_RUN]):
             self._belongs_to_job = False  # under --multirun it is still the first job's
         if not self._belongs_to_job:
-            with new_writer(self._folder) as writer:
-                yield writer
+            yield None
             return
         try:
             yield progress_bar.TensorboardProgressBarWrapper(None, self._logdir)._writer(_RUN)
