@@ -249,15 +249,21 @@ class GraphData:
     unchecked: dict[str, str] = field(default_factory=dict, compare=False)  # what, and why
 
     @property
+    def has_failed(self) -> bool:
+        """Tell whether this step raised, as opposed to another of its run."""
+        failures = (each for each in self.findings if each.kind == Status.FAILED.value)
+        return any(each.update in (None, self.update) for each in failures)
+
+    @property
     def logged_findings(self) -> list[Finding]:
         return [finding for each in self.diagnoses for finding in each.logged]
 
 
 def unread_inputs(graph: GraphData) -> list[int]:
     """Return the inputs whose values no op read, if the whole step was seen."""
-    nodes, has_failed = graph.nodes, any(x.kind == Status.FAILED.value for x in graph.findings)
+    nodes = graph.nodes
     is_partly_unseen = any(info.is_unseen for info in graph.modules.values())
-    if has_failed or is_partly_unseen or graph.cut_short_at is not None:
+    if graph.has_failed or is_partly_unseen or graph.cut_short_at is not None:
         return []
     ends = (child for child in graph.root.children if isinstance(child, int))
     unread = {index: None for index in ends if nodes[index].kind is Kind.INPUT}

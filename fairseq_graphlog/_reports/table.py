@@ -12,6 +12,8 @@ from .._data.findings import Finding
 from .._data.graph import GraphData, Kind, Shape, Status, format_shape, lineage, unread_inputs
 from .._data.messages import InputError, listed
 from .._data.metrics import DIFFERENCE, FLOPS, FORWARD_MS, UPDATE_RATIO, format_value
+from .._data.run import Run
+from .._view.marks import marked_modules
 from .._view.totals import Breakdown, Totals, add_up
 from .run_text import run_lines
 
@@ -139,6 +141,7 @@ class Row(NamedTuple):
     type: str = ""
     status: Status = Status.OK
     is_unseen: bool = False
+    mark: str = ""  # names the warnings about it that its status does not
 
 
 class Column(NamedTuple):
@@ -170,16 +173,14 @@ def text_table(
     lines = ["  ".join(map(_padded, row, widths, shown)).rstrip() for row in cells]
     rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
     below = [*notes(graph, breakdown)]
-    below += [f"Finding ({x.kind}){found_at(graph, x)}: {x.message}" for x in graph.findings]
+    below += [f"Finding ({x.kind}){found_at(x, graph.run)}: {x.message}" for x in graph.findings]
     below += ["", *run_lines(graph.run)] if graph.run else []
     return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], "", *map(printable, below)])
 
 
-def found_at(graph: GraphData, finding: Finding) -> str:
+def found_at(finding: Finding, run: Run | None) -> str:
     """Return ` at update 40 (step 41)` for a finding of a run, and else nothing."""
-    if graph.run is None or finding.update is None:
-        return ""
-    return f" at {graph.run.name_of(finding.update)}"
+    return "" if run is None or finding.update is None else f" at {run.name_of(finding.update)}"
 
 
 def rows(
@@ -190,14 +191,26 @@ def rows(
         names = [n for n in graph.modules if depth is None or not n or n.count(".") < depth]
     else:
         names = [record.name for record in chosen_records(graph, depth, sort)]
-    found = []
+    found, marks = [], _marks(graph, set(names))
     for name in names:
-        info = graph.modules[name]
-        totals = breakdown.modules[name]
-        found.append(Row(name or "(model)", totals, info.type, info.status, info.is_unseen))
+        info, totals, label = graph.modules[name], breakdown.modules[name], name or "(model)"
+        found.append(
+            Row(label, totals, info.type, info.status, info.is_unseen, marks.get(name, ""))
+        )
     if breakdown.outside.last_position >= 0:
         found.append(Row("(outside the model)", Totals(metrics=breakdown.outside.metrics)))
     return [*found, Row("Total", breakdown.whole)]
+
+
+def _marks(graph: GraphData, listed: set[str]) -> dict[str, str]:
+    """Return the marks of these modules. That of any other goes to the nearest one above it."""
+    kinds: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for module, numbers in marked_modules(graph).items():
+        name = next(each for each in lineage(module) if each in listed)
+        for kind in (graph.findings[number].kind for number in numbers):
+            if kind != graph.modules[name].status.value:
+                kinds[name][kind if name == module else f"{kind} inside"] = None
+    return {name: f"warning: {', '.join(each)}" for name, each in kinds.items()}
 
 
 def columns(graph: GraphData, breakdown: Breakdown) -> Mapping[str, Column]:
@@ -222,7 +235,7 @@ def columns(graph: GraphData, breakdown: Breakdown) -> Mapping[str, Column]:
             words.append("not seen")
         if ties:
             words.append(f"tied to {ties[0]}" + (f" +{len(ties) - 1}" if ties[1:] else ""))
-        return ", ".join(words)
+        return ", ".join([*words, row.mark] if row.mark else words)
 
     return {
         **{name: number(name) for name in graph.metrics},

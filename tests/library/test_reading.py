@@ -20,7 +20,7 @@ from torch import nn
 from fairseq_graphlog import load, trace
 from fairseq_graphlog._data.messages import InputError
 from fairseq_graphlog._reports.events import records, stored
-from fairseq_graphlog._reports.events.reading import last_graph_step
+from fairseq_graphlog._reports.events.reading import read_earlier
 from tests.formats import samples
 from tests.support.events import drawn, framed, holding, read_events
 from tests.support.models import rows, step
@@ -203,13 +203,13 @@ def test_bad_arguments_get_one_line(graphs, file):
 
 
 def test_the_last_step_is_that_of_the_runs_own_graphs(tmp_path):
-    assert last_graph_step(tmp_path / "missing") is last_graph_step(tmp_path) is None
+    assert read_earlier(tmp_path / "missing").step == read_earlier(tmp_path).step == -1
     write(tmp_path, nn.Tanh(), step=7)
     write(tmp_path, nn.Tanh(), step=3)
     write(tmp_path, nn.Tanh(), step=8, tag="other")
     write(tmp_path / "valid", nn.Tanh(), step=9)
     (tmp_path / NAME).write_bytes(b"\x01" * 99)
-    assert last_graph_step(tmp_path) == 7
+    assert read_earlier(tmp_path).step == 7
 
 
 def test_random_damage_to_a_file_gives_a_true_graph_or_one_line(graphs, file, caplog):

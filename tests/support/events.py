@@ -28,7 +28,15 @@ def read_events(folder):
 
 
 def run_graphs(folder):
-    return [Drawn(event) for event in read_events(folder) if event.graph_def]
+    """Return the default graphs as they were recorded, without those that were drawn again."""
+    return [Drawn(event) for event in read_events(folder) if b"_graphlog_record" in event.graph_def]
+
+
+def default_graph(folder):
+    """Return the graph that TensorBoard opens on. One loader goes by step, the other by time."""
+    events = [event for event in read_events(folder) if event.graph_def]
+    assert max(events, key=lambda event: event.step) is events[-1]
+    return Drawn(events[-1])
 
 
 def only_graph(folder):
@@ -81,8 +89,11 @@ class Drawn:
         definition = GraphDef.FromString(event.graph_def)
         self.nodes = {node.name: node for node in definition.node}
         assert len(self.nodes) == len(definition.node), "names are not unique"
-        self.record = self.nodes.pop(definition.node[-1].name)
-        stored.decode(1, self.record.attr["_graphlog_record"].s)  # no true graph counts as damaged
+        if definition.node[-1].name == "_graphlog":
+            self.record = self.nodes.pop("_graphlog")
+            stored.decode(1, self.record.attr["_graphlog_record"].s)  # no true graph is damaged
+        notes = [name for name in self.scope("findings") if self.nodes[name].op == "note"]
+        self.note = self.nodes.pop(*notes).name if notes else None
         self.legend = {name: self.nodes.pop(name) for name in sorted(self.scope("colour_legend"))}
         self.warnings = {name: self.nodes.pop(name) for name in sorted(self.scope("findings"))}
         assert all(set(node.input) <= set(self.nodes) for node in self.warnings.values())

@@ -107,7 +107,7 @@ class Pair:
         self.shared = [name for name in new.modules if name in old.modules]
         self.skipped_layers = old.skipped_layers | new.skipped_layers
         self.uneven_layers = _uneven_layers(old, new)
-        has_failed = any(x.kind == Status.FAILED.value for x in before.findings + after.findings)
+        has_failed = before.has_failed or after.has_failed
         self.is_complete = before.cut_short_at is after.cut_short_at is None and not has_failed
         self.batches_match = old.inputs == new.inputs and bool(old.inputs)
         self.masks_may_differ = old.may_branch() or new.may_branch() or not self.batches_match

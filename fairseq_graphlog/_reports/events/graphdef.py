@@ -25,6 +25,7 @@ from ..._data.graph import (
     unread_inputs,
 )
 from ..._data.metrics import FORMATTERS, FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES, Metric, Unit
+from ..._data.run import Run
 from . import stored, wire
 from .scopes import FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE, Names, Scopes
 
@@ -52,6 +53,7 @@ def graph_def(graph: GraphData, scopes: Scopes, marks: Marks, record: bytes) -> 
     drawn += _nodes(graph, scopes.names, marks.colours) or [_head("nothing_ran", "note")]
     colour = _attribute(_COLOUR, marks.cause_colour)
     drawn += [_warning(each, scopes.names) + colour for each in marks.warnings]
+    drawn += [_head(marks.note, "note")] if marks.note else []
     if record:
         last = _head(RECORD_NODE, _CONSTANT)
         last += _attribute(stored.VERSION_ATTRIBUTE, stored.FORMAT_VERSION)
@@ -123,6 +125,7 @@ def _warning(warning: WarningNode, names: dict[int, str]) -> bytes:
     for number, text in enumerate(_pieces(finding.message), 1):
         parts.append(_attribute("message" if number == 1 else f"message({number})", text))
     parts.append(_attribute("source", warning.source) if warning.source else b"")
+    parts.append(_attribute("found_at", warning.found_at) if warning.found_at else b"")
     return b"".join(parts)
 
 
@@ -211,7 +214,7 @@ def run_metadata(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
     nodes = graph.nodes
     ran = {name: nodes[index] for index, name in scopes.names.items() if nodes[index].kind in _RAN}
     # What a profile leaves out is faded, and loses its name.
-    ours = [*marks.legend, *(each.name for each in marks.warnings)]
+    ours = [*marks.legend, *(each.name for each in marks.warnings), *filter(None, [marks.note])]
     ran.update(dict.fromkeys(ours, Node("", device=next((n.device for n in ran.values()), ""))))
     size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
     describe = _timed if FORWARD_MS.name in graph.metrics else _untimed
@@ -264,7 +267,9 @@ def _whole(value: float) -> int:
     return round(value) if 0 <= value < 2**53 else 0
 
 
-_AFFECTED = "affected"  # a weight that a warning is about, and whose status does not say so
+_AFFECTED = (
+    "affected"  # a weight or an op that a warning is about, and whose status does not say so
+)
 _CALM = (Status.OK.value, Status.FROZEN.value, Status.NOT_RUN.value)
 _FAULTS = (Status.NO_GRADIENT.value, Status.NOT_FINITE.value, Status.ZERO_GRADIENT.value, _AFFECTED)
 _MOST_PARAMETERS = 3
@@ -278,6 +283,7 @@ class WarningNode(NamedTuple):
     inputs: list[int]  # its causes, or else other nodes that it is about
     has_causes: bool
     source: str
+    found_at: str  # its update, in a run
 
 
 class Marks(NamedTuple):
@@ -287,13 +293,16 @@ class Marks(NamedTuple):
     cause_colour: str
     colours: dict[int, str]  # of the nodes whose status is not their colour; "" for none
     legend: dict[str, str]  # empty without a warning, since the first colours are all calm
+    note: str  # the node that says which update is drawn, beside the warnings of a run
 
 
 def marks_of(graph: GraphData) -> Marks:
     warnings = _warning_nodes(graph)
     colours = _colours(graph, warnings)
     legend = _legend(graph, warnings, colours.values()) if warnings else {}
-    return Marks(warnings, _cause_colour(warnings), colours, legend)
+    has_note = warnings and graph.update is not None
+    note = f"{FINDINGS_SCOPE}/update_{graph.update}/is_drawn" if has_note else ""
+    return Marks(warnings, _cause_colour(warnings), colours, legend, note)
 
 
 def _warning_nodes(graph: GraphData) -> list[WarningNode]:
@@ -310,6 +319,7 @@ def _warning_nodes(graph: GraphData) -> list[WarningNode]:
             causes.get(number) or _related_nodes(graph, finding),
             number in causes,
             _with_folder(finding.source, (graph.nodes[i] for i in causes.get(number, ()))),
+            "" if finding.update is None else (graph.run or Run()).name_of(finding.update),
         )
         for number, finding in warnings.items()
     ]
@@ -335,8 +345,25 @@ def _colours(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, str
             owner = graph.modules[node.module or ""]
             if node.kind is Kind.MODULE or owner.status is not Status.NOT_RUN:
                 found[index] = ""
+    found.update(dict.fromkeys(_marked_ops(graph, warnings, affected), _AFFECTED))
     found.update((index, cause) for each in warnings if each.has_causes for index in each.inputs)
     return found
+
+
+def _marked_ops(graph: GraphData, warnings: Sequence[WarningNode], affected: set[str]) -> list[int]:
+    """Return the healthy ops that read an affected weight, or lie in a module blamed as a whole.
+
+    TensorBoard ignores the colour of a weight.
+    """
+    nodes = graph.nodes
+    blamed = {each.finding.module for each in warnings if not each.has_causes} - {""}
+    return [
+        index
+        for index, node in enumerate(nodes if blamed or affected else ())
+        if node.kind is Kind.OP and not node.status.is_fault
+        if not blamed.isdisjoint(lineage(node.module or ""))
+        or any(nodes[source].parameter in affected for source, _ in node.inputs)
+    ]
 
 
 def _cause_colour(warnings: Sequence[WarningNode]) -> str:
@@ -369,5 +396,7 @@ def _related_nodes(graph: GraphData, finding: Finding) -> list[int]:
     weights = [index for index, node in enumerate(nodes) if node.parameter in affected]
     if weights:
         return weights[:_MOST_PARAMETERS]
+    if finding.update is not None and not finding.module:  # it is about the whole run
+        return []
     inside = (i for i, node in enumerate(nodes) if finding.module in lineage(node.module or ""))
     return list(inside)[-1:]

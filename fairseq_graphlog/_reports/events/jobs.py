@@ -14,6 +14,10 @@ from . import stored
 
 _TITLE = re.compile(r"update (\d{1,18})", re.ASCII)
 _TAG_OF_EARLIER = re.compile(r"(spike|nan)_(\d{1,18})", re.ASCII)
+_SEVERAL = (
+    "The process trained more than once. The warnings are of all its trainings; where their "
+    "updates overlap, the numbers are of the last."
+)
 
 
 class Written(NamedTuple):
@@ -120,37 +124,50 @@ def _joined_all(trainings: list[Run]) -> Run | None:
     return whole
 
 
-def joined(earlier: Run, later: Run) -> Run:
-    """Return a run that is `later`, with what lies before its first update in `earlier`.
+def before(earlier: Run, later: Run) -> Run | None:
+    """Return what is left of a run when a later training begins, or None if that replaces it.
 
-    An earlier training of the same process keeps all its findings and graphs.
+    That is what lies before its first update, and in one process all findings and graphs.
     """
     start, is_sibling = later.first_update, earlier.process == later.process
-    if start <= earlier.first_update and not is_sibling:
-        return later
+    is_covered = start <= earlier.first_update
+    if is_covered and not is_sibling:
+        return None
     steps = [*_steps(later), *(each.step for each in later.loss)]
     first_step = later.steps.get(start, min(steps, default=start))
-    run = Run(
+    run = dataclasses.replace(
+        earlier,
         findings=[x for x in earlier.findings if is_sibling or (x.update or 0) < start],
         recorded={n: tag for n, tag in earlier.recorded.items() if is_sibling or n < start},
         steps={n: step for n, step in earlier.steps.items() if is_sibling or n < start},
         loss=[each for each in earlier.loss if each.step < first_step],
+        curves={},
     )
     for curve, layers in earlier.curves.items():
         kept = {name: [x for x in points if x[0] < first_step] for name, points in layers.items()}
         run.curves[curve] = {name: points for name, points in kept.items() if points}
-    sampled, end = len(_steps(run)), earlier.last_update
-    end = earlier.first_update if end is None else end + 1
+    run.sampled = 0 if is_covered else run.sampled - len(_steps(earlier) - _steps(run))
+    return run
+
+
+def joined(earlier: Run, later: Run) -> Run:
+    """Return a training, with what is left of the run before it."""
+    if (run := before(earlier, later)) is None:
+        return later
+    start, is_sibling, sampled = later.first_update, earlier.process == later.process, run.sampled
+    end = earlier.first_update if earlier.last_update is None else earlier.last_update + 1
     new = [x for x in later.findings if not any(_is_known(x, y, is_sibling) for y in run.findings)]
     run.extend(dataclasses.replace(later, findings=new))
     run.first_update, run.sampled = min(earlier.first_update, start), sampled + later.sampled
     run.skipped += earlier.skipped if end <= start else 0  # or else some may be replaced
-    gaps = []
+    notes = []
     if earlier.has_only_graphs and not later.has_only_graphs:
-        gaps.append(f"Of the updates before {start}, only graphs are stored.")
+        notes.append(f"Of the updates before {start}, only graphs are stored.")
     elif end < start and not later.has_only_graphs:
-        gaps.append(f"Nothing is stored of updates {end} to {start - 1}.")
-    run.unwatched = tuple(dict.fromkeys([*earlier.unwatched, *gaps, *later.unwatched]))
+        notes.append(f"Nothing is stored of updates {end} to {start - 1}.")
+    elif start < end and is_sibling:
+        notes.append(_SEVERAL)
+    run.unwatched = tuple(dict.fromkeys([*earlier.unwatched, *notes, *later.unwatched]))
     return run
 
 

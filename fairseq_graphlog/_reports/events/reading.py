@@ -14,6 +14,7 @@ from typing import Iterable, Iterator, NamedTuple
 from ..._data.findings import WARNING
 from ..._data.graph import GraphData, Status
 from ..._data.messages import listed
+from ..._data.run import Run
 from ..._log import logger
 from ..._view.run import with_run
 from ..table import printable
@@ -93,16 +94,28 @@ def _without_faults(graph: GraphData) -> GraphData:
     return dataclasses.replace(graph, findings=(), notes=(*graph.notes, note))
 
 
-def last_graph_step(folder: str | os.PathLike[str]) -> int | None:
-    """Return the highest step of a run-level graph in the folder's own files. Never raise."""
-    steps = []
+class Earlier(NamedTuple):
+    """What a folder holds when a job begins to write to it."""
+
+    step: int  # the highest of a default graph, ours or not; -1 without one
+    run: Run | None
+    record: bytes  # of the run's newest graph
+
+
+def read_earlier(folder: str | os.PathLike[str]) -> Earlier:
+    """Read the folder's own files, as far as they can be read."""
+    step, found = -1, []
     with contextlib.suppress(OSError, ValueError):
         for file in _event_files(Path(folder), os.listdir(folder)):
             with contextlib.suppress(OSError, ValueError):
-                for piece in scan(file):
-                    if wire.find_message(piece.event, wire.EVENT_GRAPH_DEF):
-                        steps.append(wire.find_number(piece.event, wire.EVENT_STEP))
-    return max(steps, default=None)
+                for position, event, _ in scan(file):
+                    if wire.find_message(event, wire.EVENT_GRAPH_DEF):
+                        step = max(step, wire.find_number(event, wire.EVENT_STEP))
+                    found += list(_ours_in(event, (file, position)))
+    graphs = [each for each in found if isinstance(each, Written)]
+    run = Jobs(graphs, [each for each in found if isinstance(each, Part)]).whole()
+    records = (x.record for x in graphs[-1:] if x.version == stored.FORMAT_VERSION and run)
+    return Earlier(step, run, next(records, b""))
 
 
 def _only_run(path: Path) -> tuple[list[Written], list[Part], list[_Damage]]:

@@ -61,7 +61,7 @@ _EXTRA_MODULE_FIELDS = (
     "wrapped_name", "is_sharded", "is_unseen", "unmeasured", "tied_to", "inputs", "outputs",
     "metrics",
 )  # fmt: skip
-_EXTRA_FINDING_FIELDS = ("level", "affected", "update")
+_EXTRA_FINDING_FIELDS = ("level", "affected")
 _METRIC_FIELDS = ("name", "title", "unit", "merge", "per_module")
 _FIRST_RELEASE_NOTES = (
     "The times may be cold, and on an accelerator they are only those of launching the kernels.",
@@ -100,6 +100,7 @@ def encode(graph: GraphData, scopes: Scopes) -> bytes:
         "causes": [[index, node.causes] for index, node in enumerate(graph.nodes) if node.causes],
         "modules": _columns(graph.modules.values(), _EXTRA_MODULE_FIELDS),
         "findings": [_pick(finding, _EXTRA_FINDING_FIELDS) for finding in graph.findings],
+        "found_at": [finding.update for finding in graph.findings],
         "not_finite": [_take_not_finite(nodes), _take_not_finite(modules)],
     }
     if graph.has_operands:
@@ -281,16 +282,17 @@ def _module(fields: dict[str, Any]) -> ModuleInfo:
 def _findings(record: dict[str, Any]) -> tuple[Finding, ...]:
     plain = record["findings"]
     extras = record["extras"]["findings"] if "extras" in record else list(map(_usual, plain))
-    if len(extras) != len(plain):
+    updates = record.get("extras", {}).get("found_at", [None] * len(plain))
+    if not len(plain) == len(extras) == len(updates):
         raise ValueError("its findings differ in number")
     return tuple(
         Finding(
             **{name: fields[name] for name in _FINDING_FIELDS},
             level=more["level"],
             affected=tuple(more["affected"]),
-            update=more.get("update"),
+            update=update,
         )
-        for fields, more in zip(plain, extras)
+        for fields, more, update in zip(plain, extras, updates)
     )
 
 

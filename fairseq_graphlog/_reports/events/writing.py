@@ -13,7 +13,7 @@ import re
 import time
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
-from ..._data.findings import WARNING
+from ..._data.findings import WARNING, Finding
 from ..._data.graph import GraphData, Shape, Status, format_shape
 from ..._data.metrics import (
     DIFFERENCE,
@@ -25,9 +25,11 @@ from ..._data.metrics import (
     format_value,
     short_count,
 )
+from ..._data.run import Run
 from ..._headroom import headroom
 from ..._view.totals import Breakdown, Totals, add_up
-from ..table import notes, printable, rows
+from ..run_text import run_lines
+from ..table import Row, found_at, notes, printable, rows
 from . import stored, wire
 from .graphdef import graph_def, marks_of, run_metadata
 from .records import record
@@ -35,6 +37,7 @@ from .scopes import scopes_of
 
 _PROFILE_TAG = "time_and_memory"
 _TEXT_TAG = "graph"
+_RUN_TAG = "about_the_run"  # the cards are in alphabetical order, and transformers has `args`
 
 
 def check_destination(writer: Any, tag: str | None, step: int) -> None:
@@ -77,6 +80,22 @@ def graph_events(
         events += [wire.message(wire.EVENT_SUMMARY, value), _text(f"{_TEXT_TAG}/{tag}", text)]
     when = wire.event(step, b"")
     return [when + event for event in events], kept
+
+
+@headroom()
+def redrawn_events(graph: GraphData, step: int) -> list[bytes]:
+    """Return a default graph for TensorBoard alone. It has no record, so `load` passes it over."""
+    scopes, marks = scopes_of(graph), marks_of(graph)
+    definition, metadata = graph_def(graph, scopes, marks, b""), run_metadata(graph, scopes, marks)
+    return [wire.event(step, each) for each in _as_run_graph(definition, metadata)]
+
+
+def run_text_event(run: Run) -> bytes:
+    first, *rest = map(_escaped, run_lines(run))
+    findings = sorted(run.findings, key=lambda each: each.level != WARNING)
+    blocks = [f"**{first}**", *(_paragraph(each, run) for each in findings), *rest]
+    last = run.first_update if run.last_update is None else run.last_update
+    return wire.event(last, _text(_RUN_TAG, "\n\n".join(blocks)))
 
 
 def _as_run_graph(definition: bytes, metadata: bytes) -> list[bytes]:
@@ -181,10 +200,12 @@ def markdown(graph: GraphData, step: int) -> str:
     count = {0: "no warnings", 1: "1 warning"}.get(len(warnings), f"{len(warnings)} warnings")
     if graph.modules[""].is_unseen and not warnings:
         count = "not seen, and so not checked"
+    elif graph.update is not None and not warnings:
+        count = "no warnings in this update"
     title = f"{graph.modules[''].type} at {graph.title or f'step {step}'}"
     blocks = [
         f"**{_escaped(title)}: {count}**",
-        *(f"**Warning ({_escaped(each.kind)}):** {_escaped(each.message)}" for each in warnings),
+        *(_paragraph(each, graph.run) for each in warnings),
         *(_escaped(each if len(each) <= _BRIEF else f"{each[:_BRIEF]}...") for each in others),
         _heaviest(graph, breakdown),
         *map(_escaped, notes(graph, breakdown)),
@@ -192,6 +213,12 @@ def markdown(graph: GraphData, step: int) -> str:
         _every_module(graph, breakdown),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _paragraph(finding: Finding, run: Run | None) -> str:
+    word = "Warning" if finding.level == WARNING else "Note"
+    head = _escaped(f"{word} ({finding.kind}){found_at(finding, run)}")
+    return f"**{head}:** {_escaped(finding.message)}"
 
 
 def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
@@ -221,10 +248,11 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
     wanted = (*_COST_METRICS, UPDATE_RATIO, DIFFERENCE)
     shown = [each.name for each in wanted if each.name in graph.metrics]
-    names, totals, kinds, statuses, _ = zip(*rows(graph, breakdown))
+    found = rows(graph, breakdown)
+    totals = [row.totals for row in found]
     words = {
-        "Module": map(_escaped, names),
-        "Class": map(_class, kinds, statuses),
+        "Module": map(_name, found),
+        "Class": [_class(row.type, row.status, row.mark) for row in found],
         "Output shape": [_shape(each.shape) for each in totals],
     }
     return _table(words, graph, shown, totals)
@@ -242,9 +270,14 @@ def _table(
     return "\n".join([f"|{'|'.join(line)}|" for line in zip(*columns)])
 
 
+def _name(row: Row) -> str:
+    return f"**{_escaped(row.name)}**" if row.mark else _escaped(row.name)
+
+
 @functools.lru_cache(maxsize=1024)
-def _class(name: str, status: Status) -> str:
-    return _escaped(name if status is Status.OK else f"{name} ({status.value})")
+def _class(name: str, status: Status, mark: str) -> str:
+    words = ", ".join(filter(None, ["" if status is Status.OK else status.value, mark]))
+    return _escaped(f"{name} ({words})" if words else name)
 
 
 @functools.lru_cache(maxsize=4096)
