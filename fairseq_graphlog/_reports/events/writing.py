@@ -1,4 +1,4 @@
-"""Writes a graph and its text for TensorBoard, through a writer or into a file of its own."""
+"""Writes a graph and its text for TensorBoard, through a writer or into a file of our own."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ import os
 import platform
 import re
 import time
-from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
-from ..._data.findings import WARNING
+from ..._data.findings import WARNING, Finding
 from ..._data.graph import GraphData, Shape, Status, format_shape
 from ..._data.metrics import (
     DIFFERENCE,
@@ -26,18 +25,19 @@ from ..._data.metrics import (
     format_value,
     short_count,
 )
+from ..._data.run import Run
 from ..._headroom import headroom
 from ..._view.totals import Breakdown, Totals, add_up
-from ..table import notes, printable, rows
-from . import wire
+from ..run_text import run_lines
+from ..table import Row, found_at, notes, printable, rows
+from . import stored, wire
 from .graphdef import graph_def, marks_of, run_metadata
 from .records import record
 from .scopes import scopes_of
-from .stored import TAGGED_GRAPH_PLUGIN
 
 _PROFILE_TAG = "time_and_memory"
 _TEXT_TAG = "graph"
-_DT_STRING = 7
+_RUN_TAG = "about_the_run"  # the cards are in alphabetical order, and transformers has `args`
 
 
 def check_destination(writer: Any, tag: str | None, step: int) -> None:
@@ -56,62 +56,98 @@ def write_graph(
     writer: Any, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
 ) -> None:
     """Write a graph's events, and flush them at once: the process may be about to die."""
-    _send(writer._get_file_writer(), _events(graph, step, as_run_graph, tag))
-
-
-def write_file(
-    folder: str, graph: GraphData, step: int, *, as_run_graph: bool, tag: str | None
-) -> None:
-    """Write a graph into a new event file.
-
-    A SummaryWriter would fix the script's start method of multiprocessing, and its protobuf.
-    """
-    now = time.time_ns()
-    start = wire.double(wire.EVENT_WALL_TIME, now / 1e9)
-    start += wire.text(wire.EVENT_FILE_VERSION, "brain.Event:2")
-    events = [start, *_events(graph, step, as_run_graph, tag)]
-    os.makedirs(folder, exist_ok=True)
-    name = f"events.out.tfevents.{now // 10**9}.{platform.node()}.graph{now}"
-    Path(folder, name).write_bytes(b"".join(map(record, events)))
+    send(writer, graph_events(graph, step, as_run_graph, tag)[0])
 
 
 @headroom()
-def _events(graph: GraphData, step: int, as_run_graph: bool, tag: str | None) -> list[bytes]:
+def graph_events(
+    graph: GraphData, step: int, as_run_graph: bool, tag: str | None
+) -> tuple[list[bytes], bytes]:
+    """Return a graph's events, and the record in them."""
     scopes, marks = scopes_of(graph), marks_of(graph)
-    definition, metadata = graph_def(graph, scopes, marks), run_metadata(graph, scopes, marks)
-    events = []
-    if as_run_graph:
-        profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)
-        profile += wire.message(wire.TAGGED_RUN_METADATA, metadata)
-        events.append(wire.message(wire.EVENT_GRAPH_DEF, definition))
-        events.append(wire.message(wire.EVENT_RUN_METADATA, profile))
-    text = markdown(graph, step).encode("utf-8", "backslashreplace")
-    # This card comes first, with its newest step on top. A title marks a step of the job itself.
+    kept = stored.encode(graph, scopes)
+    definition = graph_def(graph, scopes, marks, kept)
+    metadata = run_metadata(graph, scopes, marks)
+    events = _as_run_graph(definition, metadata) if as_run_graph else []
+    text = markdown(graph, step)
+    # This card has its newest step on top. A title marks a step of the job itself.
     if as_run_graph or graph.title:
-        events.append(_summary(_TEXT_TAG, "text", b"", text))
+        events.append(_text(_TEXT_TAG, text))
     if tag is not None:
         inside = wire.message(wire.FUNCTION_GRAPH_DEF, definition)
         tagged = metadata + wire.message(wire.RUN_FUNCTION_GRAPHS, inside)
-        events.append(_summary(tag, TAGGED_GRAPH_PLUGIN, b"1", tagged))
-        events.append(_summary(f"{_TEXT_TAG}/{tag}", "text", b"", text))
-    when = wire.double(wire.EVENT_WALL_TIME, time.time()) + wire.number(wire.EVENT_STEP, int(step))
-    return [when + event for event in events]
+        value = wire.string_value(tag, stored.TAGGED_GRAPH_PLUGIN, tagged, b"1")
+        events += [wire.message(wire.EVENT_SUMMARY, value), _text(f"{_TEXT_TAG}/{tag}", text)]
+    when = wire.event(step, b"")
+    return [when + event for event in events], kept
 
 
-def _summary(tag: str, plugin: str, content: bytes, payload: bytes) -> bytes:
-    owner = wire.text(wire.PLUGIN_NAME, plugin) + wire.message(wire.PLUGIN_CONTENT, content)
-    tensor = wire.number(wire.TENSOR_DTYPE, _DT_STRING) + wire.message(wire.TENSOR_STRING, payload)
-    value = wire.text(wire.VALUE_TAG, tag)
-    value += wire.message(wire.VALUE_METADATA, wire.message(wire.METADATA_PLUGIN, owner))
-    value += wire.message(wire.VALUE_TENSOR, tensor)
-    return wire.message(wire.EVENT_SUMMARY, wire.message(wire.SUMMARY_VALUE, value))
+@headroom()
+def redrawn_events(graph: GraphData, step: int) -> list[bytes]:
+    """Return a default graph for TensorBoard alone. It has no record, so `load` passes it over."""
+    scopes, marks = scopes_of(graph), marks_of(graph)
+    definition, metadata = graph_def(graph, scopes, marks, b""), run_metadata(graph, scopes, marks)
+    return [wire.event(step, each) for each in _as_run_graph(definition, metadata)]
 
 
-def _send(file_writer: Any, events: list[bytes]) -> None:
+def run_text_event(run: Run) -> bytes:
+    first, *rest = map(_escaped, run_lines(run))
+    findings = sorted(run.findings, key=lambda each: each.level != WARNING)
+    blocks = [f"**{first}**", *(_paragraph(each, run) for each in findings), *rest]
+    last = run.first_update if run.last_update is None else run.last_update
+    return wire.event(last, _text(_RUN_TAG, "\n\n".join(blocks)))
+
+
+def _as_run_graph(definition: bytes, metadata: bytes) -> list[bytes]:
+    profile = wire.text(wire.TAGGED_TAG, _PROFILE_TAG)
+    profile += wire.message(wire.TAGGED_RUN_METADATA, metadata)
+    return [
+        wire.message(wire.EVENT_GRAPH_DEF, definition),
+        wire.message(wire.EVENT_RUN_METADATA, profile),
+    ]
+
+
+def _text(tag: str, text: str) -> bytes:
+    value = wire.string_value(tag, "text", text.encode("utf-8", "backslashreplace"))
+    return wire.message(wire.EVENT_SUMMARY, value)
+
+
+class EventFile:
+    """An event file of our own, which is open only during a write.
+
+    A SummaryWriter would fix the script's start method of multiprocessing, and its protobuf.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._path = os.path.abspath(folder), ""
+
+    def append(self, events: list[bytes]) -> None:
+        if not os.path.exists(self._path):  # the script may have cleared its folder
+            now = time.time_ns()
+            name = f"events.out.tfevents.{now // 10**9}.{platform.node()}.graph{now}"
+            self._path = os.path.join(self._folder, name)
+            os.makedirs(self._folder, exist_ok=True)
+        with open(self._path, "ab", buffering=0) as file:
+            if not (size := file.tell()):
+                version = wire.text(wire.EVENT_FILE_VERSION, "brain.Event:2")
+                events = [wire.event(0, version), *events]
+            rest = memoryview(b"".join(map(record, events)))
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(size)  # TensorBoard reads nothing that follows half a record
+                raise
+
+
+def send(writer: Any, events: list[bytes], flush: bool = True) -> None:
+    """Write events through a SummaryWriter."""
+    file_writer = writer._get_file_writer()
     with _open_file(file_writer) as file:
         if file is not None:
             file.write(b"".join(map(record, events)))
-            file.flush()
+            if flush:
+                file.flush()
             return
     # torch's writer takes tensorboard's class of event, and tensorboardX's its own.
     is_torchs = type(file_writer).__module__.startswith("torch.")
@@ -119,7 +155,8 @@ def _send(file_writer: Any, events: list[bytes]) -> None:
     kind = importlib.import_module(f"{package}.proto.event_pb2").Event
     for event in map(kind.FromString, events):
         file_writer.add_event(event, event.step, event.wall_time)
-    file_writer.flush()
+    if flush:
+        file_writer.flush()
 
 
 @contextlib.contextmanager
@@ -163,10 +200,12 @@ def markdown(graph: GraphData, step: int) -> str:
     count = {0: "no warnings", 1: "1 warning"}.get(len(warnings), f"{len(warnings)} warnings")
     if graph.modules[""].is_unseen and not warnings:
         count = "not seen, and so not checked"
+    elif graph.update is not None and not warnings:
+        count = "no warnings in this update"
     title = f"{graph.modules[''].type} at {graph.title or f'step {step}'}"
     blocks = [
         f"**{_escaped(title)}: {count}**",
-        *(f"**Warning ({_escaped(each.kind)}):** {_escaped(each.message)}" for each in warnings),
+        *(_paragraph(each, graph.run) for each in warnings),
         *(_escaped(each if len(each) <= _BRIEF else f"{each[:_BRIEF]}...") for each in others),
         _heaviest(graph, breakdown),
         *map(_escaped, notes(graph, breakdown)),
@@ -174,6 +213,12 @@ def markdown(graph: GraphData, step: int) -> str:
         _every_module(graph, breakdown),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _paragraph(finding: Finding, run: Run | None) -> str:
+    word = "Warning" if finding.level == WARNING else "Note"
+    head = _escaped(f"{word} ({finding.kind}){found_at(finding, run)}")
+    return f"**{head}:** {_escaped(finding.message)}"
 
 
 def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
@@ -203,10 +248,11 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
     wanted = (*_COST_METRICS, UPDATE_RATIO, DIFFERENCE)
     shown = [each.name for each in wanted if each.name in graph.metrics]
-    names, totals, kinds, statuses, _ = zip(*rows(graph, breakdown))
+    found = rows(graph, breakdown)
+    totals = [row.totals for row in found]
     words = {
-        "Module": map(_escaped, names),
-        "Class": map(_class, kinds, statuses),
+        "Module": map(_name, found),
+        "Class": [_class(row.type, row.status, row.mark) for row in found],
         "Output shape": [_shape(each.shape) for each in totals],
     }
     return _table(words, graph, shown, totals)
@@ -224,9 +270,14 @@ def _table(
     return "\n".join([f"|{'|'.join(line)}|" for line in zip(*columns)])
 
 
+def _name(row: Row) -> str:
+    return f"**{_escaped(row.name)}**" if row.mark else _escaped(row.name)
+
+
 @functools.lru_cache(maxsize=1024)
-def _class(name: str, status: Status) -> str:
-    return _escaped(name if status is Status.OK else f"{name} ({status.value})")
+def _class(name: str, status: Status, mark: str) -> str:
+    words = ", ".join(filter(None, ["" if status is Status.OK else status.value, mark]))
+    return _escaped(f"{name} ({words})" if words else name)
 
 
 @functools.lru_cache(maxsize=4096)
