@@ -6,8 +6,6 @@ import contextlib
 import copy
 import functools
 import gc
-import logging
-import multiprocessing
 import os
 import platform
 import statistics
@@ -15,7 +13,6 @@ import sys
 import tempfile
 import time
 import tracemalloc
-import warnings
 from pathlib import Path
 from typing import Any, Callable
 
@@ -25,29 +22,12 @@ from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
 from fairseq_graphlog import add_graph, compare, record
-from fairseq_graphlog._launch.job import Job
-from fairseq_graphlog._launch.running import LoggingFollower
-from fairseq_graphlog._patching import intercepted, wrap
+from fairseq_graphlog._patching import intercepted
 from fairseq_graphlog._training.fairseq.autoinstall import install
 from fairseq_graphlog._training.fairseq.install import _train_step
 
-from . import gpu, models
-
-
-def median_seconds(rounds: int, *contenders: Callable[[], object]) -> list[float]:
-    """Take turns, after one round of warming up, so that drift hits all alike."""
-    times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(rounds + 1):
-        for contender, own in zip(contenders, times):
-            gc.collect()  # or each would pay for the other's garbage
-            begin = time.perf_counter()
-            contender()
-            own.append(time.perf_counter() - begin)
-    return [statistics.median(own[1:]) for own in times]
-
-
-def report(measure: str, ours: float, theirs: float, unit: str, verdict: str) -> None:
-    print(f"{measure}: {ours:,.0f} {unit} against {theirs:,.0f} {unit}, {verdict}", flush=True)
+from . import curves, gpu, models
+from .timing import high_water_megabytes, in_new_process, median_seconds, quieten, report
 
 
 def report_times(measure: str, ours: float, theirs: float) -> None:
@@ -126,7 +106,7 @@ def unwatched_step(folder: str) -> None:
     samples = [{"id": torch.arange(4), **models.sample(4, 16)}]
     hooked = functools.partial(trainer.train_step, samples)
     stock = functools.partial(Trainer.train_step.__wrapped__, trainer, samples)
-    for _ in range(11):  # past the recorded steps, and the first that the spike rule leaves out
+    for _ in range(50):  # past the recorded steps, and those of which most are sampled
         hooked()
     ours, plain = median_seconds(15, hooked, stock)
     measure = "unwatched training step, 4 x 16, against one without the flag"
@@ -157,41 +137,11 @@ def _own_seconds(trainer: Any, samples: list[Any]) -> float:
 
 
 def unwatched_script(folder: str) -> None:
-    """The same under `run`. It wraps torch's functions for good, so it gets its own process."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        own, plain = pool.apply(_script_seconds, [folder])
+    """The same in a script's own loop, as `run` and `watch` follow it."""
+    times = curves.own_seconds(folder, curves.loop(), 70)[40:]  # by then, few are sampled
+    own, plain = map(statistics.median, zip(*times))
     verdict = f"{1 + own / plain:.4f} times, limit 1.005"
     report("run's own time in an unwatched step, 4 x 16", own * 1e6, plain * 1e6, "us", verdict)
-
-
-def _script_seconds(folder: str) -> tuple[float, float]:
-    """Time all that `run` calls in a plain loop's step, and the rest of that step."""
-    _quieten()
-    follower = LoggingFollower(Job(folder, os.path.join(folder, "graphs")))
-    follower.attach()
-    model, sample = models.fairseq_job("transformer")[2], models.sample(4, 16)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-5)
-    own: list[float] = []
-
-    def timed(function: Callable[..., None], *args: Any) -> None:
-        begin = time.perf_counter()
-        function(*args)
-        own[-1] += time.perf_counter() - begin
-
-    for event in ("before_backward", "after_backward", "gradients_clipped", "optimizer_stepped"):
-        wrap(follower.loop, event, timed)
-    whole = []
-    for _ in range(26):
-        own.append(0.0)
-        begin = time.perf_counter()
-        optimizer.zero_grad()
-        scores = model(**sample["net_input"])[0].flatten(0, 1)
-        torch.nn.functional.cross_entropy(scores, sample["target"].flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        whole.append(time.perf_counter() - begin - own[-1])
-    assert os.listdir(os.path.join(folder, "graphs")), "nothing was recorded"
-    return statistics.median(own[11:]), statistics.median(whole[11:])
 
 
 def tiny_ops(folder: str) -> None:
@@ -216,9 +166,9 @@ def _two_models(size: tuple[int, int]) -> tuple[Callable[[], object], Callable[[
 
 
 def _peak_of_two_models(is_plain: bool) -> float:
-    _quieten()
+    quieten()
     _two_models((16, 32))[is_plain]()
-    return _high_water_megabytes()
+    return high_water_megabytes()
 
 
 def comparison(folder: str) -> None:
@@ -226,45 +176,32 @@ def comparison(folder: str) -> None:
         ours, two_passes = median_seconds(9, *_two_models(size))
         measure = f"compare, transformer, {size[0]} x {size[1]}, against a forward pass"
         report_times(measure, ours, two_passes / 2)
-    ours, plain = (_in_new_process(_peak_of_two_models, each) for each in (False, True))
+    ours, plain = (in_new_process(_peak_of_two_models, each) for each in (False, True))
     measure = "peak memory of compare, 16 x 32, against the two plain calls"
     report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
 
 
 def _peak_megabytes(folder: str, logged_updates: range) -> float:
-    _quieten()
+    quieten()
     train = _trainer_step(folder, logged_updates)
     for _ in range(2):  # the second step also holds the optimizer's state
         train()
-    return _high_water_megabytes()
-
-
-def _high_water_megabytes() -> float:
-    # ru_maxrss would start at the parent's peak.
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def _in_new_process(function: Callable[..., float], *args: Any) -> float:
-    # glibc then returns each freed tensor at once, so the peak does not depend on luck.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
+    return high_water_megabytes()
 
 
 def memory(folder: str) -> None:
-    ours, plain = (_in_new_process(_peak_megabytes, folder, range(steps)) for steps in (2, 0))
+    ours, plain = (in_new_process(_peak_megabytes, folder, range(steps)) for steps in (2, 0))
     measure = "peak memory of that step's process"
     report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
 
 
 def _peak_of_step(build: Callable[[], Any], watch: Callable[[Any], Any]) -> float:
-    _quieten()
+    quieten()
     model, batches = build()
     with watch(model):
         for batch in batches:
             model(batch).sum().backward()
-    return _high_water_megabytes()
+    return high_water_megabytes()
 
 
 def copies(folder: str) -> None:
@@ -276,7 +213,7 @@ def copies(folder: str) -> None:
         models.two_passes,
     ):
         watches = (record, contextlib.nullcontext)
-        ours, plain = (_in_new_process(_peak_of_step, build, each) for each in watches)
+        ours, plain = (in_new_process(_peak_of_step, build, each) for each in watches)
         measure = f"peak memory, {build.__name__.replace('_', ' ')}"
         report(measure, ours, plain, "MB", f"{ours / plain:.3f} times")
 
@@ -342,20 +279,16 @@ def _traced_kilobytes(call: Callable[[], object]) -> float:
     return peak / 1000
 
 
-def _quieten() -> None:
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-
-
 def main() -> None:
     every = (transformer, lstm, free_ops, step, small_step, unwatched_step, unwatched_script)
+    every += (curves.sampled_update, curves.whole_run, curves.long_run)
     every += (tiny_ops, memory, copies, comparison, scaling, shapes, page)
     every += (gpu.gpu_job, gpu.gpu_shares)
     measures = {each.__name__: each for each in every}
     chosen, sys.argv[1:] = sys.argv[1:] or list(measures), []
     if not set(chosen) <= set(measures):
         sys.exit(f"the measures are: {', '.join(measures)}")
-    _quieten()
+    quieten()
     print(f"Python {platform.python_version()}, torch {torch.__version__}, {os.cpu_count()} cores")
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:

@@ -25,9 +25,9 @@ def fairseq_job(arch: str, device_flags: str = "--cpu") -> tuple[Any, Any, Any]:
     return cfg, task, task.build_model(cfg.model)
 
 
-def sample(sentences: int, length: int) -> dict[str, Any]:
+def sample(sentences: int, length: int, words: int = _VOCABULARY) -> dict[str, Any]:
     def tokens() -> Tensor:
-        return torch.randint(4, _VOCABULARY, (sentences, length))
+        return torch.randint(4, words, (sentences, length))
 
     lengths = torch.full((sentences,), length)
     net_input = {"src_tokens": tokens(), "src_lengths": lengths, "prev_output_tokens": tokens()}

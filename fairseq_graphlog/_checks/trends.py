@@ -212,7 +212,7 @@ def _high_loss(history: History) -> Iterator[Lead]:
     if first is None or best is None or len(latest) < (latest.maxlen or 0):
         return
     rise = max(_LOSS_RISE * abs(best.median), _GAIN_LOST * (first.median - best.median))
-    if all(x.low > best.median + rise and x.size <= 2 * best.size for x in latest):
+    if all(x.low > best.high + rise and x.size <= 2 * best.size for x in latest):
         since = latest[0].update
         message = (
             f"the loss has stayed far above its best since update {since}: it is about "

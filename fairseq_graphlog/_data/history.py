@@ -46,7 +46,8 @@ class Level(NamedTuple):
 
     update: int  # the one in their middle
     median: float
-    low: float  # the lower quartile
+    low: float  # these two are its quartiles
+    high: float
     size: float  # of their batches
 
 
@@ -92,7 +93,8 @@ class History:
         last = list(self.recent)[-_LEVEL_OF:] if self.has_new_level else []
         if losses := sorted(each.loss for each in last if each.loss is not None):
             middle, size = last[len(last) // 2].update, median(each.size for each in last)
-            level = Level(middle, median(losses), losses[len(losses) // 4], size)
+            low, high = losses[len(losses) // 4], losses[len(losses) * 3 // 4]
+            level = Level(middle, median(losses), low, high, size)
             self.levels.append(level)
             self.first_level = self.first_level or level
             self.best_level = min(self.best_level or level, level, key=lambda each: each.median)

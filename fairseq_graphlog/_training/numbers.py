@@ -6,11 +6,12 @@ import collections
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Mapping, Protocol, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Protocol, Sequence
 
 from torch import Tensor, nn
 
 from .._capture.compat import private, wrappers
+from .._capture.compat.optimizers import held_by
 from .._checks import spike, trends
 from .._data.findings import Lead
 from .._data.history import History, Trends, UpdateNumbers, WeightNumbers
@@ -100,13 +101,13 @@ class RunWatcher:
         self._usual_kind: object = None
         self._last_kind: object = None
         self._models: Models = dict  # only during an update, so that a trainer can be freed
+        self._optimizers: list[Any] = []  # likewise
         self._update: _Update | None = None
         self._names_optimizers = self._is_suspicious = False
         self._usual_passes = 0  # before the first step of the last update
         self._spikes = 0
         self._pending: collections.deque[_Update] = collections.deque()
         self._not_finite: list[_Update] = []  # the latest in a row with such a loss
-        self._seen_in_eval: set[str] = set()
 
     @_guarded
     def begin(self, update: int, step: int, models: Models, optimizers: Sequence[Any]) -> None:
@@ -114,7 +115,7 @@ class RunWatcher:
         if not (self._pending or self._trends.last_update >= 0):
             self.history.is_resumed, self._trends.first_update = update > 0, update
         self._update, self._models = _Update(update, step), models
-        self._names_optimizers = bool(optimizers)
+        self._optimizers, self._names_optimizers = [*optimizers], bool(optimizers)
         if optimizers:
             self._update.rates[0] = learning_rates(optimizers)
         self.sampler.begin(update, step, models, is_whole=bool(optimizers))
@@ -145,7 +146,8 @@ class RunWatcher:
             return
         update.passes, update.clips, update.is_measured = update.passes + 1, [], False
         update.scale = update.loss_scale = None if loss_scale is None else Reading(loss_scale)
-        self._read_modes(update)
+        for name, module, _ in self._parts():
+            update.modes[name] = update.modes.get(name) or module.training
         self.sampler.after_backward()
         if update.passes >= self._usual_passes:  # or more will be accumulated
             self._measure(update, is_due=self.sampler.sample is not None)
@@ -160,13 +162,14 @@ class RunWatcher:
             update.clips.append(Clip(reading, Reading(limit), weights))
             update.scale = None if scale is None else Reading(scale)
             # At a jump, measure again: the script's own work on the gradients may be its cause.
-            is_due = self.sampler.sample is not None and not update.is_measured
-            self._measure(update, is_due)
+            if update.passes or self._names_optimizers:  # or it is the last update's gradient
+                self._measure(update, self.sampler.sample is not None and not update.is_measured)
 
     @_guarded
     def at_step(self, optimizer: Any) -> None:
         if (update := self._update) is not None:
             if not self._names_optimizers:
+                self._optimizers.append(optimizer)
                 update.rates.setdefault(id(optimizer), learning_rates([optimizer]))
             if not update.has_stepped:
                 self._usual_passes, update.has_stepped = update.passes, True
@@ -191,7 +194,7 @@ class RunWatcher:
 
     def drop(self) -> None:
         """Forget the present update. Unless it has ended, it is left out."""
-        self._update, self._models = None, dict
+        self._update, self._models, self._optimizers = None, dict, []
         self.sampler.end(is_kept=False)
 
     @_guarded
@@ -200,11 +203,13 @@ class RunWatcher:
             return
         if not update.has_stepped:  # in our sight
             self._usual_passes = update.passes
-        is_intact = not (update.has_stepped or update.scale or self.has_loss_scaler)
+        self._check_eval_mode(update)
+        is_intact = True
         if self.sampler.sample is None and self._has_jumped(update):
-            self._measure_late(update)
-        else:
-            is_intact = True
+            # By now the gradients may have been changed or unscaled, but hardly their shares.
+            is_intact = not (update.has_stepped or update.scale or self.has_loss_scaler)
+            self.sampler.start(False)
+            self.sampler.take_gradients(update.scale, update.clips)
         update.sample, update.clips = self.sampler.sample, []
         self.sampler.end(is_kept=not update.is_skipped, is_shown=is_intact)
         self._pending.append(update)
@@ -228,28 +233,26 @@ class RunWatcher:
             self.sampler.take_gradients(update.scale, update.clips)
             update.is_measured = True
 
-    def _measure_late(self, update: _Update) -> None:
-        """The step may have changed the gradients, but hardly their shares."""
-        self.sampler.start(False)
-        self.sampler.take_gradients(update.scale, update.clips)
-
-    def _read_modes(self, update: _Update) -> None:
-        """Look at each model and its first parts, since a wrapper's own mode says little."""
-        modes = update.modes
+    def _parts(self) -> Iterator[tuple[str, nn.Module, bool]]:
+        """Yield each model, and its first parts, since a wrapper's own mode says little."""
         for name, outer in self._models().items():
-            model = wrappers.unwrapped(outer)
-            modes[name] = modes.get(name) or model.training
-            if not model.training and name not in self._seen_in_eval:
-                self._note_eval_mode(name, model)
+            yield name, (model := wrappers.unwrapped(outer)), True
             for key, part in itertools.islice(private.children_of(model).items(), _MAX_PARTS):
-                key = f"{name}.{key}" if name else key
-                modes[key] = modes.get(key) or getattr(part, "training", True)
+                if part is not None:
+                    yield f"{name}.{key}" if name else key, part, False
 
-    def _note_eval_mode(self, name: str, model: nn.Module) -> None:
-        self._seen_in_eval.add(name)
-        with private.disable_torch_function():
-            if depends_on_mode(model) and any(x.grad is not None for x in model.parameters()):
-                self._trends.depend_on_mode.add(name)
+    def _check_eval_mode(self, update: _Update) -> None:
+        """Of what has just gone into eval mode, forget what no longer trains, as a teacher."""
+        seen = self._trends
+        in_eval = [x for x, is_on in update.modes.items() if not is_on and x not in seen.in_eval]
+        if new := seen.have_trained.intersection(in_eval):
+            with private.disable_torch_function():
+                held = {id(each) for each in held_by(self._optimizers) if each.requires_grad}
+            for name, module, is_model in self._parts():
+                if name in new and held.isdisjoint(map(id, module.parameters())):
+                    seen.have_trained.remove(name)
+                elif name in new and is_model and depends_on_mode(module):
+                    seen.depend_on_mode.add(name)
 
     def _judge_arrived(self) -> None:
         while self._pending and self._pending[0].has_arrived:

@@ -26,7 +26,7 @@ _SUSPICIOUS_GAP = 2
 
 
 def gap_after(updates: int) -> int:
-    """Give 35 samples in 100 updates, 85 in 1,000, and 900 in a million."""
+    """Give about 40 samples in 100 updates, 90 in 1,000, and 900 in a million."""
     return max(int(updates ** (2 / 3) / 3), 1)
 
 

@@ -102,6 +102,10 @@ class GraphLogCallback(TrainerCallback):
         if self._monitor is not None and self._monitor.is_due_in(2):  # so the next one is timed
             self._wrap(self._trainer, "get_batch_samples", self._get_batch_samples)
 
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:  # TensorBoard's callback closes its writer ahead of us
+            self.on_train_end(args, state, control)
+
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_update()
         if self._monitor is not None:

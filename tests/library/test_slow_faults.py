@@ -1,0 +1,209 @@
+"""What goes wrong between recordings is named once, and what does not last is quiet."""
+
+import random
+
+import pytest
+import torch
+
+from fairseq_graphlog import load
+from tests.support.numbers import Watched
+from tests.support.scripts import line_of, logged
+
+LOOP = """
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    def loss(): return F.cross_entropy(model(X), Y)
+    {set_up}
+    for update in range({updates}):
+        {body}
+"""
+STEP = "step(loss(), optimizer)"
+needs_new_torch = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="torch is old")
+
+
+def train(folder, body, set_up="", updates=90, options=()):
+    result = logged(folder, LOOP.format(set_up=set_up, body=body, updates=updates), *options)
+    found = [x for x in load(folder / "runs/graphlog").findings if x.level == "warning"]
+    assert len(found) == len(result.warnings), result.err
+    return found, result
+
+
+def rate(expression):
+    return f"optimizer.param_groups[0]['lr'] = {expression}; {STEP}"
+
+
+# The loop's body and its set-up; then the kind, the updates at which it may begin, and its words.
+FAULTS = {
+    "the rate falls to 0": (
+        (rate("1e-3 * (update < 30)"), "", 120),
+        ("no update", [30], "the learning rate has been 0 since update 30"),
+    ),
+    "the rate falls to 0 just before a recording": (
+        (rate("1e-3 * (update < 95)"), "", 120),
+        ("no update", [95], "the learning rate is 0"),
+    ),
+    "the rate is always 0": ((rate(0),), ("no update", [0], "the learning rate is 0")),
+    "steps stop": (
+        ("optimizer.zero_grad(); loss().backward(); update < 30 and optimizer.step()", "", 120),
+        ("no update", [30], "no optimizer has stepped in the 64 backward passes"),
+    ),
+    "steps stop near the end": (
+        ("optimizer.zero_grad(); loss().backward(); update < 60 and optimizer.step()",),
+        ("no update", [60], "no optimizer has stepped in the 30 backward passes"),
+    ),
+    "one weight's state is ruined": (
+        (f"{STEP}; update == 30 and optimizer.state[model[0].weight]['exp_avg_sq'].fill_(1e38)",),
+        ("no update", range(31, 42), "0.weight has not changed in any sample"),
+    ),
+    "a 16-bit gain never moves": (
+        (STEP, "model = nn.Sequential(nn.LayerNorm(16), mlp()).bfloat16(); X = X.bfloat16();"
+         "optimizer = torch.optim.Adam(model.parameters())"),
+        ("no update", range(4), "0.weight has not changed"),
+    ),
+    "eval mode after a validation": (
+        (f"{STEP}; update == 29 and model.eval()", "", 120),
+        ("wrong mode", [30], "switches off the dropout in 2"),
+    ),
+    "a layer dies": (
+        (f"{STEP}; update == 29 and model[0].bias.data.fill_(-99)", "", 120),
+        ("zero gradient", range(30, 34), "through `relu` in 1"),
+    ),
+    "a layer is dead from the start": (
+        (STEP, "model[0].bias.data.fill_(-99)"),
+        ("zero gradient", [0], "through `relu` in 1"),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_slow_fault_is_named_once_with_its_beginning(tmp_path, name):
+    script, (kind, updates, words) = FAULTS[name]
+    if "bfloat16" in "".join(script[1:2]) and not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("torch is old")
+    (finding,), _ = train(tmp_path, *script)
+    assert (finding.kind, words in finding.message) == (kind, True), finding.message
+    assert finding.update in updates
+
+
+@needs_new_torch
+def test_a_compiled_model_in_eval_mode_is_named(tmp_path):
+    set_up = "model = torch.compile(model, backend='eager')"
+    (finding,), _ = train(tmp_path, f"{STEP}; update == 29 and model.eval()", set_up)
+    assert "has trained in eval mode since update 30" in finding.message
+
+
+def test_where_only_named_updates_are_recorded_the_rest_is_still_named(tmp_path):
+    body = f"{STEP}; update == 29 and (model.eval(), model[0].bias.data.fill_(-99))"
+    (finding,), result = train(tmp_path, body, options=["--at", "3"])
+    assert (finding.kind, finding.update, result.tags) == ("wrong mode", 30, ["update_3"])
+    assert "INFO: the gradient of 0 has been exactly zero" in result.err
+
+
+@needs_new_torch
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_scaler_that_skips_every_step_is_named_and_so_is_the_op(tmp_path, is_fused):
+    set_up = f"scaler = torch.amp.GradScaler('cpu'); optimizer = torch.optim.Adam(model.parameters(), fused={is_fused})"  # noqa: E501
+    body = (
+        "optimizer.zero_grad(); extra = (model(X) * 0 + (update < 20)).sqrt().mean()  # root\n"
+        "        scaler.scale(loss() + extra).backward(); scaler.step(optimizer); scaler.update()"
+    )
+    (skips, nan), _ = train(tmp_path, body, set_up)
+    assert "has skipped every step since update 20" in skips.message
+    assert (nan.kind, nan.op, nan.source) == ("NaN", "sqrt", line_of(tmp_path, "root"))
+
+
+HEALTHY = {
+    "a warm-up in stairs": (rate("1e-3 * (update // 30)"),),
+    "a decay that ends a little early": (rate("1e-3 * max(1 - update / 96, 0)"), "", 101),
+    "a satisfied margin": (
+        "step(F.multi_margin_loss(model(X[:8]), Y[:8]), optimizer)",
+        "model[2].p = 0; optimizer.param_groups[0]['lr'] = 0.03",
+        150,
+    ),
+    "a satisfied margin of one head": (
+        "step(loss() + (1 - head(X)).relu().mean(), optimizer)",
+        "head = nn.Linear(16, 1); optimizer.add_param_group({'params': head.parameters(), 'lr': .2})",
+        150,
+    ),
+    "a head without a match in the last batch": (
+        "step(loss() + (head(X) * torch.full([96, 1], update != 9)).sum(), optimizer)",
+        "head = nn.Linear(16, 1); optimizer.add_param_group({'params': head.parameters()})",
+        10,
+    ),
+    "a head without a match in the first batch": (
+        "step(loss() + (head(X) * torch.full([96, 1], update != 0)).sum(), optimizer)",
+        "head = nn.Linear(16, 1); optimizer.add_param_group({'params': head.parameters()})",
+    ),
+    "a layer whose gradient is dropped at first": (
+        "optimizer.zero_grad(); loss().backward();"
+        "update < 60 and setattr(model[3].weight, 'grad', None); optimizer.step()",
+    ),
+    "a group at a rate of 0": (
+        STEP,
+        "optimizer = torch.optim.Adam([{'params': model[0].parameters(), 'lr': 0},"
+        "{'params': model[3].parameters()}])",
+    ),
+    "a temperature against its clamp": (
+        "step(loss() - model.t, optimizer); model.t.data.clamp_(max=1)",
+        "model.t = nn.Parameter(torch.ones(())); optimizer.add_param_group({'params': model.t})",
+    ),
+    "saliency maps after training": (
+        f"{STEP} if update < 20 else None\n        if update >= 20: model(X).sum().backward()",
+        "",
+        120,
+    ),
+    "a larger batch with a summed loss": (
+        "n = 6 if update < 50 else 96;"
+        "step(F.cross_entropy(model(X[:n]), Y[:n], reduction='sum'), optimizer)",
+        "",
+        200,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_what_does_not_last_or_is_meant_is_quiet(tmp_path, name):
+    if "summed" in name and not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("this torch does not tell the size of a loss's terms")
+    assert train(tmp_path, *HEALTHY[name])[0] == []
+
+
+def test_a_slow_divergence_is_info_with_a_recording(tmp_path):
+    body = "step(loss() * (1 + max(update - 100, 0) / 40), optimizer)"
+    found, result = train(tmp_path, body, updates=220)
+    (info,) = (x for x in load(tmp_path / "runs/graphlog").findings if "its best" in x.message)
+    assert (found, info.level) == ([], "info")
+    assert 100 < info.update < 170
+    assert f"high_loss_{info.update}" in result.tags
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda n: random.gauss(0, 1),
+        lambda n: random.lognormvariate(0, 0.5),
+        lambda n: 2 * 0.9**n + 1e-4 * (1 + n // 100 % 5),
+        lambda n: (1, 50)[n % 2] * random.lognormvariate(0, 0.1),
+    ],
+)
+def test_a_noisy_or_converged_loss_is_not_far_above_its_best(loss):
+    random.seed(0)
+    run = Watched()
+    for update in range(1000):
+        run.update(update, loss(update))
+    assert run.end() == []
+
+
+def test_a_scaler_may_search_for_its_scale():
+    run = Watched()
+    for update in range(60):
+        run.update(update, 1.0, scale=2.0 ** max(32 - update, 0))
+    assert (run.end(), run.run.skipped) == ([], 32)
+
+
+def test_a_long_run_at_a_rate_of_zero_is_told_before_its_end():
+    run = Watched()
+    for update in range(10_001):
+        assert not run.run.findings
+        run.update(update, 1.0, rate=0)
+    assert [each.kind for each in run.run.findings] == ["no update"]
