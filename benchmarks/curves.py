@@ -91,7 +91,7 @@ def whole_run(folder: str) -> None:
 
 
 def _megabytes(folder: str | None, is_long: bool) -> list[float]:
-    """Return the resident size after 2,000 and 20,000 tiny updates, or the peak of 30 large ones."""
+    """Return the size after 2,000 and 20,000 tiny updates, or the peak of 30 large ones."""
     quieten()
     if not is_long:
         update = loop()

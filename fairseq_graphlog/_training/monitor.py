@@ -308,13 +308,12 @@ class TrainingMonitor:
 
     def end_run(self, error: BaseException | None = None) -> None:
         """End the last update, and judge what had to wait for the end. Only one call counts."""
-        models = self._update.models if self._update else dict
         self.end_update(error)
         if not self._log.has_ended:
             self._numbers.finish()
             with warn_on_error("watch the update"):
                 found = self._standstill.findings(self._passes, is_final=True)
-                found += self._standstill.stopped_steps(models, is_final=True)
+                found += self._standstill.stopped_steps(is_final=True)
                 self._log.report(found, is_of_run=True)
                 self._log.end(_ending(error))
         self._tracker, self._standstill = None, Standstill(self._schedule.stops_early)

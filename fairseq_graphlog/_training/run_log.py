@@ -225,7 +225,8 @@ class RunLog:
         if finding.update is None or (step := self._step_of(finding.update)) == finding.update:
             return finding
         where = f"On the trainer's curves, update {finding.update} is step {step}"
-        return dataclasses.replace(finding, message=f"{finding.message}. {where}")
+        first, _, rest = finding.message.partition(". ")
+        return dataclasses.replace(finding, message=f"{first}. {where}. {rest}")
 
 
 def _doubted(diagnosis: Diagnosis) -> Diagnosis:

@@ -51,6 +51,7 @@ class Standstill:
         self._has_stepped = False
         self._passes = self._usual = 0  # since the last step, and the most between two
         self._since = 0  # the update of the first of them
+        self._models: Models = dict  # only while a step is overdue
         self._versions: list[int] = []
 
     def note(self, tracker: UpdateTracker, recording: Recording, passes: int) -> None:
@@ -81,22 +82,23 @@ class Standstill:
         """Only a trainer that tells of every step may call this."""
         self._suspicions.pop(_ALL, None)
         self._has_stepped, self._usual, self._passes = True, max(self._usual, self._passes), 0
+        self._models = dict
 
     def note_pass(self, update: int, models: Models) -> list[Diagnosis]:
         """Count a backward pass of the training loop. Return the finding if steps have stopped."""
         self._passes += 1
         self._since = update if self._passes == 1 else self._since
         if self._passes == self._usual + 1 and self._usual:
-            self._versions = _versions(models().values())
+            self._models, self._versions = models, _versions(models().values())
         is_due = self._passes == trends.passes_without_step(self._usual)
-        return self.stopped_steps(models, is_final=False) if is_due else []
+        return self.stopped_steps(is_final=False) if is_due else []
 
-    def stopped_steps(self, models: Models, is_final: bool) -> list[Diagnosis]:
+    def stopped_steps(self, is_final: bool) -> list[Diagnosis]:
         if not 0 < self._usual < self._passes:
             return []
         finding = trends.steps_have_stopped(self._since, self._passes, self._usual, is_final)
         # A compiled step tells no hook, but it does write to the weights.
-        is_true = self._versions and self._versions == _versions(models().values())
+        is_true = self._versions and self._versions == _versions(self._models().values())
         return [Diagnosis(finding)] if finding and is_true else []
 
     def findings(self, passes: int, is_final: bool) -> list[Diagnosis]:

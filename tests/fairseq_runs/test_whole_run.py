@@ -1,5 +1,6 @@
 """Spikes, and the time of a whole step, under fairseq."""
 
+import math
 import re
 
 import pytest
@@ -23,6 +24,7 @@ def test_three_spikes_are_logged_and_recorded_and_no_bit_changes(fairseq):
     first, _, _ = run.warnings
     assert re.fullmatch(
         r"spike at update 15: the gradient norm jumped from about \S+ to \S+ \(\S+ times\)\. "
+        r"On the trainer's curves, update 15 is step 16\. "
         r"Most of the gradient is in adapter\.down \(\d+%\).*\. The learning rate has not just "
         r"changed\. The ids of the batch's examples are \d+, \d+, \d+, \d+",
         first,
@@ -69,3 +71,33 @@ def test_the_whole_step_shows_a_slow_loader_and_leaves_out_validation(fairseq):
     assert 0 < rest < 2000
     assert "(update 2, not recorded)" in step_line(graph)
     assert re.search(r"padding is \d+% of src_tokens, \d+% of prev_output_tokens", step_line(graph))
+
+
+@pytest.mark.parametrize("precision", [[], ["--bf16"], ["--memory-efficient-bf16"]])
+def test_the_curves_add_up_to_fairseqs_own_norm_at_its_own_steps(fairseq, precision):
+    flags = ["--log-graph", "--max-update=12", "--clip-norm=0.01", "--log-interval=1", *precision]
+    run = fairseq.train("transformer", *flags, "--update-freq=2").succeeded()
+    graph = load(run.logdir)
+    norms = [float(each) for each in re.findall(r"train_inner.*gnorm\W+([\d.]+)", run.log)]
+    halves = [dict(graph.curves["gradient_rms"][name]) for name in ("encoder", "decoder")]
+    assert {1, 12} <= halves[0].keys()
+    # The spare weights of the fused encoder have no gradient.
+    spare = {name for each in graph.findings for name in each.affected}
+    weights = [x for x in graph._data.nodes if x.parameter and x.parameter not in spare]
+    sizes = [
+        sum(math.prod(x.shapes[0]) for x in weights if x.parameter.startswith(name))
+        for name in ("encoder", "decoder")
+    ]
+    for step in halves[0]:
+        norm = math.sqrt(sum(each[step] ** 2 * size for each, size in zip(halves, sizes)))
+        assert norm == pytest.approx(norms[step - 1], rel=0.02)
+
+
+def test_a_rate_that_falls_to_zero_between_recordings_is_named(fairseq):
+    flags = ["--lr-scheduler=polynomial_decay", "--total-num-update=20", "--max-update=45"]
+    run = fairseq.train("transformer", "--log-graph", *flags).succeeded()
+    (warning,) = run.warnings
+    assert warning.startswith("the learning rate has been 0 since update 20")
+    graph = load(run.logdir)
+    assert [x.update for x in graph.findings if x.message == warning] == [20]
+    assert graph._data.run.ending == "ended"

@@ -122,7 +122,7 @@ HEALTHY = {
     ),
     "a satisfied margin of one head": (
         "step(loss() + (1 - head(X)).relu().mean(), optimizer)",
-        "head = nn.Linear(16, 1); optimizer.add_param_group({'params': head.parameters(), 'lr': .2})",
+        "head = nn.Linear(16, 1); optimizer.add_param_group(dict(params=head.parameters(), lr=.2))",
         150,
     ),
     "a head without a match in the last batch": (
