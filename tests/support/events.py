@@ -34,7 +34,7 @@ def run_graphs(folder):
 
 def default_graph(folder):
     """Return the graph that TensorBoard opens on. One loader goes by step, the other by time."""
-    events = [event for event in read_events(folder) if event.graph_def]
+    events = sorted((x for x in read_events(folder) if x.graph_def), key=lambda x: x.wall_time)
     assert max(events, key=lambda event: event.step) is events[-1]
     return Drawn(events[-1])
 

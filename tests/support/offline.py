@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import struct
 
 import pytest
 
@@ -32,13 +33,31 @@ def _files(folder, pattern):
     return sorted(path for path in folder.glob(f"wandb/offline-run-*/{pattern}") if path.is_file())
 
 
-def pages(folder):
-    return [path.read_text("utf-8") for path in _files(folder, "files/media/html/**/*.html")]
+def pages(folder, key="graph"):
+    return [x.read_text("utf-8") for x in _files(folder, f"files/media/html/{key}/**/*.html")]
 
 
-def tables(folder):
-    found = [json.loads(path.read_text()) for path in _files(folder, "files/media/table/**/*.json")]
+def tables(folder, key="graph/**/"):
+    found = [json.loads(x.read_text()) for x in _files(folder, f"files/media/table/{key}*.json")]
     return [[dict(zip(table["columns"], row)) for row in table["data"]] for table in found]
+
+
+def history(folder):
+    """Return the rows of the run's history, from the blocks of its own log."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (log,) = _files(folder, "*.wandb")
+    data, position, whole, rows = log.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        length, kind = struct.unpack_from("<HB", data, position + 4)
+        whole += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if (left := -position % 2**15) < 7:
+            position += left
+        if kind in (1, 4):  # a whole record, or its last piece
+            items, whole = Record.FromString(whole).history.item, b""
+            rows.append({x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items})
+    return list(filter(None, rows))
 
 
 def logged_keys(folder):

@@ -20,7 +20,7 @@ from ..._view.run import with_run
 from ..table import printable
 from . import samples, stored, wire
 from .jobs import Jobs, Part, Written
-from .records import NAME_PART, has_records, scan
+from .records import DAMAGED_SAMPLE, NAME_PART, has_records, scan
 from .stored import UnreadableGraphError
 
 _MOST_LISTED = 5
@@ -29,10 +29,11 @@ _CHECKPOINT = re.compile(rb"PK\x03\x04.*data\.pkl|\x80[\x02-\x05]", re.DOTALL)
 
 
 class _Damage(NamedTuple):
-    """A place that cannot be read, and so may have held a graph."""
+    """A place that cannot be read, and why."""
 
     place: tuple[Path, int]
     message: str
+    may_be_graph: bool = True
 
 
 def read_graph(path: Path, step: int | None = None, tag: str | None = None) -> GraphData:
@@ -57,6 +58,7 @@ def read_graph(path: Path, step: int | None = None, tag: str | None = None) -> G
     newest = max(reversed(matching), key=lambda each: each.wall_time)
     file = newest.place[0]
     later = [d for d in damage if d.place[0].parent == file.parent and d.place > newest.place]
+    later = [each for each in later if each.may_be_graph]
     if later and step is None:
         raise _refusal(
             f"{later[0].message}, where a newer graph may have been; "
@@ -190,7 +192,8 @@ def _contents(file: Path) -> Iterator[Written | Part | _Damage]:
             except ValueError:
                 problem = "is damaged"
             if problem:
-                yield _Damage((file, position), f"{file} {problem} at byte {position:,}")
+                message = f"{file} {problem} at byte {position:,}"
+                yield _Damage((file, position), message, problem != DAMAGED_SAMPLE)
     except OSError as error:
         yield _Damage((file, 0), f"{file} cannot be read ({error.strerror})")
 

@@ -1,6 +1,6 @@
-"""The records of an event file: frames an event as one, and finds those that hold a graph.
+"""The records of an event file: frames an event as one, and finds those of a graph or a run.
 
-The search skips scalars and damaged stretches.
+The search skips others' scalars and damaged stretches.
 
 CRC-32C is computed here, since `run` writes from the user's Python, which need have no library for
 it. Both SummaryWriters take it byte by byte, which for a graph costs about as much as recording
@@ -18,6 +18,8 @@ from typing import Any, BinaryIO, Iterator, NamedTuple
 
 import numpy as np
 
+from . import samples
+
 _HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that length
 _FOOTER = struct.Struct("<I")
 
@@ -29,8 +31,10 @@ _SHIFTS = (65, 155, 170, 195, 209)
 
 NAME_PART = "tfevents"  # TensorBoard reads the files that have this in their name
 MAX_EVENT_BYTES = 2**30
+DAMAGED_SAMPLE = "is damaged in the run's curves or findings"
 
 _OUR_MARK = b"_graphlog_"
+_RUN_MARK = samples.TAG.encode()
 _ANY_GRAPHS_MARK = b"_output_shapes"  # it is all over a graph, so damage rarely hides it
 _CHUNK = 2**20
 _SMALL = 128  # a scalar's event is shorter than this
@@ -149,7 +153,8 @@ def _examine(stream: BinaryIO, position: int, length: int) -> Iterator[Piece]:
     if length > MAX_EVENT_BYTES:
         yield Piece(position, problem=f"has a graph over the limit of {MAX_EVENT_BYTES >> 20} MiB")
     elif stream.read(_FOOTER.size) != _FOOTER.pack(_checksum(event)):
-        yield Piece(position, problem="is damaged")
+        is_sample = _RUN_MARK in event and _ANY_GRAPHS_MARK not in event
+        yield Piece(position, problem=DAMAGED_SAMPLE if is_sample else "is damaged")
     else:
         yield Piece(position, event)
 
