@@ -16,7 +16,7 @@ from .._reports import files
 from .._reports.events import samples
 from .._reports.events.overview import Overview
 from .._reports.events.reading import read_earlier
-from .._reports.events.writing import EventFile, graph_events, send
+from .._reports.events.writing import EventFile, graph_events, is_closed, send
 from .._view.run import with_run
 from .schedule import RecordingRequest
 
@@ -88,7 +88,8 @@ class TensorBoardRun:
         return self._overview
 
     def _send(self, events: list[bytes], flush: bool = True) -> None:
-        with self._writer() as writer:
+        with self._writer() as lent:
+            writer = None if lent is None or is_closed(lent) else lent
             if writer is None and self._is_remote:
                 writer = self._remote_writer = self._remote_writer or _new_writer(self._folder)
             if writer is None:

@@ -6,8 +6,11 @@ import pytest
 from tensorboardX import SummaryWriter
 
 from fairseq_graphlog import add_graph
+from fairseq_graphlog._data.run import CURVES
 from tests.support import browser, model_cases
 from tests.support.events import only_graph
+from tests.support.paths import CHECKOUT
+from tests.support.runs import command
 
 OPENED_UNDER = {
     "None": "fc1",
@@ -73,9 +76,44 @@ def test_a_warning_shows_at_once_and_leads_to_its_cause(fairseq):
         assert "findings" not in board.names()
 
         board.page.goto(f"{board.address}/#text")
-        first = board.page.locator("tf-text-loader tf-markdown-view").first
+        first = board.page.locator("tf-text-loader", has_text="tag: graph").first
+        first = first.locator("tf-markdown-view").first
         first.get_by_text("at update 1: 1 warning").wait_for()
         first.locator("td", has_text="encoder.layers.1.fc2").wait_for()
+        assert board.errors == []
+
+
+@pytest.mark.parametrize(
+    ("case", "loader", "opening"),
+    [
+        ("spike", "python", "The run has 1 warning: spike in head at update 40."),
+        ("diverging", "rust", "the loss has stayed far above its best"),
+        ("healthy", "rust", "No warnings in what was watched of updates 0 to 99."),
+    ],
+    ids=["spike", "diverging", "healthy"],
+)
+def test_the_morning_after_a_run(tmp_path, case, loader, opening):
+    script = CHECKOUT / "tests" / "formats" / "training.py"
+    arguments = ["-m", "fairseq_graphlog", "run", "--logdir", tmp_path / "run", script, case]
+    command("python", *arguments, folder=tmp_path, env={"PYTHONPATH": str(CHECKOUT)}).succeeded()
+    with browser.dashboard(tmp_path / "run", loader=loader) as board:
+        board.colour_by("XLA cluster")
+        assert ("findings" in board.names()) == (case == "spike")
+        assert (board.stripes("head") != board.stripes("body")) == (case == "spike")
+        if case == "spike":
+            board.open("findings")
+            assert "findings/update_41_drawn" in board.names()
+            board.card("findings/spike").get_by_text('"update 40"').wait_for()
+
+        board.page.goto(f"{board.address}/#text")
+        first = board.page.locator("tf-text-loader tf-markdown-view").first
+        first.get_by_text(opening).wait_for()
+        first.get_by_text("The run ended after update").wait_for()
+
+        board.page.goto(f"{board.address}/#timeseries")
+        board.page.locator("scalar-card", has_text="layer_gradient_rms/body").wait_for()
+        tags = board.page.request.get(f"{board.address}/data/plugin/scalars/tags").json()["."]
+        assert set(tags) == {f"layer_{x}/{name}" for x in CURVES for name in ("body", "head")}
         assert board.errors == []
 
 

@@ -1,4 +1,4 @@
-"""A training of 100 updates, with a spike at 40 unless the argument is `healthy` or `diverging`.
+"""A small training, with a spike at 40 unless the argument is `healthy` or `diverging`.
 
 Release 0.3's `fairseq-graphlog run` made `v1_run` from it.
 """
@@ -13,12 +13,12 @@ case = sys.argv[1] if sys.argv[1:] else "spike"
 torch.manual_seed(0)
 model = nn.Sequential(OrderedDict(body=nn.Linear(8, 8), act=nn.Tanh(), head=nn.Linear(8, 4)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for update in range(300 if case == "diverging" else 100):
+for update in range(400 if case == "diverging" else 100):
     x = torch.randn(64, 8)
     target = x[:, :4] + (30 if (case, update) == ("spike", 40) else 0)
+    if case == "diverging":
+        target = target * 1.01 ** max(update - 100, 0)
     loss = nn.functional.mse_loss(model(x), target)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    if case == "diverging" and update >= 100:
-        model.head.weight.data *= 1.03

@@ -265,8 +265,10 @@ def test_each_mistake_gets_one_line_and_leaves_the_output_alone(
 @pytest.mark.parametrize("version", range(1, stored.FORMAT_VERSION + 1))
 def test_every_released_format_opens_whole(version, run, tmp_path):
     folder = FORMATS / f"v{version}"
-    then = (folder / "summary.txt").read_text("utf-8").splitlines()
-    assert [line for line in run("show", folder).splitlines() if line in then] == then
+    texts = (folder / "summary.txt").read_text("utf-8"), run("show", folder)
+    # The marks of warnings came later, and make the table wider.
+    then, now = (re.sub(r"-{9,}|  warning: .*", "", each).splitlines() for each in texts)
+    assert [line for line in now if line in then] == then
     assert run("show", folder, "--tag", "update_0") == run("show", folder)
     run("export", folder, "-o", tmp_path / "model.dot")
     assert "no gradient" in (tmp_path / "model.dot").read_text("utf-8")

@@ -97,8 +97,9 @@ def test_each_graph_of_a_release_opens_with_all_that_it_stored(folder, tmp_path)
         for key in ("nodes", "modules", "findings", "cut_short_at"):
             assert now[key] == then[key], (tag, key)
         unread = {"arguments", "is_first_release"}  # of release 0.3. The nodes have the arguments
-        for key in then.get("extras", {}).keys() - {"modules", *unread}:
+        for key in then.get("extras", {}).keys() - {"modules", "notes", *unread}:
             assert now["extras"][key] == then["extras"][key], (tag, key)
+        assert {*now["extras"]["notes"]} >= {*then.get("extras", {}).get("notes", ())}
         for key, column in then.get("extras", {}).get("modules", {}).items():
             assert now["extras"]["modules"][key] == column, (tag, key)
         assert graph.diff(graph) == ()

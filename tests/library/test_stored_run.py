@@ -1,6 +1,8 @@
 """A run is written in parts, and read back as one report."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import math
 import pickle
@@ -104,7 +106,7 @@ def test_the_last_graph_has_the_warnings_of_the_run_and_a_chosen_one_its_own(tmp
     with SummaryWriter(str(tmp_path / "copy")) as writer:
         graph.write(writer)
     assert load(tmp_path / "copy").findings == graph.findings
-    assert load(tmp_path / "copy").curves == dict.fromkeys(CURVES, {})
+    assert load(tmp_path / "copy").curves == {name: {} for name in CURVES}
 
 
 def test_a_killed_job_has_its_report(tmp_path):
@@ -131,6 +133,15 @@ def test_a_script_may_clear_its_folder(tmp_path):
     job.graph(9, "update_9").sample(9)
     assert read_events(tmp_path)[0].file_version
     assert load(tmp_path).curves["weight_rms"]["0"] == [(10, 0.5)]
+
+
+def test_a_writer_that_its_trainer_has_closed_stays_closed(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        lend = functools.partial(contextlib.nullcontext, writer)
+        job = Job(None, destination=TensorBoardRun(str(tmp_path), "", lend)).graph(0).sample(0)
+    job.end(0)
+    assert writer.file_writer is None
+    assert load(tmp_path).summary().endswith("The run ended after update 0 (step 1).")
 
 
 def test_a_remote_folder_gets_one_writer_and_no_upload_for_a_sample(tmp_path, monkeypatch):
@@ -163,7 +174,7 @@ def test_a_rerun_replaces_the_run_and_a_resumed_job_what_lies_after_its_start(tm
     assert graph.curves["weight_rms"]["0"] == [(1, 0.5), (41, 8), (51, 2)]
     for text in (graph.summary(), about(tmp_path)):
         assert "Watched updates 0 to 60. The layers' curves have points from 3 of them." in text
-    assert shown(tmp_path) == ("findings/update_50_is_drawn", ["update 40 (step 41)"])
+    assert shown(tmp_path) == ("update_50_drawn", ["update 40 (step 41)"])
 
     Job(tmp_path, 0, "fixed").graph(0).sample(0, 1.0).end(5)
     assert (found(load(tmp_path)), shown(tmp_path)) == ([], (None, []))
@@ -210,14 +221,14 @@ def test_a_run_of_release_0_3_is_put_together_from_its_graphs(tmp_path):
     assert "The graph is of update 99." in graph.summary()
     assert "killed" not in graph.summary()
     assert "The run also found: spike in head at update 40." in load(OLD_RUN, step=9).summary()
-    assert graph.curves == dict.fromkeys(CURVES, {})
+    assert graph.curves == {name: {} for name in CURVES}
 
     with SummaryWriter(str(tmp_path), filename_suffix="old") as writer:  # now, by the clock
         for event in read_events(OLD_RUN):
             writer._get_file_writer().add_event(event, event.step)
     Job(tmp_path, 100).graph(100)
     assert found(load(tmp_path)) == found(graph)
-    assert shown(tmp_path) == ("findings/update_100_is_drawn", ["update 40"])
+    assert shown(tmp_path) == ("update_100_drawn", ["update 40"])
 
 
 def test_a_rerun_of_release_0_3_replaces_its_run(tmp_path):
@@ -266,16 +277,16 @@ def test_the_default_graph_is_drawn_again_only_for_a_warning(tmp_path):
     job = Job(tmp_path).graph(0).graph(9, "update_9").sample(9)
     assert count() == 1
     job.find(spike(40))
-    assert shown(tmp_path) == ("findings/update_9_is_drawn", ["update 40 (step 41)"])
+    assert shown(tmp_path) == ("update_9_drawn", ["update 40 (step 41)"])
     job.graph(41, "spike_40", [spike(40)]).graph(99, "update_99").end(99)
-    assert (count(), shown(tmp_path)[0]) == (3, "findings/update_41_is_drawn")
+    assert (count(), shown(tmp_path)[0]) == (3, "update_41_drawn")
 
 
 def test_named_graphs_keep_their_steps_and_the_runs_warnings(tmp_path):
     job = Job(tmp_path).graph(5, "update_5", is_run_graph=True).find(spike(4)).find(spike(5))
     for update in (6, 7, 50):
         job.graph(update, f"update_{update}", is_run_graph=True)
-        assert shown(tmp_path)[0] == f"findings/update_{update}_is_drawn"
+        assert shown(tmp_path)[0] == f"update_{update}_drawn"
         assert len(shown(tmp_path)[1]) == 2
         graph = load(tmp_path, step=update)
         assert (graph._data.update, graph.findings) == (update, ())
@@ -296,7 +307,7 @@ def test_a_warning_marks_its_layers_in_the_drawing_and_the_tables(tmp_path):
         "a": "stale gradient",
         "b": "spike",
     }
-    assert drawn(graph).note == "findings/update_0_is_drawn"
+    assert drawn(graph).note == "update_0_drawn"
     Job(tmp_path, 41, "b").find(spike(41, "b.0")).graph(42, "x", [spike(41, "b.0")], graph._data)
     assert "warning: spike, spike inside" in load(tmp_path).summary(depth=1)
     assert "|**b.0**|Linear (warning: spike)|" in summaries(tmp_path, "text")["graph/x"].decode()

@@ -93,7 +93,7 @@ class Drawn:
             self.record = self.nodes.pop("_graphlog")
             stored.decode(1, self.record.attr["_graphlog_record"].s)  # no true graph is damaged
         notes = [name for name in self.scope("findings") if self.nodes[name].op == "note"]
-        self.note = self.nodes.pop(*notes).name if notes else None
+        self.note = self.nodes.pop(*notes).name.split("/")[1] if notes else None
         self.legend = {name: self.nodes.pop(name) for name in sorted(self.scope("colour_legend"))}
         self.warnings = {name: self.nodes.pop(name) for name in sorted(self.scope("findings"))}
         assert all(set(node.input) <= set(self.nodes) for node in self.warnings.values())

@@ -301,7 +301,8 @@ def marks_of(graph: GraphData) -> Marks:
     colours = _colours(graph, warnings)
     legend = _legend(graph, warnings, colours.values()) if warnings else {}
     has_note = warnings and graph.update is not None
-    note = f"{FINDINGS_SCOPE}/update_{graph.update}_is_drawn" if has_note else ""
+    # In a box, since the label of an op is cut after eight characters.
+    note = f"{FINDINGS_SCOPE}/update_{graph.update}_drawn/note" if has_note else ""
     return Marks(warnings, _cause_colour(warnings), colours, legend, note)
 
 

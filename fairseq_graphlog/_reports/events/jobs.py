@@ -8,12 +8,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
-from ..._data.findings import WARNING, Finding, has_same_cause
+from ..._data.findings import WARNING, Finding, is_new
 from ..._data.run import Run
 from . import stored
 
 _TITLE = re.compile(r"update (\d{1,18})", re.ASCII)
-_TAG_OF_EARLIER = re.compile(r"(spike|nan)_(\d{1,18})", re.ASCII)
+# How they tell the update of a spike or a NaN that came before the graph: by tag, or by message.
+_EARLIER = re.compile(r"(spike|nan)(?:_| at update )(\d{1,18})\b", re.ASCII)
 _SEVERAL = (
     "The process trained more than once. The warnings are of all its trainings; where their "
     "updates overlap, the numbers are of the last."
@@ -101,9 +102,9 @@ class Jobs:
             self._old_run_graph = update
         self._owners[graph], self._updates[graph] = run, update
         run.last_update, run.recorded[update] = update, run.recorded.get(update) or graph.tag or ""
-        earlier = _TAG_OF_EARLIER.fullmatch(graph.tag or "")
         for finding in (each for each in findings if each.level == WARNING):
             found = dataclasses.replace(finding, update=update)
+            earlier = _EARLIER.match(finding.message) or _EARLIER.match(graph.tag or "")
             if earlier and earlier[1] == finding.kind.lower() and not finding.op:
                 # The same graph may have come under another tag first.
                 run.findings = [each for each in run.findings if each != found]
@@ -113,8 +114,10 @@ class Jobs:
 
 
 def _repeats(finding: Finding, old: Finding) -> bool:
-    is_as_grave = old.level in (finding.level, WARNING)
-    return is_as_grave and (has_same_cause(finding, old) or finding.message == old.message)
+    return not is_new(finding, [old]) or (finding.message, finding.level) == (
+        old.message,
+        old.level,
+    )
 
 
 def _joined_all(trainings: list[Run]) -> Run | None:

@@ -94,8 +94,8 @@ def run_text_event(run: Run) -> bytes:
     first, *rest = map(_escaped, run_lines(run))
     findings = sorted(run.findings, key=lambda each: each.level != WARNING)
     blocks = [f"**{first}**", *(_paragraph(each, run) for each in findings), *rest]
-    last = run.first_update if run.last_update is None else run.last_update
-    return wire.event(last, _text(_RUN_TAG, "\n\n".join(blocks)))
+    # At one step, so that TensorBoard's fast loader keeps only the newest.
+    return wire.event(0, _text(_RUN_TAG, "\n\n".join(blocks)))
 
 
 def _as_run_graph(definition: bytes, metadata: bytes) -> list[bytes]:
@@ -138,6 +138,13 @@ class EventFile:
             except OSError:
                 file.truncate(size)  # TensorBoard reads nothing that follows half a record
                 raise
+
+
+def is_closed(writer: Any) -> bool:
+    """A write would open it again, and tensorboardX may then overwrite its file of this second."""
+    return getattr(writer, "file_writer", writer) is None and getattr(
+        writer, "_write_to_disk", True
+    )
 
 
 def send(writer: Any, events: list[bytes], flush: bool = True) -> None:
