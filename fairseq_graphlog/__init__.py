@@ -2,8 +2,9 @@
 
 `trace` and `add_graph` call a model once, `record` records your own training step, `check_leaks`
 looks for leaks, `compare` finds where two models disagree, and `load` reads a logged graph. Each
-gives a `Graph`. Importing the package adds `--log-graph` to fairseq; the submodules `lightning` and
-`transformers` have callbacks. Only these and the names in `__all__` are public.
+gives a `Graph`. `watch` follows a whole training, as in a notebook's cell. Importing the package
+adds `--log-graph` to fairseq; the submodules `lightning` and `transformers` have callbacks. Only
+these and the names in `__all__` are public.
 
 Example:
     >>> import torch, fairseq_graphlog
@@ -24,6 +25,7 @@ from ._training.fairseq import autoinstall as _autoinstall
 if _typing.TYPE_CHECKING:
     from ._api import add_graph, check_leaks, compare, record, trace
     from ._graph import Graph, load
+    from ._launch.watching import watch
     from ._training.fairseq.mixin import GraphLogTaskMixin
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "load",
     "record",
     "trace",
+    "watch",
 ]
 
 _MODULES = {
@@ -46,6 +49,7 @@ _MODULES = {
     "load": "._graph",
     "record": "._api",
     "trace": "._api",
+    "watch": "._launch.watching",
 }
 
 

@@ -19,14 +19,16 @@ and `MethodWrapper` stand in for a trainer's methods. This is all that a recordi
     Optimizer._optimizer_step_code                _capture/compat/optimizers.py
     ProcessGroup's collectives, under DDP         _capture/compat/ranks.py
 
-And this is what the adapters and the commands change, for a step or for good:
+And this is what the adapters and the commands change, for a step, a `watch` block or for good:
 
     a transformers Trainer's methods              _training/transformers.py
     DataLoader's `__next__`, under Lightning      _training/lightning.py
     fairseq's options, entry points and Trainer   _training/fairseq/
-    backward, clipping, scalers, loaders, `gc`    _capture/compat/training.py, under run and check
+    backward, clipping, scalers, loaders, `gc`    _capture/compat/training.py, under a `Follower`
+    any module's name for torch's clipping        _capture/compat/training.py, likewise
     nn.Module's `__init__` and `__setstate__`     _capture/scopes/construction.py, likewise
-    sys.excepthook, and the trainers' `fit`       _launch/follower.py, under run and check
+    sys.excepthook, atexit, the trainers' `fit`   _launch/follower.py, likewise
+    our logger's handlers and level               _launch/follower.py, likewise
     a fairseq job's Trainer, the default group    _launch/fairseq_check.py, under check
     all that writes a file                        _launch/checker.py and startup/, under check
 """
@@ -35,14 +37,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import pkgutil
 import sys
 import threading
 import weakref
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
 from ._log import warn_on_error
+
+_T = TypeVar("_T")
 
 
 class Undo:
@@ -67,6 +72,31 @@ class Undo:
         self.add(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
+    def stand_in(self, owner: object, name: str, wrapper: object) -> None:
+        """Like `replace`, but the wrapper stays if others have wrapped it in turn, as dynamo does.
+
+        So it must go on working afterwards.
+        """
+        original = getattr(owner, name)
+
+        def restore() -> None:
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+
+        self.add(restore)
+        setattr(owner, name, wrapper)
+
+    def stand_in_everywhere(self, original: object, wrapper: object) -> None:
+        """Replace a function in each module that has imported it by name, and in a notebook."""
+        self.add(_rebind, wrapper, original)
+        _rebind(original, wrapper)
+
+    def holding(self, value: _T) -> list[_T]:
+        """Return a list that has the value until this closes, for a wrapper that may outlive it."""
+        held = [value]
+        self.add(held.clear)
+        return held
+
     def close(self) -> None:
         """Run the steps, the latest first. One that is interrupted runs once more."""
         try:
@@ -83,6 +113,13 @@ class Undo:
                 self._steps.pop()()
             except Exception:  # noqa: BLE001 - the caller raises the first
                 continue
+
+
+def _rebind(old: object, new: object) -> None:
+    """Search the heap, which takes some milliseconds. What `gc.freeze` has hidden is not found."""
+    for holder in gc.get_referrers(old):
+        if type(holder) is dict and "__builtins__" in holder:
+            holder.update({name: new for name, value in list(holder.items()) if value is old})
 
 
 class SharedPatch:
@@ -153,15 +190,18 @@ def intercepted(owner: Any, name: str, wrapper: Callable[..., Any]) -> ContextMa
     return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Intercept calls of `owner.name` for good. The owner may also be a class."""
-    original = getattr(owner, name)
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], undo: Undo | None = None) -> None:
+    """Intercept calls of `owner.name` until `undo` closes, or for good. It may also be a class."""
+    original, undo = getattr(owner, name), undo or Undo()
+    wrappers = undo.holding(wrapper)
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        for each in wrappers:
+            return each(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    undo.stand_in(owner, name, wrapped)
 
 
 class MethodWrapper:
@@ -196,9 +236,14 @@ class MethodWrapper:
                 del attributes[name]
 
 
-def around_import(name: str, block: Callable[[], ContextManager[object]]) -> None:
-    """Have a module's code run inside `block()`, when it is first imported."""
-    sys.meta_path.insert(0, _Finder(name, block))
+def around_import(
+    name: str, block: Callable[[], ContextManager[object]], undo: Undo | None = None
+) -> None:
+    """Have a module's code run inside `block()`, if it is first imported before `undo` closes."""
+    finder = _Finder(name, block)
+    if undo is not None:
+        undo.add(finder.remove)
+    sys.meta_path.insert(0, finder)
 
 
 @contextlib.contextmanager
@@ -229,6 +274,9 @@ class _Finder:
     def __init__(self, name: str, block: Callable[[], ContextManager[object]]) -> None:
         self.name, self.block = name, block
 
+    def remove(self) -> None:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not self]
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self.name:
             return None
@@ -253,11 +301,11 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         with self._finder.block():
             self._loader.exec_module(module)
-            sys.meta_path[:] = [each for each in sys.meta_path if each is not self._finder]
+            self._finder.remove()
 
 
-def after_import(name: str, use: Callable[[Any], object]) -> None:
-    """Call `use` with a module as soon as the script has imported it."""
+def after_import(name: str, use: Callable[[Any], object], undo: Undo | None = None) -> None:
+    """Call `use` with a module as soon as the script has imported it, unless `undo` has closed."""
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
@@ -268,4 +316,4 @@ def after_import(name: str, use: Callable[[Any], object]) -> None:
     if name in sys.modules:
         with block():
             return
-    around_import(name, block)
+    around_import(name, block, undo)

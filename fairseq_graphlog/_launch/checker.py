@@ -33,12 +33,13 @@ if TYPE_CHECKING:
 class Checker(Follower):
     """Records the first updates of whatever trains, and stops the script after them."""
 
+    command = "check"
     shares_steps = True
     log_level = logging.WARNING
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._verdict = Verdict()
+        self.job, self._verdict = job, Verdict()
         self._is_stopping = self._has_compiled = False
 
     def attach(self) -> None:

@@ -11,7 +11,7 @@ import json
 import os
 import pickle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 # startup/graphlog_startup.py reads the last three before it can import this module.
 _SETTINGS = "FAIRSEQ_GRAPHLOG_JOB"
@@ -31,6 +31,18 @@ _OUT_OF_REACH = (
     "A Python is out of reach in a container, with a cleared environment, or if PYTHONPATH is "
     "replaced and fairseq_graphlog is not installed in it"
 )
+
+
+class Notes(Protocol):
+    """How far the training has come: a `Job` keeps that in files, and a `watch` block in memory."""
+
+    def is_first_process(self) -> bool: ...
+
+    def claim(self, name: str) -> bool: ...
+
+    def note(self, name: str) -> None: ...
+
+    def has(self, name: str) -> bool: ...
 
 
 class Job(NamedTuple):

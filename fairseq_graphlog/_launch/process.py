@@ -18,9 +18,10 @@ def follow() -> None:
 
         Checker(job).attach()
     else:
+        from .._training.ignores import parse_ignores
         from .running import LoggingFollower
 
-        LoggingFollower(job).attach()
+        LoggingFollower(job, job.logdir, frozenset(job.at), parse_ignores(job.ignore)).attach()
 
 
 def end_command() -> None:

@@ -14,15 +14,19 @@ import shutil
 import sys
 import tempfile
 import time
+import urllib.parse
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, Sequence
 
+from .._data.messages import InputError
 from .._log import log_to_stderr, logger
 from .._training.fairseq import compat
-from .._training.ignores import parse_ignores
+from .._training.ignores import Ignore
 from .command import become
 from .follower import Follower
-from .job import EXPLAINED, OTHER_RANK, TRAINED, Job
+from .job import EXPLAINED, OTHER_RANK, TRAINED, Job, Notes
+
+_CLOUDS = ("s3", "gs")  # those that tensorboardX writes to
 
 
 def run_command(command: list[str], logdir: str, at: list[int], ignore: list[str]) -> NoReturn:
@@ -33,6 +37,26 @@ def run_command(command: list[str], logdir: str, at: list[int], ignore: list[str
         if hasattr(os, "fork"):
             _leave_watcher(job)
     become(command, (outer if outer and outer.logdir is None else job).environment())
+
+
+def log_folder(text: str, option: str) -> str:
+    """Fix the folder now, since the training may change the working directory, and try it."""
+    if "://" in text:
+        url = urllib.parse.urlsplit(text)
+        if url.scheme in _CLOUDS:
+            return text
+        if url.scheme != "file" or url.netloc not in ("", "localhost"):
+            raise InputError(f"{option} takes a folder, or an s3:// or gs:// address, not {text}")
+        text = urllib.parse.unquote(url.path)
+    folder = Path(os.path.abspath(os.path.expanduser(text)))
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not text or not existing.is_dir():
+        raise InputError(f"{option} must be a folder, and {text and str(existing)!r} is none")
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise InputError(f"{option} {folder} cannot be written to: {error.strerror}") from None
+    return str(folder)
 
 
 def say_if_nothing_trained(job: Job, error: BaseException | None = None) -> None:
@@ -104,12 +128,19 @@ if TYPE_CHECKING:
 class LoggingFollower(Follower):
     """Writes the graphs of rank 0. It is also their destination, which picks their folder."""
 
+    command, subject = "run", "the script"
     log_level = logging.INFO
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._logdir = str(job.logdir)
-        self.place = f"under {job.logdir}"
+    def __init__(
+        self,
+        notes: Notes,
+        logdir: str,
+        at: frozenset[int] = frozenset(),
+        ignores: Sequence[Ignore] = (),
+    ) -> None:
+        super().__init__(notes)
+        self._logdir, self._at, self._ignores = logdir, at, ignores
+        self.place = f"under {logdir}"
         self._runs: dict[int, Destination] = {}  # by process, since a fork gets its own
         self._given_reasons: set[str] = set()
 
@@ -117,12 +148,11 @@ class LoggingFollower(Follower):
         from .._training.monitor import TrainingMonitor
         from .._training.schedule import Schedule
 
-        schedule, ignores = Schedule(frozenset(self.job.at)), parse_ignores(self.job.ignore)
-        return TrainingMonitor([self], schedule, ignores=ignores)
+        return TrainingMonitor([self], Schedule(self._at), ignores=self._ignores)
 
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
-        if self.has_trained or self.job.is_first_process():
-            self.job.note(EXPLAINED)
+        if self.has_trained or self.notes.is_first_process():
+            self.notes.note(EXPLAINED)
         self._own_run().write(graph, request)
 
     def write_run(self, part: Run) -> None:
@@ -139,39 +169,39 @@ class LoggingFollower(Follower):
 
     def _own_folder(self) -> str:
         """The first process that trains gets the folder itself, and each other a run inside it."""
-        if not (self.has_trained or self.job.is_first_process()):
+        if not (self.has_trained or self.notes.is_first_process()):
             return f"{self._logdir}/not_trained"
-        number = next(n for n in itertools.count(1) if self.job.claim(f"run{n}"))
+        number = next(n for n in itertools.count(1) if self.notes.claim(f"run{n}"))
         return self._logdir if number == 1 else f"{self._logdir}/process_{number}"
 
     def takes_over(self, is_first_rank: bool, script_logs_itself: bool) -> bool:
         logger.disabled = False
         is_ours = super().takes_over(is_first_rank, script_logs_itself)
         if is_ours and script_logs_itself:
-            self._explain("the script logs its graphs itself, so `run` adds none")
+            self._explain("logs its graphs itself")
         return is_ours and not script_logs_itself
 
     def cannot_follow(self, reason: str) -> None:
         if reason not in self._given_reasons:
             self._given_reasons.add(reason)
-            self.job.note(EXPLAINED)
+            self.notes.note(EXPLAINED)
             logger.warning("%s, and cannot be followed there", reason)
 
     def finish(self, error: BaseException | None) -> None:
         super().finish(error)
-        loop, job = self.loop, self.job
-        if loop is None or not self.is_writer() or job.has(EXPLAINED):
+        loop, notes = self.loop, self.notes
+        if loop is None or not self.is_writer() or notes.has(EXPLAINED):
             return
         if loop.is_recorded_by_script:
-            self._explain("the script records its model itself, so `run` adds none")
-        elif loop.spare and not job.has(TRAINED) and job.claim("first call"):
+            self._explain("records its model itself")
+        elif loop.spare and not notes.has(TRAINED) and notes.claim("first call"):
             # After any other process, the command may still go on to train.
-            level = logging.WARNING if job.is_first_process() else logging.INFO
-            name = "the script" if job.is_first_process() else Path(sys.argv[0]).name
+            level = logging.WARNING if notes.is_first_process() else logging.INFO
+            name = self.subject if notes.is_first_process() else Path(sys.argv[0]).name
             logger.log(level, "%s never trained, so its first model call is drawn", name)
             loop.monitor.report(loop.spare, "the first model call")
 
-    def _explain(self, message: str) -> None:
+    def _explain(self, what: str) -> None:
         """Say once why there is no graph."""
-        if self.job.claim(EXPLAINED):
-            logger.info("%s", message)
+        if self.notes.claim(EXPLAINED):
+            logger.info("%s %s, so `%s` adds none", self.subject, what, self.command)

@@ -13,6 +13,7 @@ from torch import nn
 from fairseq_graphlog import check_leaks, record
 from fairseq_graphlog._capture.compat.optimizers import StepCallers
 from fairseq_graphlog._capture.scopes import construction
+from fairseq_graphlog._patching import Undo
 from tests.support import scripts
 from tests.support.models import line_of, needs_compile, net, rows, step
 
@@ -61,10 +62,10 @@ def library(tmp_path):
 
 
 @pytest.fixture
-def listening(monkeypatch):
-    for name in ("__init__", "__setstate__"):
-        monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
-    construction.listen_to_construction()
+def listening():
+    construction.listen_to_construction(undo := Undo())
+    yield
+    undo.close()
 
 
 def fitted(model):

@@ -1,4 +1,6 @@
-"""`run` and `check python` on a script that trains with fairseq."""
+"""`run`, `check python` and `watch` on a script that trains with fairseq."""
+
+import re
 
 import pytest
 
@@ -28,9 +30,9 @@ m.SourceFileLoader.exec_module = edit
 """
 
 
-def launch(fairseq, folder, *words):
+def launch(fairseq, folder, *words, updates=2):
     arguments = fairseq.arguments("transformer", folder)
-    run = python(folder, *words, *arguments, "--max-update", 2, "--no-save")
+    run = python(folder, *words, *arguments, "--max-update", updates, "--no-save")
     assert run.status == 0, run.err
     return run, [line for line in run.out.splitlines() if line.startswith("bits")]
 
@@ -53,3 +55,29 @@ def test_with_the_flag_on_run_adds_nothing(fairseq, tmp_path):
     run, _ = launch(fairseq, tmp_path, *words)
     assert (run.recorded, (tmp_path / "runs").exists()) == ([0], False)
     assert load(tmp_path / "tb").modules["decoder"].flops
+
+
+# Two blocks follow a trainer that has stepped before them, and it goes on after them.
+WATCHED = """
+import sys, fairseq.trainer, fairseq_graphlog
+from fairseq_graphlog._training.monitor import TrainingMonitor
+unwatched, end_run, ended = fairseq.trainer.Trainer.train_step, TrainingMonitor.end_run, []
+TrainingMonitor.end_run = lambda self, error=None: (ended.append(error), end_run(self, error))[1]
+def watched(trainer, samples):
+    if trainer.get_num_updates() not in (1, 2):
+        return unwatched(trainer, samples)
+    with fairseq_graphlog.watch("watched") as run:
+        result = unwatched(trainer, samples)
+    print("watched", run.graph.modules["decoder"].update_ratio > 0, ended.count(None))
+    return result
+fairseq.trainer.Trainer.train_step = watched
+"""
+
+
+def test_watch_follows_a_trainer_from_before_its_block(fairseq, tmp_path):
+    (tmp_path / "own.py").write_text(SCRIPT)
+    (tmp_path / "watched.py").write_text(WATCHED + SCRIPT)
+    run, bits = launch(fairseq, tmp_path, "watched.py", updates=4)
+    assert bits == launch(fairseq, tmp_path, "own.py", updates=4)[1] != []
+    assert (run.recorded, run.warnings) == ([1, 2], [])
+    assert re.findall("watched (True .*)", run.out) == ["True 1", "True 2"]

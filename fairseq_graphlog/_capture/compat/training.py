@@ -52,8 +52,10 @@ class Listener(Protocol):
     def scaler_updated(self) -> None: ...
 
 
-def listen_to_training(listener: Listener) -> None:
-    """Wrap those of torch's functions for good, before a script can import them by name."""
+def listen_to_training(listener: Listener, undo: Undo) -> None:
+    """Wrap those of torch's functions until `undo` closes. A wrapper then only calls torch."""
+    listeners = undo.holding(listener)
+    del listener  # or the wrappers would keep it alive
     running: set[int] = set()  # the threads that are in a backward pass
 
     def wrap_backward(owner: Any) -> None:
@@ -63,8 +65,9 @@ def listen_to_training(listener: Listener) -> None:
         @never_compiled
         def backward(*args: Any, **kwargs: Any) -> Any:
             # One calls the other, and a reentrant checkpoint calls it again, maybe in a thread.
-            if private.is_compiling() or running:
+            if private.is_compiling() or running or not listeners:
                 return original(*args, **kwargs)
+            listener = listeners[0]
             listener.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
             try:
                 running.add(threading.get_ident())
@@ -74,9 +77,12 @@ def listen_to_training(listener: Listener) -> None:
             listener.after_backward(sys._getframe(1))
             return result
 
-        owner.backward = backward
+        undo.stand_in(owner, "backward", backward)
 
-    def loader_started(args: tuple[Any, ...], _: None) -> None:
+    def on_calls(owner: Any, name: str, tell: Callable[..., None], is_before: bool = False) -> None:
+        notify_of_calls(owner, name, lambda *call: tell(listeners[0], *call), undo, is_before)
+
+    def loader_started(listener: Listener, args: tuple[Any, ...], _: None) -> None:
         _iterators.add(args[0])
         listener.loader_started()
 
@@ -88,7 +94,7 @@ def listen_to_training(listener: Listener) -> None:
         def tell(weights: Any, limit: object, norm: object) -> None:
             for each in _clipping.users:
                 each(name, limit)
-            if norm is not None:
+            for listener in listeners if norm is not None else ():
                 listener.gradients_clipped(norm, limit, weights)
 
         @functools.wraps(original)
@@ -103,9 +109,11 @@ def listen_to_training(listener: Listener) -> None:
             tell(weights, args[0] if args else kwargs[limit_name], norm)
             return norm
 
-        vars(clip_grad)[name] = vars(nn.utils)[name] = clip
+        undo.stand_in(clip_grad, name, clip)
+        undo.stand_in(nn.utils, name, clip)
+        undo.stand_in_everywhere(original, clip)
 
-    def scaled(args: tuple[Any, ...], result: object) -> None:
+    def scaled(listener: Listener, args: tuple[Any, ...], result: object) -> None:
         listener.loss_scaled(args[-1], result, scale_of(args[0]))
 
     scalers: weakref.WeakSet[type] = weakref.WeakSet()
@@ -116,27 +124,32 @@ def listen_to_training(listener: Listener) -> None:
             if issubclass(each, GRAD_SCALER) and each not in scalers:
                 scalers.add(each)
                 if "scale" in vars(each):
-                    notify_of_calls(each, "scale", scaled)
+                    on_calls(each, "scale", scaled)
                 if "update" in vars(each):
-                    notify_of_calls(each, "update", lambda *_: listener.scaler_updated())
+                    on_calls(each, "update", lambda to, *_: to.scaler_updated())
+        for each in type.__subclasses__(kind):
+            wrap_scaler(each)
+
+    def stepped(optimizer: Optimizer) -> None:
+        listeners[0].optimizer_stepped(optimizer, bool(running))
 
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
     # TorchScript, where torch still has it, knows the function by its identity.
-    if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
-        register(torch.autograd.backward, "aten::backward")
+    if get_table := getattr(sys.modules.get("torch.jit._builtins"), "_get_builtin_table", None):
+        undo.add(get_table().pop, id(torch.autograd.backward), None)
+        get_table()[id(torch.autograd.backward)] = "aten::backward"
     for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
-        notify_of_calls(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
-    notify_of_calls(LOADER_ITERATOR, "__init__", loader_started)
-    notify_of_calls(nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), True)
-    notify_of_calls(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
-    notify_of_calls(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
-    notify_of_calls(GRAD_SCALER, "__init__", lambda args, _: wrap_scaler(type(args[0])))
-    for kind in (GRAD_SCALER, *GRAD_SCALER.__subclasses__()):
-        wrap_scaler(kind)
+        on_calls(Optimizer, name, lambda to, args, _: to.optimizer_made(args[0]))
+    on_calls(LOADER_ITERATOR, "__init__", loader_started)
+    on_calls(nn.Module, "register_parameter", lambda to, *_: to.before_new_weight(), is_before=True)
+    on_calls(gc, "collect", lambda to, *_: to.before_freeing(), is_before=True)
+    on_calls(torch.cuda, "empty_cache", lambda to, *_: to.before_freeing(), is_before=True)
+    on_calls(GRAD_SCALER, "__init__", lambda _, args, __: wrap_scaler(type(args[0])))
+    wrap_scaler(GRAD_SCALER)
     wrap_clipping("clip_grad_norm_")
     wrap_clipping("clip_grad_value_")
-    hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), Undo(), is_last=True)
+    hook_steps(stepped, undo, is_last=True)
 
 
 def hook_clipping(listener: Callable[[str, object], None], undo: Undo) -> None:
@@ -145,16 +158,17 @@ def hook_clipping(listener: Callable[[str, object], None], undo: Undo) -> None:
 
 
 def notify_of_calls(
-    owner: Any, name: str, notify: Callable[..., None], is_before: bool = False
+    owner: Any, name: str, notify: Callable[..., None], undo: Undo, is_before: bool = False
 ) -> None:
-    """Pass the arguments, in their order, and the result of each call to `notify`."""
-    original = getattr(owner, name)
+    """Pass the arguments, in their order, and the result of each call to `notify`, until `undo`."""
+    original, notified = getattr(owner, name), undo.holding(notify)
     code = getattr(inspect.unwrap(original), "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
 
     @never_compiled
     def tell(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        notify((*args, *(kwargs[x] for x in names[len(args) :] if x in kwargs)), result)
+        for each in notified:
+            each((*args, *(kwargs[x] for x in names[len(args) :] if x in kwargs)), result)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:  # a script may compile it, as the original
@@ -165,7 +179,7 @@ def notify_of_calls(
             tell(args, kwargs, result)
         return result
 
-    setattr(owner, name, wrapper)
+    undo.stand_in(owner, name, wrapper)
 
 
 def batch_sizes() -> set[int]:

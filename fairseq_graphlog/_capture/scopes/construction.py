@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..._patching import Undo
 from ..compat.training import notify_of_calls
 from .code import accepted_in, is_own, local_variable, location_of
 
@@ -30,10 +31,10 @@ class _Built(NamedTuple):
 _built: dict[int, _Built] = {}  # by id, since a module may define `__eq__`
 
 
-def listen_to_construction() -> None:
-    """From now on, note the line of each module that is built, copied or unpickled."""
+def listen_to_construction(undo: Undo) -> None:
+    """Until `undo` closes, note the line of each module that is built, copied or unpickled."""
     for name in _CONSTRUCTORS:
-        notify_of_calls(nn.Module, name, _note)
+        notify_of_calls(nn.Module, name, _note, undo)
 
 
 def built_at(module: nn.Module) -> str:
