@@ -2,10 +2,13 @@
 
 import contextlib
 import gc
+import html
 import logging
 import os
+import re
 import signal
 import sys
+import types
 import warnings
 import weakref
 from pathlib import Path
@@ -311,6 +314,26 @@ def test_a_block_that_only_calls_a_model_gets_that_call_drawn(log):
         loss_of(model)
     assert log()[1] == ["the block never trained, so its first model call is drawn"]
     assert run.graph.modules["0"].flops
+
+
+def test_ipython_gets_the_page_and_a_text_even_after_an_interrupt(monkeypatch, log):
+    shown = []
+    for name, content in {
+        "IPython": {"get_ipython": object},
+        "IPython.display": {"display": lambda bundle, raw: shown.append((bundle, raw))},
+    }.items():
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**content))
+    with contextlib.suppress(KeyboardInterrupt), watch("runs"):
+        train(*experiment(), steps=2)
+        raise KeyboardInterrupt
+    with watch("runs"):
+        pass
+    ((bundle, is_raw),) = shown
+    load("runs").save("page.html")
+    page = re.fullmatch('<iframe [^<>]*srcdoc="([^"]*)"[^<>]*></iframe>', bundle["text/html"])[1]
+    assert (html.unescape(page), is_raw) == (Path("page.html").read_text("utf-8"), True)
+    assert bundle["text/plain"].startswith(load("runs").summary(depth=1))
+    assert "see the report" not in log()[2]
 
 
 def test_a_nested_block_leaves_it_to_the_outer(log):

@@ -54,8 +54,7 @@ class Listener(Protocol):
 
 def listen_to_training(listener: Listener, undo: Undo) -> None:
     """Wrap those of torch's functions until `undo` closes. A wrapper then only calls torch."""
-    listeners = undo.holding(listener)
-    del listener  # or the wrappers would keep it alive
+    listeners = undo.holding(listener)  # for the wrappers, which must not keep it alive
     running: set[int] = set()  # the threads that are in a backward pass
 
     def wrap_backward(owner: Any) -> None:
@@ -65,24 +64,23 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         @never_compiled
         def backward(*args: Any, **kwargs: Any) -> Any:
             # One calls the other, and a reentrant checkpoint calls it again, maybe in a thread.
-            if private.is_compiling() or running or not listeners:
+            to = None if private.is_compiling() or running else next(iter(listeners), None)
+            if to is None:
                 return original(*args, **kwargs)
-            listener = listeners[0]
-            listener.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
+            to.before_backward(args[0] if args else kwargs.get("tensors"), sys._getframe(1))
             try:
                 running.add(threading.get_ident())
                 result = original(*args, **kwargs)
             finally:
                 running.discard(threading.get_ident())
-            listener.after_backward(sys._getframe(1))
+            to.after_backward(sys._getframe(1))
             return result
 
         undo.stand_in(owner, "backward", backward)
 
-    def on_calls(owner: Any, name: str, tell: Callable[..., None], is_before: bool = False) -> None:
-        notify_of_calls(owner, name, lambda *call: tell(listeners[0], *call), undo, is_before)
+    on_calls = functools.partial(notify_of_calls, undo=undo)
 
-    def loader_started(listener: Listener, args: tuple[Any, ...], _: None) -> None:
+    def loader_started(args: tuple[Any, ...], _: None) -> None:
         _iterators.add(args[0])
         listener.loader_started()
 
@@ -94,8 +92,8 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         def tell(weights: Any, limit: object, norm: object) -> None:
             for each in _clipping.users:
                 each(name, limit)
-            for listener in listeners if norm is not None else ():
-                listener.gradients_clipped(norm, limit, weights)
+            for to in listeners if norm is not None else ():
+                to.gradients_clipped(norm, limit, weights)
 
         @functools.wraps(original)
         def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +111,7 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         undo.stand_in(nn.utils, name, clip)
         undo.stand_in_everywhere(original, clip)
 
-    def scaled(listener: Listener, args: tuple[Any, ...], result: object) -> None:
+    def scaled(args: tuple[Any, ...], result: object) -> None:
         listener.loss_scaled(args[-1], result, scale_of(args[0]))
 
     scalers: weakref.WeakSet[type] = weakref.WeakSet()
@@ -126,12 +124,9 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
                 if "scale" in vars(each):
                     on_calls(each, "scale", scaled)
                 if "update" in vars(each):
-                    on_calls(each, "update", lambda to, *_: to.scaler_updated())
+                    on_calls(each, "update", lambda *_: listener.scaler_updated())
         for each in type.__subclasses__(kind):
             wrap_scaler(each)
-
-    def stepped(optimizer: Optimizer) -> None:
-        listeners[0].optimizer_stepped(optimizer, bool(running))
 
     wrap_backward(Tensor)
     wrap_backward(torch.autograd)
@@ -140,16 +135,18 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         undo.add(get_table().pop, id(torch.autograd.backward), None)
         get_table()[id(torch.autograd.backward)] = "aten::backward"
     for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
-        on_calls(Optimizer, name, lambda to, args, _: to.optimizer_made(args[0]))
+        on_calls(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
     on_calls(LOADER_ITERATOR, "__init__", loader_started)
-    on_calls(nn.Module, "register_parameter", lambda to, *_: to.before_new_weight(), is_before=True)
-    on_calls(gc, "collect", lambda to, *_: to.before_freeing(), is_before=True)
-    on_calls(torch.cuda, "empty_cache", lambda to, *_: to.before_freeing(), is_before=True)
-    on_calls(GRAD_SCALER, "__init__", lambda _, args, __: wrap_scaler(type(args[0])))
+    on_calls(
+        nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), is_before=True
+    )
+    on_calls(gc, "collect", lambda *_: listener.before_freeing(), is_before=True)
+    on_calls(torch.cuda, "empty_cache", lambda *_: listener.before_freeing(), is_before=True)
+    on_calls(GRAD_SCALER, "__init__", lambda args, _: wrap_scaler(type(args[0])))
     wrap_scaler(GRAD_SCALER)
     wrap_clipping("clip_grad_norm_")
     wrap_clipping("clip_grad_value_")
-    hook_steps(stepped, undo, is_last=True)
+    hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), undo, is_last=True)
 
 
 def hook_clipping(listener: Callable[[str, object], None], undo: Undo) -> None:
