@@ -20,8 +20,9 @@ class BlockAdapter(ScriptAdapter):
     """
 
     def __init__(self, host: Host) -> None:
-        super().__init__(host)
+        # The slow search comes first: an interrupt in it would leave an update's hooks behind.
         self._doubtful = weakref.WeakSet(live_instances(optim.Optimizer))
+        super().__init__(host)
         for each in self._doubtful:
             self._cycle.optimizers[each] = self._cycle.built
             self._cycle.built += 1

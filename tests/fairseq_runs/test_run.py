@@ -60,15 +60,13 @@ def test_with_the_flag_on_run_adds_nothing(fairseq, tmp_path):
 # Two blocks follow a trainer that has stepped before them, and it goes on after them.
 WATCHED = """
 import sys, fairseq.trainer, fairseq_graphlog
-from fairseq_graphlog._training.monitor import TrainingMonitor
-unwatched, end_run, ended = fairseq.trainer.Trainer.train_step, TrainingMonitor.end_run, []
-TrainingMonitor.end_run = lambda self, error=None: (ended.append(error), end_run(self, error))[1]
+unwatched = fairseq.trainer.Trainer.train_step
 def watched(trainer, samples):
     if trainer.get_num_updates() not in (1, 2):
         return unwatched(trainer, samples)
     with fairseq_graphlog.watch("watched") as run:
         result = unwatched(trainer, samples)
-    print("watched", run.graph.modules["decoder"].update_ratio > 0, ended.count(None))
+    print("watched", run.graph.modules["decoder"].update_ratio > 0, run.graph._data.run.ending)
     return result
 fairseq.trainer.Trainer.train_step = watched
 """
@@ -80,4 +78,4 @@ def test_watch_follows_a_trainer_from_before_its_block(fairseq, tmp_path):
     run, bits = launch(fairseq, tmp_path, "watched.py", updates=4)
     assert bits == launch(fairseq, tmp_path, "own.py", updates=4)[1] != []
     assert (run.recorded, run.warnings) == ([1, 2], [])
-    assert re.findall("watched (True .*)", run.out) == ["True 1", "True 2"]
+    assert re.findall("watched (True .*)", run.out) == ["True ended"] * 2

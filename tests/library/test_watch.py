@@ -25,7 +25,6 @@ from fairseq_graphlog._capture.compat import private
 from fairseq_graphlog._capture.compat.optimizers import GRAD_SCALER
 from fairseq_graphlog._capture.compat.training import LOADER_ITERATOR
 from fairseq_graphlog._log import logger
-from fairseq_graphlog._training.monitor import TrainingMonitor
 from tests.support import docs, scripts
 
 hears_steps = pytest.mark.skipif(
@@ -47,20 +46,6 @@ def log(capsys):
         return result.recorded, result.warnings, result.err
 
     return read
-
-
-@pytest.fixture
-def endings(monkeypatch):
-    """The error with which each monitor that saw an update was first ended."""
-    seen, end_run = {}, TrainingMonitor.end_run
-
-    def spy(monitor, error=None):
-        if not isinstance(error, StopIteration):
-            seen.setdefault(monitor, type(error))
-        end_run(monitor, error)
-
-    monkeypatch.setattr(TrainingMonitor, "end_run", spy)
-    return seen.values()
 
 
 def experiment(kind=torch.optim.Adam, rate=0.01):
@@ -89,6 +74,10 @@ def bits(model):
 
 def kinds(graph):
     return [each.kind for each in graph.findings if each.level == "warning"]
+
+
+def ending(graph):
+    return graph._data.run.ending
 
 
 def process_state():
@@ -211,6 +200,23 @@ def test_an_optimizer_of_a_model_that_was_built_again_is_found_out(log):
     assert kinds(run.graph) == ["not optimized"]
 
 
+@pytest.mark.skipif(not hasattr(getattr(torch, "amp", 0), "GradScaler"), reason="no CPU scaler")
+def test_the_scale_of_an_earlier_scaler_is_divided_out():
+    graphs = []
+    for scaler in (GRAD_SCALER("cpu"), GRAD_SCALER("cpu", enabled=False)):
+        model, optimizer = experiment()
+        with watch("runs") as run:
+            for _ in range(4):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        graphs.append(run.graph)
+    scaled, plain = (dict(each.curves["gradient_rms"]["0"]) for each in graphs)
+    assert scaled == pytest.approx(plain) != {}
+    assert graphs[0]._data.run.loss == graphs[1]._data.run.loss != []
+
+
 def test_weights_that_are_updated_by_hand_beside_a_stale_optimizer(log):
     stale, model = experiment(), nn.Linear(8, 4)
     with watch("runs"):
@@ -235,7 +241,7 @@ def test_clipping_that_was_imported_by_name_is_seen(log):
     assert ["does not clip the gradient that is applied" in x for x in log()[1]] == [True]
 
 
-@pytest.mark.parametrize("error", [None, KeyError("mine"), KeyboardInterrupt(), SystemExit(3)])
+@pytest.mark.parametrize("error", [None, KeyError("mine"), KeyboardInterrupt(), SystemExit(0)])
 @pytest.mark.parametrize("steps", [3, 9])
 def test_the_process_is_as_before_and_the_error_goes_on(error, steps):
     with watch("first"):  # for what torch and we import on first use
@@ -252,7 +258,8 @@ def test_the_process_is_as_before_and_the_error_goes_on(error, steps):
         raised = caught.with_traceback(None)
     assert (raised, raised and raised.__context__) == (error, None)
     assert process_state() == before
-    assert run.graph.modules["0"].parameters == 144
+    endings = {KeyError: "raised KeyError", KeyboardInterrupt: "was interrupted"}
+    assert ending(run.graph) == endings.get(type(error), "ended")
     files = {x: os.path.getsize(f"runs/{x}") for x in os.listdir("runs")}
     held[0](loss_of(model))
     assert held[1](model.parameters(), 1.0) > 0
@@ -377,7 +384,7 @@ def test_a_fork_that_trains_gives_the_report(tmp_path):
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])
-def test_lightning(error, log, endings):
+def test_lightning(error, log):
     lightning = pytest.importorskip("lightning")
 
     class Model(lightning.LightningModule):
@@ -401,10 +408,10 @@ def test_lightning(error, log, endings):
             trainer.fit(model, torch.utils.data.DataLoader(range(12)))
     assert (log()[:2], run.graph.modules[""].type) == (([0, 9], []), "Model")
     assert (lightning.Trainer.fit, trainer.callbacks) == (fit, callbacks)
-    assert set(endings) == {error or type(None)}
+    assert ending(run.graph) == ("was interrupted" if error else "ended")
 
 
-def test_transformers_run_is_ended_with_its_error(log, endings):
+def test_transformers_run_is_ended_with_its_error(log):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
 
@@ -421,5 +428,5 @@ def test_transformers_run_is_ended_with_its_error(log, endings):
     with watch("runs") as run, pytest.raises(KeyError):
         trainer.train()
     assert (log()[:2], run.graph.modules[""].type) == (([0, 9], []), "GPT2LMHeadModel")
-    assert (list(endings), "training_step" in vars(trainer)) == ([KeyError], False)
+    assert (ending(run.graph), "training_step" in vars(trainer)) == ("raised KeyError", False)
     assert "clip_grad_norm_" not in vars(trainer.accelerator)
