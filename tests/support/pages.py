@@ -72,3 +72,38 @@ def is_in_sight(element):
 
 def zoom(page):
     return int(page.inner_text("#scale").rstrip("%"))
+
+
+def heat_colours(page):
+    """Return the colours in each row of the heat map, by the legend's words, with their first x."""
+    return page.evaluate("""() => {
+        const sheet = document.querySelector("#heat canvas"), { axis, rowHeight } = panel;
+        const copy = new OffscreenCanvas(sheet.width, sheet.height);
+        const pen = copy.getContext("2d", { willReadFrequently: true });
+        pen.drawImage(sheet, 0, 0);
+        const words = new Map([...document.querySelectorAll("#shades i")].map(
+            (each) => [each.style.backgroundColor, each.parentNode.textContent]));
+        return Object.fromEntries(heatRows.map(({ name }, row) => {
+            const { data } = pen.getImageData(0, row * rowHeight + 1, sheet.width, 1);
+            const found = {};
+            for (let x = axis.left; x < axis.right; x++) {
+                const colour = `rgb(${data.slice(4 * x, 4 * x + 3).join(", ")})`;
+                found[words.get(colour) ?? "no point"] ??= x;
+            }
+            return [name, found];
+        }));
+    }""")
+
+
+def point_at(page, layer, step):
+    """Move the pointer to a cell of the heat map, and return where that is."""
+    spot = page.evaluate(
+        """([layer, step]) => {
+            const { x, y } = byId("heat").getBoundingClientRect();
+            const row = heatRows.findIndex(({ name }) => name === layer);
+            return [x + panel.axis.x(step) + 1, y + (row + 0.5) * panel.rowHeight];
+        }""",
+        [layer, step],
+    )
+    page.mouse.move(*spot)
+    return spot

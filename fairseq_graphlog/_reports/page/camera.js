@@ -46,7 +46,7 @@ function aimAt(figure) {
   setZoom(whole >= READABLE ? whole : Math.min(Math.max(fits(figure)[0], READABLE), 0.9));
   canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
   const boxes = figure.parts.filter(({ element }) => !element.matches(".title"));
-  const first = boxes.find((part) => part.causes.length) ?? boxes[0];
+  const first = boxes.find((part) => part.causes.length) ?? figure.parts.find((part) => part.marks.length) ?? boxes[0];
   if (first) bringIntoSight(first.element);
 }
 
@@ -66,7 +66,8 @@ function drawMap(figure) {
   const { frames, boxes } = layoutOf(figure);
   const outlines = figure.parts.map((part, number) => {
     const [x, y, width, height] = frames[number] ?? boxes[number];
-    const style = frames[number] ? "fill: none" : part.causes.length ? `fill: var(--cause); stroke: var(--cause); stroke-width: 3` : "";
+    const outline = part.marks.length ? "stroke: var(--cause)" : "";
+    const style = frames[number] ? `fill: none; ${outline}` : part.causes.length ? `fill: var(--cause); stroke: var(--cause); stroke-width: 3` : outline;
     return svg("rect", { x, y, width, height, style, fill: part.element.querySelector(".face").getAttribute("fill") });
   });
   const click = ({ clientX, clientY, currentTarget }) => {

@@ -21,9 +21,9 @@ function describe(part) {
     return [metric.title, written(value, metric.unit) + share];
   });
   const facts = [["Status", part.status], ...part.card, ...numbers].filter(([, text]) => text);
-  const warnings = data.findings.filter(({ number }) => part.causes.includes(number));
+  const warnings = data.findings.filter(({ number }) => [...part.causes, ...part.marks].includes(number));
   byId("card").replaceChildren(
     html("h3", {}, part.heading ?? (part.module || part.lines[0])),
-    ...warnings.map(({ message }) => html("p", { class: "blame" }, withCode(message))),
+    ...warnings.map(({ message, when }) => html("p", { class: "blame" }, when && html("b", {}, `At ${when}: `), withCode(message))),
     html("dl", {}, facts.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)])));
 }

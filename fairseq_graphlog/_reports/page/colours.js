@@ -74,6 +74,7 @@ function drawLegend({ metric, what, steps }, isDrawn) {
     occurs(["not run"]) && box("not run", "#fff", "idle"),
   ];
   byId("legend").replaceChildren(...fills.filter(Boolean),
+    ownParts.some((part) => part.marks.length) ? box("a warning is about it, or a layer inside", "#fff", "marked") : "",
     box("opens on a click", "#fff", "more"), box("chosen", "#fff", "picked"),
     line(html("b", {}, "×\u00a0N"), "like layers or tensors, or a loop's passes. Numbers cover all N, inside a frame too"),
     ...(isDrawn ? Object.entries(data.arrowStyles).map(arrow) : []));

@@ -36,8 +36,8 @@ function named(values) {
   return { ...numbers, time: times.includes(null) ? null : times.reduce((a, b) => a + b, 0) };
 }
 
-// views.py and rows.py describe a view, a figure, a part and a row.
-const rowsOf = (rows) => rows.map((row) => ({ ...row, numbers: named(row.values) }));
+// views.py and document.py describe a view, a figure, a part and a row.
+const rowsOf = (rows) => rows.map((row) => ({ marks: [], ownMarks: [], ...row, numbers: named(row.values) }));
 const [firstView] = data.views;
 const layoutOf = (figure) => data.layouts[figure.layout];
 const trailTo = (view) => (view.parent < 0 ? [view] : [...trailTo(data.views[view.parent]), view]);
@@ -56,7 +56,7 @@ for (const view of data.views) {
   viewAt.set((view.address = freeName(name, viewAt)), view);
   for (const figure of view.figures) {
     figure.parts = figure.parts.map((part) => (
-      { ...part, ...data.looks[part.look], view, card: data.cards[part.card], numbers: named(part.values) }
+      { marks: [], ...part, ...data.looks[part.look], view, card: data.cards[part.card], numbers: named(part.values) }
     ));
     const ids = new Set();
     // The view's own parts come first, so that they have the same ids at each level of detail.
@@ -68,6 +68,9 @@ for (const view of data.views) {
 
 // Each part once. A first view with more detail also shows parts of the views below it.
 const ownParts = data.views.flatMap((view) => view.figures[0].parts.filter((part) => part.isOwn));
+
+const parentOf = (name) => name.split(".").slice(0, -1).join(".");
+const tailOf = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
 
 function written(value, unit) {
   if (value === null) return "";

@@ -14,29 +14,32 @@ from ..._data.findings import WARNING
 from ..._data.graph import BoxKind, GraphData, Kind, Status, format_shape, lineage
 from ..._data.messages import name_range
 from ..._data.metrics import merge_into
-from ..._view.totals import Breakdown
 from ..picture import looks
 from ..picture.figure import Composer
 from ..picture.layers import Item, find_stacks
-from ..picture.parts import stem
+from ..picture.parts import Parts, stem
 from ..table import notes, printable
+from .timeline import moment, timeline
 from .views import Json, Views, json_number, json_numbers
 
 _FINDING_TEXTS = ("kind", "module", "message", "op", "source")
 _KINDS = (BoxKind.MODULE, Kind.OP, Kind.PARAMETER, Kind.INPUT)
-_SCRIPTS = ("common", "colours", "drawing", "camera", "card", "numbers", "search", "page")
+_SCRIPTS = ("common", "colours", "drawing", "camera", "card", "numbers", "search")
+_RUN_SCRIPTS = ("plots", "heat", "timeline")
 
 
 def page_text(graph: GraphData, depth: int | None, module: str) -> str:
     composer = Composer(graph)
     breakdown = composer.parts.breakdown
-    rows = Rows(graph, breakdown, module)
+    rows = Rows(composer.parts, module)
+    run = graph.run
     findings = [
         {
             "number": number,
             "isWarning": finding.level == WARNING,
             **{key: printable(getattr(finding, key)) for key in _FINDING_TEXTS},
             "affected": [printable(name) for name in finding.affected],
+            **moment(run, finding.update),
         }
         for number, finding in enumerate(graph.findings)
     ]
@@ -47,6 +50,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         "notes": [printable(note) for note in notes(graph, breakdown)],
         "gaps": [printable(gap) for gap in graph.gaps],
         "findings": sorted(findings, key=lambda finding: not finding["isWarning"]),
+        "run": run and timeline(graph, run, module),
         "metrics": [
             {**vars(metric), "whole": json_number(breakdown.whole.metrics.get(name))}
             for name, metric in graph.metrics.items()
@@ -63,7 +67,8 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         "byDepth": rows.by_depth(),
         **Views(composer, depth, module).data(),
     }
-    script = "\n".join(_file(f"{name}.js") for name in _SCRIPTS)
+    scripts = (*_SCRIPTS, *(_RUN_SCRIPTS if run else ()), "page")
+    script = "\n".join(_file(f"{name}.js") for name in scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Users' text reaches the page only here. With no `<` in it, it can't end its element.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
@@ -79,8 +84,9 @@ def _file(name: str) -> str:
 class Rows:
     """The modules under one module, each alone or together with those of its like layers."""
 
-    def __init__(self, graph: GraphData, breakdown: Breakdown, top: str) -> None:
-        self._graph, self._totals, self._top = graph, breakdown.modules, top
+    def __init__(self, parts: Parts, top: str) -> None:
+        graph = self._graph = parts.graph
+        self._totals, self._marks, self._top = parts.totals, parts.marks, top
         self._names = [name for name in graph.modules if top in lineage(name)]
         self._children: dict[str, list[str]] = collections.defaultdict(list)
         for name in self._names[1:]:
@@ -90,7 +96,8 @@ class Rows:
         for name in reversed(self._names):
             info = graph.modules[name]
             inside = tuple(self._items[child] for child in self._children[name])
-            contents = info.type, info.status, info.parameters, info.tied_to, inside
+            marks = frozenset(self._marks.own[name])
+            contents = info.type, info.status, info.parameters, info.tied_to, marks, inside
             number = numbers.setdefault(contents, len(numbers))
             self._items[name] = Item(name.rpartition(".")[2], number)
 
@@ -150,6 +157,7 @@ class Rows:
             merge_into(values, each.metrics, self._graph.metrics)
         shapes = {each.shape for each in totals}
         shape = "various" if len(shapes) > 1 else format_shape(*shapes)
+        own, within = self._marks.own[members[0]], self._marks.within[members[0]]
         return {
             "label": printable(label),
             "module": printable(members[0]),
@@ -157,6 +165,7 @@ class Rows:
             "type": printable(info.type),
             "shape": "" if None in shapes else shape,
             "status": info.status.value if info.status is not Status.OK else "",
+            **({"marks": sorted(within), "ownMarks": sorted(own)} if within else {}),
             "ties": printable(", ".join(info.tied_to)),
             "parameters": sum(each.parameters for each in totals),
             "values": json_numbers(self._graph, values),

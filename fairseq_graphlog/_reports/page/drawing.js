@@ -11,7 +11,7 @@ function drawFigure(figure, colouring, controls) {
   const tip = svg("marker", { id: "tip", viewBox: "0 0 8 6", refX: 8, refY: 3, markerWidth: 8, markerHeight: 6, orient: "auto" },
     svg("path", { d: "M0 0L8 3L0 6z", fill: "#5b6b7f" }));
   const frames = Object.entries(layout.frames).map(([number, [x, y, width, height]]) =>
-    svg("rect", { class: "frame", x, y, width, height, rx: 10, click: controls(parts[number]).click }));
+    svg("rect", { class: `frame ${parts[number].marks.length ? "marked" : ""}`, x, y, width, height, rx: 10, click: controls(parts[number]).click }));
   const arrows = Object.entries(layout.arrows).flatMap(([number, { path, labelAt }]) => {
     const { style, shape } = data.arrows[figure.arrows][number];
     const d = `M${path.slice(0, 2)}C${path.slice(2, -2)}L${path.slice(-2)}`;
@@ -24,7 +24,7 @@ function drawFigure(figure, colouring, controls) {
 }
 
 function classesOf(part) {
-  return `part ${part.causes.length ? "cause" : ""} ${part.status === "not run" ? "idle" : ""}`;
+  return `part ${part.causes.length ? "cause" : part.marks.length ? "marked" : ""} ${part.status === "not run" ? "idle" : ""}`;
 }
 
 function drawnPart(part, [x, y, width, height], isTitle, colouring, controls) {

@@ -52,7 +52,7 @@ function plot(steps, [name, heading, colour], width, reveal) {
   const names = Array.from({ length: slots }, (_, slot) => {
     const place = Math.floor(((slot + 0.5) * steps.length) / slots);
     const { label } = steps[place];
-    return svg("text", { x: x(place), y: height - 8, "text-anchor": "middle" }, label.length > 26 ? `…${label.slice(-25)}` : label);
+    return svg("text", { x: x(place), y: height - 8, "text-anchor": "middle" }, tailOf(label, 26));
   });
   // The line breaks where a layer has no number on the scale.
   const line = points.filter(isOnScale)
@@ -74,6 +74,13 @@ function tableColumns(reveal) {
     breakable(row.label || "(model)"),
     row.count > 1 ? html("b", {}, ` × ${row.count}`) : "");
   const status = (row) => [row.status, row.ties && `tied to ${row.ties}`].filter(Boolean).join(", ");
+  const warningsOf = (row) => data.findings.filter(({ number }) => row.marks.includes(number));
+  const chips = (row) => warningsOf(row).map(({ number, kind, when, message }) => {
+    const isOwn = row.ownMarks.includes(number);
+    const { module } = rows.find((each) => each.ownMarks.includes(number) && (!row.module || `${each.module}.`.startsWith(`${row.module}.`)));
+    return html("button", { class: `chip ${isOwn ? "" : "inside"}`, title: [when, message].filter(Boolean).join(": "), click: () => reveal(module) },
+      isOwn ? kind : `${kind} inside`);
+  });
   const columnsOf = (metric) => {
     const value = (row) => row.numbers[metric.name];
     const share = (row) => (value(row) === null ? null : shareOf(value(row), metric));
@@ -85,6 +92,7 @@ function tableColumns(reveal) {
   const isFilled = ({ name, per_module }) => per_module && rows.some((row) => row.numbers[name] !== null);
   return [
     { ...text("name", "Module", (row) => row.label), cell: link },
+    ...(rows[0].marks.length ? [{ ...text("warnings", "Warnings", (row) => warningsOf(row).map(({ kind }) => kind).join()), cell: chips, style: "text warnings" }] : []),
     text("class", "Class", (row) => row.type),
     ...(rows.some(status) ? [{ ...text("status", "Status", status), fill: (row) => data.colours[row.status] }] : []),
     { ...text("shape", "Output shape", (row) => row.shape), style: "" },

@@ -2,7 +2,7 @@
 // Each change goes through `show`, which also sets the controls.
 
 const FIRST_COLOURING = COLOURINGS.find(({ name }) => name === "difference") ?? COLOURINGS[0];
-const DEFAULTS = { box: "", detail: "", colour: FIRST_COLOURING.name, fold: "yes", sort: "" };
+const DEFAULTS = { box: "", detail: "", colour: FIRST_COLOURING.name, fold: "yes", sort: "", layer: "", heat: "gradient_rms", steps: "", at: "" };
 let state = {};
 let shown = {}; // the figure and the colouring that are drawn
 
@@ -40,7 +40,7 @@ function change(changes) {
 }
 
 function go(place) {
-  const next = { ...state, box: "", remark: "", ...place };
+  const next = { ...state, box: "", remark: "", layer: "", ...place };
   const isNew = addressOf(next) !== addressOf(state);
   remember("replaceState", { camera: savedCamera() });
   show(next);
@@ -50,6 +50,7 @@ function go(place) {
 
 function jump(place) {
   go(place);
+  byId("run").scrollIntoView({ block: "nearest" }); // as much of the layer's curves as fits too
   byId("graph").scrollIntoView({ block: "nearest" });
 }
 
@@ -104,6 +105,7 @@ function show(next, camera) {
   if (camera) restoreCamera(camera);
   for (const part of figure.parts) part.element.classList.toggle("chosen", part.id === state.box);
   if (state.fold !== last.fold || state.sort !== last.sort) drawTable(state.fold === "yes", state.sort);
+  if (data.run) showRun();
 }
 
 function showTrail(view) {
@@ -127,7 +129,7 @@ function controlsOf(part) {
   return {
     "aria-label": part.lines.join(", "),
     click: () => {
-      change({ box: part.id });
+      change({ box: part.id, layer: "" });
       if (part.inner >= 0) go({ view: data.views[part.inner] });
       else describe(part);
     },
@@ -145,17 +147,22 @@ function zoomBy(factor) {
 
 function listFindings() {
   const item = (finding) => {
-    const { kind, message, affected, isWarning } = finding;
+    const { kind, message, affected, isWarning, when, step } = finding;
     const place = placeOfFinding(finding);
+    const at = `${step ?? ""}`;
+    const click = place ? () => jump({ ...place, at }) : at && (() => revealStep(step));
     const text = [html("b", {}, kind), html("span", {}, withCode(message))];
-    return html("li", { class: isWarning ? "warning" : "info" },
-      place ? html("button", { click: () => jump(place) }, text) : html("div", {}, text),
+    const date = at ? html("button", { class: "when", title: "Show it on the timeline", click: () => revealStep(step) }, when)
+      : when && html("small", { class: "when" }, when);
+    return finding.element = html("li", { class: isWarning ? "warning" : "info" }, date,
+      click ? html("button", { click }, text) : html("div", {}, text),
       !place && data.top ? html("small", {}, finding.module ? `Outside ${data.top}` : "About the whole model") : "",
       affected.length ? html("details", {}, html("summary", {}, `Parameters affected: ${affected.length}`), affected.join(", ")) : "");
   };
   const gap = (text) => html("li", { class: "info" }, html("div", {}, html("b", {}, "not checked"), html("span", {}, withCode(text))));
   const items = [...data.findings.map(item), ...data.gaps.map(gap)];
-  byId("findings").append(...(items.length ? items : [html("li", {}, "No findings.")]));
+  const calm = data.run ? !data.findings.some(({ isWarning }) => isWarning) && data.run.verdict : !items.length && "No findings.";
+  byId("findings").append(...(calm ? [html("li", {}, calm)] : []), ...items);
   byId("count").textContent = items.length > 2 ? `${items.length} in all` : "";
 }
 
@@ -193,11 +200,12 @@ filled(byId("fold"), { change: ({ target }) => change({ fold: target.checked ? "
 filled(byId("smaller"), { click: () => zoomBy(1 / 1.25) });
 filled(byId("larger"), { click: () => zoomBy(1.25) });
 filled(byId("fit"), { click: () => setZoom(zoomToFit(shown.figure)) });
-filled(canvas, { click: ({ target }) => [canvas, drawing()].includes(target) && (change({ box: "" }), describe()) });
+filled(canvas, { click: ({ target }) => [canvas, drawing()].includes(target) && (change({ box: "", layer: "" }), describe()) });
 document.addEventListener("keydown", onKey);
 window.addEventListener("popstate", () => (followAddress()?.element ?? canvas).focus({ preventScroll: true }));
 window.addEventListener("resize", () => { drawChart(revealModule); moveMap(); });
 setUpSearch(jump);
 listFindings();
+if (data.run) setUpRun();
 followAddress();
 drawChart(revealModule);

@@ -6,12 +6,12 @@ const placeOf = (part) => ({ view: part.view, box: part.id });
 // A module with no box of its own shows as its first child, or else as its parent.
 function placeOfModule(name) {
   if (name === data.top) return { view: firstView };
-  const own = ownParts.find(({ module }) => module === name);
-  if (own) return placeOf(own);
+  const own = ownParts.find(({ module, weights }) => module === name || weights?.includes(name));
+  if (own) return { ...placeOf(own), layer: own.module ? "" : name };
   if (!data.rows.some(({ module }) => module === name)) return { view: firstView, remark: `This page has nothing called ${name}.` };
   const child = ownParts.find(({ module }) => module.startsWith(`${name}.`));
-  const near = child ? placeOf(child) : placeOfModule(name.split(".").slice(0, -1).join("."));
-  return { ...near, remark: `${name} has no box of its own. This is the nearest one.` };
+  const near = child ? placeOf(child) : placeOfModule(parentOf(name));
+  return { ...near, layer: name, remark: `${name} has no box of its own. This is the nearest one.` };
 }
 
 function nameOf(part) {
@@ -28,6 +28,9 @@ function placeOfFinding({ number, module, op, source }) {
     + nameOf(part).replaceAll(" › ", ".").startsWith(module);
   if (blamed.length) return placeOf(blamed.reduce((best, part) => (rating(part) > rating(best) ? part : best)));
   if (module && data.rows.some((row) => row.module === module)) return placeOfModule(module);
+  const marked = ownParts.filter((part) => part.marks.includes(number));
+  const part = marked.find(({ weights }) => weights?.includes(module)) ?? marked.find(({ inner }) => inner < 0) ?? marked.at(-1);
+  return part && placeOf(part);
 }
 
 function matchesOf(words) {

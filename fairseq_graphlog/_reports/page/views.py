@@ -120,6 +120,10 @@ class Views:
             "causes": part.causes,
             "values": json_numbers(self._graph, part.metrics),
         }
+        if looks.shown_marks(part):
+            data["marks"] = part.marks
+        if part.kind is Kind.PARAMETER and part.module is None and self._graph.run:
+            data["weights"] = [printable(self._graph.nodes[i].parameter or "") for i in part.nodes]
         if len(part.modules) > 1:
             data["heading"] = printable(f"{name_range(part.modules)} × {len(part.modules)}")
         return data

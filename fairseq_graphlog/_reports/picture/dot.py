@@ -10,9 +10,10 @@ import subprocess
 import textwrap
 from typing import Callable, Iterator
 
-from ..._data.findings import WARNING
+from ..._data.findings import WARNING, Finding
 from ..._data.graph import BoxKind, GraphData, Kind, Status
 from ..._data.messages import InputError
+from ..._data.run import Run
 from ..table import printable
 from . import looks
 from .arrows import rows
@@ -67,7 +68,8 @@ def statements(
         if part.is_open:
             dashed = ",dashed" if part.kind in (BoxKind.CONTAINER, BoxKind.LOOP) else ""
             yield f'subgraph cluster_{ids[part]} {{ label=""; style="rounded,filled{dashed}";'
-            yield f'color="#9aa8b8"; fillcolor="{_FRAME_FILLS[level % 2]}";'
+            outline = f'"{looks.CAUSE}"; penwidth=2' if part.own_marks else '"#9aa8b8"; penwidth=1'
+            yield f'color={outline}; fillcolor="{_FRAME_FILLS[level % 2]}";'
         # A frame's title is a node too: arrows go around those, but through a cluster's label.
         yield f"{ids[part]} [{attributes(part)}];"
         if part.is_open:
@@ -130,18 +132,22 @@ def _node(graph: GraphData, part: Part, is_brief: bool) -> str:
         style += ",dashed"
     label = "<br/>".join([title, *small])
     outline = f', fontcolor="{ink}", color="{looks.CAUSE}", penwidth=3' if is_cause else ""
+    if part.marks and not is_cause:
+        outline = f', color="{looks.CAUSE}", penwidth=2'
     return f'label=<{label}>, style="{style}", fillcolor="{looks.fill(part)}"{outline}'
 
 
 def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
     warnings = [
-        finding.message
+        _dated(graph, finding)
         for number, finding in enumerate(graph.findings)
-        if finding.level == WARNING and (number in top.causes or top.is_root)
+        if finding.level == WARNING and (number in top.causes + top.marks or top.is_root)
     ]
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"and {len(warnings) - _MOST_WARNINGS} more warnings"]
     remarks = [*graph.gaps, figure.note]
+    if warnings and graph.run and graph.update is not None:
+        remarks.insert(0, f"The picture is of {graph.run.name_of(graph.update)}.")
     if graph.cut_short_at is not None:
         remarks.append(f"The graph is cut short after {graph.cut_short_at:,} ops.")
     texts = [(looks.CAUSE, each) for each in warnings] + [("#44546a", each) for each in remarks]
@@ -151,6 +157,13 @@ def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
         for line in textwrap.wrap(printable(text), 90, max_lines=4)
     ]
     return f"label=<{''.join(lines)}>; labeljust=l;" if lines else ""
+
+
+def _dated(graph: GraphData, finding: Finding) -> str:
+    """Return a finding's message, after its update if it has one."""
+    if finding.update is None:
+        return finding.message
+    return f"At {(graph.run or Run()).name_of(finding.update)}: {finding.message}"
 
 
 def _text(text: str) -> str:

@@ -257,7 +257,7 @@ class Opener:
 
     def _without_frame(self, part: Part) -> list[Part]:
         """Replace a needless frame by its parts, whose labels take its name, as in `layers.0`."""
-        if not part.is_open or part.copies or not self._is_needless_frame(part):
+        if not part.is_open or part.copies or part.own_marks or not self._is_needless_frame(part):
             return [part]
         for each in part.parts:
             if each.module is not None:
@@ -313,7 +313,7 @@ class Overview(Opener):
 
     def _is_glue(self, part: Part, box: Part) -> bool:
         """Tell whether a part says nothing of the architecture, as a dropout or a scaling."""
-        if part.causes or part.flops or part.parameters or part.copies:
+        if part.causes or part.marks or part.flops or part.parameters or part.copies:
             return False
         nodes = [self._parts.graph.nodes[index] for index in part.nodes]
         if part.module is not None:

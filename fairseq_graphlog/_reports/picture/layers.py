@@ -107,7 +107,8 @@ class Stacker:
         weights = sorted(str(node.shapes) for node in nodes if node.kind is Kind.PARAMETER)
         inside = [(each.label, self._item(each, depth - 1)) for each in part.parts if depth > 0]
         title = part.detail if part.module else part.label
-        contents = title, part.status, bool(part.causes), tuple(weights), tuple(inside)
+        warnings = bool(part.causes), part.marks, part.own_marks
+        contents = title, part.status, warnings, tuple(weights), tuple(inside)
         return Item(part.label if part.module else "", contents)
 
     def _evenly_wired(self, parts: list[Part], layers: Iterator[range]) -> list[range]:
@@ -204,6 +205,7 @@ class Stacker:
             return parts[0]
         frame = Part("", BoxKind.LOOP, nodes=_nodes_of(parts), parts=parts)
         frame.causes = tuple({number: None for part in parts for number in part.causes})
+        frame.marks = tuple({number: None for part in parts for number in part.marks})
         self._parts.set_totals(frame)
         return frame
 

@@ -49,6 +49,11 @@ def fill(part: Part) -> str:
     return STATUS_FILLS.get(part.status) or KIND_FILLS.get(part.kind, KIND_FILLS[Kind.OP])
 
 
+def shown_marks(part: Part) -> tuple[int, ...]:
+    """Return the warnings that give a part a red outline. An open one leaves some to its parts."""
+    return part.own_marks or (() if part.is_open else part.marks)
+
+
 def details(graph: GraphData, part: Part) -> list[str]:
     """Return the small lines under a part's title."""
     shapes = ", ".join({format_shape(shape): None for shape in part.tensors.values()})
@@ -69,6 +74,9 @@ def details(graph: GraphData, part: Part) -> list[str]:
         lines.append("not read")
     elif part.status is not Status.OK and not part.is_open:
         lines.append(part.status.value)
+    kinds = ", ".join({graph.findings[number].kind: None for number in shown_marks(part)})
+    if kinds and kinds not in lines:  # its status may say the same
+        lines.append(f"warning: {kinds}" if part.own_marks else f"warning inside: {kinds}")
     return [clipped(line) for line in lines if line]
 
 

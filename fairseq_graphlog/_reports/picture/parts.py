@@ -25,6 +25,7 @@ from ..._data.graph import (
 from ..._data.messages import InputError, numbers_in, without_numbers
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
+from ..._view.marks import marked_modules
 from ..._view.totals import add_up, add_up_nodes
 from ..crowding import grouped_children
 
@@ -45,6 +46,8 @@ class Part:
     parts: list[Part] = field(default_factory=list)
     status: Status = Status.OK
     causes: tuple[int, ...] = ()  # the warnings that blame it or something in it
+    marks: tuple[int, ...] = ()  # the other warnings that are about it or a layer in it
+    own_marks: tuple[int, ...] = ()  # those of them that are about itself
     # `Parts.set_totals` fills in these three.
     modules: list[str] = field(default_factory=list)  # all that its numbers cover
     parameters: int = 0
@@ -91,6 +94,27 @@ class Part:
             yield from part.walk()
 
 
+class Marks:
+    """The warnings about each module and weight, by their positions among the findings.
+
+    Outside a run, a warning that blames an op is left out: that op and the statuses show it.
+    """
+
+    def __init__(self, graph: GraphData) -> None:
+        shown = set() if graph.run else {n for node in graph.nodes for n in node.causes}
+        self.own: dict[str, set[int]] = collections.defaultdict(set)
+        self.within: dict[str, set[int]] = collections.defaultdict(set)  # its own too
+        for module, numbers in marked_modules(graph).items():
+            self.own[module] = set(numbers) - shown
+            for each in lineage(module):
+                self.within[each] |= self.own[module]
+        self.of_weights: dict[str | None, set[int]] = collections.defaultdict(set)
+        for number, finding in enumerate(graph.findings):
+            if finding.level == WARNING and number not in shown:
+                for name in (finding.module, *finding.affected):
+                    self.of_weights[name].add(number)
+
+
 class Parts:
     """The part for each box and node of a graph. Figures share them, and don't change them."""
 
@@ -98,6 +122,7 @@ class Parts:
         self.graph = graph
         self.breakdown = add_up(graph)
         self.totals = self.breakdown.modules
+        self.marks = Marks(graph)
         self.readers = readers_of(graph.nodes)
         self.parents = graph.root.parents()
         self.hidden: set[int] = set()  # ops that are not drawn: arrows pass through them
@@ -221,7 +246,7 @@ class Parts:
         for part in inside:
             if part.kind is Kind.PARAMETER:
                 weights += part.nodes
-            elif part.causes or not self._is_noise(part):
+            elif part.causes or part.marks or not self._is_noise(part):
                 parts.append(part)
             else:
                 self.hidden.update(i for i in part.nodes if self.graph.nodes[i].kind is Kind.OP)
@@ -258,6 +283,7 @@ class Parts:
         nodes = [self.graph.nodes[index] for index in part.nodes]
         blamed = {number for node in nodes for number in node.causes}
         part.causes = tuple(n for n in sorted(blamed) if self.graph.findings[n].level == WARNING)
+        self._mark(part)
         part.status = _common_status(n.status for n in nodes if n.kind is not Kind.CONSTANT)
         self.set_totals(part)
         if part.module is not None:
@@ -265,6 +291,17 @@ class Parts:
             if part.kind is not BoxKind.CONTAINER:
                 part.detail = self.graph.modules[part.module].type
         return part
+
+    def _mark(self, part: Part) -> None:
+        own, within = set(), {number for each in part.parts for number in each.marks}
+        if part.module is not None:
+            own = self.marks.own[part.module]
+            within |= self.marks.within[part.module]
+        elif part.kind is Kind.PARAMETER:
+            weights = (self.graph.nodes[index].parameter for index in part.nodes)
+            own = {number for name in weights for number in self.marks.of_weights[name]}
+        part.own_marks = tuple(sorted(own.difference(part.causes)))
+        part.marks = tuple(sorted((own | within).difference(part.causes)))
 
 
 def _common_status(statuses: Iterable[Status]) -> Status:
