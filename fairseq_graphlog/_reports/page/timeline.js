@@ -244,8 +244,10 @@ function setUpRun() {
   const drawn = data.run.recorded.find(({ isDrawn }) => isDrawn);
   byId("screen").classList.add("run");
   byId("run").hidden = false;
-  byId("drawn").hidden = !drawn;
-  byId("drawn").textContent = `Drawn: ${drawn?.when}`;
+  if (drawn) {
+    byId("drawn").textContent = `Drawn: ${drawn.when}`;
+    for (const id of ["chart-title", "table-title"]) byId(id).append(html("small", {}, ` in ${drawn.when}`));
+  }
   byId("story").append(...withCode(data.run.story));
   byId("measure").append(...MEASURES.map((each) => (each.button = html("button", { click: () => change({ heat: each.name }) }, each.title))));
   byId("measure").hidden = !layers.length;
