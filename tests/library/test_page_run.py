@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog import Graph, trace
+from fairseq_graphlog import Graph, load, trace
 from fairseq_graphlog._data.findings import INFO, Finding
 from fairseq_graphlog._data.run import CURVES, LossPoint, Run
 from fairseq_graphlog._reports.page.timeline import timeline
@@ -17,6 +17,7 @@ from tests.library.test_picture import block, stack
 from tests.support.models import net, rows
 from tests.support.pages import column, heat_colours, is_in_sight, part, point_at, trail
 from tests.support.pictures import Picture, needs_graphviz
+from tests.support.scripts import forked, write
 
 pytestmark = needs_graphviz
 LAYERS = [f"body.layers.{n}" for n in range(6)] + ["head"]
@@ -135,6 +136,15 @@ def test_a_slow_divergence_shows_which_layer_went_first(open_page):
     assert "NaN, inf" in heat_colours(page)["head"]
 
 
+def test_what_rose_first_in_another_curve_is_named(open_page):
+    def factor(curve, layer, step):
+        return 50 if (curve, layer) == ("update_ratio", "head") and step >= 99 else 1
+
+    assert "Update ratio rises: head, at step 100." in open_page(run_of(100, factor)).inner_text(
+        "#heat p"
+    )
+
+
 def test_zeros_and_gaps_show_as_such(open_page):
     def factor(curve, layer, step):
         late = {"body.layers.0": 0, "body.layers.1": None, "head": math.inf, "body.layers.2": 1e-4}
@@ -163,7 +173,7 @@ def test_any_loss_stays_inside_its_plot(open_page, losses):
         "all => all.map(x => x.getBBox()).map(({ y, height }) => [y, y + height])"
     )
     assert bool(lines) == any(map(math.isfinite, losses))
-    assert all(27 < top <= bottom < 89 for top, bottom in lines)
+    assert all(31 < top <= bottom < 93 for top, bottom in lines)
 
 
 def test_a_layer_is_chosen_anywhere_and_by_the_keyboard(open_page):
@@ -237,3 +247,21 @@ def test_a_lone_weight_is_a_layer_and_its_name_stays_text(open_page):
     page.mouse.click(*point_at(page, name, 30))
     assert page.inner_text("#curves h3") == page.inner_text("#card h3") == name
     assert "warning: no update" in page.text_content("#canvas .marked.chosen")
+
+
+def test_the_spike_of_a_real_run_is_on_each_of_its_pages(open_page, tmp_path):
+    body = """
+    model = mlp(); optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for n in range(60):
+        step(F.cross_entropy(model(X * (300 if n == 40 else 1)), Y), optimizer)
+    """
+    write(tmp_path, body)
+    run = forked(tmp_path, "run", "train.py")
+    assert run.status == 0, run.err
+    for graph, options in ((load(tmp_path), {}), (run.graph("update_9"), {"module": "0"})):
+        page = open_page(graph, **options)
+        assert page.locator("#findings .warning .when").all_inner_texts() == ["update 40"]
+        assert page.locator(".pin.warning").count() == 1
+        assert page.inner_text("#drawn") == f"Drawn: update {graph._data.update}"
+        assert page.inner_text("#heat p").strip().endswith("at step 40.")
+        assert "The run ended after update 59." in page.inner_text("#story")

@@ -19,7 +19,7 @@ from ..picture.figure import Composer
 from ..picture.layers import Item, find_stacks
 from ..picture.parts import Parts, stem
 from ..table import notes, printable
-from .timeline import moment, timeline
+from .timeline import moment, other_findings, timeline
 from .views import Json, Views, json_number, json_numbers
 
 _FINDING_TEXTS = ("kind", "module", "message", "op", "source")
@@ -41,7 +41,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
             "affected": [printable(name) for name in finding.affected],
             **moment(run, finding.update),
         }
-        for number, finding in enumerate(graph.findings)
+        for number, finding in enumerate([*graph.findings, *other_findings(graph)])
     ]
     data = {
         "name": printable(module or graph.modules[""].type),
@@ -49,7 +49,7 @@ def page_text(graph: GraphData, depth: int | None, module: str) -> str:
         "title": printable(graph.title),
         "notes": [printable(note) for note in notes(graph, breakdown)],
         "gaps": [printable(gap) for gap in graph.gaps],
-        "findings": sorted(findings, key=lambda finding: not finding["isWarning"]),
+        "findings": sorted(findings, key=lambda each: (not each["isWarning"], each["step"] or 0)),
         "run": run and timeline(graph, run, module),
         "metrics": [
             {**vars(metric), "whole": json_number(breakdown.whole.metrics.get(name))}

@@ -1,12 +1,12 @@
 // The heat map of layers by steps. A cell's colour compares it with its layer's usual level.
 
 // A colour begins at each of these multiples of the usual level. Gradients and updates swing and
-// fall in a healthy run, while weights change slowly.
+// fall in a healthy run, while weights change slowly, unless they start at 0.
 const SWINGING = { above: [3, 10, 30, 100, 1000], below: [10, 100, 1000] };
 const MEASURES = [
   { name: "gradient_rms", title: "Gradient RMS", ...SWINGING },
   { name: "update_ratio", title: "Update ratio", ...SWINGING },
-  { name: "weight_rms", title: "Weight RMS", above: [1.5, 2, 3, 10, 100], below: [1.5, 3, 10] },
+  { name: "weight_rms", title: "Weight RMS", above: [2, 5, 10, 100, 1000], below: [2, 10, 100] },
 ];
 const ABOVE = ["#fde3a7", "#fbb054", "#ee6c2c", "#c81e1e", "#6b0d12"];
 const BELOW = ["#c9def2", "#7fb0e0", "#2f6cb8"];
@@ -20,13 +20,14 @@ const heatRows = layers.filter(({ isRow }) => isRow);
 const isSize = (value) => value > 0 && value < Infinity;
 
 // timeline.py says how the values are packed.
-function unpacked(entries) {
+function unpacked(entries, digits) {
+  const least = 10 ** (digits - 1);
   let count = 0;
   return entries.map((entry) => {
     if (typeof entry !== "number") return entry === null ? null : +entry;
     count += entry;
-    const power = Math.floor(count / 900);
-    return (count - 900 * power + 100) * 10 ** (power - 2);
+    const power = Math.floor(count / (9 * least));
+    return ((count - 9 * least * power) / least + 1) * 10 ** power;
   });
 }
 
@@ -35,8 +36,8 @@ function unpacked(entries) {
 // stays close to it, and what comes later never changes a colour.
 function cellsOf(layer, measure) {
   if (layer.cells[measure.name]) return layer.cells[measure.name];
-  const { steps, curves } = data.run;
-  const values = unpacked(curves[measure.name][layer.number]);
+  const { steps, curves, digits } = data.run;
+  const values = unpacked(curves[measure.name][layer.number], digits[measure.name]);
   const early = values.filter(isSize).slice(0, FIRST_SAMPLES).sort((a, b) => a - b);
   const sorted = [];
   let [middle, below, total] = [0, 0, 0]; // the median's place, the weight before it, and all weight
@@ -68,9 +69,9 @@ function firstToRise(measure, axis) {
   const height = ({ value, ratio }) => ratio ?? (value === 0 ? 0 : Number.MAX_VALUE);
   const risen = heatRows.flatMap((layer) => {
     const cell = cellsOf(layer, measure).find((each) => each && axis.has(each.step) && height(each) >= measure.above[1]);
-    return cell ? [{ ...cell, layer }] : [];
+    return cell ? [{ ...cell, layer, measure }] : [];
   }).sort((a, b) => a.step - b.step || height(b) - height(a));
-  return risen.length ? { ...risen[0], others: risen.filter(({ step }) => step === risen[0].step).length - 1 } : null;
+  return risen.length ? { ...risen[0], count: risen.filter(({ step }) => step === risen[0].step).length } : null;
 }
 
 // A cell reaches from its step to the next sampled one, so that nothing shows before it was seen.

@@ -1,7 +1,6 @@
 // The run's panel: the timeline and the heat map on one axis of steps, and the chosen layer's curves.
 
-const PINS = 12; // the y of the findings; the recorded updates lie below the loss
-const [LOSS_TOP, HEAT_ROOM] = [28, 200];
+const [INFO_Y, WARNING_Y, LOSS_TOP, LOSS_HEIGHT, HEAT_ROOM] = [7, 17, 32, 60, 200]; // in pixels
 const lossPoints = data.run.loss.map((point) => point.map(Number));
 const datedFindings = data.findings.filter(({ step }) => step !== null);
 const knownSteps = [...lossPoints.map(([step]) => step), ...data.run.steps, ...[...datedFindings, ...data.run.recorded].map(({ step }) => step)];
@@ -46,12 +45,17 @@ function showRun() {
   if (!byId("run").open || !width) return;
   const measure = MEASURES.find(({ name }) => name === state.heat) ?? MEASURES[0];
   const longest = Math.max(...heatRows.map(({ name }) => name.length), 0);
-  const axis = stepAxis(stepsInSight(), Math.round(Math.min(Math.max(6.2 * longest + 18, 120), 0.3 * width)), width - 16);
+  const axis = stepAxis(stepsInSight(), Math.round(Math.min(Math.max(6.2 * longest + 18, 130), Math.max(0.3 * width, 130))), width - 16);
   const rowHeight = Math.min(Math.max(Math.floor(Math.max(HEAT_ROOM, 0.24 * innerHeight) / heatRows.length), 3), 22);
   const key = [measure.name, axis.first, axis.last, width, rowHeight].join();
-  if (key !== panel.key) panel = { key, axis, measure, rowHeight, sheet: paintHeat(measure, axis, rowHeight), first: firstToRise(measure, axis) };
+  if (key !== panel.key) {
+    const rises = MEASURES.map((each) => firstToRise(each, axis)).filter(Boolean).sort((a, b) => a.step - b.step);
+    const first = rises.find((each) => each.measure === measure);
+    const earlier = rises.find(({ step }) => step < (first?.step ?? Infinity)); // in another measure
+    panel = { key, axis, measure, rowHeight, first, earlier, sheet: paintHeat(measure, axis, rowHeight) };
+  }
   const at = state.at ? +state.at : null;
-  const named = data.findings.filter(({ isWarning }) => isWarning).map(({ module }) => layerAround(module)).filter(Boolean);
+  const named = data.findings.filter(({ isWarning }) => isWarning).map(({ module }) => layerAround(module));
   const name = chosenName() || (named[0] ?? panel.first?.layer ?? heatRows[0])?.name;
   drawTimeline(width, at);
   drawHeat(width, layerAround(name), named);
@@ -64,7 +68,7 @@ function showRun() {
 
 function drawTimeline(width, at) {
   const { axis } = panel;
-  const bottom = LOSS_TOP + (lossPoints.length ? 60 : 0);
+  const bottom = LOSS_TOP + (lossPoints.length ? LOSS_HEIGHT : 0);
   const label = (y, text, more) => svg("text", { x: 12, y, ...more }, text);
   const lines = { highest: lossPoints.map(([step, , most]) => [step, most]), mean: lossPoints };
   const names = lossPoints.length ? [
@@ -76,19 +80,19 @@ function drawTimeline(width, at) {
       svg("rect", { x: x - 3.5, y: y - 3.5, width: 7, height: 7, fill: isDrawn ? "var(--accent)" : "#fff", stroke: isDrawn ? "var(--accent)" : "var(--soft)" }));
   });
   byId("timeline").replaceChildren(svg("svg", { width, height: bottom + 32 },
-    label(PINS + 4, "Findings"), names, label(bottom + 15, ["Recorded, ", svg("tspan", { fill: "var(--accent)" }, "drawn")]), label(bottom + 28, "Step"),
-    drawLines(lines, axis, LOSS_TOP, bottom), drawMoments(axis, PINS + 6, bottom + 6, at), recorded, stepTicks(axis, bottom + 28), drawPins(axis)));
+    label(WARNING_Y, "Findings"), names, label(bottom + 15, ["Recorded, ", svg("tspan", { fill: "var(--accent)" }, "drawn")]), label(bottom + 28, "Step (drag to zoom)"),
+    drawLines(lines, axis, LOSS_TOP, bottom), drawMoments(axis, WARNING_Y + 5, bottom + 6, at), recorded, stepTicks(axis, bottom + 28), drawPins(axis, true), drawPins(axis, false)));
 }
 
-// Findings that would cover each other stand side by side. A warning keeps the true place.
-function drawPins(axis) {
-  const taken = [];
-  return datedFindings.filter(({ step }) => axis.has(step)).map((finding) => {
-    const { isWarning, kind, when, step } = finding;
-    let x = axis.x(step);
-    const shift = x > (axis.left + axis.right) / 2 ? -11 : 11;
-    while (taken.some((other) => Math.abs(other - x) < 10)) x += shift;
-    taken.push(x);
+// Findings that would cover each other stand side by side, in their order.
+function drawPins(axis, isWarning) {
+  const findings = datedFindings.filter((each) => each.isWarning === isWarning && axis.has(each.step));
+  const room = Math.min(10, (axis.right - axis.left) / findings.length);
+  const y = isWarning ? WARNING_Y : INFO_Y;
+  let last = -Infinity;
+  return findings.map((finding, i) => {
+    const { kind, when, step } = finding;
+    const x = (last = Math.min(Math.max(axis.x(step), last + room), axis.right - room * (findings.length - 1 - i)));
     const click = () => {
       const place = placeOfFinding(finding);
       if (place) go({ ...place, at: `${step}` });
@@ -97,29 +101,32 @@ function drawPins(axis) {
       finding.pin.focus({ preventScroll: true });
     };
     const text = `${isWarning ? "Warning" : "Info"}: ${kind} at ${when}`;
-    return (finding.pin = svg("g", { class: `pin ${isWarning ? "warning" : "info"}`, role: "button", tabindex: 0, "aria-label": text, click, focus: () => tell(text, x, PINS) },
-      isWarning ? svg("path", { d: `M${x - 6} ${PINS - 6}h12l-6 12z`, fill: "var(--cause)" }) : svg("circle", { cx: x, cy: PINS, r: 4, fill: "#8d9bb0" })));
+    return (finding.pin = svg("g", { class: `pin ${isWarning ? "warning" : "info"}`, role: "button", tabindex: 0, "aria-label": text, click, focus: () => tell(text, x, y) },
+      isWarning ? svg("path", { d: `M${x - 6} ${y - 5}h12l-6 11z`, fill: "var(--cause)" }) : svg("circle", { cx: x, cy: y, r: 4, fill: "#8d9bb0" })));
   });
 }
 
 function drawHeat(width, chosen, named) {
-  const { axis, measure, rowHeight, sheet, first } = panel;
+  const { axis, measure, rowHeight, sheet, first, earlier } = panel;
   if (!heatRows.length) return byId("heat").replaceChildren(html("p", { class: "hint" }, "This run has no curves of its layers."));
   const height = rowHeight * heatRows.length;
   const inside = heatRows.filter((layer) => (chosen?.isRow ? layer === chosen : layer.name.startsWith(`${chosen?.name}.`)));
   const outline = { x: axis.left - 0.5, y: heatRows.indexOf(inside[0]) * rowHeight - 0.5, width: axis.right - axis.left + 1, height: inside.length * rowHeight + 1 };
   const classOf = (layer) => (named.includes(layer) ? "marked" : layer === chosen ? "chosen" : "");
-  const limit = `${measure.above[1]} times its usual level`;
-  const lesson = !first ? `No sample reaches ${limit}.`
-    : `First to ${first.ratio ? `reach ${limit}` : "be NaN or inf"}: ${first.layer.name}, at step ${stepText(first.step)}`
-      + (first.others ? `, with ${first.others} more${first.ratio ? " that rose no further" : ""}.` : ".");
+  const limit = `${measure.above[1]} times the usual level`;
+  const who = ({ layer, count, step, ratio }) =>
+    `${layer.name}${count > 1 ? `, ${ratio ? "the highest" : "one"} of ${count}` : ""}, at step ${stepText(step)}.`;
+  const lesson = [
+    first ? `First to ${first.ratio ? `reach ${limit}` : "be NaN or inf"}: ${who(first)}` : `No sample reaches ${limit}.`,
+    earlier ? `${earlier.measure.title} ${first ? "rises earlier" : "rises"}: ${who(earlier)}` : "",
+  ].join(" ");
   byId("heat").replaceChildren(sheet,
     svg("svg", { width, height: height + 7, overflow: "visible" }, rowNames(axis, rowHeight, [chosen, ...named, first?.layer], classOf),
       inside.length ? svg("rect", { class: "chosen", ...outline }) : [],
       first ? svg("circle", { class: "first", cx: axis.x(first.step), cy: (heatRows.indexOf(first.layer) + 0.5) * rowHeight, r: 8 }) : [],
       svg("path", { class: "samples", d: data.run.steps.filter(axis.has).map((step) => `M${Math.floor(axis.x(step)) + 0.5} ${height + 2}v3`).join("") }),
       svg("rect", { class: "cursor" })),
-    html("p", { class: "hint" }, `${lesson} Each tick is a sample. Drag across to zoom.`));
+    html("p", { class: "hint" }, lesson));
 }
 
 function drawCurves(name, at) {

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import Iterable, Iterator
 
+from ..._data.findings import Finding, has_same_cause
 from ..._data.graph import GraphData, lineage
 from ..._data.run import CURVES, Run
 from ..run_text import run_lines
 from ..table import printable
 from .views import Json, json_number
+
+_DIGITS = {"gradient_rms": 3, "update_ratio": 3, "weight_rms": 4}  # weights change slowly
 
 
 def moment(run: Run | None, update: int | None) -> Json:
@@ -17,6 +20,15 @@ def moment(run: Run | None, update: int | None) -> Json:
     if run is None or update is None:
         return {"when": "" if update is None else f"update {update}", "step": None}
     return {"when": run.name_of(update), "step": run.steps.get(update, update)}
+
+
+def other_findings(graph: GraphData) -> list[Finding]:
+    """Return the run's findings that a graph lacks, since it was asked for by its step or tag."""
+    return [
+        each
+        for each in (graph.run.findings if graph.run else ())
+        if not any(own.level == each.level and has_same_cause(own, each) for own in graph.findings)
+    ]
 
 
 def timeline(graph: GraphData, run: Run, top: str) -> Json:
@@ -43,9 +55,10 @@ def timeline(graph: GraphData, run: Run, top: str) -> Json:
         ],
         "loss": [[step, json_number(mean), json_number(most)] for step, mean, most in run.loss],
         "steps": steps,
+        "digits": _DIGITS,
         "layers": [{"name": printable(name), "isRow": name not in repeated} for name in names],
         "curves": {
-            curve: [list(_packed(map(points.get, steps))) for points in layers]
+            curve: [list(_packed(map(points.get, steps), _DIGITS[curve])) for points in layers]
             for curve, layers in curves.items()
         },
     }
@@ -65,19 +78,19 @@ def _repeated_parents(graph: GraphData, starts: dict[str, int], top: str) -> set
     return parents
 
 
-def _packed(values: Iterable[float | None]) -> Iterator[int | str | None]:
-    """Yield three digits of each value, in less than half the space of a decimal number.
+def _packed(values: Iterable[float | None], digits: int) -> Iterator[int | str | None]:
+    """Yield the first digits of each value, in less than half the space of a decimal number.
 
-    All positive numbers of three digits are counted in order, 900 to a power of ten. An integer is
-    the distance from the last one. Other values are text, and a missing one is None.
+    All positive numbers with so many digits are counted in order: with three, 900 to a power of
+    ten. An integer is the distance from the last. Other values are text, and a missing one is None.
     """
-    last = 0
+    last, least = 0, 10 ** (digits - 1)
     for value in values:
         if value is None:
             yield None
         elif 0 < value < math.inf:
-            digits, _, power = f"{value:.2e}".replace(".", "").partition("e")
-            count = 900 * int(power) + int(digits) - 100
+            first, _, power = f"{value:.{digits - 1}e}".replace(".", "").partition("e")
+            count = 9 * least * int(power) + int(first) - least
             yield count - last
             last = count
         else:

@@ -138,13 +138,16 @@ def _node(graph: GraphData, part: Part, is_brief: bool) -> str:
 
 
 def _caption(graph: GraphData, top: Part, figure: Figure) -> str:
-    warnings = [
-        _dated(graph, finding)
+    found = [
+        finding
         for number, finding in enumerate(graph.findings)
         if finding.level == WARNING and (number in top.causes + top.marks or top.is_root)
     ]
-    if len(warnings) > _MOST_WARNINGS:
-        warnings[_MOST_WARNINGS:] = [f"and {len(warnings) - _MOST_WARNINGS} more warnings"]
+    found.sort(key=lambda finding: finding.update or 0)
+    warnings = [_dated(graph, finding) for finding in found[:_MOST_WARNINGS]]
+    if rest := found[_MOST_WARNINGS:]:
+        labels = f": {'; '.join(map(graph.run.label, rest))}" if graph.run else ""
+        warnings.append(f"and {len(rest)} more warnings{labels}")
     remarks = [*graph.gaps, figure.note]
     if warnings and graph.run and graph.update is not None:
         remarks.insert(0, f"The picture is of {graph.run.name_of(graph.update)}.")
