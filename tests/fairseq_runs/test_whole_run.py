@@ -10,6 +10,9 @@ from tests.support.callbacks import tags
 from tests.support.whole_step import step_line, step_times
 
 
+PLUGIN = ["--user-dir", "fairseq_graphlog"]
+
+
 def spikes(run):
     return [each for each in run.warnings if each.startswith("spike")]
 
@@ -76,7 +79,7 @@ def test_the_whole_step_shows_a_slow_loader_and_leaves_out_validation(fairseq):
 @pytest.mark.parametrize("precision", [[], ["--bf16"], ["--memory-efficient-bf16"]])
 def test_the_curves_add_up_to_fairseqs_own_norm_at_its_own_steps(fairseq, precision):
     flags = ["--log-graph", "--max-update=12", "--clip-norm=0.01", "--log-interval=1", *precision]
-    run = fairseq.train("transformer", *flags, "--update-freq=2").succeeded()
+    run = fairseq.train("transformer", *PLUGIN, *flags, "--update-freq=2").succeeded()
     graph = load(run.logdir)
     norms = [float(each) for each in re.findall(r"train_inner.*gnorm\W+([\d.]+)", run.log)]
     halves = [dict(graph.curves["gradient_rms"][name]) for name in ("encoder", "decoder")]
@@ -95,7 +98,7 @@ def test_the_curves_add_up_to_fairseqs_own_norm_at_its_own_steps(fairseq, precis
 
 def test_a_rate_that_falls_to_zero_between_recordings_is_named(fairseq):
     flags = ["--lr-scheduler=polynomial_decay", "--total-num-update=20", "--max-update=45"]
-    run = fairseq.train("transformer", "--log-graph", *flags).succeeded()
+    run = fairseq.train("transformer", *PLUGIN, "--log-graph", *flags).succeeded()
     (warning,) = run.warnings
     assert warning.startswith("the learning rate has been 0 since update 20")
     graph = load(run.logdir)
