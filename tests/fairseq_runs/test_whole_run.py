@@ -6,6 +6,7 @@ import re
 import pytest
 
 from fairseq_graphlog import load
+from tests.support import zoo
 from tests.support.callbacks import tags
 from tests.support.whole_step import step_line, step_times
 
@@ -76,8 +77,10 @@ def test_the_whole_step_shows_a_slow_loader_and_leaves_out_validation(fairseq):
     assert re.search(r"padding is \d+% of src_tokens, \d+% of prev_output_tokens", step_line(graph))
 
 
-@pytest.mark.parametrize("precision", [[], ["--bf16"], ["--memory-efficient-bf16"]])
-def test_the_curves_add_up_to_fairseqs_own_norm_at_its_own_steps(fairseq, precision):
+@pytest.mark.parametrize("precision", [[], ["--fp16"], ["--memory-efficient-fp16"]])
+def test_the_curves_add_up_to_fairseqs_own_norm_at_its_own_steps(fairseq, stack, precision):
+    if precision and not zoo.trains_on("transformer_fp16", stack):
+        pytest.skip("this torch has no fp16 on a CPU")
     flags = ["--log-graph", "--max-update=12", "--clip-norm=0.01", "--log-interval=1", *precision]
     run = fairseq.train("transformer", *PLUGIN, *flags, "--update-freq=2").succeeded()
     graph = load(run.logdir)
