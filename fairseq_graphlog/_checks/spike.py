@@ -12,7 +12,7 @@ from statistics import median
 from typing import Mapping, NamedTuple, Sequence
 
 from .._data.findings import Finding, register_kind
-from .._data.graph import Status
+from .._data.graph import Status, lineage
 from .._data.history import History, Series, UpdateNumbers, WeightNumbers
 from .._data.messages import listed
 from .problems import MAX_LISTED
@@ -178,9 +178,15 @@ def describe(
         sentences.append(f"Which modules held the gradient is unknown: {why}")
     sentences.append(describe_rate(history, numbers))
     module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
-    return Finding(
-        KIND, module, op="", source="", message=". ".join(sentences), update=numbers.update
-    )
+    # If no one module is to blame, those that are named can still be marked.
+    named = set() if module else {name for name, _ in holders}
+    affected = [
+        name
+        for name, each in (weights or {}).items()
+        if not named.isdisjoint(lineage(each.module)[:-1] or [""])
+    ]
+    message, update = ". ".join(sentences), numbers.update
+    return Finding(KIND, module, "", "", message, affected=tuple(affected), update=update)
 
 
 def _size(jump: Jump) -> str:

@@ -287,6 +287,7 @@ class RunWatcher:
                 return
             lead = Lead(spike.KIND, update.number, finding, about=(str(update.number),))
             self._listener.on_lead(lead, ids_as_text(update.ids))
+            self.sampler.sample_next()  # to show whether it was one update's
             history.spikes.append(update.number)
             history.is_in_spike, self._spikes = True, self._spikes + 1
         history.add(numbers)

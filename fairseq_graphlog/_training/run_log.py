@@ -26,6 +26,7 @@ from .schedule import Schedule
 _IMPORTED = time.time_ns()
 _trainings = itertools.count()
 _MAX_FAILURES = 3  # of a destination, which then gets only graphs
+_FEW = 4  # a message names the layers that it affects only if they are few
 _MAX_UNWRITTEN = 256  # points of the loss, in a run without samples
 _UNSEEN = {
     "loss": "The loss could not be read.",
@@ -103,7 +104,8 @@ class RunLog:
                 self._run.findings.append(finding)
                 self._name_step(finding.update)
                 if finding.level == WARNING:
-                    self._layers.add([finding.module])
+                    owners = dict.fromkeys(name.rpartition(".")[0] for name in finding.affected)
+                    self._layers.add([finding.module, *(owners if len(owners) <= _FEW else ())])
             if self._on_finding is not None:
                 self._on_finding(diagnosis)
                 continue

@@ -83,6 +83,9 @@ class Sampler:
         self._last = self._count
         self.start(True)
 
+    def sample_next(self) -> None:
+        self._next = self._count
+
     @_guarded
     def start(self, may_change: bool) -> None:
         """Sample the present update, whether or not that is due."""

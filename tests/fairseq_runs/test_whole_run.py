@@ -10,7 +10,6 @@ from tests.support import zoo
 from tests.support.callbacks import tags
 from tests.support.whole_step import step_line, step_times
 
-
 PLUGIN = ["--user-dir", "fairseq_graphlog"]
 
 
@@ -77,7 +76,9 @@ def test_the_whole_step_shows_a_slow_loader_and_leaves_out_validation(fairseq):
     assert re.search(r"padding is \d+% of src_tokens, \d+% of prev_output_tokens", step_line(graph))
 
 
-@pytest.mark.parametrize("precision", [[], ["--fp16"], ["--memory-efficient-fp16"]])
+@pytest.mark.parametrize(
+    "precision", [[], ["--fp16", "--fp16-no-flatten-grads"], ["--memory-efficient-fp16"]]
+)
 def test_the_curves_add_up_to_fairseqs_own_norm_at_its_own_steps(fairseq, stack, precision):
     if precision and not zoo.trains_on("transformer_fp16", stack):
         pytest.skip("this torch has no fp16 on a CPU")
