@@ -116,8 +116,10 @@ function drawHeat(width, chosen, named) {
   const limit = `${measure.above[1]} times the usual level`;
   const who = ({ layer, count, step, ratio }) =>
     `${layer.name}${count > 1 ? `, ${ratio ? "the highest" : "one"} of ${count}` : ""}, at step ${stepText(step)}.`;
+  const isMeasured = heatRows.some((layer) => cellsOf(layer, measure).some((cell) => cell && axis.has(cell.step)));
+  const calm = isMeasured ? `No sample reaches ${limit}.` : `${measure.title} has no sample in these steps.`;
   const lesson = [
-    first ? `First to ${first.ratio ? `reach ${limit}` : "be NaN or inf"}: ${who(first)}` : `No sample reaches ${limit}.`,
+    first ? `First to ${first.ratio ? `reach ${limit}` : "be NaN or inf"}: ${who(first)}` : calm,
     earlier ? `${earlier.measure.title} ${first ? "rises earlier" : "rises"}: ${who(earlier)}` : "",
   ].join(" ");
   byId("heat").replaceChildren(sheet,
@@ -133,8 +135,7 @@ function drawCurves(name, at) {
   const layer = layerAround(name);
   const hint = (text) => html("p", { class: "hint" }, text);
   if (!layer) {
-    const choose = layers.length ? "Choose a layer in the heat map, the graph or the table to see its curves." : "";
-    return byId("curves").replaceChildren(hint(name ? `${name} has no curves. ${choose}` : choose));
+    return byId("curves").replaceChildren(hint(`${name ?? "The model"} has no curves. Choose a layer in the heat map.`));
   }
   const heading = html("div", {}, html("h3", {}, layer.name), layer.name === name ? "" : hint(`The nearest layer with curves around ${name}`));
   byId("curves").replaceChildren(heading);
@@ -257,7 +258,7 @@ function setUpRun() {
   }
   byId("story").append(...withCode(data.run.story));
   byId("measure").append(...MEASURES.map((each) => (each.button = html("button", { click: () => change({ heat: each.name }) }, each.title))));
-  byId("measure").hidden = !layers.length;
+  byId("plots").classList.toggle("bare", !layers.length);
   filled(byId("whole"), { click: () => { change({ steps: "" }); byId("heat").focus({ preventScroll: true }); } });
   filled(byId("run"), { toggle: showRun });
   window.addEventListener("resize", showRun);
