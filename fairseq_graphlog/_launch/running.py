@@ -63,7 +63,7 @@ def say_if_nothing_trained(job: Job, error: BaseException | None = None) -> None
     """Call this when the command has ended, with what it raised. Only the first call counts."""
     is_first_rank = all(os.environ.get(x, "0") == "0" for x in ("RANK", "SLURM_PROCID"))
     is_first_rank &= job.has(TRAINED) or not job.has(OTHER_RANK)  # as on a second machine
-    if not is_first_rank or not job.claim(EXPLAINED) or _has_new_graph(job):
+    if not is_first_rank or not job.claim(EXPLAINED) or _has_trained_elsewhere(job):
         return
     log_to_stderr(logging.INFO)
     if job.has(TRAINED):
@@ -73,8 +73,10 @@ def say_if_nothing_trained(job: Job, error: BaseException | None = None) -> None
         logger.warning("the command was not seen to train: %s", why)
 
 
-def _has_new_graph(job: Job) -> bool:
-    """Look for the graph of a process on another machine, which can leave no note."""
+def _has_trained_elsewhere(job: Job) -> bool:
+    """Look for the event file of a process on another machine, which can leave no note."""
+    if job.has(TRAINED):  # the file is this machine's, and may hold only curves
+        return False
     with contextlib.suppress(OSError):
         started = Path(job.folder, "started").stat().st_mtime
         files = Path(job.logdir or "").glob("*tfevents*.graph*")
