@@ -22,7 +22,7 @@ ON_TORCH_AND_PYTHON = """
     library/test_launcher.py library/test_leaks.py library/test_nans.py
     library/test_no_trace_left.py library/test_nothing_left_behind.py library/test_numbers.py
     library/test_privacy.py library/test_results_and_shapes.py library/test_run_loops.py
-    library/test_same_bits.py library/test_threads.py library/test_truth.py
+    library/test_same_bits.py library/test_threads.py library/test_truth.py library/test_watch.py
 """
 CI = {
     # A test runs `once`, slow or not, on the first stack that lists it so. The quick ones of

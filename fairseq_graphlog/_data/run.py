@@ -32,7 +32,7 @@ class Run:
     The numbers and texts describe the run so far. In a part, the containers hold only what is new.
     """
 
-    process: str = ""  # the same for all trainings of one process
+    process: str = ""  # the same for all trainings of one process under `run`, or of one `watch`
     training: int = 0  # counts those
     first_update: int = 0
     last_update: int | None = None  # that has ended

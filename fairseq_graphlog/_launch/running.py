@@ -6,6 +6,7 @@ So the command's process, signals and exit status are its own.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import os
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 import urllib.parse
+import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Sequence
 
@@ -142,7 +144,7 @@ class LoggingFollower(Follower):
     ) -> None:
         super().__init__(notes)
         self._logdir, self._at, self._ignores = logdir, at, ignores
-        self.place = f"under {logdir}"
+        self.place, self._name = f"under {logdir}", uuid.uuid4().hex[:8]
         self._runs: dict[int, Destination] = {}  # by process, since a fork gets its own
         self._given_reasons: set[str] = set()
 
@@ -158,7 +160,8 @@ class LoggingFollower(Follower):
         self._own_run().write(graph, request)
 
     def write_run(self, part: Run) -> None:
-        self._own_run().write_run(part)
+        # A reader keeps the warnings of all the trainings that have one name.
+        self._own_run().write_run(dataclasses.replace(part, process=f"{self._name}.{os.getpid()}"))
 
     def _own_run(self) -> Destination:
         from .._training.destinations import TensorBoardRun

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import html
 import importlib
 import logging
 import os
 import shlex
 import sys
-import uuid
 from pathlib import Path
 from types import TracebackType
 from typing import Iterable, Sequence
@@ -17,7 +15,6 @@ from typing import Iterable, Sequence
 from torch import nn
 
 from .._data.graph import GraphData
-from .._data.run import Run
 from .._graph import Graph, load
 from .._log import log_to_stderr, logger, warn_on_error
 from .._patching import SureExit
@@ -169,7 +166,6 @@ class _Watcher(LoggingFollower):
 
     def __init__(self, logdir: str, at: frozenset[int], ignores: Sequence[Ignore]) -> None:
         super().__init__(_BlockNotes(), logdir, at, ignores)
-        self._name = uuid.uuid4().hex[:8]
         self._has_graph = False
 
     def model_called(self, model: nn.Module | None) -> None:
@@ -180,10 +176,6 @@ class _Watcher(LoggingFollower):
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
         super().write(graph, request)
         self._has_graph = True
-
-    def write_run(self, part: Run) -> None:
-        # A reader joins the trainings of one process, and an earlier block's are no part of this.
-        super().write_run(dataclasses.replace(part, process=f"{part.process}.{self._name}"))
 
     def folder_to_show(self, error: BaseException | None) -> str | None:
         """Return the folder of the graph that the block has logged, or else say why it has none."""

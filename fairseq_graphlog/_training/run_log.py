@@ -6,8 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import os
-import time
+import uuid
 from typing import Callable, Iterable, Mapping, Sequence
 
 from .._capture.compat.optimizers import has_other_ranks
@@ -23,7 +22,6 @@ from .destinations import Destination
 from .ignores import Ignore, accept
 from .schedule import Schedule
 
-_IMPORTED = time.time_ns()
 _trainings = itertools.count()
 _MAX_FAILURES = 3  # of a destination, which then gets only graphs
 _FEW = 4  # a message names the layers that it affects only if they are few
@@ -52,7 +50,7 @@ class RunLog:
         self.has_ended = False
         self._destinations, self._schedule = destinations, schedule
         self._ignores, self._on_finding = tuple(ignores), on_finding
-        self._run = Run(f"{os.getpid()}.{_IMPORTED}", next(_trainings))  # what is not yet written
+        self._run = Run(uuid.uuid4().hex, next(_trainings))  # what is not yet written
         self._layers, self._loss = Layers(MIN_ELEMENTS), LossCurve()
         self._first = self._latest = (0, 0)  # an update, and its step
         self._updates = 0

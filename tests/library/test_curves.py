@@ -200,3 +200,9 @@ def test_the_loss_is_thinned_out_and_keeps_its_peaks():
     assert [x.step for x in curve.points[:300]] == [*range(300)]
     (peak,) = (x for x in curve.points if x.highest == 9)
     assert 0 <= peak.step - 77_777 < 400
+
+
+def test_a_callbacks_rerun_in_the_same_process_has_none_of_the_old_warnings(tmp_path):
+    for bad, expected in ((20, ["spike"]), (None, [])):
+        under_transformers(tmp_path, Model(), Data(bad=bad), 25)
+        assert [x.kind for x in load(tmp_path).findings if x.level == "warning"] == expected

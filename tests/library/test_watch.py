@@ -430,3 +430,13 @@ def test_transformers_run_is_ended_with_its_error(log):
     assert (log()[:2], run.graph.modules[""].type) == (([0, 9], []), "GPT2LMHeadModel")
     assert (ending(run.graph), "training_step" in vars(trainer)) == ("raised KeyError", False)
     assert "clip_grad_norm_" not in vars(trainer.accelerator)
+
+
+def test_a_model_is_not_named_after_a_cells_result(tmp_path):
+    _ = critic = nn.Linear(4, 1)
+    maker = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD([*maker.parameters(), *critic.parameters()], 0.1)
+    with watch(tmp_path) as run:
+        critic(maker(torch.ones(2, 4))).sum().backward()
+        optimizer.step()
+    assert list(run.graph.modules) in (["", "maker", "critic"], ["", "critic", "maker"])

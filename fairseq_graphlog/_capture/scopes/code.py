@@ -135,9 +135,16 @@ def _path_in_package(file: str) -> str:
     return path
 
 
+def _cell_name(file: str) -> str:
+    """Return a name such as `In[3]` if this is a cell's file, whose own name is a hash."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    describe = getattr(getattr(get_shell(), "compile", None), "format_code_name", lambda _: None)
+    return str(named[1]) if (named := describe(file)) else ""
+
+
 def location_of(file: str, line: int, accepted: KindsByLine) -> str:
     """Return `package/file.py:line`, with the kinds that a comment accepts there."""
-    location = f"{_path_in_package(file)}:{line}"
+    location = f"{_cell_name(file) or _path_in_package(file)}:{line}"
     if kinds := accepted.get(line):
         location = CommentedLocation(location)
         location.kinds = kinds

@@ -68,7 +68,7 @@ function placeIn(view) {
 }
 
 function goBack() {
-  if (history.state?.steps) return history.back();
+  if (history.state?.steps && window === window.top) return history.back(); // a notebook's frames share theirs
   if (state.view === firstView) return;
   change({ ...placeIn(data.views[state.view.parent]), remark: "" }); // it was opened by a link
   focusOnChosen();

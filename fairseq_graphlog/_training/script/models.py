@@ -112,7 +112,8 @@ class Candidates:
 
     def __init__(self, first: nn.Module | None, others: Iterable[nn.Module], frame: FrameType):
         """`first` is the model whose call begins the recording, and `frame` is the innermost."""
-        variables = list(_variables(frame))
+        # IPython's `_` and `_3` hold what a cell has shown, as after `model.to(device)`.
+        variables = sorted(_variables(frame), key=lambda each: each[0].startswith("_"))
         self.models: dict[str, nn.Module] = {}
         self.root = Models({})
         self._names = {id(wrappers.unwrapped(x)): name for name, x in reversed(variables) if name}
