@@ -9,8 +9,7 @@ from fairseq_graphlog import add_graph
 from fairseq_graphlog._data.run import CURVES
 from tests.support import browser, model_cases
 from tests.support.events import only_graph
-from tests.support.paths import CHECKOUT
-from tests.support.runs import command
+from tests.support.runs import CHECKOUT, command
 
 OPENED_UNDER = {
     "None": "fc1",
