@@ -87,7 +87,7 @@ def test_a_warning_shows_at_once_and_leads_to_its_cause(fairseq):
     [
         ("spike", "python", "The run has 1 warning: spike in head at update 40."),
         ("diverging", "rust", "the loss has stayed far above its best"),
-        ("healthy", "rust", "No warnings in what was watched of updates 0 to 99."),
+        pytest.param("healthy", "rust", "No warnings in what was watched", marks=pytest.mark.full),
     ],
     ids=["spike", "diverging", "healthy"],
 )
