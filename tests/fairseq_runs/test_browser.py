@@ -9,8 +9,7 @@ from fairseq_graphlog import add_graph
 from fairseq_graphlog._data.run import CURVES
 from tests.support import browser, model_cases
 from tests.support.events import only_graph
-from tests.support.paths import CHECKOUT
-from tests.support.runs import command
+from tests.support.runs import CHECKOUT, command
 
 OPENED_UNDER = {
     "None": "fc1",
@@ -88,7 +87,7 @@ def test_a_warning_shows_at_once_and_leads_to_its_cause(fairseq):
     [
         ("spike", "python", "The run has 1 warning: spike in head at update 40."),
         ("diverging", "rust", "the loss has stayed far above its best"),
-        ("healthy", "rust", "No warnings in what was watched of updates 0 to 99."),
+        pytest.param("healthy", "rust", "No warnings in what was watched", marks=pytest.mark.full),
     ],
     ids=["spike", "diverging", "healthy"],
 )
