@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.events import run_graphs, summaries
+from tests.support.events import default_graph, run_graphs, summaries
 from tests.support.runs import planted_line
 
 
@@ -28,9 +28,10 @@ def test_a_lost_gradient_is_reported_once_with_its_line(fairseq, fault, starved,
     assert {name.split(".")[1] for name in finding.affected} == starved
     status = "zero gradient" if fault == "zero" else "no gradient"
     assert finding.kind == status
-    assert run.graph.scope("adapter/down") <= run.graph.with_status(status)
-    assert run.graph.text("adapter/down/linear", "_XlaCluster") == status
-    assert not run.graph.scope("encoder") & run.graph.with_status(status)
+    graph = default_graph(run.logdir)  # a zero gradient is a warning only once it has lasted
+    assert graph.scope("adapter/down") <= graph.with_status(status)
+    assert graph.text("adapter/down/linear", "_XlaCluster") == status
+    assert not graph.scope("encoder") & graph.with_status(status)
 
 
 def test_unused_parameters_are_no_warning(fairseq):
