@@ -101,7 +101,8 @@ class Reporter:
         prefix = f"{request.title}: " if has_nan or self._has_reported else ""
         self._has_reported, self.last_tag = True, request.tag
         log.report(new, prefix, is_of_run=False)
-        log.note_graph(request.update, request.tag, self._write(graph, request))
+        failed = self._write(graph, request)
+        log.note_graph(request.update, request.lead_tag or request.tag, failed)
         is_explained = lead and any(each.kind == lead.topic for each in graph.findings)
         if lead and MODES in graph.unchecked and not is_explained:  # its ops are hidden
             log.report_unexplained(lead)

@@ -188,10 +188,12 @@ class RunLog:
         for destination in () if self.has_ended else self._destinations:
             if (failures := self._failures[id(destination)]) < _MAX_FAILURES:
                 action = f"write the run's curves and findings {destination.place}"
-                with contextlib.suppress(Exception) if failures else warn_on_error(action):
+                is_first = self._updates <= 1  # the first graph follows, and has its own warning
+                is_quiet = failures or is_first
+                with contextlib.suppress(Exception) if is_quiet else warn_on_error(action):
                     destination.write_run(part)
                     continue
-                self._failures[id(destination)] += 1
+                self._failures[id(destination)] += not is_first
 
     def _settle(self, is_final: bool) -> None:
         doubtful, self._doubtful = self._doubtful, []
