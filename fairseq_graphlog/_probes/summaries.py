@@ -71,7 +71,7 @@ class Reading:
 
     @property
     def has_arrived(self) -> bool:
-        return self._arrival is None or bool(self._arrival.query())
+        return self._arrival is None or _has_happened(self._arrival)
 
     def value(self) -> float | None:
         """Return the number, which waits unless it has arrived."""
@@ -83,6 +83,11 @@ class Reading:
 
 def _only_element(tensor: Tensor) -> Any:
     return (tensor.reshape(()) if tensor.dim() else tensor).tolist()
+
+
+def _has_happened(event: Any) -> bool:
+    """To ask while a CUDA graph is being captured would end the capture with an error."""
+    return not private.is_capturing_cuda_graph() and bool(event.query())
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -160,7 +165,7 @@ class Summariser:
 
     @property
     def has_arrived(self) -> bool:
-        return all(arrival is None or arrival.query() for _, _, arrival in self._sent)
+        return all(arrival is None or _has_happened(arrival) for _, _, arrival in self._sent)
 
     def receive(self) -> None:
         """Take the results that were sent, which waits unless they have arrived."""

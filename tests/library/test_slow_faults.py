@@ -207,3 +207,8 @@ def test_a_long_run_at_a_rate_of_zero_is_told_before_its_end():
         assert not run.run.findings
         run.update(update, 1.0, rate=0)
     assert [each.kind for each in run.run.findings] == ["no update"]
+
+
+def test_one_named_update_is_compared_with_the_one_before(tmp_path):
+    (finding,), _ = train(tmp_path, "loss().backward(); optimizer.step()", "", 8, ["--at", "4"])
+    assert (finding.kind, finding.update) == ("stale gradient", 4)
