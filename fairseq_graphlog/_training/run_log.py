@@ -200,7 +200,7 @@ class RunLog:
         for each in doubtful:
             verdict = trends.settle(self.trends, each, is_final)
             if isinstance(verdict, Finding):
-                is_later = verdict.update != self._first[0]
+                is_later = each.finding.update != self._first[0]
                 prefix = f"update {each.finding.update}: " if is_later else ""
                 self.report([self._confirmed(each, verdict)], prefix, is_of_run=True)
             elif verdict and is_final:

@@ -14,7 +14,7 @@ from fairseq_graphlog._data.findings import Lead
 from fairseq_graphlog._probes.summaries import Reading
 from fairseq_graphlog._training.batches import ids_as_text, ids_of
 from fairseq_graphlog._training.schedule import Schedule
-from tests.support.numbers import Watched
+from tests.support.watched import Watched
 
 
 def follow(numbers, updates=300, first=0, model=None):

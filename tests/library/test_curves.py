@@ -15,8 +15,8 @@ from fairseq_graphlog._probes import summaries
 from fairseq_graphlog._training.sampling import gap_after
 from fairseq_graphlog._view.curves import Layers, LossCurve
 from tests.library.test_whole_run import Data, Model, under_lightning, under_transformers
-from tests.support.numbers import Watched
 from tests.support.scripts import logged
+from tests.support.watched import Watched
 
 # `truth` gets each update's numbers of one layer, from a copy that is neither scaled nor clipped.
 TRUTH = """

@@ -11,10 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fairseq_graphlog import load
 from tests.support import sharded_steps
+from tests.support.callbacks import free_port
 from tests.support.events import drawn
 from tests.support.models import net, rows, step
 from tests.support.runs import CHECKOUT
+from tests.support.scripts import python
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="sharding needs a GPU here")
 SHARDED = [way for way in sharded_steps.WAYS if way != "plain"]
@@ -148,3 +151,34 @@ def test_a_collective_keeps_its_edges(one_rank, collective):
     graph = step(net(forward, "a"), rows())
     assert "input/x" in drawn(graph).upstream("output/loss")
     assert graph.findings == ()
+
+
+SCRIPT = """
+import torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from tests.support.callbacks import leave_rank
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
+fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+optimizer = torch.optim.AdamW(model.parameters())
+for update in range(12):
+    model(torch.randn(8, 16)).square().mean().backward()
+    if update == 5 and not dist.get_rank():
+        parts = torch.cat([x.grad.to_local().flatten() for x in model[0].parameters()])
+        print(parts.square().mean().sqrt().item())
+    optimizer.step()
+    optimizer.zero_grad()
+leave_rank()
+"""
+
+
+@pytest.mark.parametrize("options", [[], pytest.param(["--at", 3], marks=pytest.mark.full)])
+def test_under_run_only_the_first_rank_is_followed_and_has_its_parts_curves(tmp_path, options):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    ranks = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = ["run", *options, "-m", "torch.distributed.run", *ranks, "train.py"]
+    run = python(tmp_path, "-m", "fairseq_graphlog", *command, GLOO_SOCKET_IFNAME="lo")
+    assert (run.status, run.warnings) == (0, []), run.err
+    (file,) = (tmp_path / "runs/graphlog").iterdir()
+    assert dict(load(file).curves["gradient_rms"]["0"])[5] == pytest.approx(float(run.out))

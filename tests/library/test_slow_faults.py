@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fairseq_graphlog import load
-from tests.support.numbers import Watched
 from tests.support.scripts import line_of, logged
+from tests.support.watched import Watched
 
 LOOP = """
     model = mlp()

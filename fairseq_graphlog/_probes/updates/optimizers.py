@@ -224,9 +224,10 @@ class OptimizerTable:
     def _is_copy(self, tensor: Tensor) -> bool:
         if id(tensor) in self.read or tensor.grad is None:
             return False
-        if not tensor.is_cpu or any(each.is_16_bit for each in self.weights):
+        values = plain_values(tensor.grad) if tensor.is_cpu else None
+        if values is None or any(each.is_16_bit for each in self.weights):
             return True
-        return bool(tensor.grad.any())  # `zero_grad` may leave zeros on a replaced weight
+        return bool(values.any())  # `zero_grad` may leave zeros on a replaced weight
 
     def _as_large_as(self, copies: list[Tensor]) -> list[Tensor]:
         """Return the trainable weights, or the 16-bit ones, if they have as many elements."""

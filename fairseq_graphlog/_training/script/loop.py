@@ -144,11 +144,13 @@ class ScriptAdapter:
 
     def switch(self, is_on: bool) -> None:
         """Listen, or stand aside."""
-        if is_on and self._hook.is_on:  # a rank may learn its number late
-            is_on = self.host.is_writer()
-        self.is_on = is_on
+        is_known = self._hook.is_on or self.has_trained  # a rank may learn its number late
+        is_other_rank = is_on and is_known and not self.host.is_writer()
+        self.is_on = is_on = is_on and not is_other_rank
         if not is_on:
             self._cancel()
+        if is_other_rank:  # or the update's hooks would stay for good
+            self.monitor.end_update(StopIteration())
         if self._state is State.TRAINING:
             is_near = self.monitor.is_watching or self.monitor.is_due_in(1)
             is_due = self._starts_late and self.monitor.is_due_in(0)
