@@ -107,8 +107,11 @@ def _trained_in_eval(recording: Recording) -> Iterator[Problem]:
             " Call `train()` on it first"
         )
         affected = [index for module in modules for index in trained[module]]
-        place = Culprit(modules[0])
-        yield Problem(place, message, affected[:1], level, affected=affected, doubt=Doubt.MODE)
+        place, named = Culprit(modules[0]), set(filter(None, off))
+        causes = [
+            i for i, node in enumerate(nodes) if node.kind is Kind.OP and node.module in named
+        ]
+        yield Problem(place, message, causes, level, affected=affected, doubt=Doubt.MODE)
 
 
 @check("graph kept", subject=GRADIENTS)

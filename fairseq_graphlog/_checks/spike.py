@@ -11,7 +11,7 @@ import math
 from statistics import median
 from typing import Mapping, NamedTuple, Sequence
 
-from .._data.findings import Finding, register_kind
+from .._data.findings import INFO, Finding, register_kind
 from .._data.graph import Status, lineage
 from .._data.history import History, Series, UpdateNumbers, WeightNumbers
 from .._data.messages import listed
@@ -167,26 +167,40 @@ def describe(
     squares: dict[str, float] = collections.defaultdict(float)
     for each in (weights or {}).values():
         squares[each.module] += (each.gradient or 0) * (each.gradient or 0)
-    holders = _holders(squares)
+    is_sharded = any(each.is_shard for each in (weights or {}).values())
+    holders = [] if is_sharded else _holders(squares)  # one rank may hold none of a layer
     if holders:
         shares = ", ".join(f"{name or 'the model itself'} ({x:.0%})" for name, x in holders)
         sentences.append(f"Most of the gradient is in {shares}")
     else:
         why = "it is not finite" if any(squares.values()) else "it was cleared or out of reach"
-        if weights is None:
+        if is_sharded:
+            why = "it is sharded"
+        elif weights is None:
             why = "it was gone when the numbers arrived from the device"
         sentences.append(f"Which modules held the gradient is unknown: {why}")
     sentences.append(describe_rate(history, numbers))
     module = holders[0][0] if holders and holders[0][1] > 0.5 else ""
     # If no one module is to blame, those that are named can still be marked.
-    named = set() if module else {name for name, _ in holders}
     affected = [
         name
+        for holder, _ in ([] if module else holders)
         for name, each in (weights or {}).items()
-        if not named.isdisjoint(lineage(each.module)[:-1] or [""])
+        if holder in (lineage(each.module)[:-1] or [""])
     ]
     message, update = ". ".join(sentences), numbers.update
     return Finding(KIND, module, "", "", message, affected=tuple(affected), update=update)
+
+
+def describe_skipped(numbers: UpdateNumbers, jumps: Sequence[Jump]) -> Finding | None:
+    """Word the info for a jump of the loss in a step that overflowed, and so did no harm."""
+    for jump in (each for each in jumps if each.name == "loss"):
+        message = (
+            f"the loss {_size(jump)} at update {numbers.update}. The gradient overflowed, so the "
+            "loss scaler skipped that step"
+        )
+        return Finding(KIND, "", "", "", message, INFO, update=numbers.update)
+    return None
 
 
 def _size(jump: Jump) -> str:

@@ -6,7 +6,7 @@ These checks read what has been seen of a run, and not a recording.
 from __future__ import annotations
 
 import dataclasses
-from typing import Collection, Iterator
+from typing import Collection, Iterator, Mapping
 
 from .._data.findings import INFO, WARNING, Diagnosis, Doubt, Finding, Lead
 from .._data.graph import lineage
@@ -54,6 +54,9 @@ def after_sample(trends: Trends) -> Iterator[Lead]:
         yield Lead(kind, since, otherwise=finding, about=tuple(dead))
     if still := [name for name, each in trends.weights.items() if _has_lasted(each.still, 0)]:
         yield _standing_still(trends, still)
+    if trends.no_rate is None and (unmoved := _left_behind(trends)):
+        since = min(_first(trends.weights[each].unmoved) for each in unmoved)
+        yield Lead("unmoved", since, about=tuple(unmoved))
 
 
 def at_end(trends: Trends) -> Iterator[Lead]:
@@ -71,6 +74,7 @@ def is_suspicious(trends: Trends) -> bool:
             and each.last_gradient >= 0
         )
         or (each.still and not _has_lasted(each.still, 0))
+        or (each.unmoved and not each.last.is_16_bit and not _has_lasted(each.unmoved, 0))
         for each in trends.weights.values()
     )
 
@@ -128,17 +132,33 @@ def _has_lasted(stretch: Stretch | None, longest_pause: int) -> bool:
 def _is_dead(weight: WeightTrend, is_final: bool = False) -> bool:
     if is_final and weight.silent is not None and not weight.longest_pause:
         return weight.silent.count >= _SAMPLES_AT_END
-    return _has_lasted(weight.silent, weight.longest_pause)
+    return _has_lasted(weight.silent, 0 if is_final else weight.longest_pause)
 
 
 def _dead_weights(trends: Trends) -> list[str]:
     """Return the weights of the modules that used to get a gradient, and get none any more."""
     dead = {x: each for x, each in trends.weights.items() if each.silent and _is_dead(each)}
-    others = (each for name, each in trends.weights.items() if name not in dead)
-    alive = {each.last.module for each in others} if dead else set()
-    return [
-        x for x, each in dead.items() if each.last_gradient >= 0 and each.last.module not in alive
-    ]
+    return [x for x in _of_whole_modules(trends, dead) if dead[x].last_gradient >= 0]
+
+
+def _left_behind(trends: Trends) -> list[str]:
+    """Return the weights of the modules that have stopped moving, as a head that was replaced.
+
+    What never moved is seen in the first recordings. 16-bit copies of master weights move rarely.
+    """
+    late = {
+        name: each
+        for name, each in trends.weights.items()
+        if _has_lasted(each.unmoved, 0) and _first(each.unmoved) > trends.first_update + 1
+        if not (each.still or each.last.is_16_bit)
+    }
+    return _of_whole_modules(trends, late)
+
+
+def _of_whole_modules(trends: Trends, chosen: Mapping[str, WeightTrend]) -> list[str]:
+    others = (each for name, each in trends.weights.items() if name not in chosen)
+    mixed = {each.last.module for each in others} if chosen else set()
+    return [name for name, each in chosen.items() if each.last.module not in mixed]
 
 
 def _owners(trends: Trends, chosen: Collection[str]) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from typing import Callable, Mapping, NamedTuple
 TINY_RATE = 1e-8  # no healthy run stays below it
 NO_RATE = 1e-17  # a cosine schedule ends above this
 _MOVED = 1e-6  # a weight's change over its size: healthy runs have 0.001 to 0.01
+_UNMOVED = 1e-9  # only the elements that are near 0 have changed
 _LEVEL_EVERY, _LEVEL_OF = 10, 20  # updates
 
 
@@ -34,11 +35,12 @@ class WeightNumbers(NamedTuple):
     norm: float
     gradient: float | None = None  # unscaled, and before clipping
     change: float | None = None
+    is_shard: bool = False
+    is_16_bit: bool = False
     # Only if it had not moved in the sample before, and an optimizer that holds it has stepped.
     applied: float = 0.0  # the gradient at that step
     rate: float = 0.0
     state_tensors: int = 0
-    is_16_bit: bool = False
 
 
 class Level(NamedTuple):
@@ -130,7 +132,8 @@ class WeightTrend:
     silent: Stretch | None = None  # since then, its gradient has been zero or absent
     longest_pause: int = 0  # the most samples in an earlier such stretch
     has_moved: bool = False
-    still: Stretch | None = None  # it should have moved, and has not
+    unmoved: Stretch | None = None  # it has had a gradient, and has not changed
+    still: Stretch | None = None  # and its optimizer should have changed it
 
 
 @dataclass
@@ -183,19 +186,23 @@ class Trends:
         weights: Mapping[str, WeightNumbers],
         stays_still: Callable[[WeightTrend | None, WeightNumbers], bool],
     ) -> None:
-        has_gradients = any(each.gradient is not None for each in weights.values())
         earlier, self.weights = self.weights, {}
+        if not weights:  # the model has been freed, and something else trains
+            weights = {x: y.last._replace(gradient=None, change=None) for x, y in earlier.items()}
         for name, now in weights.items():
             trend = self.weights[name] = earlier.get(name) or WeightTrend(now)
             is_still = stays_still(earlier.get(name), now)
             trend.still = _continued(trend.still, update) if is_still else None
+            is_tiny = now.change is not None and now.change <= _UNMOVED * now.norm
+            is_unmoved = now.gradient and is_tiny and now.norm == trend.last.norm
+            trend.unmoved = _continued(trend.unmoved, update) if is_unmoved else None
             trend.has_moved |= bool(now.change) or now.norm != trend.last.norm
             trend.last = now
             if now.gradient:
                 pause = trend.silent.count if trend.silent else 0
                 trend.longest_pause = max(trend.longest_pause, pause)
                 trend.last_gradient, trend.silent = update, None
-            elif has_gradients:
+            else:
                 trend.silent = _continued(trend.silent, update)
             if now.change and not now.change <= _MOVED * now.norm:
                 self.last_move = update

@@ -28,6 +28,14 @@ class Clip(NamedTuple):
         return max((norm + _CLIP_EPSILON) / limit, 1) if norm and limit else 1
 
 
+class _Size(NamedTuple):
+    """A weight before the update."""
+
+    stats: TensorStats
+    is_shard: bool
+    is_16_bit: bool
+
+
 class _Gradient(NamedTuple):
     """A gradient as it was measured, and what had been done to it by then."""
 
@@ -46,7 +54,6 @@ class _Step(NamedTuple):
     gradient: TensorStats
     rate: float | None
     state_tensors: int
-    is_16_bit: bool
 
 
 class LayerSample:
@@ -58,9 +65,8 @@ class LayerSample:
     def __init__(self, update: int, step: int) -> None:
         self.update, self.step = update, step
         self.names: Mapping[Hashable, tuple[str, str]] = {}  # each weight's module and own name
-        self.stepped: set[int] = set()  # the ids of the parameters whose gradients have been used
         self._summariser = Summariser()
-        self._norms: dict[Hashable, TensorStats] = {}
+        self._norms: dict[Hashable, _Size] = {}
         self._before: dict[Hashable, Sample] = {}
         self._changes: dict[Hashable, TensorStats] = {}
         self._gradients: dict[Hashable, _Gradient] = {}
@@ -70,21 +76,20 @@ class LayerSample:
         """Measure the weights that are new. Unless they `may_change`, their update is over."""
         for weight in weights:
             if weight.key not in self._norms and (stats := self._measure(weight, weight.parameter)):
-                self._norms[weight.key] = stats
+                self._norms[weight.key] = _Size(stats, weight.select is not None, weight.is_16_bit)
                 if may_change and (sample := weight.sample()) is not None:
                     self._before[weight.key] = sample
 
     def take_gradients(
         self, weights: Iterable[Weight], scale: Reading | None, clips: Sequence[Clip]
     ) -> None:
-        """Measure the gradients that no optimizer has used, in place of an earlier measure."""
+        """Measure the gradients, in place of an earlier measure."""
         covered = [(x._replace(weights=None), _ids(x.weights)) for x in clips]
         for weight in weights:
-            if (key := id(weight.parameter)) not in self.stepped:
-                self._gradients.pop(weight.key, None)
-                if stats := self._measure(weight, weight.parameter.grad):
-                    own = [clip for clip, ids in covered if ids is None or key in ids]
-                    self._gradients[weight.key] = _Gradient(stats, scale, own)
+            self._gradients.pop(weight.key, None)
+            if stats := self._measure(weight, weight.parameter.grad):
+                own = [clip for clip, ids in covered if ids is None or id(weight.parameter) in ids]
+                self._gradients[weight.key] = _Gradient(stats, scale, own)
 
     def take_step(
         self, weights: Iterable[Weight], optimizer: Optimizer, keys: Container[Hashable]
@@ -95,7 +100,7 @@ class LayerSample:
             group = groups.get(id(weight.parameter)) if weight.key in keys else None
             if group is not None and (stats := self._measure(weight, weight.parameter.grad)):
                 state = state_tensors(optimizer.state.get(weight.parameter))
-                self._steps[weight.key] = _Step(stats, rate_of(group), state, weight.is_16_bit)
+                self._steps[weight.key] = _Step(stats, rate_of(group), state)
 
     def take_changes(self, weights: Iterable[Weight]) -> None:
         before, self._before = self._before, {}
@@ -119,7 +124,8 @@ class LayerSample:
         self._summariser.receive()
         found = {}
         for key, (module, name) in self.names.items():
-            if (stats := self._norms.get(key)) is not None:
+            if key in self._norms:
+                stats, is_shard, is_16_bit = self._norms[key]
                 gradient, change = self._gradients.get(key), self._changes.get(key)
                 numbers = WeightNumbers(
                     module,
@@ -127,13 +133,14 @@ class LayerSample:
                     stats.norm,
                     gradient=None if gradient is None else gradient.norm(),
                     change=None if change is None else change.rms * math.sqrt(stats.count),
+                    is_shard=is_shard,
+                    is_16_bit=is_16_bit,
                 )
                 if (step := self._steps.get(key)) is not None:
                     numbers = numbers._replace(
                         applied=step.gradient.norm,
                         rate=step.rate or 0,
                         state_tensors=step.state_tensors,
-                        is_16_bit=step.is_16_bit,
                     )
                 found[f"{module}.{name}" if module else name] = numbers
         return found

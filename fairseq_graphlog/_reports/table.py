@@ -173,7 +173,8 @@ def text_table(
     lines = ["  ".join(map(_padded, row, widths, shown)).rstrip() for row in cells]
     rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
     below = [*notes(graph, breakdown)]
-    below += [f"Finding ({x.kind}){found_at(x, graph.run)}: {x.message}" for x in graph.findings]
+    found = sorted(graph.findings, key=lambda each: each.update or 0)
+    below += [f"Finding ({x.kind}){found_at(x, graph.run)}: {x.message}" for x in found]
     below += ["", *run_lines(graph.run)] if graph.run else []
     return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], "", *map(printable, below)])
 

@@ -507,7 +507,8 @@ def _is_overflow(request: RecordingRequest) -> bool:
 
 
 def _ending(error: BaseException | None) -> str:
-    if error is None or isinstance(error, (StopIteration, SystemExit)):
+    is_exit = type(error) is SystemExit and not error.code  # Lightning has a subclass for SIGTERM
+    if error is None or is_exit or isinstance(error, StopIteration):
         return "ended"
     is_interrupt = isinstance(error, KeyboardInterrupt)
     return "was interrupted" if is_interrupt else f"raised {type(error).__name__}"

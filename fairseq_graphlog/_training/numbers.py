@@ -104,8 +104,7 @@ class RunWatcher:
         self._optimizers: list[Any] = []  # likewise
         self._update: _Update | None = None
         self._names_optimizers = self._is_suspicious = False
-        self._usual_passes = 0  # before the first step of the last update
-        self._spikes = 0
+        self._spikes = self._skipped_spikes = 0
         self._pending: collections.deque[_Update] = collections.deque()
         self._not_finite: list[_Update] = []  # the latest in a row with such a loss
 
@@ -149,8 +148,7 @@ class RunWatcher:
         for name, module, _ in self._parts():
             update.modes[name] = update.modes.get(name) or module.training
         self.sampler.after_backward()
-        if update.passes >= self._usual_passes:  # or more will be accumulated
-            self._measure(update, is_due=self.sampler.sample is not None)
+        self._measure(update, is_due=self.sampler.sample is not None)
 
     @_guarded
     def after_clip(self, norm: object, limit: object, weights: Any, scale: object) -> None:
@@ -171,8 +169,7 @@ class RunWatcher:
             if not self._names_optimizers:
                 self._optimizers.append(optimizer)
                 update.rates.setdefault(id(optimizer), learning_rates([optimizer]))
-            if not update.has_stepped:
-                self._usual_passes, update.has_stepped = update.passes, True
+            update.has_stepped = True
             self.sampler.note_step(optimizer)
 
     def set_kind(self, kind: object) -> None:
@@ -201,8 +198,6 @@ class RunWatcher:
     def end(self) -> None:
         if (update := self._update) is None:
             return
-        if not update.has_stepped:  # in our sight
-            self._usual_passes = update.passes
         self._check_eval_mode(update)
         is_intact = True
         if self.sampler.sample is None and self._has_jumped(update):
@@ -229,7 +224,7 @@ class RunWatcher:
 
     def _measure(self, update: _Update, is_due: bool) -> None:
         if is_due or self._has_jumped(update):
-            self.sampler.start(not update.has_stepped)
+            self.sampler.start(True)
             self.sampler.take_gradients(update.scale, update.clips)
             update.is_measured = True
 
@@ -270,8 +265,7 @@ class RunWatcher:
                     self._listener.on_lead(
                         Lead("NaN", first.number, finding), ids_as_text(first.ids)
                     )
-        is_finite = math.isfinite((numbers.loss or 0) + (numbers.gradient_norm or 0))
-        if is_finite and update.is_usual and not update.is_skipped:
+        if update.is_usual and math.isfinite(numbers.loss or 0):
             self._look_for_spike(update, numbers)
         for lead in trends.after_update(self._trends, self.history):
             is_explained = lead.overflow_is_fatal and len(self._not_finite) == spike.NAN_UPDATES
@@ -279,12 +273,20 @@ class RunWatcher:
                 self._listener.on_lead(lead)
 
     def _look_for_spike(self, update: _Update, numbers: UpdateNumbers) -> None:
-        history = self.history
-        if self._spikes < _MAX_SPIKES and (jumps := spike.find_jumps(history, numbers)):
-            weights = update.sample.numbers() if update.sample else None
+        history, norm = self.history, numbers.gradient_norm or 0
+        jumps = spike.find_jumps(history, numbers) if self._spikes < _MAX_SPIKES else []
+        weights = update.sample.numbers() if jumps and update.sample else None
+        is_finite = math.isfinite(norm) and not (self.has_loss_scaler and _has_overflowed(weights))
+        if update.is_skipped or not is_finite:
+            is_absorbed = update.is_skipped or self.has_loss_scaler
+            finding = spike.describe_skipped(numbers, jumps) if is_absorbed else None
+            if finding and self._skipped_spikes < _MAX_SPIKES:
+                self._skipped_spikes += 1
+                lead = Lead("skipped", update.number, finding, is_recorded=False)
+                self._listener.on_lead(lead._replace(about=(str(update.number),)))
+            return
+        if jumps:
             finding = spike.describe(history, numbers, jumps, weights)
-            if self.has_loss_scaler and not _is_finite(weights or {}):
-                return
             lead = Lead(spike.KIND, update.number, finding, about=(str(update.number),))
             self._listener.on_lead(lead, ids_as_text(update.ids))
             self.sampler.sample_next()  # to show whether it was one update's
@@ -297,7 +299,7 @@ class RunWatcher:
             history.adopt_level()
 
     def _judge_sample(self, sample: LayerSample, weights: dict[str, WeightNumbers]) -> None:
-        if not weights or (self.has_loss_scaler and not _is_finite(weights)):
+        if self.has_loss_scaler and _has_overflowed(weights):
             return  # the scaler has skipped it
         self._trends.add_sample(sample.update, weights, trends.stays_still)
         self._is_suspicious = trends.is_suspicious(self._trends)
@@ -306,5 +308,5 @@ class RunWatcher:
             self._listener.on_lead(lead)
 
 
-def _is_finite(weights: Mapping[str, WeightNumbers]) -> bool:
-    return math.isfinite(sum(each.gradient or 0 for each in weights.values()))
+def _has_overflowed(weights: Mapping[str, WeightNumbers] | None) -> bool:
+    return not math.isfinite(sum(each.gradient or 0 for each in (weights or {}).values()))

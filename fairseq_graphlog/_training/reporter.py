@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from typing import Sequence
 
 from .._data.findings import FATAL_KINDS, MODES, Diagnosis, is_new
@@ -83,7 +84,8 @@ class Reporter:
     def _graph(self, recording: Recording, request: RecordingRequest) -> GraphData:
         update = None if self._log.has_ended else request.update  # then it was no training
         earlier = [Diagnosis(request.lead.finding)] if request.lead and request.lead.finding else []
-        graph = graph_of(recording, earlier, accept=lambda each: self._log.judge(each, update))
+        judge = functools.partial(self._log.judge, update=update, lead=request.lead)
+        graph = graph_of(recording, earlier, accept=judge)
         graph.title, graph.update = request.title, update
         return graph
 

@@ -24,11 +24,12 @@ from .schedule import Schedule
 
 _trainings = itertools.count()
 _MAX_FAILURES = 3  # of a destination, which then gets only graphs
+_KNOWN_STEPS = 512
 _FEW = 4  # a message names the layers that it affects only if they are few
 _MAX_UNWRITTEN = 256  # points of the loss, in a run without samples
 _UNSEEN = {
     "loss": "The loss could not be read.",
-    "gradient_norm": "The trainer gave no gradient norm, so only the loss could show a spike.",
+    "gradient_norm": "No gradient norm was seen, so only the loss could show a spike.",
     "rates": "The learning rate could not be read.",
     "gradient_rms": "No layer's gradient could be sampled.",
     "update_ratio": "No layer's change could be sampled.",
@@ -52,12 +53,14 @@ class RunLog:
         self._ignores, self._on_finding = tuple(ignores), on_finding
         self._run = Run(uuid.uuid4().hex, next(_trainings))  # what is not yet written
         self._layers, self._loss = Layers(MIN_ELEMENTS), LossCurve()
-        self._first = self._latest = (0, 0)  # an update, and its step
+        self._first = (0, 0)  # an update, and its step
+        self._steps: collections.OrderedDict[int, int] = collections.OrderedDict()  # the latest
         self._updates = 0
         self._unseen = dict(_UNSEEN)
         self._failures: collections.Counter[int] = collections.Counter()
         self._logged: list[Finding] = []
         self._found: list[Finding] = []
+        self._infos: list[Finding] = []  # of graphs, as each was first seen
         self._doubtful: list[Diagnosis] = []
         self._followed: set[tuple[str, str]] = set()
         self._of_rate: Finding | None = None
@@ -67,14 +70,23 @@ class RunLog:
         return any(each.doubt is not Doubt.RATE for each in self._doubtful)
 
     def begin_update(self, update: int, step: int) -> None:
-        self._latest = update, step
+        self._steps.setdefault(update, step)
+        if len(self._steps) > _KNOWN_STEPS:
+            self._steps.popitem(last=False)
         if not self._updates:
-            self._first, self._run.first_update = self._latest, update
+            self._first, self._run.first_update = (update, step), update
 
-    def judge(self, diagnosis: Diagnosis, update: int | None) -> Diagnosis:
+    def judge(self, diagnosis: Diagnosis, update: int | None, lead: Lead | None) -> Diagnosis:
         """Give a recording's finding its update, and the level that the run so far allows."""
         diagnosis = accept(self._ignores, diagnosis)
         finding = dataclasses.replace(diagnosis.finding, update=update)
+        if finding.level != WARNING:
+            old = next((x for x in self._infos if has_same_cause(x, finding)), None)
+            self._infos += [] if old else [finding]
+            finding = dataclasses.replace(finding, update=(old or finding).update)
+        elif lead and not (diagnosis.doubt or set(lead.about).isdisjoint(finding.affected)):
+            message = f"{finding.message}. It has been so since update {lead.update}"
+            finding = dataclasses.replace(finding, message=message, update=lead.update)
         diagnosis = diagnosis._replace(finding=finding)
         if finding.level != WARNING or update is None:
             return diagnosis
@@ -89,7 +101,7 @@ class RunLog:
             return self._confirmed(diagnosis, verdict)
         if verdict and not any(has_same_cause(x.finding, finding) for x in self._doubtful):
             self._doubtful.append(diagnosis)
-        return _doubted(diagnosis)._replace(excerpts=())
+        return _doubted(diagnosis, may_last=verdict)._replace(excerpts=())
 
     def report(self, diagnoses: Iterable[Diagnosis], prefix: str = "", *, is_of_run: bool) -> None:
         """Hand on findings. The run keeps the warnings and, unless a graph has it, the info."""
@@ -122,7 +134,7 @@ class RunLog:
     def on_numbers(self, numbers: UpdateNumbers, step: int) -> None:
         run = self._run
         self._updates, run.last_update = self._updates + 1, numbers.update
-        if numbers.loss is not None and not numbers.is_skipped:
+        if numbers.loss is not None:
             self._loss.add(step, numbers.loss)
         for name in ("loss", "gradient_norm", "rates"):
             if getattr(numbers, name) not in (None, ()):
@@ -135,6 +147,8 @@ class RunLog:
     def on_sample(self, step: int, weights: Mapping[str, WeightNumbers]) -> None:
         self._settle(is_final=False)
         self._run.curves = self._layers.curves(step, weights)
+        if any(each.is_shard for each in weights.values()):
+            self._unseen["shards"] = "Of sharded weights, the curves have only rank 0's part."
         self._run.sampled += any(self._run.curves.values())
         self._unseen = {x: why for x, why in self._unseen.items() if not self._run.curves.get(x)}
         self.write()
@@ -204,7 +218,7 @@ class RunLog:
                 prefix = f"update {each.finding.update}: " if is_later else ""
                 self.report([self._confirmed(each, verdict)], prefix, is_of_run=True)
             elif verdict and is_final:
-                self.report([_doubted(each)], is_of_run=True)
+                self.report([_doubted(each, may_last=True)], is_of_run=True)
             elif verdict:
                 self._doubtful.append(each)
 
@@ -215,8 +229,10 @@ class RunLog:
         return diagnosis._replace(finding=finding)
 
     def _step_of(self, update: int) -> int:
-        """With several optimizers, Lightning counts several updates for a step."""
-        (first, first_step), (latest, step) = self._first, self._latest
+        """Estimate it for an update of long ago. Lightning may count several for a step."""
+        if update in self._steps or not self._steps:
+            return self._steps.get(update, update)
+        (first, first_step), (latest, step) = self._first, next(iter(self._steps.items()))
         return first_step + round((update - first) * (step - first_step) / (latest - first or 1))
 
     def _name_step(self, update: int | None) -> None:
@@ -231,7 +247,10 @@ class RunLog:
         return dataclasses.replace(finding, message=f"{first}. {where}. {rest}")
 
 
-def _doubted(diagnosis: Diagnosis) -> Diagnosis:
-    message = f"{diagnosis.finding.message}. This is a fault only if it lasts"
+def _doubted(diagnosis: Diagnosis, may_last: bool) -> Diagnosis:
+    why = "This is a fault only if it lasts"
+    if diagnosis.doubt is Doubt.ZERO_TERM and not may_last:
+        why = "But this part of the loss has fallen to 0, as a margin does once it is satisfied"
+    message = f"{diagnosis.finding.message}. {why}"
     finding = dataclasses.replace(diagnosis.finding, message=message, level=INFO)
     return diagnosis._replace(finding=finding)

@@ -56,10 +56,11 @@ class Sampler:
         self._on_sample = on_sample
         self._count = self._last = self._next = self._extra = 0  # in updates of this process
         self._position = (0, 0)  # the update, and its step
-        self._models: Models = dict  # these three only during an update, so that it can be freed
+        self._models: Models = dict  # these four only during an update, so that it can be freed
         self._weights: list[Weight] | None = None
+        self._stepped: list[Any] = []  # optimizers
         self._hook = Undo()
-        self._is_whole = False
+        self._is_whole = self._may_change = False
         self._unfinished: LayerSample | None = None  # it lacks its changes
         self._sent: collections.deque[LayerSample] = collections.deque()
         self._names: dict[Hashable, tuple[str, str]] = {}
@@ -92,7 +93,8 @@ class Sampler:
         if self.sample is None:
             self.sample = LayerSample(*self._position)
             if self._is_whole or not may_change:
-                self.sample.take_weights(self._listed(), may_change)
+                self.sample.take_weights(self._training(may_change), may_change)
+            self._may_change = may_change
             if self._unmoved:
                 # Weakly, since a trainer may be ended by an error that we never hear of.
                 hook = self._hook
@@ -108,20 +110,18 @@ class Sampler:
     @_guarded
     def take_gradients(self, scale: Reading | None, clips: Sequence[Clip]) -> None:
         if (sample := self.sample) is not None:
-            sample.take_weights(x for x in self._listed() if id(x.parameter) not in sample.stepped)
-            sample.take_gradients(self._listed(), scale, clips)
+            sample.take_weights(weights := self._training(self._may_change))
+            sample.take_gradients(weights, scale, clips)
 
     def note_step(self, optimizer: Any) -> None:
-        """A later backward pass of the update may add to these gradients, as in a GAN."""
-        if self.sample is not None:
-            self.sample.stepped.update(map(id, held_by([optimizer])))
+        self._stepped.append(optimizer)
 
     def end(self, is_kept: bool, is_shown: bool = True) -> None:
         """End the update. Unless its sample `is_shown`, only the shares of its gradient hold."""
         if self.sample is not None and is_kept:
             self._keep(self.sample, is_shown)
         self._hook.close()
-        self.sample, self._models, self._weights = None, dict, None
+        self.sample, self._models, self._weights, self._stepped = None, dict, None, []
 
     def finish(self) -> None:
         """At the end of the run, wait for the samples that are still on their way."""
@@ -164,9 +164,14 @@ class Sampler:
 
     def _listed(self) -> list[Weight]:
         if self._weights is None:
-            weights = weights_of(self._models().values())
-            self._weights = [each for each in weights if each.parameter.requires_grad]
+            self._weights = weights_of(self._models().values())
         return self._weights
+
+    def _training(self, is_before_step: bool) -> list[Weight]:
+        """A GAN freezes its models in turn, or adds to the gradients of one that has stepped."""
+        stepped = set(map(id, held_by(self._stepped if is_before_step else ())))
+        trainable = (each for each in self._listed() if each.parameter.requires_grad)
+        return [each for each in trainable if id(each.parameter) not in stepped]
 
     def _named(self) -> dict[Hashable, tuple[str, str]]:
         """Name the weights as a graph does, in its order. The names seldom change."""

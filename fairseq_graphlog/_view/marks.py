@@ -4,8 +4,17 @@ from __future__ import annotations
 
 import collections
 
-from .._data.findings import WARNING
-from .._data.graph import GraphData
+from .._data.findings import WARNING, Finding
+from .._data.graph import GraphData, Status
+
+
+def affected_by(graph: GraphData, finding: Finding) -> tuple[str, ...]:
+    """Return a finding's weights. If nothing at all trains, they are all that should."""
+    if finding.affected or finding.kind != "no update" or finding.update is None:
+        return finding.affected
+    idle = (Status.FROZEN, Status.NOT_RUN)
+    weights = () if finding.module or finding.op else graph.nodes
+    return tuple(x.parameter for x in weights if x.parameter and x.status not in idle)
 
 
 def marked_modules(graph: GraphData) -> dict[str, list[int]]:
@@ -19,7 +28,11 @@ def marked_modules(graph: GraphData) -> dict[str, list[int]]:
             blamed[number].append(node.module)
     marks = collections.defaultdict(list)
     for number, finding in warnings.items():
-        named = [finding.module or None, *blamed[number], *map(owners.get, finding.affected)]
+        named = [
+            finding.module or None,
+            *blamed[number],
+            *map(owners.get, affected_by(graph, finding)),
+        ]
         for module in dict.fromkeys(named):
             if module is not None and module in graph.modules:
                 marks[module].append(number)

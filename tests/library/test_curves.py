@@ -100,9 +100,11 @@ def test_each_model_of_a_gan_has_the_gradient_of_its_own_step(tmp_path):
         maker, critic, truth = mlp(16, 16), mlp(16, 1), []
         steps = [torch.optim.SGD(x.parameters(), 0.01) for x in (critic, maker)]
         for update in range(20):
+            maker.requires_grad_(False), critic.requires_grad_(True)
             step(critic(maker(X).detach()).mean() - critic(X).mean(), steps[0])
             gradient = torch.cat([x.grad.flatten() for x in critic[0].parameters()])
             truth.append(gradient.square().mean().sqrt().item())
+            maker.requires_grad_(True), critic.requires_grad_(update % 2 == 0)
             step(-critic(maker(X)).mean(), steps[1])
         json.dump(truth, open("truth.json", "w"))
     """

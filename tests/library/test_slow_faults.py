@@ -68,6 +68,22 @@ FAULTS = {
         (f"{STEP}; update == 29 and model[0].bias.data.fill_(-99)", "", 120),
         ("zero gradient", range(30, 34), "through `relu` in 1"),
     ),
+    "a gradient is cut": (
+        (f"{STEP}; update == 29 and model[1].register_forward_hook(lambda m, x, y: y.detach())",),
+        ("no gradient", range(30, 34), "is cut by `detach`"),
+    ),
+    "a layer is replaced": (
+        (f"{STEP}; update == 29 and model.__setitem__(3, nn.Linear(32, 4))",),
+        ("not optimized", range(30, 38), "no optimizer holds 3"),
+    ),
+    "the model is replaced": (
+        (f"{STEP}; model = copy.deepcopy(model) if update == 29 else model",),
+        ("not optimized", range(30, 80), "no optimizer holds the model"),
+    ),
+    "the rate falls to nearly 0": (
+        (rate("1e-3 if update < 30 else 1e-12"),),
+        ("no update", range(30, 60), "the learning rate is 1e-12"),
+    ),
     "a layer is dead from the start": (
         (STEP, "model[0].bias.data.fill_(-99)"),
         ("zero gradient", [0], "through `relu` in 1"),
@@ -212,3 +228,34 @@ def test_a_long_run_at_a_rate_of_zero_is_told_before_its_end():
 def test_one_named_update_is_compared_with_the_one_before(tmp_path):
     (finding,), _ = train(tmp_path, "loss().backward(); optimizer.step()", "", 8, ["--at", "4"])
     assert (finding.kind, finding.update) == ("stale gradient", 4)
+
+
+@needs_new_torch
+def test_a_disabled_scaler_skips_nothing(tmp_path):
+    body = (
+        "scaler.scale(loss()).backward()\n"
+        "        if update % 4 == 3: scaler.step(optimizer); optimizer.zero_grad()\n"
+        "        scaler.update()"
+    )
+    found, result = train(tmp_path, body, "scaler = torch.amp.GradScaler('cpu', enabled=False)", 40)
+    assert found == []
+    assert "Watched updates 0 to 9." in result.graph().summary()
+    assert "skipped" not in result.graph().summary()
+
+
+@needs_new_torch
+def test_a_jump_that_the_scaler_skips_is_info_and_the_loops_counter_goes_on(tmp_path):
+    body = (
+        "optimizer.zero_grad(); scaler.scale(loss() * (1e36 if update == 30 else 1)).backward();"
+        "scaler.step(optimizer); scaler.update()"
+    )
+    assert train(tmp_path, body, "scaler = torch.amp.GradScaler('cpu')", 40)[0] == []
+    graph = load(tmp_path / "runs/graphlog")
+    assert [(x.level, x.update) for x in graph.findings if x.kind == "spike"] == [("info", 30)]
+    assert "ended after update 38 (step 39)" in graph.summary()
+
+
+def test_a_run_in_which_nothing_trains_marks_all_that_should(tmp_path):
+    train(tmp_path, rate("1e-3 * (update < 30)"), updates=50)
+    rows = load(tmp_path / "runs/graphlog").summary().splitlines()
+    assert [row.split()[0] for row in rows if row.endswith("warning: no update")] == ["0", "3"]

@@ -26,6 +26,7 @@ from ..._data.graph import (
 )
 from ..._data.metrics import FORMATTERS, FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES, Metric, Unit
 from ..._data.run import Run
+from ..._view.marks import affected_by
 from . import stored, wire
 from .scopes import FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE, Names, Scopes
 
@@ -333,7 +334,7 @@ def _colours(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, str
     without weights: a healthy model has plenty of all three.
     """
     found = dict.fromkeys(unread_inputs(graph), "")
-    affected = {name for each in warnings for name in each.finding.affected}
+    affected = {name for each in warnings for name in affected_by(graph, each.finding)}
     cause = _cause_colour(warnings)
     for index, node in enumerate(graph.nodes):
         if node.status is Status.OK and node.parameter not in affected:

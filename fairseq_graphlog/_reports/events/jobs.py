@@ -156,7 +156,8 @@ def before(earlier: Run, later: Run) -> Run | None:
 def joined(earlier: Run, later: Run) -> Run:
     """Return a training, with what is left of the run before it."""
     if (run := before(earlier, later)) is None:
-        return later
+        note = f"An earlier job is left out, since this one began at update {later.first_update}."
+        return dataclasses.replace(later, unwatched=(*later.unwatched, note))
     start, is_sibling, sampled = later.first_update, earlier.process == later.process, run.sampled
     end = earlier.first_update if earlier.last_update is None else earlier.last_update + 1
     new = [x for x in later.findings if not any(_is_known(x, y, is_sibling) for y in run.findings)]

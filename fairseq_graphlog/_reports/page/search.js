@@ -22,12 +22,15 @@ function nameOf(part) {
 }
 
 // Returns nothing if the finding has no place on this page.
-function placeOfFinding({ number, module, op, source }) {
+function placeOfFinding({ number, module, op, source, affected, step }) {
   const blamed = ownParts.filter((part) => part.inner < 0 && part.causes.includes(number));
   const rating = (part) => 2 * part.card.some(([, text]) => text === source) + (part.lines[0] === op)
     + nameOf(part).replaceAll(" › ", ".").startsWith(module);
   if (blamed.length) return placeOf(blamed.reduce((best, part) => (rating(part) > rating(best) ? part : best)));
   if (module && data.rows.some((row) => row.module === module)) return placeOfModule(module);
+  if (step !== null && !module && !affected.length) return undefined; // it is about the whole run
+  const first = data.rows.find((row) => row.module && row.module === parentOf(affected[0] ?? "") && row.ownMarks?.includes(number));
+  if (step !== null && first) return placeOfModule(first.module);
   const marked = ownParts.filter((part) => part.marks.includes(number));
   const part = marked.find(({ weights }) => weights?.includes(module)) ?? marked.find(({ inner }) => inner < 0) ?? marked.at(-1);
   return part && placeOf(part);

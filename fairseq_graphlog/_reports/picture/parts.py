@@ -25,7 +25,7 @@ from ..._data.graph import (
 from ..._data.messages import InputError, numbers_in, without_numbers
 from ..._data.metrics import FLOPS
 from ..._data.walk import readers_of
-from ..._view.marks import marked_modules
+from ..._view.marks import affected_by, marked_modules
 from ..._view.totals import add_up, add_up_nodes
 from ..crowding import grouped_children
 
@@ -111,7 +111,7 @@ class Marks:
         self.of_weights: dict[str | None, set[int]] = collections.defaultdict(set)
         for number, finding in enumerate(graph.findings):
             if finding.level == WARNING and number not in shown:
-                for name in (finding.module, *finding.affected):
+                for name in (finding.module, *affected_by(graph, finding)):
                     self.of_weights[name].add(number)
 
 

@@ -131,7 +131,7 @@ class ScriptAdapter:
         self._calls_no_module = False
         self._starts_late = False  # the first backward pass follows an evaluation, as in GradCache
         self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._trainings = 0
+        self._trainings = self._skipped = 0
         self.monitor.begin_update(0, self._known_models)
 
     def restart(self, is_on: bool) -> None:
@@ -283,6 +283,7 @@ class ScriptAdapter:
     def after_backward(self, caller: FrameType) -> None:
         cycle, update = self._cycle, self._update
         scale, self._scale = self._scale, None
+        update.is_scaled |= scale is not None
         # A pass from another line may be for an attack or a saliency map.
         is_usual = not self._last_passes or not self._last_passes.isdisjoint(update.passes[-1:])
         self.monitor.after_backward(scale, is_training=is_usual)
@@ -323,7 +324,7 @@ class ScriptAdapter:
 
     @_event
     def scaler_updated(self) -> None:
-        if self._update.passes and not (self._update.has_stepped or self._update.optimizers):
+        if self._update.is_scaled and not (self._update.has_stepped or self._update.optimizers):
             self._update.has_stepped = self._update.has_overflowed = True
             self._complete(sys._getframe())
 
@@ -500,11 +501,15 @@ class ScriptAdapter:
         self._stop(None)
         self._starts_late |= self.monitor.is_due_in(0) and bool(self._update.idle)
         self._number += self._end_update()
+        self._skipped += self._update.has_overflowed
         if self._cycle.end(self._update):
             self._first_site = None
         self._last_passes = set(self._update.passes)
         self._state, self._update = State.AWAITING, Update()
-        self.monitor.begin_update(self._number, self._known_models)
+        # A loop's own counter goes on when a scaler skips a step.
+        self.monitor.begin_update(
+            self._number, self._known_models, step=self._number + self._skipped
+        )
 
     def _known_models(self) -> dict[str, nn.Module]:
         if self._step is not None and not self._models:

@@ -33,6 +33,7 @@ class Update:
     is_in_pass: bool = False  # a forward pass has begun unrecorded, and has had no backward
     has_restarted: bool = False  # a recording was given up
     gave_up_gradients: bool = False  # and one of its calls had gradients on
+    is_scaled: bool = False  # by a loss scaler that is enabled
     has_overflowed: bool = False
     is_late: bool = False  # other work has followed the last step
 
