@@ -56,7 +56,7 @@ def after_sample(trends: Trends) -> Iterator[Lead]:
         yield _standing_still(trends, still)
     if trends.no_rate is None and (unmoved := _left_behind(trends)):
         since = min(_first(trends.weights[each].unmoved) for each in unmoved)
-        yield Lead("unmoved", since, about=tuple(unmoved))
+        yield Lead("unmoved", since, delay=1, about=tuple(unmoved))
 
 
 def at_end(trends: Trends) -> Iterator[Lead]:
@@ -113,6 +113,8 @@ def stays_still(trend: WeightTrend | None, now: WeightNumbers) -> bool:
         return False
     if now.count == 1 or now.rate < optimizer.USEFUL_RATE or not now.applied > 0:
         return False  # a single number may rest against a clamp, as CLIP's temperature does
+    if trend.has_moved and not now.norm:
+        return False  # it has been pruned, as by AdaLoRA
     if now.is_16_bit:  # it may also stop as the rate decays, or start as it rises
         is_rising = 0 < trend.last.rate < now.rate
         return not (trend.has_moved or is_rising) and now.state_tensors <= optimizer.MOMENTS

@@ -81,7 +81,8 @@ class Lead(NamedTuple):
     finding: Finding | None = None
     otherwise: Finding | None = None  # what to say if no recording can look into it
     is_recorded: bool = True  # the next update is to be
-    overflow_is_fatal: bool = False  # in that recording
+    delay: int = 0  # of that recording, in updates: with 1, it is compared with the one before
+    overflow_is_fatal: bool = False  # in it
     about: tuple[str, ...] = ("",)  # it is new if one of these is, for its topic
 
 

@@ -44,7 +44,7 @@ class Schedule:
         self._next_default: float = 1  # a count of steps
         if at:
             self._next_default = _FIRST_BESIDE_NAMED if with_defaults else math.inf
-        self._leads: list[Lead] = []  # the next is last
+        self._leads: list[tuple[int, Lead]] = []  # each after the step from which it is due
         self._topics: collections.Counter[str] = collections.Counter()
         self._first_update = 0
         self._steps = 0
@@ -69,7 +69,7 @@ class Schedule:
         self._topics[lead.topic] += 1
         is_allowed = self._next_default < math.inf or (self.is_due_in(1) and not self._leads)
         if is_followed := is_allowed and self._topics[lead.topic] <= _MAX_LEADS:
-            self._leads.append(lead)
+            self._leads.append((self._steps + 1 + lead.delay, lead))
         return is_followed
 
     def add_default(self, update: int) -> None:
@@ -80,7 +80,7 @@ class Schedule:
     def is_due_in(self, steps: int) -> bool:
         """Tell whether the step that many after this one may be recorded."""
         is_default = self._steps + steps >= self._next_default
-        return is_default or bool(self._leads) or self._is_named(steps)
+        return is_default or bool(self._lead_in(steps)) or self._is_named(steps)
 
     def due(self) -> RecordingRequest | None:
         """Return the request for the current step, or None if it is not to be recorded."""
@@ -92,9 +92,8 @@ class Schedule:
             request = request._replace(tag=None, timing=Timing.OFF)
         elif not is_named:
             request = request._replace(is_run_graph=False, timing=Timing.WARM)
-        if not self._leads:
+        if (lead := self._lead_in(0)) is None:
             return request
-        lead = self._leads[-1]
         tag: str | None = f"{lead.topic.lower().replace(' ', '_')}_{lead.update}"
         tag = tag if self._next_default < math.inf else None
         if is_named or self._steps >= self._next_default:
@@ -108,7 +107,7 @@ class Schedule:
 
     def done(self, request: RecordingRequest) -> None:
         self._drop_named(self.update)
-        self._leads = [each for each in self._leads if each is not request.lead]
+        self._leads = [each for each in self._leads if each[1] is not request.lead]
         # The first recording has no times even if it came late, so the next one stays due.
         if self._steps >= self._next_default:
             self._next_default *= 10
@@ -117,6 +116,11 @@ class Schedule:
         """After an error of ours, which would recur, keep only later steps that the user named."""
         self.done(request)
         self._next_default = math.inf
+
+    def _lead_in(self, steps: int) -> Lead | None:
+        """Return the latest that is due by then, since a spike's graph must follow it at once."""
+        due = [lead for step, lead in self._leads if step <= self._steps + steps]
+        return due[-1] if due else None
 
     def _is_named(self, steps: int) -> bool:
         return bool(self._named) and self._named[-1] <= self.update + steps * self._stride

@@ -154,6 +154,7 @@ HEALTHY = {
         "optimizer.zero_grad(); loss().backward();"
         "update < 60 and setattr(model[3].weight, 'grad', None); optimizer.step()",
     ),
+    "a pruned weight": (f"{STEP}; update > 20 and model[0].bias.data.zero_()",),
     "a group at a rate of 0": (
         STEP,
         "optimizer = torch.optim.Adam([{'params': model[0].parameters(), 'lr': 0},"
