@@ -16,7 +16,7 @@ import torch
 import wandb
 
 from fairseq_graphlog import load, watch
-from fairseq_graphlog._patching import intercepted
+from fairseq_graphlog._patching import Undo, intercepted, wrap
 from fairseq_graphlog._training import sampling
 from fairseq_graphlog._training.script.loop import ScriptAdapter
 
@@ -54,8 +54,9 @@ def own_seconds(folder: str, update: Callable[[], None], count: int) -> list[tup
 
     times = []
     with contextlib.ExitStack() as changes:
+        undo = changes.enter_context(contextlib.closing(Undo()))
         for event in _EVENTS:
-            changes.enter_context(intercepted(ScriptAdapter, event, timed))
+            wrap(ScriptAdapter, event, timed, undo)
         changes.enter_context(watch(folder, at=0))
         for _ in range(count):
             own, begin = 0.0, time.perf_counter()
