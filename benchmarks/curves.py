@@ -87,6 +87,7 @@ def _added_by_wandb(folder: str, flags: str) -> float:
 def whole_run(folder: str) -> None:
     """Whole runs vary by more than the limit, so our own time is taken directly."""
     own, rest = map(sum, zip(*own_seconds(folder, loop(_SMALL, (8, 32)), 1000)))
+    assert len(load(folder).curves["update_ratio"]["encoder"]) > 50
     measure = "our own time in 1,000 updates, small transformer, 8 x 32"
     report(measure, own * 1e3, rest * 1e3, "ms", f"{1 + own / rest:.4f} times, limit 1.01")
 

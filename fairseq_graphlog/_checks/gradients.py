@@ -316,8 +316,10 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
 
 
 def _doubt(recording: Recording, cause: int) -> Doubt:
-    """Tell an op whose zeros make up a term of the loss, as a margin's do, from a dead layer."""
+    """Tell a dead layer from a head that the loss leaves out, and from a satisfied margin."""
     nodes = recording.nodes
+    if nodes[cause].op in CONCATS:
+        return Doubt.LEFT_OUT
     zeros = downstream_of(recording.readers, [cause], lambda i: nodes[i].values is Condition.ZERO)
     is_term = any(nodes[i].values is Condition.ZERO and not rank_of(nodes[i]) for i in zeros)
     return Doubt.ZERO_TERM if is_term else Doubt.GRADIENT

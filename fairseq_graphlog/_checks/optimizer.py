@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
+from .._data.families import SUMS
 from .._data.findings import (
     INFO,
     OPTIMIZER,
@@ -20,7 +21,7 @@ from .._data.history import NO_RATE, TINY_RATE
 from .._data.observations import Unoptimized
 from .._data.recording import Condition, Recording
 from .._data.updates import Line, OptimizerStep, Updates
-from .dataflow import out_of_reach
+from .dataflow import out_of_reach, rank_of
 from .problems import (
     Culprit,
     Problem,
@@ -90,10 +91,19 @@ def _advice(recording: Recording, weight: Unoptimized) -> str:
         return _OUTSIDE_MODEL
     if recording.nodes[weight.node].parameter:
         return _REGISTERED
+    if _starts_a_sum(recording, weight.node):
+        return _OUTSIDE_MODEL
     if weight.name:
         return _DERIVED if weight.is_derived else _UNREGISTERED
     in_model = any(recording.nodes[i].module is not None for i in recording.readers[weight.node])
     return _TEMPORARY if in_model else _OUTSIDE_MODEL
+
+
+def _starts_a_sum(recording: Recording, index: int) -> bool:
+    """Tell a single number that only terms of a loss are added to, as a zero that begins it."""
+    nodes = recording.nodes
+    readers = [nodes[each] for each in recording.readers[index]]
+    return not rank_of(nodes[index]) and all(x.op in SUMS and not rank_of(x) for x in readers)
 
 
 def _describe_unheld(recording: Recording, weights: Sequence[Unoptimized], advice: str) -> Problem:

@@ -51,7 +51,7 @@ def after_sample(trends: Trends) -> Iterator[Lead]:
                 f"{since}. To see at which op, record a later update"
             )
             finding = Finding(kind, module, "", "", message, INFO, tuple(zero), update=since)
-        yield Lead(kind, since, otherwise=finding, about=tuple(dead))
+        yield Lead(kind, since, otherwise=finding, delay=not zero, about=tuple(dead))
     if still := [name for name, each in trends.weights.items() if _has_lasted(each.still, 0)]:
         yield _standing_still(trends, still)
     if trends.no_rate is None and (unmoved := _left_behind(trends)):
@@ -95,9 +95,11 @@ def settle(trends: Trends, diagnosis: Diagnosis, is_final: bool) -> Finding | bo
         weights = [trends.weights[each] for each in finding.affected if each in trends.weights]
         last = max((each.last_gradient for each in weights), default=-1)
         has_learnt = last >= 0 or trends.first_update > 0
-        if last > found or (has_learnt and diagnosis.doubt is Doubt.ZERO_TERM):
+        if last > found or (has_learnt and diagnosis.doubt is not Doubt.GRADIENT):
             return False
         if not (is_final and last < 0):
+            if diagnosis.doubt is Doubt.LEFT_OUT:
+                return True
             if not (weights and all(_is_dead(each, is_final) for each in weights)):
                 return True
             since = min(max(_first(each.silent) for each in weights), found)
@@ -111,10 +113,8 @@ def stays_still(trend: WeightTrend | None, now: WeightNumbers) -> bool:
     """Tell whether a weight has not changed since its last sample, though it should have."""
     if trend is None or now.change != 0 or now.norm != trend.last.norm:
         return False
-    if now.count == 1 or now.rate < optimizer.USEFUL_RATE or not now.applied > 0:
-        return False  # a single number may rest against a clamp, as CLIP's temperature does
-    if trend.has_moved and not now.norm:
-        return False  # it has been pruned, as by AdaLoRA
+    if now.is_at_limit or now.rate < optimizer.USEFUL_RATE or not now.applied > 0:
+        return False
     if now.is_16_bit:  # it may also stop as the rate decays, or start as it rises
         is_rising = 0 < trend.last.rate < now.rate
         return not (trend.has_moved or is_rising) and now.state_tensors <= optimizer.MOMENTS

@@ -69,6 +69,7 @@ class Doubt(Enum):
 
     GRADIENT = "whether the gradient stays zero"
     ZERO_TERM = "the same for a term of the loss that is zero, as a margin is once it is satisfied"
+    LEFT_OUT = "whether the loss ever reads this part of a result, such as a later task's head"
     RATE = "whether the learning rate stays as tiny"
     MODE = "when eval mode began"
 

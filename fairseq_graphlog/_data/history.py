@@ -22,6 +22,7 @@ class UpdateNumbers(NamedTuple):
     gradient_norm: float | None  # before clipping
     rates: tuple[float, ...] = ()  # the learning rate of each parameter group
     size: int = 0  # of its batches, in examples or tokens; 0 if unknown
+    optimizers: tuple[int, ...] = ()  # tells a new training from the last
     is_skipped: bool = False  # by a loss scaler, as far as is known by its end
     loss_scale: float | None = None
     modes: tuple[tuple[str, bool], ...] = ()  # whether each model was in training mode
@@ -41,6 +42,7 @@ class WeightNumbers(NamedTuple):
     applied: float = 0.0  # the gradient at that step
     rate: float = 0.0
     state_tensors: int = 0
+    is_at_limit: bool = False  # the step did move it, and a clamp or a mask puts it back
 
 
 class Level(NamedTuple):
@@ -144,7 +146,8 @@ class Trends:
     last_update: int = -1
     loss: float | None = None
     rate: float | None = None  # the largest
-    has_had_rate: bool = False
+    optimizers: tuple[int, ...] = ()
+    has_had_rate: bool = False  # with these
     last_rise: int = -1
     no_rate: Stretch | None = None
     loss_scale: float | None = None
@@ -161,6 +164,8 @@ class Trends:
         update, scale, self.loss = numbers.update, numbers.loss_scale, numbers.loss
         if numbers.rates:
             rate = max(numbers.rates)
+            self.has_had_rate &= numbers.optimizers == self.optimizers
+            self.optimizers = numbers.optimizers
             self.last_rise = update if rate > (self.rate or 0) else self.last_rise
             self.rate, self.has_had_rate = rate, self.has_had_rate or rate >= TINY_RATE
             self.no_rate = _continued(self.no_rate, update) if rate <= NO_RATE else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Container, Hashable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Hashable, Iterable, Mapping, NamedTuple, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,6 +13,7 @@ from .._data.history import WeightNumbers
 from .summaries import Reading, Summariser, TensorStats
 from .updates.optimizers import Sample, Weight, rate_of, state_tensors
 
+_ALIKE = 1.001
 _CLIP_EPSILON = 1e-6  # torch and fairseq add it to the norm
 
 
@@ -54,6 +55,14 @@ class _Step(NamedTuple):
     gradient: TensorStats
     rate: float | None
     state_tensors: int
+    change: TensorStats
+    before: TensorStats | None
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Tell whether it moved a weight whose elements were all of one size, as after a clamp."""
+        before = self.before
+        return bool(self.change.norm and before and (before.peak or 0) <= _ALIKE * before.rms)
 
 
 class LayerSample:
@@ -74,42 +83,49 @@ class LayerSample:
 
     def take_weights(self, weights: Iterable[Weight], may_change: bool = True) -> None:
         """Measure the weights that are new. Unless they `may_change`, their update is over."""
-        for weight in weights:
-            if weight.key not in self._norms and (stats := self._measure(weight, weight.parameter)):
-                self._norms[weight.key] = _Size(stats, weight.select is not None, weight.is_16_bit)
-                if may_change and (sample := weight.sample()) is not None:
-                    self._before[weight.key] = sample
+        new = ((each, each.parameter) for each in weights if each.key not in self._norms)
+        for weight, stats in self._measure(new):
+            self._norms[weight.key] = _Size(stats, weight.select is not None, weight.is_16_bit)
+            if may_change and (sample := weight.sample_quickly()) is not None:
+                self._before[weight.key] = sample
 
     def take_gradients(
-        self, weights: Iterable[Weight], scale: Reading | None, clips: Sequence[Clip]
+        self, weights: Sequence[Weight], scale: Reading | None, clips: Sequence[Clip]
     ) -> None:
         """Measure the gradients, in place of an earlier measure."""
         covered = [(x._replace(weights=None), _ids(x.weights)) for x in clips]
-        for weight in weights:
+        for weight in weights if self._gradients else ():
             self._gradients.pop(weight.key, None)
-            if stats := self._measure(weight, weight.parameter.grad):
-                own = [clip for clip, ids in covered if ids is None or id(weight.parameter) in ids]
-                self._gradients[weight.key] = _Gradient(stats, scale, own)
+        for weight, stats in self._measure((each, each.parameter.grad) for each in weights):
+            own = [clip for clip, ids in covered if ids is None or id(weight.parameter) in ids]
+            self._gradients[weight.key] = _Gradient(stats, scale, own)
 
-    def take_step(
-        self, weights: Iterable[Weight], optimizer: Optimizer, keys: Container[Hashable]
-    ) -> None:
+    def take_step(self, weights: Iterable[Weight], optimizer: Optimizer) -> None:
         """Note what an optimizer had for these weights. A script may have dropped a gradient."""
         groups = {id(x): group for group in optimizer.param_groups for x in group["params"]}
-        for weight in weights:
-            group = groups.get(id(weight.parameter)) if weight.key in keys else None
-            if group is not None and (stats := self._measure(weight, weight.parameter.grad)):
-                state = state_tensors(optimizer.state.get(weight.parameter))
-                self._steps[weight.key] = _Step(stats, rate_of(group), state)
+        held = [each for each in weights if id(each.parameter) in groups]
+        changes = self._changes_of(held)
+        for weight, stats in self._measure((each, each.parameter.grad) for each in held):
+            if weight.key in changes:
+                self._steps[weight.key] = _Step(
+                    stats,
+                    rate_of(groups[id(weight.parameter)]),
+                    state_tensors(optimizer.state.get(weight.parameter)),
+                    change=changes[weight.key],
+                    before=self._summariser.summarise(self._before[weight.key].values, peak=True),
+                )
 
     def take_changes(self, weights: Iterable[Weight]) -> None:
-        before, self._before = self._before, {}
+        self._changes, self._before = self._changes_of(weights), {}
+
+    def _changes_of(self, weights: Iterable[Weight]) -> dict[Hashable, TensorStats]:
+        added: dict[Hashable, Tensor] = {}
         for weight in weights:
-            old = before.get(weight.key)
-            if old is None or (new := weight.sample()) is None or new.layout != old.layout:
-                continue
-            if stats := self._summariser.summarise(new.values.sub_(old.values)):
-                self._changes[weight.key] = stats
+            old = self._before.get(weight.key)
+            if old is not None and (new := weight.sample_quickly()) and new.layout == old.layout:
+                added[weight.key] = new.values.sub_(old.values)
+        changes = zip(added, self._summariser.summarise_all([*added.values()]))
+        return {key: stats for key, stats in changes if stats is not None}
 
     def send(self) -> None:
         """Start to bring what has been measured to the host."""
@@ -141,19 +157,27 @@ class LayerSample:
                         applied=step.gradient.norm,
                         rate=step.rate or 0,
                         state_tensors=step.state_tensors,
+                        is_at_limit=step.is_at_limit,
                     )
                 found[f"{module}.{name}" if module else name] = numbers
         return found
 
-    def _measure(self, weight: Weight, tensor: Tensor | None) -> TensorStats | None:
-        if tensor is None or not (tensor.is_cpu or (tensor.is_cuda and not tensor.is_sparse)):
-            return None  # reading it would wait for the device
-        if weight.select is not None:
-            if private.is_partial(tensor) or tensor.shape != weight.parameter.shape:
-                return None  # it has not been reduced to this rank's part
-            tensor = weight.select(tensor)
-        stats = self._summariser.summarise(tensor)
-        return stats if stats and stats.count else None
+    def _measure(
+        self, tensors: Iterable[tuple[Weight, Tensor | None]]
+    ) -> list[tuple[Weight, TensorStats]]:
+        """Measure the tensor that is given for each weight, if it can be read."""
+        parts = {x: part for x, tensor in tensors if (part := _own_part(x, tensor)) is not None}
+        found = zip(parts, self._summariser.summarise_all([*parts.values()]))
+        return [(weight, stats) for weight, stats in found if stats and stats.count]
+
+
+def _own_part(weight: Weight, tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or not (tensor.is_cpu or (tensor.is_cuda and not tensor.is_sparse)):
+        return None  # reading it would wait for the device
+    if weight.select is None:
+        return tensor
+    is_reduced = not private.is_partial(tensor) and tensor.shape == weight.parameter.shape
+    return weight.select(tensor) if is_reduced else None
 
 
 def _ids(weights: Iterable[Tensor] | None) -> set[int] | None:

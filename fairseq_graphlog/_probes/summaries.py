@@ -115,7 +115,7 @@ class Summariser:
 
     def summarise(self, tensor: Tensor, peak: bool = False) -> TensorStats | None:
         """Return a tensor's numbers, or None if it has no floating-point values to read."""
-        if _is_ordinary(tensor):
+        if is_dense_float32(tensor) and is_immediate(tensor):
             summary = TensorStats(tensor.numel())
             with private.disable_torch_dispatch():
                 _summarise_now(summary, [tensor.data], peak)
@@ -128,6 +128,29 @@ class Summariser:
                 return None
             values, repeats = _without_repeats(values)
             return self._of_terms([values], private.local_part(tensor).numel(), repeats, peak)
+
+    def summarise_all(self, tensors: Sequence[Tensor]) -> list[TensorStats | None]:
+        """Return only their norms, with one call into torch for most of them."""
+        found: dict[int, TensorStats] = {}
+        by_device = collections.defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            if is_dense_float32(tensor) and (tensor.numel() <= _CHUNK or not is_immediate(tensor)):
+                by_device[tensor.device].append(index)
+        for device, indices in by_device.items():
+            if device.type == "cuda" and private.is_capturing_cuda_graph():
+                continue
+            with torch.no_grad(), private.disable_torch_dispatch():
+                norms = private.foreach_norm([tensors[index] for index in indices])
+                values = torch.stack(norms).tolist() if is_immediate(norms[0]) else None
+            for position, index in enumerate(indices):
+                summary = found[index] = TensorStats(tensors[index].numel())
+                if values is None:
+                    self._fetch_later(summary, "norm", norms[position], 1)
+                    continue
+                summary.norm = values[position]
+                if not _SQUARES_ARE_SAFE[0] < summary.rms < _SQUARES_ARE_SAFE[1]:
+                    del found[index]
+        return [found.get(index) or self.summarise(each) for index, each in enumerate(tensors)]
 
     def summarise_sum(self, one: Tensor, other: Tensor) -> TensorStats | None:
         """Summarise `one + other`, which is never held whole."""
@@ -220,15 +243,15 @@ def is_immediate(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Tell whether a tensor is dense float32 on the CPU, and so needs none of the special cases."""
+def is_dense_float32(tensor: Tensor) -> bool:
+    """Tell whether a tensor needs none of the special cases."""
     return (
         type(tensor) in _PLAIN
         and tensor.dtype is torch.float32
-        and is_immediate(tensor)
         and private.has_storage(tensor)
         and not (tensor.is_nested or private.is_transformed(tensor))
         and tensor.is_contiguous()
+        and not tensor.is_meta
         and private.is_allocated(tensor)
         and tensor.numel() > 0
     )

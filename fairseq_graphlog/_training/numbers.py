@@ -78,6 +78,7 @@ class _Update:
             math.hypot(*norms) if norms else None,
             tuple(itertools.chain(*self.rates.values())),
             self.size,
+            optimizers=tuple(self.rates),
             is_skipped=self.is_skipped,
             loss_scale=self.loss_scale.value() if self.loss_scale and waits else None,
             modes=tuple(self.modes.items()),
@@ -262,9 +263,8 @@ class RunWatcher:
             if len(self._not_finite) == spike.NAN_UPDATES:  # once in a run
                 first = self._not_finite[0]
                 if finding := spike.describe_nan_loss(self.history, first.numbers()):
-                    self._listener.on_lead(
-                        Lead("NaN", first.number, finding), ids_as_text(first.ids)
-                    )
+                    lead = Lead("NaN", first.number, finding, overflow_is_fatal=True)
+                    self._listener.on_lead(lead, ids_as_text(first.ids))
         if update.is_usual and math.isfinite(numbers.loss or 0):
             self._look_for_spike(update, numbers)
         for lead in trends.after_update(self._trends, self.history):

@@ -67,7 +67,7 @@ class RunLog:
 
     @property
     def doubts_a_gradient(self) -> bool:
-        return any(each.doubt is not Doubt.RATE for each in self._doubtful)
+        return any(each.doubt in (Doubt.GRADIENT, Doubt.ZERO_TERM) for each in self._doubtful)
 
     def begin_update(self, update: int, step: int) -> None:
         self._steps.setdefault(update, step)

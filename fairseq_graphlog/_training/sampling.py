@@ -26,8 +26,8 @@ _SUSPICIOUS_GAP = 2
 
 
 def gap_after(updates: int) -> int:
-    """Give about 40 samples in 100 updates, 90 in 1,000, and 900 in a million."""
-    return max(int(updates ** (2 / 3) / 3), 1)
+    """Give about 25 samples in 100 updates, 60 in 1,000, and 600 in a million."""
+    return max(round(updates ** (2 / 3) / 2.1), 1)
 
 
 def _guarded(method: Callable[..., None]) -> Callable[..., None]:
@@ -60,6 +60,7 @@ class Sampler:
         self._weights: list[Weight] | None = None
         self._stepped: list[Any] = []  # optimizers
         self._hook = Undo()
+        self._have_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_whole = self._may_change = False
         self._unfinished: LayerSample | None = None  # it lacks its changes
         self._sent: collections.deque[LayerSample] = collections.deque()
@@ -102,10 +103,10 @@ class Sampler:
                 hook_steps(lambda each: (alive := listener()) and alive(each), hook)
 
     def after_backward(self) -> None:
-        if self._unfinished is not None:
-            self._finish()
         if not self._is_whole:  # its recording may have met a further model
             self._weights = None
+        if self._unfinished is not None:
+            self._finish()
 
     @_guarded
     def take_gradients(self, scale: Reading | None, clips: Sequence[Clip]) -> None:
@@ -115,6 +116,7 @@ class Sampler:
 
     def note_step(self, optimizer: Any) -> None:
         self._stepped.append(optimizer)
+        self._have_stepped.add(optimizer)
 
     def end(self, is_kept: bool, is_shown: bool = True) -> None:
         """End the update. Unless its sample `is_shown`, only the shares of its gradient hold."""
@@ -133,6 +135,10 @@ class Sampler:
     @_guarded
     def _keep(self, sample: LayerSample, is_shown: bool) -> None:
         sample.names = self._named()
+        if self._stepped and len(self._have_stepped) > 1:  # a generator may wait for its critic
+            idle = {*map(id, held_by(self._have_stepped))} - {*map(id, held_by(self._stepped))}
+            keys = {each.key for each in self._listed() if id(each.parameter) in idle}
+            sample.names = {key: name for key, name in sample.names.items() if key not in keys}
         sample.send()
         if is_shown:
             self._unfinished = sample
@@ -150,7 +156,7 @@ class Sampler:
     @_guarded
     def _after_step(self, optimizer: Optimizer) -> None:
         if self.sample is not None:
-            self.sample.take_step(self._listed(), optimizer, self._unmoved)
+            self.sample.take_step((x for x in self._listed() if x.key in self._unmoved), optimizer)
 
     @stops_on_error("sample the layers")
     def hand_on(self, waits: bool) -> None:

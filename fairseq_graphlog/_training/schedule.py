@@ -45,7 +45,7 @@ class Schedule:
         if at:
             self._next_default = _FIRST_BESIDE_NAMED if with_defaults else math.inf
         self._leads: list[tuple[int, Lead]] = []  # each after the step from which it is due
-        self._topics: collections.Counter[str] = collections.Counter()
+        self._topics: dict[str, set[int]] = collections.defaultdict(set)  # when each began
         self._first_update = 0
         self._steps = 0
         self._stride = 1  # with several optimizers, Lightning counts a step as several updates
@@ -66,9 +66,11 @@ class Schedule:
 
     def follow(self, lead: Lead) -> bool:
         """Have the next step recorded, unless only named ones are. Tell whether it will be."""
-        self._topics[lead.topic] += 1
+        if lead.update in self._topics[lead.topic]:  # its tag is taken
+            return self._next_default < math.inf
+        self._topics[lead.topic].add(lead.update)
         is_allowed = self._next_default < math.inf or (self.is_due_in(1) and not self._leads)
-        if is_followed := is_allowed and self._topics[lead.topic] <= _MAX_LEADS:
+        if is_followed := is_allowed and len(self._topics[lead.topic]) <= _MAX_LEADS:
             self._leads.append((self._steps + 1 + lead.delay, lead))
         return is_followed
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog import load
+from fairseq_graphlog import load, watch
 from fairseq_graphlog._data.history import WeightNumbers
 from fairseq_graphlog._probes import summaries
 from fairseq_graphlog._training.sampling import gap_after
@@ -69,6 +69,11 @@ LOOPS = {
         "run = torch.compile(model, backend='eager')",
         f"loss(update).backward(); {GRADIENT}; clip(model.parameters()); optimizer.step()",
     ),
+    "with a second pass at other weights": (
+        "def move(by): model[0].weight.data.add_(by)",
+        f"loss(update).backward(); move(0.25); loss(update).backward(); {GRADIENT}; move(-0.25);"
+        "clip(model.parameters()); optimizer.step()",
+    ),
     "a jump of the gradient alone": (
         "def loss(update): return F.cross_entropy(run(X), Y)",
         "loss(update).backward(); model[0].weight.grad *= 1e4 if update == 57 else 1;"
@@ -90,7 +95,7 @@ def test_a_scripts_curves_are_true(tmp_path, name):
     for column, curve in enumerate(("gradient_rms", "update_ratio", "weight_rms")):
         assert list(graph.curves[curve]) == ["0", "2"]
         points = dict(graph.curves[curve]["0"])
-        assert len(points) >= 30 and min(points) == 0 and max(points) > 90 and 57 in points
+        assert len(points) >= 24 and min(points) == 0 and max(points) >= 90 and 57 in points
         assert points == pytest.approx({x: truth[x][column] for x in points}, rel=2e-3)
 
 
@@ -114,7 +119,7 @@ def test_each_model_of_a_gan_has_the_gradient_of_its_own_step(tmp_path):
         curves = load(tmp_path / "runs/graphlog").curves["gradient_rms"]
         assert {"maker.0", "maker.3", "critic.0", "critic.3"} <= curves.keys()
         points = dict(curves["critic.0"])
-        assert len(points) > 10
+        assert len(points) >= 10
         assert points == pytest.approx({x: truth[x] for x in points}, rel=1e-4)
 
 
@@ -155,7 +160,7 @@ def test_samples_grow_rarer():
     updates = [1]
     while updates[-1] < 10**6:
         updates.append(updates[-1] + gap_after(updates[-1]))
-    assert [sum(x <= n for x in updates) for n in (100, 1000, 10**6)] == [38, 88, 902]
+    assert [sum(x <= n for x in updates) for n in (100, 1000, 10**6)] == [24, 58, 628]
 
 
 def test_memory_is_flat():
@@ -208,3 +213,33 @@ def test_a_callbacks_rerun_in_the_same_process_has_none_of_the_old_warnings(tmp_
     for bad, expected in ((20, ["spike"]), (None, [])):
         under_transformers(tmp_path, Model(), Data(bad=bad), 25)
         assert [x.kind for x in load(tmp_path).findings if x.level == "warning"] == expected
+
+
+def test_a_generator_has_no_point_in_an_update_that_it_sits_out(tmp_path):
+    script = """
+        maker, critic = mlp(16, 16), mlp(16, 1)
+        steps = [torch.optim.SGD(x.parameters(), 0.01) for x in (critic, maker)]
+        for update in range(200):
+            step(critic(maker(X).detach()).mean() - critic(X).mean(), steps[0])
+            if update % 40 == 0:
+                step(-critic(maker(X)).mean(), steps[1])
+    """
+    logged(tmp_path, script)
+    curves = load(tmp_path / "runs/graphlog").curves["update_ratio"]
+    assert len(curves["critic.0"]) > len(curves["maker.0"]) > 0
+    assert all(ratio > 0 for _, ratio in curves["maker.0"])
+
+
+def test_the_change_of_a_large_weight_is_estimated_closely(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(512, 384, bias=False))
+    optimizer, truth = torch.optim.Adam(model.parameters()), []
+    with watch(tmp_path) as run:
+        for _ in range(6):
+            before = model[0].weight.detach().clone()
+            optimizer.zero_grad()
+            model(torch.randn(8, 512)).square().mean().backward()
+            optimizer.step()
+            truth.append(((model[0].weight.detach() - before).norm() / before.norm()).item())
+    ratios = [ratio for _, ratio in run.graph.curves["update_ratio"]["0"]]
+    assert ratios == pytest.approx(truth[:5], rel=0.03)

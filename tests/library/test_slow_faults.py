@@ -53,7 +53,7 @@ FAULTS = {
     ),
     "one weight's state is ruined": (
         (f"{STEP}; update == 30 and optimizer.state[model[0].weight]['exp_avg_sq'].fill_(1e38)",),
-        ("no update", range(31, 42), "0.weight has not changed in any sample"),
+        ("no update", range(31, 45), "0.weight has not changed in any sample"),
     ),
     "a 16-bit gain never moves": (
         (STEP, "model = nn.Sequential(nn.LayerNorm(16), mlp()).bfloat16(); X = X.bfloat16();"
@@ -74,6 +74,13 @@ FAULTS = {
     ),
     "a layer is replaced": (
         (f"{STEP}; update == 29 and model.__setitem__(3, nn.Linear(32, 4))",),
+        ("not optimized", range(30, 38), "no optimizer holds 3"),
+    ),
+    "a layer is replaced, and keeps its last gradient": (
+        (
+            "model.zero_grad(); loss().backward(); optimizer.step();"
+            "update == 29 and model.__setitem__(3, nn.Linear(32, 4))",
+        ),
         ("not optimized", range(30, 38), "no optimizer holds 3"),
     ),
     "the model is replaced": (
@@ -153,6 +160,26 @@ HEALTHY = {
     "a layer whose gradient is dropped at first": (
         "optimizer.zero_grad(); loss().backward();"
         "update < 60 and setattr(model[3].weight, 'grad', None); optimizer.step()",
+    ),
+    "a gain against its clamp": (
+        f"{STEP}; [x.data.clamp_(-0.01, 0.01) for x in model.parameters()]",
+        "model = nn.Sequential(nn.Linear(16, 4), nn.BatchNorm1d(4)); X = F.one_hot(Y, 16) * 99.0;"
+        "optimizer = torch.optim.Adam(model.parameters())",
+    ),
+    "a second stage that warms up from 0": (
+        "optimizer = optimizer if update != 30 else torch.optim.Adam(model.parameters());"
+        + rate("1e-3 * (update // 30 != 1)"),
+    ),
+    "heads that take turns": (
+        "out = torch.cat([x(X) for x in model], 1)[:, 4 * (update // 40) :][:, :4];"
+        "step(F.cross_entropy(out, Y), optimizer)",
+        "model = nn.ModuleList(mlp() for _ in 'abc');"
+        "optimizer = torch.optim.Adam(model.parameters())",
+        120,
+    ),
+    "a buffer that begins a sum of losses": (
+        "step(model.zero + loss(), optimizer)",
+        "model.register_buffer('zero', torch.zeros((), requires_grad=True))",
     ),
     "a pruned weight": (f"{STEP}; update > 20 and model[0].bias.data.zero_()",),
     "a group at a rate of 0": (

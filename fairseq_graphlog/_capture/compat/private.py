@@ -54,6 +54,7 @@ is_transformed: Callable[[Tensor], bool] = getattr(
     getattr(_C, "_functorch", None), "is_functorch_wrapped_tensor", _always_false
 )
 has_dispatch_mode: Callable[[], int] = getattr(_C, "_len_torch_dispatch_stack", _always_false)
+foreach_norm: Callable[[list[Tensor]], Any] = torch._foreach_norm
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 _storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", None) or (
     lambda tensor: tensor._storage()

@@ -22,10 +22,11 @@ from ..._capture.compat import private, shards, wrappers
 from ..._capture.compat.optimizers import held_by
 from ..._capture.tensors import size_of
 from ..._data.updates import Line, OptimizerStep
-from ..summaries import in_memory_order, plain_values
+from ..summaries import in_memory_order, is_dense_float32, plain_values
 
 _SAMPLE_SIZE = 4096
 _SAMPLE_SHARE = 1 / 256  # of a large weight: a batch may change only a few of an embedding's rows
+_RUN = 8
 _COARSER = 15  # for a gradient, of which only the rough size matters. Each element is a cache miss
 
 
@@ -65,6 +66,17 @@ class Weight:
 
     def sample(self) -> Sample | None:
         return self._sample(self.parameter, is_coarse=False)
+
+    def sample_quickly(self) -> Sample | None:
+        """Take runs of neighbours, which share a cache line. Not of a table, whose rows differ."""
+        tensor = self.parameter
+        is_table = isinstance(self.module, (nn.Embedding, nn.EmbeddingBag))
+        if self.select or is_table or not (is_dense_float32(tensor) and tensor.is_cpu):
+            return self.sample()
+        count, values = tensor.numel(), tensor.data
+        if (spacing := _spacing(count)) > 1:
+            values = values.as_strided((count // (spacing * _RUN), _RUN), (spacing * _RUN, 1))
+        return Sample(values.clone(), count, (tensor.shape, _RUN))
 
     def sample_gradient(self) -> Sample | None:
         """That of a 16-bit weight has the weight's own elements, to show which rounded away."""
@@ -160,6 +172,12 @@ class OptimizerTable:
         self.stepped: dict[tuple[int, ...], Holding] = {}  # by the ids of what each holds
         self._have_stepped: set[tuple[int, ...]] = set()  # in earlier updates too
         self._by_parameter: dict[int, list[Weight]] = {}
+        self._gradients: dict[int, object] = {}  # the state of each foreign tensor's at its step
+        self._earlier_gradients: dict[int, object] = {}
+
+    def begin_update(self, named: Sequence[Any]) -> None:
+        self.named, self.stepped, self.unstepped = named, {}, {}
+        self._earlier_gradients, self._gradients = self._gradients, {}
 
     def list_weights(self, models: Iterable[nn.Module]) -> None:
         """List the models' weights anew. One that was listed before stays the same object."""
@@ -206,7 +224,7 @@ class OptimizerTable:
             kind = Holds.COPIES
         elif foreign and not has_stepped:
             kind = Holds.UNKNOWN
-        elif any(map(self._is_copy, foreign)):
+        elif sum(map(self._is_copy, foreign)):  # of each, since it remembers their gradients
             originals = self._as_large_as(foreign)
             kind = Holds.COPIES if originals else Holds.UNKNOWN
         tensors = [*held, *originals]
@@ -225,7 +243,17 @@ class OptimizerTable:
         if id(tensor) in self.read or tensor.grad is None:
             return False
         values = plain_values(tensor.grad) if tensor.is_cpu else None
-        if values is None or any(each.is_16_bit for each in self.weights):
+        if any(each.is_16_bit for each in self.weights):
+            return True
+        state = (
+            id(tensor.grad),
+            private.version_of(tensor.grad),
+            values is None or values.sum().item(),
+        )
+        self._gradients[id(tensor)] = state
+        if self._earlier_gradients.get(id(tensor)) == state:
+            return False  # nothing clears the last gradient of a weight that was replaced
+        if values is None:
             return True
         return bool(values.any())  # `zero_grad` may leave zeros on a replaced weight
 

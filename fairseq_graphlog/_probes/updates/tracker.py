@@ -176,8 +176,8 @@ class UpdateTracker:
     ) -> None:
         """Begin a trainer's next update. Of the last, keep only what this one is compared with."""
         self._forget_update()
-        self.models, table = models, self.table
-        table.named, table.stepped, table.unstepped = optimizers, {}, {}
+        self.models = models
+        self.table.begin_update(optimizers)
         if not is_recorded:  # now, so that it is no part of the step's time
             self.list_weights()
             self._before = self._sample()

@@ -144,7 +144,8 @@ class ScriptAdapter:
 
     def switch(self, is_on: bool) -> None:
         """Listen, or stand aside."""
-        is_known = self._hook.is_on or self.has_trained  # a rank may learn its number late
+        # A rank may learn its number late, and has done so by its first backward pass.
+        is_known = self._hook.is_on or (self.has_trained and not self._number)
         is_other_rank = is_on and is_known and not self.host.is_writer()
         self.is_on = is_on = is_on and not is_other_rank
         if not is_on:
