@@ -230,15 +230,18 @@ def test_a_generator_has_no_point_in_an_update_that_it_sits_out(tmp_path):
     assert all(ratio > 0 for _, ratio in curves["maker.0"])
 
 
-def test_the_change_of_a_large_weight_is_estimated_closely(tmp_path):
+@pytest.mark.parametrize("is_table", [False, True])
+def test_the_change_of_a_large_weight_is_estimated_closely(tmp_path, is_table):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(512, 384, bias=False))
+    model = nn.Sequential(nn.Embedding(5000, 16) if is_table else nn.Linear(512, 384, bias=False))
     optimizer, truth = torch.optim.Adam(model.parameters()), []
     with watch(tmp_path) as run:
         for _ in range(6):
             before = model[0].weight.detach().clone()
             optimizer.zero_grad()
-            model(torch.randn(8, 512)).square().mean().backward()
+            model(
+                torch.randint(5000, [8]) if is_table else torch.randn(8, 512)
+            ).square().mean().backward()
             optimizer.step()
             truth.append(((model[0].weight.detach() - before).norm() / before.norm()).item())
     ratios = [ratio for _, ratio in run.graph.curves["update_ratio"]["0"]]

@@ -24,7 +24,7 @@ from ..._capture.tensors import size_of
 from ..._data.updates import Line, OptimizerStep
 from ..summaries import in_memory_order, is_dense_float32, plain_values
 
-_SAMPLE_SIZE = 4096
+_SAMPLE_SIZE, _TABLE_SAMPLE_SIZE = 4096, 2**18
 _SAMPLE_SHARE = 1 / 256  # of a large weight: a batch may change only a few of an embedding's rows
 _RUN = 8
 _COARSER = 15  # for a gradient, of which only the rough size matters. Each element is a cache miss
@@ -68,10 +68,11 @@ class Weight:
         return self._sample(self.parameter, is_coarse=False)
 
     def sample_quickly(self) -> Sample | None:
-        """Take runs of neighbours, which share a cache line. Not of a table, whose rows differ."""
+        """Take runs of neighbours, which share a cache line. Of a table, few rows may change."""
         tensor = self.parameter
-        is_table = isinstance(self.module, (nn.Embedding, nn.EmbeddingBag))
-        if self.select or is_table or not (is_dense_float32(tensor) and tensor.is_cpu):
+        if self.select is None and isinstance(self.module, (nn.Embedding, nn.EmbeddingBag)):
+            return sample_of(tensor, is_coarse=False, size=_TABLE_SAMPLE_SIZE)
+        if self.select or not (is_dense_float32(tensor) and tensor.is_cpu):
             return self.sample()
         count, values = tensor.numel(), tensor.data
         if (spacing := _spacing(count)) > 1:
@@ -105,14 +106,14 @@ def weights_of(models: Iterable[nn.Module]) -> list[Weight]:
     return [*plain.values(), *sharded]
 
 
-def sample_of(tensor: Tensor, is_coarse: bool) -> Sample | None:
+def sample_of(tensor: Tensor, is_coarse: bool, size: int = _SAMPLE_SIZE) -> Sample | None:
     """Return None if the tensor has no dense floating-point values to read."""
     values = None if tensor.is_sparse else plain_values(tensor)
     if values is None or not (
         values.numel() and (values.is_floating_point() or values.is_complex())
     ):
         return None
-    spacing = _spacing(values.numel())
+    spacing = _spacing(values.numel(), size)
     spacing *= _COARSER if is_coarse and spacing > 1 else 1
     picked = in_memory_order(values)[::spacing]
     copy = picked.float() if picked.element_size() < 4 else picked.clone()
@@ -126,9 +127,9 @@ def joined(samples: Sequence[Sample | None]) -> Tensor | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spacing(count: int) -> int:
+def _spacing(count: int, size: int = _SAMPLE_SIZE) -> int:
     """Return a stride with no factor of any axis, so that all rows and columns take turns."""
-    least = max(count // max(_SAMPLE_SIZE, int(count * _SAMPLE_SHARE)), 1)
+    least = max(count // max(size, int(count * _SAMPLE_SHARE)), 1)
     return next(each for each in itertools.count(least) if math.gcd(each, count) == 1)
 
 
