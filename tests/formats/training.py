@@ -1,6 +1,6 @@
 """A small training, with a spike at 40 unless the argument is `healthy` or `diverging`.
 
-Release 0.3's `fairseq-graphlog run` made `v1_run` from it.
+`fairseq-graphlog run` made `v1_parts` from it, and that of release 0.3 `v1_run`.
 """
 
 import sys
