@@ -83,7 +83,7 @@ def test_a_crashed_module_shows_no_shape(fairseq):
     run = fairseq.planted("shape", "--log-graph")
     with browser.dashboard(run.logdir / "train") as board:
         board.page.goto(f"{board.address}/#text")
-        text = board.page.locator("tf-text-loader tf-markdown-view").first
+        text = board.page.locator("tf-text-loader tf-markdown-view", has_text="Heaviest").first
         text.get_by_text("Heaviest modules, without their children").wait_for()
         for kind, shape in {"Adapter (failed)": "", "TransformerEncoder": "[11, 4, 16]"}.items():
             cells = text.locator("tr", has_text=kind).first.locator("td").all_inner_texts()

@@ -268,9 +268,7 @@ def _whole(value: float) -> int:
     return round(value) if 0 <= value < 2**53 else 0
 
 
-_AFFECTED = (
-    "affected"  # a weight or an op that a warning is about, and whose status does not say so
-)
+_AFFECTED = "affected"  # what a warning is about, if its status does not say so
 _CALM = (Status.OK.value, Status.FROZEN.value, Status.NOT_RUN.value)
 _FAULTS = (Status.NO_GRADIENT.value, Status.NOT_FINITE.value, Status.ZERO_GRADIENT.value, _AFFECTED)
 _MOST_PARAMETERS = 3
@@ -347,17 +345,19 @@ def _colours(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, str
             owner = graph.modules[node.module or ""]
             if node.kind is Kind.MODULE or owner.status is not Status.NOT_RUN:
                 found[index] = ""
-    found.update(dict.fromkeys(_marked_ops(graph, warnings, affected), _AFFECTED))
+    found.update(dict.fromkeys(_marked_ops(graph, warnings), _AFFECTED))
     found.update((index, cause) for each in warnings if each.has_causes for index in each.inputs)
     return found
 
 
-def _marked_ops(graph: GraphData, warnings: Sequence[WarningNode], affected: set[str]) -> list[int]:
+def _marked_ops(graph: GraphData, warnings: Sequence[WarningNode]) -> list[int]:
     """Return the healthy ops that read an affected weight, or lie in a module blamed as a whole.
 
-    TensorBoard ignores the colour of a weight.
+    TensorBoard ignores the colour of a weight. What a NaN has reached shows by its status.
     """
     nodes = graph.nodes
+    others = (each.finding for each in warnings if each.finding.kind != Status.NAN.value)
+    affected = {name for each in others for name in affected_by(graph, each)}
     blamed = {each.finding.module for each in warnings if not each.has_causes} - {""}
     return [
         index
