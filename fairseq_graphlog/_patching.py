@@ -27,6 +27,7 @@ And this is what the adapters and the commands change, for a step, a `watch` blo
     backward, clipping, scalers, loaders, `gc`    _capture/compat/training.py, under a `Follower`
     any module's name for torch's clipping        _capture/compat/training.py, likewise
     nn.Module's `__init__` and `__setstate__`     _capture/scopes/construction.py, likewise
+    `eval`, loaders, `load_state_dict`, saving    _training/beside/, for a run or a whole job
     sys.excepthook, atexit, the trainers' `fit`   _launch/follower.py, likewise
     our logger's handlers and level               _launch/follower.py, likewise
     a fairseq job's Trainer, the default group    _launch/fairseq_check.py, under check

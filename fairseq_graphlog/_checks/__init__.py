@@ -9,13 +9,13 @@ from .._data.findings import LOSS, MODES, OPTIMIZER, SCALE, SUBJECTS, Diagnosis
 from .._data.recording import Recording, Role
 from .._data.walk import upstream_of
 from .._log import logger
-from . import failed, forward, gradients, loss, nan, optimizer, ranks, scale, spike, targets
+from . import beside, failed, forward, gradients, loss, nan, optimizer, ranks, scale, spike, targets
 from .dataflow import elements_of
 from .problems import Check, owners_text
 
-# Findings are reported in the order of these files, and of the checks in each. `spike` has none,
-# since it judges a run and not a recording, and only registers its kind.
-_FILES = (nan, gradients, optimizer, ranks, targets, loss, forward, scale, failed, spike)
+# Findings are reported in the order of these files, and of the checks in each. The last two have
+# none, since they judge a run and not a recording, and only register their kinds.
+_FILES = (nan, gradients, optimizer, ranks, targets, loss, forward, scale, failed, spike, beside)
 CHECKS = tuple(each for file in _FILES for each in vars(file).values() if isinstance(each, Check))
 
 

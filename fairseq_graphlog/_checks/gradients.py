@@ -35,7 +35,15 @@ from .._data.usage import (
     passes_gradient,
 )
 from .._data.walk import downstream_of, reachable, upstream_of
-from .dataflow import is_weight, out_of_reach, rank_of, shape_of, sources_of, value_origins
+from .dataflow import (
+    elements_of,
+    is_weight,
+    out_of_reach,
+    rank_of,
+    shape_of,
+    sources_of,
+    value_origins,
+)
 from .problems import (
     MAX_LISTED,
     MAX_WIDTH,
@@ -58,6 +66,7 @@ _AFFINE = names(
 )
 _LOSSES = CLASS_LOSSES | REGRESSION_LOSSES
 _JOINING_TERMS = _ADDITIVE | SCALINGS | MOVES | names("neg sum mean nansum nanmean")
+_PRODUCTS = names("mul multiply")
 _PICKS = SELECTIONS | names("where masked_fill mul multiply")
 _RANDOM_OR_ROUTING = names("bernoulli rand rand_like uniform multinomial topk argmax")
 
@@ -73,6 +82,10 @@ _ZERO_INIT = "A factor there starts at zero but learns, so this will pass"
 _SKIPPED = "A random draw or a router skipped this branch, so the next batch may differ"
 _UNMATCHED = "A mask or an index picks none of this part, so the next batch may differ"
 _SWITCHED_OFF = "This term of the loss has the weight 0, so this may be intended"
+_ZERO_FACTOR = (
+    "Its other factor is zero for every example, as advantages are when all the rewards of a group"
+    " are equal. Check the rewards, weights or mask that it is made of"
+)
 _DEAD = "Look there for a dead activation, a mask, or two factors that are both zero"
 # With any other advice, the finding is a warning.
 _MAY_BE_INTENDED = (
@@ -288,7 +301,8 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
     if not zero:
         return []
     zero_inits = _zero_inits(recording)
-    causes, by_cause = _find_causes(recording, zero_inits), collections.defaultdict(list)
+    factors, learns = zero_factors(recording), any(nodes[i].gradient for i in usage)
+    causes, by_cause = _find_causes(recording, zero_inits, factors), collections.defaultdict(list)
     of_bad_targets = {index for each in find_uncounted(recording) for index in each.effects}
     for index in zero:
         if index in causes and causes[index] not in of_bad_targets:
@@ -302,6 +316,8 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
             advice = _ZERO_INIT
         elif cause in terms and _has_weight_zero(recording, cause):
             advice = _SWITCHED_OFF
+        elif cause in factors and not learns:
+            advice = _ZERO_FACTOR
         elif _is_skipped_branch(recording, nodes[cause], random):
             advice = _SKIPPED
         elif nodes[cause].op in CONCATS and _is_picked_from(recording, cause):
@@ -312,12 +328,30 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
             advice = _DEAD
         blockages.append(_Blockage([cause], affected, reason, advice=advice))
     problems = _merge(recording, "the gradient of {} is exactly zero", blockages)
-    return [replace(each, doubt=_doubt(recording, each.causes[0])) for each in problems]
+    is_factor = factors.__contains__ if not learns else lambda _: False
+    return [
+        replace(x, doubt=Doubt.ZERO_FACTOR if is_factor(x.causes[0]) else _doubt(recording, x))
+        for x in problems
+    ]
 
 
-def _doubt(recording: Recording, cause: int) -> Doubt:
-    """Tell a dead layer from a head that the loss leaves out, and from a satisfied margin."""
+def zero_factors(recording: Recording) -> set[int]:
+    """Return the products outside the layers with a factor for each example, all of them zero."""
     nodes = recording.nodes
+
+    def is_zeros(index: int) -> bool:
+        while nodes[index].values is None and nodes[index].op in MOVES and nodes[index].inputs:
+            index = nodes[index].inputs[0][0]
+        node = nodes[index]
+        return node.values is Condition.ZERO and not node.requires_grad and elements_of(node) > 1
+
+    products = (i for i, x in enumerate(nodes) if x.op in _PRODUCTS and x.gradient and not x.module)
+    return {index for index in products if any(map(is_zeros, sources_of(nodes[index])))}
+
+
+def _doubt(recording: Recording, problem: Problem) -> Doubt:
+    """Tell a dead layer from a head that the loss leaves out, and from a satisfied margin."""
+    nodes, cause = recording.nodes, problem.causes[0]
     if nodes[cause].op in CONCATS:
         return Doubt.LEFT_OUT
     zeros = downstream_of(recording.readers, [cause], lambda i: nodes[i].values is Condition.ZERO)
@@ -417,8 +451,16 @@ def _is_picked_from(recording: Recording, joined: int) -> bool:
     return any(x.dtypes[:1] in (("bool",), ("int64",)) for x in operands)
 
 
-def _find_causes(recording: Recording, zero_inits: set[int]) -> dict[int, int]:
-    """For each node, find the nearest op downstream that still got a gradient other than zero."""
+def _find_causes(recording: Recording, zero_inits: set[int], factors: set[int]) -> dict[int, int]:
+    """For each node, find the nearest op downstream that still got a gradient other than zero.
+
+    Of several paths, the one with a factor of zero carried the loss. The others are at rest, as a
+    penalty is at its minimum. An op that only adds is to blame least: its paths cancel each other.
+    """
+
+    def blame(cause: int) -> tuple[bool, bool, int]:
+        return cause not in factors, nodes[cause].op in SUMS, cause
+
     nodes = recording.nodes
     causes: dict[int, int] = {}
     for index in reversed(range(len(nodes))):
@@ -429,7 +471,7 @@ def _find_causes(recording: Recording, zero_inits: set[int]) -> dict[int, int]:
             elif reader in causes and passes_gradient(nodes[reader]):
                 options.append(causes[reader])
         if options:
-            causes[index] = min(options)
+            causes[index] = min(options, key=blame)
     return causes
 
 

@@ -22,7 +22,7 @@ from .._data.graph import Kind, Status, lineage
 from .._data.messages import listed
 from .._data.observations import Dropped
 from .._data.recording import Block, RecordedNode, Recording
-from .._data.updates import OptimizerStep
+from .._data.updates import Line, OptimizerStep
 from .._data.usage import detaches, parameter_usage
 
 # A list of names in a message has at most this many names, and this many characters.
@@ -114,6 +114,29 @@ def diagnosis(
     """Build a finding that comes from no check, such as a leak. `affected` holds names."""
     problem = Problem(place, message, tuple(causes), level=level, names=affected)
     return problem.diagnosis(recording, kind)
+
+
+def at_line(
+    kind: str,
+    line: Line | None,
+    message: str,
+    update: int | None,
+    *,
+    level: str = WARNING,
+    module: str = "",
+    names: Sequence[str] = (),
+    logged: str | None = None,
+) -> Diagnosis:
+    """Build a finding of a run, which has no nodes. A comment on its line may accept it."""
+    op, source, location = line or Line()
+    finding = Finding(kind, module, op, source, message, level, tuple(names), update)
+    excerpts = None if logged is None else (replace(finding, message=logged),)
+    found = Diagnosis(finding, excerpts=excerpts)
+    return found.accepted("a comment") if kind in accepted_at(location) else found
+
+
+def where(line: Line | None) -> str:
+    return f" at {line.location}" if line and line.location else ""
 
 
 def culprit(recording: Recording, index: int, in_backward: bool = False) -> Culprit:

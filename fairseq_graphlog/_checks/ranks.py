@@ -1,12 +1,17 @@
-"""`not synchronized`: the ranks of a job drift apart."""
+"""`not synchronized` and `repeated data`: a job's ranks drift apart, or all do the same work."""
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Iterable, Iterator, Sequence
 
-from .._data.findings import INFO, OPTIMIZER, WARNING
+from .._data.beside import Beside, RankHistory, RankUpdate
+from .._data.findings import INFO, OPTIMIZER, WARNING, Diagnosis
 from .._data.recording import Recording
-from .problems import Problem, StepProblem, check, merge_step_problems
+from .problems import Problem, StepProblem, at_line, check, merge_step_problems, shortened
+from .validation import REPEATED
+
+# In updates. Local SGD may average only after 500, as DiLoCo does.
+LONG_SILENCE, _MIN_SILENT = 1024, 3
 
 
 @check("not synchronized", subject=OPTIMIZER)
@@ -30,3 +35,66 @@ def not_synchronized(recording: Recording) -> Iterable[Problem]:
             level = INFO if step.is_in_no_sync else WARNING
             problems.append(StepProblem(step, message, step.weights, level=level))
     return merge_step_problems(recording, problems)
+
+
+def never_exchanged(seen: Beside) -> Iterator[Diagnosis]:
+    """Find ranks that each train a model of their own."""
+    updates = seen.silent_updates or 0
+    if updates >= (_MIN_SILENT if seen.has_ended else LONG_SILENCE):
+        why = "nothing but barriers and a few numbers has gone between them"
+        message = (
+            f"the job has {seen.ranks} ranks, and in {updates + 1:,} updates "
+            f"{why if seen.has_process_group else 'this one has joined no process group'}, so "
+            "each trains a model of its own. Wrap it in DistributedDataParallel, or average the "
+            "gradients or the weights"
+        )
+        yield at_line(not_synchronized.kind, None, message, seen.first_update)
+
+
+def drifted(ranks: Sequence[RankHistory]) -> list[str]:
+    """Return the weights that began equal on all ranks, and have differed since they moved."""
+    if len(ranks) < 2 or any(x.splits_model for x in ranks):  # shards may come from one seed
+        return []
+    found = []
+    for name in _equal_at_first(ranks):
+        first = ranks[0].first_weights[name]
+        later = ({x.weights.get(name) for x in update} for update in _updates(ranks))
+        moved = [each for each in later if each != {first}]
+        if moved and all(len(each) > 1 for each in moved):
+            found.append(name)
+    return found
+
+
+def compare_ranks(ranks: Sequence[RankHistory], size: int) -> Iterator[Diagnosis]:
+    """Judge the histories of some of a job's ranks, of which it has `size`."""
+    updates = _updates(ranks)
+    if names := drifted(ranks):
+        owners = shortened(list(dict.fromkeys(x.rpartition(".")[0] or x for x in names)))
+        is_all = len(names) == len(ranks[0].first_weights)
+        message = (
+            f"{'the model' if is_all else owners} began with the same weights on all ranks, and "
+            f"in {len(updates)} updates they have drifted apart. Have DistributedDataParallel "
+            "wrap all that trains, or average these gradients too"
+        )
+        yield at_line(not_synchronized.kind, None, message, None, names=names)
+    batches = [{each.batch for each in update} for update in updates]
+    is_same = all(len(each) == 1 and None not in each for each in batches)
+    is_replicated = 0 < len(ranks[0].first_weights) == len(_equal_at_first(ranks))
+    is_split = any(each.splits_model for each in ranks) or len(ranks) < size
+    is_data_parallel = (is_replicated or ranks[0].is_data_parallel) and not is_split
+    # A graph is the same in every batch, and each rank may score other nodes of it.
+    if is_same and len(set().union(*batches)) > 1 and is_data_parallel:
+        message = (
+            f"all {size} ranks got the same batch in each of {len(updates)} updates, so they do "
+            "the work of one. Use a DistributedSampler, or give each rank its own shard or seed"
+        )
+        yield at_line(REPEATED, None, message, None)
+
+
+def _updates(ranks: Sequence[RankHistory]) -> list[tuple[RankUpdate, ...]]:
+    return list(zip(*(each.updates for each in ranks)))
+
+
+def _equal_at_first(ranks: Sequence[RankHistory]) -> list[str]:
+    first = ranks[0].first_weights
+    return [x for x in first if all(each.first_weights.get(x) == first[x] for each in ranks)]

@@ -23,6 +23,7 @@ from .._data.observations import TokenTargets
 from .._data.recording import Condition, RecordedNode, Recording
 from .._data.walk import downstream_of
 from .dataflow import elements_of, leading_to_outputs, rank_of, shape_of, sources_of
+from .labels import KIND, label_problems
 from .problems import Problem, check, culprit, merge_op_problems
 
 # Shares of the targets. The healthy losses that they let pass are in the tests.
@@ -57,11 +58,11 @@ class Uncounted(NamedTuple):
     effects: set[int]  # the ops whose NaN or zero gradient it explains
 
 
-@check("bad target", subject=LOSS)
+@check(KIND, subject=LOSS)
 def bad_target(recording: Recording) -> Iterable[Problem]:
     if not recording.losses:
         return []
-    problems = [*_uncounted(recording), *_out_of_range(recording)]
+    problems = [*_uncounted(recording), *_out_of_range(recording), *label_problems(recording)]
     for tokens in _text_targets(recording):
         problems += _unknown(recording, tokens) or _not_shifted(recording, tokens)
     return merge_op_problems(problems)

@@ -89,6 +89,11 @@ def settle(trends: Trends, diagnosis: Diagnosis, is_final: bool) -> Finding | bo
         since = trends.no_rate.first if trends.no_rate else found
         if not _rate_has_lasted(trends, since, is_final):
             return True
+    elif diagnosis.doubt is Doubt.ZERO_FACTOR:  # a penalty may give the weights a gradient by now
+        if (zeros := trends.zero_factors.get(finding.source)) is None or zeros.first > found:
+            return False
+        if zeros.count < _LASTING_SAMPLES and not is_final:
+            return True
     elif diagnosis.doubt is Doubt.MODE:
         since = min(map(_first, trends.in_eval.values()), default=found)
     else:

@@ -69,6 +69,7 @@ class Doubt(Enum):
 
     GRADIENT = "whether the gradient stays zero"
     ZERO_TERM = "the same for a term of the loss that is zero, as a margin is once it is satisfied"
+    ZERO_FACTOR = "whether a factor of the loss stays zero, such as the advantages of a policy"
     LEFT_OUT = "whether the loss ever reads this part of a result, such as a later task's head"
     RATE = "whether the learning rate stays as tiny"
     MODE = "when eval mode began"
@@ -131,7 +132,6 @@ def accepted_at(location: str) -> frozenset[str]:
 # imported. Listed here are only those of the extra passes and of the check
 # of a fairseq job, whose code cannot be imported without torch.
 KINDS = [
-    "bad checkpoint",
     "batch leak",
     "decoding differs",
     "differs",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Callable, Mapping, NamedTuple
+from typing import Callable, Iterable, Mapping, NamedTuple
 
 TINY_RATE = 1e-8  # no healthy run stays below it
 NO_RATE = 1e-17  # a cosine schedule ends above this
@@ -158,6 +158,7 @@ class Trends:
     depend_on_mode: set[str] = field(default_factory=set)  # they train, with dropout or batch norm
     weights: dict[str, WeightTrend] = field(default_factory=dict)
     last_move: int = -1
+    zero_factors: dict[str, Stretch] = field(default_factory=dict)  # by line, in all recordings
     _was_skipped: bool = False
 
     def add(self, numbers: UpdateNumbers) -> None:
@@ -184,6 +185,9 @@ class Trends:
                 self.in_eval.pop(name, None)
             elif name in self.have_trained:
                 self.in_eval[name] = _continued(self.in_eval.get(name), update)
+
+    def add_recording(self, update: int, zero_factors: Iterable[str]) -> None:
+        self.zero_factors = {x: _continued(self.zero_factors.get(x), update) for x in zero_factors}
 
     def add_sample(
         self,

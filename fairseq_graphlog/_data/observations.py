@@ -93,6 +93,32 @@ class TokenTargets(NamedTuple):
     decoder_inputs: dict[int, tuple[bool, int, int]]
 
 
+class Ending(NamedTuple):
+    """How one example ends, of a model that is taught the next token."""
+
+    length: int
+    width: int  # of its batch
+    is_padded: bool
+    is_alone: bool  # in its batch
+    counted: int  # labels
+    has_stop: bool  # among them
+    ends_in_stop: bool
+    hides_stop: bool  # one follows the last of them in the input
+    last: int  # that label. It is a value of the batch, so no graph may have it
+
+
+class Labels(NamedTuple):
+    """A loss with a label for each of the tokens that the model is given."""
+
+    node: int | None  # None if the model hides its loss
+    offset: int | None  # how far ahead the labels are among the tokens, if they are tokens
+    positions: int
+    counted: int
+    on_padding: int  # of those
+    stop_tokens: tuple[int, ...]
+    endings: tuple[Ending, ...]
+
+
 @dataclass
 class Observations:
     """Each group of fields is filled by the file that is named above it."""
@@ -140,6 +166,9 @@ class Observations:
     token_targets: list[TokenTargets] = field(default_factory=list)
     # For attention that follows one of `decoder_inputs`: its keys, and whether it is causal.
     attention: dict[int, tuple[int, bool]] = field(default_factory=dict)
+
+    # _probes/labels.py
+    labels: list[Labels] = field(default_factory=list)
 
     # _probes/names.py: what the code calls some of the outputs that a loop carries
     variables: dict[tuple[int, int], str] = field(default_factory=dict)

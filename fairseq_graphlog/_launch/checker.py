@@ -15,7 +15,7 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .._data.findings import not_checked
+from .._data.findings import WARNING, not_checked
 from .._data.messages import InputError
 from .._patching import Undo, after_import, wrap
 from .._training.fairseq import compat
@@ -50,8 +50,10 @@ class Checker(Follower):
         from .._capture.compat.compiled import run_eagerly
         from .._training.script.leaks import LeakSearch
         from .dry_run import DryRun, Stall
+        from .ranks import RankReporter
 
-        self._dry_run, self._leaks = DryRun(self._verdict), LeakSearch()
+        self._ranks, self._leaks = RankReporter(self.job, Undo()), LeakSearch()
+        self._dry_run = DryRun(self._verdict, lambda: self._ranks.is_undecided)
         self._stall = Stall(lambda what: self._stop(f"the script was stopped after {what},"))
         super()._follow_torch(torch)
         after_import("torch._dynamo", lambda _: run_eagerly(Undo()))
@@ -74,13 +76,14 @@ class Checker(Follower):
     def training_seen(self) -> None:
         super().training_seen()
         self._stall.count_pass()
+        self._ranks.before_backward()
 
     def cannot_follow(self, reason: str) -> None:
         self._stop("", InputError(f"{reason}, and cannot be followed there"))
 
     def finish(self, error: BaseException | None) -> None:
         if self.loop and self.is_writer() and (self.has_trained or error is not None):
-            self._conclude("the script ended", error)
+            self._conclude("the script ended", error, has_ended=True)
             if self.has_trained or self._verdict.findings:
                 self._deliver(self._verdict)
         if error is not None:  # the command may go on, and train in another process
@@ -93,10 +96,12 @@ class Checker(Follower):
             self._conclude(why, error)
             self._deliver(self._verdict)
 
-    def _conclude(self, why: str, error: BaseException | None) -> None:
+    def _conclude(self, why: str, error: BaseException | None, has_ended: bool = False) -> None:
         verdict, self._is_stopping = self._verdict, True
         try:
             raised = None if isinstance(error, InputError) else error
+            if self.beside is not None:
+                self.beside.seen.is_cut_short |= not has_ended
             super().finish(raised)
             if self._dry_run.monitor is not None:
                 self._dry_run.monitor.end_update(raised)
@@ -111,7 +116,12 @@ class Checker(Follower):
             _show(fault)
 
     def _ask(self) -> Outcome:
+        of_ranks, covered = self._ranks.conclude()
+        # Rank 0 may have found by itself why they drift.
+        known = {each.kind for each in self._verdict.findings if each.level == WARNING}
+        of_ranks = [x for x in of_ranks if x.finding.kind not in known or not x.finding.affected]
         findings, coverage = self._leaks.run()
+        findings, coverage = [*findings, *of_ranks], [*coverage, *covered]
         left = ("validation", "saving", "decoding") if compat.imported_fairseq() else ()
         why = "the job does not go through fairseq's `call_main` and `load_checkpoint`"
         return findings, [*coverage, *(not_checked(what, why) for what in left)]
@@ -147,6 +157,7 @@ class Checker(Follower):
         def take_over() -> None:
             self.leave_to_trainer()
             self._is_stopping = True
+            self._ranks.conclude()
 
         def deliver(verdict: Verdict) -> NoReturn:
             _show(verdict.error)

@@ -10,6 +10,7 @@ from torch import nn
 
 from .._capture.compat import private
 from .._capture.probe import Context, Probe
+from .._checks import beside
 from .._checks.gradients import not_run
 from .._data.findings import GRADIENTS, INFO, OPTIMIZER, SUBJECTS, not_checked
 from .._data.graph import GraphData, Status
@@ -18,11 +19,13 @@ from .._data.metrics import UPDATE_RATIO
 from .._data.recording import Recording
 from .._data.run import Run
 from .._passes.training_call import Outcome
+from .._training.beside import BesideWatcher
 from .._training.monitor import TrainingMonitor
 from .._training.schedule import EveryUpdate, RecordingRequest
 from .evidence import MOVES, Evidence
 from .verdict import Verdict
 
+_LATER = {"validation": [beside.VALIDATION_MODE], "saving": [beside.SAVED_WEIGHTS]}
 MAX_STEPS = 20  # those that a loss scaler skips too
 # Past these, a script is not on its way to an update that we would recognise.
 _MAX_CALLS = 100_000  # an evaluation of ImageNet, one image at a time, has half as many
@@ -35,7 +38,9 @@ class DryRun:
 
     place = "into the report"
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: Verdict, wants_more: Callable[[], bool] = bool) -> None:
+        self._wants_more = wants_more
+        self._beside: BesideWatcher | None = None
         self.tried = self.made = 0  # steps, and those of them that were seen to be updates
         self.unchecked: dict[int, dict[str, str]] = {}  # of each update that was recorded
         self._verdict = verdict
@@ -46,7 +51,11 @@ class DryRun:
     @property
     def is_done(self) -> bool:
         has_nan = any(each.kind == Status.NAN.value for each in self._verdict.findings)
-        return self._evidence.is_enough or self.tried >= (MOVES if has_nan else MAX_STEPS)
+        if self.tried >= (MOVES if has_nan else MAX_STEPS):
+            return True
+        is_undecided = self._beside is not None and beside.is_undecided(self._beside.seen)
+        is_undecided |= self.monitor is not None and self.monitor.doubts_a_factor
+        return self._evidence.is_enough and not (is_undecided or self._wants_more())
 
     def new_monitor(
         self,
@@ -59,6 +68,7 @@ class DryRun:
             if self.is_done:
                 on_done()
 
+        self._beside = BesideWatcher.shared
         self.monitor = TrainingMonitor(
             [self], EveryUpdate(), on_finding=self._verdict.add, on_update=count, probes=probes
         )
@@ -77,6 +87,8 @@ class DryRun:
         """Complete the verdict with a trainer's own checks, or raise if there was no update."""
         if self.monitor is not None:
             self.monitor.end_run()
+        if self._beside is not None:
+            self._beside.finish(is_cut_short=True)
         has_cause = self.tried and self._verdict.status  # such as an optimizer of another model
         if not (self.made or has_cause):
             reason = f"{why_stopped} before any update of a model's weights was seen"
@@ -86,9 +98,11 @@ class DryRun:
             raise InputError("no step could be recorded")
         self._cover_updates()
         findings, coverage = questions()
+        seen = [] if self._beside is None else list(beside.coverage(self._beside.seen))
         self._verdict.add(*findings)
-        self._verdict.cover(coverage)
-        later = [x for x in ("validation", "saving") if all(x != y.what for y in coverage)]
+        self._verdict.cover([*coverage, *seen])
+        covered = {each.what for each in (*coverage, *seen)}
+        later = [what for what, parts in _LATER.items() if covered.isdisjoint((what, *parts))]
         what = ", ".join([*later, "and later updates" if later else "later updates"])
         self._verdict.not_checked(what, "the check stops before them", by_design=True)
 

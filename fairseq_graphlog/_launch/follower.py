@@ -22,6 +22,7 @@ from .job import CALLED, OTHER_RANK, TORCH, TRAINED, Notes
 if TYPE_CHECKING:
     from torch import nn
 
+    from .._training.beside import BesideWatcher
     from .._training.monitor import TrainingMonitor
     from .._training.script.loop import ScriptAdapter
 
@@ -43,6 +44,7 @@ class Follower:
         self.notes, self.undo = notes, Undo()
         self._monitors: list[TrainingMonitor] = []  # of trainers, until their runs have ended
         self.loop: ScriptAdapter | None = None
+        self.beside: BesideWatcher | None = None
         self._is_in_trainer = self._trainer_has_trained = False
         self._process = os.getpid()
         self._awaits_end = self._has_ended = False
@@ -102,6 +104,10 @@ class Follower:
         if self.loop is not None:
             self.loop.switch(False)
 
+    def stop_hearing_calls(self) -> None:
+        if self.beside is not None:
+            self.beside.pause()
+
     @contextlib.contextmanager
     def _in_trainer(self) -> Iterator[None]:
         was_on = self.loop is not None and self.loop.is_on
@@ -121,6 +127,8 @@ class Follower:
             with warn_on_error("record the graph"):
                 self.loop.finish(error)
         self._end_trainers(error)
+        if self.beside is not None:
+            self.beside.finish(is_cut_short=error is not None)
 
     def end(self, error: BaseException | None) -> None:
         """Call `finish`, once and only in the process that is followed."""
@@ -155,7 +163,11 @@ class Follower:
         from .._capture.compat import compiled
         from .._capture.compat.training import listen_to_training
         from .._capture.scopes.construction import listen_to_construction
+        from .._training.beside import BesideWatcher
 
+        self.beside = BesideWatcher(self.is_writer)
+        self.undo.add(self.beside.undo.close)
+        self.beside.share()
         listen_to_construction(self.undo)
         self.undo.add(self._unhook)
         loop = self.loop = self._new_loop()

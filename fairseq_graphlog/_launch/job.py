@@ -52,6 +52,7 @@ class Job(NamedTuple):
     logdir: str | None = None
     at: list[int] = []  # noqa: RUF012
     ignore: list[str] = []  # noqa: RUF012
+    salt: str | None = None  # of the ranks' fingerprints. It is in no file
 
     @classmethod
     def current(cls) -> Job | None:
@@ -90,6 +91,13 @@ class Job(NamedTuple):
         draft.write_bytes(pickle.dumps(value, 4))
         if self.claim(f"{name}.taken"):
             draft.rename(draft.with_name(name))
+
+    def update(self, name: str, value: object) -> None:
+        """Leave a value in place of the last. On another machine, there is no such folder."""
+        with contextlib.suppress(FileNotFoundError):
+            draft = Path(self.folder, f"{name}.{os.getpid()}")
+            draft.write_bytes(pickle.dumps(value, 4))
+            draft.replace(draft.with_name(name))
 
     def receive(self, name: str) -> Any:
         with contextlib.suppress(FileNotFoundError):

@@ -78,7 +78,7 @@ def _supervise(command: list[str], timeout: float, is_wanted: Callable[[], bool]
     try:
         with contextlib.ExitStack() as cleanup:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="graphlog-"))
-            job = Job(os.path.realpath(folder))
+            job = Job(os.path.realpath(folder), salt=os.urandom(16).hex())
             guard = Guard(job, cleanup)
             if (first := os.fork()) == 0:
                 _end_with(lambda: _start(command, job, guard))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .._capture.probe import Probe
 from .flops import Flops
 from .gradient_flow import DroppedResults, NoGradBlocks, RetainedGraphs
+from .labels import TokenLabels
 from .memory import KeptBytes, OutputSizes
 from .modes import Modes
 from .names import LoopVariables, ModuleInputs
@@ -34,5 +35,6 @@ PROBES: tuple[type[Probe], ...] = (
     Overwrites,
     SoftmaxAxes,
     Targets,
+    TokenLabels,
     LoopVariables,
 )

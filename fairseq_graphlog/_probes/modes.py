@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from types import FrameType
 from typing import Any, Mapping, Sequence
 
@@ -15,10 +16,10 @@ from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables
 from .._capture.scopes.inventory import Models
 from .._capture.scopes.stack import ModuleCall
+from .._data.beside import BATCH_NORM, DROPOUT
 from .._data.findings import LOSS, MODES
 from .._data.recording import RecordedNode
 
-_DROPOUT, _BATCH_NORM = "dropout", "batch norm"
 _DROPOUTS = frozenset(
     {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
     | {"dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout_"}
@@ -28,6 +29,8 @@ _DROPOUTS = frozenset(
 _DROPOUT_LAYERS = frozenset({"fairseq.modules.fairseq_dropout.FairseqDropout"})
 _ATTENTION = "scaled_dot_product_attention"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+# By id, the modules whose own code was seen to call a dropout in training mode.
+_have_dropout: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class Modes(Probe):
@@ -61,7 +64,7 @@ class Modes(Probe):
         if module is not None and not module.training:
             given = _arguments_of(pending.op.func)
             if _is_positive(given.get("p")) and not given.get("training"):
-                self._note_off(module, _DROPOUT, pending.tensors)
+                self._note_off(module, DROPOUT, pending.tensors)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, outputs: Sequence[Tensor]) -> None:
         args, kwargs = pending.args, pending.kwargs
@@ -80,8 +83,9 @@ class Modes(Probe):
         recording = self.context.recording
         if call is not None:
             recording.observations.dropouts_in_eval.append(len(recording.nodes) - 1)
-        else:
-            self._on.add(id(pending.place.owner.module))
+        elif (owner := pending.place.owner.module) is not None:
+            self._on.add(id(owner))
+            _have_dropout[id(owner)] = owner
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         seen, model = self.context.recording.observations, self.context.model
@@ -113,24 +117,27 @@ class Modes(Probe):
 
 def depends_on_mode(model: nn.Module) -> bool:
     """Tell whether a model has a layer of dropout or batch norm, without seeing it run."""
-    for module in model.modules():
-        kind: type = type(module)
-        is_dropout = kind.__module__ == nn.Dropout.__module__
-        setting = (_DROPOUT, "p") if is_dropout else _setting(kind)
-        if setting is not None and _is_positive(getattr(module, setting[1], None)):
-            return True
-    return False
+    return any(map(effect_of_training, model.modules()))
+
+
+def effect_of_training(module: nn.Module) -> str | None:
+    """Return what a module's own code is known to do in training mode only."""
+    kind: type = type(module)
+    setting = (DROPOUT, "p") if kind.__module__ == nn.Dropout.__module__ else _setting(kind)
+    if setting is None:
+        return DROPOUT if id(module) in _have_dropout else None
+    return setting[0] if _is_positive(getattr(module, setting[1], None)) else None
 
 
 @functools.lru_cache(maxsize=1024)
 def _setting(kind: type[nn.Module]) -> tuple[str, str] | None:
     """Return what a kind of layer does in training only, and the attribute that turns that on."""
     if issubclass(kind, _BATCH_NORMS):
-        return _BATCH_NORM, "track_running_stats"
+        return BATCH_NORM, "track_running_stats"
     if issubclass(kind, (nn.MultiheadAttention, nn.RNNBase)):
-        return _DROPOUT, "dropout"
+        return DROPOUT, "dropout"
     classes = (f"{each.__module__}.{each.__name__}" for each in kind.__mro__)
-    return None if _DROPOUT_LAYERS.isdisjoint(classes) else (_DROPOUT, "p")
+    return None if _DROPOUT_LAYERS.isdisjoint(classes) else (DROPOUT, "p")
 
 
 def _is_positive(value: object) -> bool:

@@ -65,13 +65,13 @@ class Reading:
                 plain = None if private.is_partial(number) else plain_values(number)
                 if plain is not None and plain.numel() == 1 and not plain.is_complex():
                     if plain.is_cuda:
-                        self._number, self._arrival = _to_host(plain)
+                        self._number, self._arrival = to_host(plain)
                     elif plain.is_cpu:
                         self._number = _only_element(plain)
 
     @property
     def has_arrived(self) -> bool:
-        return self._arrival is None or _has_happened(self._arrival)
+        return self._arrival is None or has_happened(self._arrival)
 
     def value(self) -> float | None:
         """Return the number, which waits unless it has arrived."""
@@ -85,12 +85,12 @@ def _only_element(tensor: Tensor) -> Any:
     return (tensor.reshape(()) if tensor.dim() else tensor).tolist()
 
 
-def _has_happened(event: Any) -> bool:
+def has_happened(event: Any) -> bool:
     """To ask while a CUDA graph is being captured would end the capture with an error."""
     return not private.is_capturing_cuda_graph() and bool(event.query())
 
 
-def _to_host(tensor: Tensor) -> tuple[Tensor, Any]:
+def to_host(tensor: Tensor) -> tuple[Tensor, Any]:
     """Start a copy. Return it and, from a GPU, the event that says when it may be read."""
     copy = tensor.to("cpu", non_blocking=True)
     return copy, torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
@@ -184,11 +184,11 @@ class Summariser:
 
     def send(self) -> None:
         """Start such transfers from a GPU, without waiting for them."""
-        self._sent += [(group, *_to_host(results)) for group, results in self._stacked()]
+        self._sent += [(group, *to_host(results)) for group, results in self._stacked()]
 
     @property
     def has_arrived(self) -> bool:
-        return all(arrival is None or _has_happened(arrival) for _, _, arrival in self._sent)
+        return all(arrival is None or has_happened(arrival) for _, _, arrival in self._sent)
 
     def receive(self) -> None:
         """Take the results that were sent, which waits unless they have arrived."""

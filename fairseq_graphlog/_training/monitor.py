@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+import weakref
 from types import FrameType
 from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
@@ -24,6 +25,7 @@ from .._probes.updates import describe_updates
 from .._probes.updates.tracker import UpdateTracker
 from .._session import Session
 from .batches import MicroBatch, padding_of
+from .beside import BesideWatcher
 from .clock import StepClock, step_line
 from .destinations import Destination
 from .ignores import Ignore
@@ -36,6 +38,7 @@ from .schedule import RecordingRequest, Schedule
 from .standstill import Standstill
 
 _MAX_SKIPPED = 10  # or a model whose ops can't be seen would be recorded in every step
+_MAX_EXTRA_RECORDINGS = 8
 _NO_STEP = "No optimizer stepped in update {}, as after an overflow, so its effect is unknown."
 _UNRECORDED = "Only {:,} of the update's micro-batches were recorded, and not {:,} more passes."
 
@@ -51,6 +54,7 @@ class _Update:
     clock: StepClock | None = None  # set if the update is watched
     is_timed: bool = False
     is_void: bool = False
+    optimizers: Sequence[Any] = ()  # only a trainer names them
     padding: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -101,7 +105,8 @@ class TrainingMonitor:
         self._update: _Update | None = None
         self._running: tuple[Session, RecordingRequest] | None = None
         self._standstill = Standstill(self._schedule.stops_early)
-        self._skipped = self._passes = 0
+        self._skipped = self._passes = self._extra_recordings = 0
+        self._beside: BesideWatcher | None = None
 
     def begin_update(
         self,
@@ -124,6 +129,7 @@ class TrainingMonitor:
         request = schedule.due() if self._is_writer else None
         batches = MicroBatches(schedule.micro_batches)
         update = self._update = _Update(models, request, batches, self._passes)
+        update.optimizers = optimizers
         is_watched = request or self.is_due_in(1)
         if request or is_last or not is_watched:  # a sample would add to the time that is taken
             self._numbers.sample_if_due(self._log.doubts_a_gradient, is_last)
@@ -169,6 +175,8 @@ class TrainingMonitor:
         update = self._update
         if update is not None:
             self._numbers.add_batch(batch.data, batch.size)
+            if update.optimizers:
+                self._tell_beside(update)
             request = update.request if self.may_record(site) else None
             update.batches.note_try(site)
             if request is None and site is None:
@@ -192,6 +200,8 @@ class TrainingMonitor:
         is_step: Callable[[Recording], bool] | None = None,
     ) -> None:
         """End the micro-batch. If `is_step` refuses its recording, the next one is recorded."""
+        if self._beside is not None:
+            self._beside.end_step()
         if self._running is None:
             return
         session, request = self._running
@@ -259,6 +269,8 @@ class TrainingMonitor:
         """A backward pass has ended. Unless it `is_training`, no step need follow it."""
         if (update := self._update) is not None:
             self._numbers.after_backward(loss_scale)
+            if not update.optimizers:
+                self._tell_beside(update)
             if is_training and (
                 found := self._standstill.note_pass(self.last_update, update.models)
             ):
@@ -306,9 +318,17 @@ class TrainingMonitor:
         if update is not None and error is None:
             self._on_update([each.recording for each in update.batches.kept], count)
 
-    def end_run(self, error: BaseException | None = None) -> None:
-        """End the last update, and judge what had to wait for the end. Only one call counts."""
+    def end_run(self, error: BaseException | None = None, may_validate: bool = False) -> None:
+        """End the last update, and judge what had to wait for the end. Only one call counts.
+
+        If the trainer `may_validate` or save once more, call this again afterwards.
+        """
         self.end_update(error)
+        if (beside := self._beside) is not None and not may_validate:
+            if beside is BesideWatcher.shared:
+                beside.seen.is_cut_short |= _ending(error) != "ended"
+            else:
+                beside.finish(is_cut_short=_ending(error) != "ended")
         if not self._log.has_ended:
             self._numbers.finish()
             with warn_on_error("watch the update"):
@@ -337,6 +357,11 @@ class TrainingMonitor:
     def has_recorded(self) -> bool:
         """Tell whether a micro-batch of this update has been recorded."""
         return self._update is not None and self._update.batches.count > 0
+
+    @property
+    def doubts_a_factor(self) -> bool:
+        """Tell whether more recordings would show if a factor of the loss stays zero."""
+        return self._log.doubts_a_factor
 
     @property
     def is_watching(self) -> bool:
@@ -398,6 +423,24 @@ class TrainingMonitor:
         """Report on a recording that was refused, as the run's graph."""
         self._report([RecordedBatch(recording)], RecordingRequest(self._schedule.update, title))
 
+    def _tell_beside(self, update: _Update) -> None:
+        if self._beside is None and self._is_writer:
+            self._beside = BesideWatcher.shared or BesideWatcher()
+            if self._beside is not BesideWatcher.shared:
+                weakref.finalize(self, self._beside.undo.close)  # a trainer may tell of no error
+                with warn_on_error("watch the job"):
+                    self._beside.listen()
+        if self._beside is not None:
+            number, report = self._schedule.update, self._log.report_beside
+            self._beside.on_step(number, update.models, update.optimizers, report)
+
+    def _record_more_if_needed(self) -> None:
+        """Have the next update recorded too, if a finding needs more batches than it has had."""
+        is_needed = self._log.doubts_a_factor or (self._beside and self._beside.wants_recording)
+        if is_needed and self._extra_recordings < _MAX_EXTRA_RECORDINGS:
+            self._extra_recordings += 1
+            self._schedule.add_default(self._schedule.update + 1)
+
     def _new_session(self, batch: MicroBatch, request: RecordingRequest) -> Session:
         update, settings = self._update, batch.settings()
         if update is not None and not self.has_recorded:
@@ -438,6 +481,8 @@ class TrainingMonitor:
         """Mark the recording as done, unless the step must be retried, and see to its report."""
         recording.observations.updates.earlier = request.update
         update, self.device = self._update, recording.home_device
+        if self._beside is not None and not request.is_nan_rerun:
+            self._beside.on_recording(recording)
         if request.is_nan_rerun:
             self._reporter.report_rerun(recording, request)
         elif error is not None and is_out_of_memory(error):
@@ -489,6 +534,7 @@ class TrainingMonitor:
                 main.notes.append(line)
         self._report(batches, request)
         self._log.report(lasting, is_of_run=True)
+        self._record_more_if_needed()
 
     def _report(self, batches: Sequence[RecordedBatch], request: RecordingRequest) -> None:
         with warn_on_error("record the graph"):

@@ -41,6 +41,7 @@ class Reporter:
         """Draw the first of these micro-batches with the findings of all, and tag the rest."""
         main, *others = batches
         graphs = []
+        self._log.on_recording(main.recording, request.update)
         for each in others:
             title = f"micro-batch {each.number} of {request.title}"
             tag = f"update_{request.update}_micro_batch_{each.number}"

@@ -10,9 +10,11 @@ import uuid
 from typing import Callable, Iterable, Mapping, Sequence
 
 from .._capture.compat.optimizers import has_other_ranks
-from .._checks import spike, trends
+from .._checks import gradients, spike, trends
+from .._checks.problems import culprit
 from .._data.findings import INFO, WARNING, Diagnosis, Doubt, Finding, Lead, has_same_cause, is_new
 from .._data.history import Trends, UpdateNumbers, WeightNumbers
+from .._data.recording import Recording
 from .._data.run import Run
 from .._log import warn_on_error
 from .._probes.privacy import MIN_ELEMENTS
@@ -69,12 +71,22 @@ class RunLog:
     def doubts_a_gradient(self) -> bool:
         return any(each.doubt in (Doubt.GRADIENT, Doubt.ZERO_TERM) for each in self._doubtful)
 
+    @property
+    def doubts_a_factor(self) -> bool:
+        return any(each.doubt is Doubt.ZERO_FACTOR for each in self._doubtful)
+
     def begin_update(self, update: int, step: int) -> None:
         self._steps.setdefault(update, step)
         if len(self._steps) > _KNOWN_STEPS:
             self._steps.popitem(last=False)
         if not self._updates:
             self._first, self._run.first_update = (update, step), update
+
+    def on_recording(self, recording: Recording, update: int) -> None:
+        """Call this for the main recording of an update, before its findings are judged."""
+        sources = (culprit(recording, each).source for each in gradients.zero_factors(recording))
+        self.trends.add_recording(update, sources)
+        self._settle(is_final=False)
 
     def judge(self, diagnosis: Diagnosis, update: int | None, lead: Lead | None) -> Diagnosis:
         """Give a recording's finding its update, and the level that the run so far allows."""
@@ -124,6 +136,14 @@ class RunLog:
             self._logged += new
         if is_of_run and self._run.findings:
             self.write()
+
+    def report_beside(self, diagnoses: Iterable[Diagnosis]) -> None:
+        """Take findings from beside the steps. A job may save or test after its run has ended."""
+        has_ended, self.has_ended = self.has_ended, False
+        try:
+            self.report(diagnoses, is_of_run=True)
+        finally:
+            self.has_ended = has_ended
 
     def note_graph(self, update: int, tag: str | None, failed: Iterable[Destination]) -> None:
         self._failures.update(map(id, failed))

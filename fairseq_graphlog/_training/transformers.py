@@ -103,8 +103,10 @@ class GraphLogCallback(TrainerCallback):
             self._wrap(self._trainer, "get_batch_samples", self._get_batch_samples)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop:  # TensorBoard's callback closes its writer ahead of us
-            self.on_train_end(args, state, control)
+        # TensorBoard's callback closes its writer ahead of us.
+        if control.should_training_stop and self._monitor is not None:
+            self._end_update()
+            self._monitor.end_run(may_validate=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_update()

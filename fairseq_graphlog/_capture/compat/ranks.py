@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -28,6 +29,7 @@ _SENT = {
         1,
     ),
 }  # fmt: skip
+_OTHERS = {"broadcast": 0, "recv": 0, "scatter": 0, "barrier": 0}
 _STATIC_GRAPH_WAS_CALLED = ("_static_graph_delay_allreduce_enqueued", "num_iterations")
 
 
@@ -65,6 +67,27 @@ def live_reducers() -> list[Reducer]:
     return list(map(Reducer, wrappers))
 
 
+def has_reducer() -> bool:
+    return bool(live_instances(DistributedDataParallel))
+
+
+def collectives_made() -> int | None:
+    """Return a count that each collective raises, also in C++. None if a group keeps none."""
+    groups = list(dist.distributed_c10d._pg_map)
+    try:
+        counts = [each._get_sequence_number_for_group() for each in groups]  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return None
+    return None if any(map(_is_written_in_python, groups)) else sum(counts)
+
+
+def has_other_channel() -> bool:
+    """Tell whether ranks without a process group may reach each other all the same."""
+    rpc = sys.modules.get("torch.distributed.rpc")
+    is_rpc = getattr(rpc, "_is_current_rpc_agent_set", bool)()
+    return is_rpc or not sys.modules.keys().isdisjoint(("horovod", "mpi4py", "torch_xla", "ray"))
+
+
 def _is_written_in_python(group: object) -> bool:
     """Tell a group whose C++ base would take our stand-ins for its overrides, and call them."""
     kinds = type(group).__mro__
@@ -72,26 +95,29 @@ def _is_written_in_python(group: object) -> bool:
     return any(inspect.isfunction(each) for kind in own for each in vars(kind).values())
 
 
-def hook_collectives(listener: Callable[[object], None], undo: Undo) -> None:
-    """Pass on what Python code sends to other ranks, in any thread, until `undo` closes.
+def hook_collectives(listener: Callable[[object, bool], None], undo: Undo) -> None:
+    """Pass on what Python code exchanges with other ranks, in any thread, until `undo` closes.
 
-    The methods are wrapped, since a script may have imported the functions by name.
+    The listener also hears whether that may make a sum. The methods are wrapped, since a script may
+    have imported the functions by name.
     """
     _patch.use(listener, undo)
 
 
 def _wrap_methods(undo: Undo) -> None:
-    for name in _SENT.keys() & vars(dist.ProcessGroup):
+    for name in {*_SENT, *_OTHERS}.intersection(vars(dist.ProcessGroup)):
         original = vars(dist.ProcessGroup)[name]  # `getattr` gives one that no longer binds
         undo.add(setattr, dist.ProcessGroup, name, original)
-        setattr(dist.ProcessGroup, name, _heard(original, _SENT[name]))
+        setattr(
+            dist.ProcessGroup, name, _heard(original, {**_SENT, **_OTHERS}[name], name in _SENT)
+        )
 
 
-def _heard(original: Any, position: int) -> Callable[..., Any]:
+def _heard(original: Any, position: int, can_sum: bool) -> Callable[..., Any]:
     @never_compiled
     def method(group: object, *args: Any, **kwargs: Any) -> Any:
         for listener in () if private.is_compiling() else _patch.users:
-            listener(args[position] if position < len(args) else kwargs)
+            listener(args[position] if position < len(args) else kwargs, can_sum)
         return original.__get__(group)(*args, **kwargs)
 
     return method

@@ -92,6 +92,19 @@ def is_flat(parameter: Tensor) -> bool:
     return "_param_infos" in vars(parameter)
 
 
+def is_shard(parameter: Tensor) -> bool:
+    """Tell whether a wrapper has split this weight among the ranks."""
+    is_views = "_fsdp_flattened" in vars(parameter) or partitioned_shape(parameter) is not None
+    return is_views or is_flat(parameter) or _is_split(parameter)
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    """Tell whether this is a wrapper that averages the gradients of different batches."""
+    is_wrapper = wrappers.inner_attribute(module) == "_fsdp_wrapped_module"
+    is_wrapper |= isinstance(module, nn.parallel.DistributedDataParallel)
+    return is_wrapper or wrappers.is_mixed_in(type(module))
+
+
 def is_packing(module: nn.Module) -> bool:
     """Tell whether this is only the container in which a quantized layer keeps its weights."""
     kind = type(module)

@@ -185,6 +185,17 @@ def batch_sizes() -> set[int]:
     return {getattr(each, "batch_size", 0) for each in samplers}
 
 
+def batches_drawn(iterator: Any) -> int:
+    return int(getattr(iterator, "_num_yielded", 0))
+
+
+def sampler_of(iterator: Any) -> object:
+    """Return what a DataLoader's iterators share, or None if its data set is a stream."""
+    is_stream = isinstance(iterator._dataset, torch.utils.data.IterableDataset)
+    sampler = iterator._index_sampler
+    return None if is_stream or isinstance(sampler, (list, tuple, range)) else sampler
+
+
 class CallHook:
     """While it is on, calls a listener before each module and each compiled call of this thread.
 
@@ -197,6 +208,10 @@ class CallHook:
         self.is_on = False
         self._undo, self._hooks = Undo(), Undo()
         self._compiled: FrameType | None = None  # dynamo must not see the hook meanwhile
+
+    @property
+    def is_at_home(self) -> bool:
+        return threading.get_ident() == self._thread
 
     @property
     def is_in_compiled_code(self) -> bool:
@@ -226,7 +241,7 @@ class CallHook:
         return hook_modules(self._before_module, None, self._hooks)
 
     def compiled_code_starts(self, frame: FrameType) -> None:
-        if self._compiled is None and threading.get_ident() == self._thread:
+        if self._compiled is None and self.is_at_home:
             arguments = local_variable(frame, "args"), local_variable(frame, "kwargs")
             self._listener(None, arguments, frame)
             if self.is_on:
@@ -239,5 +254,5 @@ class CallHook:
             hook_modules(self._before_module, None, self._hooks)
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not private.is_compiling() and threading.get_ident() == self._thread:
+        if not private.is_compiling() and self.is_at_home:
             self._listener(module, args, sys._getframe(1))

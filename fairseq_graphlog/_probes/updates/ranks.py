@@ -85,9 +85,9 @@ class Reductions:
                     self._averaged.add(key)
 
     @stops_on_error("watch the collectives")
-    def _on_collective(self, sent: object) -> None:
+    def _on_collective(self, sent: object, can_sum: bool) -> None:
         with private.disable_torch_function():
-            for _, each in find_tensors(sent) if self._local else ():
+            for _, each in find_tensors(sent) if self._local and can_sum else ():
                 if each.is_floating_point() or each.is_complex():
                     shape = shape_of(each) or ()
                     self._sent.append(_Sent(private.data_address(each), shape, each.numel()))

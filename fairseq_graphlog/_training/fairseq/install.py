@@ -113,14 +113,16 @@ def _call_main(original: Callable[..., Any], cfg: Any, main: Any, *args: Any, **
 def _main(main: Callable[..., Any], is_training: bool, cfg: Any, *args: Any, **kwargs: Any) -> Any:
     """Install the plugin and run `main`, since a spawned rank is a new process."""
     autoinstall.install()
-    with timing_batches(), _warning_if_unhooked(cfg) if is_training else contextlib.nullcontext():
-        try:
-            result = main(cfg, *args, **kwargs)
-        except BaseException as error:
-            _end_runs(error)
-            raise
-        _end_runs(None)
-        return result
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(timing_batches())
+        if is_training:
+            stack.enter_context(_warning_if_unhooked(cfg))
+        stack.push(lambda kind, error, traceback: _end_runs(error))
+        if is_training:
+            from ..beside import watching_job
+
+            stack.enter_context(watching_job())
+        return main(cfg, *args, **kwargs)
 
 
 def _end_runs(error: BaseException | None) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..._capture.compat import private
 from ..._capture.containers import SCALARS, Contents, contents_of
+from ..._checks.checkpoints import KIND
 from ..._checks.problems import Culprit, diagnosis, shortened
 from ..._data.findings import Coverage, Diagnosis, checked, not_checked
 from ..._data.graph import Kind
@@ -34,7 +35,6 @@ from ..._patching import intercepted
 from . import compat
 from .errors import error_finding
 
-KIND = "bad checkpoint"
 SAVING = "saving"
 _ONLY_THE_LAST = {
     "checkpoint.no_save": False,

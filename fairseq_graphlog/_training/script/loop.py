@@ -81,6 +81,8 @@ class Host(Protocol):
 
     def cannot_follow(self, reason: str) -> None: ...
 
+    def stop_hearing_calls(self) -> None: ...
+
 
 def _event(method: _Method) -> _Method:
     """Skip other threads and processes, keep our errors from the script, and set the hook after."""
@@ -150,6 +152,7 @@ class ScriptAdapter:
         self.is_on = is_on = is_on and not is_other_rank
         if not is_on:
             self._cancel()
+            self.host.stop_hearing_calls()
         if is_other_rank:  # or the update's hooks would stay for good
             self.monitor.end_update(StopIteration())
         if self._state is State.TRAINING:

@@ -1,0 +1,96 @@
+"""Hears what is loaded into modules and optimizers, and follows a restored optimizer's rate."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from ..._capture.compat import private, wrappers
+from ..._capture.compat.optimizers import StepCallers
+from ..._capture.tensors import shape_of
+from ..._checks.checkpoints import is_open
+from ..._data.beside import Beside, Load, Resume
+from ..._data.updates import Line
+from ..._log import stops_on_error
+from ..._probes.summaries import Reading
+from ..._probes.updates.optimizers import learning_rates, steps_taken
+
+_MAX_RESUMES = 16
+_guarded = stops_on_error("watch the checkpoints")
+
+
+class Loads:
+    """Fills in the loads and the resumes of a `Beside`."""
+
+    def __init__(self, seen: Beside) -> None:
+        self.is_on = True  # until a fault
+        self._seen, self._callers = seen, StepCallers()
+        self._open: dict[int, tuple[weakref.ref[Any], Resume]] = {}  # by the optimizer's id
+
+    @_guarded
+    def on_module(self, args: Sequence[Any], result: Any) -> None:
+        module, state = args[:2]
+        missing = getattr(result, "missing_keys", None)
+        if missing is None or not isinstance(state, Mapping):
+            return
+        wanted = [name for name, _ in nn.Module.named_parameters(module)]
+        if not wanted:
+            return
+        matched = len(set(wanted).difference(missing)) / len(wanted)
+        if not matched and any(name in state for name, _ in nn.Module.named_buffers(module)):
+            return
+        with private.disable_torch_function():
+            shapes = sorted(shape_of(x) or () for x in state.values() if isinstance(x, Tensor))
+        keys = [] if matched else list(map(str, state))
+        alike = ((x, y) for y in wanted[:8] for x in keys if x.endswith(y) or y.endswith(x))
+        given, example = next(alike, (next(iter(keys), ""), wanted[0]))
+        name = wrappers.class_name(type(wrappers.unwrapped(module)))
+        line, seen = Line("load_state_dict", *self._callers.source_of()), self._seen
+        load = Load(
+            line, id(module), name, seen.clock, matched, hash(tuple(shapes)), given, example
+        )
+        # One weight at a time, as transformers loads them, would crowd out the others.
+        if not (matched and len(state) == 1):
+            seen.loads.append(load)
+
+    @_guarded
+    def on_optimizer(self, args: Sequence[Any], _: object) -> None:
+        optimizer, saved = args[:2]
+        states = saved.get("state") if isinstance(saved, Mapping) else None
+        first = next((x for x in (states or {}).values() if isinstance(x, Mapping) and x), None)
+        if first is not None and (steps := Reading(first.get("step")).value()) != 0:
+            line = Line("load_state_dict", *self._callers.source_of())
+            rate = max(learning_rates([optimizer]), default=None)
+            self._follow(optimizer, Resume(line, None if steps is None else int(steps), rate))
+
+    @_guarded
+    def at_start(self, optimizers: Sequence[Any]) -> None:
+        """A callback hears of no load before its training, but the optimizer has kept its count."""
+        for each in () if self._seen.resumes else optimizers:
+            if (steps := steps_taken(each)) > 2 * self._seen.update:
+                self._follow(each, Resume(Line(""), steps, None))
+
+    @_guarded
+    def on_update(self) -> None:
+        for key, (reference, resume) in list(self._open.items()):
+            if rates := learning_rates([reference()]):
+                resume.update = resume.update if resume.updates else self._seen.update
+                resume.updates += 1
+                resume.rates += [] if resume.rates[-1:] == [max(rates)] else [max(rates)]
+            if not (rates and is_open(resume)):
+                del self._open[key]
+
+    @property
+    def is_following(self) -> bool:
+        return bool(self._open)
+
+    def _follow(self, optimizer: Any, resume: Resume) -> None:
+        resumes = self._seen.resumes
+        if (earlier := self._open.get(id(optimizer))) and not earlier[1].updates:
+            resume.line = earlier[1].line  # accelerate loads the state again, to move it
+            resumes[:] = [each for each in resumes if each is not earlier[1]]
+        if len(resumes) < _MAX_RESUMES:
+            resumes.append(resume)
+            self._open[id(optimizer)] = weakref.ref(optimizer), resume

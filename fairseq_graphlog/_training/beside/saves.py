@@ -1,0 +1,195 @@
+"""Tells which trained weights a saved object holds, by a few values of each. It reads no file."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..._capture.compat import private, wrappers
+from ..._capture.compat.optimizers import StepCallers
+from ..._capture.containers import Contents, contents_of, walk
+from ..._data.beside import Beside, Lack
+from ..._data.updates import Line
+from ..._log import stops_on_error
+from ..._probes.bounds import real_values
+
+_VALUES = 64  # of each weight
+_RELATED = 0.5  # a cosine. An average or an earlier state is above it, and chance is 4 sigmas below
+_UNRELATED, _MIN_POOLED = 0.15, 128  # likewise, for the values of many weights together
+_MAX_SAVES = 1000
+_guarded = stops_on_error("watch the checkpoints")
+
+
+class _Weight(NamedTuple):
+    """A few of its values before training, and now."""
+
+    model: str
+    name: str
+    size: int
+    is_matrix: bool
+    is_frozen: bool
+    first: Tensor
+    now: Tensor | None = None
+
+    @property
+    def has_moved(self) -> bool:
+        return self.now is not None and not self.now.equal(self.first)
+
+
+class SavedWeights:
+    """Fills in the saves of a `Beside`."""
+
+    def __init__(self, seen: Beside) -> None:
+        self.is_on = True  # until a fault, or until all has been saved
+        self.models: Mapping[str, nn.Module] = {}  # it must not keep them alive
+        self._seen = seen
+        self._first: dict[int, _Weight] = {}  # by the weight's id
+        self._held: set[int] = set()
+        self._unexplained = 0  # how many other numbers the files hold
+
+    @_guarded
+    def before_first_step(self) -> None:
+        if self._first:
+            return
+        with private.disable_torch_function(), private.disable_torch_dispatch():
+            for model, name, weight in self._weights():
+                if (values := values_of(weight)) is not None:
+                    size, kind = private.local_part(weight).numel(), weight.dim() > 1
+                    found = _Weight(model, name, size, kind, not weight.requires_grad, values)
+                    self._first[id(weight)] = found
+
+    @_guarded
+    def on_save(self, args: Sequence[Any], _: object) -> None:
+        if not self._first:
+            return
+        saves = self._seen.saves
+        saves.count += 1
+        with private.disable_torch_function(), private.disable_torch_dispatch():
+            self._read(args[0], self._by_now())
+        self.is_on = not (saves.is_unclear or (saves.has_weights and not saves.missing))
+        if not self.is_on:
+            self._first = {}
+
+    def _weights(self) -> Iterator[tuple[str, str, Tensor]]:
+        for model, each in list(self.models.items()):
+            for name, weight in nn.Module.named_parameters(wrappers.unwrapped(each)):
+                yield model, name, weight
+
+    def _by_now(self) -> dict[int, _Weight]:
+        now = {id(x): values_of(x) for _, _, x in self._weights() if id(x) in self._first}
+        found = {}
+        for key, weight in self._first.items():
+            values = now.get(key)
+            is_alike = values is not None and values.shape == weight.first.shape
+            later = values.cpu() if values is not None and is_alike else None
+            found[key] = weight._replace(first=weight.first.cpu(), now=later)
+        # A vector says little: batch norm's variances look like its gains.
+        has_matrices = any(each.is_matrix and each.has_moved for each in found.values())
+        return {key: each for key, each in found.items() if each.is_matrix or not has_matrices}
+
+    def _read(self, saved: object, weights: dict[int, _Weight]) -> None:
+        saves, clock = self._seen.saves, self._seen.clock
+        moved = {key for key, each in weights.items() if each.has_moved}
+        if torch.is_storage(saved) or saves.count > _MAX_SAVES:  # the first is how pickle saves
+            saves.is_unclear = True
+            return
+        if not moved:  # a model that is gone or has not trained can't be looked for
+            saves.is_unclear = any(each.now is None for each in weights.values())
+            return
+        lack = self._compare(saved, weights)
+        if lack is not None and clock not in saves.clocks:
+            saves.clocks.append(clock)
+        if (self._held and not saves.has_weights) or (lack and saves.line is None):
+            saves.line, saves.update = Line("save", *StepCallers().source_of()), self._seen.update
+        saves.lack, saves.has_weights = saves.lack or lack, bool(self._held)
+        models = {weights[key].model for key in self._held if key in weights}
+        missing = [x for key, x in weights.items() if key in moved and key not in self._held]
+        missing = [each for each in missing if not models or each.model in models]
+        if any(weights[key].is_frozen for key in self._held if key in weights):
+            missing = []  # an adapter was merged into them
+        saves.is_unclear = bool(missing) and 2 * self._unexplained >= sum(x.size for x in missing)
+        saves.missing = tuple(f"{each.model}.{each.name}".lstrip(".") for each in missing)
+        signed = (x.size if x.is_frozen else -x.size for x in weights.values() if x.model in models)
+        saves.is_mostly_frozen = sum(signed) > 0
+
+    def _compare(self, saved: object, weights: dict[int, _Weight]) -> Lack | None:
+        """Note the weights that it holds. Return what it has instead, if it seems meant to."""
+        by_size = collections.defaultdict(list)
+        for key, each in weights.items():
+            by_size[each.size].append(key)
+        only_matrices = all(each.is_matrix for each in weights.values())
+        untrained, strangers, named = 0, [], list(_named_tensors(saved))
+        for name, tensor in named:
+            values = None if only_matrices and tensor.dim() < 2 else values_of(tensor)
+            if values is None:  # it may be a quantised copy, or a flat one
+                is_vector = tensor.dim() < 2 and tensor.numel() <= max(by_size)
+                self._unexplained += 0 if is_vector else tensor.numel()
+                continue
+            values, keys = values.cpu(), by_size.get(private.local_part(tensor).numel(), [])
+            if any(_is_same(values, weights[key].first) for key in keys):
+                untrained += 1
+            elif related := [key for key in keys if _is_related(values, weights[key])]:
+                self._held.update(related)
+            else:
+                same_name = (weights[x] for x in keys if f".{name}".endswith(f".{weights[x].name}"))
+                strangers.append((values, next(same_name, None), tensor.numel()))
+        if not self._held and _is_other_instance([(x, y) for x, y, _ in strangers if y]):
+            self._unexplained += sum(size for _, weight, size in strangers if weight is None)
+            return Lack.OTHER_MODEL
+        self._unexplained += sum(size for _, _, size in strangers)
+        if untrained:
+            return Lack.UNTRAINED
+        return Lack.EMPTY if _has_empty_state(saved, named) else None
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """Copy a few evenly spaced values, on their device."""
+    values = real_values(tensor)
+    if values is None or not (values.numel() and values.is_floating_point()):
+        return None
+    spacing = max(values.numel() // _VALUES, 1)
+    return values.reshape(-1)[:: spacing - (spacing > 1 and not spacing % 2)][:_VALUES].clone()
+
+
+def _contents(item: Any) -> Contents:
+    if isinstance(item, nn.Module):
+        return nn.Module.named_parameters(item)
+    is_optimizers = isinstance(item, dict) and "param_groups" in item and "state" in item
+    return () if is_optimizers else contents_of(item)
+
+
+def _named_tensors(saved: object) -> Iterator[tuple[str, Tensor]]:
+    return ((str(key), x) for _, key, x, _ in walk(saved, _contents) if isinstance(x, Tensor))
+
+
+def _is_same(saved: Tensor, first: Tensor) -> bool:
+    return saved.equal(first.to(saved.dtype))
+
+
+def _cosine(one: Tensor, other: Tensor) -> float:
+    return float(torch.cosine_similarity(one.double(), other.double(), dim=0, eps=1e-30))
+
+
+def _is_related(saved: Tensor, weight: _Weight) -> bool:
+    states = (each for each in (weight.now, weight.first) if each is not None)
+    return any(_is_same(saved, each) or _cosine(saved, each) > _RELATED for each in states)
+
+
+def _is_other_instance(pairs: Sequence[tuple[Tensor, _Weight]]) -> bool:
+    """Tell whether tensors with the names of weights have nothing to do with those, then or now."""
+    states = [(x, y.first, y.now) for x, y in pairs if y.now is not None]
+    if sum(len(each[0]) for each in states) < _MIN_POOLED:
+        return False
+    cosines = [sum(_cosine(x[0], x[side]) for x in states) / len(states) for side in (1, 2)]
+    return max(cosines) < _UNRELATED
+
+
+def _has_empty_state(saved: object, named: Sequence[tuple[str, Tensor]]) -> bool:
+    if named:  # as from shards that were never gathered
+        return len(named) > 1 and 2 * sum(not x.numel() for _, x in named) >= len(named)
+    return isinstance(saved, Mapping) and (
+        not saved or any(isinstance(each, Mapping) and not each for each in saved.values())
+    )
