@@ -44,7 +44,11 @@ def contents_of(container: Any) -> Contents:
         return ()
     attributes = [*slot_values(container).items(), *attributes_of(container).items()]
     items: Contents = ()
-    if isinstance(container, (dict, collections.UserDict, types.MappingProxyType)):
+    if isinstance(container, collections.OrderedDict):  # a subclass's own `items` may import code
+        items = collections.OrderedDict.items(container)
+    elif isinstance(container, dict):
+        items = dict.items(container)
+    elif isinstance(container, (collections.UserDict, types.MappingProxyType)):
         items = container.items()
     elif isinstance(container, (list, tuple, set, frozenset, collections.deque)):
         items = zip(getattr(type(container), "_fields", itertools.count()), container)

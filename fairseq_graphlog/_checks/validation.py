@@ -71,25 +71,21 @@ def is_held_out(evaluation: Evaluation) -> bool:
     return evaluation.has_examples and not is_known
 
 
-def validations(seen: Beside) -> list[Evaluation]:
-    """Return the passes that show what validation scores. Of equal examples, the latest counts."""
-    passes = [x for x in seen.evaluations if x.has_examples and not (x.active and x.is_last)]
-    repeated = {each.digest for each in passes if not is_held_out(each)}
-    return [x for x in passes if not (is_held_out(x) and x.trained and x.digest in repeated)]
-
-
 def on_training_data(seen: Beside) -> Iterator[Diagnosis]:
     """Find a run all of whose validation is on examples that it has trained on."""
     if seen.has_held_out or not seen.trained_examples:
         return
-    passes = validations(seen)
-    repeated = [x for x in passes if not is_held_out(x) and _is_validation(seen, x)]
+    passes = [x for x in seen.evaluations if x.has_examples and not (x.active and x.is_last)]
+    # In the first epoch, training has had only a part of its own set.
+    known = {each.digest for each in passes if not is_held_out(each)}
+    held_out = [x for x in passes if is_held_out(x) and not (x.trained and x.digest in known)]
+    repeated = [x for x in passes if x not in held_out and _is_validation(seen, x)]
     times = len({each.clock for each in repeated})
     if not times or not (seen.has_ended or times >= _MANY_PASSES):
         return
     # A test at the very end comes too late to choose a checkpoint, or to stop early.
     earlier = {each.clock for each in repeated if not each.is_last}
-    if any(is_held_out(each) and not (each.is_last and len(earlier) > 1) for each in passes):
+    if any(not (each.is_last and len(earlier) > 1) for each in held_out):
         return
     first = repeated[0]
     what = "got the training loader" if first.has_training_loader else "was given only such inputs"

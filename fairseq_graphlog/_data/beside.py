@@ -26,7 +26,7 @@ class ActiveLayer(NamedTuple):
     is_unlisted: bool = False  # it is no submodule, so `eval()` does not reach it
 
 
-@dataclass
+@dataclass(eq=False)
 class Evaluation:
     """The calls of a model from one place in the code, between two backward passes."""
 

@@ -84,7 +84,14 @@ class Hasher:
         if rows.is_floating_point():
             return (rows.contiguous().view(torch.int32) * self._factors[:width]).sum(1)
         if number not in self._pads:  # to hide a wrong token does no harm, if it is always the same
-            self._pads[number] = int(rows[:, -1].mode().values) if width > 1 else 0
+            self._pads[number] = _likely_padding(rows) if width > 1 else 0
         is_kept = (rows > 1) & (rows != self._pads[number])
         is_past_start = is_kept.cummax(1).values
         return (rows * is_kept * self._factors[is_past_start.cumsum(1) - 1]).sum(1)
+
+
+def _likely_padding(rows: Tensor) -> int:
+    """Return the token that is most often repeated at an end, or else that most rows end in."""
+    ends, beside = rows[:, [0, -1]], rows[:, [1, -2]]
+    repeated = ends[ends == beside]
+    return int((repeated if len(repeated) else rows[:, -1]).mode().values)

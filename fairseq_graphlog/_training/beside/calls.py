@@ -67,8 +67,8 @@ class Calls:
         self._running: _Pass | None = None  # whose layers are to be looked at
         self._layers: dict[int, ActiveLayer] = {}  # of its model
         self._inside: set[int] = set()  # the ids of those in the module that was called
-        self._calls = 0  # these two are since the last step
-        self._has_new_loader = False
+        self._calls = 0  # these three are since the last step
+        self._has_new_loader = self._has_training_call = False
         self._loader: Callable[[], Any] = lambda: None  # the latest that has started
         self._loaders = self._drawn = 0  # how many have, and its batches by the last step
         self._is_in_step = False  # of a trainer
@@ -152,6 +152,7 @@ class Calls:
             self._hook.switch(self._on_other_call(site, module, batch, frame))
 
     def _on_training_call(self, module: nn.Module | None, batch: Any) -> None:
+        self._has_training_call = True
         if module is not None:
             self._entries.add(id(wrappers.unwrapped(module)))
         if self._examples.wants_training:
@@ -233,16 +234,16 @@ class Calls:
     def _close(self, has_backward: bool, is_last: bool = False) -> None:
         """End the passes. One with gradients is an evaluation only by its mode or its loader."""
         passes, self._passes, self._running, self._layers = [*self._passes.values()], {}, None, {}
-        seen, is_first = self._seen, True
-        self._calls, self._has_new_loader = 0, False
+        seen, is_first = self._seen, has_backward and not self._has_training_call
+        last = passes[-1] if passes and is_first else None
+        self._calls, self._has_new_loader, self._has_training_call = 0, False, False
         for each in passes:
             evaluation, has_loader = each.evaluation, each.draws > 1
             evaluation.update, evaluation.clock = seen.update, seen.clock
             evaluation.is_last = is_last
             evaluation.has_training_loader = has_loader and each.is_training_loader
             is_apart = evaluation.is_in_eval_mode or (has_loader and not each.is_training_loader)
-            is_apart &= not (has_backward and each is passes[-1])
-            is_evaluation = is_apart or not each.has_grad
+            is_evaluation = (is_apart and each is not last) or not each.has_grad
             if has_backward and not is_evaluation:
                 self._note_training(each, is_first)
                 is_first = False

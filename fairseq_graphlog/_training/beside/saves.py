@@ -36,7 +36,7 @@ class _Weight(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
-        return self.now is not None and not self.now.equal(self.first)
+        return self.now is not None and not _is_same(self.now, self.first)
 
 
 class SavedWeights:
@@ -79,13 +79,12 @@ class SavedWeights:
                 yield model, name, weight
 
     def _by_now(self) -> dict[int, _Weight]:
-        now = {id(x): values_of(x) for _, _, x in self._weights() if id(x) in self._first}
-        found = {}
-        for key, weight in self._first.items():
-            values = now.get(key)
-            is_alike = values is not None and values.shape == weight.first.shape
-            later = values.cpu() if values is not None and is_alike else None
-            found[key] = weight._replace(first=weight.first.cpu(), now=later)
+        found = {key: x._replace(first=x.first.cpu()) for key, x in self._first.items()}
+        for model, name, weight in self._weights():  # a script's models get their names late
+            values = values_of(weight) if id(weight) in found else None
+            if values is not None and values.shape == found[id(weight)].first.shape:
+                now = values.cpu()
+                found[id(weight)] = found[id(weight)]._replace(model=model, name=name, now=now)
         # A vector says little: batch norm's variances look like its gains.
         has_matrices = any(each.is_matrix and each.has_moved for each in found.values())
         return {key: each for key, each in found.items() if each.is_matrix or not has_matrices}

@@ -74,6 +74,7 @@ class _Calls(Probe):
         super().__init__(context)
         self._search = search
         self._calls: dict[int, tuple[BoundCall, Inputs, Roles]] = {}  # by the model's id
+        self._forwards: dict[int, object] = {}
         self._trained: dict[int, Tensor] = {}  # by their nodes
 
     def on_module_call(
@@ -92,7 +93,7 @@ class _Calls(Probe):
         call, _ = runner.call_with(given)  # a copy, since a model may add its results to its batch
         inputs = {name: x.detach() for name, x in Runner(module, call).inputs.items()}
         roles = Roles(module, inputs, nodes)
-        self._calls[id(module)] = call, inputs, roles
+        self._calls[id(module)], self._forwards[id(module)] = (call, inputs, roles), module.forward
         for name, node in nodes.items():
             if _has_tokens(inputs[name]):
                 roles.note_integers(node, inputs[name])
@@ -111,6 +112,8 @@ class _Calls(Probe):
         trained = {x: nodes[i].parameter or nodes[i].name for i, x in self._trained.items()}
         candidates = []
         for call, inputs, roles in self._calls.values():
+            if call.model.forward != self._forwards[id(call.model)]:
+                continue  # it stood in for another method, as under Lightning's DDP
             is_trained = any(each in trained for each in call.model.parameters())
             candidates.append(_Candidate(root, call, inputs, roles.spec(recording), is_trained))
         self._search.consider(candidates, trained)
