@@ -24,6 +24,7 @@ class ActiveLayer(NamedTuple):
     part: str  # the largest module around it that is all in training mode
     is_singled_out: bool = False  # the module that holds it is in eval mode
     is_unlisted: bool = False  # it is no submodule, so `eval()` does not reach it
+    is_presumed: bool = False  # it counts only if the call draws random numbers
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from .._capture.compat import private
 from .._capture.ops import PendingOp, tensors_in
 from .._capture.probe import Context, Probe
 from .._capture.scopes.code import local_variables
@@ -121,12 +122,23 @@ def depends_on_mode(model: nn.Module) -> bool:
 
 
 def effect_of_training(module: nn.Module) -> str | None:
-    """Return what a module's own code is known to do in training mode only."""
+    """Return what a layer of a known kind does in training mode only."""
     kind: type = type(module)
     setting = (DROPOUT, "p") if kind.__module__ == nn.Dropout.__module__ else _setting(kind)
-    if setting is None:
-        return DROPOUT if id(module) in _have_dropout else None
-    return setting[0] if _is_positive(getattr(module, setting[1], None)) else None
+    return setting[0] if setting and _is_positive(getattr(module, setting[1], None)) else None
+
+
+def has_called_dropout(module: nn.Module) -> bool:
+    """Tell whether a recording saw this module's own code do so. Its mode need not control that."""
+    return id(module) in _have_dropout
+
+
+def random_state() -> list[list[int]]:
+    """Return what changes whenever torch's own generators draw. It waits for no device."""
+    with private.disable_torch_function(), private.disable_torch_dispatch():
+        on_gpu = torch.cuda.is_initialized() and not private.is_capturing_cuda_graph()
+        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
+        return [each.tolist() for each in states]
 
 
 @functools.lru_cache(maxsize=1024)

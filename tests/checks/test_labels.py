@@ -68,9 +68,9 @@ LOSSES = {
     "a second head looks further": (two_heads, None),
     "padding, by its mask": (lambda m, x, mask: next_token(m, x, mask, x >= 0), PADDING),
     "padding, without a mask": (lambda m, x, _: loss_of(m(x[:, :-1]), x[:, 1:]), PADDING),
-    "padding on the left": (lambda m, x, _: loss_of(m(x.flip(1)[:, :-1]), x.flip(1)[:, 1:]), PADDING),
+    "on the left": (lambda m, x, _: loss_of(m(x.flip(1)[:, :-1]), x.flip(1)[:, 1:]), PADDING),
     "padding of a tagger": (lambda m, x, mask: loss_of(m(x), x % 5 * mask), PADDING),
-    "padding has no weight": (lambda m, x, _: loss_of(m(x[:, :-1]), x[:, 1:], weight=WEIGHTS), None),
+    "it has no weight": (lambda m, x, _: loss_of(m(x[:, :-1]), x[:, 1:], weight=WEIGHTS), None),
     "padding is masked later": (masked_later, None),
     "only the source is padded": (lambda m, x, _: loss_of(m(x), torch.randint_like(x, 9)), None),
 }  # fmt: skip

@@ -116,6 +116,10 @@ HEALTHY = {
     "Monte Carlo dropout, batch by batch": ["score([x for x in valid for _ in range(4)])"],
     "Monte Carlo dropout, pass by pass": ["[score(valid) for _ in range(4)]"],
     "Monte Carlo dropout in one batch": ["score([(VX.repeat(4, 1), VY)])"],
+    "an argument controls the dropout": [
+        EVAL + "model.training = True; score(valid)",
+        "model = Net(lambda _, h: F.dropout(h, 0.5, h.requires_grad))",
+    ],
     "a teacher": ["", TEACHER],
     "a teacher that begins late": ["if epoch == 2: " + TEACHER],
     "statistics renewed by torch": [

@@ -1,5 +1,6 @@
 """The docs' examples run, and say what really happens."""
 
+import importlib.util
 import re
 
 import pytest
@@ -71,6 +72,16 @@ def test_the_spike_on_the_findings_page(caplog):
     run(*docs.blocks(SPIKE), __name__="example")
     assert [f"warning: {each}\n" for each in warnings_of(caplog)] == docs.blocks(SPIKE, "text")
     assert "spike_20" in tags("logs")
+
+
+def test_the_page_on_bugs_beside_the_step_shows_the_real_messages(capsys):
+    text = docs.page("docs/beside.md").partition("## Ranks")[0]
+    if not importlib.util.find_spec("transformers"):
+        text = text.partition("## Labels")[0]
+    first, *rest = docs.blocks(text)
+    run(f"{first}{''.join(rest)}", __name__="example")
+    warnings = re.findall("graphlog WARNING: (.*\n)", capsys.readouterr().err)
+    assert warnings == docs.blocks(text, "text")
 
 
 def test_links_lead_somewhere():

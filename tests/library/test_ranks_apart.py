@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.support import docs
 from tests.support.callbacks import free_port
 from tests.support.scripts import python, write
 
@@ -44,7 +45,7 @@ JOBS = {
     "no sampler": ({"set_up": f"model = DDP(model); {WHOLE}"}, None, SAME),
     "a wrapper": ({"set_up": "model = DDP(model)"}, None, None),
     "by hand": ({"before_step": "average(x.grad for x in model.parameters())"}, None, None),
-    "local SGD": ({"after_step": "n % 6 == 5 and average(model.state_dict().values())"}, None, None),
+    "local SGD": ({"after_step": "n % 6 > 4 and average(model.state_dict().values())"}, None, None),
     "tensor parallelism": ({"set_up": f"model = Split(8, 64); {WHOLE}"}, None, None),
 }  # fmt: skip
 
@@ -52,6 +53,10 @@ JOBS = {
 def launch(folder, parts, *words):
     usual = {"join": "dist.init_process_group('gloo')", "set_up": "", "before_step": ""}
     write(folder, JOB.format(**{**usual, "after_step": "", **parts}))
+    return torchrun(folder, *words)
+
+
+def torchrun(folder, *words):
     ranks = ["--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     command = ["-m", "fairseq_graphlog", *words, "-m", "torch.distributed.run", *ranks, "train.py"]
     return python(folder, *command, GLOO_SOCKET_IFNAME="lo")
@@ -75,3 +80,9 @@ def test_check(name, tmp_path):
     assert [words in each["message"] for each in report["findings"]] == [True] * bool(words), run
     (ranks,) = [each for each in report["coverage"] if "ranks" in each["what"]]
     assert ranks["checked"] == (name != "tensor parallelism")
+
+
+def test_the_example_in_the_docs(tmp_path):
+    section = docs.section("docs/beside.md", "Ranks")
+    (tmp_path / "train.py").write_text(*docs.blocks(section))
+    assert [f"{x}\n" for x in torchrun(tmp_path, "run").warnings] == docs.blocks(section, "text")

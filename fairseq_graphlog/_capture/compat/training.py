@@ -190,10 +190,10 @@ def batches_drawn(iterator: Any) -> int:
 
 
 def sampler_of(iterator: Any) -> object:
-    """Return what a DataLoader's iterators share, or None if its data set is a stream."""
-    is_stream = isinstance(iterator._dataset, torch.utils.data.IterableDataset)
-    sampler = iterator._index_sampler
-    return None if is_stream or isinstance(sampler, (list, tuple, range)) else sampler
+    """Return what a DataLoader's iterators share, or None if that chooses no examples."""
+    is_stream = isinstance(getattr(iterator, "_dataset", None), torch.utils.data.IterableDataset)
+    sampler = getattr(iterator, "_index_sampler", None)
+    return sampler if isinstance(sampler, torch.utils.data.Sampler) and not is_stream else None
 
 
 class CallHook:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import weakref
@@ -99,6 +100,7 @@ class BesideWatcher:
         if not is_new_update:
             return
         if known := models():
+            known = {"": next(iter(known.values()))} if len(known) == 1 else known
             self._calls.models = self._saves.models = weakref.WeakValueDictionary(known)
             self._saves.before_first_step()
         if is_new_run:
@@ -159,8 +161,10 @@ class BesideWatcher:
 
     def _judge(self) -> None:
         for each in beside.diagnose(self.seen) if self._report else ():
-            if self._report is not None and is_new(each.finding, self._said):
-                self._said.append(each.finding)
+            # By its line alone, since a script's models may get other names.
+            finding = dataclasses.replace(each.finding, module="")
+            if self._report is not None and is_new(finding, self._said):
+                self._said.append(finding)
                 self._report([each])
 
 

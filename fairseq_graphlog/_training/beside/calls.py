@@ -24,11 +24,11 @@ from ..._capture.compat.optimizers import StepCallers, call_site
 from ..._capture.compat.training import CallHook, batches_drawn, sampler_of
 from ..._capture.scopes.code import local_variable
 from ..._checks.validation import is_held_out
-from ..._data.beside import BATCH_NORM, ActiveLayer, Beside, Evaluation
+from ..._data.beside import BATCH_NORM, DROPOUT, ActiveLayer, Beside, Evaluation
 from ..._data.updates import Line
 from ..._log import stops_on_error
 from ..._probes.fingerprints import Snapshot, snapshot
-from ..._probes.modes import effect_of_training
+from ..._probes.modes import effect_of_training, has_called_dropout, random_state
 from ..script.calls import is_nested
 from ..script.models import describe_call, has_weights
 from .examples import Examples
@@ -48,6 +48,7 @@ class _Pass:
     module: int  # the ids of what was called, and of the model that holds it
     model: int
     has_grad: bool
+    loader: int  # how many had started by its first call
     first_batch: Snapshot | None = None
     draws: int = 0  # how many of its calls had a new batch of a DataLoader that has just started
     drawn: int = 0
@@ -63,10 +64,12 @@ class Calls:
         self._seen, self._examples = seen, Examples(seen)
         self._hook: CallHook | None = None  # from the first backward pass on, unless paused
         self._process = os.getpid()
-        self._passes: dict[tuple[int, int], _Pass] = {}  # by site and DataLoader
+        self._passes: dict[int, _Pass] = {}  # by site
+        self._ended: list[_Pass] = []  # by the start of another DataLoader
         self._running: _Pass | None = None  # whose layers are to be looked at
         self._layers: dict[int, ActiveLayer] = {}  # of its model
         self._inside: set[int] = set()  # the ids of those in the module that was called
+        self._random_state: object = None  # before that call
         self._calls = 0  # these three are since the last step
         self._has_new_loader = self._has_training_call = False
         self._loader: Callable[[], Any] = lambda: None  # the latest that has started
@@ -140,7 +143,8 @@ class Calls:
         assert self._hook is not None
         has_grad, examples = torch.is_grad_enabled(), self._examples
         site = hash((call_site(), id(module), has_grad, getattr(module, "training", None)))
-        self._running, self._calls = None, self._calls + 1
+        self._end_call()
+        self._calls += 1
         if has_grad and (self._is_in_step or site in self._training_sites):
             self._on_training_call(module, batch)
             self._hook.switch(False)
@@ -166,12 +170,18 @@ class Calls:
         self, site: int, module: nn.Module | None, batch: Any, frame: FrameType
     ) -> bool:
         """Return False if the rest of this pass has nothing to show."""
-        current = self._passes.get((site, 0)) or self._passes.get((site, self._loaders))
+        # The repeats of a pass with dropout are one, since they may be meant as samples.
+        current = self._passes.get(site)
+        if (
+            current is not None
+            and current.loader != self._loaders
+            and not current.evaluation.active
+        ):
+            self._ended.append(self._passes.pop(site))
+            current = None
         if current is None and (current := self._new_pass(site, module, frame)) is None:
             return True
         evaluation = current.evaluation
-        if evaluation.active:  # its repeats are one pass, since they may be meant as samples
-            self._passes[site, 0] = self._passes.pop((site, self._loaders), current)
         evaluation.calls += 1
         if self._has_new_loader and (loader := self._loader()) is not None:
             current.draws += batches_drawn(loader) != current.drawn
@@ -194,6 +204,10 @@ class Calls:
             return None
         called, model = wrappers.unwrapped(module or model), wrappers.unwrapped(model)
         name, root = self._named(model)
+        has_begun = any(
+            x.model == id(model) and x.module in self._entries for x in self._passes.values()
+        )
+        is_later = id(called) in self._later or (has_begun and called is not model)
         evaluation = Evaluation(
             site,
             Line("", *StepCallers().source_of()),
@@ -201,7 +215,7 @@ class Calls:
             is_trained_model=root is not None,
             is_in_eval_mode=not called.training,
             is_result_used=_is_result_used(frames),
-            has_examples=id(called) not in self._later - self._entries,
+            has_examples=id(called) in self._entries or not is_later,
         )
         for earlier in self._passes.values():
             earlier.evaluation.precedes_eval_mode |= (
@@ -209,9 +223,14 @@ class Calls:
             )
         self._layers = dict(_active_layers(root or model, name)[0])
         self._inside = set(map(id, nn.Module.modules(called))) if self._layers else set()
-        self._running = _Pass(evaluation, id(called), id(model), torch.is_grad_enabled())
-        self._passes[site, self._loaders] = self._running
+        self._running = _Pass(
+            evaluation, id(called), id(model), torch.is_grad_enabled(), self._loaders
+        )
+        self._passes[site] = self._running
         self._note_mode(evaluation, called if module else None)
+        if module is not None and self._hook is not None:
+            self._hook.after_call_of(module, self._end_call)
+        self._random_state = random_state()
         return self._running
 
     def _named(self, model: nn.Module) -> tuple[str, nn.Module | None]:
@@ -224,16 +243,24 @@ class Calls:
     def _note_mode(self, evaluation: Evaluation, module: nn.Module | None) -> None:
         """None stands for compiled code, which hides which layers run."""
         if module is None:
-            evaluation.active = [x for key, x in self._layers.items() if key in self._inside]
-        elif module.training and (what := effect_of_training(module)):
-            name = f"a {type(module).__name__}"
-            layer = self._layers.get(id(module)) or ActiveLayer(name, what, name, is_unlisted=True)
+            inside = (x for key, x in self._layers.items() if key in self._inside)
+            evaluation.active = [x._replace(is_presumed=x.what == DROPOUT) for x in inside]
+        elif layer := _active_layer(module, f"a {type(module).__name__}"):
+            layer = self._layers.get(id(module)) or layer._replace(is_unlisted=True)
             evaluation.active += [] if layer in evaluation.active else [layer]
-            evaluation.averages_statistics |= what == BATCH_NORM and module.momentum is None
+            evaluation.averages_statistics |= layer.what == BATCH_NORM and module.momentum is None
+
+    def _end_call(self) -> None:
+        running, self._running = self._running, None
+        active = running.evaluation.active if running else []
+        if any(each.is_presumed for each in active) and random_state() == self._random_state:
+            active[:] = [each for each in active if not each.is_presumed]
 
     def _close(self, has_backward: bool, is_last: bool = False) -> None:
         """End the passes. One with gradients is an evaluation only by its mode or its loader."""
-        passes, self._passes, self._running, self._layers = [*self._passes.values()], {}, None, {}
+        self._end_call()
+        passes = [*self._ended, *self._passes.values()]
+        self._ended, self._passes, self._layers = [], {}, {}
         seen, is_first = self._seen, has_backward and not self._has_training_call
         last = passes[-1] if passes and is_first else None
         self._calls, self._has_new_loader, self._has_training_call = 0, False, False
@@ -287,8 +314,8 @@ def _is_result_used(frames: list[FrameType]) -> bool:
 def _active_layers(outer: nn.Module, name: str) -> tuple[list[tuple[int, ActiveLayer]], bool]:
     """Return the dropout and batch norm that is on, by id, and whether all is in training mode."""
     module, found, is_all_on = wrappers.unwrapped(outer), [], True
-    if module.training and (what := effect_of_training(module)):
-        found.append((id(module), ActiveLayer(name, what, name)))
+    if layer := _active_layer(module, name):
+        found.append((id(module), layer))
     for key, child in _children(module):
         inside, is_on = _active_layers(child, f"{name}.{key}".lstrip("."))
         is_lone = not (module.training or private.children_of(child))
@@ -297,6 +324,13 @@ def _active_layers(outer: nn.Module, name: str) -> tuple[list[tuple[int, ActiveL
     if is_all_on and module.training:
         return [(i, each._replace(part=name)) for i, each in found], True
     return found, False
+
+
+def _active_layer(module: nn.Module, name: str) -> ActiveLayer | None:
+    what = effect_of_training(module) if module.training else None
+    if what or (module.training and has_called_dropout(module)):
+        return ActiveLayer(name, what or DROPOUT, name, is_presumed=not what)
+    return None
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

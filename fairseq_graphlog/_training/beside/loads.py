@@ -69,8 +69,11 @@ class Loads:
     def at_start(self, optimizers: Sequence[Any]) -> None:
         """A callback hears of no load before its training, but the optimizer has kept its count."""
         for each in () if self._seen.resumes else optimizers:
-            if (steps := steps_taken(each)) > 2 * self._seen.update:
-                self._follow(each, Resume(Line(""), steps, None))
+            if steps := steps_taken(each):
+                # If the trainer has kept the count too, only a drop of the rate is evidence.
+                self._follow(
+                    each, Resume(Line(), steps if steps > 2 * self._seen.update else None, None)
+                )
 
     @_guarded
     def on_update(self) -> None:

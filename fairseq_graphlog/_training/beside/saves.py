@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._capture.compat import private, wrappers
-from ..._capture.compat.optimizers import StepCallers
+from ..._capture.compat.optimizers import StepCallers, has_other_ranks
 from ..._capture.containers import Contents, contents_of, walk
 from ..._data.beside import Beside, Lack
 from ..._data.updates import Line
@@ -92,7 +92,9 @@ class SavedWeights:
     def _read(self, saved: object, weights: dict[int, _Weight]) -> None:
         saves, clock = self._seen.saves, self._seen.clock
         moved = {key for key, each in weights.items() if each.has_moved}
-        if torch.is_storage(saved) or saves.count > _MAX_SAVES:  # the first is how pickle saves
+        # pickle saves one storage at a time, and a distributed checkpoint this rank's tensors.
+        is_piece = torch.is_storage(saved) or (isinstance(saved, Tensor) and has_other_ranks())
+        if is_piece or saves.count > _MAX_SAVES:
             saves.is_unclear = True
             return
         if not moved:  # a model that is gone or has not trained can't be looked for
@@ -124,8 +126,8 @@ class SavedWeights:
         for name, tensor in named:
             values = None if only_matrices and tensor.dim() < 2 else values_of(tensor)
             if values is None:  # it may be a quantised copy, or a flat one
-                is_vector = tensor.dim() < 2 and tensor.numel() <= max(by_size)
-                self._unexplained += 0 if is_vector else tensor.numel()
+                is_flat = tensor.is_floating_point() and tensor.numel() > max(by_size)
+                self._unexplained += tensor.numel() if is_flat or tensor.dim() > 1 else 0
                 continue
             values, keys = values.cpu(), by_size.get(private.local_part(tensor).numel(), [])
             if any(_is_same(values, weights[key].first) for key in keys):
@@ -187,8 +189,8 @@ def _is_other_instance(pairs: Sequence[tuple[Tensor, _Weight]]) -> bool:
 
 
 def _has_empty_state(saved: object, named: Sequence[tuple[str, Tensor]]) -> bool:
-    if named:  # as from shards that were never gathered
-        return len(named) > 1 and 2 * sum(not x.numel() for _, x in named) >= len(named)
+    if sizes := [x.numel() for _, x in named if x.is_floating_point() and x.numel() != 1]:
+        return len(sizes) > 1 and 2 * sizes.count(0) >= len(sizes)  # shards that were not gathered
     return isinstance(saved, Mapping) and (
         not saved or any(isinstance(each, Mapping) and not each for each in saved.values())
     )
