@@ -165,13 +165,14 @@ class Follower:
         from .._capture.scopes.construction import listen_to_construction
         from .._training.beside import BesideWatcher
 
-        self.beside = BesideWatcher(self.is_writer)
-        self.undo.add(self.beside.undo.close)
-        self.beside.share()
         listen_to_construction(self.undo)
         self.undo.add(self._unhook)
         loop = self.loop = self._new_loop()
         listen_to_training(loop, self.undo)
+        # Its wrappers go on top, since they are the first to be removed.
+        self.beside = BesideWatcher(self.is_writer)
+        self.undo.add(self.beside.undo.close)
+        self.beside.share()
         loop.switch(True)
         after_import("torch._dynamo", lambda _: compiled.look_for_dynamo(), self.undo)
 

@@ -64,7 +64,6 @@ class TokenLabels(Probe):
     def on_module_call(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._stops = self._stops or _stop_tokens(module)
         if "attention_mask" not in kwargs and "labels" not in kwargs:
             return
         with private.disable_torch_function(), private.disable_torch_dispatch():
@@ -99,6 +98,8 @@ class TokenLabels(Probe):
         tokens, losses, given = self._tokens, self._losses, self._given
         self._tokens, self._losses, self._given, self._awaiting_gradient = [], {}, None, {}
         seen = self.context.recording.observations
+        generating = map(_stop_tokens, modules.values() if losses or given else ())
+        self._stops = self._stops or next(filter(None, generating), ())
         with private.disable_torch_function(), private.disable_torch_dispatch():
             tokens, self._masks = [x.cpu() for x in tokens], [x.cpu() for x in self._masks]
             for index, loss in itertools.islice(losses.items(), _MAX_KEPT):

@@ -136,7 +136,7 @@ def has_called_dropout(module: nn.Module) -> bool:
 def random_state() -> list[list[int]]:
     """Return what changes whenever torch's own generators draw. It waits for no device."""
     with private.disable_torch_function(), private.disable_torch_dispatch():
-        on_gpu = torch.cuda.is_initialized() and not private.is_capturing_cuda_graph()
+        on_gpu = private.has_used_gpu() and not private.is_capturing_cuda_graph()
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
         return [each.tolist() for each in states]
 

@@ -94,6 +94,7 @@ GOOD_SAVES = {
         "",
         "if not epoch: best = copy.deepcopy(part(''))",
     ],
+    "an average that lags in one layer": ["save({**part(''), '0.0.weight': first[0][0].weight})"],
     "the trained part": ["save(part('2.'))", "model[:2].requires_grad_(False)"],
     "a reference first": ["save(part(''))", "", "epoch or save(first.state_dict())"],
     "one flat vector": ["save({}); save(nn.utils.parameters_to_vector(model.parameters()))"],

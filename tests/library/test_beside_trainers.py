@@ -131,6 +131,19 @@ def test_transformers(fault, has_callback, tmp_path):
     assert_found(tmp_path / "tensorboard", TRANSFORMERS[fault])
 
 
+def test_the_stop_token_is_found_under_an_adapter(tmp_path):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    config = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=2, eos_token_id=2)
+    model = peft.get_peft_model(
+        transformers.GPT2LMHeadModel(config), peft.LoraConfig(task_type="CAUSAL_LM")
+    )
+    mask = torch.arange(12) < torch.arange(4, 10)[:, None]
+    tokens = torch.randint(3, 40, mask.shape) * mask
+    with watch(tmp_path) as run:
+        model(tokens, attention_mask=mask, labels=tokens.masked_fill(~mask, -100)).loss.backward()
+    assert "never taught to stop" in run.graph.findings[-1].message
+
+
 def test_a_save_after_the_trainer_has_ended(tmp_path):
     transformers = pytest.importorskip("transformers")
     model = nn.Linear(8, 8)

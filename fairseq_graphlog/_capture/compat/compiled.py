@@ -113,6 +113,14 @@ def is_wrapper(code: CodeType) -> bool:
     return code.co_filename == file and "callback" in code.co_freevars
 
 
+def is_running() -> bool:
+    """Tell whether a compiled callable has called this code, as at a graph break."""
+    frame: FrameType | None = sys._getframe(1) if _EVAL_FRAME in sys.modules else None
+    while frame is not None and not (frame.f_code.co_freevars and is_wrapper(frame.f_code)):
+        frame = frame.f_back
+    return frame is not None
+
+
 def describe(frame: FrameType, function: Any) -> tuple[Any, str, bool]:
     """Return a wrapper's function, its name, and whether it is one of torch's own."""
     if not str(getattr(function, "__module__", "")).startswith("torch."):

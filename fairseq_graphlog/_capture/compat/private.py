@@ -148,6 +148,10 @@ def has_hooks_after_forward(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks)
 
 
+def has_used_gpu() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
 def is_capturing_cuda_graph() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 

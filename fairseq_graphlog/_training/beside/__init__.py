@@ -123,7 +123,7 @@ class BesideWatcher:
                 seen.endings += each.endings
                 seen.stop_tokens = each.stop_tokens
                 if each.node is not None and seen.loss_line is None:
-                    seen.loss_line = Line(*culprit(recording, each.node)[1:])
+                    seen.loss_line = Line("", *culprit(recording, each.node)[2:])
 
     @property
     def wants_recording(self) -> bool:

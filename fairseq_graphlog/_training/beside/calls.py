@@ -7,6 +7,7 @@ first epoch. The hook goes when the next step's model is called, or a pass has n
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import traceback
 import weakref
@@ -18,7 +19,7 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 from torch import nn
 
-from ..._capture.compat import private, wrappers
+from ..._capture.compat import compiled, private, wrappers
 from ..._capture.compat.bytecode import ResultUse, use_of_result
 from ..._capture.compat.optimizers import StepCallers, call_site
 from ..._capture.compat.training import CallHook, batches_drawn, sampler_of
@@ -101,7 +102,7 @@ class Calls:
         """Outside a trainer, only this shows which calls were training."""
         self._close(has_backward=True)
         self._hook = self._hook or CallHook(self._before_call)
-        self._hook.switch(self._examples.wants_training or self._seen.clock <= self._listens_until)
+        self._switch(self._examples.wants_training or self._seen.clock <= self._listens_until)
 
     @_guarded
     def listen(self, loader: object = None) -> None:
@@ -110,7 +111,7 @@ class Calls:
             self._loader, self._loaders, self._drawn = weakref.ref(loader), self._loaders + 1, 0
             self._has_new_loader = True
         if self._hook is not None and self._hook.is_at_home and not self._is_in_step:
-            self._hook.switch(self._calls < _MAX_CALLS)
+            self._switch(self._calls < _MAX_CALLS)
 
     def pause(self) -> None:
         """Hear nothing until the next step."""
@@ -122,6 +123,11 @@ class Calls:
     def finish(self) -> None:
         self._close(has_backward=False, is_last=True)
         self._examples.advance(waits=True)
+
+    def _switch(self, is_on: bool) -> None:
+        """In the middle of a compiled step, a new hook would have the rest compiled again."""
+        if self._hook is not None and is_on != self._hook.is_on:
+            self._hook.switch(is_on and not compiled.is_running())
 
     def _before_call(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
         self._hear(module, args, frame)
@@ -277,7 +283,10 @@ class Calls:
             if is_evaluation and evaluation.active:  # to see whether it comes with each step
                 self._listens_until = seen.clock + 1
             self._looks[evaluation.site, bool(evaluation.active)] += 1
-            self._examples.close(evaluation, self._add if is_evaluation else None)
+            add = functools.partial(self._add, each.module in self._entries)
+            self._examples.close(evaluation, add if is_evaluation else None)
+        if is_first:  # a backward pass, and no call that led to it
+            self._examples.add_training(None)
         self._examples.advance(waits=False)
 
     def _note_training(self, training: _Pass, is_first: bool) -> None:
@@ -288,11 +297,11 @@ class Calls:
             if self._examples.wants_training:
                 self._examples.add_training(training.first_batch)
 
-    def _add(self, evaluation: Evaluation) -> None:
+    def _add(self, is_trained: bool, evaluation: Evaluation) -> None:
         """What comes with every update is part of it, unless it scores a fixed, held-out set."""
         seen, site = self._seen, evaluation.site
         clock, digest = self._last.get(site, (-2, 0))
-        is_fixed = evaluation.digest == digest and evaluation.trained == 0
+        is_fixed = is_trained and evaluation.digest == digest and evaluation.trained == 0
         if evaluation.clock == clock + 1 and not is_fixed:
             seen.step_sites.add(site)
         self._last[site] = evaluation.clock, evaluation.digest

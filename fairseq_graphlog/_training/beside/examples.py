@@ -11,6 +11,7 @@ from ..._probes.fingerprints import Hasher, Snapshot
 
 _MAX_KEPT = 1 << 14  # fingerprints. Past that, each set keeps the same half of all there could be
 _MAX_BATCHES, _MAX_EXAMPLES = 20_000, 5_000_000  # of training, after which no more are looked at
+_MAX_MISSES = 32  # steps in a row whose examples could not be read
 _FULL_EPOCH = 256  # known examples in a row
 
 
@@ -45,17 +46,22 @@ class Examples:
         self._queue = collections.deque()
         self._of_passes: dict[int, _Sample] = {}  # by the evaluation's id, until it is closed
         self._unclear: set[int] = set()  # likewise
-        self._batches = self._examples = self._known = self._first_count = 0
+        self._batches = self._misses = self._examples = self._known = self._first_count = 0
         self.has_epoch = False  # training has begun to repeat its examples
 
     @property
     def wants_training(self) -> bool:
         has_room = self._batches < _MAX_BATCHES and self._examples < _MAX_EXAMPLES
-        return has_room and not (self.has_epoch or self._seen.has_held_out)
+        return (
+            has_room
+            and self._misses < _MAX_MISSES
+            and not (self.has_epoch or self._seen.has_held_out)
+        )
 
     def add_training(self, batch: Snapshot | None) -> None:
-        self._batches += 1 if batch is not None and batch.is_whole else _MAX_BATCHES // 20
+        self._batches, self._misses = self._batches + 1, self._misses + 1
         if batch is not None and batch.is_whole:
+            self._misses = 0
             self._queue.append((batch, self._trained_on))
 
     def add(self, evaluation: Evaluation, batch: Snapshot | None) -> None:

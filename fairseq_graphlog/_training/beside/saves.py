@@ -47,13 +47,16 @@ class SavedWeights:
         self.models: Mapping[str, nn.Module] = {}  # it must not keep them alive
         self._seen = seen
         self._first: dict[int, _Weight] = {}  # by the weight's id
+        self._has_begun = False
         self._held: set[int] = set()
+        self._unchanged: set[int] = set()  # saved as they began, as in an average that lags
         self._unexplained = 0  # how many other numbers the files hold
 
     @_guarded
     def before_first_step(self) -> None:
-        if self._first:
+        if self._has_begun:
             return
+        self._has_begun = True
         with private.disable_torch_function(), private.disable_torch_dispatch():
             for model, name, weight in self._weights():
                 if (values := values_of(weight)) is not None:
@@ -107,7 +110,8 @@ class SavedWeights:
             saves.line, saves.update = Line("save", *StepCallers().source_of()), self._seen.update
         saves.lack, saves.has_weights = saves.lack or lack, bool(self._held)
         models = {weights[key].model for key in self._held if key in weights}
-        missing = [x for key, x in weights.items() if key in moved and key not in self._held]
+        moved -= (self._held | self._unchanged) if self._held else set()
+        missing = [each for key, each in weights.items() if key in moved]
         missing = [each for each in missing if not models or each.model in models]
         if any(weights[key].is_frozen for key in self._held if key in weights):
             missing = []  # an adapter was merged into them
@@ -130,7 +134,8 @@ class SavedWeights:
                 self._unexplained += tensor.numel() if is_flat or tensor.dim() > 1 else 0
                 continue
             values, keys = values.cpu(), by_size.get(private.local_part(tensor).numel(), [])
-            if any(_is_same(values, weights[key].first) for key in keys):
+            if same := [key for key in keys if _is_same(values, weights[key].first)]:
+                self._unchanged.update(same)
                 untrained += 1
             elif related := [key for key in keys if _is_related(values, weights[key])]:
                 self._held.update(related)
