@@ -26,9 +26,9 @@ def diagnose(seen: Beside) -> list[Diagnosis]:
 
 def is_undecided(seen: Beside) -> bool:
     """Tell whether a few more updates would settle a suspicion."""
-    is_silent = bool(seen.silent_updates)
+    is_suspect = bool(seen.silent_updates) or labels.is_suspect(seen)
     return (
-        is_silent or labels.needs_examples(seen) or any(map(checkpoints.is_suspect, seen.resumes))
+        is_suspect or labels.needs_examples(seen) or any(map(checkpoints.is_suspect, seen.resumes))
     )
 
 

@@ -6,12 +6,13 @@ from typing import Iterator, NamedTuple
 
 from .._data.beside import Beside, Lack, Load, Resume
 from .._data.findings import INFO, WARNING, Diagnosis, register_kind
-from .problems import at_line, shortened, where
+from .problems import at_line, layers_of, where
 
 KIND = register_kind("bad checkpoint")
 _ADVICE = {
     Lack.EMPTY: "Check how the state is filtered or gathered before it is saved",
     Lack.UNTRAINED: "Save the model that the optimizer trains, with its adapters and new layers",
+    Lack.OPTIMIZER: "Save the model's `state_dict()` too",
     Lack.OTHER_MODEL: "Save the instance that the optimizer trains",
 }
 _RISES = 2  # one may be a warm restart
@@ -37,11 +38,9 @@ def unmatched_loads(seen: Beside) -> Iterator[Diagnosis]:
 def _makes_up_for(load: Load, other: Load, is_later: bool) -> bool:
     """The same tensors may be offered to several modules, or again under other names."""
     is_retry = is_later and other.model == load.model and other.matched > 1 / 2
-    return other.clock == load.clock and (is_retry or (other.matched > 0 and _is_same(load, other)))
-
-
-def _is_same(load: Load, other: Load) -> bool:
-    return bool(load.given) and load.shapes == other.shapes
+    is_copy = other.model != load.model and other.structure == load.structure
+    has_taken_them = bool(load.given and other.matched) and other.shapes == load.shapes
+    return other.clock == load.clock and (is_retry or (has_taken_them and not is_copy))
 
 
 def lacking_saves(seen: Beside) -> Iterator[Diagnosis]:
@@ -50,13 +49,13 @@ def lacking_saves(seen: Beside) -> Iterator[Diagnosis]:
     if saves.is_unclear or saves.line is None:
         return
     if saves.has_weights and saves.missing and seen.has_ended:
-        owners = shortened(list(dict.fromkeys(x.rpartition(".")[0] or x for x in saves.missing)))
         message = (
-            f"no saved file holds {owners}, which trained: `save`{where(saves.line)} wrote only "
-            "other weights of the model. Save it too, unless only training needs it"
+            f"no saved file holds {layers_of(saves.missing)}, which trained: `save`"
+            f"{where(saves.line)} wrote only other weights of the model. Save it too, unless only "
+            "training needs it"
         )
         # Pretraining may keep just its backbone. But an adapter is of no use without its head.
-        level = WARNING if saves.is_mostly_frozen and is_whole_run else INFO
+        level = WARNING if saves.is_adapter and is_whole_run else INFO
         yield at_line(KIND, saves.line, message, saves.update, level=level, names=saves.missing)
     elif not saves.has_weights and saves.lack is not None:
         # A checkpoint may be several files, and a frozen reference may be saved once at the start.

@@ -16,6 +16,7 @@ _MUCH = 0.3  # of the loss's positions. A few may be on padding on purpose, to t
 _MIN_EXAMPLES = 4
 _MIN_WHOLE = 1 / 4  # of the rows: packed text has a short one only at the end of its data
 _MOST = 0.8
+_MIN_SPAN = 8  # updates: sorted by length, the first batches may all be truncated
 
 
 def label_problems(recording: Recording) -> Iterator[Problem]:
@@ -56,9 +57,19 @@ def needs_examples(seen: Beside) -> bool:
     return bool(whole) and len(whole) < _MIN_EXAMPLES and not has_stop(seen)
 
 
+def is_suspect(seen: Beside) -> bool:
+    return bool(whole_examples(seen)) and not has_stop(seen) and _span(seen) < _MIN_SPAN
+
+
+def _span(seen: Beside) -> int:
+    return seen.label_clocks[-1] - seen.label_clocks[0]
+
+
 def never_stops(seen: Beside) -> Iterator[Diagnosis]:
     whole = whole_examples(seen)
     if has_stop(seen) or len(whole) < max(_MIN_EXAMPLES, _MIN_WHOLE * len(seen.endings)):
+        return
+    if not (seen.has_ended or _span(seen) >= _MIN_SPAN):
         return
     # Answers of one token are classes. Examples of one length were cut to it, or made up.
     if all(x.counted == 1 for x in whole) or len({x.length for x in whole}) == 1:

@@ -135,6 +135,11 @@ def at_line(
     return found.accepted("a comment") if kind in accepted_at(location) else found
 
 
+def layers_of(weights: Sequence[str]) -> str:
+    """List the modules of these weights for a message."""
+    return shortened(list(dict.fromkeys(name.rpartition(".")[0] or name for name in weights)))
+
+
 def where(line: Line | None) -> str:
     return f" at {line.location}" if line and line.location else ""
 

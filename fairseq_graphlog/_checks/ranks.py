@@ -7,10 +7,11 @@ from typing import Iterable, Iterator, Sequence
 from .._data.beside import Beside, RankHistory, RankUpdate
 from .._data.findings import INFO, OPTIMIZER, WARNING, Diagnosis
 from .._data.recording import Recording
-from .problems import Problem, StepProblem, at_line, check, merge_step_problems, shortened
+from .problems import Problem, StepProblem, at_line, check, layers_of, merge_step_problems
 from .validation import REPEATED
 
 # In updates. Local SGD may average only after 500, as DiLoCo does.
+_IF_LATER = ". If that comes only later, as it may in local SGD, accept this finding"
 LONG_SILENCE, _MIN_SILENT = 1024, 3
 
 
@@ -48,6 +49,7 @@ def never_exchanged(seen: Beside) -> Iterator[Diagnosis]:
             "each trains a model of its own. Wrap it in DistributedDataParallel, or average the "
             "gradients or the weights"
         )
+        message += _IF_LATER * seen.is_cut_short
         yield at_line(not_synchronized.kind, None, message, seen.first_update)
 
 
@@ -69,17 +71,24 @@ def compare_ranks(ranks: Sequence[RankHistory], size: int) -> Iterator[Diagnosis
     """Judge the histories of some of a job's ranks, of which it has `size`."""
     updates = _updates(ranks)
     if names := drifted(ranks):
-        owners = shortened(list(dict.fromkeys(x.rpartition(".")[0] or x for x in names)))
-        is_all = len(names) == len(ranks[0].first_weights)
+        what = "the model" if len(names) == len(ranks[0].first_weights) else layers_of(names)
         message = (
-            f"{'the model' if is_all else owners} began with the same weights on all ranks, and "
-            f"in {len(updates)} updates they have drifted apart. Have DistributedDataParallel "
-            "wrap all that trains, or average these gradients too"
+            f"{what} began with the same weights on all ranks, and in {len(updates)} updates they "
+            "have drifted apart. Have DistributedDataParallel wrap all that trains, or average "
+            "these gradients too"
         )
         yield at_line(not_synchronized.kind, None, message, None, names=names)
+    equal = _equal_at_first(ranks)
+    apart = [x for x in ranks[0].first_weights if x not in equal and _is_apart(x, updates)]
+    if equal and apart:
+        message = (
+            f"{layers_of(apart)} began with other weights on each rank, and still has, unlike the "
+            "rest of the model. Unless each is to have its own, have the wrapper hold it too"
+        )
+        yield at_line(not_synchronized.kind, None, message, None, level=INFO, names=apart)
     batches = [{each.batch for each in update} for update in updates]
     is_same = all(len(each) == 1 and None not in each for each in batches)
-    is_replicated = 0 < len(ranks[0].first_weights) == len(_equal_at_first(ranks))
+    is_replicated = 0 < len(ranks[0].first_weights) == len(equal)
     is_split = any(each.splits_model for each in ranks) or len(ranks) < size
     is_data_parallel = (is_replicated or ranks[0].is_data_parallel) and not is_split
     # A graph is the same in every batch, and each rank may score other nodes of it.
@@ -89,6 +98,10 @@ def compare_ranks(ranks: Sequence[RankHistory], size: int) -> Iterator[Diagnosis
             "the work of one. Use a DistributedSampler, or give each rank its own shard or seed"
         )
         yield at_line(REPEATED, None, message, None)
+
+
+def _is_apart(name: str, updates: Sequence[Sequence[RankUpdate]]) -> bool:
+    return all(len({each.weights.get(name) for each in update}) > 1 for update in updates)
 
 
 def _updates(ranks: Sequence[RankHistory]) -> list[tuple[RankUpdate, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Iterator
 
 from .._data.beside import BATCH_NORM, DROPOUT, Beside, Evaluation
@@ -19,6 +20,7 @@ _MANY_PASSES = 20  # the real validation may be much rarer than the scoring of a
 
 def in_train_mode(seen: Beside) -> Iterator[Diagnosis]:
     """Find validation or inference with dropout on, or that changes batch norm's statistics."""
+    found: dict[tuple[int, str], list[Evaluation]] = {}
     for each in seen.evaluations:
         has_waited = seen.has_ended or seen.clock >= each.clock + WAIT
         if not (each.active and has_waited) or each.site in seen.step_sites:
@@ -26,7 +28,10 @@ def in_train_mode(seen: Beside) -> Iterator[Diagnosis]:
         if each.clock < 2 and seen.clock < each.clock + 2:
             continue  # no other update was heard, so each may have it
         if not _is_on_purpose(each):
-            yield _describe_mode(seen, each)
+            found.setdefault((each.clock, each.model), []).append(each)
+    for passes in found.values():  # a method such as `generate` calls from several places
+        diagnoses = [_describe_mode(seen, each) for each in passes]
+        yield min(diagnoses, key=lambda each: each.finding.level != WARNING)
 
 
 def _is_on_purpose(evaluation: Evaluation) -> bool:
@@ -34,7 +39,7 @@ def _is_on_purpose(evaluation: Evaluation) -> bool:
     if not evaluation.is_result_used or evaluation.distinct <= 1 / 2:
         return True
     on_training_data = evaluation.has_training_loader or (evaluation.trained or 0) > 1 / 2
-    renews = evaluation.averages_statistics or evaluation.precedes_eval_mode or on_training_data
+    renews = evaluation.averages_statistics or on_training_data
     return renews and any(each.what == BATCH_NORM for each in evaluation.active)
 
 
@@ -51,6 +56,8 @@ def _describe_mode(seen: Beside, evaluation: Evaluation) -> Diagnosis:
         advice = "It is no submodule, so `eval()` misses it. Keep it in an attribute or ModuleList"
     elif active[0].is_singled_out:
         advice, is_sure = "Only such layers are in train mode, so this may be intended", False
+    elif evaluation.precedes_eval_mode and any(each.what == BATCH_NORM for each in active):
+        advice, is_sure = "Eval mode follows, so this may be meant to renew the statistics", False
     elif seen.has_rival_models:
         advice, is_sure = "With a GAN this may be intended. Otherwise call `eval()` first", False
     message = (
@@ -80,6 +87,11 @@ def on_training_data(seen: Beside) -> Iterator[Diagnosis]:
     known = {each.digest for each in passes if not is_held_out(each)}
     held_out = [x for x in passes if is_held_out(x) and not (x.trained and x.digest in known)]
     repeated = [x for x in passes if x not in held_out and _is_validation(seen, x)]
+    # A validation set stays the same, unlike the rollout that a policy has just trained on.
+    sets = collections.Counter(digest for digest, _ in {(x.digest, x.clock) for x in repeated})
+    repeated = [
+        x for x in repeated if sets[x.digest] > 1 or x.has_training_loader or len(sets) == 1
+    ]
     times = len({each.clock for each in repeated})
     if not times or not (seen.has_ended or times >= _MANY_PASSES):
         return
@@ -95,8 +107,14 @@ def on_training_data(seen: Beside) -> Iterator[Diagnosis]:
         + (f"each of {times} times" if times > 1 else "the one time that it ran")
         + ". Its scores cannot show overfitting. Check which split it reads, and how that was made"
     )
-    level = WARNING if times > 1 and (times >= _MANY_PASSES or not seen.is_cut_short) else INFO
-    yield at_line(REPEATED, first.line, message, first.update, level=level)
+    is_sure = times > 1 and (times >= _MANY_PASSES or not seen.is_cut_short)
+    # Scoring the whole training set may be for its own sake, unless a checkpoint is chosen by it.
+    is_whole = first.has_training_loader or first.examples >= _NEARLY_ALL * seen.trained_examples
+    if is_whole and not (seen.saves.count or any(x.clock >= first.clock for x in seen.loads)):
+        if not seen.has_ended:
+            return
+        is_sure &= not held_out
+    yield at_line(REPEATED, first.line, message, first.update, level=WARNING if is_sure else INFO)
 
 
 def _is_validation(seen: Beside, evaluation: Evaluation) -> bool:

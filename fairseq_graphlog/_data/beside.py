@@ -62,6 +62,7 @@ class Load(NamedTuple):
     clock: int
     matched: float  # the share of the module's keys that were given
     shapes: int  # a hash of those of the given tensors
+    structure: int  # the same for a model and its copy
     given: str  # one key of each side, the two most alike
     wanted: str
 
@@ -71,6 +72,7 @@ class Lack(Enum):
 
     EMPTY = "an empty state"
     UNTRAINED = "only weights that are as they were before training"
+    OPTIMIZER = "only an optimizer's state"
     OTHER_MODEL = "the weights of another instance of the model"
 
 
@@ -86,7 +88,7 @@ class Saves:
     has_weights: bool = False
     is_unclear: bool = False  # they hold enough other numbers to be the weights in another form
     missing: tuple[str, ...] = ()  # trained weights, of a model of which others were saved
-    is_mostly_frozen: bool = False  # that model
+    is_adapter: bool = False  # that model is mostly frozen, and the files hold nothing unknown
 
 
 @dataclass
@@ -113,6 +115,7 @@ class Beside:
 
     # __init__.py, from the recordings
     endings: list[Ending] = field(default_factory=list)
+    label_clocks: list[int] = field(default_factory=list)  # at which those were seen
     stop_tokens: tuple[int, ...] = ()
     loss_line: Line | None = None
 

@@ -64,11 +64,11 @@ class DryRun:
     ) -> TrainingMonitor:
         def count(recordings: Sequence[Recording], updates: int) -> None:
             self.tried += updates
+            self._beside = self._beside or BesideWatcher.shared
             self._evidence.add(recordings)
             if self.is_done:
                 on_done()
 
-        self._beside = BesideWatcher.shared
         self.monitor = TrainingMonitor(
             [self], EveryUpdate(), on_finding=self._verdict.add, on_update=count, probes=probes
         )

@@ -28,7 +28,7 @@ from .._probes.fingerprints import Hasher, snapshot
 from .._training.beside.exchanges import launched_ranks
 from .._training.beside.saves import values_of
 from .._training.script.calls import is_nested
-from .._training.script.models import describe_call, has_weights
+from .._training.script.models import Candidates, describe_call, has_weights
 from .follower import rank
 from .job import Job
 
@@ -45,7 +45,7 @@ class RankReporter:
         self.is_on = True  # until a fault
         self._job, self._undo, self._hasher = job, undo, Hasher(job.salt)
         self._hook = CallHook(lambda *args: self._before_call(*args))
-        self._models: dict[int, nn.Module] = {}
+        self._models: dict[str, nn.Module] = {}  # by the prefix of their weights' names
         self._history = RankHistory({}, False, False, [])
         self._batch: int | None = None  # the first of this update
         self._is_in_forward = self._has_backward = self._has_stepped = False
@@ -104,16 +104,18 @@ class RankReporter:
         if self._has_stepped:  # only now, since local SGD averages the weights after `step`
             self._end_update()
         self._is_in_forward = True
-        model = describe_call(module, frame)[0].model or module
-        if id(model) not in self._models and not self._history.updates:
-            self._models[id(model)] = model
-            self._note_model(model)
+        if not self._history.updates:
+            self._note_model(describe_call(module, frame)[0].model, frame)
         if self._batch is None:
             taken = snapshot((args, local_variable(frame, "kwargs") or {}))
             self._batch = taken and hash(tuple(self._hasher.of_examples(taken)))
 
-    def _note_model(self, model: nn.Module) -> None:
-        history = self._history
+    def _note_model(self, model: nn.Module | None, frame: FrameType) -> None:
+        if model is None or any(each is model for each in self._models.values()):
+            return
+        history, named = self._history, Candidates(model, (), frame).models.items()
+        name = next((name for name, each in named if each is model), type(model).__name__)
+        self._models[f"{name}." if self._models else ""] = model
         with private.disable_torch_function():
             for name, values in self._weights():
                 if name not in history.first_weights and values.min() < values.max():
@@ -122,10 +124,8 @@ class RankReporter:
         self._history = history._replace(is_data_parallel=history.is_data_parallel or is_wrapped)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        for number, model in enumerate(self._models.values()):
-            plain = wrappers.unwrapped(model)
-            prefix = f"{wrappers.class_name(type(plain))}_{number + 1}." if number else ""
-            for name, weight in nn.Module.named_parameters(plain):
+        for prefix, model in self._models.items():
+            for name, weight in nn.Module.named_parameters(wrappers.unwrapped(model)):
                 is_whole = weight.requires_grad and not shards.is_shard(weight)
                 if is_whole and (values := values_of(weight)) is not None:
                     yield prefix + name, values

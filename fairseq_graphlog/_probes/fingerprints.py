@@ -36,7 +36,9 @@ def snapshot(batch: object) -> Snapshot | None:
     """Return None if the batch has no values that can be read without a wait."""
     with private.disable_torch_function(), private.disable_torch_dispatch():
         found = [real_values(each) for _, each in find_tensors(batch, _MAX_ITEMS)]
-        tensors = [x for x in found if x is not None and x.dim() and x.numel()]
+        tensors = [
+            x for x in found if x is not None and x.dim() and x.numel() and not x.is_quantized
+        ]
         if not tensors or not all(x.is_cpu or x.is_cuda for x in tensors):
             return None
         size = len(max(tensors, key=Tensor.numel))

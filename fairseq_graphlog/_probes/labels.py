@@ -19,10 +19,11 @@ from .._data.observations import Ending, Labels
 from .._data.recording import RecordedNode
 from .bounds import real_values
 
+_READ_LABELS = CLASS_LOSSES | {"gather"}
 _IGNORED = -100  # torch's default `ignore_index`
 _MAX_KEPT = 8  # of each: inputs, masks and losses
 _MAX_POSITIONS, _MAX_ROWS = 1 << 22, 256
-_MAX_OFFSET = 4
+_MAX_OFFSET = _MIN_RUN = 4
 _MIN_COMPARED = 8  # positions, below which two rows of tokens may agree by chance
 _NEARLY_ALL, _MOST = 0.9, 0.8
 
@@ -33,6 +34,7 @@ class _Loss(NamedTuple):
     labels: Tensor
     counts: Tensor
     classes: int
+    is_gather: bool  # which has many other uses
 
 
 class _Rows(NamedTuple):
@@ -53,8 +55,6 @@ class TokenLabels(Probe):
         super().__init__(context)
         batches = context.step.text().batches if context.step.text else ()
         self._stops: tuple[int, ...] = tuple({each.eos for each in batches})
-        # Elsewhere `gather` picks the scores of a policy's samples, which are no labels.
-        self._ops = CLASS_LOSSES | {"gather"} if batches else CLASS_LOSSES
         self._tokens: list[Tensor] = []
         self._masks: list[Tensor] = []
         self._given: _Rows | None = None  # to a model that may hide its loss
@@ -80,9 +80,10 @@ class TokenLabels(Probe):
             with private.disable_torch_dispatch():
                 found = map(_matrix, (x for x in pending.tensors if not x.is_floating_point()))
                 self._tokens += [each.clone() for each in found if each is not None]
-        elif node.op in self._ops and node.requires_grad and self._tokens:
+        elif node.op in _READ_LABELS and node.requires_grad and self._tokens:
             with private.disable_torch_dispatch():
-                if len(self._awaiting_gradient) < 4 * _MAX_KEPT and (loss := _loss(node, pending)):
+                has_room = len(self._awaiting_gradient) < 4 * _MAX_KEPT
+                if has_room and (loss := _loss(node, pending, self._tokens)):
                     self._awaiting_gradient[len(self.context.recording.nodes) - 1] = loss
 
     def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
@@ -92,7 +93,10 @@ class TokenLabels(Probe):
         with private.disable_torch_function(), private.disable_torch_dispatch():
             gradient = real_values(gradients[0])
             if gradient is not None and gradient.numel() in (1, len(loss.counts)):
-                self._losses[index] = loss._replace(counts=loss.counts & (gradient.flatten() != 0))
+                # What the loss pushes away from is a policy's sample, and no label.
+                wanted = gradient.flatten() * (-1 if loss.is_gather else 1)
+                counts = loss.counts & (wanted > 0) & (wanted >= 0).all()
+                self._losses[index] = loss._replace(counts=counts)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:
         tokens, losses, given = self._tokens, self._losses, self._given
@@ -106,7 +110,7 @@ class TokenLabels(Probe):
                 stops = tuple(each for each in self._stops if each < loss.classes)
                 found = (self._describe(index, x, stops) for x in _alignments(tokens, loss))
                 best = max(filter(None, found), key=_evidence, default=None)
-                seen.labels += [best] if best else []
+                seen.labels += [best] if best and (best.offset or not loss.is_gather) else []
             if given is not None and self._stops and not any(x.offset for x in seen.labels):
                 best = self._describe(None, _Rows(*(each.cpu() for each in given)), self._stops)
                 seen.labels += [best] if best and best.offset == 1 else []
@@ -162,18 +166,22 @@ def _matrix(value: object) -> Tensor | None:
     return values if is_rows else None
 
 
-def _loss(node: RecordedNode, pending: PendingOp) -> _Loss | None:
+def _loss(node: RecordedNode, pending: PendingOp, inputs: Sequence[Tensor]) -> _Loss | None:
     operands, is_fused = pending.tensors, node.op in FUSED_LOSSES
     labels = real_values(next(iter(operands[1 + is_fused :]), None))
-    if labels is None or labels.is_floating_point() or not 1 < labels.numel() <= _MAX_POSITIONS:
+    sizes = {x.numel() - fewer for x in inputs for fewer in (0, *x.shape)}
+    if labels is None or labels.is_floating_point() or labels.numel() not in sizes - {0, 1}:
+        return None
+    is_gather = node.op == "gather"
+    if is_gather and (labels.shape[-1] != 1 or labels.shape[:-1] != operands[0].shape[:-1]):
         return None
     ignored = pending.kwargs.get("ignore_index")
     labels = labels.flatten().clone()
     counts = labels != (_IGNORED if ignored is None else ignored)
     if (weights := real_values(pending.kwargs.get("weight"))) is not None and weights.dim() == 1:
         counts &= weights[labels.clamp(0, len(weights) - 1)] != 0
-    axis = 0 if is_fused else -1 if node.op == "gather" else 1
-    return _Loss(labels, counts, operands[is_fused].shape[axis])
+    axis = 0 if is_fused else -1 if is_gather else 1
+    return _Loss(labels, counts, operands[is_fused].shape[axis], is_gather)
 
 
 def _alignments(inputs: Sequence[Tensor], loss: _Loss) -> Iterator[_Rows]:
@@ -210,7 +218,8 @@ def _runs_at_the_ends(tokens: Tensor) -> Tensor:
         turned = tokens.flip(flip)
         is_pad = turned == turned[:, 0].mode().values
         in_run = is_pad.long().cumprod(1).bool()
-        if len(set(in_run.sum(1).tolist())) > 2 and in_run.sum() >= _NEARLY_ALL * is_pad.sum():
+        runs = set(in_run.sum(1).tolist())
+        if len(runs) > 1 and max(runs) >= _MIN_RUN and in_run.sum() >= _NEARLY_ALL * is_pad.sum():
             return in_run.flip(flip)
     return torch.zeros_like(tokens, dtype=torch.bool)
 

@@ -117,8 +117,8 @@ class Modes(Probe):
 
 
 def depends_on_mode(model: nn.Module) -> bool:
-    """Tell whether a model has a layer of dropout or batch norm, without seeing it run."""
-    return any(map(effect_of_training, model.modules()))
+    """Tell whether a model is known to have dropout or batch norm, without seeing it run."""
+    return any(effect_of_training(x) or has_called_dropout(x) for x in model.modules())
 
 
 def effect_of_training(module: nn.Module) -> str | None:

@@ -4,6 +4,7 @@ import importlib.util
 import json
 
 import pytest
+import torch
 
 from fairseq_graphlog import load
 from tests.support.scripts import checked, line_of, logged
@@ -56,6 +57,11 @@ BAD_SAVES = {
         ["save(part('0.'))", "model[0].requires_grad_(False)"],
         "as they were before training",
     ),
+    "the optimizer alone": (["save({'model': optimizer.state_dict()})"], "an optimizer's state"),
+    "a base whose trained part was dropped": (
+        ["del model[1:]; save(part(''))", "model[0].requires_grad_(False)"],
+        "as they were before training",
+    ),
     "a new instance": (["save(new().state_dict())"], "another instance of the model"),
     "an adapter without its head": (["save(part('1.'))", ADAPTED], "no saved file holds 3.0, 3.3"),
 }
@@ -87,7 +93,11 @@ GOOD_SAVES = {
     "the state": ["save(model.state_dict())"],
     "the module": ["save(model); save({})"],
     "nothing": [""],
-    "only data": ["save({'losses': torch.rand(9), 'optimizer': optimizer.state_dict()})"],
+    "only data": ["save({'losses': torch.rand(9), 'config': {}}); save(first[0][0].weight)"],
+    "a second model of the same kind": [
+        "model = new(); optimizer = torch.optim.Adam(model.parameters());"
+        "[step(F.cross_entropy(model(x), y), optimizer) for x, y in loader]; save(part(''))"
+    ],
     "an average in half precision": ["save(average.half().state_dict()); save({})"],
     "an earlier state": [
         "save(best); save({})",
@@ -112,6 +122,11 @@ def test_other_saves_are_quiet(arguments, tmp_path):
     assert train(tmp_path, *arguments) == []
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_the_model_may_be_saved_in_another_format(tmp_path):
+    assert train(tmp_path, "save(optimizer.state_dict()); torch.jit.script(model).save('x')") == []
+
+
 def test_a_backbone_alone_is_info(tmp_path):
     (found,) = train(tmp_path, "save(part('0.'))")
     assert (found.level, found.affected) == ("info", ("2.0.weight", "2.3.weight"))
@@ -127,6 +142,8 @@ def test_a_backbone_alone_is_info(tmp_path):
         ("put({'model': renamed('')}); put(renamed(''))", None),
         ("put(renamed('')); put(renamed(''), model[1])", None),
         ("put(part('0.'))", None),
+        ("put(renamed('module.')); put(renamed(''), average)", "it has `module.0.0.weight`"),
+        ("put({'gain': X[0]}); put({'weight': X[0]}, nn.LayerNorm(16))", None),
     ],
 )
 def test_a_load_that_matches_no_key(loads, words, tmp_path):

@@ -1,5 +1,6 @@
 """What the labels teach a model of tokens, and a policy whose advantages are all zero."""
 
+import itertools
 import random
 import re
 import types
@@ -51,6 +52,11 @@ def masked_later(model, x, mask):
     return (losses * mask[:, 1:].flatten()).mean()
 
 
+def reinforce(model, x, _):
+    losses = loss_of(model(x[:, :-1]), x[:, 1:], reduction="none")
+    return (losses * torch.randn_like(losses)).mean()
+
+
 def two_heads(model, x, mask):
     logits = model(x[:, :-2])
     return loss_of(logits, x[:, 1:-1], ignore_index=PAD) + loss_of(
@@ -71,6 +77,8 @@ LOSSES = {
     "on the left": (lambda m, x, _: loss_of(m(x.flip(1)[:, :-1]), x.flip(1)[:, 1:]), PADDING),
     "padding of a tagger": (lambda m, x, mask: loss_of(m(x), x % 5 * mask), PADDING),
     "it has no weight": (lambda m, x, _: loss_of(m(x[:, :-1]), x[:, 1:], weight=WEIGHTS), None),
+    "by gather": (lambda m, x, _: -m(x[:, :-1]).gather(2, x[:, 1:, None]).mean(), PADDING),
+    "a policy's samples": (reinforce, None),
     "padding is masked later": (masked_later, None),
     "only the source is padded": (lambda m, x, _: loss_of(m(x), torch.randint_like(x, 9)), None),
 }  # fmt: skip
@@ -81,8 +89,8 @@ def test_labels_of_one_step(loss, words):
     model, data = Model(), batch(width=24)
     with record(model) as recording:
         loss(model, *data).backward()
-    found = [(x.kind, x.level, x.op, words in x.message) for x in recording.graph.findings]
-    assert found == [("bad target", "warning", "cross_entropy", True)] * bool(words)
+    found = [(x.kind, x.level, words in x.message) for x in recording.graph.findings]
+    assert found == [("bad target", "warning", True)] * bool(words)
 
 
 def test_the_summary_says_what_is_taught():
@@ -108,12 +116,14 @@ def packed():
     return tokens, tokens > 0
 
 
+BATCHES = itertools.count()
 STOPS = {
     "absent": (lambda: batch(end=()), STOP, "It is absent"),
     "absent, one example at a time": (lambda: batch(end=(), size=1), STOP, "It is absent"),
     "absent, but for the padding": (lambda: batch(end=(), pad=STOP), STOP, "It is absent"),
     "masked as padding": (hidden_stop, STOP, "its label is masked"),
     "another": (lambda: batch(end=[TURN_END]), STOP, "They end in token 2,"),
+    "absent only at first": (lambda: batch(end=[STOP] * (next(BATCHES) > 1)), STOP, None),
     "there": (batch, STOP, None),
     "one of several": (lambda: batch(end=[TURN_END]), [STOP, TURN_END], None),
     "before a newline": (lambda: batch(end=[STOP, 9]), STOP, None),

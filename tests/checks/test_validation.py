@@ -33,6 +33,7 @@ LOOP = """
         {validation}
     {end}
 """
+RELOAD = "model.load_state_dict(model.state_dict())"
 SLICES = "zip(X.split(8), Y.split(8))"
 EVAL = "model.eval(); "
 NOISY = "loader.collate_fn = lambda x, f=loader.collate_fn: [f(x)[0] + torch.randn(16), f(x)[1]]"
@@ -56,6 +57,16 @@ WRONG_MODE = {
         [EVAL + "score(valid)", "", "model.train(); score(valid)"],
         "",
         "on in 2",
+    ),
+    "late, and with no sign": (["epoch > 2 and score([(VX, VY)])", "", "", SLICES], "", "on in 2"),
+    "through forward": (
+        [
+            "score(valid, model.forward)",
+            "model = Net(lambda net, h: net.last(h)); model.encoder[2].p = 0;"
+            "model.decoder[2].p = 0; model.last = nn.Dropout()",
+        ],
+        "",
+        "dropout is on in last",
     ),
     "a copy": (["score(valid, copy.deepcopy(model))"], "", "Sequential in train mode"),
     "eval() of one part": (
@@ -89,7 +100,7 @@ def test_validation_in_train_mode_is_named(arguments, module, words, tmp_path):
     (found,) = [each for each in train(tmp_path, *arguments) if each.level == "warning"]
     assert (found.kind, found.module) == ("wrong mode", module)
     assert words in found.message
-    if "score" in arguments[0]:
+    if "score" in arguments[0] and "forward" not in arguments[0]:
         assert found.source == line_of(tmp_path, "scores")
 
 
@@ -98,7 +109,7 @@ REPEATED = {
     "the same, with augmentation": [EVAL + "score(loader)", NOISY],
     "a copy in other batches": [EVAL + "score(DataLoader(TensorDataset(X.clone(), Y), 20))"],
     "a part that was not taken out": [EVAL + "score([(X[:30], Y)])", "", "", SLICES],
-    "a real test only at the end": [EVAL + "score(loader)", "", "score(valid)"],
+    "it chooses the model for a real test": [EVAL + "score(loader)", "", f"{RELOAD}; score(valid)"],
     "without no_grad": [EVAL + "[model(x).mean() for x in X.split(32)]"],
 }
 
@@ -127,7 +138,6 @@ HEALTHY = {
         "model = normed",
     ],
     "statistics renewed by hand": ["for x, _ in valid: model(x)", "model = normed"],
-    "and then validated": ["score(valid); model.eval(); score(valid)", "model = normed"],
     "both splits": [EVAL + "[score(each) for each in (loader, valid)]"],
     "both splits without loaders": [EVAL + "score([(X, Y), (VX[:4], VY)])", "", "", SLICES],
     "real validation is rarer": [EVAL + "score(loader); epoch == 2 and score(valid)"],
@@ -138,6 +148,12 @@ HEALTHY = {
         "others = lambda k: [(X[i::4], Y[i::4]) for i in range(4) if i != k]",
         "",
         "others(epoch)",
+    ],
+    "each rollout, once it is trained on": [
+        EVAL + "score([(X[epoch::4], Y)])",
+        "",
+        "",
+        "zip(X[epoch::4].split(4), Y.split(4))",
     ],
     "our own passes": ["fairseq_graphlog.trace(model, VX)", "import fairseq_graphlog"],
 }
@@ -153,6 +169,8 @@ def test_look_alikes_are_quiet(arguments, tmp_path):
     [
         ([EVAL + "model[2].train(); score(valid)"], "Only such layers are in train mode"),
         (["", "", EVAL + "score(loader)"], "the one time that it ran"),
+        ([EVAL + "score(loader)", "", "score(valid)"], "got the training loader"),
+        (["score(valid); model.eval(); score(valid)", "model = normed"], "renew the statistics"),
     ],
 )
 def test_what_may_be_meant_is_info(arguments, words, tmp_path):
@@ -164,6 +182,15 @@ def test_a_comment_accepts_it(tmp_path):
     validation = "[model(x).mean() for x, _ in valid]  # graphlog: ignore[wrong mode]"
     (found,) = train(tmp_path, validation)
     assert found.message.startswith("accepted by a comment")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="torch is old")
+@pytest.mark.parametrize("batches", ["loader", "list(loader)[: 2 + (epoch == 3)]"])  # 9 updates
+def test_a_compiled_model_is_watched_and_can_be_exported(batches, tmp_path):
+    set_up = "plain = Net(lambda _, h: h); model = torch.compile(plain, backend='eager')"
+    end = "score(valid, plain.eval()); torch.export.export(plain, (VX,), strict=True)"
+    (found,) = train(tmp_path, "score(valid)", set_up, end, batches)
+    assert "dropout is on in encoder.2, decoder.2" in found.message
 
 
 def test_no_module_is_hooked_after_the_first_epochs(tmp_path):

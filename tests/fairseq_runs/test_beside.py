@@ -111,15 +111,14 @@ def test_no_false_warning_in_validation_saving_and_resuming(fairseq, name, stack
         pytest.skip("it does not train on this stack")
     folder = fairseq.new_folder()
     for updates in (24, 48):
-        flags = [*PLUGIN, "--log-graph", "--max-update", updates, "--no-epoch-checkpoints"]
+        flags, more = [*PLUGIN, "--log-graph"], ["--max-update", updates, "--no-epoch-checkpoints"]
         if zoo.is_hydra(name):
-            flags = ["common.log_graph=true", f"optimization.max_update={updates}"]
+            flags, more = ["common.log_graph=true"], [f"optimization.max_update={updates}"]
         without = [*OFF, *HYDRA_OFF, "optimization.max_update=2"]
-        run = fairseq.train(name, *flags, without=without, folder=folder)
-        if (
-            run.status
-            and "fairseq_graphlog" not in run.log.rpartition("Traceback")[2].split("\n")[-4]
-        ):
-            pytest.skip("fairseq itself cannot validate or resume this run")
+        run = fairseq.train(name, *flags, *more, without=without, folder=folder)
+        if run.status:
+            stock = fairseq.train(name, *more, without=without, folder=folder, plugin=False)
+            assert stock.status, run.log[-4000:]
+            pytest.skip(f"fairseq itself fails: {stock.log.strip().splitlines()[-1][:80]}")
         known = ("zero", "spike at")  # those of test_zoo.py
         assert [x for x in run.succeeded().warnings if not any(y in x for y in known)] == []

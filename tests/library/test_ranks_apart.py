@@ -82,6 +82,13 @@ def test_check(name, tmp_path):
     assert ranks["checked"] == (name != "tensor parallelism")
 
 
+@pytest.mark.full
+def test_a_head_that_was_never_equal_is_info(tmp_path):
+    parts = {"set_up": "model = DDP(model); torch.manual_seed(rank); head = mlp()"}
+    (found,) = json.loads(launch(tmp_path, parts, "check", "--format", "json").out)["findings"]
+    assert (found["level"], found["affected"][0]) == ("info", "head.0.weight")
+
+
 def test_the_example_in_the_docs(tmp_path):
     section = docs.section("docs/beside.md", "Ranks")
     (tmp_path / "train.py").write_text(*docs.blocks(section))

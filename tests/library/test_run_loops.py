@@ -196,6 +196,7 @@ def test_a_spike_is_seen_through_a_loss_scaler_and_nothing_runs_between_graphs(t
 from torch.nn.utils import clip_grad_norm_
 scaler = torch.amp.GradScaler("cpu", 2.0**127, 16, 2.0**-60, growth_interval=10)
 for i, (x, y) in enumerate(list(loader) * 3):
+    i == 12 and torch.no_grad()(model.eval())(X) is model.train()
     if 14 < i < 31:  # examples get fingerprints until they have all come again
         assert i < 26 or not nn.modules.module._global_forward_pre_hooks
         assert not torch._C._len_torch_function_stack()

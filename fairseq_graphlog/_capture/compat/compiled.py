@@ -12,7 +12,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Callable, Protocol, TypeVar
 
-from ..._patching import SharedPatch, Undo
+from ..._patching import SharedPatch, Undo, wrap
 from . import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -80,6 +80,15 @@ def _patch_dynamo(eval_frame: Any) -> None:
             eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
     _patch.undo.add(_running.clear)
     _patch.undo.replace(eval_frame, name, switch)
+    if hasattr(converter := sys.modules.get("torch._dynamo.convert_frame"), "get_traced_fn"):
+        wrap(converter, "get_traced_fn", _before_export, _patch.undo)
+
+
+def _before_export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A strict export traces without the switch, and fails if modules have any global hook."""
+    for listener in _patch.users:
+        getattr(listener, "export_starts", bool)()
+    return original(*args, **kwargs)
 
 
 def compiles_backward() -> bool:

@@ -206,6 +206,7 @@ class CallHook:
         self._listener = listener
         self._thread = threading.get_ident()
         self.is_on = False
+        self.on_export: Callable[[], object] = bool  # it then switches itself off
         self._undo, self._hooks = Undo(), Undo()
         self._compiled: FrameType | None = None  # dynamo must not see the hook meanwhile
 
@@ -247,6 +248,11 @@ class CallHook:
             if self.is_on:
                 self._compiled = frame
                 self._hooks.close()
+
+    def export_starts(self) -> None:
+        if self._compiled is None and self.is_at_home:
+            self.on_export()
+            self.switch(False)
 
     def compiled_code_ends(self, frame: FrameType) -> None:
         if self._compiled is frame:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import os
 import weakref
-from typing import Any, Callable, ClassVar, Iterator, Sequence
+from typing import Any, Callable, ClassVar, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -29,6 +29,12 @@ from .loads import Loads
 from .saves import SavedWeights
 
 Report = Callable[[Sequence[Diagnosis]], None]
+# By module, the functions that write weights in a form that we don't look into.
+_OTHER_FORMATS = {
+    "torch.jit": ("save", "RecursiveScriptModule.save", "ScriptModule.save"),
+    "torch.onnx": ("export",),
+    "torch.export": ("save",),
+}
 _MAX_ENDINGS = 1024
 _guarded = stops_on_error("watch the job")
 
@@ -54,6 +60,7 @@ class BesideWatcher:
         self._calls, self._loads = Calls(seen), Loads(seen)
         self._saves, self._exchanges = SavedWeights(seen), Exchanges(seen)
         self._process = os.getpid()
+        self._models: Mapping[str, nn.Module] = {}
         self._report: Report | None = None  # to the run that trained last
         self._said: list[Finding] = []
         self._last_counts: tuple[int, ...] = ()
@@ -76,6 +83,14 @@ class BesideWatcher:
         on_calls(Optimizer, "load_state_dict", lambda *args: self._loads.on_optimizer(*args))
         on_saves(torch, "save")
         after_import("safetensors.torch", lambda x: on_saves(x, "save_file", "save"), self.undo)
+        for module, paths in _OTHER_FORMATS.items():
+            after_import(module, functools.partial(self._listen_to_exports, paths), self.undo)
+
+    def _listen_to_exports(self, paths: Sequence[str], module: Any) -> None:
+        for *parents, name in (each.split(".") for each in paths):
+            owner = functools.reduce(lambda x, part: getattr(x, part, None), parents, module)
+            if hasattr(owner, name):  # new torch has no TorchScript
+                notify_of_calls(owner, name, lambda *_: self._saves.on_export(), self.undo)
 
     def share(self) -> None:
         """Listen, and serve every monitor that begins before `finish`."""
@@ -101,8 +116,11 @@ class BesideWatcher:
             return
         if known := models():
             known = {"": next(iter(known.values()))} if len(known) == 1 else known
-            self._calls.models = self._saves.models = weakref.WeakValueDictionary(known)
-            self._saves.before_first_step()
+            earlier = set(map(id, self._models.values()))
+            are_new = earlier.isdisjoint(map(id, known.values()))
+            self._models = weakref.WeakValueDictionary(known)
+            self._calls.set_models(self._models, are_new)
+            self._saves.set_models(self._models, are_new)
         if is_new_run:
             self._loads.at_start(optimizers)
         was_following = self._loads.is_following
@@ -122,6 +140,7 @@ class BesideWatcher:
             if each.endings and len(seen.endings) < _MAX_ENDINGS:
                 seen.endings += each.endings
                 seen.stop_tokens = each.stop_tokens
+                seen.label_clocks.append(seen.clock)
                 if each.node is not None and seen.loss_line is None:
                     seen.loss_line = Line("", *culprit(recording, each.node)[2:])
 

@@ -1,7 +1,8 @@
 """Hears the calls of models between two backward passes, and tells evaluation from training.
 
-Modules are hooked only after `eval()` or the start of a DataLoader, and between the steps of the
-first epoch. The hook goes when the next step's model is called, or a pass has no more to show.
+Modules are hooked after `eval()` or the start of a DataLoader. Between steps they are hooked only
+in the first epoch, and until the first validation. The hook goes when the next step's model is
+called, or a pass has no more to show.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 from torch import nn
@@ -25,18 +26,21 @@ from ..._capture.compat.optimizers import StepCallers, call_site
 from ..._capture.compat.training import CallHook, batches_drawn, sampler_of
 from ..._capture.scopes.code import local_variable
 from ..._checks.validation import is_held_out
-from ..._data.beside import BATCH_NORM, DROPOUT, ActiveLayer, Beside, Evaluation
+from ..._data.beside import Beside, Evaluation
 from ..._data.updates import Line
 from ..._log import stops_on_error
 from ..._probes.fingerprints import Snapshot, snapshot
-from ..._probes.modes import effect_of_training, has_called_dropout, random_state
+from ..._probes.modes import depends_on_mode
 from ..script.calls import is_nested
 from ..script.models import describe_call, has_weights
 from .examples import Examples
+from .layers import ActiveLayers
 
 _OUR_PASSES = str(Path(__file__).parents[2] / "_passes")
 _MAX_CALLS = 20_000  # between two backward passes
 _MAX_SITES = 1024
+_MAX_WAIT = 20_000  # updates, for the first validation
+_ENOUGH_CALLS = 8  # without one example of training
 _LOOKS = 32  # at a whole pass from one site. After that, and if all is well, its first call will do
 _guarded = stops_on_error("watch the validation")
 
@@ -61,16 +65,15 @@ class Calls:
 
     def __init__(self, seen: Beside) -> None:
         self.is_on = True  # until a fault
-        self.models: Mapping[str, nn.Module] = {}  # it must not keep them alive
+        self._models: Mapping[str, nn.Module] = {}
+        self._has_modes = False
         self._seen, self._examples = seen, Examples(seen)
         self._hook: CallHook | None = None  # from the first backward pass on, unless paused
         self._process = os.getpid()
         self._passes: dict[int, _Pass] = {}  # by site
         self._ended: list[_Pass] = []  # by the start of another DataLoader
-        self._running: _Pass | None = None  # whose layers are to be looked at
-        self._layers: dict[int, ActiveLayer] = {}  # of its model
-        self._inside: set[int] = set()  # the ids of those in the module that was called
-        self._random_state: object = None  # before that call
+        self._layers: ActiveLayers | None = None  # of the latest pass
+        self._is_in_first_call = False  # of that pass
         self._calls = 0  # these three are since the last step
         self._has_new_loader = self._has_training_call = False
         self._loader: Callable[[], Any] = lambda: None  # the latest that has started
@@ -84,6 +87,16 @@ class Calls:
         self._last: dict[int, tuple[int, int]] = {}  # by site: the clock and the digest
         self._looks: collections.Counter[tuple[int, bool]] = collections.Counter()
         self._listens_until = -1  # a clock
+
+    @_guarded
+    def set_models(self, models: Mapping[str, nn.Module], are_new: bool) -> None:
+        """The mapping must not keep them alive. If they `are_new`, another training has begun."""
+        if are_new and self._seen.clock:
+            self._examples.forget_training()
+            self._entries.clear()
+        if are_new or self._seen.clock == 1:  # by then, a recording has shown functional dropout
+            self._has_modes = any(map(depends_on_mode, models.values()))
+        self._models = models
 
     @_guarded
     def begin_step(self) -> None:
@@ -102,7 +115,12 @@ class Calls:
         """Outside a trainer, only this shows which calls were training."""
         self._close(has_backward=True)
         self._hook = self._hook or CallHook(self._before_call)
-        self._switch(self._examples.wants_training or self._seen.clock <= self._listens_until)
+        seen = self._seen
+        # A script that forgets `eval()` and has no DataLoader gives no sign of its validation.
+        may_validate = self._has_modes and not seen.evaluations and seen.clock < _MAX_WAIT
+        self._switch(
+            self._examples.wants_training or may_validate or seen.clock <= self._listens_until
+        )
 
     @_guarded
     def listen(self, loader: object = None) -> None:
@@ -130,6 +148,9 @@ class Calls:
             self._hook.switch(is_on and not compiled.is_running())
 
     def _before_call(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
+        layers = self._layers
+        if layers is not None and not self._is_in_first_call and id(module) in layers.parts:
+            return  # nearly all calls end here
         self._hear(module, args, frame)
         if not self.is_on or os.getpid() != self._process:  # as in a DataLoader's worker
             self.pause()
@@ -138,12 +159,15 @@ class Calls:
     def _hear(self, module: nn.Module | None, args: Any, frame: FrameType) -> None:
         if private.is_in_backward() or private.is_jit_tracing():
             return
+        layers = self._layers
         if is_nested(frame, 0 if module is None else 1):
-            if self._running is not None:
-                self._note_mode(self._running.evaluation, module)
+            if layers is not None and self._is_in_first_call:
+                layers.note(module)
         elif module is None or has_weights(module):
             batch = args if module is None else (args, local_variable(frame, "kwargs") or {})
             self._on_model(module, batch, frame)
+        elif layers is not None and id(module) in layers.of_model and layers.evaluation.calls == 1:
+            layers.note(module)  # the model was entered by a method, and calls it between its parts
 
     def _on_model(self, module: nn.Module | None, batch: Any, frame: FrameType) -> None:
         assert self._hook is not None
@@ -198,6 +222,9 @@ class Calls:
             if is_known or (self._seen.has_held_out and not evaluation.active):
                 evaluation.active, evaluation.has_examples = [], False
                 return False
+            is_long = evaluation.calls > _ENOUGH_CALLS and not current.is_training_loader
+            if is_long and not evaluation.active and self._examples.are_all_new(evaluation):
+                return False
         taken = snapshot(batch)
         current.first_batch = current.first_batch or taken
         self._examples.add(evaluation, taken)
@@ -208,7 +235,10 @@ class Calls:
         model = describe_call(module, frame)[0].model
         if model is None or any(x.f_code.co_filename.startswith(_OUR_PASSES) for x in frames):
             return None
-        called, model = wrappers.unwrapped(module or model), wrappers.unwrapped(model)
+        called, model = (
+            wrappers.unwrapped(model if module is None else module),
+            wrappers.unwrapped(model),
+        )
         name, root = self._named(model)
         has_begun = any(
             x.model == id(model) and x.module in self._entries for x in self._passes.values()
@@ -227,46 +257,31 @@ class Calls:
             earlier.evaluation.precedes_eval_mode |= (
                 earlier.model == id(model) and not model.training
             )
-        self._layers = dict(_active_layers(root or model, name)[0])
-        self._inside = set(map(id, nn.Module.modules(called))) if self._layers else set()
-        self._running = _Pass(
-            evaluation, id(called), id(model), torch.is_grad_enabled(), self._loaders
-        )
-        self._passes[site] = self._running
-        self._note_mode(evaluation, called if module else None)
+        new = _Pass(evaluation, id(called), id(model), torch.is_grad_enabled(), self._loaders)
+        self._passes[site], self._is_in_first_call = new, True
+        self._layers = ActiveLayers(evaluation, model if root is None else root, called)
+        self._layers.note(None if module is None else called)
         if module is not None and self._hook is not None:
             self._hook.after_call_of(module, self._end_call)
-        self._random_state = random_state()
-        return self._running
+        return new
 
     def _named(self, model: nn.Module) -> tuple[str, nn.Module | None]:
         """Return the name of the run's model that holds this one, and that; or else a class."""
-        for name, each in self.models.items():
+        for name, each in self._models.items():
             if any(part is model for part in nn.Module.modules(each)):
                 return name, each
         return wrappers.class_name(type(model)), None
 
-    def _note_mode(self, evaluation: Evaluation, module: nn.Module | None) -> None:
-        """None stands for compiled code, which hides which layers run."""
-        if module is None:
-            inside = (x for key, x in self._layers.items() if key in self._inside)
-            evaluation.active = [x._replace(is_presumed=x.what == DROPOUT) for x in inside]
-        elif layer := _active_layer(module, f"a {type(module).__name__}"):
-            layer = self._layers.get(id(module)) or layer._replace(is_unlisted=True)
-            evaluation.active += [] if layer in evaluation.active else [layer]
-            evaluation.averages_statistics |= layer.what == BATCH_NORM and module.momentum is None
-
     def _end_call(self) -> None:
-        running, self._running = self._running, None
-        active = running.evaluation.active if running else []
-        if any(each.is_presumed for each in active) and random_state() == self._random_state:
-            active[:] = [each for each in active if not each.is_presumed]
+        if self._layers is not None and self._is_in_first_call:
+            self._layers.end()
+        self._is_in_first_call = False
 
     def _close(self, has_backward: bool, is_last: bool = False) -> None:
         """End the passes. One with gradients is an evaluation only by its mode or its loader."""
         self._end_call()
         passes = [*self._ended, *self._passes.values()]
-        self._ended, self._passes, self._layers = [], {}, {}
+        self._ended, self._passes, self._layers = [], {}, None
         seen, is_first = self._seen, has_backward and not self._has_training_call
         last = passes[-1] if passes and is_first else None
         self._calls, self._has_new_loader, self._has_training_call = 0, False, False
@@ -318,29 +333,3 @@ def _is_result_used(frames: list[FrameType]) -> bool:
             if use is not ResultUse.RETURNED:
                 return use is ResultUse.USED and variable != "_"
     return True
-
-
-def _active_layers(outer: nn.Module, name: str) -> tuple[list[tuple[int, ActiveLayer]], bool]:
-    """Return the dropout and batch norm that is on, by id, and whether all is in training mode."""
-    module, found, is_all_on = wrappers.unwrapped(outer), [], True
-    if layer := _active_layer(module, name):
-        found.append((id(module), layer))
-    for key, child in _children(module):
-        inside, is_on = _active_layers(child, f"{name}.{key}".lstrip("."))
-        is_lone = not (module.training or private.children_of(child))
-        found += [(i, x._replace(is_singled_out=x.is_singled_out or is_lone)) for i, x in inside]
-        is_all_on &= is_on
-    if is_all_on and module.training:
-        return [(i, each._replace(part=name)) for i, each in found], True
-    return found, False
-
-
-def _active_layer(module: nn.Module, name: str) -> ActiveLayer | None:
-    what = effect_of_training(module) if module.training else None
-    if what or (module.training and has_called_dropout(module)):
-        return ActiveLayer(name, what or DROPOUT, name, is_presumed=not what)
-    return None
-
-
-def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((key, x) for key, x in private.children_of(module).items() if x is not None)

@@ -70,6 +70,18 @@ class Examples:
         self._queue.append((batch, functools.partial(self._scored, evaluation)))
         self.advance(waits=False)
 
+    def are_all_new(self, evaluation: Evaluation) -> bool:
+        """Tell whether some of its examples have arrived, and none was trained on."""
+        sample = self._of_passes.get(id(evaluation))
+        return sample is not None and self._trained.kept.isdisjoint(sample.kept)
+
+    def forget_training(self) -> None:
+        self._queue.append((None, lambda _: self._forget_training()))
+
+    def _forget_training(self) -> None:
+        self._trained, self.has_epoch = _Sample(), False
+        self._known = self._first_count = self._seen.trained_examples = 0
+
     def close(self, evaluation: Evaluation, then: Callable[[Evaluation], None] | None) -> None:
         """Fill in its numbers once all its batches have arrived, and hand it on."""
         self._queue.append((None, lambda _: self._close(evaluation, then)))

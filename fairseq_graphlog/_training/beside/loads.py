@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import weakref
 from typing import Any, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from ..._log import stops_on_error
 from ..._probes.summaries import Reading
 from ..._probes.updates.optimizers import learning_rates, steps_taken
 
-_MAX_RESUMES = 16
+_MAX_RESUMES, _MAX_COMPARED = 16, 1000
 _guarded = stops_on_error("watch the checkpoints")
 
 
@@ -43,17 +44,24 @@ class Loads:
             return
         with private.disable_torch_function():
             shapes = sorted(shape_of(x) or () for x in state.values() if isinstance(x, Tensor))
-        keys = [] if matched else list(map(str, state))
-        alike = ((x, y) for y in wanted[:8] for x in keys if x.endswith(y) or y.endswith(x))
-        given, example = next(alike, (next(iter(keys), ""), wanted[0]))
-        name = wrappers.class_name(type(wrappers.unwrapped(module)))
-        line, seen = Line("load_state_dict", *self._callers.source_of()), self._seen
+        given = "" if matched else str(next(iter(state), ""))
+        (example,) = difflib.get_close_matches(given, wanted[: _MAX_COMPARED if given else 1], 1, 0)
+        plain = wrappers.unwrapped(module)
         load = Load(
-            line, id(module), name, seen.clock, matched, hash(tuple(shapes)), given, example
+            Line("load_state_dict", *self._callers.source_of()),
+            id(plain),
+            wrappers.class_name(type(plain)),
+            self._seen.clock,
+            matched,
+            shapes=hash(tuple(shapes)),
+            structure=hash((type(plain), len(wanted))),
+            given=given,
+            wanted=example,
         )
         # One weight at a time, as transformers loads them, would crowd out the others.
-        if not (matched and len(state) == 1):
-            seen.loads.append(load)
+        follows_a_miss = any(not each.matched for each in list(self._seen.loads)[-2:])
+        if len(state) != 1 or follows_a_miss or not matched:
+            self._seen.loads.append(load)
 
     @_guarded
     def on_optimizer(self, args: Sequence[Any], _: object) -> None:

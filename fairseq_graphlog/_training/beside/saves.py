@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..._capture.compat import private, wrappers
 from ..._capture.compat.optimizers import StepCallers, has_other_ranks
-from ..._capture.containers import Contents, contents_of, walk
+from ..._capture.containers import SCALARS, Contents, contents_of, walk
 from ..._data.beside import Beside, Lack
 from ..._data.updates import Line
 from ..._log import stops_on_error
@@ -36,7 +36,8 @@ class _Weight(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
-        return self.now is not None and not _is_same(self.now, self.first)
+        """Take one that is gone for trained, as an adapter is that was merged or dropped."""
+        return not self.is_frozen if self.now is None else not _is_same(self.now, self.first)
 
 
 class SavedWeights:
@@ -44,19 +45,20 @@ class SavedWeights:
 
     def __init__(self, seen: Beside) -> None:
         self.is_on = True  # until a fault, or until all has been saved
-        self.models: Mapping[str, nn.Module] = {}  # it must not keep them alive
+        self._models: Mapping[str, nn.Module] = {}
         self._seen = seen
         self._first: dict[int, _Weight] = {}  # by the weight's id
-        self._has_begun = False
         self._held: set[int] = set()
         self._unchanged: set[int] = set()  # saved as they began, as in an average that lags
         self._unexplained = 0  # how many other numbers the files hold
 
     @_guarded
-    def before_first_step(self) -> None:
-        if self._has_begun:
+    def set_models(self, models: Mapping[str, nn.Module], are_new: bool) -> None:
+        """Call this before each update. The mapping must not keep the models alive."""
+        self._models = models
+        if not are_new:
             return
-        self._has_begun = True
+        self._first, self._held, self._unchanged = {}, set(), set()
         with private.disable_torch_function(), private.disable_torch_dispatch():
             for model, name, weight in self._weights():
                 if (values := values_of(weight)) is not None:
@@ -76,8 +78,13 @@ class SavedWeights:
         if not self.is_on:
             self._first = {}
 
+    def on_export(self) -> None:
+        """The weights may have been written in another format."""
+        if self._first:
+            self._seen.saves.is_unclear, self.is_on, self._first = True, False, {}
+
     def _weights(self) -> Iterator[tuple[str, str, Tensor]]:
-        for model, each in list(self.models.items()):
+        for model, each in list(self._models.items()):
             for name, weight in nn.Module.named_parameters(wrappers.unwrapped(each)):
                 yield model, name, weight
 
@@ -100,15 +107,18 @@ class SavedWeights:
         if is_piece or saves.count > _MAX_SAVES:
             saves.is_unclear = True
             return
-        if not moved:  # a model that is gone or has not trained can't be looked for
-            saves.is_unclear = any(each.now is None for each in weights.values())
+        if not moved:
             return
         lack = self._compare(saved, weights)
-        if lack is not None and clock not in saves.clocks:
+        if lack is Lack.OPTIMIZER and saves.lack:
+            lack = None
+        elif lack is not None and saves.lack is Lack.OPTIMIZER:  # that says least
+            saves.lack = saves.line = None
+        if lack not in (None, Lack.OPTIMIZER) and clock not in saves.clocks:
             saves.clocks.append(clock)
         if (self._held and not saves.has_weights) or (lack and saves.line is None):
             saves.line, saves.update = Line("save", *StepCallers().source_of()), self._seen.update
-        saves.lack, saves.has_weights = saves.lack or lack, bool(self._held)
+        saves.lack, saves.has_weights = saves.lack or lack, saves.has_weights or bool(self._held)
         models = {weights[key].model for key in self._held if key in weights}
         moved -= (self._held | self._unchanged) if self._held else set()
         missing = [each for key, each in weights.items() if key in moved]
@@ -118,7 +128,7 @@ class SavedWeights:
         saves.is_unclear = bool(missing) and 2 * self._unexplained >= sum(x.size for x in missing)
         saves.missing = tuple(f"{each.model}.{each.name}".lstrip(".") for each in missing)
         signed = (x.size if x.is_frozen else -x.size for x in weights.values() if x.model in models)
-        saves.is_mostly_frozen = sum(signed) > 0
+        saves.is_adapter = sum(signed) > 0 and not self._unexplained
 
     def _compare(self, saved: object, weights: dict[int, _Weight]) -> Lack | None:
         """Note the weights that it holds. Return what it has instead, if it seems meant to."""
@@ -146,9 +156,12 @@ class SavedWeights:
             self._unexplained += sum(size for _, weight, size in strangers if weight is None)
             return Lack.OTHER_MODEL
         self._unexplained += sum(size for _, _, size in strangers)
-        if untrained:
-            return Lack.UNTRAINED
-        return Lack.EMPTY if _has_empty_state(saved, named) else None
+        if untrained:  # a single tensor is no checkpoint
+            return None if isinstance(saved, Tensor) else Lack.UNTRAINED
+        sizes = [x.numel() for _, x in named if x.is_floating_point() and x.numel() != 1]
+        if sizes:  # shards that were not gathered are empty
+            return Lack.EMPTY if len(sizes) > 1 and 2 * sizes.count(0) >= len(sizes) else None
+        return _lack_without_tensors(saved)
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -163,8 +176,11 @@ def values_of(tensor: Tensor) -> Tensor | None:
 def _contents(item: Any) -> Contents:
     if isinstance(item, nn.Module):
         return nn.Module.named_parameters(item)
-    is_optimizers = isinstance(item, dict) and "param_groups" in item and "state" in item
-    return () if is_optimizers else contents_of(item)
+    return () if _is_optimizers(item) else contents_of(item)
+
+
+def _is_optimizers(state: object) -> bool:
+    return isinstance(state, dict) and "param_groups" in state and "state" in state
 
 
 def _named_tensors(saved: object) -> Iterator[tuple[str, Tensor]]:
@@ -193,9 +209,12 @@ def _is_other_instance(pairs: Sequence[tuple[Tensor, _Weight]]) -> bool:
     return max(cosines) < _UNRELATED
 
 
-def _has_empty_state(saved: object, named: Sequence[tuple[str, Tensor]]) -> bool:
-    if sizes := [x.numel() for _, x in named if x.is_floating_point() and x.numel() != 1]:
-        return len(sizes) > 1 and 2 * sizes.count(0) >= len(sizes)  # shards that were not gathered
-    return isinstance(saved, Mapping) and (
-        not saved or any(isinstance(each, Mapping) and not each for each in saved.values())
-    )
+def _lack_without_tensors(saved: object) -> Lack | None:
+    """Tell a checkpoint from settings or results, in which a dict may also be empty."""
+    has_optimizer = any(_is_optimizers(each) for _, _, each, _ in walk(saved, _contents))
+    if isinstance(saved, Mapping):
+        others = [x for x in saved.values() if not (isinstance(x, Mapping) and not x)]
+        is_checkpoint = has_optimizer or all(type(each) in SCALARS for each in others)
+        if not saved or (is_checkpoint and len(others) < len(saved)):
+            return Lack.EMPTY
+    return Lack.OPTIMIZER if has_optimizer else None

@@ -121,6 +121,7 @@ class ScriptAdapter:
         # One that was given up: the first call until the script trains, and then a whole step.
         self.spare: Recording | None = None
         self._hook = CallHook(self._before_call)
+        self._hook.on_export = self._start_anew
         self._state, self._number, self._update = State.AWAITING, 0, Update()
         self._step: Step | None = None  # while one is recorded
         self._scaled: tuple[int, object] = (0, None)  # the id of a scaled loss, and the loss
