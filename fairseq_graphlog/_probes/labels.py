@@ -93,9 +93,9 @@ class TokenLabels(Probe):
         with private.disable_torch_function(), private.disable_torch_dispatch():
             gradient = real_values(gradients[0])
             if gradient is not None and gradient.numel() in (1, len(loss.counts)):
-                # What the loss pushes away from is a policy's sample, and no label.
-                wanted = gradient.flatten() * (-1 if loss.is_gather else 1)
-                counts = loss.counts & (wanted > 0) & (wanted >= 0).all()
+                # A loss that pushes both ways is on a policy's samples, which are no labels.
+                is_one_way = (gradient >= 0).all() | (gradient <= 0).all()
+                counts = loss.counts & (gradient.flatten() != 0) & is_one_way
                 self._losses[index] = loss._replace(counts=counts)
 
     def finish(self, modules: Mapping[str, nn.Module]) -> None:

@@ -98,6 +98,10 @@ GOOD_SAVES = {
         "model = new(); optimizer = torch.optim.Adam(model.parameters());"
         "[step(F.cross_entropy(model(x), y), optimizer) for x, y in loader]; save(part(''))"
     ],
+    "the best of two models": [
+        "best = part(''); model = new(); optimizer = torch.optim.Adam(model.parameters());"
+        "[step(F.cross_entropy(model(x), y), optimizer) for x, y in loader]; save(best)"
+    ],
     "an average in half precision": ["save(average.half().state_dict()); save({})"],
     "an earlier state": [
         "save(best); save({})",

@@ -24,6 +24,12 @@ JOB = """
             part = super().forward(x.chunk(2, 1)[rank])
             dist.all_reduce(part.data)
             return part
+    class Stage(nn.Linear):
+        def forward(self, x):
+            rank and dist.recv(x, 0)
+            h = super().forward(x)
+            rank or dist.send(h.data, 1)
+            return h
     {set_up}
     optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], 0.1)
     for n, (x, y) in enumerate(list(loader) * 2):
@@ -37,6 +43,8 @@ JOB = """
 """
 SILENT, DRIFT, SAME = "a model of its own", "have drifted apart", "got the same batch"
 WHOLE = "mine = slice(None)"
+SHARDED = "from torch.distributed.fsdp import fully_shard as shard; shard(model[0]); shard(model)"
+PIPELINE = f"torch.manual_seed(rank); model = Stage(16, 16); torch.manual_seed(0); {WHOLE}"
 # The parts of the job; then the warning of `run`, and that of `check`.
 JOBS = {
     "no wrapper": ({"after_step": "dist.barrier(); dist.all_reduce(loss.data)"}, SILENT, SILENT),
@@ -47,6 +55,9 @@ JOBS = {
     "by hand": ({"before_step": "average(x.grad for x in model.parameters())"}, None, None),
     "local SGD": ({"after_step": "n % 6 > 4 and average(model.state_dict().values())"}, None, None),
     "tensor parallelism": ({"set_up": f"model = Split(8, 64); {WHOLE}"}, None, None),
+    "shards": ({"set_up": SHARDED}, None, None),
+    "shards, and no sampler": ({"set_up": f"{SHARDED}; {WHOLE}"}, None, SAME),
+    "a pipeline": ({"set_up": PIPELINE}, None, None),
 }  # fmt: skip
 
 
@@ -63,7 +74,9 @@ def torchrun(folder, *words):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["no wrapper", "no process group", "local SGD", "by hand"])
+@pytest.mark.parametrize(
+    "name", ["no wrapper", "no process group", "local SGD", "by hand", "shards"]
+)
 def test_run(name, tmp_path):
     parts, words, _ = JOBS[name]
     run = launch(tmp_path, parts, "run")
@@ -79,7 +92,7 @@ def test_check(name, tmp_path):
     report = json.loads(run.out)
     assert [words in each["message"] for each in report["findings"]] == [True] * bool(words), run
     (ranks,) = [each for each in report["coverage"] if "ranks" in each["what"]]
-    assert ranks["checked"] == (name != "tensor parallelism")
+    assert ranks["checked"] == (name not in ("tensor parallelism", "a pipeline"))
 
 
 @pytest.mark.full

@@ -50,6 +50,7 @@ class SavedWeights:
         self._first: dict[int, _Weight] = {}  # by the weight's id
         self._held: set[int] = set()
         self._unchanged: set[int] = set()  # saved as they began, as in an average that lags
+        self._trainings = 0  # after several, the best may be saved, and not the last
         self._unexplained = 0  # how many other numbers the files hold
 
     @_guarded
@@ -59,6 +60,7 @@ class SavedWeights:
         if not are_new:
             return
         self._first, self._held, self._unchanged = {}, set(), set()
+        self._trainings += 1
         with private.disable_torch_function(), private.disable_torch_dispatch():
             for model, name, weight in self._weights():
                 if (values := values_of(weight)) is not None:
@@ -152,7 +154,8 @@ class SavedWeights:
             else:
                 same_name = (weights[x] for x in keys if f".{name}".endswith(f".{weights[x].name}"))
                 strangers.append((values, next(same_name, None), tensor.numel()))
-        if not self._held and _is_other_instance([(x, y) for x, y, _ in strangers if y]):
+        pairs = [(x, y) for x, y, _ in strangers if y]
+        if self._trainings == 1 and not self._held and _is_other_instance(pairs):
             self._unexplained += sum(size for _, weight, size in strangers if weight is None)
             return Lack.OTHER_MODEL
         self._unexplained += sum(size for _, _, size in strangers)
