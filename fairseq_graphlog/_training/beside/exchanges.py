@@ -66,7 +66,9 @@ class Exchanges:
     @_guarded
     def _on_collective(self, sent: object, can_sum: bool) -> None:
         with private.disable_torch_function():
-            self._has_sent |= sum(x.numel() for _, x in find_tensors(sent)) >= self._few
+            tensors = [each for _, each in find_tensors(sent)]
+            self._has_sent |= sum(each.numel() for each in tensors) >= self._few
+            self._has_sent |= any(each.dim() > 1 for each in tensors)  # a pipeline's activations
         self._small += 1
 
 
