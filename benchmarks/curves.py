@@ -18,6 +18,7 @@ import wandb
 from fairseq_graphlog import load, watch
 from fairseq_graphlog._patching import Undo, intercepted, wrap
 from fairseq_graphlog._training import sampling
+from fairseq_graphlog._training.beside.calls import Calls
 from fairseq_graphlog._training.script.loop import ScriptAdapter
 
 from . import models
@@ -35,6 +36,7 @@ def loop(flags: str = "", size: tuple[int, int] = (4, 16)) -> functools.partial[
 
 
 def _update(model: Any, optimizer: Any, sample: Any) -> None:
+    sample["net_input"]["src_tokens"].random_(4, 1000)  # new examples, as in a first epoch
     optimizer.zero_grad()
     scores = model(**sample["net_input"])[0].flatten(0, 1)
     torch.nn.functional.cross_entropy(scores, sample["target"].flatten()).backward()
@@ -57,6 +59,7 @@ def own_seconds(folder: str, update: Callable[[], None], count: int) -> list[tup
         undo = changes.enter_context(contextlib.closing(Undo()))
         for event in _EVENTS:
             wrap(ScriptAdapter, event, timed, undo)
+        wrap(Calls, "_before_call", timed, undo)
         changes.enter_context(watch(folder, at=0))
         for _ in range(count):
             own, begin = 0.0, time.perf_counter()

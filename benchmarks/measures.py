@@ -22,7 +22,9 @@ from fairseq.trainer import Trainer
 from torch.utils.tensorboard import SummaryWriter
 
 from fairseq_graphlog import add_graph, compare, record
-from fairseq_graphlog._patching import intercepted
+from fairseq_graphlog._patching import Undo, intercepted, wrap
+from fairseq_graphlog._training.beside import BesideWatcher
+from fairseq_graphlog._training.beside.calls import Calls
 from fairseq_graphlog._training.fairseq.autoinstall import install
 from fairseq_graphlog._training.fairseq.install import _train_step
 
@@ -104,8 +106,12 @@ def unwatched_step(folder: str) -> None:
     cfg.common.log_graph, cfg.common.tensorboard_logdir = True, folder
     trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
     samples = [{"id": torch.arange(4), **models.sample(4, 16)}]
-    hooked = functools.partial(trainer.train_step, samples)
     stock = functools.partial(Trainer.train_step.__wrapped__, trainer, samples)
+
+    def hooked() -> None:
+        samples[0]["net_input"]["src_tokens"].random_(4, 1000)  # as in a first epoch
+        trainer.train_step(samples)
+
     for _ in range(50):  # past the recorded steps, and those of which most are sampled
         hooked()
     ours, plain = median_seconds(15, hooked, stock)
@@ -117,8 +123,9 @@ def unwatched_step(folder: str) -> None:
 
 
 def _own_seconds(trainer: Any, samples: list[Any]) -> float:
-    """Time what the hook adds around a real step, and around the clipping within it."""
+    """Time what the hooks add around a real step, and at the model's call and the clipping."""
     own = 0.0
+    samples[0]["net_input"]["src_tokens"].random_(4, 1000)
 
     def timed(sign: int, function: Callable[..., Any], *args: Any) -> Any:
         nonlocal own
@@ -131,8 +138,11 @@ def _own_seconds(trainer: Any, samples: list[Any]) -> float:
         with intercepted(trainer, "clip_grad_norm", functools.partial(timed, 1)):
             return timed(-1, Trainer.train_step.__wrapped__, *args)
 
-    with intercepted(trainer, "clip_grad_norm", functools.partial(timed, -1)):
-        timed(1, _train_step, stock, trainer, samples)
+    with contextlib.closing(Undo()) as undo:
+        for owner, name in ((Calls, "_hear"), (BesideWatcher, "on_step")):
+            wrap(owner, name, functools.partial(timed, 1), undo)
+        with intercepted(trainer, "clip_grad_norm", functools.partial(timed, -1)):
+            timed(1, _train_step, stock, trainer, samples)
     return own
 
 

@@ -112,8 +112,10 @@ def test_no_false_warning_in_validation_saving_and_resuming(fairseq, name, stack
     folder = fairseq.new_folder()
     for updates in (24, 48):
         flags, more = [*PLUGIN, "--log-graph"], ["--max-update", updates, "--no-epoch-checkpoints"]
+        more.append("--ignore-unused-valid-subsets")
         if zoo.is_hydra(name):
             flags, more = ["common.log_graph=true"], [f"optimization.max_update={updates}"]
+            more.append("dataset.ignore_unused_valid_subsets=true")
         without = [*OFF, *HYDRA_OFF, "optimization.max_update=2"]
         run = fairseq.train(name, *flags, *more, without=without, folder=folder)
         if run.status:

@@ -44,7 +44,8 @@ class Loads:
             return
         with private.disable_torch_function():
             shapes = sorted(shape_of(x) or () for x in state.values() if isinstance(x, Tensor))
-        given = "" if matched else str(next(iter(state), ""))
+        keys, ending = [] if matched else list(map(str, state)), wanted[0].rpartition(".")[2]
+        given = next((each for each in keys if each.endswith(ending)), "".join(keys[:1]))
         (example,) = difflib.get_close_matches(given, wanted[: _MAX_COMPARED if given else 1], 1, 0)
         plain = wrappers.unwrapped(module)
         load = Load(
