@@ -25,6 +25,7 @@ class Snapshot(NamedTuple):
 
     parts: list[Tensor]
     events: list[Any]
+    size: int  # of all the parts
     is_whole: bool  # all the batch's tensors have a row for each example, unlike a graph's
 
     @property
@@ -44,11 +45,11 @@ def snapshot(batch: object) -> Snapshot | None:
         size = len(max(tensors, key=Tensor.numel))
         rows = [each for each in tensors if len(each) == size]
         samples = [_sample(each) for each in rows[:_MAX_TENSORS]]
-        if sum(map(Tensor.numel, samples)) > _MAX_VALUES:
+        if (values := sum(map(Tensor.numel, samples))) > _MAX_VALUES:
             return None
         sent = [to_host(x) if x.is_cuda else (x.clone(), None) for x in samples]
     is_whole = len(rows) == len(tensors) and all(each is not None for each in found)
-    return Snapshot([x for x, _ in sent], [x for _, x in sent if x is not None], is_whole)
+    return Snapshot([x for x, _ in sent], [x for _, x in sent if x is not None], values, is_whole)
 
 
 def _sample(tensor: Tensor) -> Tensor:

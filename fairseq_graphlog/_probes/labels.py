@@ -35,6 +35,7 @@ class _Loss(NamedTuple):
     counts: Tensor
     classes: int
     is_gather: bool  # which has many other uses
+    skips_first: bool = False  # position, as when that is given a language's token
 
 
 class _Rows(NamedTuple):
@@ -84,6 +85,7 @@ class TokenLabels(Probe):
             with private.disable_torch_dispatch():
                 has_room = len(self._awaiting_gradient) < 4 * _MAX_KEPT
                 if has_room and (loss := _loss(node, pending, self._tokens)):
+                    loss = loss._replace(skips_first=private.skips_first(outputs[0]))
                     self._awaiting_gradient[len(self.context.recording.nodes) - 1] = loss
 
     def on_gradients(self, index: int, gradients: Sequence[Tensor | None]) -> None:
@@ -187,12 +189,12 @@ def _loss(node: RecordedNode, pending: PendingOp, inputs: Sequence[Tensor]) -> _
 def _alignments(inputs: Sequence[Tensor], loss: _Loss) -> Iterator[_Rows]:
     """Yield each way in which the labels fit an input, batch first or time first."""
     labels, counts = loss.labels.cpu(), loss.counts.cpu()
-    for tokens, fewer in itertools.product(inputs, (0, 1)):  # the last position may have no label
-        height, width = tokens.shape
+    for tokens, fewer in itertools.product(inputs, (0, 1)):  # one position may have no label
+        (height, width), start = tokens.shape, fewer * loss.skips_first
         if len(labels) == height * (width - fewer) and width > 2:
-            yield _Rows(tokens, labels.view(height, -1), counts.view(height, -1))
+            yield _Rows(tokens[:, start:], labels.view(height, -1), counts.view(height, -1))
         if len(labels) == (height - fewer) * width and height > 2:
-            yield _Rows(tokens.t(), labels.view(-1, width).t(), counts.view(-1, width).t())
+            yield _Rows(tokens[start:].t(), labels.view(-1, width).t(), counts.view(-1, width).t())
 
 
 def _evidence(labels: Labels) -> tuple[bool, bool, int]:

@@ -71,6 +71,7 @@ LOSSES = {
     "twice": (lambda m, x, _: loss_of(m(x[:, :-1])[:, :-1], x[:, 2:], ignore_index=PAD), TWICE),
     "twice, time first": (lambda m, x, _: loss_of(m(x.T[:-2]), x.T[2:], ignore_index=PAD), TWICE),
     "time first": (lambda m, x, _: loss_of(m(x.T[:-1]), x.T[1:], ignore_index=PAD), None),
+    "a prefix": (lambda m, x, _: loss_of(m(x[:, :-1])[:, 1:], x[:, 2:], ignore_index=0), None),
     "a second head looks further": (two_heads, None),
     "padding, by its mask": (lambda m, x, mask: next_token(m, x, mask, x >= 0), PADDING),
     "padding, without a mask": (lambda m, x, _: loss_of(m(x[:, :-1]), x[:, 1:]), PADDING),

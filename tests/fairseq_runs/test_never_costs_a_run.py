@@ -59,12 +59,16 @@ def test_a_file_where_the_folder_should_be_is_one_warning(fairseq, unwatched):
 
 def test_later_steps_are_not_watched_and_nothing_stays_attached(fairseq):
     def attached(*flags):
-        run = fairseq.planted("", "--task", "inspected", "--max-update", "3", *flags).succeeded()
+        run = fairseq.planted(
+            "", "--task", "inspected", "--max-update", "4", "--batch-size", "24", *flags
+        ).succeeded()
         return [json.loads(text) for text in re.findall("attached: (.*)", run.log)]
 
     (first, *later), (_, *usual) = attached("--log-graph"), attached()
-    assert (first["modes"], first["module hooks"]) == (1, 2)
-    assert later == usual
+    assert (first["modes"], first["module hooks"]) == (1, 3)
+    # In the first epoch, one hook waits for the model's call, and takes the batch's fingerprints.
+    assert [each["module hooks"] for each in later] == [1, 0, 0]
+    assert [{**each, "module hooks": 0} for each in later] == usual
 
 
 def test_an_interrupt_goes_through_without_a_word(fairseq):

@@ -229,6 +229,18 @@ def terms_of(loss: Tensor) -> int:
     return 0
 
 
+def skips_first(loss: Tensor) -> bool:
+    """Tell whether a loss's scores come from a slice that leaves out the start of an axis."""
+    function = safe_grad_fn_of(loss)
+    for _ in range(12):  # past views, casts and the softmax
+        edges = [each for each, _ in getattr(function, "next_functions", ()) if each is not None]
+        if len(edges) != 1:
+            return False
+        if getattr(function := edges[0], "_saved_start", 0) == 1:
+            return True
+    return False
+
+
 def predecessors(grad_fn: Any) -> tuple[tuple[Any, int], ...]:
     """Return `next_functions`, and leave them in the node's metadata.
 

@@ -11,6 +11,7 @@ from ..._probes.fingerprints import Hasher, Snapshot
 
 _MAX_KEPT = 1 << 14  # fingerprints. Past that, each set keeps the same half of all there could be
 _MAX_BATCHES, _MAX_EXAMPLES = 20_000, 5_000_000  # of training, after which no more are looked at
+_TOGETHER, _SMALL_BATCH = 16, 1 << 16  # batches, and values in each
 _MAX_MISSES = 32  # steps in a row whose examples could not be read
 _FULL_EPOCH = 256  # known examples in a row
 
@@ -87,9 +88,18 @@ class Examples:
         self._queue.append((None, lambda _: self._close(evaluation, then)))
 
     def advance(self, waits: bool) -> None:
+        if not waits and self._batches > 2 * _TOGETHER and self._may_wait():
+            return
         while self._queue and (waits or (x := self._queue[0][0]) is None or x.has_arrived):
             batch, use = self._queue.popleft()
             use([] if batch is None else self._hasher.of_examples(batch))
+
+    def _may_wait(self) -> bool:
+        """After a step the caches are cold, so a few batches together cost little more than one."""
+        return len(self._queue) < _TOGETHER and all(
+            use == self._trained_on and batch is not None and batch.size < _SMALL_BATCH
+            for batch, use in self._queue
+        )
 
     def _trained_on(self, fingerprints: list[int]) -> None:
         trained, chosen = self._trained, self._trained.chosen(fingerprints)
