@@ -1,9 +1,12 @@
+import contextlib
 import importlib.util
 import os
 
 import pytest
 import torch
 
+from fairseq_graphlog._patching import Undo, wrap
+from fairseq_graphlog._training.beside import BesideWatcher
 from tests.support.pages import chromium, open_page  # noqa: F401
 from tests.support.runs import CHECKOUT, Fairseq
 
@@ -141,3 +144,25 @@ def fairseq(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+_listening = []
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _note_watchers():
+    def listen(original, watcher):
+        _listening.append(watcher.undo)
+        original(watcher)
+
+    with contextlib.closing(Undo()) as undo:
+        wrap(BesideWatcher, "listen", listen, undo)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _end_unfinished_runs():
+    """A test that drives a monitor by hand may not end its run, which would go on listening."""
+    yield
+    while _listening:
+        _listening.pop().close()
