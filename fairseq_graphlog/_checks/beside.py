@@ -6,6 +6,7 @@ from typing import Iterator
 
 from .._data.beside import Beside
 from .._data.findings import Coverage, Diagnosis, checked, not_checked
+from .._data.messages import with_count
 from . import checkpoints, labels, ranks, validation
 
 VALIDATION_MODE, SAVED_WEIGHTS = "validation's mode", "saved weights"
@@ -35,26 +36,22 @@ def is_undecided(seen: Beside) -> bool:
 def coverage(seen: Beside) -> Iterator[Coverage]:
     """Cover what the run has got to. Of what it has not, such as saving, nothing is said here."""
     if seen.endings:
-        count = _count(len(seen.endings), "example")
+        count = with_count(len(seen.endings), "example")
         if labels.has_stop(seen) or any(labels.never_stops(seen)):
             yield checked("stop tokens", f"the labels of {count}")
         else:
             why = f"none in {count}, which may be packed text or classes"
             yield not_checked("stop tokens", why, by_design=True)
     if passes := [each for each in seen.evaluations if each.site not in seen.step_sites]:
-        yield checked(VALIDATION_MODE, _count(sum(each.calls for each in passes), "call"))
+        yield checked(VALIDATION_MODE, with_count(sum(each.calls for each in passes), "call"))
         if seen.has_held_out or any(validation.on_training_data(seen)):
             yield checked("validation's examples", "against those of training")
         else:
             why = "they can be told from the training set only after a whole epoch"
             yield not_checked("validation's examples", why, by_design=True)
     if seen.loads:
-        yield checked("loaded keys", _count(len(seen.loads), "call") + " of `load_state_dict`")
+        yield checked("loaded keys", with_count(len(seen.loads), "call") + " of `load_state_dict`")
     for resume in seen.resumes:
-        yield checked("the resumed learning rate", _count(resume.updates, "update"))
+        yield checked("the resumed learning rate", with_count(resume.updates, "update"))
     if seen.saves.line is not None and not seen.saves.is_unclear:
-        yield checked(SAVED_WEIGHTS, _count(seen.saves.count, "file"))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+        yield checked(SAVED_WEIGHTS, with_count(seen.saves.count, "file"))

@@ -303,6 +303,7 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
     zero_inits = _zero_inits(recording)
     factors, learns = zero_factors(recording), any(nodes[i].gradient for i in usage)
     causes, by_cause = _find_causes(recording, zero_inits, factors), collections.defaultdict(list)
+    stop_all = set() if learns else factors
     of_bad_targets = {index for each in find_uncounted(recording) for index in each.effects}
     for index in zero:
         if index in causes and causes[index] not in of_bad_targets:
@@ -316,7 +317,7 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
             advice = _ZERO_INIT
         elif cause in terms and _has_weight_zero(recording, cause):
             advice = _SWITCHED_OFF
-        elif cause in factors and not learns:
+        elif cause in stop_all:
             advice = _ZERO_FACTOR
         elif _is_skipped_branch(recording, nodes[cause], random):
             advice = _SKIPPED
@@ -328,9 +329,8 @@ def zero_gradient(recording: Recording) -> Iterable[Problem]:
             advice = _DEAD
         blockages.append(_Blockage([cause], affected, reason, advice=advice))
     problems = _merge(recording, "the gradient of {} is exactly zero", blockages)
-    is_factor = factors.__contains__ if not learns else lambda _: False
     return [
-        replace(x, doubt=Doubt.ZERO_FACTOR if is_factor(x.causes[0]) else _doubt(recording, x))
+        replace(x, doubt=Doubt.ZERO_FACTOR if x.causes[0] in stop_all else _doubt(recording, x))
         for x in problems
     ]
 

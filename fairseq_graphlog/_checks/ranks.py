@@ -10,8 +10,8 @@ from .._data.recording import Recording
 from .problems import Problem, StepProblem, at_line, check, layers_of, merge_step_problems
 from .validation import REPEATED
 
-# In updates. Local SGD may average only after 500, as DiLoCo does.
 _IF_LATER = ". If that comes only later, as it may in local SGD, accept this finding"
+# In updates. Local SGD may average only after 500, as DiLoCo does.
 LONG_SILENCE, _MIN_SILENT = 1024, 3
 
 
@@ -57,10 +57,10 @@ def drifted(ranks: Sequence[RankHistory]) -> list[str]:
     """Return the weights that began equal on all ranks, and have differed since they moved."""
     if len(ranks) < 2 or any(x.splits_model for x in ranks):  # shards may come from one seed
         return []
-    found = []
+    found, updates = [], _updates(ranks)
     for name in _equal_at_first(ranks):
         first = ranks[0].first_weights[name]
-        later = ({x.weights.get(name) for x in update} for update in _updates(ranks))
+        later = ({x.weights.get(name) for x in update} for update in updates)
         moved = [each for each in later if each != {first}]
         if moved and all(len(each) > 1 for each in moved):
             found.append(name)

@@ -76,3 +76,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 class InputError(ValueError):
     """What was asked for cannot be done. The message says why, in one line."""
+
+
+def with_count(number: int, noun: str) -> str:
+    """Return `1 update` or `1,000 updates`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

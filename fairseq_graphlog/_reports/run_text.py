@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._data.findings import WARNING
-from .._data.messages import listed
+from .._data.messages import listed, with_count
 from .._data.run import Run
 
 _MOST_LISTED = 12
@@ -18,7 +18,7 @@ def run_lines(run: Run) -> list[str]:
 def _warnings(run: Run) -> str:
     labels = [run.label(each) for each in run.findings if each.level == WARNING]
     if labels:
-        return f"The run has {_count(len(labels), 'warning')}: {'; '.join(labels)}."
+        return f"The run has {with_count(len(labels), 'warning')}: {'; '.join(labels)}."
     if run.has_only_graphs:
         return "No warnings in the recorded updates."
     if run.last_update is None:
@@ -30,7 +30,9 @@ def _watched(run: Run) -> str:
     if run.has_only_graphs or run.last_update is None:
         return ""
     curves = f"points from {run.sampled:,} of them" if run.sampled else "no points"
-    skipped = f" The loss scaler skipped {_count(run.skipped, 'update')}." if run.skipped else ""
+    skipped = (
+        f" The loss scaler skipped {with_count(run.skipped, 'update')}." if run.skipped else ""
+    )
     return f"Watched {_span(run)}. The layers' curves have {curves}.{skipped}"
 
 
@@ -54,7 +56,3 @@ def _ending(run: Run) -> str:
 def _span(run: Run) -> str:
     first, last = run.first_update, run.last_update
     return f"update {first}" if first == last else f"updates {first} to {last}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
