@@ -24,6 +24,7 @@ ON_TORCH_AND_PYTHON = """
     library/test_findings.py library/test_flops.py library/test_guard.py library/test_identity.py
     library/test_launcher.py library/test_leaks.py library/test_nans.py
     library/test_no_trace_left.py library/test_nothing_left_behind.py library/test_numbers.py
+    library/test_outputs.py
     library/test_privacy.py library/test_results_and_shapes.py library/test_run_loops.py
     library/test_same_bits.py library/test_threads.py library/test_truth.py library/test_watch.py
 """

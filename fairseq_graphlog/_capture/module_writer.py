@@ -12,6 +12,7 @@ from .._data.recording import Block, Call, RecordedNode, Role
 from .._data.walk import readers_of
 from .binding import BoundCall
 from .compat import compiled, private, wrappers
+from .compat.bytecode import ResultUse, use_of_result
 from .containers import Path, find_tensors, main_output
 from .op_writer import OpWriter, Parts, Writer
 from .ops import PendingOp, compiled_op, tensors_in
@@ -209,8 +210,28 @@ class ModuleWriter(Writer):
             entry = self._tensors.get(tensor)
             if entry is not None:
                 entry.identity_edge = (len(self._recording.nodes) - 1, 0)
+                caller, is_new = place.owner.caller, source.kind is Kind.OP
+                if (
+                    caller
+                    and is_new
+                    and edge[0] >= caller.owner.first_node
+                    and _is_replaced(tensor, caller)
+                ):
+                    entry.lasting_edge = entry.identity_edge
         if not tensors:
             self._producers.add_op("no tensors", [], place)
+
+
+def _is_replaced(tensor: Tensor, caller: StackFrame) -> bool:
+    """Tell `x = dropout(x)` from `y = dropout(x)`: does no variable keep what was passed in?"""
+    use, target = use_of_result(caller.frame.f_code, caller.frame.f_lasti)
+    place = caller.parent if use is ResultUse.RETURNED else caller
+    while place is not None and place.owner is caller.owner and not place.is_outside:
+        names = {name for name, value in local_variables(place.frame).items() if value is tensor}
+        if names - {target if place is caller else ""}:
+            return False
+        place = place.parent
+    return True
 
 
 class Results(Writer):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._data.graph import Arguments, Edge
+from .._data.observations import BackwardPass
 from .._data.recording import Recording, Role
 from .arguments import describe_arguments, may_show
 from .compat import private
@@ -21,6 +22,7 @@ from .dataflow.producers import Producers
 from .failures import FailureWatch
 from .ops import Op, PendingOp, exact_names, tensors_in
 from .probe import Probes
+from .scopes.code import local_variables
 from .scopes.inventory import Inventory
 from .scopes.stack import CallStack, StackFrame
 from .settings import Settings
@@ -102,9 +104,11 @@ class OpWriter(Writer):
         """Note the tensors from which a backward pass starts."""
         place = self._stack.locate(frame)
         if self._settings.is_training and place.is_watched:
-            self._recording.losses += [
-                self._origins.refresh(t, place).edge for t in tensors_in([losses])
-            ]
+            tensors = tensors_in([losses])
+            edges = [self._origins.refresh(each, place).edge for each in tensors]
+            self._recording.losses += edges
+            passes = self._recording.observations.backward_passes
+            passes.setdefault(place.site(), _backward_pass(tensors, place)).losses.extend(edges)
             self._probes.before_backward(True)
 
     def after_op(self, pending: PendingOp, result: Any, variant: int = 0) -> None:
@@ -223,6 +227,17 @@ class OpWriter(Writer):
         # A single integer is a size or an index far more often than it is data.
         if tensors[0].dim() or tensors[0].is_floating_point() or op.name in ("numpy", "tolist"):
             place.owner.add_exits({len(self._recording.nodes) - 1: place.site()})
+
+
+def _backward_pass(losses: Sequence[Tensor], place: StackFrame) -> BackwardPass:
+    """Describe a pass by the user's own line and variable, also if a library begins it for them."""
+    own = place
+    while place.loop_line is None and own.parent is not None and not own.code.is_own:
+        own = own.parent
+    own = own.user_frame() or own
+    variables = local_variables(own.frame).items() if losses else ()
+    name = next((name for name, value in variables if value is losses[0]), "loss")
+    return BackwardPass(name, own.source()[1], [])
 
 
 def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:

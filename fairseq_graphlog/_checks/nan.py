@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import Iterable, NamedTuple
 
-from .._data.families import CONCATS, SUMS, names
+from .._data.families import CONCATS, DOMAINS, SUMS, names
 from .._data.findings import SCALE
 from .._data.graph import Kind
 from .._data.metrics import OUTPUT_MAX, OUTPUT_RMS, WEIGHT_RMS
@@ -25,6 +25,8 @@ from .targets import find_uncounted
 _HUGE_OUTPUT = 1e4  # layers of t5-small output 522
 _HUGE_GRADIENT = 1e8  # a small, new Gemma 2 has 280
 _HUGE_WEIGHTS = 3.0  # for most matrices at once; 2 of the 99 in t5-small are larger
+
+_ROUNDING = 0.01  # how far it may put a value outside a domain: one step of bfloat16 at 1
 
 _WORDS = {Condition.NAN: "a NaN", Condition.INFINITE: "an infinity"}
 _SLOW_DOWN = "Try a lower learning rate, a warm-up or gradient clipping"
@@ -161,17 +163,33 @@ def _forward_origin(recording: Recording, index: int, condition: Condition) -> _
         is_half_layer = "float16" in node.dtypes and bool(parameters_of(recording.nodes, index))
         may_be_overflow = condition is Condition.INFINITE or is_half_layer
         message = f"{place.text} made {what} from clean inputs in the forward pass"
-        message += f"{_input_size(recording, index)}. {_CLAMP}"
+        message += f"{_input_size(recording, index)}. {_advice(recording, index, condition)}"
     return _Origin(index, place, message, condition=condition, may_be_overflow=may_be_overflow)
 
 
 def _input_size(recording: Recording, index: int) -> str:
-    """Say, in brackets, the largest finite magnitude that went into an op, if it was measured."""
-    node = recording.nodes[index]
+    """Say, in brackets, the range or else the magnitude of an op's inputs, if that was measured."""
+    node, bounds = recording.nodes[index], recording.observations.input_ranges.get(index)
+    limit = "; float16 ends at 65504" if "float16" in node.dtypes else ""
+    if bounds and all(map(math.isfinite, bounds)):
+        return f" (its input is between {bounds[0]:.4g} and {bounds[1]:.4g}{limit})"
     sizes = (recording.nodes[i].metrics.get(OUTPUT_MAX.name, math.nan) for i in sources_of(node))
     size = max(filter(math.isfinite, sizes), default=None)
-    limit = "; float16 ends at 65504" if "float16" in node.dtypes else ""
-    return "" if size is None else f" (its inputs reach {size:.3g}{limit})"
+    return "" if size is None else f" (its inputs reach a magnitude of {size:.3g}{limit})"
+
+
+def _advice(recording: Recording, index: int, condition: Condition) -> str:
+    """Say what to do about an op that made a bad value from finite inputs."""
+    node = recording.nodes[index]
+    if condition is not Condition.NAN or node.op not in DOMAINS:
+        return _CLAMP
+    start, end = DOMAINS[node.op]
+    rule = f"of at least {start}" if end == math.inf else f"from {start} to {end}"
+    advice = "Find what puts it outside, or clamp it if only rounding does"
+    if bounds := recording.observations.input_ranges.get(index):
+        is_rounding = max(start - bounds[0], bounds[1] - end) < _ROUNDING
+        advice = "Clamp it" if is_rounding else "Find what puts it so far outside"
+    return f"It needs an input {rule}. {advice}"
 
 
 def _backward_origin(recording: Recording, affected: list[int], condition: Condition) -> _Origin:

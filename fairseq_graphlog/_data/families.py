@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 
 def names(text: str) -> frozenset[str]:
     """Return these ops, each also in its in-place, augmented and reflected spelling."""
@@ -57,3 +59,12 @@ SHIFT_INVARIANT = names(
     "batch_norm instance_norm layer_norm group_norm native_batch_norm native_layer_norm "
     "native_group_norm"
 )
+
+# The ops that give a NaN outside this range of their input. A whole power has no such range.
+DOMAINS = {
+    **dict.fromkeys(names("sqrt rsqrt log log2 log10 pow"), (0, math.inf)),
+    **dict.fromkeys(names("acos arccos asin arcsin atanh arctanh erfinv"), (-1, 1)),
+    **dict.fromkeys(names("acosh arccosh"), (1, math.inf)),
+    **dict.fromkeys(names("log1p"), (-1, math.inf)),
+    **dict.fromkeys(names("logit"), (0, 1)),
+}

@@ -23,6 +23,14 @@ class UserLine(NamedTuple):
         return str(self.location).rpartition("/")[2], both
 
 
+class BackwardPass(NamedTuple):
+    """The backward passes that one place in the code began."""
+
+    name: str  # of the variable that held the loss
+    location: str
+    losses: list[tuple[int, int]]
+
+
 class Unoptimized(NamedTuple):
     """A weight that no optimizer holds."""
 
@@ -149,12 +157,18 @@ class Observations:
     # For an op that reads a trained value, the first such op of its block
     no_grad_blocks: dict[int, int] = field(default_factory=dict)
 
+    # _capture/op_writer.py
+    backward_passes: dict[int, BackwardPass] = field(default_factory=dict)  # by their site
+
     # _capture/module_writer.py, and _probes/gradient_flow.py for a call that runs no hooks
     returned: dict[int, str] = field(default_factory=dict)  # by this module, beside other results
 
     # _capture/failures.py, from torch's error
     stale_versions: tuple[int, int] | None = None  # of a saved tensor: as saved, and as found
     blocking_setting: str = ""  # set if a device reported the error late; it would prevent that
+
+    # _probes/statistics.py: the least and greatest input of an op that is not defined for all
+    input_ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
 
     # _probes/overwrites.py
     overwrite: Overwrite | None = None

@@ -14,6 +14,7 @@ from .._capture.compat.shards import ManagedWeight
 from .._capture.ops import PendingOp
 from .._capture.probe import BackwardFunction, Context, Probe
 from .._data import metrics
+from .._data.families import DOMAINS
 from .._data.findings import SUBJECTS
 from .._data.graph import Edge, Kind
 from .._data.metrics import Metric
@@ -22,7 +23,7 @@ from .._data.usage import modules_holding
 from .._data.walk import Readers, readers_of
 from . import privacy
 from .privacy import MIN_ELEMENTS
-from .summaries import Summariser, TensorStats, starts_with_nonzero
+from .summaries import Reading, Summariser, TensorStats, read_range, starts_with_nonzero
 from .values import Values
 
 _ONLY_RESHAPE = frozenset({"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0"})
@@ -60,12 +61,16 @@ class Statistics(Probe):
         self._weight_parts = self._summarise_shards(lambda shard: shard)
         self._gradient_parts: dict[ManagedWeight, TensorStats] = {}
         self._private_gradients: set[int] = set()
+        self._ranges: dict[int, tuple[Reading, Reading]] = {}  # of the input, by the op's node
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
         self._values.add(edge, tensor, is_view)
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         self._values.were_read(pending)
+        is_unary = len(pending.tensors) == 1 and not pending.written
+        if node.op in DOMAINS and is_unary and (bounds := read_range(pending.tensors[0])):
+            self._ranges[len(self.context.recording.nodes) - 1] = bounds
         if node.op in ("mul", "rmul") and len(pending.args) == 2:
             scale = optimizers.loss_scale(pending.place.frame, pending.args)
             if scale is not None:
@@ -168,6 +173,10 @@ class Statistics(Probe):
             is_shown = node.role is not Role.UNINITIALISED and index not in withheld
             if number == 0 and node.kind is Kind.OP and is_shown:
                 node.metrics.update(_of_output(summary, index in raw))
+        for index, bounds in self._ranges.items():
+            source, (low, high) = nodes[index].inputs[0][0], (each.value() for each in bounds)
+            if not (low is None or high is None or source in withheld or source in raw):
+                recording.observations.input_ranges[index] = low, high
         for name, module in modules.items():
             if id(module) in self._results:
                 edge, summary = self._results[id(module)]

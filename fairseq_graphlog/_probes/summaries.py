@@ -81,6 +81,15 @@ class Reading:
         return None if self._number is None else float(self._number)
 
 
+def read_range(tensor: Tensor) -> tuple[Reading, Reading] | None:
+    """Begin to read a tensor's least and greatest value, if it has any."""
+    with private.disable_torch_dispatch(), contextlib.suppress(RuntimeError, TypeError):
+        values = None if private.is_partial(tensor) else plain_values(tensor)
+        if values is not None and values.numel():  # `aminmax` would copy a strided one
+            return Reading(values.amin()), Reading(values.amax())
+    return None
+
+
 def _only_element(tensor: Tensor) -> Any:
     return (tensor.reshape(()) if tensor.dim() else tensor).tolist()
 

@@ -166,17 +166,24 @@ def text_table(
     )
     known = columns(graph, breakdown)
     shown = [known.get(name, Column(name, lambda row: "")) for name in names]
-    cells = [[column.title for column in shown]]
-    for row in rows(graph, breakdown, depth, sort=sort):
-        cells.append([printable(column.cell(row)) for column in shown])
-    widths = [max(map(text_width, column)) for column in zip(*cells)]
-    lines = ["  ".join(map(_padded, row, widths, shown)).rstrip() for row in cells]
-    rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
+    head, rule, *body, total = aligned(shown, rows(graph, breakdown, depth, sort=sort))
     below = [*notes(graph, breakdown)]
     found = sorted(graph.findings, key=lambda each: each.update or 0)
     below += [f"Finding ({x.kind}){found_at(x, graph.run)}: {x.message}" for x in found]
     below += ["", *run_lines(graph.run)] if graph.run else []
-    return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], "", *map(printable, below)])
+    return "\n".join([head, rule, *body, rule, total, "", *map(printable, below)])
+
+
+def aligned(shown: Sequence[Column], found: Sequence[Row]) -> list[str]:
+    """Return a table's lines: its titles, a rule, and one for each row."""
+    padded = []
+    for title, cell, is_numeric in shown:
+        cells = [title, *map(printable, map(cell, found))]
+        widths = [*map(text_width, cells)]
+        pad, widest = str.rjust if is_numeric else str.ljust, max(widths)
+        padded.append([pad(each, widest + len(each) - n) for each, n in zip(cells, widths)])
+    head, *body = map("  ".join, zip(*padded))
+    return [head.rstrip(), "-" * text_width(head), *map(str.rstrip, body)]
 
 
 def found_at(finding: Finding, run: Run | None) -> str:
@@ -316,11 +323,6 @@ def printable(text: str) -> str:
 
 def _shape(row: Row) -> str:
     return "" if row.totals.shape is None else format_shape(row.totals.shape)
-
-
-def _padded(cell: str, width: int, column: Column) -> str:
-    gap = " " * (width - text_width(cell))
-    return gap + cell if column.is_numeric else cell + gap
 
 
 def text_width(text: str) -> int:

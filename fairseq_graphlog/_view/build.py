@@ -9,7 +9,6 @@ from typing import Sequence
 
 from .._data.findings import WARNING, Diagnosis
 from .._data.graph import (
-    RETURNED,
     Box,
     BoxKind,
     Child,
@@ -31,9 +30,10 @@ from .._data.recording import (
 )
 from .._data.usage import modules_that_ran, nodes_of_kind, parameter_usage
 from .._data.walk import parameters_of
-from .generation import LOSS, collapse_generation
+from .generation import collapse_generation
 from .layout import lay_out
 from .loops import fold_loops
+from .outputs import add_results, split_losses
 
 _node_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Node)))
 _module_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(ModuleInfo)))
@@ -45,7 +45,8 @@ def build_graph(
     """Return the graph of a step. `notes` say what else could not be checked."""
     draft = recording.draft()
     set_statuses(draft, recording, diagnoses)
-    _add_results(draft, recording)
+    add_results(draft, recording)
+    split_losses(draft)
     _draw_shared_tensors(draft, recording)
     collapse_generation(draft)
     fold_loops(draft)
@@ -64,32 +65,6 @@ def build_graph(
         gaps=(*recording.gaps, *notes),
         diagnoses=tuple(diagnoses),
     )
-
-
-def _add_results(draft: Recording, recording: Recording) -> None:
-    """Add an output for each named result of the model that the code around it went on to read."""
-    if not recording.losses:  # the results are the outputs already
-        return
-    nodes = recording.nodes
-    for model in recording.observations.models:
-        for name, (index, slot) in recording.modules[model].outputs.items():
-            node = nodes[index]
-            # Only one reader gets the `identity` of a module that returned its input.
-            edge = node.inputs[0] if node.role is Role.IDENTITY else (index, slot)
-            readers = (nodes[each] for each in recording.readers[edge[0]] if each > index)
-            outside = (each for each in readers if each.kind is Kind.OP and each.module is None)
-            path = tuple(f"{model}/{name}".lstrip("/").split("/"))
-            is_new = node.kind is Kind.OP and path[:1] != LOSS
-            if is_new and any(edge in each.inputs for each in outside):
-                result = RecordedNode(
-                    RETURNED, Kind.OUTPUT, path[-1], inputs=[(index, slot)], path=path
-                )
-                result.shapes, result.device = node.shapes[slot : slot + 1], node.device
-                result.dtypes = node.dtypes[slot : slot + 1]
-                is_reached = draft.nodes[index].status in (Status.NAN, Status.NOT_FINITE)
-                if is_reached and (node.values or 0) >= Condition.INFINITE:
-                    result.status = Status.NOT_FINITE
-                draft.nodes.append(result)
 
 
 def _draw_shared_tensors(draft: Recording, recording: Recording) -> None:

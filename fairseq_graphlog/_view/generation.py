@@ -1,16 +1,10 @@
-"""Shortens generation, such as a beam search.
-
-Inside a training step it becomes one node. Outside one, its many outputs are merged.
-"""
+"""Draws generation inside a training step, such as a beam search, as one node."""
 
 from __future__ import annotations
 
-from .._data.graph import Argument, Arguments, Edge, Kind, Status
+from .._data.graph import Argument, Arguments, Edge, Status
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
-from .._data.usage import nodes_of_kind
-
-LOSS = ("loss",)  # the path of that output
 
 
 def collapse_generation(recording: Recording) -> None:
@@ -22,22 +16,6 @@ def collapse_generation(recording: Recording) -> None:
         for node in map(recording.edit, range(len(recording.nodes))):
             edges = [(replaced[s], 0) if s in replaced else (s, slot) for s, slot in node.inputs]
             node.inputs = tuple(dict.fromkeys(edges))
-
-
-def merge_results(recording: Recording, has_search: bool) -> None:
-    """Merge outputs with the same path: all losses, and a search's `hypotheses/<n>/tokens`."""
-    first: dict[tuple[str, ...], tuple[RecordedNode, dict[Edge, None]]] = {}
-    for node in map(recording.edit, nodes_of_kind(recording, Kind.OUTPUT)):
-        if has_search or len(node.path) > 1 or node.path == LOSS:
-            if has_search and not node.path[-1].isdigit():
-                node.path = tuple(part for part in node.path if not part.isdigit())
-            kept, edges = first.setdefault(node.path, (node, {}))
-            edges.update(dict.fromkeys(node.inputs))
-            if kept is not node:
-                kept.repeats += 1
-                node.kind, node.inputs = Kind.OP, ()  # an op in no call is not drawn
-    for kept, edges in first.values():
-        kept.inputs = tuple(edges)
 
 
 def _visit(recording: Recording, call: Call, replaced: dict[int, int]) -> None:

@@ -32,6 +32,16 @@ def adds_false_path(links: Sequence[Link], drawn_as: Mapping[Any, Hashable]) -> 
     return _sources_of_readers(links, drawn_as) != _sources_of_readers(links, apart)
 
 
+def mixes_paths(nodes: Sequence[Node], readers: Readers, child: Child) -> bool:
+    """Tell whether a closed box suggests a false path."""
+    ops = dict.fromkeys(() if isinstance(child, int) else nodes_under(child), "box")
+    links: list[Link] = [
+        (s, i) for i in ops for s, _ in nodes[i].inputs if not nodes[s].is_used_weight
+    ]
+    links += [(index, reader) for index in ops for reader in readers[index] if reader not in ops]
+    return adds_false_path(links, ops)
+
+
 def _sources_of_readers(
     links: Sequence[Link], drawn_as: Mapping[Any, Hashable]
 ) -> dict[Hashable, int]:

@@ -10,10 +10,11 @@ from .._data.graph import Box, BoxKind, Child, Kind, Status, has_modules, lineag
 from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
 from .._data.usage import nodes_of_kind
 from .._data.walk import Readers, parameters_of, reachable, upstream_of
-from .generation import LOSS
-from .grouping import Entry, Grouping, SharedBox, dependencies, dissolve, nest
+from .grouping import Entry, Grouping, SharedBox, dependencies, dissolve, mixes_paths, nest
+from .outputs import LOSS, loss_outputs
 
 _PREPARE = SharedBox("prepare", BoxKind.GROUP)
+_CRITERION = SharedBox("criterion", BoxKind.GROUP)
 _FINISH = SharedBox("finish", BoxKind.GROUP)
 _BOOKKEEPING = SharedBox("bookkeeping", BoxKind.BOOKKEEPING)
 _MIN_BOX_SIZE = 3  # a choice: a box around two things saves the reader nothing
@@ -178,7 +179,7 @@ class _Layout:
             if not (is_model[position] or self._is_summary(item.child)):
                 preparing.append(len(body))
             body.append(item)
-        children = self._arrange(self._routed(body, preparing, _PREPARE, fewest=1))
+        children = self._arrange(self._gathered(body, preparing, _PREPARE))
         joined = self._joined(rest) if body else set(range(len(rest)))
         if all(self._is_bookkeeping(rest[position]) for position in joined):
             joined = set()
@@ -186,11 +187,20 @@ class _Layout:
         rest = [item for position, item in enumerate(rest) if position in joined]
         if aside:
             children.append(Box(_BOOKKEEPING.label, _BOOKKEEPING.kind, self._arrange(aside)))
-        if rest and self._has_loss(rest):
-            children.append(Box("criterion", BoxKind.GROUP, self._arrange(rest)))
+        everything = [*range(len(rest))]
+        if rest and len(loss_outputs(self._recording)) > 1:  # one box would join the losses
+            children += self._arrange(self._routed(rest, everything, _CRITERION, fewest=1))
+        elif rest and self._has_loss(rest):
+            children.append(Box(_CRITERION.label, _CRITERION.kind, self._arrange(rest)))
         elif rest:
-            children += self._arrange(self._routed(rest, [*range(len(rest))], _FINISH, fewest=1))
+            children += self._arrange(self._gathered(rest, everything, _FINISH))
         return children
+
+    def _gathered(self, items: list[Entry], positions: list[int], shared: SharedBox) -> list[Entry]:
+        """Route these items into boxes, but leave out a function whose paths are separate."""
+        nodes, readers = self._nodes, self._readers
+        whole = [at for at in positions if not mixes_paths(nodes, readers, items[at].child)]
+        return self._routed(items, whole, shared, fewest=2)
 
     def _joined(self, items: list[Entry]) -> set[int]:
         """Return the positions of those that are joined to the rest of the graph, or are blamed.

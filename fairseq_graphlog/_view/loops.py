@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
+import itertools
 from typing import Callable, FrozenSet, Hashable, Sequence, Tuple, Union
 
 from .._data.graph import NEXT_PASS, Edge, Kind, Node, Status
@@ -16,8 +17,8 @@ from .._data.identity import KeyMaker, OpKey, align_all
 from .._data.metrics import merge_into
 from .._data.recording import Call, RecordedNode, Recording, nodes_under
 from .._data.walk import parameters_of
-from .generation import merge_results
 from .grouping import Link, adds_false_path
+from .outputs import merge_results
 
 # These are choices. Two calls of one module, as for a pair of images, read better apart. A search,
 # which feeds the model its own output with autograd off, is a loop however soon it ends.
@@ -110,6 +111,7 @@ class _Folder:
             edge = kept, slot if slot < len(nodes[kept].shapes) else 0
             states[edge, loop].append((reader, (source, slot)))
         back_edges = {}
+        namesakes = collections.defaultdict(list)
         for edge, loop in sorted(states, key=lambda state: state[0]):
             reads = states[edge, loop]
             node = _back_edge(nodes, edge, self._modules[loop])
@@ -118,6 +120,12 @@ class _Folder:
             back_edges.update(dict.fromkeys(reads, (len(nodes), 0)))
             loop.children.append(len(nodes))
             nodes.append(node)
+            users = (nodes[index].module for index in (edge[0], *(each for each, _ in reads)))
+            owner = next((each for each in users if each and each != node.module), "")
+            namesakes[loop, variable].append((node, owner))
+        for (_, variable), alike in namesakes.items():
+            if variable:
+                _name_after_layers(alike)
         return back_edges
 
     def redirect_results(self) -> None:
@@ -305,6 +313,15 @@ def _back_edge(nodes: Sequence[RecordedNode], edge: Edge, module: str | None) ->
         location=op.location,
         status=status if status in (Status.FROZEN, Status.NOT_FINITE) else Status.OK,
     )
+
+
+def _name_after_layers(states: Sequence[tuple[RecordedNode, str]]) -> None:
+    """Tell states of one name apart by the modules that hold them: `layers.0.attn.prev_key`."""
+    paths = [owner.split(".") for _, owner in states]
+    shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))))
+    for (node, owner), path in zip(states, paths):
+        if owner and any(other != path for other in paths):
+            node.name = ".".join([*path[max(shared - 1, 0) :], node.name])
 
 
 class _Passes:

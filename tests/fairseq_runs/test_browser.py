@@ -55,6 +55,15 @@ def test_a_transformer_opens_under_every_colouring(fairseq, loader):
         assert board.errors == []
 
 
+def test_a_graph_without_times_stays_pale_under_compute_time(fairseq):
+    with browser.dashboard(fairseq.logged("transformer").logdir / "train") as board:
+        board.choose_tag("time_and_memory")
+        board.colour_by("Compute time")
+        boxes = board.names() - {"untimed"}
+        assert {*map(board.fill, boxes)} == {"rgb(255, 245, 240)"}  # the scale's zero
+        board.card("untimed").get_by_text("This graph has no times").wait_for()
+
+
 def test_a_warning_shows_at_once_and_leads_to_its_cause(fairseq):
     run = fairseq.planted("detach", "--log-graph-at", "0,1", FAULT_AT="1").succeeded()
     with browser.dashboard(run.logdir / "train", loader="rust") as board:
@@ -78,7 +87,11 @@ def test_a_warning_shows_at_once_and_leads_to_its_cause(fairseq):
         first = board.page.locator("tf-text-loader", has_text="tag: graph").first
         first = first.locator("tf-markdown-view").first
         first.get_by_text("at update 1: 1 warning").wait_for()
-        first.locator("td", has_text="encoder.layers.1.fc2").wait_for()
+        table = first.locator("pre", has_text="encoder.layers.1.fc2").last
+        board.page.set_viewport_size({"width": 2400, "height": 900})
+        height = table.bounding_box()["height"]
+        board.page.set_viewport_size({"width": 800, "height": 900})
+        assert table.bounding_box()["height"] == height  # no word or unit is broken
         assert board.errors == []
 
 

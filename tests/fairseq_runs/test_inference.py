@@ -8,6 +8,7 @@ import pytest
 from fairseq_graphlog import load
 from tests.support.checkpoints import trained
 from tests.support.events import only_graph
+from tests.support.paths import false_paths_in_pictures, false_paths_in_tensorboard
 from tests.support.runs import PLUGIN
 
 HYPOTHESES = {"tokens", "score", "attention", "alignment", "positional_scores"}
@@ -59,16 +60,26 @@ def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
     graph = assert_same_results(fairseq, command, *arguments(fairseq, command, "lstm"), *extra)
     (loop,) = (name for name in graph.children[""] if "loop" in name)
     assert re.fullmatch(r"generate_loop_x\d+", loop)
-    # How many boxes finish the hypotheses depends on what was sampled.
-    finishing = {name for name in graph.children[""] if name.startswith("finish")}
-    assert graph.children[""] - finishing - {"bookkeeping"} == {
-        *("input", "encoder", "prepare", "prepare(2)", loop, "output")
-    }
+    assert graph.children[""] >= {"input", "encoder", "prepare", "output"}
     assert graph.ops_of("decoder.layers") < graph.scope(f"{loop}/decoder")
     assert graph.children["output/hypotheses"] == HYPOTHESES
     sources = graph.upstream("output/hypotheses/tokens")
     assert {"input/src_tokens", "input/src_lengths", *graph.parameters.values()} < sources
     assert not sources & {"input/target", "input/prev_output_tokens"}
+
+
+def test_a_transformers_search_has_no_false_line_and_no_two_states_of_one_name(fairseq, stack):
+    if stack == "current":
+        pytest.skip("stock fairseq can't run this encoder on this stack")
+    run = logged(fairseq, "generate", *arguments(fairseq, "generate", "transformer")).succeeded()
+    board = only_graph(run.logdir / "generate")
+    assert false_paths_in_tensorboard(board) == []
+    assert false_paths_in_pictures(load(run.logdir)) == []
+    assert not any("decoder" in scope for scope in board.cyclic_scopes())
+    states = {name.rpartition("/")[2] for name in board.of_type("next_pass") if "prev_key" in name}
+    assert states == {
+        f"layers.{n}.{kind}_attn.prev_key" for n in (0, 1) for kind in ("self", "encoder")
+    }
 
 
 @pytest.mark.every_fairseq

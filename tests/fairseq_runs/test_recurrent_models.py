@@ -20,7 +20,8 @@ STATES = {
         "attn_ctx": ("attention", "getitem,cat"),
         "attn_w": ("attention", "stack"),
         "attn_w_cum": ("add", "add"),
-        "feat_out": ("setitem", "setitem"),
+        "attn_out": ("setitem", "setitem"),
+        "feat_out": ("setitem(2)", "setitem(2)"),
         "eos_out": ("squeeze,setitem", "squeeze,setitem"),
     },
 }

@@ -223,9 +223,8 @@ def test_module_names_stay_text_in_the_text_tab(tmp_path):
     plugin_util = pytest.importorskip("tensorboard.plugin_util")
     write(tmp_path, awkward_model())
     page = plugin_util.markdown_to_safe_html(summaries(tmp_path, "text")["graph"].decode())
-    *_, table = ElementTree.fromstring(f"<p>{page}</p>").iter("table")
-    first_cells = [row[0] for row in table.iter("tr")]
-    assert [cell.text for cell in first_cells][2:-1] == [
+    *_, table = ElementTree.fromstring(f"<p>{page}</p>").iter("code")
+    assert [line.split("  ")[0] for line in table.text.splitlines()][3:-1] == [
         name.replace("\n", "\\n") for name in AWKWARD
     ]
 

@@ -42,7 +42,7 @@ def search(fault, x=None, spoil=lambda model: None, scale=lambda loss: loss):
         (lambda h: (h * 0).sqrt(), "sqrt", ["NaN", "backward", "`mul`"]),
         (lambda h: (h * 0).detach().log() + h, "log", ["infinity", "forward"]),
         (lambda h: torch.distributions.Normal((h - 99).log(), 1).mean, "log", ["NaN", "forward"]),
-        (lambda h: (h - 99).log_().t().t(), "log_", ["reach 10"]),
+        (lambda h: (h - 99).log_().t().t(), "log_", ["magnitude of 10", "at least 0"]),
         (
             lambda h: checkpoint(lambda h: (h * 0).sqrt(), h, use_reentrant=True),
             "CheckpointFunction",
@@ -60,13 +60,24 @@ def test_the_op_that_made_it(fault, op, facts):
 @pytest.mark.parametrize(
     ("fault", "advice"),
     [
-        (lambda h: (h - 99).log(), "epsilon"),
+        (lambda h: (h - 1000).sqrt(), "its input is between -100"),
+        (lambda h: (h - 99).log(), "at least 0. Find what puts it so far outside"),
+        (lambda h: (h / h.abs().max() * 1.001).acos(), "from -1 to 1. Clamp it"),
+        (lambda h: (h * 0).sqrt(), "epsilon"),
         (lambda h: h.masked_fill(h < 99, -torch.inf).softmax(-1), "masked row"),
     ],
 )
 def test_the_advice_fits_the_cause(fault, advice):
     (finding,) = search(fault)
     assert advice in finding.message
+
+
+def test_the_range_of_the_batch_itself_is_not_given():
+    model = nn.Linear(4, 4)
+    with record(model) as recording:
+        model((torch.rand(8, 4) - 777).sqrt()).sum().backward()
+    (finding,) = recording.graph.findings
+    assert "77" not in finding.message.replace(finding.source, "")
 
 
 def test_a_nan_that_was_there_before_the_step():

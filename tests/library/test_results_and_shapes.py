@@ -36,13 +36,14 @@ def spoken(forward=speak):
     return recording.graph
 
 
-def test_the_results_that_the_criterion_reads_are_named_as_they_were_returned(tmp_path):
+def test_all_results_are_named_as_they_were_returned(tmp_path):
     graph = spoken()
     nodes = drawn(graph)
     assert {name: nodes.sources[name] for name in nodes.of_type("returned")} == {
         "output/0": ["mul"],
         "output/1_(stop)": ["b/linear"],
         "output/2/before": ["a/linear"],
+        "output/2/unused": ["exp"],
     }
     loaded = load(written(graph, tmp_path))._data
     outputs = loaded.modules[""].outputs
@@ -195,7 +196,7 @@ def test_the_cause_is_red_and_no_fault_is_calm_whatever_the_statuses():
         for node, status in zip(ops, chosen):
             node.status = status
         order = list(marks_of(graph).legend.values())
-        assert (order[0], order[5]) == ("ok", "cause: no gradient, odd")
+        assert (order[0], order[5]) == ("ok", "cause")
         assert {order.index(each.value) for each in chosen if each in faults} <= {3, 4, 6, 7}
 
 
@@ -207,7 +208,7 @@ def test_the_heaviest_modules_are_ranked_by_the_numbers_that_they_show():
     graph = trace(nn.Sequential(mixed, *(nn.Linear(400 + n, 401 + n) for n in range(4))), rows())
     del graph._data.metrics["forward_ms"]
     table = writing.markdown(graph._data, 0).split("\n\n")[1]
-    assert [line.split("|")[1:4] for line in table.splitlines()[3:]] == [
+    assert [line.split()[:3] for line in table.splitlines()[3:]] == [
         ["4", "163k", "977k"],
         ["3", "162k", "972k"],
         ["2", "162k", "967k"],

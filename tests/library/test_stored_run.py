@@ -310,7 +310,9 @@ def test_a_warning_marks_its_layers_in_the_drawing_and_the_tables(tmp_path):
     assert drawn(graph).note == "update_0_drawn"
     Job(tmp_path, 41, "b").find(spike(41, "b.0")).graph(42, "x", [spike(41, "b.0")], graph._data)
     assert "warning: spike, spike inside" in load(tmp_path).summary(depth=1)
-    assert "|**b.0**|Linear (warning: spike)|" in summaries(tmp_path, "text")["graph/x"].decode()
+    text = summaries(tmp_path, "text")["graph/x"].decode()
+    (row,) = (line for line in text.splitlines() if line.split()[:2] == ["b.0", "Linear"])
+    assert row.endswith("warning: spike")
 
 
 def test_the_text_of_a_run_stays_text(tmp_path):

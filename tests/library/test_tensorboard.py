@@ -4,10 +4,11 @@ import dataclasses
 import re
 
 import pytest
+import torch
 from tensorboardX import SummaryWriter
 from torch import nn
 
-from fairseq_graphlog import trace
+from fairseq_graphlog import record, trace
 from fairseq_graphlog._data.findings import Finding
 from fairseq_graphlog._data.metrics import Metric, Unit
 from fairseq_graphlog._reports.events import graphdef, writing
@@ -40,7 +41,20 @@ def test_each_warning_is_a_node_that_reads_its_cause_and_has_its_colour():
         assert node.attr["_XlaCluster"].s.decode() == colours(graph)[node.input[0]]
     assert [
         colours(graph)[name] for name in ("a/linear", *graph.of_type("detach"), "c/linear")
-    ] == [*("no gradient", "cause: no gradient", "ok")]
+    ] == [*("no gradient", "cause", "ok")]
+
+
+def test_a_card_names_only_its_own_warnings():
+    def forward(self, x):
+        return self.b(self.a(x).detach()).softmax(-1)
+
+    model = net(forward, "a", "b")
+    with record(model) as recording:
+        nn.functional.cross_entropy(model(rows()), torch.tensor([0, 1, 2])).backward()
+    graph, kinds = drawn(recording.graph), [each.kind for each in recording.graph.findings]
+    assert kinds == ["no gradient", "softmax twice"]
+    statuses = [graph.text(name, "status") for name in ("detach", "softmax", "b/linear")]
+    assert statuses == ["no gradient", "cause of: softmax twice", "ok"]
 
 
 def test_a_warning_of_any_kind_is_joined_to_something():
@@ -128,8 +142,7 @@ def test_a_graph_without_times_shows_none():
     graph = step(nn.Sequential(nn.Linear(4, 4)), rows())._data
     assert stats(graph)["0/linear"].all_end_rel_micros > 0
     del graph.metrics["forward_ms"]
-    spans = [(float(s.all_start_micros), s.all_end_rel_micros) for s in stats(graph).values()]
-    assert {start + length - start for start, length in spans} == {0}  # as JavaScript adds them
+    assert [name for name, each in stats(graph).items() if each.all_end_rel_micros] == ["untimed"]
     assert stats(graph)["0/linear"].memory[0].total_bytes == 48
     assert "Forward" not in writing.markdown(graph, 0)
 
@@ -142,13 +155,13 @@ def test_the_text_begins_with_the_step_the_warnings_the_totals_and_the_heaviest_
     heading, first, _, heaviest, totals, *_, table = writing.markdown(graph, 3).split("\n\n")
     assert heading == "**Sequential at update 10: 2 warnings**"
     assert first.startswith("**Warning (no gradient):** no gradient reaches")
-    assert [line.split("|")[1:4] for line in heaviest.splitlines()[2:4]] == [
-        ["**Total**", "1.5M", "7.2M"],
+    assert [line.split()[:3] for line in heaviest.splitlines()[2:4]] == [
+        ["Total", "1.5M", "7.2M"],
         ["21", "1.5M", "7.2M"],
     ]
     assert totals.startswith("1,500,460 parameters")
     assert len(table.splitlines()) == 2 + len(graph.modules) + 2
-    assert not re.search(r"\d,\d|\d [a-zA-Z]", heaviest + table)  # short, and never broken
+    assert not re.search(r"\d,\d", heaviest + table)
 
 
 def test_the_newest_text_is_also_under_the_first_tag(tmp_path):

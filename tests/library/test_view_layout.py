@@ -32,11 +32,11 @@ def layer(s, name, x, **fields):
 
 def test_ops_around_the_model_prepare_it_or_are_the_criterion_or_bookkeeping():
     s = Sketch()
-    logits = layer(s, "head", s.op("noise", s.input()))
+    logits = layer(s, "head", s.op("noise", s.op("flip", s.input())))
     s.op("eq", s.op("argmax", logits))
     s.loss(s.op("nll", logits))
     assert laid_out(s) == [
-        {"prepare": ["noise"]},
+        {"prepare": ["flip", "noise"]},
         {"head": ["linear"]},
         {"criterion": [{"bookkeeping": ["argmax", "eq"]}, "nll"]},
     ]
@@ -55,9 +55,9 @@ def test_ops_around_the_model_prepare_it_or_are_the_criterion_or_bookkeeping():
 def test_without_a_backward_pass_there_is_a_criterion_only_if_there_is_a_loss(name, fields, label):
     s = Sketch()
     logits = layer(s, "head", s.input())
-    last = s.op("last", logits, **fields)
+    last = s.op("last", s.op("first", logits, **fields), **fields)
     s.output(*((last, name) if name else (logits,)))
-    assert laid_out(s)[-1] == {label: ["last"]}
+    assert laid_out(s)[-1] == {label: ["first", "last"]}
 
 
 @pytest.mark.parametrize(("size", "boxed"), [(2, False), (3, True)])
@@ -86,7 +86,17 @@ def test_a_helper_never_hides_a_module():
     s = Sketch()
     with s.function("helper"):
         s.output(s.op("cos", layer(s, "b", layer(s, "a", s.op("sin", s.input())))))
-    assert [label for box in laid_out(s) for label in box] == ["prepare", "a", "b", "finish"]
+    assert laid_out(s) == ["sin", {"a": ["linear"]}, {"b": ["linear"]}, "cos"]
+
+
+def test_a_function_with_separate_paths_is_in_no_box_of_ours():
+    s = Sketch()
+    one, other = layer(s, "a", s.input()), layer(s, "b", s.input())
+    with s.function("reorder"):
+        ends = s.op("neg", s.op("flip", one)), s.op("roll", other)
+    for number, end in enumerate(ends):
+        s.output(end, f"end{number}")
+    assert laid_out(s)[2:] == ["flip", "neg", "roll"]
 
 
 def test_a_layer_that_did_not_run_is_drawn_among_its_siblings():

@@ -92,6 +92,7 @@ class Drawn:
         if definition.node[-1].name == "_graphlog":
             self.record = self.nodes.pop("_graphlog")
             stored.decode(1, self.record.attr["_graphlog_record"].s)  # no true graph is damaged
+        self.is_untimed = self.nodes.pop("untimed", None) is not None
         notes = [name for name in self.scope("findings") if self.nodes[name].op == "note"]
         self.note = self.nodes.pop(*notes).name.split("/")[1] if notes else None
         self.legend = {name: self.nodes.pop(name) for name in sorted(self.scope("colour_legend"))}

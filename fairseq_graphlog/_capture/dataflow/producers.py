@@ -116,7 +116,7 @@ class TensorReader(abc.ABC):
     def read(self, tensor: Tensor, place: StackFrame) -> Edge:
         """Return the output that holds the tensor's present values."""
         entry = self.refresh(tensor, place)
-        edge, entry.identity_edge = entry.identity_edge or entry.edge, None
+        edge, entry.identity_edge = entry.next_edge, None
         return edge
 
     def unread(self, tensors: Sequence[Tensor], edges: Sequence[Edge]) -> None:
@@ -182,7 +182,7 @@ class TensorReader(abc.ABC):
             self._producers.bind_outputs([tensor], differentiate=False)
         else:
             if edges[0] != entry.edge:
-                entry.edge, entry.identity_edge = edges[0], None
+                entry.edge, entry.identity_edge, entry.lasting_edge = edges[0], None, None
             entry.version, entry.writes_known = version, len(storage.writes)
             return entry
         node.requires_grad, node.grad_enabled = tensor.requires_grad, True

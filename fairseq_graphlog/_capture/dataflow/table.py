@@ -21,7 +21,15 @@ _FEW_WRITES = 16  # up to this many are scanned one by one, and more are indexed
 class TensorEntry:
     """What was true of a tensor when it was last seen."""
 
-    __slots__ = ("edge", "held", "identity_edge", "storage", "version", "writes_known")
+    __slots__ = (
+        "edge",
+        "held",
+        "identity_edge",
+        "lasting_edge",
+        "storage",
+        "version",
+        "writes_known",
+    )
 
     def __init__(self, held: Any, edge: Edge, storage: Storage, version: int | None) -> None:
         self.held = held  # a parameter or a buffer itself, or a weak reference to any other tensor
@@ -31,6 +39,13 @@ class TensorEntry:
         self.writes_known = len(storage.writes)  # those that `edge` accounts for
         # If a module has just returned it unchanged, its next reader reads from that module.
         self.identity_edge: Edge | None = None
+        # So do all its readers, if the code now holds it only as that module's result.
+        self.lasting_edge: Edge | None = None
+
+    @property
+    def next_edge(self) -> Edge:
+        """The output that its next reader reads."""
+        return self.identity_edge or self.lasting_edge or self.edge
 
 
 class TensorTable:
@@ -73,7 +88,7 @@ class TensorTable:
 
     def edge_of(self, tensor: Tensor) -> Edge | None:
         entry = self.get(tensor)
-        return None if entry is None else entry.identity_edge or entry.edge
+        return None if entry is None else entry.next_edge
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
         """Return the tensor's storage, if any known tensor has lain in it."""

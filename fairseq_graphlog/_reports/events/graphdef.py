@@ -28,7 +28,7 @@ from ..._data.metrics import FORMATTERS, FORWARD_MS, KEPT_BYTES, OUTPUT_BYTES, M
 from ..._data.run import Run
 from ..._view.marks import affected_by
 from . import stored, wire
-from .scopes import FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE, Names, Scopes
+from .scopes import FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE, UNTIMED_NODE, Names, Scopes
 
 _PRODUCER = 22  # the GraphDef version that torch's own writer declares
 # TensorBoard draws these op types small, beside their neighbours, or not at all if they have none.
@@ -44,16 +44,19 @@ _shared_fields = operator.attrgetter(
 
 _START = wire.number(wire.STATS_START, 0)[:-1]  # without its value
 _RAN = (Kind.OP, Kind.INPUT, Kind.OUTPUT)  # the rest is shown as unused
-# With no time at all, "Compute time" paints everything black. This one is lost in rounding.
-_NO_TIME = wire.number(wire.STATS_START, 2**62) + wire.number(wire.STATS_LENGTH, 1)
+# "Compute time" paints the slowest node darkest, and with no time at all, everything. So in a graph
+# without times a note is the slowest, and the model stays pale.
+_NO_TIMES = "This graph has no times. A later update of a training run has them."
+_AN_INSTANT = wire.number(wire.STATS_START, 1) + wire.number(wire.STATS_LENGTH, 1)
 
 
 def graph_def(graph: GraphData, scopes: Scopes, marks: Marks, record: bytes) -> bytes:
     """Return a serialized GraphDef, whose last node holds the record, if there is one."""
     drawn = [_head(name, "colour") + _attribute(_COLOUR, x) for name, x in marks.legend.items()]
-    drawn += _nodes(graph, scopes.names, marks.colours) or [_head("nothing_ran", "note")]
-    colour = _attribute(_COLOUR, marks.cause_colour)
-    drawn += [_warning(each, scopes.names) + colour for each in marks.warnings]
+    drawn += _nodes(graph, scopes.names, marks) or [_head("nothing_ran", "note")]
+    drawn += [_warning(each, scopes.names) + _attribute(_COLOUR, _CAUSE) for each in marks.warnings]
+    if FORWARD_MS.name not in graph.metrics:
+        drawn.append(_head(UNTIMED_NODE, "note") + _attribute("message", _NO_TIMES))
     drawn += [_head(marks.note, "note")] if marks.note else []
     if record:
         last = _head(RECORD_NODE, _CONSTANT)
@@ -70,9 +73,9 @@ def _device_name(device: str) -> str:
     return f"/device:{'GPU' if kind == 'cuda' else kind.upper()}:{index or 0}" if device else ""
 
 
-def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -> list[bytes]:
+def _nodes(graph: GraphData, names: dict[int, str], marks: Marks) -> list[bytes]:
     """Return each node's message. Joined messages merge, so what nodes share is built once."""
-    nodes = graph.nodes
+    nodes, colour_of = graph.nodes, marks.colours
     read = {source for node in nodes for source, _ in node.inputs}
     entries = {name: _card_entry(metric) for name, metric in graph.metrics.items()}
     owners: dict[str | None, bytes] = {
@@ -85,7 +88,8 @@ def _nodes(graph: GraphData, names: dict[int, str], colour_of: dict[int, str]) -
     drawn = []
     for index in names:
         node = nodes[index]
-        shared = _shared_part(_shared_fields(node), index in read, colour_of.get(index))
+        fields, status = _shared_fields(node), marks.statuses.get(index) or node.status.value
+        shared = _shared_part(fields, index in read, status, colour_of.get(index))
         parts = [own_name[index], owners.get(node.module, b""), shared]
         for source, slot in node.inputs:
             parts.append(_input(f"{names[source]}:{slot}") if slot else as_input[source])
@@ -144,7 +148,7 @@ def _head(name: str, op: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str | None) -> bytes:
+def _shared_part(fields: tuple[Any, ...], is_read: bool, words: str, colour: str | None) -> bytes:
     op, kind, device, shapes, dtypes, source, arguments, repeats, inferred, status = fields
     attributes = {
         # TensorBoard shows `_output_shapes` only on edges, and a weight has no edge.
@@ -154,7 +158,7 @@ def _shared_part(fields: tuple[Any, ...], is_read: bool, colour: str | None) -> 
         "arguments": arguments,
         "repeats": repeats if repeats > 1 else None,
         "inferred": inferred,
-        "status": status.value,
+        "status": words,
         _COLOUR: status.value if colour is None else colour,
     }
     parts = [wire.text(wire.NODE_OP, _op_type(op, kind, is_read)), _shapes(shapes)]
@@ -216,9 +220,12 @@ def run_metadata(graph: GraphData, scopes: Scopes, marks: Marks) -> bytes:
     ran = {name: nodes[index] for index, name in scopes.names.items() if nodes[index].kind in _RAN}
     # What a profile leaves out is faded, and loses its name.
     ours = [*marks.legend, *(each.name for each in marks.warnings), *filter(None, [marks.note])]
-    ran.update(dict.fromkeys(ours, Node("", device=next((n.device for n in ran.values()), ""))))
+    blank = Node("", device=next((node.device for node in ran.values()), ""))
+    ran.update(dict.fromkeys(ours, blank))
     size = (KEPT_BYTES if KEPT_BYTES.name in graph.metrics else OUTPUT_BYTES).name
     describe = _timed if FORWARD_MS.name in graph.metrics else _untimed
+    if describe is _untimed:
+        ran[UNTIMED_NODE] = blank
     named = wire.each_message(wire.STATS_NAME, map(str.encode, ran))
     by_device = collections.defaultdict(list)
     for node, name, stats in zip(ran.values(), named, describe(ran, size)):
@@ -244,11 +251,11 @@ def _timed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
 def _untimed(ran: dict[str, Node], size: str) -> Iterator[bytes]:
     """Yield each op's stats. What TensorBoard would draw as unused is given one byte."""
     shown = {"", *(name.rpartition("/")[0] for name, node in ran.items() if node.metrics.get(size))}
-    for position, (name, node) in enumerate(ran.items()):
+    for name, node in ran.items():
         scope, outputs = name.rpartition("/")[0], _outputs(node.shapes)
         # That is a box without bytes, and an op without bytes or outputs.
         held = node.metrics.get(size) or (0 if scope in shown and outputs else 1)
-        yield _memory(held) + outputs + (b"" if position else _NO_TIME)
+        yield _memory(held) + outputs + (_AN_INSTANT if name == UNTIMED_NODE else b"")
         shown.add(scope)
 
 
@@ -268,6 +275,7 @@ def _whole(value: float) -> int:
     return round(value) if 0 <= value < 2**53 else 0
 
 
+_CAUSE = "cause"  # of any warning: TensorBoard has only one red
 _AFFECTED = "affected"  # what a warning is about, if its status does not say so
 _CALM = (Status.OK.value, Status.FROZEN.value, Status.NOT_RUN.value)
 _FAULTS = (Status.NO_GRADIENT.value, Status.NOT_FINITE.value, Status.ZERO_GRADIENT.value, _AFFECTED)
@@ -289,7 +297,7 @@ class Marks(NamedTuple):
     """The nodes that only TensorBoard's copy of a graph has, and the colours."""
 
     warnings: list[WarningNode]
-    cause_colour: str
+    statuses: dict[int, str]  # of the nodes that a warning is about, if their own does not say so
     colours: dict[int, str]  # of the nodes whose status is not their colour; "" for none
     legend: dict[str, str]  # empty without a warning, since the first colours are all calm
     note: str  # the node that says which update is drawn, beside the warnings of a run
@@ -297,12 +305,13 @@ class Marks(NamedTuple):
 
 def marks_of(graph: GraphData) -> Marks:
     warnings = _warning_nodes(graph)
-    colours = _colours(graph, warnings)
-    legend = _legend(graph, warnings, colours.values()) if warnings else {}
+    affected = _affected(graph, warnings)
+    statuses, colours = _statuses(graph, warnings, affected), _colours(graph, warnings, affected)
+    legend = _legend(graph, colours.values()) if warnings else {}
     has_note = warnings and graph.update is not None
     # In a box, since the label of an op is cut after eight characters.
     note = f"{FINDINGS_SCOPE}/update_{graph.update}_drawn/note" if has_note else ""
-    return Marks(warnings, _cause_colour(warnings), colours, legend, note)
+    return Marks(warnings, statuses, colours, legend, note)
 
 
 def _warning_nodes(graph: GraphData) -> list[WarningNode]:
@@ -325,57 +334,68 @@ def _warning_nodes(graph: GraphData) -> list[WarningNode]:
     ]
 
 
-def _colours(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, str]:
+def _affected(graph: GraphData, warnings: Sequence[WarningNode]) -> dict[int, list[str]]:
+    """Return the kinds of warning that affect each node whose own status shows no fault.
+
+    TensorBoard ignores the colour of a weight, so its readers count too, as do the ops of a module
+    that is blamed as a whole. What a NaN has reached shows by its status.
+    """
+    nodes, found = graph.nodes, collections.defaultdict(list)
+    for each in warnings:
+        names = set(affected_by(graph, each.finding))
+        weights = {index for index, node in enumerate(nodes) if node.parameter in names}
+        spreading = set() if each.finding.kind == Status.NAN.value else weights
+        blamed = None if each.has_causes else each.finding.module or None
+        for index, node in enumerate(nodes if weights or blamed else ()):
+            is_marked = node.kind is Kind.OP and (
+                blamed in lineage(node.module or "")
+                or any(source in spreading for source, _ in node.inputs)
+            )
+            if (is_marked or index in weights) and not node.status.is_fault:
+                found[index].append(each.finding.kind)
+    return found
+
+
+def _statuses(
+    graph: GraphData, warnings: Sequence[WarningNode], affected: dict[int, list[str]]
+) -> dict[int, str]:
+    """Word the status of each node that only the warnings show to be at fault."""
+    causing = collections.defaultdict(list)
+    for each in warnings:
+        for index in each.inputs if each.has_causes else ():
+            causing[index].append(each.finding.kind)
+    return {
+        index: f"{words} {', '.join(dict.fromkeys(kinds))}"
+        for words, found in (("affected by:", affected), ("cause of:", causing))
+        for index, kinds in found.items()
+        if {graph.nodes[index].status.value} != set(kinds)
+    }
+
+
+def _colours(
+    graph: GraphData, warnings: Sequence[WarningNode], affected: Iterable[int]
+) -> dict[int, str]:
     """Return each colour that is not its node's status. A closed box shows all those in it.
 
     Unread inputs get none, and nor do unused weights of a module that ran and unused modules
     without weights: a healthy model has plenty of all three.
     """
     found = dict.fromkeys(unread_inputs(graph), "")
-    affected = {name for each in warnings for name in affected_by(graph, each.finding)}
-    cause = _cause_colour(warnings)
     for index, node in enumerate(graph.nodes):
-        if node.status is Status.OK and node.parameter not in affected:
+        if node.status is Status.OK:
             continue
         if node.status in (Status.NAN, Status.FAILED):
-            found[index] = cause
-        elif node.parameter in affected and not node.status.is_fault:
-            found[index] = _AFFECTED
+            found[index] = _CAUSE
         elif node.status is Status.NOT_RUN:
             owner = graph.modules[node.module or ""]
             if node.kind is Kind.MODULE or owner.status is not Status.NOT_RUN:
                 found[index] = ""
-    found.update(dict.fromkeys(_marked_ops(graph, warnings), _AFFECTED))
-    found.update((index, cause) for each in warnings if each.has_causes for index in each.inputs)
+    found.update(dict.fromkeys(affected, _AFFECTED))
+    found.update((index, _CAUSE) for each in warnings if each.has_causes for index in each.inputs)
     return found
 
 
-def _marked_ops(graph: GraphData, warnings: Sequence[WarningNode]) -> list[int]:
-    """Return the healthy ops that read an affected weight, or lie in a module blamed as a whole.
-
-    TensorBoard ignores the colour of a weight. What a NaN has reached shows by its status.
-    """
-    nodes = graph.nodes
-    others = (each.finding for each in warnings if each.finding.kind != Status.NAN.value)
-    affected = {name for each in others for name in affected_by(graph, each)}
-    blamed = {each.finding.module for each in warnings if not each.has_causes} - {""}
-    return [
-        index
-        for index, node in enumerate(nodes if blamed or affected else ())
-        if node.kind is Kind.OP and not node.status.is_fault
-        if not blamed.isdisjoint(lineage(node.module or ""))
-        or any(nodes[source].parameter in affected for source, _ in node.inputs)
-    ]
-
-
-def _cause_colour(warnings: Sequence[WarningNode]) -> str:
-    """Name the colour of all warnings and their causes. TensorBoard has only one red."""
-    return f"cause: {', '.join({each.finding.kind: None for each in warnings})}"
-
-
-def _legend(
-    graph: GraphData, warnings: Sequence[WarningNode], used: Collection[str]
-) -> dict[str, str]:
+def _legend(graph: GraphData, used: Collection[str]) -> dict[str, str]:
     """Return the legend's nodes with their colours, which come first and so fix the palette.
 
     TensorBoard deals blue, green, teal, amber, orange, red, violet and magenta, in that order.
@@ -383,8 +403,8 @@ def _legend(
     shown = {*used, *(node.status.value for node in graph.nodes)}
     amber, orange, magenta, violet = sorted(_FAULTS, key=lambda each: each not in shown)
     last = [violet, magenta] if magenta in shown else []  # violet is close to blue
-    order, names = [*_CALM, amber, orange, _cause_colour(warnings), *last], Names()
-    return {f"{LEGEND_SCOPE}/{names.take(each.partition(':')[0])}": each for each in order}
+    order, names = [*_CALM, amber, orange, _CAUSE, *last], Names()
+    return {f"{LEGEND_SCOPE}/{names.take(each)}": each for each in order}
 
 
 def _with_folder(source: str, causes: Iterable[Node]) -> str:

@@ -14,6 +14,7 @@ from ..crowding import grouped_children, sole_buffer
 FINDINGS_SCOPE = "findings"
 LEGEND_SCOPE = "colour_legend"
 RECORD_NODE = "_graphlog"
+UNTIMED_NODE = "untimed"
 
 _ENDS = (Kind.INPUT, Kind.OUTPUT)
 # The groups that belong to the graph. Any other in a file was made for TensorBoard.
@@ -39,7 +40,7 @@ class Names:
     """Hands out names that are unique in one scope, and safe for TensorBoard."""
 
     def __init__(self, reserved: Iterable[str] = (), is_root: bool = False) -> None:
-        ours = (FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE) if is_root else ()
+        ours = (FINDINGS_SCOPE, LEGEND_SCOPE, RECORD_NODE, UNTIMED_NODE) if is_root else ()
         self._taken = {*reserved, *ours}
         self._counts: dict[str, int] = {}
         self._is_root = is_root
@@ -65,8 +66,9 @@ def scopes_of(graph: GraphData) -> Scopes:
     ungrouped = {*inputs.walk(), *outputs.walk()}
     body = [each for each in children if isinstance(each, Box) or nodes[each].kind not in _ENDS]
     # A module called `input`, `output` or `criterion` is renamed, and our box is not.
-    ours = [box for box in body[-1:] if isinstance(box, Box) and box.label == "criterion"]
-    fixed: dict[Child, str] = {b: b.label for b in (inputs, outputs, *ours) if b.module is None}
+    groups = (box for box in body if isinstance(box, Box) and box.kind is BoxKind.GROUP)
+    ours = [box for box in groups if box.label == "criterion"][:1]
+    fixed: dict[Child, str] = {box: box.label for box in (inputs, outputs, *ours)}
     labels = [node.name or _op_label(nodes, index) for index, node in enumerate(nodes)]
     pending = _named(labels, [inputs, *body, outputs], "", fixed)
     while pending:

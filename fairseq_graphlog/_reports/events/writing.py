@@ -11,10 +11,10 @@ import os
 import platform
 import re
 import time
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Sequence
 
 from ..._data.findings import WARNING, Finding
-from ..._data.graph import GraphData, Shape, Status, format_shape
+from ..._data.graph import GraphData
 from ..._data.metrics import (
     DIFFERENCE,
     FLOPS,
@@ -29,7 +29,7 @@ from ..._data.run import Run
 from ..._headroom import headroom
 from ..._view.totals import Breakdown, Totals, add_up
 from ..run_text import run_lines
-from ..table import Row, found_at, notes, printable, rows
+from ..table import Column, Row, aligned, columns, found_at, notes, printable, rows
 from . import stored, wire
 from .graphdef import graph_def, marks_of, run_metadata
 from .records import record
@@ -242,63 +242,43 @@ def _heaviest(graph: GraphData, breakdown: Breakdown) -> str:
             for metric in shown:
                 if metric in parent.metrics and metric in totals.metrics:
                     parent.metrics[metric] = max(parent.metrics[metric] - totals.metrics[metric], 0)
-    columns = [[each.parameters / (whole.parameters or 1) for each in own.values()]]
-    columns += [[x.metrics.get(m, 0) / whole.metrics[m] for x in own.values()] for m in shown]
-    shares = {name: sorted(row, reverse=True) for name, row in zip(own, zip(*columns))}
+    parts = [[each.parameters / (whole.parameters or 1) for each in own.values()]]
+    parts += [[x.metrics.get(m, 0) / whole.metrics[m] for x in own.values()] for m in shown]
+    shares = {name: sorted(row, reverse=True) for name, row in zip(own, zip(*parts))}
     heaviest = heapq.nlargest(_HEAVIEST, own, key=shares.__getitem__)
     names = [x for x in heaviest if shares[x][0] > 1e-9]  # a difference of times is never quite 0
-    labels = ["**Total**", *(_escaped(name or "(model)") for name in names)]
-    words = {"Heaviest modules, without their children": labels}
-    return _table(words, graph, shown, [whole, *map(own.__getitem__, names)])
+    found = [Row("Total", whole), *(Row(name or "(model)", own[name]) for name in names)]
+    title = Column("Heaviest modules, without their children", lambda row: row.name)
+    return _table([title, *_numbers(graph, shown)], found)
 
 
 def _every_module(graph: GraphData, breakdown: Breakdown) -> str:
     wanted = (*_COST_METRICS, UPDATE_RATIO, DIFFERENCE)
-    shown = [each.name for each in wanted if each.name in graph.metrics]
-    found = rows(graph, breakdown)
-    totals = [row.totals for row in found]
-    words = {
-        "Module": map(_name, found),
-        "Class": [_class(row.type, row.status, row.mark) for row in found],
-        "Output shape": [_shape(each.shape) for each in totals],
-    }
-    return _table(words, graph, shown, totals)
+    numbers = _numbers(graph, [each.name for each in wanted if each.name in graph.metrics])
+    known = columns(graph, breakdown)
+    words = [known[name] for name in ("name", "type", "output_shape")]
+    return _table([*words, *numbers, known["status"]], rows(graph, breakdown))
 
 
-def _table(
-    words: Mapping[str, Iterable[str]], graph: GraphData, shown: list[str], totals: Sequence[Totals]
-) -> str:
-    """Return a table with these columns of words, and then the numbers of each row's totals."""
-    columns = [[title, ":--", *cells] for title, cells in words.items()]
-    columns.append(["Parameters", "--:", *[_short(x.parameters, Unit.COUNT) for x in totals]])
-    for metric in map(graph.metrics.__getitem__, shown):
-        cells = [_short(each.metrics.get(metric.name), metric.unit) for each in totals]
-        columns.append([_escaped(metric.title), "--:", *cells])
-    return "\n".join([f"|{'|'.join(line)}|" for line in zip(*columns)])
+def _numbers(graph: GraphData, metrics: Sequence[str]) -> list[Column]:
+    def column(name: str) -> Column:
+        title, unit = graph.metrics[name].title, graph.metrics[name].unit
+        return Column(title, lambda row: _short(row.totals.metrics.get(name), unit), True)
+
+    parameters = Column("Params", lambda row: _short(row.totals.parameters, Unit.COUNT), True)
+    return [parameters, *map(column, metrics)]
 
 
-def _name(row: Row) -> str:
-    return f"**{_escaped(row.name)}**" if row.mark else _escaped(row.name)
-
-
-@functools.lru_cache(maxsize=1024)
-def _class(name: str, status: Status, mark: str) -> str:
-    words = ", ".join(filter(None, ["" if status is Status.OK else status.value, mark]))
-    return _escaped(f"{name} ({words})" if words else name)
+def _table(shown: Sequence[Column], found: Sequence[Row]) -> str:
+    """Return a block of code. In a narrow window, a Markdown table would break inside words."""
+    return "\n".join(f"    {line}" for line in aligned(shown, found))
 
 
 @functools.lru_cache(maxsize=4096)
 def _short(value: float | None, unit: Unit) -> str:
     if value is None:
         return ""
-    text = short_count(value, "k") if unit is Unit.COUNT else format_value(value, unit)
-    return text.replace(" ", "\N{NO-BREAK SPACE}")
-
-
-@functools.lru_cache(maxsize=1024)
-def _shape(shape: Shape) -> str:
-    text = "" if shape is None else format_shape(shape)
-    return _escaped(text).replace(" ", "\N{NO-BREAK SPACE}")
+    return short_count(value, "k") if unit is Unit.COUNT else format_value(value, unit)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tupl
 from ..._data.graph import RETURNED, Box, BoxKind, Child, Edge, Kind, Shape, enclosing
 from ..._data.walk import reachable
 from .layers import NOWHERE, Twin, drawn_node
-from .parts import LAYOUT_OPS, Part, Parts
+from .parts import LAYOUT_OPS, Part, Parts, result_label
 
 # By all arrows together. Graphviz's time grows with about the square of it, as in a dense block.
 _MAX_SKIPPED_ROWS = 700
@@ -110,18 +110,14 @@ class Flow:
                     pending.append((source, self._nodes[source].inputs, arrow))
 
     def _add_detours(self, identity: int, source: int) -> None:
-        """Draw the later uses of a tensor from the `identity` of a module that returned it as is.
+        """Draw all that the next module reads of a tensor from the `identity` that returned it.
 
-        The graph gives that node only the next reader, since the tensor is the same before it.
+        If the caller kept the tensor too, the graph gives that node only the next reader.
         """
         readers, parents = self._parts.readers, self._parts.parents
         caller = parents.get(parents[identity], parents[identity])
-        scope: Box | None = caller
-        is_local = self._nodes[source].kind is Kind.OP and caller in enclosing(parents, source)
-        if not (is_local and readers[source][0] == identity):
-            # The caller may have kept the input for a residual, so take only the next module.
-            around = enclosing(parents, min(readers[identity], default=identity))
-            scope = next((box for box in around if parents.get(box) is caller), None)
+        around = enclosing(parents, min(readers[identity], default=identity))
+        scope = next((box for box in around if parents.get(box) is caller), None)
         for reader in readers[source]:
             if reader > identity and scope and scope in enclosing(parents, reader):
                 self._detours[reader, source] = identity
@@ -263,6 +259,7 @@ class Stubs:
         argument = self._argument(source, around)
         if not argument and edges[0] in self._flow.results and len(edges) == 1:
             argument = self._parts[self._flow.results[edges[0]]].label
+        argument = argument or self._returned(edges[0], self._visible(source, around))
         if self._parts[producer].is_back_edge:
             label, detail = node.name or argument or "state", "from the previous pass"
         elif argument:
@@ -293,10 +290,16 @@ class Stubs:
         variables = (
             self._nodes[i].name for i in (*back_edges, *inner) if self._parts[i].is_back_edge
         )
-        label = label or next(variables, "")
+        label = label or next(variables, "") or self._returned(edge, around[0])
         label = label or f"output of {self._name(self._producer(edge[0], around[0]), around)}"
         detail = f"to {', '.join(names)}" if names else ""
         return Part(label, Kind.OUTPUT, detail, tensors=self._shapes([edge]))
+
+    def _returned(self, edge: Edge, box: Child) -> str:
+        """Return the name under which a module's first call returned a tensor, or ""."""
+        module = None if isinstance(box, int) else box.module
+        results = {} if module is None else self._parts.graph.modules[module].outputs
+        return next((result_label(name) for name in results if results[name] == edge), "")
 
     def _shapes(self, edges: Iterable[Edge]) -> dict[Edge, Shape]:
         return {(i, n): self._nodes[i].shape_of(n) for i, n in edges}

@@ -95,6 +95,7 @@ class Composer:
         if top.is_root and (unread := unread_inputs(self.parts.graph)):
             label = ", ".join(self.parts[index].label for index in unread)
             figure.parts.insert(0, Part(label, Kind.INPUT, nodes=unread, status=Status.NOT_RUN))
+        _number_namesakes(figure)
         if opener.for_page:
             self._cover_all_layers(figure, opener.twins)
         else:
@@ -197,6 +198,17 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
     arrows, figure.arrows = figure.arrows, {}
     for (start, end), arrow in arrows.items():
         add_arrow(figure.arrows, (folded.get(start, start), folded.get(end, end)), arrow)
+
+
+def _number_namesakes(figure: Figure) -> None:
+    """Tell apart the stubs of one name, and the calls of one layer with weights in one frame."""
+    for parts in (figure.parts, *(part.parts for part in figure.walk() if part.is_open)):
+        counts: collections.Counter[Hashable] = collections.Counter()
+        for part in parts:
+            key = part.kind, part.label
+            counts[key] += 1
+            if counts[key] > 1 and (part.tensors or (part.module and part.parameters)):
+                part.label += f" ({'call ' if part.module else ''}{counts[key]})"
 
 
 def _without_loose_ends(parts: list[Part], connected: set[Part]) -> list[Part]:

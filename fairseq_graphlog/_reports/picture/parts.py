@@ -212,8 +212,7 @@ class Parts:
             label = f"next {node.name or 'pass'}"  # up to release 0.2 it has no name
             return self._with_numbers(Part(label, node.kind, nodes=[index], is_back_edge=True))
         label = "/".join(node.path) or node.name or node.op
-        if node.op == RETURNED and label[:1].isdecimal():
-            label = f"output {label}"
+        label = result_label(label) if node.op == RETURNED else label
         if node.path:
             self._paths[node.kind, label] += 1
             if (count := self._paths[node.kind, label]) > 1:
@@ -228,6 +227,9 @@ class Parts:
         nodes = sorted(index for part in inside for index in part.nodes)
         parts = self._drawn(inside, box.module)
         part = Part(label, box.kind, module=box.module, nodes=nodes, box=box, parts=parts)
+        if not part.is_worth_opening:  # so it says what it holds
+            ops = (each.label for each in parts if each.kind is Kind.OP and each.label != label)
+            part.detail = next(ops, "")
         return self._with_numbers(part)
 
     def _members(self, box: Box) -> list[Part]:
@@ -311,6 +313,11 @@ def _common_status(statuses: Iterable[Status]) -> Status:
     if worst.is_fault or found == {Status.NOT_RUN}:
         return worst
     return Status.FROZEN if found - {Status.NOT_RUN} == {Status.FROZEN} else Status.OK
+
+
+def result_label(name: str) -> str:
+    """Return the label of what a module returned: `logits`, or `output 1 (attn)`."""
+    return f"output {name}" if name[:1].isdecimal() else name
 
 
 def stem(name: str) -> str:
