@@ -15,6 +15,7 @@ from .._capture.compat import private
 from .._data.recording import Condition
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# A tensor is read whole and not sampled, since finding a NaN takes that pass anyway.
 _CHUNK = 1 << 19  # elements: they stay in the cache, and a float32 sum of them is accurate
 _DEVICE_CHUNK = 1 << 21  # elements that an accelerator may copy at a time
 _SQUARES_ARE_SAFE = (1e-12, 1e15)  # float32 holds the sum of squares of values of such an RMS

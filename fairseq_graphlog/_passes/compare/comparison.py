@@ -20,6 +20,7 @@ from .samples import FUSED_PROJECTIONS, Request, Side, Subject, fits, orders, sa
 from .twins import Divergence, Search, Twins
 
 # Elements that are sampled of each result. A fault in one row shows only in a large sample.
+# A fault in fewer than about one element in 10,000 may be blamed on a later op.
 _MIN_SAMPLE, _MAX_SAMPLE = 256, 16384
 _BUDGET = 1 << 22  # for all the results of a pass, in one layout
 # Scores that differ by d tip a share of some d of the decisions made from them, and of about

@@ -24,6 +24,8 @@ from ..._capture.tensors import size_of
 from ..._data.updates import Line, OptimizerStep
 from ..summaries import in_memory_order, is_dense_float32, plain_values
 
+# Elements. The first gives a dense weight's change to a few percent. The second is for an
+# embedding, whose estimate stays rough if few of its rows change.
 _SAMPLE_SIZE, _TABLE_SAMPLE_SIZE = 4096, 2**18
 _SAMPLE_SHARE = 1 / 256  # of a large weight: a batch may change only a few of an embedding's rows
 _RUN = 8
