@@ -1,6 +1,6 @@
 """Saves a graph in the format that a file's extension names, and writes JSON and CSV.
 
-docs/data.md has their schema.
+docs/reference/data.md has their schema.
 """
 
 from __future__ import annotations

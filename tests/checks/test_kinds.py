@@ -11,7 +11,7 @@ from tests.support.runs import CHECKOUT
 
 
 def test_each_kind_has_a_heading():
-    headings = re.findall(r"(?m)^## `.*", docs.page("docs/findings.md"))
+    headings = re.findall(r"(?m)^### `.*", docs.page("docs/reference/findings.md"))
     assert sorted(re.findall(r"`(.+?)`", "".join(headings))) == sorted(KINDS)
 
 

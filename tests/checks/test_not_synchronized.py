@@ -17,7 +17,7 @@ from tests.support.callbacks import free_port, leave_rank
 from tests.support.runs import command
 from tests.support.silent_bugs import chain, labels, lin
 
-EXAMPLE = docs.section("docs/findings.md", "`not synchronized`")
+SHOWN = docs.section("docs/reference/findings.md", "`not synchronized`")
 
 
 def backward(call, dtype=torch.float32):
@@ -145,7 +145,7 @@ EXPECTED = {**dict.fromkeys(QUIET), **dict.fromkeys(WARNED, "warning"), local_sg
 
 def one_rank(file):
     example = {"__name__": "example"}  # it starts the process group
-    exec(compile(*docs.blocks(EXAMPLE), "example.py", "exec"), example)
+    exec(compile(docs.page("examples/ddp_bypassed.py"), "ddp_bypassed.py", "exec"), example)
     results = {"example": [each.message for each in example["recording"].graph.findings]}
     torch.manual_seed(dist.get_rank())
     methods = dict(vars(dist.ProcessGroup))
@@ -176,7 +176,7 @@ def test_the_finding_comes_exactly_when_the_ranks_drift_apart(tmp_path):
     start += ["--master_port", free_port(), "-m", __name__, tmp_path / "results.json"]
     command("python", *start, folder=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).succeeded()
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results.pop("example") == [each.strip() for each in docs.blocks(EXAMPLE, "text")]
+    assert results.pop("example") == [docs.blocks(SHOWN, "text")[0].strip()]
     assert results == {
         update.__name__: [[["not synchronized", level]] if level else [], level is not None]
         for update, level in EXPECTED.items()

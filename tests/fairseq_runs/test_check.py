@@ -111,9 +111,9 @@ def test_the_docs_show_what_is_printed(fairseq, user_dir):
     def general(text):  # lines, sizes, the folder and the version differ between runs
         return re.sub(r"[\d.]+%|:\d+| /\S+/|0\.12\.\d", "", text)
 
-    (shown,) = docs.blocks(docs.page("docs/check.md"), "text")
+    (shown,) = docs.blocks(docs.page("docs/guides/check.md"), "text")
     printed = general(planted(fairseq, user_dir, "no causal mask").log).splitlines()
-    assert [line for line in general(shown).splitlines() if line not in printed] == []
+    assert [line for line in general(shown).splitlines() if line not in [*printed, "..."]] == []
 
 
 @pytest.mark.full

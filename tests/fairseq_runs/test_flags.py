@@ -106,7 +106,7 @@ def test_a_task_that_lists_the_mixin_names_its_inputs_and_logs_once(fairseq):
 def test_the_mixin_example_in_the_docs(fairseq):
     folder = fairseq.new_folder()
     (folder / "mine").mkdir()
-    (folder / "mine/__init__.py").write_text(*docs.blocks(docs.page("docs/fairseq.md")))
+    (folder / "mine/__init__.py").write_text(*docs.blocks(docs.page("docs/guides/fairseq.md")))
     flags = ["--user-dir", folder / "mine", "--task", "my_translation", "--log-graph"]
     assert "input/german" in fairseq.train("lstm", *flags).succeeded().graph.upstream("output/loss")
 

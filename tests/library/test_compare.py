@@ -485,7 +485,7 @@ def test_the_page_colours_and_charts_the_differences(open_page):
     assert "not checked" not in page.inner_text("body").lower()
 
 
-def test_the_readme_shows_the_real_message():
-    section, names = docs.section("README.md", "Compare a port"), {}
+def test_the_guide_shows_the_real_message():
+    section, names = docs.section("docs/guides/compare.md", "Find where a port goes wrong"), {}
     exec(compile(*docs.blocks(section), "example.py", "exec"), names)
     assert [f"{differs(names['graph']).message}\n"] == docs.blocks(section, "text")

@@ -115,7 +115,7 @@ def test_a_json_export_has_the_nodes_and_edges_that_the_docs_describe(graph, tmp
     assert edges == {(s, name) for name in names for s in drawn(graph).sources[name]}
     assert sum(node["metrics"].get("flops", 0) for node in document["nodes"]) == drawn(graph).flops
     keys = {*document, *document["nodes"][0], *document["edges"][0], *document["modules"][0]}
-    assert [key for key in keys if f"`{key}`" not in docs.page("docs/data.md")] == []
+    assert [key for key in keys if f"`{key}`" not in docs.page("docs/reference/data.md")] == []
 
     graph.save(tmp_path / "body.json", module="body", depth=1)
     document = json.loads((tmp_path / "body.json").read_text())
@@ -202,5 +202,5 @@ def test_the_examples_on_the_page(tmp_path, monkeypatch, graph):
     monkeypatch.chdir(tmp_path)
     written(graph, tmp_path / "runs/example")
     names = {}
-    exec("".join(docs.blocks(docs.page("docs/data.md"))), names)
+    exec("".join(docs.blocks(docs.page("docs/reference/data.md"))), names)
     assert names["heaviest"].name == "body.0"

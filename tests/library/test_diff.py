@@ -339,7 +339,7 @@ def test_it_reads_format_1_and_imports_no_torch(runs):
 
 
 def test_the_example_in_the_docs(capsys):
-    page = docs.page("docs/diff.md")
+    page = docs.section("docs/guides/compare.md", "See what changed")
     exec(*docs.blocks(page), {})
     assert [capsys.readouterr().out] == docs.blocks(page, "text")
 

@@ -1,20 +1,21 @@
 """The docs' examples run, and say what really happens."""
 
-import importlib.util
+import logging
 import re
+import runpy
+import shlex
 
 import pytest
 import torch
 
+from fairseq_graphlog import load
 from tests.support import docs
-from tests.support.callbacks import tags, warnings_of
 from tests.support.events import run_graphs, summaries
 from tests.support.runs import CHECKOUT
+from tests.support.scripts import forked
 
-_INTRODUCTION, *ERRORS = docs.page("docs/errors.md").split("\n## ")
-SPIKE = docs.section("docs/findings.md", "`spike`")
-ON_TWO_RANKS = docs.section("docs/findings.md", "`not synchronized`")
-each_error = pytest.mark.parametrize("section", ERRORS, ids=[each[:30] for each in ERRORS])
+PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")]
+TRACER_ERRORS = re.findall("(?m)^- (.*)", docs.section("docs/reference/api.md", "If torch's"))
 
 
 @pytest.fixture(autouse=True)
@@ -22,75 +23,95 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def run(code, **names):
-    exec(compile(code, "example.py", "exec"), names)
-    return names
+def run(code):
+    exec(compile(code, "example.py", "exec"), {})
 
 
-@each_error
-def test_the_lines_under_a_tracer_error_work(section):
-    names = run("".join(docs.blocks(_INTRODUCTION + section)))
-    names["writer"].close()
-    (graph,) = summaries("runs", "graph_run_metadata").values()
-    assert b"layer/linear" in graph
+def run_example(name):
+    return runpy.run_path(str(CHECKOUT / "examples" / name), run_name="__main__")
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
-@pytest.mark.filterwarnings("ignore")
-@each_error
-def test_the_tracer_gives_that_error(section):
-    calls = []
-    code = re.sub("from fairseq_graphlog .*", "", "".join(docs.blocks(_INTRODUCTION + section)))
-    run(code, add_graph=lambda writer, *call, tag: calls.append(call))["writer"].close()
-    ((model, args),) = calls
-    with pytest.raises(Exception, match=re.escape(section.splitlines()[0])):
-        torch.jit.trace(model, args)
+def test_the_tutorial_from_the_broken_script_to_its_fix(tmp_path):
+    text, script = docs.page("docs/tutorial.md"), tmp_path / "train.py"
+    commands = re.findall("(?m)^fairseq-graphlog (.*)", text)
+    run_broken, export, run_fixed, check = map(shlex.split, commands)
+    warnings, report, last_line = docs.blocks(text, "text")
+    *first_fixes, last_fix = docs.blocks(text, "diff")
+
+    def last_loss(result):
+        return float(result.out.split()[-1])
+
+    script.write_text(docs.page("examples/train.py"))
+    broken = forked(tmp_path, *run_broken)
+    assert "".join(f"graphlog WARNING: {each}\n" for each in broken.warnings) == warnings
+    assert forked(tmp_path, *export).status == 0
+
+    script.write_text(docs.patched(script.read_text(), *first_fixes))
+    fixed = forked(tmp_path, *run_fixed)
+    assert (fixed.status, fixed.warnings, load("runs/fixed").findings) == (0, [], ())
+    assert last_loss(fixed) < 0.1
+    leaking = forked(tmp_path, *check)
+    size = re.compile(r"changed by [\d.]+%")  # it depends on torch's version
+    assert (leaking.status, size.sub("", leaking.out)) == (1, size.sub("", report))
+
+    script.write_text(docs.patched(script.read_text(), last_fix))
+    clean = forked(tmp_path, *check)
+    assert clean.status == 0
+    assert clean.out.endswith(last_line)
+    assert last_loss(forked(tmp_path)) == pytest.approx(0.8, abs=0.07)
 
 
-def test_the_readme_example():
-    (example,) = docs.blocks(docs.section("README.md", "Draw any model"))
-    run(example)
-    assert len(run_graphs("runs")) == 1
-
-
-def test_the_library_example():
-    run(docs.blocks(docs.page("docs/library.md"))[0])
-    assert len(run_graphs("runs")) == 1
-    assert list(summaries("runs", "graph_run_metadata")) == ["training"]
-
-
-def test_the_findings_page_shows_the_real_messages(capsys):
-    text = docs.page("docs/findings.md").replace(SPIKE, "").replace(ON_TWO_RANKS, "")
-    first, *rest = docs.blocks(text)
-    run(f"{first}\n\n{''.join(rest)}")
+def test_the_findings_page_shows_the_real_messages(capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("fairseq_graphlog"), "handlers", [])  # it adds one
+    name = "docs/reference/findings.md"
+    text = docs.page(name).replace(docs.section(name, "`not synchronized`"), "")  # takes two ranks
+    run_example("findings.py")
     printed = capsys.readouterr().out.replace("addmm: ", "")  # newer torch names the kernel
     assert printed == "".join(docs.blocks(text, "text"))
 
 
-def test_the_spike_on_the_findings_page(caplog):
-    pytest.importorskip("lightning")
-    run(*docs.blocks(SPIKE), __name__="example")
-    assert [f"warning: {each}\n" for each in warnings_of(caplog)] == docs.blocks(SPIKE, "text")
-    assert "spike_20" in tags("logs")
+def test_the_models_that_the_tracer_refuses_are_drawn():
+    models = run_example("tracer_errors.py")["Base"].__subclasses__()
+    assert [each.error for each in models] == TRACER_ERRORS
+    graphs = summaries("runs", "graph_run_metadata")
+    assert [each for each in models if b"layer/linear" not in graphs[each.__name__]] == []
 
 
-def test_the_page_on_bugs_beside_the_step_shows_the_real_messages(capsys):
-    text = docs.page("docs/beside.md").partition("## Ranks")[0]
-    if not importlib.util.find_spec("transformers"):
-        text = text.partition("## Labels")[0]
-    first, *rest = docs.blocks(text)
-    run(f"{first}{''.join(rest)}", __name__="example")
-    warnings = re.findall("graphlog WARNING: (.*\n)", capsys.readouterr().err)
-    assert warnings == docs.blocks(text, "text")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("error", TRACER_ERRORS, ids=[each[:30] for each in TRACER_ERRORS])
+def test_the_tracer_gives_that_error(error):
+    exec(docs.page("examples/tracer_errors.py"), names := {"__name__": "example"})
+    (model,) = [each for each in names["Base"].__subclasses__() if each.error == error]
+    with pytest.raises(Exception, match=re.escape(error)):
+        torch.jit.trace(model(), model.args)
+
+
+def test_the_readme_example():
+    run(*docs.blocks(docs.page("README.md")))
+    assert len(run_graphs("runs")) == 1
+
+
+def test_the_api_example():
+    run(*docs.blocks(docs.page("docs/reference/api.md")))
+    assert list(summaries("runs", "graph_run_metadata")) == ["training"]
+
+
+@pytest.mark.parametrize("command", ["run", "check", "show", "export", "diff", "draw"])
+def test_the_reference_has_each_option_of_a_command(command, tmp_path):
+    options = set(re.findall(r"(?m)^  (--?[a-z-]+)", forked(tmp_path, command, "--help").out))
+    page = docs.page("docs/reference/commands.md")
+    (usage,) = re.findall(f"(?m)^fairseq-graphlog {command} .*", page)
+    assert set(re.findall(r"--?[a-z-]+", usage.partition(" ")[2])) == options - {"-h"}
 
 
 def test_links_lead_somewhere():
-    for file in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]:
-        for target, anchor in re.findall(
-            r"\]\((?!http)([^)#]+)#?([^)]*)\)", file.read_text("utf-8")
-        ):
-            assert (file.parent / target).exists(), f"{file.name}: {target}"
+    for file in PAGES:
+        links = re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', file.read_text("utf-8"))
+        for target, anchor in links:
+            path = file.parent / target if target else file
+            assert path.exists(), f"{file.name}: {target}"
             if anchor:
-                page = (file.parent / target).read_text("utf-8").lower()
+                page = path.read_text("utf-8").lower()
                 headings = re.sub(r"[^\w\n# -]", "", page).replace(" ", "-")  # as GitHub does
                 assert f"#-{anchor}\n" in headings, f"{file.name}: {anchor}"

@@ -236,7 +236,7 @@ def test_one_tensor_may_be_both_tokens_and_labels():
 
 
 def test_the_example_in_the_docs_runs(capsys):
-    (example,) = docs.blocks(docs.page("docs/check.md"))
+    (example,) = docs.blocks(docs.page("docs/guides/check.md"))
     exec(example, {})
     assert capsys.readouterr().out.count("\nChecked: ") == 3
 

@@ -103,6 +103,6 @@ def test_a_head_that_was_never_equal_is_info(tmp_path):
 
 
 def test_the_example_in_the_docs(tmp_path):
-    section = docs.section("docs/beside.md", "Ranks")
-    (tmp_path / "train.py").write_text(*docs.blocks(section))
-    assert [f"{x}\n" for x in torchrun(tmp_path, "run").warnings] == docs.blocks(section, "text")
+    _, shown = docs.blocks(docs.section("docs/reference/findings.md", "`not synchronized`"), "text")
+    (tmp_path / "train.py").write_text(docs.page("examples/ddp_missing.py"))
+    assert torchrun(tmp_path, "run").warnings == [shown.strip()]

@@ -72,7 +72,8 @@ def test_odd_names_and_numbers_come_back(tmp_path):
     graph.save(tmp_path / "run.json")
     document = json.loads((tmp_path / "run.json").read_text())
     assert document["curves"]["weight_rms"]["a/b"] == [[1, 0], [2, None], [3, None], [4, None]]
-    assert [key for key in document["run"] if f"`{key}`" not in docs.page("docs/data.md")] == []
+    page = docs.page("docs/reference/data.md")
+    assert [key for key in document["run"] if f"`{key}`" not in page] == []
 
 
 def test_a_million_updates_take_little_room_on_disk_and_none_in_memory(tmp_path):

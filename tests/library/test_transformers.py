@@ -155,8 +155,27 @@ def test_of_two_ranks_only_the_first_logs(tmp_path):
 def test_the_examples_in_the_docs(tmp_path, monkeypatch):
     pytest.importorskip("lightning")
     monkeypatch.chdir(tmp_path)
-    lightning_example, transformers_example = docs.blocks(docs.page("docs/trainers.md"))
-    exec(lightning_example, {"__name__": "example"})
+    lightning_example, transformers_example = docs.blocks(
+        docs.section("docs/guides/training.md", "Lightning and transformers")
+    )
+    exec(lightning_example, names := {})
+
+    class Autoencoder(names["lightning"].LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 4)
+
+        def training_step(self, batch, index):
+            self.trainer.should_stop = self.current_epoch > 0
+            return torch.nn.functional.mse_loss(self.layer(batch), batch)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    names["trainer"].fit(Autoencoder(), torch.utils.data.DataLoader(torch.randn(80, 4), 8))
     assert tags(tmp_path / "logs") == ["update_9"]
-    exec(transformers_example, {"__name__": "example"})
+    plain = trainer_of(tmp_path / "output", watched=False, max_steps=4)
+    names = {"model": plain.model, "args": plain.args, "data": plain.train_dataset}
+    exec(transformers_example, names)
+    names["trainer"].train()
     assert tags(tmp_path / "output") == ["update_0", "update_3"]

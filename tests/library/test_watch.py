@@ -94,7 +94,7 @@ def process_state():
 
 
 def test_the_example_in_the_docs(log):
-    (code,) = docs.blocks(docs.section("docs/library.md", "Watch a training"))
+    (code,) = docs.blocks(docs.section("docs/guides/training.md", "In a notebook"))
     exec(compile(code, "example.py", "exec"), names := {})
     assert log()[:2] == ([0, 9], [])
     assert names["run"].graph.modules[""].type == load("runs/new").modules[""].type == "Sequential"

@@ -14,4 +14,15 @@ def blocks(text, language="python"):
 
 
 def section(name, heading):
-    return re.search(rf"(?s)## {heading}.*?(?=\n## )", page(name))[0]
+    """Return the text from a heading to the next one, of any level."""
+    return re.search(rf"(?s)## {heading}.*?(?=\n##+ |\Z)", page(name))[0]
+
+
+def patched(code, *diffs):
+    """Apply blocks of `diff`, each of which must fit in exactly one place."""
+    for diff in diffs:
+        lines = diff.splitlines(keepends=True)
+        old, new = ("".join(x[1:] for x in lines if x[0] != other) for other in "+-")
+        assert code.count(old) == 1, old
+        code = code.replace(old, new)
+    return code
