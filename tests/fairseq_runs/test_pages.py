@@ -11,13 +11,14 @@ pytestmark = [needs_graphviz, pytest.mark.sweep]
 
 # Returns what is wrong in any view: a box whose numbers are not its row's, a bare input or output.
 _FAULTS = """() => {
-    const rows = new Map(rowsOf([...data.rows, ...data.foldedRows]).map(
-        (row) => [row.count > 1 ? `${row.label} × ${row.count}` : row.label, row]));
+    const rows = new Map([...data.rows, ...data.foldedRows].map(
+        (row) => [row.members.length ? `${row.label} × ${row.members.length}` : row.label, row]));
     const faults = [];
     let compared = 0;
     for (const view of data.views) for (const level of view.figures.keys()) {
         show({ ...state, view, detail: `${level + 1}`, colour: "memory" });
-        if (zoom < READABLE) faults.push(`${view.address} opens at ${zoom}`);
+        const least = view === firstView ? LEGIBLE : READABLE;
+        if (zoom < least) faults.push(`${view.address} opens at ${zoom}`);
         for (const part of shown.figure.parts) {
             const facts = new Map(part.card), row = rows.get(part.heading ?? part.module);
             const isStub = view.parent >= 0 && ["input", "output"].includes(part.kind);
@@ -44,3 +45,6 @@ def test_each_view_is_readable_and_agrees_with_the_table(fairseq, stack, name, o
     assert not page.is_visible("#map")  # the first view is whole
     assert page.locator("#sheet").evaluate("x => x.scrollWidth <= x.clientWidth")
     assert page.evaluate(_FAULTS) == []
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.reload()
+    assert not page.is_visible("#map")

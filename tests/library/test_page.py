@@ -7,13 +7,14 @@ import re
 import torch
 from torch import nn
 
-from fairseq_graphlog import load, trace
+from fairseq_graphlog import compare, load
 from fairseq_graphlog._reports.picture import looks
 from tests.library.test_picture import attention_layer, block, stack
 from tests.library.test_threads import in_a_thread
 from tests.support.models import net, place_of, rows, step, written
 from tests.support.pages import column, part, trail
 from tests.support.pictures import Picture, needs_graphviz, page_data
+from tests.support.ports import ported
 
 pytestmark = needs_graphviz
 
@@ -152,13 +153,22 @@ def test_users_text_stays_text(open_page):
     assert page.locator("img").count() == 0
 
 
-def test_nan_and_what_was_not_measured_are_shown_as_such(open_page):
+def test_nan_is_shown_as_such(open_page):
     spoilt = net(lambda self, x: self.b((self.a(x) - 99).log()), "a", "b")
     page = open_page(step(spoilt, rows(8)))
     assert "NaN" in column(page, "Output RMS")
     assert "NaN, inf" in page.inner_text("#chart")
-    page = open_page(trace(model(), rows()))
-    assert "Size of gradients (not measured)" in page.locator("option:disabled").all_inner_texts()
+
+
+def test_a_measure_that_no_box_has_is_neither_offered_nor_painted(open_page):
+    page = open_page(step(model().requires_grad_(False), rows(8).requires_grad_()))
+    offered = page.locator("#colour option").all_inner_texts()
+    assert offered == ["Status", "Time", "Kept memory", "Size of outputs"]
+    page = open_page(compare(*ported()))  # it has no times
+    assert page.locator("#colour option").all_inner_texts() == ["Status", "Difference"]
+    page.goto(f"{page.url}#?colour=time")
+    assert page.input_value("#colour") == "difference"
+    assert "%" not in page.text_content("#canvas")
 
 
 def test_one_module_makes_a_page_of_its_own(open_page):

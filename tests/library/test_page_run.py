@@ -14,6 +14,7 @@ from fairseq_graphlog._data.run import CURVES, LossPoint, Run
 from fairseq_graphlog._reports.page.timeline import timeline
 from tests.library.test_page import model
 from tests.library.test_picture import block, stack
+from tests.support import models
 from tests.support.models import net, rows
 from tests.support.pages import column, heat_colours, is_in_sight, part, point_at, trail
 from tests.support.pictures import Picture, needs_graphviz
@@ -143,6 +144,32 @@ def test_what_rose_first_in_another_curve_is_named(open_page):
     assert "Update ratio rises: head, at step 100." in open_page(run_of(100, factor)).inner_text(
         "#heat p"
     )
+
+
+def test_a_curve_without_points_is_not_offered(open_page):
+    page = open_page(run_of(20, lambda curve, *_: None if curve == "gradient_rms" else 1))
+    assert page.locator("#measure button").all_inner_texts() == ["Update ratio", "Weight RMS"]
+    assert page.inner_text("#measure [aria-pressed=true]") == "Update ratio"
+
+
+def test_a_link_to_a_box_scrolls_past_the_run(open_page):
+    page = open_page(spike(), height=600)
+    address = f"{page.url}#body.layers.3.down"
+    page.goto("about:blank")
+    page.goto(address)
+    assert is_in_sight(page.locator("#canvas .chosen"))
+
+
+def test_a_card_keeps_what_its_box_causes_apart_from_what_affects_it(open_page):
+    graph = models.step(model(fault=True), rows(8))
+    other = warning("stale gradient", "", 9, affected=("body.layers.4.down.weight",))
+    page = open_page(run_of(50, findings=[other], graph=graph))
+    page.click("#findings button:has-text('detach')")
+    assert page.locator("#card p small").all_inner_texts() == ["Caused here"]
+    assert other.message not in page.inner_text("#card")
+    page.locator("#trail button", has_text="layers").click()
+    assert page.locator("#card p small").all_inner_texts() == ["Caused inside", "Affects it"]
+    assert other.message in page.inner_text("#card p:not(.blame)")
 
 
 def test_zeros_and_gaps_show_as_such(open_page):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_graphlog import record
+from fairseq_graphlog import compare, record
 from fairseq_graphlog._data.graph import Status
 from fairseq_graphlog._reports.picture import dot, looks
 from tests.library.test_page import cut, model
@@ -16,6 +16,7 @@ from tests.library.test_picture import block, in_turn, stack
 from tests.support.models import net, rows, step
 from tests.support.pages import card, column, is_in_sight, part, titles, trail, zoom
 from tests.support.pictures import needs_graphviz
+from tests.support.ports import ported
 
 pytestmark = needs_graphviz
 LAPTOP = {"width": 1366, "height": 768}
@@ -97,9 +98,24 @@ def test_back_forward_and_reload_keep_the_view_and_the_controls(open_page):
     page.reload()
     assert seen() == before
     page.go_back()
-    assert (page.input_value("#colour"), page.is_checked("#fold")) == ("status", True)
-    assert fill(page, "2") == looks.KIND_FILLS[looks.BoxKind.MODULE]
-    assert "body.layers.0–5 × 6" in column(page, "Module")
+    assert trail(page)[-1] == "layers"
+    assert (page.input_value("#colour"), page.is_checked("#fold")) == ("memory", False)
+    assert badge(page, "2").endswith("%")
+    assert "colour=memory" in page.url
+
+
+def test_a_copied_address_has_its_box_in_a_window_of_any_size(open_page):
+    page = open_page(healthy(), width=1920, height=1400)
+    part(page, "down").click()
+    address, heading = page.url, page.inner_text("#card h3")
+    page.goto("about:blank")
+    page.set_viewport_size({"width": 420, "height": 500})
+    page.goto(address.partition("#")[0])
+    assert "down" not in titles(page)
+    page.goto("about:blank")
+    page.goto(address)
+    assert page.inner_text("#card h3") == heading
+    assert is_in_sight(page.locator(".chosen"))
 
 
 def test_a_link_names_any_module_and_a_wrong_one_says_so(open_page):
@@ -140,6 +156,40 @@ def test_search_lists_every_match_and_finds_every_class(open_page):
     page.fill("#search", "ModuleList")
     page.click("#matches button")
     assert (page.inner_text("#card h3"), card(page)["Class"]) == ("layers", "ModuleList")
+
+
+def test_search_finds_weights_and_ops_wherever_they_are_drawn(open_page):
+    def forward(self, x):
+        return self.norm(self.attention(x.view(2, 4, 4), x.view(2, 4, 4), x.view(2, 4, 4))[0])
+
+    inner = net(forward, attention=nn.MultiheadAttention(4, 2), norm=nn.LayerNorm(4))
+    whole = net(lambda self, x: self.fc1(self.inner(x).softmax(-1)), "fc1", "spare", inner=inner)
+    page = open_page(step(whole, rows(8)))
+    for name, _ in whole.named_parameters():
+        page.fill("#search", name)
+        assert page.locator("#matches button").first.inner_text().strip() == name
+        page.keyboard.press("Enter")
+        assert any(map(name.endswith, card(page)))
+    for op, heading in (("softmax", "softmax"), ("layer_norm", "inner.norm")):
+        search(page, op)
+        assert page.inner_text("#card h3") == heading
+    search(page, "view")
+    assert trail(page)[-1] == "inner"
+    assert page.inner_text("#remark") == "view ran here, but is not drawn."
+
+
+def test_the_arrow_keys_move_in_the_matches_and_tab_leaves_them(open_page):
+    page = open_page(deep())
+    for downs in (0, 2):
+        page.keyboard.type("/layers")
+        for _ in range(downs):
+            page.keyboard.press("ArrowDown")
+        assert page.locator("#matches :focus").count() == bool(downs)
+        page.keyboard.press("Tab")
+        assert not page.is_visible("#matches")
+    page.keyboard.type("/layers")
+    page.click("h1")
+    assert not page.is_visible("#matches")
 
 
 def test_each_input_and_output_has_its_own_name_shape_and_card(open_page):
@@ -209,6 +259,42 @@ def test_a_box_its_card_and_its_row_agree_and_cover_all_layers(open_page):
             card(page)[name] == cells[name] for name in ("Parameters", "FLOPs", "Output RMS")
         )
         assert f"{cells['Parameters']} params" in part(page, title).text_content()
+
+
+def test_a_folded_row_opens_its_layers_rows_and_each_of_those_its_own_card(open_page):
+    page = open_page(healthy())
+    page.locator("th button", has_text="Output RMS").click()
+    before, label = column(page, "Module"), "body.layers.0–5.up × 6"
+    page.locator("td button", has_text=label).click()
+    members = page.locator(".member td:first-child button")
+    assert sorted(members.all_inner_texts()) == [f"body.layers.{n}.up" for n in range(6)]
+    assert row(page, members.first.inner_text())["Output RMS"] == row(page, label)["Output RMS"]
+    for button in members.all():
+        button.click()
+        assert page.inner_text("#card h3") == button.inner_text()
+        assert card(page)["Output RMS"] == row(page, button.inner_text())["Output RMS"]
+    page.locator("td button", has_text=label).click()
+    assert column(page, "Module") == before
+
+
+def test_every_row_opens_a_card_with_its_numbers(open_page):
+    def forward(self, x):
+        return self.pair[1](self.twice(self.twice(self.pair[0](x)).relu()))
+
+    page = open_page(step(net(forward, "twice", pair=nn.ModuleList([block(), block()])), rows(8)))
+    page.uncheck("#fold")
+    for button in page.locator("td:first-child button").all():
+        button.click()
+        facts, cells = card(page), row(page, button.inner_text())
+        assert page.inner_text("#card h3") == cells["Module"]
+        for name in ("Parameters", "FLOPs", "Output RMS", "Gradient RMS"):
+            assert facts.get(name, "") == cells[name]
+
+
+def test_a_closed_stack_opens_all_its_layers(open_page):
+    page = open_page(healthy(), depth=2)
+    part(page, "layers.0–5 × 6").click()
+    assert trail(page)[-1] == "layers"
 
 
 def test_zero_is_a_number_and_large_shares_differ_in_colour(open_page):
@@ -295,6 +381,34 @@ def test_a_view_opens_readable_and_whole_or_at_the_red_box(open_page):
     assert page.is_visible("#map")
 
 
+@pytest.mark.parametrize("width", [420, 900])
+def test_nothing_hides_a_chosen_cause_or_its_outline(open_page, width):
+    page = open_page(deep(), width=width, height=700)
+    page.select_option("#colour", "Size of outputs")
+    search(page, "layers.57")
+    page.click("#larger")
+    assert page.is_visible("#map")
+    small, large = (page.locator(each).bounding_box() for each in ("#map", "#canvas"))
+    assert small["x"] >= large["x"] + large["width"] or small["y"] >= large["y"] + large["height"]
+    style = page.locator(".chosen .face").evaluate("x => ({ ...getComputedStyle(x) })")
+    assert (style["stroke"], style["outlineStyle"]) == ("rgb(200, 30, 30)", "solid")
+
+
+def test_the_first_view_is_whole_in_a_window_of_any_usual_size(open_page):
+    def forward(self, x):
+        for each in self.children():
+            x = each(x)
+        return x
+
+    tall = step(net(forward, *"abcdefghijk"), rows(8))
+    for graph in (compare(*ported("scale")), tall):
+        page = open_page(graph)
+        for width, height in [(1920, 1080), *((1280, each) for each in range(720, 1120, 30))]:
+            page.set_viewport_size({"width": width, "height": height})
+            page.reload()
+            assert is_in_sight(page.locator("#canvas svg")), (width, height)
+
+
 def test_the_table_fits_and_its_names_stay(open_page):
     layer = type("AVeryLongClassName" * 3, (nn.Linear,), {})
     inner = nn.Sequential(layer(4, 4), layer(4, 4))
@@ -323,6 +437,7 @@ def test_each_of_several_findings_leads_to_its_own_cause(open_page, monkeypatch,
         button.click()
         assert is_in_sight(page.locator(".chosen"))
         assert button.locator("span").inner_text() in page.inner_text("#card")
+        assert page.locator("#card p").count() == 1
         places.append(trail(page)[-1])
     assert sorted(places) == ["a", "b", "c"]
     page.go_back()

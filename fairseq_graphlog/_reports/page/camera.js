@@ -1,8 +1,9 @@
 // Which piece of a drawing is in sight: zoom, scrolling, and the small map of the whole.
 
 const READABLE = 0.75; // the smallest zoom at which a drawing opens
+const LEGIBLE = 0.5; // but the overview goes down to this, to be whole
 const LARGEST_FIT = 1.15;
-const MAP_SIDE = 130;
+const [MAP_WIDTH, MAP_HEIGHT] = [300, 100];
 const canvas = byId("canvas");
 let zoom = 1;
 
@@ -40,12 +41,12 @@ function bringIntoSight(element) {
   canvas.scrollBy(isBeside ? x - middleX : 0, isBeyond ? y - middleY : 0);
 }
 
-// A figure opens whole if it can be read that way, and otherwise at a warning's cause or at its start.
-function aimAt(figure) {
+// A figure opens whole if that takes no zoom below `least`, and otherwise at a warning's cause or at its start.
+function aimAt(figure, least) {
   const whole = zoomToFit(figure);
-  setZoom(whole >= READABLE ? whole : Math.min(Math.max(fits(figure)[0], READABLE), 0.9));
+  setZoom(whole >= least ? whole : Math.min(Math.max(fits(figure)[0], READABLE), 0.9));
   canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
-  const boxes = figure.parts.filter(({ element }) => !element.matches(".title"));
+  const boxes = figure.parts.filter(({ element }) => !element.matches(".title, .idle:not(.cause)"));
   const first = boxes.find((part) => part.causes.length) ?? figure.parts.find((part) => part.marks.length) ?? boxes[0];
   if (first) bringIntoSight(first.element);
 }
@@ -62,7 +63,7 @@ function drawMap(figure) {
   byId("map").hidden = true;
   if (!drawing()) return;
   const { width, height } = drawing().viewBox.baseVal;
-  const scale = MAP_SIDE / Math.max(width, height);
+  const scale = Math.min(MAP_WIDTH / width, MAP_HEIGHT / height);
   const { frames, boxes } = layoutOf(figure);
   const outlines = figure.parts.map((part, number) => {
     const [x, y, width, height] = frames[number] ?? boxes[number];

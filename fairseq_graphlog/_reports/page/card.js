@@ -12,6 +12,16 @@ function describeOnRest(part) {
   restTimer = setTimeout(() => describe(part), REST);
 }
 
+// A module that was chosen by name has its row's numbers, even if its box is one call of several.
+function describeChosen() {
+  const [part, row] = [chosenPart(), rowOf(state.layer)];
+  if (!row) return describe(part);
+  const card = [["Class", row.type], ["Output", row.shape], ["Tied to", row.ties], ["Covers", "the whole module, as in the table"],
+    ["Parameters", row.parameters && row.parameters.toLocaleString("en")]];
+  const isOwn = part?.module === row.module;
+  describe({ ...row, heading: state.layer, card, causes: isOwn ? part.causes : [], marks: isOwn ? part.marks : row.marks });
+}
+
 function describe(part) {
   clearTimeout(restTimer);
   if (!part) return byId("card").replaceChildren(...HINTS.map((hint) => html("p", { class: "hint" }, hint)));
@@ -21,9 +31,11 @@ function describe(part) {
     return [metric.title, written(value, metric.unit) + share];
   });
   const facts = [["Status", part.status], ...part.card, ...numbers].filter(([, text]) => text);
-  const warnings = data.findings.filter(({ number }) => [...part.causes, ...part.marks].includes(number));
+  const warnings = (numbers, role, style) => data.findings.filter(({ number }) => numbers.includes(number)).map(({ message, when }) =>
+    html("p", { class: style }, html("small", {}, role), when && html("b", {}, `At ${when}: `), withCode(message)));
   byId("card").replaceChildren(
     html("h3", {}, part.heading ?? (part.module || part.lines[0])),
-    ...warnings.map(({ message, when }) => html("p", { class: "blame" }, when && html("b", {}, `At ${when}: `), withCode(message))),
+    ...warnings(part.causes, part.inner < 0 ? "Caused here" : "Caused inside", "blame"),
+    ...warnings(part.marks, "Affects it"),
     html("dl", {}, facts.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)])));
 }

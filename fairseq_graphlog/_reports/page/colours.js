@@ -12,6 +12,8 @@ const DIFFERENCES = [
   [1e-2, "#fbcf6b", "to 0.01"], [0.1, "#f28a30", "to 0.1"], [Infinity, "#b8401c", "more"],
 ];
 const UNMEASURED = "#dfe2e7";
+// A share of nothing says nothing.
+const isMeasured = (metric) => ownParts.some(({ numbers }) => numbers[metric.name] !== null) && (!hasShare(metric) || metric.whole > 0);
 const COLOURINGS = [
   ["status", "Status"],
   ["time", "Time", "time", `Share of the whole step's time (${TIME_RULE}):`],
@@ -19,10 +21,8 @@ const COLOURINGS = [
   ["outputs", "Size of outputs", "output_rms", "RMS of the output:"],
   ["gradients", "Size of gradients", "gradient_rms", "RMS of the weights' gradient:"],
   ["difference", "Difference", "difference", "Relative difference from the reference:", DIFFERENCES],
-].map(([name, title, source, what, steps = SIZES]) => {
-  const metric = METRICS.find((each) => each.name === source);
-  return { name, title, what, metric, steps, isOffered: !source || Boolean(metric) };
-}).filter(({ name, isOffered }) => isOffered || name !== "difference"); // only a comparison has one
+].map(([name, title, source, what, steps = SIZES]) => ({ name, title, what, steps, metric: METRICS.find((each) => each.name === source) }))
+  .filter(({ name, metric }) => name === "status" || (metric && isMeasured(metric)));
 
 const channels = (fill) => [1, 3, 5].map((at) => parseInt(fill.slice(at, at + 2), 16));
 

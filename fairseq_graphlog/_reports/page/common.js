@@ -37,7 +37,11 @@ function named(values) {
 }
 
 // views.py and document.py describe a view, a figure, a part and a row.
-const rowsOf = (rows) => rows.map((row) => ({ marks: [], ownMarks: [], ...row, numbers: named(row.values) }));
+for (const key of ["rows", "foldedRows"]) {
+  data[key] = data[key].map((row) => ({ marks: [], ownMarks: [], members: [], ...row, numbers: named(row.values) }));
+}
+const WHOLE = "(model)";
+const rowOf = (name) => data.rows.find(({ module }) => (module || WHOLE) === name);
 const [firstView] = data.views;
 const layoutOf = (figure) => data.layouts[figure.layout];
 const trailTo = (view) => (view.parent < 0 ? [view] : [...trailTo(data.views[view.parent]), view]);
@@ -56,7 +60,7 @@ for (const view of data.views) {
   viewAt.set((view.address = freeName(name, viewAt)), view);
   for (const figure of view.figures) {
     figure.parts = figure.parts.map((part) => (
-      { marks: [], ...part, ...data.looks[part.look], view, card: data.cards[part.card], numbers: named(part.values) }
+      { causes: [], marks: [], weights: [], ...part, ...data.looks[part.look], view, card: data.cards[part.card], numbers: named(part.values) }
     ));
     const ids = new Set();
     // The view's own parts come first, so that they have the same ids at each level of detail.

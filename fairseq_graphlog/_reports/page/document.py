@@ -88,6 +88,7 @@ class Rows:
         graph = self._graph = parts.graph
         self._totals, self._marks, self._top = parts.totals, parts.marks, top
         self._names = [name for name in graph.modules if top in lineage(name)]
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._children: dict[str, list[str]] = collections.defaultdict(list)
         for name in self._names[1:]:
             self._children[name.rpartition(".")[0]].append(name)
@@ -135,8 +136,7 @@ class Rows:
                 pending += inside
             elif name in starts and (self._totals[name].parameters or self._totals[name].tied_to):
                 steps.append(name)
-        numbers = {name: number for number, name in enumerate(self._names)}
-        return [numbers[name] for name in sorted(steps, key=starts.__getitem__)]
+        return [self._numbers[name] for name in sorted(steps, key=starts.__getitem__)]
 
     def _is_layer(self, name: str) -> bool:
         """Tell whether a module is one of a list, and holds no longer list as a stage does."""
@@ -155,13 +155,14 @@ class Rows:
         values: dict[str, float] = {}
         for each in totals:
             merge_into(values, each.metrics, self._graph.metrics)
+        values = {name: x for name, x in values.items() if self._graph.metrics[name].per_module}
         shapes = {each.shape for each in totals}
         shape = "various" if len(shapes) > 1 else format_shape(*shapes)
         own, within = self._marks.own[members[0]], self._marks.within[members[0]]
         return {
             "label": printable(label),
             "module": printable(members[0]),
-            "count": len(members),
+            **({"members": sorted(self._numbers[x] for x in members)} if members[1:] else {}),
             "type": printable(info.type),
             "shape": "" if None in shapes else shape,
             "status": info.status.value if info.status is not Status.OK else "",

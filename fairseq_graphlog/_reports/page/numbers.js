@@ -8,8 +8,7 @@ const CURVES = [
 ];
 
 function drawChart(reveal) {
-  const all = rowsOf(data.rows);
-  const steps = data.byDepth.map((number) => all[number]);
+  const steps = data.byDepth.map((number) => data.rows[number]);
   const curves = CURVES.filter(([name]) => steps.some((step) => step.numbers[name] != null));
   const isComparison = curves.some(([name]) => name === "difference");
   if (isComparison) byId("chart-title").textContent = "Differences by depth";
@@ -65,14 +64,15 @@ function plot(steps, [name, heading, colour], width, reveal) {
     svg("path", { class: "curve", d: line, stroke: colour }), dots);
 }
 
-function tableColumns(reveal) {
+function tableColumns(reveal, choose) {
+  const { rows } = data;
   const breakable = (name) => name.split(/(?<=\.)|(?<=[a-z])(?=[A-Z])/).flatMap((piece) => [piece, html("wbr")]);
   const text = (name, title, value) => ({ name, title, value, cell: (row) => breakable(value(row)), style: "text" });
   const number = (name, title, unit, value) =>
     ({ name, title, value, cell: (row) => written(value(row), unit), style: "number" });
-  const link = (row) => html("button", { click: () => reveal(row.module) },
-    breakable(row.label || "(model)"),
-    row.count > 1 ? html("b", {}, ` × ${row.count}`) : "");
+  const link = (row) => html("button", { click: ({ currentTarget }) => choose(row, currentTarget), "aria-expanded": row.members.length ? false : undefined },
+    breakable(row.label || WHOLE),
+    row.members.length ? html("b", {}, ` × ${row.members.length}`) : "");
   const status = (row) => [row.status, row.ties && `tied to ${row.ties}`].filter(Boolean).join(", ");
   const warningsOf = (row) => data.findings.filter(({ number }) => row.marks.includes(number));
   const chips = (row) => warningsOf(row).map(({ number, kind, when, message }) => {
@@ -88,8 +88,7 @@ function tableColumns(reveal) {
     const shares = hasShare(metric) ? [number(`${metric.name}_share`, title, "share", share)] : [];
     return [number(metric.name, metric.title, metric.unit, value), ...shares];
   };
-  const rows = rowsOf(data.rows);
-  const isFilled = ({ name, per_module }) => per_module && rows.some((row) => row.numbers[name] !== null);
+  const isFilled = ({ name }) => rows.some((row) => row.numbers[name] !== null);
   return [
     { ...text("name", "Module", (row) => row.label), cell: link },
     ...(rows[0].marks.length ? [{ ...text("warnings", "Warnings", (row) => warningsOf(row).map(({ kind }) => kind).join()), cell: chips, style: "text warnings" }] : []),
@@ -104,15 +103,24 @@ function tableColumns(reveal) {
 // Returns the function that draws the rows. `sort` is a column's name, with a "-" before it for the reverse order.
 // A click on a heading sorts by it, a second turns the order round, and a third undoes it.
 function setUpTable(reveal, sortBy) {
-  const columns = tableColumns(reveal);
   const body = html("tbody");
-  let applied;
+  let applied, inOrder;
+  // No one box has a folded row's numbers, so it opens the rows of its layers.
+  const choose = ({ module, members }, button) => {
+    if (!members.length) return reveal(module);
+    const [line, wasOpen] = [button.closest("tr"), button.getAttribute("aria-expanded") === "true"];
+    button.setAttribute("aria-expanded", !wasOpen);
+    if (wasOpen) members.forEach(() => line.nextSibling.remove());
+    else line.after(...inOrder(members.map((number) => data.rows[number])).map((row) => lineOf(row, "member")));
+  };
+  const columns = tableColumns(reveal, choose);
   const next = ({ name }) => (applied === name ? `-${name}` : applied === `-${name}` ? "" : name);
   const headings = columns.map((column) => html("th", { scope: "col", class: column.style },
     html("button", { click: () => sortBy(next(column)) }, column.title)));
   byId("table").append(html("thead", {}, html("tr", {}, headings)), body);
   const cell = (column, row) => html("td",
     { class: column.style, style: column.fill?.(row) && `background: ${column.fill(row)}` }, column.cell(row));
+  const lineOf = (row, style) => html("tr", { class: style }, columns.map((column) => cell(column, row)));
   return (isFolded, sort) => {
     applied = sort;
     const sorted = columns.find(({ name }) => name === sort.replace(/^-/, ""));
@@ -124,10 +132,9 @@ function setUpTable(reveal, sortBy) {
       if (aIsEmpty || bIsEmpty) return aIsEmpty - bIsEmpty;
       return sign * (isNumber ? (a < b) - (a > b) : a.localeCompare(b, "en", { numeric: true }));
     };
-    const rows = rowsOf(isFolded ? data.foldedRows : data.rows);
-    if (sorted) rows.sort(compare);
+    inOrder = (rows) => (sorted ? [...rows].sort(compare) : rows);
     body.replaceChildren();
-    for (const row of rows) body.append(html("tr", {}, columns.map((column) => cell(column, row))));
+    for (const row of inOrder(isFolded ? data.foldedRows : data.rows)) body.append(lineOf(row));
     const order = (sign > 0) === isNumber ? "descending" : "ascending";
     columns.forEach((column, i) => headings[i].setAttribute("aria-sort", column === sorted ? order : "none"));
   };

@@ -2,12 +2,14 @@
 // Each change goes through `show`, which also sets the controls.
 
 const FIRST_COLOURING = COLOURINGS.find(({ name }) => name === "difference") ?? COLOURINGS[0];
-const DEFAULTS = { box: "", detail: "", colour: FIRST_COLOURING.name, fold: "yes", sort: "", layer: "", heat: "gradient_rms", steps: "", at: "" };
+const PLACE = { box: "", detail: "", layer: "", at: "" }; // Back and Forward change only these, and the view
+const CONTROLS = { colour: FIRST_COLOURING.name, fold: "yes", sort: "", heat: "gradient_rms", steps: "" };
+const DEFAULTS = { ...PLACE, ...CONTROLS };
 let state = {};
 let shown = {}; // the figure and the colouring that are drawn
 
 const chosenPart = () => shown.figure.parts.find(({ id }) => id === state.box);
-const colouringOf = ({ colour }) => COLOURINGS.find(({ name, isOffered }) => name === colour && isOffered) ?? FIRST_COLOURING;
+const colouringOf = ({ colour }) => COLOURINGS.find(({ name }) => name === colour) ?? FIRST_COLOURING;
 
 function addressOf({ view, ...rest }) {
   const options = Object.keys(DEFAULTS).filter((key) => rest[key] !== DEFAULTS[key]).map((key) => [key, rest[key]]);
@@ -27,8 +29,11 @@ function stateAt(address) {
 
 // `steps` counts this page's earlier entries in the browser's history.
 function remember(method, entry) {
+  const { figures } = state.view;
+  // A window of another size would choose another level, which may lack the box.
+  const detail = state.box && figures.length > 1 ? `${figures.indexOf(shown.figure) + 1}` : state.detail;
   try {
-    history[method]({ steps: history.state?.steps ?? 0, ...entry }, "", location.href.split("#")[0] + addressOf(state));
+    history[method]({ steps: history.state?.steps ?? 0, ...entry }, "", location.href.split("#")[0] + addressOf({ ...state, detail }));
   } catch {
     // A sandboxed frame may have no history. The page works without.
   }
@@ -50,7 +55,6 @@ function go(place) {
 
 function jump(place) {
   go(place);
-  byId("run").scrollIntoView({ block: "nearest" }); // as much of the layer's curves as fits too
   byId("graph").scrollIntoView({ block: "nearest" });
 }
 
@@ -58,7 +62,7 @@ function focusOnChosen() {
   const part = chosenPart();
   if (part) bringIntoSight(part.element);
   (part?.element ?? canvas).focus({ preventScroll: true });
-  describe(part);
+  describeChosen();
 }
 
 // The place in an outer view from which the current one opens.
@@ -82,8 +86,8 @@ function figureOf({ view: { figures }, detail }) {
 
 function show(next, camera) {
   const [last, { view }, colouring] = [state, next, colouringOf(next)];
-  showTrail(view);
-  byId("remark").textContent = "";
+  showTrail(view); // first, since the bar's height decides what fits below it
+  byId("remark").textContent = next.remark ?? "";
   const figure = figureOf(next);
   state = next;
   const isDrawn = Boolean(layoutOf(figure));
@@ -91,16 +95,15 @@ function show(next, camera) {
   byId("zoom").hidden = !isDrawn;
   byId("colour").value = colouring.name;
   byId("fold").checked = state.fold === "yes";
-  if (figure !== shown.figure) showLevels(figure);
+  LEVELS.forEach((button, i) => button.setAttribute("aria-pressed", firstView.figures[i] === figure));
   if (figure !== shown.figure || colouring !== shown.colouring) {
     if (figure === shown.figure) camera ??= savedCamera();
     shown = { figure, colouring };
     canvas.replaceChildren(...drawFigure(figure, colouring, controlsOf));
     drawLegend(colouring, isDrawn);
     drawMap(figure);
-    if (!camera) aimAt(figure);
-    if (!camera && chosenPart()) bringIntoSight(chosenPart().element);
-    describe(chosenPart());
+    if (!camera) aimAt(figure, view === firstView && !state.box ? LEGIBLE : READABLE);
+    describeChosen();
   }
   if (camera) restoreCamera(camera);
   for (const part of figure.parts) part.element.classList.toggle("chosen", part.id === state.box);
@@ -117,13 +120,8 @@ function showTrail(view) {
   byId("detail").hidden = view.figures.length < 2 || !view.figures.every(layoutOf);
 }
 
-function showLevels(figure) {
-  const { figures } = state.view;
-  const names = figures.length > 2 ? ["Low", "Medium", "High"] : ["Low", "High"];
-  const level = (each, i) => html("button",
-    { "aria-pressed": each === figure, click: () => { change({ detail: `${i + 1}` }); focusOnChosen(); } }, names[i]);
-  byId("detail").replaceChildren("Detail ", ...figures.map(level));
-}
+const LEVELS = (firstView.figures.length > 2 ? ["Low", "Medium", "High"] : ["Low", "High"]).map((name, i) =>
+  html("button", { click: () => { change({ detail: `${i + 1}` }); focusOnChosen(); } }, name));
 
 function controlsOf(part) {
   return {
@@ -134,7 +132,7 @@ function controlsOf(part) {
       else describe(part);
     },
     mousemove: () => describeOnRest(part), // not on entering: scrolling moves boxes under the pointer
-    mouseleave: () => (chosenPart() ? describe(chosenPart()) : clearTimeout(restTimer)),
+    mouseleave: () => (state.box || state.layer ? describeChosen() : clearTimeout(restTimer)),
     focus: () => describe(part),
   };
 }
@@ -175,12 +173,15 @@ function onKey(event) {
   event.preventDefault();
 }
 
+// An entry that this page made has a state. One without is a link, which also sets the controls.
 function followAddress() {
-  show(stateAt(location.hash), history.state?.camera);
-  const part = chosenPart();
-  if (part && !history.state?.camera) bringIntoSight(part.element);
-  describe(part);
-  return part;
+  const entry = history.state;
+  const kept = entry && state.view ? Object.keys(CONTROLS).map((key) => [key, state[key]]) : [];
+  show({ ...stateAt(location.hash), ...Object.fromEntries(kept) }, entry?.camera);
+  if (entry) remember("replaceState", entry);
+  if (!location.hash && !entry) return; // the findings come first, also for the keyboard
+  focusOnChosen();
+  if (!entry && (state.box || state.view !== firstView)) byId("graph").scrollIntoView({ block: "nearest" });
 }
 
 const revealModule = (name) => jump(placeOfModule(name));
@@ -188,13 +189,12 @@ const drawTable = setUpTable(revealModule, (sort) => change({ sort }));
 byId("name").textContent = [data.name, data.title].filter(Boolean).join(" · ");
 byId("totals").textContent = (data.top ? "The whole model has " : "") + data.notes[0];
 const RULES = [
-  "A row covers all calls of its module, and a folded row all its layers: it adds them up, and of sizes gives the largest.",
+  "A row covers all calls of its module, and a folded row all its layers: it adds them up, and of sizes gives the largest. Click it for each layer's own row.",
   "Shares are of the whole step, which includes what ran outside the model, such as the loss.",
 ];
 byId("notes").append(...[...data.notes.slice(1), ...RULES].map((note) => html("li", {}, withCode(note))));
-for (const { name, title, isOffered } of COLOURINGS) {
-  byId("colour").append(html("option", { value: name, disabled: isOffered ? undefined : "" }, title + (isOffered ? "" : " (not measured)")));
-}
+byId("detail").append("Detail ", ...LEVELS);
+byId("colour").append(...COLOURINGS.map(({ name, title }) => html("option", { value: name }, title)));
 filled(byId("colour"), { change: ({ target }) => change({ colour: target.value }) });
 filled(byId("fold"), { change: ({ target }) => change({ fold: target.checked ? "yes" : "no" }) });
 filled(byId("smaller"), { click: () => zoomBy(1 / 1.25) });
@@ -202,8 +202,8 @@ filled(byId("larger"), { click: () => zoomBy(1.25) });
 filled(byId("fit"), { click: () => setZoom(zoomToFit(shown.figure)) });
 filled(canvas, { click: ({ target }) => [canvas, drawing()].includes(target) && (change({ box: "", layer: "" }), describe()) });
 document.addEventListener("keydown", onKey);
-window.addEventListener("popstate", () => (followAddress()?.element ?? canvas).focus({ preventScroll: true }));
-window.addEventListener("resize", () => { drawChart(revealModule); moveMap(); });
+window.addEventListener("popstate", followAddress);
+window.addEventListener("resize", () => { drawChart(revealModule); moveMap(); if (chosenPart()) bringIntoSight(chosenPart().element); });
 setUpSearch(jump);
 listFindings();
 if (data.run) setUpRun();

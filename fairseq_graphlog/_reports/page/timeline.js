@@ -5,6 +5,7 @@ const lossPoints = data.run.loss.map((point) => point.map(Number));
 const datedFindings = data.findings.filter(({ step }) => step !== null);
 const knownSteps = [...lossPoints.map(([step]) => step), ...data.run.steps, ...[...datedFindings, ...data.run.recorded].map(({ step }) => step)];
 const WHOLE_RUN = [Math.min, Math.max].map((pick) => knownSteps.reduce((a, b) => pick(a, b), knownSteps[0] ?? 0));
+const OFFERED = MEASURES.filter(({ name }) => data.run.curves[name].some((values) => values.some((value) => value !== null)));
 let panel = {}; // what is drawn
 let cursor = { row: 0, column: 0 };
 
@@ -30,20 +31,19 @@ const layerAround = (name) => (name ? layers.find((layer) => layer.name === name
 
 function chosenName() {
   const part = chosenPart();
-  const weight = part?.weights?.find((name) => layerAround(name)?.name === name);
-  return state.layer || weight || part?.module || trailTo(part?.view ?? state.view).findLast(({ module }) => module)?.module;
+  const weight = part?.weights.find((name) => layerAround(name)?.name === name);
+  return (state.layer !== WHOLE && state.layer) || part?.module || weight || trailTo(part?.view ?? state.view).findLast(({ module }) => module)?.module;
 }
 
 function chooseLayer({ name }) {
-  const { view, box = "" } = placeOfModule(name);
-  go({ view, box, layer: name });
+  go({ layer: name, ...placeOfModule(name), remark: "" });
   byId("heat").focus({ preventScroll: true });
 }
 
 function showRun() {
   const width = byId("history").clientWidth;
   if (!byId("run").open || !width) return;
-  const measure = MEASURES.find(({ name }) => name === state.heat) ?? MEASURES[0];
+  const measure = OFFERED.find(({ name }) => name === state.heat) ?? OFFERED[0] ?? MEASURES[0];
   const longest = Math.max(...heatRows.map(({ name }) => name.length), 0);
   const axis = stepAxis(stepsInSight(), Math.round(Math.min(Math.max(6.2 * longest + 18, 130), Math.max(0.3 * width, 130))), width - 16);
   const rowHeight = Math.min(Math.max(Math.floor(Math.max(HEAT_ROOM, 0.24 * innerHeight) / heatRows.length), 3), 22);
@@ -61,7 +61,7 @@ function showRun() {
   drawHeat(width, layerAround(name), named);
   drawCurves(name, at);
   drawShades(measure);
-  for (const each of MEASURES) each.button.setAttribute("aria-pressed", each === measure);
+  for (const each of OFFERED) each.button.setAttribute("aria-pressed", each === measure);
   for (const { element, step } of datedFindings) element.classList.toggle("current", step === at);
   byId("whole").hidden = axis.first === WHOLE_RUN[0] && axis.last === WHOLE_RUN[1];
 }
@@ -116,8 +116,8 @@ function drawHeat(width, chosen, named) {
   const limit = `${measure.above[1]} times the usual level`;
   const who = ({ layer, count, step, ratio }) =>
     `${layer.name}${count > 1 ? `, ${ratio ? "the highest" : "one"} of ${count}` : ""}, at step ${stepText(step)}.`;
-  const isMeasured = heatRows.some((layer) => cellsOf(layer, measure).some((cell) => cell && axis.has(cell.step)));
-  const calm = isMeasured ? `No sample reaches ${limit}.` : `${measure.title} has no sample in these steps.`;
+  const hasSample = heatRows.some((layer) => cellsOf(layer, measure).some((cell) => cell && axis.has(cell.step)));
+  const calm = hasSample ? `No sample reaches ${limit}.` : `${measure.title} has no sample in these steps.`;
   const lesson = [
     first ? `First to ${first.ratio ? `reach ${limit}` : "be NaN or inf"}: ${who(first)}` : calm,
     earlier ? `${earlier.measure.title} ${first ? "rises earlier" : "rises"}: ${who(earlier)}` : "",
@@ -257,7 +257,7 @@ function setUpRun() {
     for (const id of ["chart-title", "table-title"]) byId(id).append(html("small", {}, ` in ${drawn.when}`));
   }
   byId("story").append(...withCode(data.run.story));
-  byId("measure").append(...MEASURES.map((each) => (each.button = html("button", { click: () => change({ heat: each.name }) }, each.title))));
+  byId("measure").append(...OFFERED.map((each) => (each.button = html("button", { click: () => change({ heat: each.name }) }, each.title))));
   byId("plots").classList.toggle("bare", !layers.length);
   filled(byId("whole"), { click: () => { change({ steps: "" }); byId("heat").focus({ preventScroll: true }); } });
   filled(byId("run"), { toggle: showRun });

@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import json
 import math
-from typing import Any, Dict, Iterator, Mapping, Sequence
+from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence
 
 from ..._data.graph import Box, GraphData, Kind, Status, format_shape, lineage
 from ..._data.messages import name_range
@@ -41,6 +41,7 @@ class Views:
         parts = self._parts = composer.parts
         graph = self._graph = parts.graph
         self._looks, self._cards, self._arrows, self._sources = Pool(), Pool(), Pool(), Pool()
+        self._undrawn = Pool()
         self._calls = collections.Counter(box.module for box in graph.root.walk())
         owners = (node.module or "" for node in graph.nodes if node.kind is Kind.OP)
         self._op_counts = collections.Counter(name for each in owners for name in lineage(each))
@@ -60,12 +61,14 @@ class Views:
                 figures = composer.overviews(box)
             else:
                 figures = [composer.figure(box, depth, for_page=True)]
+            drawn = {index for part in figures[0].parts for index in part.nodes}
             self._views.append(
                 {
                     "label": printable(box.label),
                     "module": printable(box.module or ""),
                     "parent": parent,  # -1 for the first view
                     "figures": list(map(self._figure, figures)),  # by rising detail
+                    "undrawn": self._undrawn.add(self._ops(set(box.nodes) - drawn)),
                 }
             )
 
@@ -77,6 +80,7 @@ class Views:
         return {
             "views": self._views,
             "looks": self._looks.values,
+            "undrawn": self._undrawn.values,
             "cards": self._cards.values,
             "arrows": self._arrows.values,
             "layouts": [layouts.get(source) for source in self._sources.values],
@@ -97,33 +101,40 @@ class Views:
             "parts": [self._part(each, lines[each], each in own) for each in lines],
         }
 
+    def _ops(self, indices: Iterable[int]) -> list[str]:
+        nodes = (self._graph.nodes[index] for index in indices)
+        return sorted({printable(x.op) for x in nodes if x.kind is Kind.OP and not x.is_back_edge})
+
     def _lines(self, part: Part) -> tuple[str, ...]:
         count = f" × {len(part.copies)}" if part.copies else ""
         title = looks.clipped(part.label) + count if part.label else count.lstrip()
         return (title, *looks.details(self._graph, part))
 
     def _part(self, part: Part, lines: tuple[str, ...], is_own: bool) -> Json:
+        # A stack leads to the view that has all its layers.
+        inner = (self._view_around if part.copies else self._view_of).get(part.box, -1)
+        held = part.nodes if inner < 0 else []  # no other view has them
         look = {
             "lines": lines,
             "kind": part.kind.value,
             "status": part.status.value if part.status is not Status.OK else "",
             "fill": looks.fill(part),
+            "ops": self._ops(held),
         }
-        # An open stack leads to the view that has all its layers.
-        views = self._view_around if part.copies and part.is_open else self._view_of
         data = {
             "look": self._looks.add(look),
             "card": self._cards.add(self._card(part)),
-            "inner": views.get(part.box, -1),  # the view that a click opens
+            "inner": inner,  # the view that a click opens
             "isOwn": is_own and bool(part.nodes),  # it lies directly in the view's box
             "module": printable(part.module or ""),
-            "causes": part.causes,
             "values": json_numbers(self._graph, part.metrics),
         }
+        if part.causes:
+            data["causes"] = part.causes
         if looks.shown_marks(part):
             data["marks"] = part.marks
-        if part.kind is Kind.PARAMETER and part.module is None and self._graph.run:
-            data["weights"] = [printable(self._graph.nodes[i].parameter or "") for i in part.nodes]
+        if weights := [printable(x) for i in held if (x := self._graph.nodes[i].parameter)]:
+            data["weights"] = weights
         if len(part.modules) > 1:
             data["heading"] = printable(f"{name_range(part.modules)} × {len(part.modules)}")
         return data
