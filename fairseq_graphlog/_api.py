@@ -265,7 +265,7 @@ def _trace(
 ) -> Graph:
     call = bind(check_model(model), args, kwargs)
     on_error = functools.partial(_publish_after_error, use)
-    with sandbox(model) as (settings, _):
+    with sandbox(model, [*call.args, *call.kwargs.values()]) as (settings, _):
         recording = record_call(model, call, settings, on_error=on_error)
     return _publish(graph_of(recording), use)
 

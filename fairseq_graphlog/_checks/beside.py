@@ -44,10 +44,11 @@ def coverage(seen: Beside) -> Iterator[Coverage]:
             yield not_checked("stop tokens", why, by_design=True)
     if passes := [each for each in seen.evaluations if each.site not in seen.step_sites]:
         yield checked(VALIDATION_MODE, with_count(sum(each.calls for each in passes), "call"))
-        if seen.has_held_out or any(validation.on_training_data(seen)):
+        if seen.has_compared_examples or any(validation.on_training_data(seen)):
             yield checked("validation's examples", "against those of training")
         else:
             why = "they can be told from the training set only after a whole epoch"
+            why = "the model's inputs could not be compared" if seen.has_held_out else why
             yield not_checked("validation's examples", why, by_design=True)
     if seen.loads:
         yield checked("loaded keys", with_count(len(seen.loads), "call") + " of `load_state_dict`")

@@ -114,6 +114,9 @@ def on_training_data(seen: Beside) -> Iterator[Diagnosis]:
         if not seen.has_ended:
             return
         is_sure &= not held_out
+    # A validation follows its epoch. A pass that precedes each one may be making its labels.
+    *_, previous, latest = 0, *sorted({each.clock for each in repeated})
+    is_sure &= seen.clock - latest < latest - previous
     yield at_line(REPEATED, first.line, message, first.update, level=WARNING if is_sure else INFO)
 
 

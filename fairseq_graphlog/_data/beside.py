@@ -124,7 +124,8 @@ class Beside:
     step_sites: set[int] = field(default_factory=set)  # their calls come in every update
     has_rival_models: bool = False  # backward passes begin at different models, as in a GAN
     trained_examples: int = 0  # 0 unless the batches differ
-    has_held_out: bool = False  # a validation had other examples than a whole epoch
+    has_held_out: bool = False  # a validation may have had other examples than a whole epoch
+    has_compared_examples: bool = False  # and its fingerprints showed that it had
 
     # loads.py
     loads: deque[Load] = field(default_factory=lambda: deque(maxlen=256))

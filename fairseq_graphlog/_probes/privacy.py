@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Container, Mapping, Sequence
 
-from .._capture.ops import exact_names
+from .._capture.ops import PendingOp, exact_names
 from .._data import families
 from .._data.graph import Edge, Kind
 from .._data.metrics import FLOPS
@@ -23,6 +23,11 @@ _SUMS = exact_names("add add_ sub sub_ subtract subtract_ rsub")
 _NEARLY_CONSTANT = 1.1
 _NORMALISERS = families.SHIFT_INVARIANT | families.names("rms_norm")
 _LOOKUPS = families.names("embedding embedding_bag")
+_WRITE_A_NUMBER = families.names(
+    "setitem fill masked_fill index_fill fill_diagonal scatter where pad clamp clip clamp_min "
+    "clamp_max threshold nan_to_num"
+)
+_ROUNDED = 0.01  # more than a cast to bfloat16 changes a number
 _SAME_VALUE = 1e-4  # the relative difference up to which a peak has passed an op unchanged
 
 
@@ -62,13 +67,26 @@ def dominated_by_few_inputs(
     return dominated
 
 
+def numbers_written(node: RecordedNode, pending: PendingOp) -> list[float]:
+    """Return the magnitudes of the Python numbers that an op may put into its result unshown."""
+    if node.op not in _WRITE_A_NUMBER:
+        return []
+    shown = [each.value for each in node.arguments]
+    given = (*pending.args[2 if node.op == "setitem" else 1 :], *pending.kwargs.values())
+    numbers = (each for each in given if isinstance(each, (int, float)) and each not in shown)
+    return [abs(each) for each in numbers if 0 < abs(each) < math.inf]
+
+
 def holding_raw_values(
-    nodes: Sequence[RecordedNode], summaries: Mapping[Edge, TensorStats]
+    nodes: Sequence[RecordedNode],
+    summaries: Mapping[Edge, TensorStats],
+    written: Mapping[int, Sequence[float]],
 ) -> set[int]:
     """Find the *raw* nodes, whose elements may be the batch's own, or simple functions of them.
 
-    Any tensor that is no weight, and that was not made from others, may hold the batch. So does all
-    that follows, whatever the op, until one mixes it and is not seen to keep its largest magnitude.
+    Any tensor that is no weight, and that was not made from others, may hold the batch, as may one
+    whose peak is a number that was `written` into it. So does all that follows, whatever the op,
+    until one mixes it and is not seen to keep its largest magnitude.
     """
     raw: dict[int, float | None] = {}  # each with its largest magnitude, if that is known
     learned: set[int] = set()  # the weights, and all that their values flow into
@@ -83,10 +101,13 @@ def holding_raw_values(
             of_batch.add(index)
         before = [raw[source] for source in sources if source in raw]
         is_new = node.inferred or not (sources or node.kind is Kind.PARAMETER)
-        if not (is_new or before):
+        if not (is_new or before or index in written):
             continue
         summary = summaries.get((index, 0))
         peak = None if summary is None else summary.peak
+        is_written = (not peak or abs(peak / x - 1) < _ROUNDED for x in written.get(index, ()))
+        if not (is_new or before or any(is_written)):
+            continue
         if summary is None and len(sources) == len(before) == 1 and _is_whole_view(nodes, node):
             peak = before[0]
         if FLOPS.name in node.metrics or node.op in _LOOKUPS:

@@ -61,6 +61,7 @@ class Statistics(Probe):
         self._weight_parts = self._summarise_shards(lambda shard: shard)
         self._gradient_parts: dict[ManagedWeight, TensorStats] = {}
         self._private_gradients: set[int] = set()
+        self._written: dict[int, list[float]] = {}  # Python numbers, by the op's node
         self._ranges: dict[int, tuple[Reading, Reading]] = {}  # of the input, by the op's node
 
     def on_tensor(self, edge: Edge, tensor: Tensor, is_view: bool) -> None:
@@ -68,6 +69,8 @@ class Statistics(Probe):
 
     def on_op(self, node: RecordedNode, pending: PendingOp, *_: Any) -> None:
         self._values.were_read(pending)
+        if numbers := privacy.numbers_written(node, pending):
+            self._written[len(self.context.recording.nodes) - 1] = numbers
         is_unary = len(pending.tensors) == 1 and not pending.written
         if node.op in DOMAINS and is_unary and (bounds := read_range(pending.tensors[0])):
             self._ranges[len(self.context.recording.nodes) - 1] = bounds
@@ -166,7 +169,7 @@ class Statistics(Probe):
         for index in dominated:
             nodes[index].is_dominated = True
         withheld = dominated.union(few)
-        raw = privacy.holding_raw_values(nodes, self._values.summaries)
+        raw = privacy.holding_raw_values(nodes, self._values.summaries, self._written)
         self._private_gradients = privacy.scaled_by_one_value(nodes, few, raw)
         for (index, number), summary in self._values.summaries.items():
             node = nodes[index]

@@ -83,7 +83,7 @@ class Reporter:
 
     @headroom()
     def _graph(self, recording: Recording, request: RecordingRequest) -> GraphData:
-        update = None if self._log.has_ended else request.update  # then it was no training
+        update = request.update if self._log.is_training else None
         earlier = [Diagnosis(request.lead.finding)] if request.lead and request.lead.finding else []
         judge = functools.partial(self._log.judge, update=update, lead=request.lead)
         graph = graph_of(recording, earlier, accept=judge)

@@ -68,6 +68,11 @@ class RunLog:
         self._of_rate: Finding | None = None
 
     @property
+    def is_training(self) -> bool:
+        """Tell whether an update has begun and the run goes on. Inference has no run."""
+        return bool(self._steps) and not self.has_ended
+
+    @property
     def doubts_a_gradient(self) -> bool:
         return any(each.doubt in (Doubt.GRADIENT, Doubt.ZERO_TERM) for each in self._doubtful)
 
@@ -219,7 +224,7 @@ class RunLog:
         self._run = dataclasses.replace(
             part, findings=[], recorded={}, steps={}, loss=[], curves={}
         )
-        for destination in () if self.has_ended else self._destinations:
+        for destination in self._destinations if self.is_training else ():
             if (failures := self._failures[id(destination)]) < _MAX_FAILURES:
                 action = f"write the run's curves and findings {destination.place}"
                 is_first = self._updates <= 1  # the first graph follows, and has its own warning

@@ -10,6 +10,8 @@ from .._data.graph import GraphData, Status
 
 def affected_by(graph: GraphData, finding: Finding) -> tuple[str, ...]:
     """Return a finding's weights. If nothing at all trains, they are all that should."""
+    if finding.kind == "wrong mode":  # they are all the model's, and would bury the layers it names
+        return ()
     if finding.affected or finding.kind != "no update" or finding.update is None:
         return finding.affected
     idle = (Status.FROZEN, Status.NOT_RUN)

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from fairseq_graphlog import load
+from fairseq_graphlog import load, watch
 from tests.support.scripts import checked, line_of, logged
 
 SCRIPT = """
@@ -198,6 +198,42 @@ def test_a_resume_that_warms_up_again(optimizer, schedule, updates, restore, is_
     assert len(run.warnings) == is_broken
     for message in run.warnings:
         assert line_of(tmp_path, "resumes") in message and "warms up again" in message
+
+
+def test_a_cycle_that_begins_at_the_checkpoint_is_info(tmp_path):
+    script = """
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        def fit(updates):
+            for n, (x, y) in zip(updates, list(loader) * 9):
+                optimizer.param_groups[0]["lr"] = min(n % 40 + 1, 39.2 - n % 40) / 1e4
+                step(F.cross_entropy(model(x), y), optimizer)
+        fit(range(40))
+        optimizer.load_state_dict(optimizer.state_dict())
+        fit(range(40, 60))
+    """
+    assert logged(tmp_path, script).warnings == []
+    assert [each.kind for each in load(tmp_path / "runs/graphlog").findings] == ["bad checkpoint"]
+
+
+def test_a_resumed_script_counts_on_and_keeps_the_first_jobs_report(tmp_path):
+    def job(start, factor):
+        optimizer = torch.optim.Adam(model.parameters())
+        with watch(tmp_path) as run:
+            if start:
+                optimizer.load_state_dict(start)
+            for update in range(30):
+                optimizer.zero_grad()
+                (model(torch.randn(64, 4)).square().mean() * factor(update)).backward()
+                optimizer.step()
+        return optimizer.state_dict(), run.graph
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8))
+    state, _ = job(None, lambda update: 1000 if update == 20 else 1)
+    _, graph = job(state, lambda update: 1)
+    assert [(each.kind, each.update) for each in graph.findings] == [("spike", 20)]
+    assert "Watched updates 0 to 59" in graph.summary()
+    assert {0, 30} < dict(graph.curves["gradient_rms"]["0"]).keys()
 
 
 def test_check_goes_on_until_it_can_tell_and_says_what_it_covered(tmp_path):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_graphlog import record, watch
+from fairseq_graphlog._training import beside
 
 PAD, STOP, TURN_END, WORDS = 0, 1, 2, 40
 
@@ -133,6 +134,18 @@ STOPS = {
     "the model has none": (lambda: batch(end=()), None, None),
     "nor is it in its vocabulary": (lambda: batch(end=()), 50256, None),
 }
+
+
+def test_a_stop_token_counts_however_many_examples_came_before(tmp_path, monkeypatch):
+    monkeypatch.setattr(beside, "_MAX_ENDINGS", 8)
+    model = Model(STOP)
+    optimizer = torch.optim.Adam(model.parameters())
+    with watch(tmp_path) as run:
+        for update in range(12):
+            optimizer.zero_grad()
+            next_token(model, *batch(end=[STOP] * (update > 0))).backward()
+            optimizer.step()
+    assert run.graph.findings == ()
 
 
 @pytest.mark.parametrize(("data", "stops", "words"), STOPS.values(), ids=STOPS)

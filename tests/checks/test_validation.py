@@ -1,12 +1,17 @@
 """Validation in train mode or on the training data is named, and its look-alikes are quiet."""
 
+import types
+
 import pytest
 import torch
 
 from fairseq_graphlog import load
-from fairseq_graphlog._data.beside import Beside
+from fairseq_graphlog._checks.beside import coverage
+from fairseq_graphlog._data.beside import Beside, Evaluation
+from fairseq_graphlog._data.updates import Line
 from fairseq_graphlog._probes.fingerprints import Hasher, snapshot
 from fairseq_graphlog._training.beside import examples
+from fairseq_graphlog._training.beside.calls import Calls
 from tests.support.scripts import line_of, logged
 
 LOOP = """
@@ -169,6 +174,7 @@ def test_look_alikes_are_quiet(arguments, tmp_path):
     [
         ([EVAL + "model[2].train(); score(valid)"], "Only such layers are in train mode"),
         (["", "", EVAL + "score(loader)"], "the one time that it ran"),
+        ([EVAL + "epoch < 3 and score(loader)"], "got the training loader"),  # as for pseudo-labels
         ([EVAL + "score(loader)", "", "score(valid)"], "got the training loader"),
         (["score(valid); model.eval(); score(valid)", "model = normed"], "renew the statistics"),
     ],
@@ -176,6 +182,16 @@ def test_look_alikes_are_quiet(arguments, tmp_path):
 def test_what_may_be_meant_is_info(arguments, words, tmp_path):
     (found,) = train(tmp_path, *arguments)
     assert found.level == "info" and words in found.message
+
+
+@pytest.mark.parametrize(("trained", "is_checked"), [(0.0, True), (None, False)])
+def test_examples_count_as_checked_only_if_they_were_compared(trained, is_checked):
+    seen = Beside()
+    calls = Calls(seen)
+    calls._examples = types.SimpleNamespace(wants_training=False)
+    calls._add(True, Evaluation(1, Line(), "", True, True, True, trained=trained))
+    covered = {each.what: each.is_checked for each in coverage(seen)}
+    assert covered["validation's examples"] == is_checked
 
 
 def test_a_comment_accepts_it(tmp_path):

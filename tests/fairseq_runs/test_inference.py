@@ -47,6 +47,7 @@ def assert_same_results(fairseq, command, *args):
     assert results(run) == results(stock)
     assert run.warnings == []
     assert [each.name for each in run.logdir.iterdir()] == [command]
+    assert "update" not in load(run.logdir).summary().rpartition("Total")[2]  # it is of no run
     return only_graph(run.logdir / command)
 
 

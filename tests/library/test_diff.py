@@ -453,3 +453,16 @@ def test_the_ops_that_a_failed_step_did_not_reach_are_no_change():
         model(torch.randn(8, 4))
     (line,) = lines(whole, recording.graph)
     assert "new finding (failed)" in line
+
+
+def test_another_setting_of_an_op_on_a_mask_is_a_change():
+    def graph(diagonal, length):
+        def forward(self, x):
+            mask = torch.ones(len(x), len(x), dtype=torch.bool).triu(self.diagonal)
+            return (self.a(x) @ x.T).masked_fill(mask, -math.inf).softmax(-1)
+
+        return trace(net(forward, "a", diagonal=diagonal), torch.randn(length, 4))
+
+    assert graph(1, 6).diff(graph(1, 9)) == ()
+    (change,) = graph(2, 6).diff(graph(1, 9))
+    assert re.search(r"- .*triu.*diagonal=2\)\n\+ .*triu.*diagonal=1", change.message)

@@ -480,3 +480,13 @@ def test_pretrained_models_pass_until_their_mask_is_taken(name, kind, causal):
         found = {each.kind: each.module for each in warnings(graph)}
         assert found.keys() == {"future leak", "padding leak"}
         assert all(".0." in module for module in found.values()), found
+
+
+def test_a_state_beside_a_correct_loss_is_info():
+    def forward(self, text):
+        states, last = self.gru(self.embed(text))
+        return states[text != PAD].square().mean(), last
+
+    model = net(forward, embed=nn.Embedding(50, 8), gru=nn.GRU(8, 8, batch_first=True))
+    graph = check_leaks(model, torch.randint(2, 50, (4, 6)), padding={"text": PAD})
+    assert [(each.kind, each.level) for each in graph.findings] == [("padding leak", "info")]

@@ -360,3 +360,13 @@ def test_the_casts_that_autocast_made_before_are_still_used(call):
         return model.weight.grad
 
     assert torch.equal(gradient(call), gradient(lambda model, x: None))
+
+
+def test_a_model_that_writes_to_its_batch_leaves_it_as_it_was():
+    def forward(self, batch):
+        return self.a(batch.pop("image").div_(255))
+
+    image = rows()
+    batch, before = {"image": image}, image.clone()
+    trace(net(forward, "a"), (batch,))
+    assert batch["image"] is image and image.equal(before)

@@ -100,6 +100,6 @@ def test_no_two_tensors_enter_or_leave_a_box_under_one_name():
         return outputs + hidden * cell
 
     graph = trace(net(forward, encoder=net(encode, lstm=nn.LSTM(4, 4))), rows()[:, None])
-    assert [part.label for part in figure_of(graph, "encoder").leaves()][-3:] == [
+    assert sorted(part.label for part in figure_of(graph, "encoder").leaves())[1:4] == [
         *("output 0 (outputs)", "output 1 (hidden)", "output 2 (cell)")
     ]

@@ -170,3 +170,18 @@ def test_a_batch_that_a_kernel_copies_into_new_memory(tmp_path):
     graph = step(nn.Sequential(does(lambda x: kernel(x, poisoned(x))), nn.Linear(4, 4)), salaries())
     assert graph.modules["0"].output_rms > 0
     assert_unmarked(graph, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda h, number: (h.__setitem__((0, 0), number), h)[1],
+        lambda h, number: h.masked_fill(h > 0, number),
+        lambda h, number: functional.pad(h, (0, 1), value=number).relu(),
+    ],
+)
+def test_a_python_number_that_is_written_into_a_result(write, tmp_path):
+    model = net(lambda self, x, salary: write(self.a(x), salary), "a")
+    graph = step(model, rows(8), float(MARK))
+    assert graph.modules["a"].output_max > 0
+    assert_unmarked(graph, tmp_path)

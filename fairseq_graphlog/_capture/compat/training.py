@@ -33,6 +33,8 @@ class Listener(Protocol):
 
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
+    def optimizer_restored(self, state: object) -> None: ...
+
     def loader_started(self) -> None: ...
 
     def before_new_weight(self) -> None: ...
@@ -136,6 +138,7 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         get_table()[id(torch.autograd.backward)] = "aten::backward"
     for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
         on_calls(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
+    on_calls(Optimizer, "load_state_dict", lambda args, _: listener.optimizer_restored(args[1]))
     on_calls(LOADER_ITERATOR, "__init__", loader_started)
     on_calls(
         nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), is_before=True

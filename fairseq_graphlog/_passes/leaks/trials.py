@@ -34,6 +34,8 @@ from .inputs import (
     with_examples,
 )
 
+_SAME_LOSS = 1e-6  # far below the tolerance, since a mean hides most of a leak
+
 
 def batch_trials(base: Baseline) -> Iterator[Trial]:
     """Change the first example, then all the others. The rest must stay the same."""
@@ -183,6 +185,8 @@ def _trial(base: Baseline, names: list[str], left: bool) -> Trial:
         changes = {name: change for name, change in changes.items() if axes.get(name)}
     if corrupted is not None:  # it must be possible to tell that example from the others
         changes = {k: v for k, v in changes.items() if all(shapes[k][a] == size for a in axes[k])}
+    elif changes and not region.time_axes.get(next(iter(changes))):  # it may be a state
+        changes = {**changes, **{k: v for k, v in trial.changes.items() if v <= _SAME_LOSS}}
     # A subsampled frame that is partly padding proves no leak, but may be where one begins.
     wider = functools.partial(_real_positions, spans[row], length, left, math.ceil)
     region = replace(region, positions=wider)

@@ -22,7 +22,7 @@ from ..._capture.compat import private, shards, wrappers
 from ..._capture.compat.optimizers import held_by
 from ..._capture.tensors import size_of
 from ..._data.updates import Line, OptimizerStep
-from ..summaries import in_memory_order, is_dense_float32, plain_values
+from ..summaries import Reading, in_memory_order, is_dense_float32, plain_values
 
 # Elements. The first gives a dense weight's change to a few percent. The second is for an
 # embedding, whose estimate stays rough if few of its rows change.
@@ -307,6 +307,14 @@ def learning_rates(optimizers: Iterable[Any]) -> tuple[float, ...]:
     """Return the rate of each parameter group, or nothing if one is not known on the host."""
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
     return _all_known(map(rate_of, groups))
+
+
+def saved_steps(saved: object) -> int | None:
+    """Return the count in an optimizer's `state_dict`: 0 if it has no state, None if no count."""
+    states = saved.get("state") if isinstance(saved, Mapping) else None
+    first = next((x for x in (states or {}).values() if isinstance(x, Mapping) and x), None)
+    steps = 0 if first is None else Reading(first.get("step")).value()
+    return None if steps is None else int(steps)
 
 
 def steps_taken(optimizer: Optimizer) -> int:

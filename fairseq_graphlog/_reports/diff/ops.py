@@ -42,9 +42,26 @@ def changed_ops(pair: Pair) -> Iterator[Change]:
         for old_call, new_call in zip(was if len(was) == len(now) else was[:1], now):
             old = Listing(pair, pair.before, before, old_call).lines
             new = Listing(pair, pair.after, after, new_call).lines
+            _list_changed_constants(pair, old, new)
             if lines := _Comparison(pair, *comparable(pair, old, new)).unified_diff():
                 yield Change(name, "\n".join(["its ops changed", *lines]))
                 break
+
+
+def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> None:
+    """List the ops on masks and constants that both calls run, if a setting differs, as `triu`'s.
+
+    Which of them run may depend on a cache or the batch, and so may the sizes of a new tensor.
+    """
+    found: dict[str, tuple[list[Line], list[Line]]] = collections.defaultdict(lambda: ([], []))
+    for side, lines in enumerate((old, new)):
+        for line in lines:
+            if line.given and not line.is_listed and line.name not in (*LAYOUT, CAST):
+                found[line.name][side].append(line)
+    for was, now in found.values():
+        for one, other in zip(was, now) if len(was) == len(now) else ():
+            if set(_changed_settings(pair, one, other)) - {"dtype"}:
+                one.is_listed = other.is_listed = True
 
 
 class _Comparison:

@@ -201,14 +201,15 @@ def _stack(figure: Figure, groups: list[list[Part]]) -> None:
 
 
 def _number_namesakes(figure: Figure) -> None:
-    """Tell apart the stubs of one name, and the calls of one layer with weights in one frame."""
-    for parts in (figure.parts, *(part.parts for part in figure.walk() if part.is_open)):
-        counts: collections.Counter[Hashable] = collections.Counter()
-        for part in parts:
-            key = part.kind, part.label
-            counts[key] += 1
-            if counts[key] > 1 and (part.tensors or (part.module and part.parameters)):
-                part.label += f" ({'call ' if part.module else ''}{counts[key]})"
+    """Tell apart the stubs of one name, and the calls of one layer with weights."""
+    stubs: collections.Counter[Hashable] = collections.Counter()
+    for part in figure.walk():
+        key = part.kind, part.label
+        stubs[key] += bool(part.tensors)
+        if part.tensors and stubs[key] > 1:
+            part.label += f" ({stubs[key]})"
+        elif part.call > 1 and part.parameters and not part.copies:
+            part.label += f" (call {part.call})"
 
 
 def _without_loose_ends(parts: list[Part], connected: set[Part]) -> list[Part]:

@@ -54,6 +54,7 @@ class Part:
     metrics: dict[str, float] = field(default_factory=dict)
     tied_to: tuple[str, ...] = ()
     tensors: dict[Edge, Shape] = field(default_factory=dict)  # of a stub, which has no nodes
+    call: int = 1  # which of its module's calls in one box it is
     is_back_edge: bool = False  # a state that a loop hands to its next pass
     # A figure sets these, on its own copies of the parts.
     is_open: bool = False
@@ -134,6 +135,10 @@ class Parts:
             self._parts[box] = self._box_part(box)
             if box.module is not None:
                 self.first_calls[box.module] = box
+            calls: collections.Counter[str] = collections.Counter()
+            for part in (each for each in self._parts[box].parts if each.kind is BoxKind.MODULE):
+                calls[part.label] += 1
+                part.call = calls[part.label]
 
     def __getitem__(self, child: Child) -> Part:
         """Return the part for a node, for a box, or for a group that is not in the graph."""

@@ -137,8 +137,11 @@ class BesideWatcher:
     def on_recording(self, recording: Recording) -> None:
         seen = self.seen
         for each in recording.observations.labels:
-            if each.endings and len(seen.endings) < _MAX_ENDINGS:
-                seen.endings += each.endings
+            if each.endings:
+                is_full = len(seen.endings) >= _MAX_ENDINGS  # then only a stop token is news
+                seen.endings += (
+                    [x for x in each.endings if x.has_stop][:1] if is_full else each.endings
+                )
                 seen.stop_tokens = each.stop_tokens
                 seen.label_clocks.append(seen.clock)
                 if each.node is not None and seen.loss_line is None:

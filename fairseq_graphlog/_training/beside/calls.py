@@ -322,6 +322,7 @@ class Calls:
         self._last[site] = evaluation.clock, evaluation.digest
         if not (evaluation.is_last or self._examples.wants_training) and is_held_out(evaluation):
             seen.has_held_out = True
+            seen.has_compared_examples |= evaluation.trained is not None
         seen.evaluations.append(evaluation)
 
 

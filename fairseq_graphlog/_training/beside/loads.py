@@ -15,8 +15,7 @@ from ..._checks.checkpoints import is_open
 from ..._data.beside import Beside, Load, Resume
 from ..._data.updates import Line
 from ..._log import stops_on_error
-from ..._probes.summaries import Reading
-from ..._probes.updates.optimizers import learning_rates, steps_taken
+from ..._probes.updates.optimizers import learning_rates, saved_steps, steps_taken
 
 _MAX_RESUMES, _MAX_COMPARED = 16, 1000
 _guarded = stops_on_error("watch the checkpoints")
@@ -67,12 +66,10 @@ class Loads:
     @_guarded
     def on_optimizer(self, args: Sequence[Any], _: object) -> None:
         optimizer, saved = args[:2]
-        states = saved.get("state") if isinstance(saved, Mapping) else None
-        first = next((x for x in (states or {}).values() if isinstance(x, Mapping) and x), None)
-        if first is not None and (steps := Reading(first.get("step")).value()) != 0:
+        if (steps := saved_steps(saved)) != 0:
             line = Line("load_state_dict", *self._callers.source_of())
             rate = max(learning_rates([optimizer]), default=None)
-            self._follow(optimizer, Resume(line, None if steps is None else int(steps), rate))
+            self._follow(optimizer, Resume(line, steps, rate))
 
     @_guarded
     def at_start(self, optimizers: Sequence[Any]) -> None:

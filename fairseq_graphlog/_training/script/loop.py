@@ -33,6 +33,7 @@ from ..._capture.settings import Settings
 from ..._capture.watcher import RecordingMode, RunningCall
 from ..._data.recording import Recording
 from ..._log import logger, warn_on_error
+from ..._probes.updates.optimizers import saved_steps
 from ..batches import MicroBatch
 from ..monitor import TrainingMonitor
 from ..standstill import MAX_PASSES, MIN_PASSES
@@ -114,7 +115,7 @@ class ScriptAdapter:
         self._cycle = Cycle()
         self._begin()
 
-    def _begin(self) -> None:
+    def _begin(self, first: int = 0) -> None:
         self.monitor = self.host.new_monitor()
         self.home = os.getpid(), threading.get_ident()
         self.is_on = self.has_trained = self.is_recorded_by_script = False
@@ -122,7 +123,8 @@ class ScriptAdapter:
         self.spare: Recording | None = None
         self._hook = CallHook(self._before_call)
         self._hook.on_export = self._start_anew
-        self._state, self._number, self._update = State.AWAITING, 0, Update()
+        self._state, self._number, self._update = State.AWAITING, first, Update()
+        self._first = first
         self._step: Step | None = None  # while one is recorded
         self._scaled: tuple[int, object] = (0, None)  # the id of a scaled loss, and the loss
         self._scale: object = None  # of the next backward pass
@@ -135,20 +137,20 @@ class ScriptAdapter:
         self._starts_late = False  # the first backward pass follows an evaluation, as in GradCache
         self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trainings = self._skipped = 0
-        self.monitor.begin_update(0, self._known_models)
+        self.monitor.begin_update(first, self._known_models)
 
-    def restart(self, is_on: bool) -> None:
-        """Forget all but the optimizers, in a fork that trains for itself."""
+    def restart(self, is_on: bool, first: int = 0) -> None:
+        """Forget all but the optimizers, in a fork that trains for itself or after a resume."""
         self.switch(False)
         self.monitor.end_update(StopIteration())
         self._cycle.have_stepped.clear()
-        self._begin()
+        self._begin(first)
         self.switch(is_on)
 
     def switch(self, is_on: bool) -> None:
         """Listen, or stand aside."""
         # A rank may learn its number late, and has done so by its first backward pass.
-        is_known = self._hook.is_on or (self.has_trained and not self._number)
+        is_known = self._hook.is_on or (self.has_trained and self._number == self._first)
         is_other_rank = is_on and is_known and not self.host.is_writer()
         self.is_on = is_on = is_on and not is_other_rank
         if not is_on:
@@ -189,6 +191,17 @@ class ScriptAdapter:
             self._cycle.add(optimizer)
         self._update.is_late = self._update.has_stepped
         self._start_anew()
+
+    def optimizer_restored(self, state: object) -> None:
+        """Count on from the checkpoint. Of several optimizers, the slowest steps once an update."""
+        if (
+            self.is_on
+            and not self.has_trained
+            and self.home == (os.getpid(), threading.get_ident())
+        ):
+            with warn_on_error("follow the script"):
+                if (steps := saved_steps(state)) and not 0 < self._first <= steps:
+                    self.restart(is_on=True, first=steps)
 
     def loader_started(self) -> None:
         if not self.has_trained:  # later on it may be a second loader, in the middle of a step
