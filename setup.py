@@ -19,7 +19,7 @@ class BuildWithPth(build_py):
 
 setup(
     name="fairseq_graphlog",
-    version="0.3.0",
+    version="0.4.0",
     description="See a fairseq or any PyTorch model's graph, and what is wrong with it",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

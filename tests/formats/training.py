@@ -1,6 +1,7 @@
 """A small training, with a spike at 40 unless the argument is `healthy` or `diverging`.
 
-`fairseq-graphlog run` made `v1_parts` from it, and that of release 0.3 `v1_run`.
+`fairseq-graphlog run` made three samples from it: `v1_run` with release 0.3, `v1_parts` with the
+first version that stored a run in parts, and `v1_release_0_4`.
 """
 
 import sys

@@ -349,8 +349,9 @@ def test_wandb_gets_the_run_and_the_trainers_rows_stay_as_they_were(tmp_path, gi
     assert all("the loss jumped at update 5" in page for page in offline.pages(tmp_path, "run"))
 
 
-def test_the_first_run_that_was_stored_in_parts_opens_whole():
-    graph = load(OLD_RUN.with_name("v1_parts"))
+@pytest.mark.parametrize("folder", ["v1_parts", "v1_release_0_4"])
+def test_a_run_that_was_stored_in_parts_opens_whole(folder):
+    graph = load(OLD_RUN.with_name(folder))
     assert found(graph) == [("spike", "warning", 40)]
     assert [len(points) for each in graph.curves.values() for points in each.values()] == [25] * 6
     assert dict(graph.curves["gradient_rms"]["head"])[40] == pytest.approx(5.31348)
