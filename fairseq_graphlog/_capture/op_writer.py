@@ -104,11 +104,13 @@ class OpWriter(Writer):
         """Note the tensors from which a backward pass starts."""
         place = self._stack.locate(frame)
         if self._settings.is_training and place.is_watched:
-            tensors = tensors_in([losses])
-            edges = [self._origins.refresh(each, place).edge for each in tensors]
+            edges = [self._origins.refresh(each, place).edge for each in tensors_in([losses])]
             self._recording.losses += edges
             passes = self._recording.observations.backward_passes
-            passes.setdefault(place.site(), _backward_pass(tensors, place)).losses.extend(edges)
+            for edge in edges:
+                if (site := place.site()) not in passes:
+                    passes[site] = self._describe_pass(edge, place)
+                passes[site].losses.append(edge)
             self._probes.before_backward(True)
 
     def after_op(self, pending: PendingOp, result: Any, variant: int = 0) -> None:
@@ -186,6 +188,18 @@ class OpWriter(Writer):
             twin = self._tensors.bind(copy, entry.edge, versioned=False)
             twin.writes_known = entry.writes_known
 
+    def _describe_pass(self, loss: Edge, place: StackFrame) -> BackwardPass:
+        """Find the user's own line and variable, also if a library scales the loss for them."""
+        own = place
+        while place.loop_line is None and own.parent is not None and not own.code.is_own:
+            own = own.parent
+        own = own.user_frame() or own
+        variables = local_variables(own.frame).items()
+        names = {self._tensors.edge_of(x): name for name, x in variables if type(x) is Tensor}
+        node = self._recording.nodes[loss[0]]
+        unscaled = node.inputs[0] if node.op in ("mul", "div") and node.inputs else loss
+        return BackwardPass(names.get(loss) or names.get(unscaled, "loss"), own.source()[1], [])
+
     def _arguments(self, pending: PendingOp) -> Arguments:
         is_shown = functools.partial(may_show, self._inventory, pending.place)
         return describe_arguments(pending.op, pending.args, pending.kwargs, is_shown)
@@ -227,17 +241,6 @@ class OpWriter(Writer):
         # A single integer is a size or an index far more often than it is data.
         if tensors[0].dim() or tensors[0].is_floating_point() or op.name in ("numpy", "tolist"):
             place.owner.add_exits({len(self._recording.nodes) - 1: place.site()})
-
-
-def _backward_pass(losses: Sequence[Tensor], place: StackFrame) -> BackwardPass:
-    """Describe a pass by the user's own line and variable, also if a library begins it for them."""
-    own = place
-    while place.loop_line is None and own.parent is not None and not own.code.is_own:
-        own = own.parent
-    own = own.user_frame() or own
-    variables = local_variables(own.frame).items() if losses else ()
-    name = next((name for name, value in variables if value is losses[0]), "loss")
-    return BackwardPass(name, own.source()[1], [])
 
 
 def _are_computed_values(args: Sequence[Any], place: StackFrame) -> bool:

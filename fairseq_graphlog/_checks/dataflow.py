@@ -41,7 +41,7 @@ def is_weight(node: RecordedNode) -> bool:
 
 def shape_of(node: RecordedNode) -> tuple[int, ...]:
     """Return the shape of a node's first result, or () if that is unknown."""
-    return node.shapes[0] or ()
+    return node.shape_of(0) or ()
 
 
 def elements_of(node: RecordedNode) -> int:

@@ -172,7 +172,9 @@ def _input_size(recording: Recording, index: int) -> str:
     node, bounds = recording.nodes[index], recording.observations.input_ranges.get(index)
     limit = "; float16 ends at 65504" if "float16" in node.dtypes else ""
     if bounds and all(map(math.isfinite, bounds)):
-        return f" (its input is between {bounds[0]:.4g} and {bounds[1]:.4g}{limit})"
+        edges = DOMAINS[node.op]  # more digits, where four would round a value onto the edge
+        low, high = (f"{x:.{9 if float(f'{x:.4g}') in edges else 4}g}" for x in bounds)
+        return f" (its input is between {low} and {high}{limit})"
     sizes = (recording.nodes[i].metrics.get(OUTPUT_MAX.name, math.nan) for i in sources_of(node))
     size = max(filter(math.isfinite, sizes), default=None)
     return "" if size is None else f" (its inputs reach a magnitude of {size:.3g}{limit})"

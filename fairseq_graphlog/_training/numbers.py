@@ -49,6 +49,7 @@ class _Update:
     step: int
     losses: list[Reading] = field(default_factory=list)
     loss_factor: float = 1.0  # makes the update's loss of their sum
+    steps: dict[int, int] = field(default_factory=dict)  # the first optimizer after so many losses
     norms: list[Reading] = field(default_factory=list)  # a script may clip group by group
     loss_scale: Reading | None = None
     rates: dict[int, tuple[float, ...]] = field(default_factory=dict)  # by optimizer
@@ -71,7 +72,7 @@ class _Update:
         return all(each.has_arrived for each in readings if each is not None)
 
     def numbers(self, waits: bool = True) -> UpdateNumbers:
-        losses, norms = _values(self.losses, waits), _values(self.norms, waits)
+        losses, norms = [*self._weighted_losses(waits)], _values(self.norms, waits)
         return UpdateNumbers(
             self.number,
             sum(losses) * self.loss_factor if losses else None,
@@ -83,6 +84,14 @@ class _Update:
             loss_scale=self.loss_scale.value() if self.loss_scale and waits else None,
             modes=tuple(self.modes.items()),
         )
+
+    def _weighted_losses(self, waits: bool) -> Iterator[float]:
+        """The losses of one step add up. Those of one optimizer's several steps are averaged."""
+        optimizers, start = [*self.steps.values()], 0
+        for end, optimizer in (*self.steps.items(), (None, None)):
+            count = optimizers.count(optimizer) if optimizer else 1
+            yield from (each / count for each in _values(self.losses[start:end], waits))
+            start = end or 0
 
 
 def _values(readings: Iterable[Reading], waits: bool) -> list[float]:
@@ -169,6 +178,7 @@ class RunWatcher:
         if (update := self._update) is not None:
             if not self._names_optimizers:
                 self._optimizers.append(optimizer)
+                update.steps.setdefault(len(update.losses), id(optimizer))
                 update.rates.setdefault(id(optimizer), learning_rates([optimizer]))
             update.has_stepped = True
             self.sampler.note_step(optimizer)

@@ -59,6 +59,7 @@ class Sampler:
         self._models: Models = dict  # these four only during an update, so that it can be freed
         self._weights: list[Weight] | None = None
         self._stepped: list[Any] = []  # optimizers
+        self._spared: set[int] = set()  # the ids of the weights that had no gradient at their step
         self._hook = Undo()
         self._have_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_whole = self._may_change = False
@@ -117,12 +118,16 @@ class Sampler:
     def note_step(self, optimizer: Any) -> None:
         self._stepped.append(optimizer)
         self._have_stepped.add(optimizer)
+        if self.sample is not None:
+            with private.disable_torch_function():
+                self._spared.update(id(x) for x in held_by([optimizer]) if x.grad is None)
 
     def end(self, is_kept: bool, is_shown: bool = True) -> None:
         """End the update. Unless its sample `is_shown`, only the shares of its gradient hold."""
         if self.sample is not None and is_kept:
             self._keep(self.sample, is_shown)
         self._hook.close()
+        self._spared.clear()
         self.sample, self._models, self._weights, self._stepped = None, dict, None, []
 
     def finish(self) -> None:
@@ -175,7 +180,7 @@ class Sampler:
 
     def _training(self, is_before_step: bool) -> list[Weight]:
         """A GAN freezes its models in turn, or adds to the gradients of one that has stepped."""
-        stepped = set(map(id, held_by(self._stepped if is_before_step else ())))
+        stepped = set(map(id, held_by(self._stepped if is_before_step else ()))) - self._spared
         trainable = (each for each in self._listed() if each.parameter.requires_grad)
         return [each for each in trainable if id(each.parameter) not in stepped]
 

@@ -48,6 +48,7 @@ def build_graph(
     add_results(draft, recording)
     split_losses(draft)
     _draw_shared_tensors(draft, recording)
+    _separate_counts(draft)
     collapse_generation(draft)
     fold_loops(draft)
     root = lay_out(draft)
@@ -93,6 +94,20 @@ def _draw_shared_tensors(draft: Recording, recording: Recording) -> None:
                 added.append((positions[inside[0]] if inside else len(call.children), index))
         for position, index in sorted(added, reverse=True):
             call.children.insert(position, index)
+
+
+def _separate_counts(draft: Recording) -> None:
+    """Let each call read a counter, such as batch norm's, from its buffer and not the last call.
+
+    An arrow between the two calls would read as an activation.
+    """
+    nodes = draft.nodes
+    for index, node in enumerate(nodes):
+        if node.writes and len(node.inputs) == 1 and node.module is not None:
+            last = nodes[node.inputs[0][0]]
+            is_repeat = (last.site, last.module, len(last.inputs)) == (node.site, node.module, 1)
+            if is_repeat and nodes[last.inputs[0][0]].kind is Kind.CONSTANT:
+                draft.edit(index).inputs = last.inputs
 
 
 def _module_of(call: Call, parents: dict[Call | int, Call]) -> str | None:

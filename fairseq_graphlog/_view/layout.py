@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+from typing import Iterable
 
 from .._data.graph import Box, BoxKind, Child, Kind, Status, has_modules, lineage
 from .._data.recording import Call, RecordedNode, Recording, calls_under, nodes_under
@@ -187,20 +188,31 @@ class _Layout:
         rest = [item for position, item in enumerate(rest) if position in joined]
         if aside:
             children.append(Box(_BOOKKEEPING.label, _BOOKKEEPING.kind, self._arrange(aside)))
-        everything = [*range(len(rest))]
-        if rest and len(loss_outputs(self._recording)) > 1:  # one box would join the losses
-            children += self._arrange(self._routed(rest, everything, _CRITERION, fewest=1))
+        if rest and len(losses := loss_outputs(self._recording)) > 1:
+            children += self._arrange(self._by_loss(rest, losses))
         elif rest and self._has_loss(rest):
             children.append(Box(_CRITERION.label, _CRITERION.kind, self._arrange(rest)))
         elif rest:
-            children += self._arrange(self._gathered(rest, everything, _FINISH))
+            children += self._arrange(self._gathered(rest, range(len(rest)), _FINISH))
         return children
 
-    def _gathered(self, items: list[Entry], positions: list[int], shared: SharedBox) -> list[Entry]:
-        """Route these items into boxes, but leave out a function whose paths are separate."""
-        nodes, readers = self._nodes, self._readers
-        whole = [at for at in positions if not mixes_paths(nodes, readers, items[at].child)]
-        return self._routed(items, whole, shared, fewest=2)
+    def _by_loss(self, items: list[Entry], losses: list[int]) -> list[Entry]:
+        """Give each loss a box for the ops that lead to it alone. One for all would join them."""
+        upstream = [upstream_of(self._nodes, [each]) for each in losses]
+        items, others = items.copy(), []
+        for at, (_, child) in enumerate(items):
+            fed = [n for n, ops in enumerate(upstream) if not ops.isdisjoint(nodes_under(child))]
+            if len(fed) == 1:
+                items[at] = Entry((_CRITERION._replace(number=fed[0]),), child)
+            elif not fed:
+                others.append(at)
+        return self._gathered(items, others, _FINISH)
+
+    def _gathered(self, items: list[Entry], among: Iterable[int], shared: SharedBox) -> list[Entry]:
+        """Route these items into boxes, but not bookkeeping or a function with separate paths."""
+        useful = (at for at in among if not self._is_bookkeeping(items[at]))
+        whole = [x for x in useful if not mixes_paths(self._nodes, self._readers, items[x].child)]
+        return self._routed(items, whole, shared)
 
     def _joined(self, items: list[Entry]) -> set[int]:
         """Return the positions of those that are joined to the rest of the graph, or are blamed.
@@ -240,18 +252,16 @@ class _Layout:
         if all(aside) or not any(aside):
             return items
         positions = list(itertools.compress(range(len(items)), aside))
-        return self._routed(items, positions, _BOOKKEEPING, fewest=2)
+        return self._routed(items, positions, _BOOKKEEPING)
 
-    def _routed(
-        self, items: list[Entry], positions: list[int], shared: SharedBox, *, fewest: int
-    ) -> list[Entry]:
+    def _routed(self, items: list[Entry], positions: list[int], shared: SharedBox) -> list[Entry]:
         """Route these items into a box, or into several where one would suggest a false path."""
         children, items = [items[position].child for position in positions], items.copy()
         groups = [[0]] if children else []
         if len(children) > 1:
             groups = Grouping(self._nodes, self._readers, children).join(side_by_side=True).groups()
         for number, group in enumerate(groups):
-            if sum(len(nodes_under(children[each])) for each in group) >= fewest:
+            if sum(len(nodes_under(children[each])) for each in group) > 1:
                 for each in group:
                     items[positions[each]] = Entry(
                         (shared._replace(number=number),), children[each]

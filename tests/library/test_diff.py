@@ -466,3 +466,12 @@ def test_another_setting_of_an_op_on_a_mask_is_a_change():
     assert graph(1, 6).diff(graph(1, 9)) == ()
     (change,) = graph(2, 6).diff(graph(1, 9))
     assert re.search(r"- .*triu.*diagonal=2\)\n\+ .*triu.*diagonal=1", change.message)
+
+
+def test_a_mask_that_is_turned_round_is_a_change():
+    def graph(triangle):
+        return trace(net(lambda self, x: triangle(torch.ones(3, 3)) @ self.a(x), "a"), x)
+
+    x = torch.randn(3, 4)
+    (change,) = graph(torch.triu).diff(graph(torch.tril))
+    assert re.search(r"- .*triu.*\n\+ .*tril", change.message)

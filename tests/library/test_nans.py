@@ -63,6 +63,7 @@ def test_the_op_that_made_it(fault, op, facts):
         (lambda h: (h - 1000).sqrt(), "its input is between -100"),
         (lambda h: (h - 99).log(), "at least 0. Find what puts it so far outside"),
         (lambda h: (h / h.abs().max() * 1.001).acos(), "from -1 to 1. Clamp it"),
+        (lambda h: (h / h.max() * 1.00001).atanh(), "and 1.0000"),
         (lambda h: (h * 0).sqrt(), "epsilon"),
         (lambda h: h.masked_fill(h < 99, -torch.inf).softmax(-1), "masked row"),
     ],

@@ -51,6 +51,8 @@ class Listener(Protocol):
 
     def optimizer_stepped(self, optimizer: Optimizer, is_in_backward: bool) -> None: ...
 
+    def step_skipped(self, optimizer: Optimizer) -> None: ...
+
     def scaler_updated(self) -> None: ...
 
 
@@ -116,6 +118,17 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
     def scaled(args: tuple[Any, ...], result: object) -> None:
         listener.loss_scaled(args[-1], result, scale_of(args[0]))
 
+    offered: list[Any] = []  # the optimizer that a scaler is to step, until any has stepped
+
+    def stepped(optimizer: Optimizer) -> None:
+        offered.clear()
+        listener.optimizer_stepped(optimizer, bool(running))
+
+    def scaler_stepped(*_: object) -> None:
+        if offered:
+            optimizer, offered[:] = offered[0], []
+            listener.step_skipped(optimizer)
+
     scalers: weakref.WeakSet[type] = weakref.WeakSet()
 
     def wrap_scaler(kind: type) -> None:
@@ -125,6 +138,9 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
                 scalers.add(each)
                 if "scale" in vars(each):
                     on_calls(each, "scale", scaled)
+                if "step" in vars(each):
+                    on_calls(each, "step", lambda args, _: offered.append(args[1]), is_before=True)
+                    on_calls(each, "step", scaler_stepped)
                 if "update" in vars(each):
                     on_calls(each, "update", lambda *_: listener.scaler_updated())
         for each in type.__subclasses__(kind):
@@ -149,7 +165,7 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
     wrap_scaler(GRAD_SCALER)
     wrap_clipping("clip_grad_norm_")
     wrap_clipping("clip_grad_value_")
-    hook_steps(lambda each: listener.optimizer_stepped(each, bool(running)), undo, is_last=True)
+    hook_steps(stepped, undo, is_last=True)
 
 
 def hook_clipping(listener: Callable[[str, object], None], undo: Undo) -> None:

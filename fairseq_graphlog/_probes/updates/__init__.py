@@ -182,10 +182,13 @@ def _last_steps(
 def _latest_changes(updates: Iterable[Update]) -> dict[Weight, Change]:
     """Take each weight's last update, and not another optimizer's that came after it."""
     latest: dict[Weight, Change] = {}
+    movers: dict[Weight, set[int]] = {}
     for update in updates:
         for weight, change in update.changes.items():
-            if weight not in latest or weight in update.trained or change.added.norm:
+            is_own = weight in update.trained and movers.get(weight, set()) <= update.optimizers
+            if weight not in latest or is_own or change.added.norm:
                 latest[weight] = change
+                movers[weight] = update.optimizers if change.added.norm else set()
     return latest
 
 

@@ -58,6 +58,7 @@ class Update:
     # The same up to each weight's step, and so without a clamp or the like that follows it.
     stepped: dict[Weight, Change] = field(default_factory=dict)
     trained: set[Weight] = field(default_factory=set)  # by the optimizers that stepped
+    optimizers: set[int] = field(default_factory=set)  # their ids
     passes: int = 0
     is_single: bool = False  # it is known to be one update, even if no optimizer stepped
 
@@ -290,6 +291,7 @@ class UpdateTracker:
             if holding.weights:
                 self.steps.setdefault(id(optimizer), collections.deque(maxlen=2)).append(step)
                 self._update.trained.update(holding.weights)
+                self._update.optimizers.add(id(optimizer))
                 self._stepped.append(step)
                 self.most_steps = max(self.most_steps, steps_taken(optimizer))
 

@@ -12,7 +12,7 @@ import itertools
 import math
 from typing import Any, Callable, Hashable, Iterator, Sequence
 
-from ..._data.families import REPEATS, RESHAPES, names
+from ..._data.families import COPIES, REPEATS, RESHAPES, names
 from ..._data.graph import Argument
 from ..table import printable
 from .listing import CAST, LAYOUT, RETURN, Calls, Line, Listing, Need, Operand, comparable
@@ -27,6 +27,7 @@ _CAN_SPLIT_AN_AXIS = RESHAPES - names("flatten squeeze unsqueeze")
 _WINDOW = 100
 # These keep a change to a screen.
 _MOST_LINES = 60
+_NO_MASK_OP = LAYOUT | COPIES | {CAST}
 _MOST_PARTS = 5  # of an op. If it has more, its weights and settings show only if they changed
 
 
@@ -49,18 +50,22 @@ def changed_ops(pair: Pair) -> Iterator[Change]:
 
 
 def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> None:
-    """List the ops on masks and constants that both calls run, if a setting differs, as `triu`'s.
+    """List an op on a mask or a constant if it was replaced or has another setting, as `triu`.
 
-    Which of them run may depend on a cache or the batch, and so may the sizes of a new tensor.
+    How many of them run may depend on a cache or the batch, and so may the sizes of a new tensor.
     """
+    sides = [
+        [x for x in lines if x.given and not x.is_listed and x.name not in _NO_MASK_OP]
+        for lines in (old, new)
+    ]
+    is_aligned = len(sides[0]) == len(sides[1]) and not pair.masks_may_differ
     found: dict[str, tuple[list[Line], list[Line]]] = collections.defaultdict(lambda: ([], []))
-    for side, lines in enumerate((old, new)):
+    for side, lines in enumerate(sides):
         for line in lines:
-            if line.given and not line.is_listed and line.name not in (*LAYOUT, CAST):
-                found[line.name][side].append(line)
+            found["" if is_aligned else line.name][side].append(line)
     for was, now in found.values():
         for one, other in zip(was, now) if len(was) == len(now) else ():
-            if set(_changed_settings(pair, one, other)) - {"dtype"}:
+            if one.name != other.name or set(_changed_settings(pair, one, other)) - {"dtype"}:
                 one.is_listed = other.is_listed = True
 
 

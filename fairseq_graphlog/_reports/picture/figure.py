@@ -236,6 +236,7 @@ _NOTABLE_OPS = frozenset(
     {"relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "glu", "softplus"}
     | {"tanh", "sigmoid", "hardswish", "softmax", "log_softmax", "gumbel_softmax", "normalize"}
     | {"layer_norm", "rms_norm", "mean", "sum", "max", "amax", "interpolate", "pixel_shuffle"}
+    | {"topk", "argmax", "multinomial"}
     | {f"{a}{b}_pool{n}d" for a in ("", "adaptive_") for b in ("max", "avg") for n in (1, 2, 3)}
 )
 

@@ -341,6 +341,16 @@ class ScriptAdapter:
             self._complete(sys._getframe())
 
     @_event
+    def step_skipped(self, optimizer: Optimizer) -> None:
+        """A scaler may skip one optimizer and not another. The cycle goes on all the same."""
+        cycle, update = self._cycle, self._update
+        if update.is_scaled and optimizer in cycle.optimizers and len(cycle.optimizers) > 1:
+            cycle.note_turn(optimizer, update)
+            update.has_overflowed = not update.optimizers
+            if not update.awaited:
+                self._complete(sys._getframe())
+
+    @_event
     def scaler_updated(self) -> None:
         if self._update.is_scaled and not (self._update.has_stepped or self._update.optimizers):
             self._update.has_stepped = self._update.has_overflowed = True

@@ -23,6 +23,7 @@ class Update:
 
     passes: list[Hashable] = field(default_factory=list)  # where each backward was called
     optimizers: set[int] = field(default_factory=set)  # the numbers of those that have stepped
+    turns: set[int] = field(default_factory=set)  # of those, and those that a scaler has skipped
     awaited: set[frozenset[int]] | None = None  # the ids of what each of the others holds
     moved: set[int] = field(default_factory=set)  # the ids of what has had a step
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
@@ -73,9 +74,14 @@ class Cycle:
     def note_step(self, optimizer: Optimizer, update: Update) -> None:
         self.have_stepped.add(number := self.add(optimizer))
         self.unstepped.pop(optimizer, None)
-        self.has_unseen_steps = False
-        update.has_stepped, update.known = True, self.built
+        self.has_unseen_steps = update.has_overflowed = False
         update.optimizers.add(number)
+        self.note_turn(optimizer, update)
+
+    def note_turn(self, optimizer: Optimizer, update: Update) -> None:
+        """Note a step, or one that a loss scaler has skipped."""
+        update.turns.add(number := self.add(optimizer))
+        update.has_stepped, update.known = True, self.built
         if update.awaited is None:
             active = self._last | self._new
             others = (x for x, n in self.optimizers.items() if n in active and n != number)
@@ -86,11 +92,12 @@ class Cycle:
 
     def sat_out(self, update: Update) -> dict[Optimizer, Line]:
         """Return those that have never stepped, and were not merely built for what comes next."""
-        return {x: at for x, at in self.unstepped.items() if self.optimizers[x] < update.known}
+        idle = set(range(update.known)) - update.turns
+        return {x: at for x, at in self.unstepped.items() if self.optimizers[x] in idle}
 
     def lacks_weights(self, update: Update) -> bool:
         """Tell whether an awaited optimizer has weights that have had no step in the update."""
-        is_new_training = self._earlier and self._earlier.isdisjoint(update.optimizers)
+        is_new_training = self._earlier and self._earlier.isdisjoint(update.turns)
         return not is_new_training and not all(map(update.moved.issuperset, update.awaited or ()))
 
     def waits_for_another_round(self, update: Update) -> bool:
@@ -108,9 +115,9 @@ class Cycle:
         """Tell whether the update has turned to other optimizers than those of the last."""
         if not update.optimizers:
             return False
-        has_turned = bool(self._last) and self._last.isdisjoint(update.optimizers)
-        self._last, self._new = update.optimizers, set(range(update.known, self.built))
-        self._earlier |= update.optimizers
+        has_turned = bool(self._last) and self._last.isdisjoint(update.turns)
+        self._last, self._new = update.turns, set(range(update.known, self.built))
+        self._earlier |= update.turns
         return has_turned
 
     def look_for_unseen_step(self) -> bool:
