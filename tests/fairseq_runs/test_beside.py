@@ -40,7 +40,7 @@ def train(self, mode=True):
 
 def build_model(self, *args, build=TranslationTask.build_model, **kwargs):
     model = build(self, *args, **kwargs)
-    model.encoder.load_state_dict(model.state_dict(), strict=False)
+    model.decoder.load_state_dict(model.state_dict(), strict=False)
     return model
 
 

@@ -206,8 +206,8 @@ def test_each_input_and_output_has_its_own_name_shape_and_card(open_page):
     assert [label for label in labels if " · from" in label or " · to" in label] == [
         "states, [2, 4, 4] · from a",
         "memory, [4] · from mean",
-        "output of mul, [2, 4, 4] · to b",
-        "output of sum, [4, 4] · to c",
+        "output 0, [2, 4, 4] · to b",
+        "output 1, [4, 4] · to c",
     ]
     part(page, "memory").click()
     facts = card(page)
