@@ -85,6 +85,6 @@ def test_a_crashed_module_shows_no_shape(fairseq):
         board.page.goto(f"{board.address}/#text")
         text = board.page.locator("tf-text-loader tf-markdown-view", has_text="Heaviest").first
         text.get_by_text("Heaviest modules, without their children").wait_for()
-        for kind, shape in {"Adapter (failed)": "", "TransformerEncoder": "[11, 4, 16]"}.items():
-            cells = text.locator("tr", has_text=kind).first.locator("td").all_inner_texts()
-            assert " ".join(cells[2].split()) == shape
+        rows = {x.split()[0]: x for x in text.locator("pre").last.inner_text().splitlines()}
+        assert rows["adapter"].endswith("failed") and "[" not in rows["adapter"]
+        assert "[11, 4, 16]" in rows["encoder"]
