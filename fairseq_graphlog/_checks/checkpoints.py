@@ -122,12 +122,10 @@ def repeated_warm_ups(seen: Beside) -> Iterator[Diagnosis]:
     for resume in filter(_is_warm_up, seen.resumes):
         steps = "" if resume.steps is None else f" after {resume.steps:,} steps"
         saved = "" if resume.saved_rate is None else f" with a rate of {resume.saved_rate:.2g}"
-        before, rates = _rise_of(resume) or _Rise(None, resume.rates)
+        rates = (_rise_of(resume) or _Rise(None, resume.rates)).rates[:3]
         message = (
             f"the optimizer was restored{where(resume.line)}{steps}{saved}, and then the learning "
-            f"rate warms up again: {', '.join(f'{each:.3g}' for each in rates[:3])}. Restore the "
+            f"rate warms up again: {', '.join(f'{each:.3g}' for each in rates)}. Restore the "
             "scheduler and the count of updates too, or else load only the weights"
         )
-        # A cycle ends at its lowest rate, so the next one may begin here without a drop.
-        level = WARNING if before is None or rates[0] < before / 2 else INFO
-        yield at_line(KIND, resume.line, message, resume.update, level=level)
+        yield at_line(KIND, resume.line, message, resume.update)

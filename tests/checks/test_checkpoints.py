@@ -185,6 +185,7 @@ WARM_UP, WHOLE = "min((n + 1) / 20, 1)", "scheduler.load_state_dict(states[1])"
         (SGD, WARM_UP, 40, "", True),
         (ADAM, "min((n // 4 + 1) / 5, 1)", 60, "", True),  # in stairs
         (ADAM, "min(0.3 + n / 20, 1)", 60, "", True),
+        (ADAM, "min((n + 1) / 10, 0.92**n * 2)", 48, "scheduler.step()", True),  # it had decayed
         (ADAM, WARM_UP, 40, WHOLE, False),
         (SGD, "(n + 1) / 99", 6, WHOLE, False),  # in the middle of the warm-up
         (ADAM, "0.01 + abs((n + 20) % 40 - 20) / 20", 40, WHOLE, False),  # where a cycle turns
@@ -198,22 +199,6 @@ def test_a_resume_that_warms_up_again(optimizer, schedule, updates, restore, is_
     assert len(run.warnings) == is_broken
     for message in run.warnings:
         assert line_of(tmp_path, "resumes") in message and "warms up again" in message
-
-
-def test_a_cycle_that_begins_at_the_checkpoint_is_info(tmp_path):
-    script = """
-        model = mlp()
-        optimizer = torch.optim.Adam(model.parameters())
-        def fit(updates):
-            for n, (x, y) in zip(updates, list(loader) * 9):
-                optimizer.param_groups[0]["lr"] = min(n % 40 + 1, 39.2 - n % 40) / 1e4
-                step(F.cross_entropy(model(x), y), optimizer)
-        fit(range(40))
-        optimizer.load_state_dict(optimizer.state_dict())
-        fit(range(40, 60))
-    """
-    assert logged(tmp_path, script).warnings == []
-    assert [each.kind for each in load(tmp_path / "runs/graphlog").findings] == ["bad checkpoint"]
 
 
 def test_a_resumed_script_counts_on_and_keeps_the_first_jobs_report(tmp_path):
