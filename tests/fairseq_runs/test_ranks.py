@@ -47,7 +47,8 @@ def saved_weights(run):
     [
         pytest.param("torchrun", "argparse", marks=pytest.mark.every_fairseq),
         pytest.param("torchrun", "hydra", marks=pytest.mark.full),
-        pytest.param("spawn", "argparse", marks=[pytest.mark.full, pytest.mark.every_fairseq]),
+        # fairseq 0.10.2 can't spawn ranks for an address that it is given.
+        pytest.param("spawn", "argparse", marks=pytest.mark.full),
         ("spawn", "hydra"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 
 from tests.support import docs
 from tests.support.callbacks import free_port
@@ -62,6 +63,8 @@ JOBS = {
 
 
 def launch(folder, parts, *words):
+    if SHARDED in parts.get("set_up", "") and torch.__version__ < "2.6":
+        pytest.skip("this torch has no public `fully_shard`")
     usual = {"join": "dist.init_process_group('gloo')", "set_up": "", "before_step": ""}
     write(folder, JOB.format(**{**usual, "after_step": "", **parts}))
     return torchrun(folder, *words)
