@@ -71,8 +71,8 @@ class Statistics(Probe):
         self._values.were_read(pending)
         if numbers := privacy.numbers_written(node, pending):
             self._written[len(self.context.recording.nodes) - 1] = numbers
-        is_unary = len(pending.tensors) == 1 and not pending.written
-        if node.op in DOMAINS and is_unary and (bounds := read_range(pending.tensors[0])):
+        has_domain = node.op in DOMAINS and len(pending.tensors) == 1 and not pending.written
+        if has_domain and (bounds := read_range(pending.tensors[0])):
             self._ranges[len(self.context.recording.nodes) - 1] = bounds
         if node.op in ("mul", "rmul") and len(pending.args) == 2:
             scale = optimizers.loss_scale(pending.place.frame, pending.args)

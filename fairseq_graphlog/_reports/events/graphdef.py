@@ -88,8 +88,8 @@ def _nodes(graph: GraphData, names: dict[int, str], marks: Marks) -> list[bytes]
     drawn = []
     for index in names:
         node = nodes[index]
-        fields, status = _shared_fields(node), marks.statuses.get(index) or node.status.value
-        shared = _shared_part(fields, index in read, status, colour_of.get(index))
+        fields, words = _shared_fields(node), marks.statuses.get(index, "")
+        shared = _shared_part(fields, index in read, words, colour_of.get(index))
         parts = [own_name[index], owners.get(node.module, b""), shared]
         for source, slot in node.inputs:
             parts.append(_input(f"{names[source]}:{slot}") if slot else as_input[source])
@@ -158,7 +158,7 @@ def _shared_part(fields: tuple[Any, ...], is_read: bool, words: str, colour: str
         "arguments": arguments,
         "repeats": repeats if repeats > 1 else None,
         "inferred": inferred,
-        "status": words,
+        "status": words or status.value,
         _COLOUR: status.value if colour is None else colour,
     }
     parts = [wire.text(wire.NODE_OP, _op_type(op, kind, is_read)), _shapes(shapes)]
