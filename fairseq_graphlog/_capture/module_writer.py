@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Sequence
 from torch import Tensor, nn
 
 from .._data.graph import Edge, Kind, Shape
-from .._data.recording import Block, Call, RecordedNode, Role
+from .._data.recording import Block, Call, Role, output_node
 from .._data.walk import readers_of
 from .binding import BoundCall
 from .compat import compiled, private, wrappers
@@ -274,12 +274,4 @@ class Results(Writer):
         return [(path, tensor) for path, tensor, _ in made if path[0] in kept]
 
     def _add_output(self, path: Path, edges: list[Edge]) -> None:
-        index, number = edges[0]
-        source = self._recording.nodes[index]
-        node = RecordedNode("output", Kind.OUTPUT, path[-1], tuple(dict.fromkeys(edges)), path=path)
-        node.shapes, node.dtypes = (
-            source.shapes[number : number + 1],
-            source.dtypes[number : number + 1],
-        )
-        node.device = source.device
-        self._recording.nodes.append(node)
+        self._recording.nodes.append(output_node(self._recording, "output", path, edges))

@@ -123,9 +123,12 @@ def repeated_warm_ups(seen: Beside) -> Iterator[Diagnosis]:
         steps = "" if resume.steps is None else f" after {resume.steps:,} steps"
         saved = "" if resume.saved_rate is None else f" with a rate of {resume.saved_rate:.2g}"
         rates = (_rise_of(resume) or _Rise(None, resume.rates)).rates[:3]
+        advice = "Restore the scheduler and the count of updates too, or else load only the weights"
+        if resume.has_restored_schedule:
+            advice = "Its scheduler was restored too, so this may be a planned restart"
         message = (
             f"the optimizer was restored{where(resume.line)}{steps}{saved}, and then the learning "
-            f"rate warms up again: {', '.join(f'{each:.3g}' for each in rates)}. Restore the "
-            "scheduler and the count of updates too, or else load only the weights"
+            f"rate warms up again: {', '.join(f'{each:.3g}' for each in rates)}. {advice}"
         )
-        yield at_line(KIND, resume.line, message, resume.update)
+        level = INFO if resume.has_restored_schedule else WARNING
+        yield at_line(KIND, resume.line, message, resume.update, level=level)

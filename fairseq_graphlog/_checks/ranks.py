@@ -11,6 +11,8 @@ from .problems import Problem, StepProblem, at_line, check, layers_of, merge_ste
 from .validation import REPEATED
 
 _IF_LATER = ". If that comes only later, as it may in local SGD, accept this finding"
+_IF_OTHERWISE = "That is fine if another library, such as MPI, averages them"
+_IF_UNSEEN = "That is fine if they are averaged later, as in local SGD, or by another library"
 # In updates. Local SGD may average only after 500, as DiLoCo does.
 LONG_SILENCE, _MIN_SILENT = 1024, 3
 
@@ -27,13 +29,15 @@ def not_synchronized(recording: Recording) -> Iterable[Problem]:
             )
             if step.is_in_no_sync:
                 message += "The step ran inside `no_sync()`, as it does in local SGD"
+            elif step.has_other_channel:
+                message += _IF_OTHERWISE
             else:
                 message += (
                     "Call the wrapper itself, not its `.module`, with the last backward pass "
                     "outside `no_sync()`, and don't cast, move or replace weights after "
                     "wrapping them"
                 )
-            level = INFO if step.is_in_no_sync else WARNING
+            level = INFO if step.is_in_no_sync or step.has_other_channel else WARNING
             problems.append(StepProblem(step, message, step.weights, level=level))
     return merge_step_problems(recording, problems)
 
@@ -46,11 +50,12 @@ def never_exchanged(seen: Beside) -> Iterator[Diagnosis]:
         message = (
             f"the job has {seen.ranks} ranks, and in {updates + 1:,} updates "
             f"{why if seen.has_process_group else 'this one has joined no process group'}, so "
-            "each trains a model of its own. Wrap it in DistributedDataParallel, or average the "
-            "gradients or the weights"
+            "each trains a model of its own. "
         )
-        message += _IF_LATER * seen.is_cut_short
-        yield at_line(not_synchronized.kind, None, message, seen.first_update)
+        advice = "Wrap it in DistributedDataParallel, or average the gradients or the weights"
+        level = INFO if seen.may_average_unseen else WARNING
+        message += advice + _IF_LATER * seen.is_cut_short if level == WARNING else _IF_UNSEEN
+        yield at_line(not_synchronized.kind, None, message, seen.first_update, level=level)
 
 
 def drifted(ranks: Sequence[RankHistory]) -> list[str]:
@@ -67,9 +72,11 @@ def drifted(ranks: Sequence[RankHistory]) -> list[str]:
     return found
 
 
-def compare_ranks(ranks: Sequence[RankHistory], size: int) -> Iterator[Diagnosis]:
+def compare_ranks(
+    ranks: Sequence[RankHistory], size: int, may_average_unseen: bool
+) -> Iterator[Diagnosis]:
     """Judge the histories of some of a job's ranks, of which it has `size`."""
-    updates = _updates(ranks)
+    updates, equal = _updates(ranks), _equal_at_first(ranks)
     if names := drifted(ranks):
         what = "the model" if len(names) == len(ranks[0].first_weights) else layers_of(names)
         message = (
@@ -77,8 +84,8 @@ def compare_ranks(ranks: Sequence[RankHistory], size: int) -> Iterator[Diagnosis
             "have drifted apart. Have DistributedDataParallel wrap all that trains, or average "
             "these gradients too"
         )
-        yield at_line(not_synchronized.kind, None, message, None, names=names)
-    equal = _equal_at_first(ranks)
+        level = INFO if may_average_unseen and len(names) == len(equal) else WARNING
+        yield at_line(not_synchronized.kind, None, message, None, level=level, names=names)
     apart = [x for x in ranks[0].first_weights if x not in equal and _is_apart(x, updates)]
     if equal and apart:
         message = (

@@ -13,9 +13,9 @@ from typing import Mapping, NamedTuple, Sequence
 
 from .._data.findings import INFO, Finding, register_kind
 from .._data.graph import Status, lineage
-from .._data.history import History, Series, UpdateNumbers, WeightNumbers
+from .._data.history import History, Series, Trends, UpdateNumbers, WeightNumbers
 from .._data.messages import listed
-from .problems import MAX_LISTED
+from .problems import MAX_LISTED, layers_of
 
 KIND = register_kind("spike")
 
@@ -27,9 +27,10 @@ _CALM_UPDATES = 5  # in a row end a spike; with one, a wild divergence would be 
 _RATE_UPDATES = 10  # a change of the rate may take a few updates to show
 
 # A spike exceeds the run's highest values by a factor in this range: the noisier, the larger.
-# Of 300 simulated runs of 200 updates whose loss is as noisy as a log-normal of sigma 1, 11 spike.
-# With a fixed factor of 3 it would be 63, and without the rule for `_FEW_UPDATES` 38.
 _MIN_MARGIN, _MAX_MARGIN = 3, 10
+# It also exceeds the level by this many typical steps of the logarithm. Without that, 11 of 300
+# simulated runs of 200 updates spike if their loss is a log-normal of sigma 1.
+_NOISE_STEPS = 6
 # A loss is near zero below the first level, as in "tiny from the start". So it is below the second,
 # if it has fallen by that factor or the run was resumed, as in "converging".
 _TINY_LOSS, _SMALL_LOSS, _FALL = 0.001, 0.1, 20
@@ -131,10 +132,18 @@ def _threshold(history: History, rule: _Rule, size: int) -> float:
         if level and len(values) < _FEW_UPDATES:
             spread = min(highs[0] / level, _MAX_MARGIN) ** 2
         margin = min(max(spread, _MIN_MARGIN), _MAX_MARGIN)
-        threshold = max(rule.over_level * level, highs[0] * margin)
+        threshold = max(rule.over_level * level, highs[0] * margin, _noise(values) * level)
+    threshold = max(threshold, _MAX_MARGIN * series.of_new_task)
     if _is_near_zero(history):
         threshold = max(threshold, rule.over_peak * max(series.peak, 1))
     return threshold * _allowance_for_size(history, size)
+
+
+def _noise(values: list[float]) -> float:
+    """Return the factor that noise does not reach. Steps of two updates hide tasks in turn."""
+    logs = [math.log(each) for each in values[-_LONGER:] if each > 0]
+    steps = [abs(late - early) for early, late in zip(logs, logs[2:])] or [0]
+    return math.exp(min(median(steps) * _NOISE_STEPS * (1 + _FIRST_UPDATES / len(values)), 10))
 
 
 def _is_near_zero(history: History) -> bool:
@@ -201,6 +210,24 @@ def describe_skipped(numbers: UpdateNumbers, jumps: Sequence[Jump]) -> Finding |
         )
         return Finding(KIND, "", "", "", message, INFO, update=numbers.update)
     return None
+
+
+def describe_new_task(
+    trends: Trends,
+    numbers: UpdateNumbers,
+    jumps: Sequence[Jump],
+    weights: Mapping[str, WeightNumbers] | None,
+) -> Finding | None:
+    """Word the info for a jump in the first update that reaches some weights, as a late head."""
+    trained = {name for name, x in trends.weights.items() if 0 <= x.last_gradient < numbers.update}
+    new = [name for name, x in (weights or {}).items() if x.gradient and name not in trained]
+    if not (jumps and trained and new):
+        return None
+    message = (
+        f"the {jumps[0].name} {_size(jumps[0])} at update {numbers.update}, the first in which "
+        f"{layers_of(new)} was seen to get a gradient. So another task or phase may have begun"
+    )
+    return Finding(KIND, "", "", "", message, INFO, update=numbers.update)
 
 
 def _size(jump: Jump) -> str:

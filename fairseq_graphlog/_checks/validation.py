@@ -100,24 +100,30 @@ def on_training_data(seen: Beside) -> Iterator[Diagnosis]:
     if any(not (each.is_last and len(earlier) > 1) for each in held_out):
         return
     first = repeated[0]
+    # Scoring the whole training set may be for its own sake, unless a checkpoint is chosen by it.
+    is_whole = first.has_training_loader or first.examples >= _NEARLY_ALL * seen.trained_examples
+    is_idle = is_whole and not (seen.saves.count or any(x.clock >= first.clock for x in seen.loads))
+    if is_idle and not seen.has_ended:
+        return
     what = "got the training loader" if first.has_training_loader else "was given only such inputs"
+    advice = "Its scores cannot show overfitting. Check which split it reads, and how that was made"
+    is_sure = times > 1 and (times >= _MANY_PASSES or not seen.is_cut_short)
+    is_sure &= not (is_idle and held_out) and _follows_epochs(seen, repeated)
+    if first.may_be_users and not first.has_training_loader:
+        advice, is_sure = "That is fine if their labels are held out, as in a recommender", False
     message = (
         f"validation scores only examples that were trained on: the model{where(first.line)} "
         f"{what}, {first.examples:,} examples, "
         + (f"each of {times} times" if times > 1 else "the one time that it ran")
-        + ". Its scores cannot show overfitting. Check which split it reads, and how that was made"
+        + f". {advice}"
     )
-    is_sure = times > 1 and (times >= _MANY_PASSES or not seen.is_cut_short)
-    # Scoring the whole training set may be for its own sake, unless a checkpoint is chosen by it.
-    is_whole = first.has_training_loader or first.examples >= _NEARLY_ALL * seen.trained_examples
-    if is_whole and not (seen.saves.count or any(x.clock >= first.clock for x in seen.loads)):
-        if not seen.has_ended:
-            return
-        is_sure &= not held_out
-    # A validation follows its epoch. A pass that precedes each one may be making its labels.
-    *_, previous, latest = 0, *sorted({each.clock for each in repeated})
-    is_sure &= seen.clock - latest < latest - previous
     yield at_line(REPEATED, first.line, message, first.update, level=WARNING if is_sure else INFO)
+
+
+def _follows_epochs(seen: Beside, passes: list[Evaluation]) -> bool:
+    """A validation follows its epoch. A pass that precedes each one may be making its labels."""
+    *_, previous, latest = 0, *sorted({each.clock for each in passes})
+    return seen.clock - latest < latest - previous
 
 
 def _is_validation(seen: Beside, evaluation: Evaluation) -> bool:

@@ -50,6 +50,7 @@ class Evaluation:
     trained: float | None = None  # the share that training had had by then, if that can be told
     digest: int = 0  # the same for the same examples, in any order
     has_training_loader: bool = False
+    may_be_users: bool = False  # or nodes, who are scored on other labels than in training
     has_examples: bool = True  # and not only what an earlier call has made of them
 
 
@@ -101,6 +102,7 @@ class Resume:
     update: int = 0  # the first after it
     updates: int = 0
     rates: list[float] = field(default_factory=list)  # each differs from the one before
+    has_restored_schedule: bool = False  # torch's scheduler has not started from 0
 
 
 @dataclass
@@ -137,6 +139,7 @@ class Beside:
     # exchanges.py
     ranks: int = 1
     has_process_group: bool = False
+    may_average_unseen: bool = False  # later, or through another library
     silent_updates: int | None = None  # since the first. None once weights may have been sent
 
 

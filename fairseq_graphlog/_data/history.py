@@ -61,6 +61,7 @@ class Series:
 
     values: deque[float] = field(default_factory=lambda: deque(maxlen=200))
     peak: float = 0.0  # the largest magnitude, also of those that are no longer in `values`
+    of_new_task: float = 0.0  # the largest with which one began
 
     def add(self, value: float | None) -> None:
         if value is not None:
@@ -102,6 +103,13 @@ class History:
             self.levels.append(level)
             self.first_level = self.first_level or level
             self.best_level = min(self.best_level or level, level, key=lambda each: each.median)
+
+    def begin_task(self, numbers: UpdateNumbers) -> None:
+        for series, value in (
+            (self.loss, numbers.loss),
+            (self.gradient_norm, numbers.gradient_norm),
+        ):
+            series.of_new_task = max(series.of_new_task, value or 0)
 
     def adopt_level(self) -> None:
         """Take the recent values for the usual ones."""

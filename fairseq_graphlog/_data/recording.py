@@ -7,7 +7,7 @@ import functools
 import operator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from typing import Hashable, Iterator
+from typing import Hashable, Iterator, Sequence
 
 from .graph import SLOTS, Box, Edge, Kind, ModuleInfo, Node
 from .metrics import Metric
@@ -208,3 +208,15 @@ def _copy(call: Call) -> Call:
     twin = Call(*_call_fields(call))
     twin.children = [each if isinstance(each, int) else _copy(each) for each in call.children]
     return twin
+
+
+def output_node(
+    recording: Recording, op: str, path: tuple[str, ...], edges: Sequence[Edge]
+) -> RecordedNode:
+    """Return an output that reads these tensors, and looks like the first."""
+    index, slot = edges[0]
+    source = recording.nodes[index]
+    node = RecordedNode(op, Kind.OUTPUT, path[-1], tuple(dict.fromkeys(edges)), path=path)
+    node.shapes, node.dtypes = source.shapes[slot : slot + 1], source.dtypes[slot : slot + 1]
+    node.device = source.device
+    return node

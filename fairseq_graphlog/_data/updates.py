@@ -51,6 +51,7 @@ class OptimizerStep:
     lost: dict[tuple[Line, bool], list[int]] = field(default_factory=dict)
     skipped_reduction: bool = False  # under DistributedDataParallel, they were not averaged
     is_in_no_sync: bool = False
+    has_other_channel: bool = False  # a library that torch knows nothing of may have averaged them
     previous: OptimizerStep | None = None
 
 

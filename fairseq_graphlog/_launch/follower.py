@@ -53,6 +53,10 @@ class Follower:
         """Return the monitor for one more training."""
         raise NotImplementedError
 
+    def stored_updates(self) -> int:
+        """Return how far earlier jobs have got in the folder that this one will write to."""
+        return 0
+
     def cannot_follow(self, reason: str) -> None:
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._capture.compat import private, shards, wrappers
 from .._capture.compat.optimizers import has_other_ranks, hook_steps
-from .._capture.compat.ranks import hook_collectives
+from .._capture.compat.ranks import hook_collectives, may_average_unseen
 from .._capture.compat.training import CallHook
 from .._capture.containers import find_tensors
 from .._capture.scopes.code import local_variable
@@ -75,7 +75,7 @@ class RankReporter:
             why = "they exchange activations, as the parts of one model do"
             return [], [not_checked(SUBJECT, why, by_design=True)]
         how = f"{len(found)} of {size} ranks, in {min(len(x.updates) for x in found)} steps"
-        return list(compare_ranks(found, size)), [checked(SUBJECT, how)]
+        return list(compare_ranks(found, size, may_average_unseen())), [checked(SUBJECT, how)]
 
     def _read(self) -> list[RankHistory]:
         """Wait until the ranks of this machine are as far as this one."""

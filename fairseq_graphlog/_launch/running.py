@@ -154,6 +154,13 @@ class LoggingFollower(Follower):
 
         return TrainingMonitor([self], Schedule(self._at), ignores=self._ignores)
 
+    def stored_updates(self) -> int:
+        from .._reports.events.reading import read_earlier
+
+        is_ours = self.is_writer() and not self.notes.has(TRAINED)
+        run = read_earlier(self._logdir).run if is_ours else None
+        return 0 if run is None else max([run.last_update or 0, *run.recorded]) + 1
+
     def write(self, graph: GraphData, request: RecordingRequest) -> None:
         if self.has_trained or self.notes.is_first_process():
             self.notes.note(EXPLAINED)

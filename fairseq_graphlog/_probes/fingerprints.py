@@ -18,6 +18,8 @@ _MAX_TOKENS = 8192  # of an example. Of anything longer, and of floats, a sample
 _SAMPLE, _SMALL, _STRIDE = 512, 1024, 61  # one stride for all sizes, so that padding moves nothing
 _MAX_VALUES = 1 << 22  # of a batch
 _MAX_TENSORS, _MAX_ITEMS = 4, 200
+_MAX_IDS = 3  # a user and an item, or a triple of a knowledge graph
+_SPARSE = 0.1  # of MovieLens-100K's ratings, 6% are given; of MNIST's pixels, 19% are not 0
 
 
 class Snapshot(NamedTuple):
@@ -50,6 +52,16 @@ def snapshot(batch: object) -> Snapshot | None:
         sent = [to_host(x) if x.is_cuda else (x.clone(), None) for x in samples]
     is_whole = len(rows) == len(tensors) and all(each is not None for each in found)
     return Snapshot([x for x, _ in sent], [x for _, x in sent if x is not None], values, is_whole)
+
+
+def may_be_users(batch: Snapshot) -> bool:
+    """Tell ids and sparse rows, as of a recommender, whose labels alone may be held out."""
+    with private.disable_torch_function(), private.disable_torch_dispatch():
+        return all(
+            (x.shape[1] <= _MAX_IDS and not x.is_floating_point())
+            or int(x.count_nonzero()) < _SPARSE * x.numel()
+            for x in batch.parts
+        )
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -295,7 +295,11 @@ class RunWatcher:
                 lead = Lead("skipped", update.number, finding, is_recorded=False)
                 self._listener.on_lead(lead._replace(about=(str(update.number),)))
             return
-        if jumps:
+        if finding := spike.describe_new_task(self._trends, numbers, jumps, weights):
+            lead = Lead("task", update.number, finding, is_recorded=False)
+            self._listener.on_lead(lead._replace(about=(str(update.number),)))
+            history.begin_task(numbers)
+        elif jumps:
             finding = spike.describe(history, numbers, jumps, weights)
             lead = Lead(spike.KIND, update.number, finding, about=(str(update.number),))
             self._listener.on_lead(lead, ids_as_text(update.ids))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Hashable, Sequence
 
 from .._data.graph import RETURNED, Argument, Arguments, Edge, Kind, Status
-from .._data.recording import Condition, RecordedNode, Recording
+from .._data.recording import Condition, RecordedNode, Recording, output_node
 from .._data.usage import nodes_of_kind, passes_gradient
 from .._data.walk import upstream_of
 
@@ -30,7 +30,7 @@ def split_losses(draft: Recording) -> None:
         return
     outputs = []
     for site, (name, location, losses) in passes.items():
-        output = _output(draft, "output", (name,), list(dict.fromkeys(losses)))
+        output = _output(draft, "output", (name,), losses)
         output.site, output.location = site, location
         output.arguments = _optimizers(draft, {index for index, _ in losses})
         outputs.append(output)
@@ -64,10 +64,7 @@ def merge_results(recording: Recording, has_search: bool) -> None:
 def _output(
     draft: Recording, op: str, path: tuple[str, ...], edges: Sequence[Edge]
 ) -> RecordedNode:
-    index, slot = edges[0]
-    source, output = draft.nodes[index], RecordedNode(op, Kind.OUTPUT, path[-1], edges, path=path)
-    output.shapes, output.dtypes = source.shapes[slot : slot + 1], source.dtypes[slot : slot + 1]
-    output.device = source.device
+    source, output = draft.nodes[edges[0][0]], output_node(draft, op, path, edges)
     is_reached = source.status in (Status.NAN, Status.NOT_FINITE)
     if is_reached and (source.values or 0) >= Condition.INFINITE:
         output.status = Status.NOT_FINITE

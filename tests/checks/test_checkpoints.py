@@ -191,6 +191,7 @@ WARM_UP, WHOLE = "min((n + 1) / 20, 1)", "scheduler.load_state_dict(states[1])"
         (ADAM, "0.01 + abs((n + 20) % 40 - 20) / 20", 40, WHOLE, False),  # where a cycle turns
         (ADAM, "0.01 + abs((n + 20) % 40 - 20) / 20", 39, WHOLE, False),
         (ADAM, "1 - n % 20 / 20", 38, WHOLE, False),  # warm restarts
+        (ADAM, "min((n % 40 + 1) / 10, 1 - n % 40 / 80)", 40, WHOLE, False),  # each with a warm-up
         (ADAM, WARM_UP, 40, f"{WHOLE}; scheduler.base_lrs = [1e-4]", False),
     ],
 )
@@ -201,10 +202,14 @@ def test_a_resume_that_warms_up_again(optimizer, schedule, updates, restore, is_
         assert line_of(tmp_path, "resumes") in message and "warms up again" in message
 
 
-def test_a_resumed_script_counts_on_and_keeps_the_first_jobs_report(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "options"), [("Adam", {}), ("SGD", {}), ("SGD", {"momentum": 0.5})]
+)
+def test_a_resumed_script_counts_on_and_keeps_the_first_jobs_report(kind, options, tmp_path):
     def job(start, factor):
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = getattr(torch.optim, kind)(model.parameters(), 1e-4, **options)
         with watch(tmp_path) as run:
+            optimizer.load_state_dict(dict(optimizer.state_dict()))  # as accelerate does
             if start:
                 optimizer.load_state_dict(start)
             for update in range(30):
@@ -219,6 +224,7 @@ def test_a_resumed_script_counts_on_and_keeps_the_first_jobs_report(tmp_path):
     assert [(each.kind, each.update) for each in graph.findings] == [("spike", 20)]
     assert "Watched updates 0 to 59" in graph.summary()
     assert {0, 30} < dict(graph.curves["gradient_rms"]["0"]).keys()
+    assert "Watched updates 0 to 29" in job(None, lambda update: 1)[1].summary()
 
 
 def test_check_goes_on_until_it_can_tell_and_says_what_it_covered(tmp_path):

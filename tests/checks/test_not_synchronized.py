@@ -44,6 +44,15 @@ def reduced_by_hand(model, optimizer):
     optimizer.step()
 
 
+def reduced_functionally(model, optimizer):
+    from torch.distributed._functional_collectives import all_reduce
+
+    backward(model.module)
+    for weight in model.parameters():
+        weight.grad.copy_(all_reduce(weight.grad, "sum", dist.group.WORLD))
+    optimizer.step()
+
+
 def bypassed(model, optimizer):
     healthy(model.module, optimizer)
 
@@ -138,6 +147,7 @@ def joined(model, optimizer):
 OPTIONS = {static_graph: {"static_graph": True}, bucket_views: {"gradient_as_bucket_view": True}}
 QUIET = [healthy, accumulated, penalised, static_graph, bucket_views, joined, reduced_by_a_hook]
 QUIET += [reduced_by_hand, reduced_in_one_buffer, gathered_by_hand]
+QUIET += [reduced_functionally] if torch.__version__ >= "2.4" else []
 WARNED = [bypassed, bypassed_and_logged, bypassed_among_collectives, bypassed_beside_other_models]
 WARNED += [hooks_lost, reduced_too_early]
 EXPECTED = {**dict.fromkeys(QUIET), **dict.fromkeys(WARNED, "warning"), local_sgd: "info"}

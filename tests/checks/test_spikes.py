@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from fairseq_graphlog import watch
 from fairseq_graphlog._data.findings import Lead
 from fairseq_graphlog._probes.summaries import Reading
 from fairseq_graphlog._training.batches import ids_as_text, ids_of
@@ -175,3 +176,24 @@ def test_which_steps_are_recorded():
     assert recorded(Schedule(frozenset({5})), range(200), 30) == ["update_5"]
     both = recorded(Schedule(frozenset({0, 5}), with_defaults=True), range(200), 30)
     assert both == ["update_0", "update_5", "spike_30", "update_99"]
+
+
+def test_a_very_noisy_loss_does_not_spike_and_a_jump_far_above_its_noise_does():
+    for seed in range(40):
+        random.seed(seed)
+        assert follow(lambda n: 1e5 if n == 60 else 2 * noise(1), 61).keys() == {60}
+
+
+@pytest.mark.parametrize("is_task", [lambda n: n % 25 == 5, lambda n: True], ids=["rare", "lasts"])
+def test_a_task_that_begins_late_with_its_own_head_is_info(is_task, tmp_path):
+    model = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)])
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    with watch(tmp_path) as run:
+        for n in range(100):
+            task, x = n >= 30 and is_task(n), torch.randn(64, 8)
+            target = x * (1e4 if n == 90 else 30 if task else 1)
+            optimizer.zero_grad()
+            (model[1 + task](model[0](x)) - target).square().mean().backward()
+            optimizer.step()
+    found = [(x.level, x.update) for x in run.graph.findings if "jumped" in x.message]
+    assert sorted(found) == [("info", 30), ("warning", 90)]

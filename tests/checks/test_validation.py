@@ -241,3 +241,16 @@ def test_fingerprints_are_salted_and_bounded():
     known.advance(waits=True)
     assert len(known._trained.kept) <= 1 << 14
     assert seen.trained_examples == pytest.approx(120_000, rel=0.05)
+
+
+USERS = {
+    "rows of ratings": "X = (torch.rand(64, 400) < 0.05).float(); model = mlp(400)",
+    "ids": "X = torch.arange(2, 66); model = nn.Sequential(nn.Embedding(66, 16), mlp())",
+}
+
+
+@pytest.mark.parametrize("set_up", USERS.values(), ids=USERS)
+def test_users_who_are_scored_on_other_labels_are_info(set_up, tmp_path):
+    validation = EVAL + "score(zip(X.split(16), Y.flip(0).split(16)))"
+    (found,) = [x for x in train(tmp_path, validation, set_up, "", SLICES) if x.kind != "not run"]
+    assert found.level == "info" and "labels are held out" in found.message

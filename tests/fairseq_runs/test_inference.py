@@ -61,7 +61,11 @@ def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
     graph = assert_same_results(fairseq, command, *arguments(fairseq, command, "lstm"), *extra)
     (loop,) = (name for name in graph.children[""] if "loop" in name)
     assert re.fullmatch(r"generate_loop_x\d+", loop)
-    assert graph.children[""] >= {"input", "encoder", "prepare", "output"}
+    # Which boxes finish the hypotheses depends on what was sampled.
+    boxes = {name.partition("(")[0] for name in graph.children[""]}
+    assert boxes - {"bookkeeping", "finish", "finalize_hypos"} == {
+        *("input", "encoder", "prepare", "reorder_encoder_out", loop, "output")
+    }
     assert graph.ops_of("decoder.layers") < graph.scope(f"{loop}/decoder")
     assert graph.children["output/hypotheses"] == HYPOTHESES
     sources = graph.upstream("output/hypotheses/tokens")

@@ -475,3 +475,17 @@ def test_a_mask_that_is_turned_round_is_a_change():
     x = torch.randn(3, 4)
     (change,) = graph(torch.triu).diff(graph(torch.tril))
     assert re.search(r"- .*triu.*\n\+ .*tril", change.message)
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_an_added_op_on_a_mask_is_a_change(is_input):
+    def graph(change):
+        def forward(self, x, mask):
+            mask = mask if is_input else torch.ones(3, 4, dtype=torch.bool).triu()
+            return self.a(x).masked_fill(change(mask), 0)
+
+        return trace(net(forward, "a"), (x, x > 0))
+
+    x = torch.randn(3, 4)
+    (change,) = graph(lambda mask: mask).diff(graph(lambda mask: ~mask))
+    assert re.search(r"\+ .*invert", change.message)

@@ -307,3 +307,11 @@ def test_an_op_that_only_a_later_layer_runs_is_drawn_in_the_first():
     layers = [net(forward, inner=block(), is_last=number == 2) for number in range(3)]
     model = net(lambda self, x: self.head(self.body(x)), "head", body=stack(layers))
     assert ("add", "head") in Picture(trace(model, rows()), depth=4).arrows
+
+
+def test_a_choice_is_drawn_in_a_large_model_and_plain_arithmetic_is_not():
+    def forward(self, x):
+        return in_turn(self, self.gate(x).neg().topk(4).values)
+
+    picture = Picture(trace(stack([block() for _ in range(20)], forward, gate=block()), rows()))
+    assert "topk" in picture.boxes and "neg" not in picture.boxes

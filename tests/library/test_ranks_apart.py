@@ -105,6 +105,24 @@ def test_a_head_that_was_never_equal_is_info(tmp_path):
     assert (found["level"], found["affected"][0]) == ("info", "head.0.weight")
 
 
+LATER = {
+    "torch's averager": (
+        "from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager;"
+        "averager = PeriodicModelAverager(500)"
+    ),
+    "an outer optimizer": "outer = torch.optim.SGD(model.parameters(), 0.7, 0.9)",
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("set_up", LATER.values(), ids=LATER)
+def test_local_sgd_that_first_averages_after_the_check_is_info(set_up, tmp_path):
+    parts = {"set_up": set_up, "before_step": "optimizer.param_groups[0]['momentum'] = 0.5"}
+    report = json.loads(launch(tmp_path, parts, "check", "--format", "json").out)
+    assert {x["level"] for x in report["findings"] if x["kind"] == "not synchronized"} == {"info"}
+    assert report["status"] == 0, report["findings"]
+
+
 def test_the_example_in_the_docs(tmp_path):
     _, shown = docs.blocks(docs.section("docs/reference/findings.md", "`not synchronized`"), "text")
     (tmp_path / "train.py").write_text(docs.page("examples/ddp_missing.py"))

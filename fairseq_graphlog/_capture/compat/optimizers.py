@@ -108,6 +108,19 @@ def live_instances(base: type[_T]) -> list[_T]:
     return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), base)]
 
 
+def scheduler_count(optimizer: Any) -> float:
+    """Return how far torch's schedulers of an optimizer have counted, or 0 if it has none."""
+    schedulers: list[Any] = live_instances(torch.optim.lr_scheduler.LambdaLR.__mro__[1])
+    return max(
+        (
+            getattr(each, "last_epoch", 0)
+            for each in schedulers  # it may hold a wrapper of the optimizer
+            if getattr(vars(each).get("optimizer"), "param_groups", None) is optimizer.param_groups
+        ),
+        default=0,
+    )
+
+
 def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from ..._patching import SharedPatch, Undo
 from . import private
@@ -82,10 +83,19 @@ def collectives_made() -> int | None:
 
 
 def has_other_channel() -> bool:
-    """Tell whether ranks without a process group may reach each other all the same."""
+    """Tell whether ranks may reach each other without a process group."""
     rpc = sys.modules.get("torch.distributed.rpc")
     is_rpc = getattr(rpc, "_is_current_rpc_agent_set", bool)()
     return is_rpc or not sys.modules.keys().isdisjoint(("horovod", "mpi4py", "torch_xla", "ray"))
+
+
+def may_average_unseen() -> bool:
+    """Look for another library, torch's local SGD, or an idle outer optimizer, as DiLoCo has."""
+    averagers = sys.modules.get("torch.distributed.algorithms.model_averaging.averagers")
+    if has_other_channel() or (averagers and live_instances(averagers.ModelAverager)):
+        return True
+    optimizers = live_instances(Optimizer) if has_other_ranks() else []
+    return len({bool(vars(each).get("state")) for each in optimizers}) > 1
 
 
 def _is_written_in_python(group: object) -> bool:

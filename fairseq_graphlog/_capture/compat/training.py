@@ -33,7 +33,7 @@ class Listener(Protocol):
 
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
-    def optimizer_restored(self, state: object) -> None: ...
+    def optimizer_restored(self, optimizer: Optimizer, state: object) -> None: ...
 
     def loader_started(self) -> None: ...
 
@@ -87,6 +87,13 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
     def loader_started(args: tuple[Any, ...], _: None) -> None:
         _iterators.add(args[0])
         listener.loader_started()
+
+    moving: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # accelerate loads one's own state
+
+    def state_loaded(args: tuple[Any, ...], _: None) -> None:
+        if args[0] not in moving or args[0].state:
+            listener.optimizer_restored(*args[:2])
+        moving.discard(args[0])
 
     def wrap_clipping(name: str) -> None:
         original = getattr(clip_grad, name)
@@ -154,7 +161,8 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         get_table()[id(torch.autograd.backward)] = "aten::backward"
     for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
         on_calls(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
-    on_calls(Optimizer, "load_state_dict", lambda args, _: listener.optimizer_restored(args[1]))
+    on_calls(Optimizer, "state_dict", lambda args, _: moving.add(args[0]))
+    on_calls(Optimizer, "load_state_dict", state_loaded)
     on_calls(LOADER_ITERATOR, "__init__", loader_started)
     on_calls(
         nn.Module, "register_parameter", lambda *_: listener.before_new_weight(), is_before=True

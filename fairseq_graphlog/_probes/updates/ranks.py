@@ -46,6 +46,7 @@ class Reductions:
         self._weights: dict[int, Tensor] = {}  # all that got a gradient, by id
         self._local: dict[int, int] = {}  # for those not yet averaged, the length of `_sent` then
         self._averaged: set[int] = set()
+        self._known: int | None = None  # collectives: all until the last pass, and Python's since
 
     def before_backward(self) -> None:
         if self._reducers is None:  # a script builds its wrapper after its first update has begun
@@ -53,6 +54,9 @@ class Reductions:
             if self._reducers:
                 ranks.hook_collectives(self._on_collective, self._undo)
         self._note_runs()
+
+    def after_backward(self) -> None:
+        self._known = ranks.collectives_made() if self._local else None
 
     def on_gradient(self, parameter: Tensor) -> None:
         if not self._reducers:
@@ -70,8 +74,9 @@ class Reductions:
         keys = set(map(id, tensors))
         self._averaged -= keys
         local = {key: self._local.pop(key) for key in keys if key in self._local}
-        if local and self.is_on and not self._may_have_been_sent(local):
+        if local and self.is_on and not (self._has_unheard() or self._may_have_been_sent(local)):
             step.skipped_reduction = True
+            step.has_other_channel = ranks.has_other_channel()
             step.is_in_no_sync = all(x.is_in_no_sync for k in local for x in self._reducers_of(k))
 
     def _reducers_of(self, weight: int) -> list[ranks.Reducer]:
@@ -86,11 +91,17 @@ class Reductions:
 
     @stops_on_error("watch the collectives")
     def _on_collective(self, sent: object, can_sum: bool) -> None:
+        if self._known is not None:
+            self._known += 1
         with private.disable_torch_function():
             for _, each in find_tensors(sent) if self._local and can_sum else ():
                 if each.is_floating_point() or each.is_complex():
                     shape = shape_of(each) or ()
                     self._sent.append(_Sent(private.data_address(each), shape, each.numel()))
+
+    def _has_unheard(self) -> bool:
+        """Tell whether C++ has made a collective since the last pass, as a functional one does."""
+        return self._known is not None and (ranks.collectives_made() or 0) > self._known
 
     def _may_have_been_sent(self, local: dict[int, int]) -> bool:
         """Tell whether as many numbers were sent as most of these weights' gradients have.

@@ -230,6 +230,7 @@ class UpdateTracker:
 
     @_guarded
     def after_backward(self) -> None:
+        self.reductions.after_backward()
         self._unread.after_backward()
         if self._is_sharded and self._update.passes == 1:  # they were gathered until now
             self._before = self._sample()

@@ -52,18 +52,23 @@ def changed_ops(pair: Pair) -> Iterator[Change]:
 def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> None:
     """List an op on a mask or a constant if it was replaced or has another setting, as `triu`.
 
-    How many of them run may depend on a cache or the batch, and so may the sizes of a new tensor.
+    How many of them run may depend on the batch, or on a cache, which begins with a new tensor.
+    If neither differs, an added op is listed too.
     """
     sides = [
         [x for x in lines if x.given and not x.is_listed and x.name not in _NO_MASK_OP]
         for lines in (old, new)
     ]
     is_aligned = len(sides[0]) == len(sides[1]) and not pair.masks_may_differ
+    made = [[x.name for x in lines if x.node and not x.given] for lines in (old, new)]
+    lists_added = made[0] == made[1] and pair.is_complete and not pair.masks_may_differ
     found: dict[str, tuple[list[Line], list[Line]]] = collections.defaultdict(lambda: ([], []))
     for side, lines in enumerate(sides):
         for line in lines:
             found["" if is_aligned else line.name][side].append(line)
     for was, now in found.values():
+        for line in was + now if lists_added and len(was) != len(now) else ():
+            line.is_listed = line.is_useful
         for one, other in zip(was, now) if len(was) == len(now) else ():
             if one.name != other.name or set(_changed_settings(pair, one, other)) - {"dtype"}:
                 one.is_listed = other.is_listed = True

@@ -7,7 +7,7 @@ import functools
 from typing import Callable, Iterable
 
 from ..._data.beside import Beside, Evaluation
-from ..._probes.fingerprints import Hasher, Snapshot
+from ..._probes.fingerprints import Hasher, Snapshot, may_be_users
 
 _MAX_KEPT = 1 << 14  # fingerprints. Past that, each set keeps the same half of all there could be
 _MAX_BATCHES, _MAX_EXAMPLES = 20_000, 5_000_000  # of training, after which no more are looked at
@@ -68,7 +68,7 @@ class Examples:
     def add(self, evaluation: Evaluation, batch: Snapshot | None) -> None:
         if batch is None or not batch.is_whole:
             self._unclear.add(id(evaluation))
-        self._queue.append((batch, functools.partial(self._scored, evaluation)))
+        self._queue.append((batch, functools.partial(self._scored, evaluation, batch)))
         self.advance(waits=False)
 
     def are_all_new(self, evaluation: Evaluation) -> bool:
@@ -111,7 +111,11 @@ class Examples:
         # If each batch is the whole graph or table, other parts of it may be scored.
         self._seen.trained_examples = trained.count if trained.count > self._first_count else 0
 
-    def _scored(self, evaluation: Evaluation, fingerprints: list[int]) -> None:
+    def _scored(
+        self, evaluation: Evaluation, batch: Snapshot | None, fingerprints: list[int]
+    ) -> None:
+        if batch is not None and not evaluation.examples:
+            evaluation.may_be_users = may_be_users(batch)
         self._of_passes.setdefault(id(evaluation), _Sample()).add(fingerprints)
         evaluation.examples += len(fingerprints)
         evaluation.digest += sum(fingerprints)

@@ -47,6 +47,8 @@ class Exchanges:
         self.is_on = is_grouped == seen.has_process_group and more <= self._small
         self.is_on &= not self._has_sent
         seen.silent_updates += 1
+        if self.is_on and seen.silent_updates == 2:  # by now, every inner optimizer has stepped
+            seen.may_average_unseen = ranks.may_average_unseen()
 
     def _begin(self, models: Iterable[nn.Module]) -> bool:
         seen = self._seen

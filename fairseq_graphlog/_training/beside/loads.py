@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 from torch import Tensor, nn
 
 from ..._capture.compat import private, wrappers
-from ..._capture.compat.optimizers import StepCallers
+from ..._capture.compat.optimizers import StepCallers, scheduler_count
 from ..._capture.tensors import shape_of
 from ..._checks.checkpoints import is_open
 from ..._data.beside import Beside, Load, Resume
@@ -85,7 +85,9 @@ class Loads:
     def on_update(self) -> None:
         for key, (reference, resume) in list(self._open.items()):
             if rates := learning_rates([reference()]):
-                resume.update = resume.update if resume.updates else self._seen.update
+                if not resume.updates:  # a script may step a new scheduler before its optimizer
+                    resume.update = self._seen.update
+                    resume.has_restored_schedule = scheduler_count(reference()) > 1
                 resume.updates += 1
                 resume.rates += [] if resume.rates[-1:] == [max(rates)] else [max(rates)]
             if not (rates and is_open(resume)):

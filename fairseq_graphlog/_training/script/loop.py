@@ -23,7 +23,7 @@ from types import FrameType
 from typing import Any, Callable, Hashable, Protocol, TypeVar, cast
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from ..._capture.compat import private
 from ..._capture.compat.optimizers import call_site, held_by
@@ -74,6 +74,8 @@ class Host(Protocol):
 
     def is_writer(self) -> bool: ...
 
+    def stored_updates(self) -> int: ...
+
     def enter_process(self) -> None: ...
 
     def model_called(self, model: nn.Module | None) -> None: ...
@@ -90,7 +92,7 @@ def _event(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def guarded(loop: ScriptAdapter, *args: Any) -> None:
-        if not loop.is_on or loop.home != (os.getpid(), threading.get_ident()):
+        if not loop.is_listening:
             return
         loop.is_on = False  # what the method calls is no event
         with warn_on_error("follow the script"):
@@ -138,6 +140,10 @@ class ScriptAdapter:
         self._drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trainings = self._skipped = 0
         self.monitor.begin_update(first, self._known_models)
+
+    @property
+    def is_listening(self) -> bool:
+        return self.is_on and self.home == (os.getpid(), threading.get_ident())
 
     def restart(self, is_on: bool, first: int = 0) -> None:
         """Forget all but the optimizers, in a fork that trains for itself or after a resume."""
@@ -192,15 +198,16 @@ class ScriptAdapter:
         self._update.is_late = self._update.has_stepped
         self._start_anew()
 
-    def optimizer_restored(self, state: object) -> None:
+    def optimizer_restored(self, optimizer: Optimizer, state: object) -> None:
         """Count on from the checkpoint. Of several optimizers, the slowest steps once an update."""
-        if (
-            self.is_on
-            and not self.has_trained
-            and self.home == (os.getpid(), threading.get_ident())
-        ):
+        if self.is_listening and not self.has_trained:
             with warn_on_error("follow the script"):
-                if (steps := saved_steps(state)) and not 0 < self._first <= steps:
+                steps = saved_steps(state)
+                if not self._first and (
+                    steps is None or (not steps and isinstance(optimizer, SGD))
+                ):
+                    steps = self.host.stored_updates()  # it keeps no count
+                if steps and not 0 < self._first <= steps:
                     self.restart(is_on=True, first=steps)
 
     def loader_started(self) -> None:
