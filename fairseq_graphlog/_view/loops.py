@@ -278,13 +278,25 @@ class _Folder:
         """Tell whether a reader of the folded loop would seem to have a source that it lacks."""
         nodes, readers = self._nodes, self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
+        pass_of = {
+            index: number
+            for number, each in enumerate(passes)
+            for index in nodes_under(Call("", children=list(each)))
+        }
+        # A recurrence reads the outputs of an `unbind` as one sequence. Other passes may not.
+        is_recurrent = any(
+            pass_of.get(source, number) < number
+            for index, number in pass_of.items()
+            for source, _ in nodes[index].inputs
+        )
         links: list[Link] = []
         for index in sorted(step_of):
-            for source, _ in nodes[index].inputs:
+            for source, slot in nodes[index].inputs:
                 if source in step_of:
                     links.append((source, index))
                 elif nodes[source].kind in (Kind.OP, Kind.INPUT):
-                    links.append((self._kept_as.get(source, source), index))
+                    kept = self._kept_as.get(source, source)
+                    links.append(((kept, 0 if is_recurrent else slot), index))
             links += [(index, reader) for reader in readers[index] if reader not in step_of]
         return adds_false_path(links, step_of)
 

@@ -193,3 +193,10 @@ def test_state_that_a_cell_hands_to_itself_has_a_back_edge(tmp_path):
     graph.save(tmp_path / "graph.json")
     edges = json.loads((tmp_path / "graph.json").read_text())["edges"]
     assert {(cell, one), (one, cell)} < {(edge["source"], edge["target"]) for edge in edges}
+
+
+def test_the_same_op_on_each_result_of_a_layer_is_no_loop():
+    nodes = trace(nn.Sequential(nn.LSTM(4, 4)), torch.randn(5, 4))._data.nodes  # it has no batch
+    outputs = [node for node in nodes if node.op == "output"]
+    assert [nodes[node.inputs[0][0]].shapes for node in outputs] == [x.shapes for x in outputs]
+    assert {node.repeats for node in nodes} == {1}
