@@ -57,6 +57,7 @@ class StepInfo:
     timing: Timing = Timing.MAYBE_COLD
     text: Callable[[], TextInfo] | None = None
     loss_scale: float | None = None  # of a trainer's own scaler; torch's GradScaler is seen
+    sample_sizes: Sequence[object] = ()  # the trainer divides the gradients by their final sum
     overflow_is_fatal: bool = False  # the trainer has given up on this batch
 
 

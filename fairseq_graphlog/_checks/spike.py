@@ -218,15 +218,20 @@ def describe_new_task(
     jumps: Sequence[Jump],
     weights: Mapping[str, WeightNumbers] | None,
 ) -> Finding | None:
-    """Word the info for a jump in the first update that reaches some weights, as a late head."""
-    trained = {name for name, x in trends.weights.items() if 0 <= x.last_gradient < numbers.update}
-    new = [name for name, x in (weights or {}).items() if x.gradient and name not in trained]
-    if not (jumps and trained and new):
+    """Word the info for a jump that comes with a new head, or with a target network's renewal."""
+    if not (jumps and weights):
         return None
-    message = (
-        f"the {jumps[0].name} {_size(jumps[0])} at update {numbers.update}, the first in which "
-        f"{layers_of(new)} was seen to get a gradient. So another task or phase may have begun"
-    )
+    trained = {name for name, x in trends.weights.items() if 0 <= x.last_gradient < numbers.update}
+    unmoved = {name: x.last.norm for name, x in trends.weights.items() if not x.has_moved}
+    others = {name: x for name, x in weights.items() if trained and name not in trained}
+    if new := [name for name, x in others.items() if x.gradient]:
+        why = "was first seen to get a gradient. So another task or phase may have begun"
+    elif new := [name for name, x in others.items() if unmoved.get(name, x.norm) != x.norm]:
+        why = "was first seen to change, without a gradient. So the targets may have been renewed"
+    else:
+        return None
+    where = f"at update {numbers.update}, where {layers_of(new)}"
+    message = f"the {jumps[0].name} {_size(jumps[0])} {where} {why}"
     return Finding(KIND, "", "", "", message, INFO, update=numbers.update)
 
 

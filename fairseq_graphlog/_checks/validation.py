@@ -106,7 +106,9 @@ def on_training_data(seen: Beside) -> Iterator[Diagnosis]:
     if is_idle and not seen.has_ended:
         return
     what = "got the training loader" if first.has_training_loader else "was given only such inputs"
-    advice = "Its scores cannot show overfitting. Check which split it reads, and how that was made"
+    its = "Its" if first.has_training_loader else "Unless their labels are held out, its"
+    advice = f"{its} scores cannot show overfitting. "
+    advice += "Check which split it reads, and how that was made"
     is_sure = times > 1 and (times >= _MANY_PASSES or not seen.is_cut_short)
     is_sure &= not (is_idle and held_out) and _follows_epochs(seen, repeated)
     if first.may_be_users and not first.has_training_loader:

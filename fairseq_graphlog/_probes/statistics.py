@@ -155,8 +155,9 @@ class Statistics(Probe):
         recording.overflow_is_fatal = settings.overflow_is_fatal
         recording.overflow_is_absorbed = scale is not None and not settings.overflow_is_fatal
         self._conclude_outputs(modules)
-        self._conclude_backward(scale or 1)
-        self._conclude_weights(scale or 1)
+        size = sum(Reading(each).value() or 0 for each in settings.sample_sizes)
+        self._conclude_backward((scale or 1) * (size or 1))
+        self._conclude_weights((scale or 1) * (size or 1))
 
     def _conclude_outputs(self, modules: Mapping[str, nn.Module]) -> None:
         recording = self.context.recording

@@ -41,20 +41,19 @@ def _runs_without_autograd(recording: Recording, members: list[int]) -> bool:
 
 
 def _feeds_back(recording: Recording, call: Call, members: list[int]) -> bool:
-    """Tell whether a module's call depends on an earlier call of the same module."""
+    """Tell whether a module is given what was made of its own result. A cache does not count."""
     call_of = {index: outer for outer in _module_calls(call) for index in nodes_under(outer)}
-    earliest: dict[int, dict[str | None, Call]] = {}  # for each node, the calls upstream of it
+    # For each node, the modules upstream of it, and whether the path has run outside all modules.
+    reached: dict[int, set[tuple[str | None, bool]]] = {}
     for index in members:
-        upstream: dict[str | None, Call] = {}
-        outer = call_of.get(index)
-        for source, _ in recording.nodes[index].inputs:
-            for module, earlier in earliest.get(source, {}).items():
-                if outer is not None and module == outer.module and earlier is not outer:
-                    return True
-                upstream[module] = earlier
-        if outer is not None:
-            upstream[outer.module] = outer
-        earliest[index] = upstream
+        sources = (reached.get(source, ()) for source, _ in recording.nodes[index].inputs)
+        upstream = {each for source in sources for each in source}
+        if (outer := call_of.get(index)) is None:
+            reached[index] = {(module, True) for module, _ in upstream}
+        elif (outer.module, True) in upstream:
+            return True
+        else:
+            reached[index] = upstream | {(outer.module, False)}
     return False
 
 

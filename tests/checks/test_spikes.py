@@ -197,3 +197,20 @@ def test_a_task_that_begins_late_with_its_own_head_is_info(is_task, tmp_path):
             optimizer.step()
     found = [(x.level, x.update) for x in run.graph.findings if "jumped" in x.message]
     assert sorted(found) == [("info", 30), ("warning", 90)]
+
+
+def test_a_jump_after_a_target_network_is_renewed_is_info(tmp_path):
+    model, target = (nn.Sequential(nn.Linear(8, 8)) for _ in range(2))
+    target.load_state_dict(model.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    with watch(tmp_path) as run:
+        for n in range(90):
+            x = torch.randn(64, 8)
+            with torch.no_grad():
+                target[0].bias.add_(5 * (n in (30, 60)))
+                wanted = target(x) + 1
+            optimizer.zero_grad()
+            (model(x) - wanted).square().mean().backward()
+            optimizer.step()
+    (found,) = [x for x in run.graph.findings if "jumped" in x.message]
+    assert (found.level, found.update) == ("info", 30) and "target" in found.message

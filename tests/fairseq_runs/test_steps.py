@@ -6,7 +6,7 @@ import torch
 from fairseq_graphlog import load
 from tests.support.callbacks import tags
 from tests.support.events import run_graphs
-from tests.support.runs import planted_line
+from tests.support.runs import PLUGIN, planted_line
 
 
 def test_the_first_step_has_no_times_and_the_tenth_has(fairseq):
@@ -93,3 +93,11 @@ def test_the_loss_scale_is_divided_out_and_fp32_copies_raise_no_alarm(fairseq, s
         assert run.warnings == []
         sizes.append(load(run.logdir).modules[""].gradient_rms)
     assert sizes[0] == pytest.approx(sizes[1], rel=0.01)
+
+
+@pytest.mark.every_fairseq
+def test_a_graphs_gradient_is_that_of_the_curves(fairseq):
+    graph = load(fairseq.train("lstm", *PLUGIN, "--log-graph", "--max-update=1").succeeded().logdir)
+    for name in ("encoder", "decoder"):
+        ((_, point),) = graph.curves["gradient_rms"][name]
+        assert graph.modules[name].gradient_rms == pytest.approx(point, rel=0.02)

@@ -152,6 +152,8 @@ CHANGES = [
         {"heads": 4},
         IN_EACH_LAYER.format(".attention"),
         "- h2 = view(h1[0], last_axis=[2, 8])", "+ h2 = view(h1[0], last_axis=[4, 4])",
+        "- h4 = view(h1[1], last_axis=[2, 8])", "+ h4 = view(h1[1], last_axis=[4, 4])",
+        "- h6 = view(h1[2], last_axis=[2, 8])", "+ h6 = view(h1[2], last_axis=[4, 4])",
     ),
     (
         {"residual": False},
@@ -478,14 +480,28 @@ def test_a_mask_that_is_turned_round_is_a_change():
 
 
 @pytest.mark.parametrize("is_input", [False, True])
-def test_an_added_op_on_a_mask_is_a_change(is_input):
+@pytest.mark.parametrize(
+    ("change", "op"), [(lambda x: ~x, "invert"), (lambda x: x.transpose(0, 1), "transpose")]
+)
+def test_an_added_op_on_a_mask_is_a_change(is_input, change, op):
     def graph(change):
         def forward(self, x, mask):
-            mask = mask if is_input else torch.ones(3, 4, dtype=torch.bool).triu()
+            mask = mask if is_input else torch.ones(4, 4, dtype=torch.bool).triu()
             return self.a(x).masked_fill(change(mask), 0)
 
         return trace(net(forward, "a"), (x, x > 0))
 
-    x = torch.randn(3, 4)
-    (change,) = graph(lambda mask: mask).diff(graph(lambda mask: ~mask))
-    assert re.search(r"\+ .*invert", change.message)
+    x = torch.randn(4, 4)
+    (found,) = graph(lambda mask: mask).diff(graph(change))
+    assert re.search(rf"\+ .*{op}", found.message)
+
+
+def test_a_table_that_the_first_call_caches_is_no_change():
+    def forward(self, x):
+        self.table = self.angles.cos() if self.table is None else self.table
+        return self.a(x) * self.table
+
+    model, x = net(forward, "a", table=None, angles=torch.arange(4.0)), torch.randn(3, 4)
+    first = trace(model, x)
+    model(x)
+    assert first.diff(trace(model, x)) == ()

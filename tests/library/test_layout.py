@@ -177,6 +177,22 @@ def test_generation_inside_a_step_is_one_node():
     assert graph.flops == 32 * sum(range(3, 101))
 
 
+def test_calls_that_share_only_a_cache_are_no_generation():
+    def forward(self, x):
+        self.table = torch.ones(4) if self.table is None else self.table
+        return self.a(x) * self.table
+
+    def score(x):
+        return model(x) + model(-x)
+
+    model, x = net(forward, "a", table=None), rows()
+    with record(model) as recording:
+        with torch.no_grad():
+            weights = score(x)
+        (model(x) * weights).sum().backward()
+    assert not drawn(recording.graph).of_type("generation")
+
+
 def test_modules_named_like_our_scopes_give_way():
     model = net(
         lambda self, x: self.output(self.criterion(self.input(x))), "input", "criterion", "output"

@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+from torch import nn
 
-from fairseq_graphlog import load
+from fairseq_graphlog import load, watch
 from tests.library.test_run_loops import FLOPS, LOOP, SET_UP, needs_compile
 from tests.support.scripts import checked, forked, line_of, logged, write
 
@@ -426,3 +427,31 @@ def test_check_runs_a_compiled_model_eagerly_and_says_so(how, tmp_path):
     out = checked(tmp_path, body).out
     assert "warning: softmax twice" in out and "it ran eagerly" in out
     assert "Checked: gradients, optimizer, loss, modes and scale" in out
+
+
+@pytest.mark.parametrize("order", ["generator critic", "critic generator"])
+def test_a_critic_that_starts_late_joins_the_update_of_its_own_iteration(order, tmp_path):
+    generator, critic = nn.Linear(8, 8), nn.Linear(8, 1)
+    optimizers = [torch.optim.SGD(each.parameters(), 1e-4) for each in (generator, critic)]
+
+    def step(loss, optimizer):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    def train_critic(n):
+        if n >= 40:
+            step(critic(fake.detach()).square().mean() * (1e4 if n == 70 else 1), optimizers[1])
+
+    with watch(tmp_path) as run:
+        for n in range(80):
+            fake = generator(torch.randn(64, 8))
+            if order.startswith("critic"):
+                train_critic(n)
+            step(fake.square().mean(), optimizers[0])
+            if order.endswith("critic"):
+                train_critic(n)
+    assert [(x.kind, x.update) for x in run.graph.findings if x.level == "warning"] == [
+        ("spike", 70)
+    ]
+    assert "Watched updates 0 to 79" in run.graph.summary()

@@ -22,12 +22,12 @@ _COMMUTATIVE = names("add mul multiply maximum minimum eq ne and or logical_and 
 _AXES = frozenset({"dim", "dim0", "dim1", "dims", "start_dim", "end_dim", "axis", "diagonal"})
 _OF_THE_MACHINE = frozenset({"device", "dtype", "non_blocking", "pin_memory", "memory_format"})
 _OF_THE_MASK = frozenset({"is_causal", "enable_gqa"})  # an explicit mask makes these needless
+_COPIES = COPIES | {CAST}
 _CAN_SPLIT_AN_AXIS = RESHAPES - names("flatten squeeze unsqueeze")
 # difflib's time grows with the square or the cube of repetitive lines, so it gets this many.
 _WINDOW = 100
 # These keep a change to a screen.
 _MOST_LINES = 60
-_NO_MASK_OP = LAYOUT | COPIES | {CAST}
 _MOST_PARTS = 5  # of an op. If it has more, its weights and settings show only if they changed
 
 
@@ -50,28 +50,44 @@ def changed_ops(pair: Pair) -> Iterator[Change]:
 
 
 def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> None:
-    """List an op on a mask or a constant if it was replaced or has another setting, as `triu`.
+    """List the ops on masks and constants, where a difference must be one of the code.
 
-    How many of them run may depend on the batch, or on a cache, which begins with a new tensor.
-    If neither differs, an added op is listed too.
+    How many of them run may depend on the batch, or on a cache: one call makes what another reads.
+    If either may differ, list only an op that was replaced or has another setting, as `triu`.
     """
-    sides = [
-        [x for x in lines if x.given and not x.is_listed and x.name not in _NO_MASK_OP]
+
+    def differ(one: Line, other: Line) -> bool:
+        return one.name != other.name or bool(set(_changed_settings(pair, one, other)) - {"dtype"})
+
+    unlisted = [
+        [x for x in lines if x.node and not x.is_listed and x.name not in _COPIES]
         for lines in (old, new)
     ]
-    is_aligned = len(sides[0]) == len(sides[1]) and not pair.masks_may_differ
-    made = [[x.name for x in lines if x.node and not x.given] for lines in (old, new)]
-    lists_added = made[0] == made[1] and pair.is_complete and not pair.masks_may_differ
+    made = [sum(not x.given for x in lines) for lines in unlisted]
+    read = [
+        {x.source for y in z for x in y.operands if isinstance(x.source, str)} for z in (old, new)
+    ]
+    if made[0] == made[1] and read[0] == read[1] and pair.is_complete and not pair.masks_may_differ:
+        was, now = unlisted
+        if len(was) != len(now) or any(map(differ, was, now)):
+            for line in was + now:
+                line.is_listed = line.is_useful
+        return
+    if len(unlisted[0]) != len(unlisted[1]):  # the other call may read their result from a cache
+        for line in max(unlisted, key=len):
+            line.operands = [
+                x._replace(need=Need.INCIDENTAL) if _is_weight(x) and x.need is Need.OPTIONAL else x
+                for x in line.operands
+            ]
+    sides = [[x for x in lines if x.given and x.name not in LAYOUT] for lines in unlisted]
+    is_aligned = len(sides[0]) == len(sides[1]) and not pair.may_branch
     found: dict[str, tuple[list[Line], list[Line]]] = collections.defaultdict(lambda: ([], []))
     for side, lines in enumerate(sides):
         for line in lines:
             found["" if is_aligned else line.name][side].append(line)
     for was, now in found.values():
-        for line in was + now if lists_added and len(was) != len(now) else ():
-            line.is_listed = line.is_useful
         for one, other in zip(was, now) if len(was) == len(now) else ():
-            if one.name != other.name or set(_changed_settings(pair, one, other)) - {"dtype"}:
-                one.is_listed = other.is_listed = True
+            one.is_listed = other.is_listed = differ(one, other)
 
 
 class _Comparison:

@@ -110,7 +110,8 @@ class Pair:
         has_failed = before.has_failed or after.has_failed
         self.is_complete = before.cut_short_at is after.cut_short_at is None and not has_failed
         self.batches_match = old.inputs == new.inputs and bool(old.inputs)
-        self.masks_may_differ = old.may_branch() or new.may_branch() or not self.batches_match
+        self.may_branch = old.may_branch() or new.may_branch()
+        self.masks_may_differ = self.may_branch or not self.batches_match
         self.is_other_precision = bool(old.dtype and new.dtype) and old.dtype != new.dtype
 
 

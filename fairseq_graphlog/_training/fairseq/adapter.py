@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -63,15 +64,17 @@ class FairseqAdapter:
         self._is_in_step = False
         self._fatal_error_was_seen = False
         self._micro_batches = 1
+        self._sizes: list[object] = []  # of the micro-batches whose gradients have been summed
         self._last: int | None = None
 
     def train_step(self, trainer: Any, samples: Any, step: Callable[[], Any]) -> Any:
         """Run one call of `Trainer.train_step`, with the trainer patched for its length."""
         if self._is_in_step:  # under --amp, the step calls itself to try its batch again
+            self._sizes = []
             return step()
         monitor = self._monitor
         self._micro_batches = len(samples) if isinstance(samples, list) else 1
-        self._fatal_error_was_seen = False
+        self._fatal_error_was_seen, self._sizes = False, []
         with contextlib.ExitStack() as changes:
             changes.enter_context(replaced(self, "_is_in_step", True))
             changes.push(lambda kind, error, traceback: monitor.end_update(error))
@@ -122,9 +125,13 @@ class FairseqAdapter:
                 self._monitor.observe(is_void=True)  # a dummy batch: no gradient is normalised
                 return original(*args, **kwargs)
             with self._monitor.micro_batch(self._describe(trainer, args, kwargs, is_rerun=False)):
-                return original(*args, **kwargs)
+                return self._note_size(original(*args, **kwargs))
         finally:
             self._await_micro_batch(trainer)
+
+    def _note_size(self, result: Any) -> Any:
+        self._sizes += result[1:2] if isinstance(result, tuple) else ()
+        return result
 
     def _describe(self, trainer: Any, args: Any, kwargs: Any, *, is_rerun: bool) -> MicroBatch:
         sample = args[0] if args else kwargs.get("sample")
@@ -132,7 +139,10 @@ class FairseqAdapter:
         return MicroBatch(
             trainer.get_model(),
             sample,
-            functools.partial(step_settings, trainer, sample, is_rerun, self._unused_breaks_ddp),
+            lambda: dataclasses.replace(
+                step_settings(trainer, sample, is_rerun, self._unused_breaks_ddp),
+                sample_sizes=self._sizes,
+            ),
             size=tokens if isinstance(tokens, int) else 0,
             padding=functools.partial(padded_positions, trainer.task),
         )
@@ -170,13 +180,14 @@ class FairseqAdapter:
     def _recording_rerun(self, trainer: Any) -> Iterator[None]:
         """Record each micro-batch of the rerun, until one shows the cause."""
         monitor, reruns, is_empty = self._monitor, 0, _has_sample_size_zero()
+        self._sizes = []
 
         def train_step(original: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal reruns
             reruns += 1
             batch = self._describe(trainer, args, kwargs, is_rerun=True)
             with monitor.micro_batch(batch, monitor.rerun_request()):
-                return original(*args, **kwargs)
+                return self._note_size(original(*args, **kwargs))
 
         with intercepted(trainer.task, "train_step", train_step):
             yield

@@ -5,9 +5,11 @@ Only backward passes and steps decide, so that updates have the same numbers whi
 
 from __future__ import annotations
 
+import traceback
 import weakref
 from dataclasses import dataclass, field
-from typing import Hashable
+from types import CodeType
+from typing import Hashable, List, Tuple
 
 from torch.optim import Optimizer
 
@@ -15,6 +17,8 @@ from ..._capture.compat import private
 from ..._capture.compat.optimizers import StepCallers, held_by
 from ..._data.updates import Line
 from ..standstill import MIN_PASSES
+
+Position = List[Tuple[CodeType, int]]  # the line of each running function, outermost first
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Update:
     awaited: set[frozenset[int]] | None = None  # the ids of what each of the others holds
     moved: set[int] = field(default_factory=set)  # the ids of what has had a step
     idle: set[int] = field(default_factory=set)  # the sites of an evaluation
+    newcomer: tuple[frozenset[int], Position] | None = None  # an optimizer that has led, and where
     rounds: int = 1
     known: int = 0  # how many optimizers had been built by its last step or backward pass
     has_stepped: bool = False  # in this round, also by hand
@@ -86,9 +91,17 @@ class Cycle:
             active = self._last | self._new
             others = (x for x, n in self.optimizers.items() if n in active and n != number)
             update.awaited = set(map(_held, others))
+            if update.awaited and self._last and number not in self._last:
+                update.newcomer = _held(optimizer), _position()
         if update.awaited:
             update.awaited.discard(held := _held(optimizer))
             update.moved.update(held)
+        if update.newcomer and not update.awaited:
+            # If it comes later in the loop's body, its step was the end of the last iteration.
+            (held, position), update.newcomer = update.newcomer, None
+            if _comes_later(position, _position()):
+                update.awaited.add(held)
+                update.moved -= held
 
     def sat_out(self, update: Update) -> dict[Optimizer, Line]:
         """Return those that have never stepped, and were not merely built for what comes next."""
@@ -128,6 +141,15 @@ class Cycle:
         before, self._versions = self._versions, versions
         self.has_unseen_steps = any(before.get(key, new) != new for key, new in versions.items())
         return self.has_unseen_steps
+
+
+def _position() -> Position:
+    return [(frame.f_code, line) for frame, line in traceback.walk_stack(None)][::-1]
+
+
+def _comes_later(one: Position, other: Position) -> bool:
+    forks = ((a, b) for a, b in zip(one, other) if a != b)
+    return next((a[0] is b[0] and a[1] > b[1] for a, b in forks), False)
 
 
 def _held(optimizer: Optimizer) -> frozenset[int]:
