@@ -72,7 +72,7 @@ class Statistics(Probe):
         if numbers := privacy.numbers_written(node, pending):
             self._written[len(self.context.recording.nodes) - 1] = numbers
         has_domain = node.op in DOMAINS and len(pending.tensors) == 1 and not pending.written
-        is_whole_power = node.op == "pow" and isinstance(pending.args[-1], int)  # of any input
+        is_whole_power = node.op == "pow" and int in map(type, pending.args[1:])  # of any input
         if has_domain and not is_whole_power and (bounds := read_range(pending.tensors[0])):
             self._ranges[len(self.context.recording.nodes) - 1] = bounds
         if node.op in ("mul", "rmul") and len(pending.args) == 2:
