@@ -74,10 +74,12 @@ class FailureWatch:
             raised.call.children.append(len(nodes))
             nodes.append(raised.node)
         elif raised is None and last is not None:
-            while last.tb_next is not None:
-                last = last.tb_next
-            place = stack.locate(last.tb_frame)
+            frames = [frame for frame, _ in traceback.walk_tb(last)]
+            place = stack.locate(frames[-1])
             in_backward = not place.is_watched and self._autograd.last_reached is not None
+            in_backward &= any(
+                each.f_globals.get("__name__") == "torch.autograd" for each in frames
+            )
             if not in_backward:
                 self._producers.add_op("raise", [], place)
         index = self._autograd.last_reached if in_backward else len(nodes) - 1

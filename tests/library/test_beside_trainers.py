@@ -98,6 +98,7 @@ TRANSFORMERS = {
 @pytest.mark.parametrize("has_callback", [True, False])
 def test_transformers(fault, has_callback, tmp_path):
     transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 40, "n_positions": 32}
     config = transformers.GPT2Config(bos_token_id=1, eos_token_id=2, **sizes)
     model = transformers.GPT2LMHeadModel(config)
@@ -146,6 +147,7 @@ def test_the_stop_token_is_found_under_an_adapter(tmp_path):
 
 def test_a_save_after_the_trainer_has_ended(tmp_path):
     transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
     model = nn.Linear(8, 8)
     model.forward = lambda x: {"loss": F.linear(x, model.weight, model.bias).square().mean()}
     args = transformers.TrainingArguments(str(tmp_path), save_strategy="no", report_to="none")

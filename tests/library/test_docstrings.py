@@ -28,6 +28,8 @@ NAMES = [f"fairseq_graphlog.{name}" for name in public_names()]
 def find(name):
     if name.endswith("GraphLogCallback"):
         pytest.importorskip(name.split(".")[1])
+    if ".transformers." in name:
+        pytest.importorskip("accelerate")
     return pydoc.locate(name)
 
 

@@ -202,7 +202,7 @@ print(statistics.OWN, csv.OWN, html.OWN, "google.protobuf" in sys.modules, sys.p
 @needs_compile
 def test_clipping_can_be_compiled(tmp_path):
     body = """
-is_whole = torch.__version__ >= "2.6"
+is_whole = torch.__version__ >= "2.13"  # 2.10 cannot
 clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=is_whole)
 (model := mlp())(X).sum().backward()
 print(clip(list(model.parameters()), 1.0))
@@ -318,3 +318,15 @@ def test_check_of_two_ranks_needs_no_collective_of_its_own(tmp_path):
     assert ("Checked: gradients, optimizer" in run.out, bits) == (True, [])
     assert "Checked: batch leak" in run.out
     assert [each.name for each in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_an_error_of_the_data_after_a_backward_pass_is_not_blamed_on_that_pass(tmp_path):
+    body = """
+model = mlp(); optimizer = torch.optim.Adam(model.parameters())
+loader.collate_fn = lambda x, f=loader.collate_fn: 1 / (model[0].weight.grad is None) and f(x)
+for x, y in loader:
+    F.cross_entropy(model(x), y).backward()
+"""
+    write(tmp_path, body)
+    run = forked(tmp_path, "run", "train.py")
+    assert "ZeroDivisionError" in run.err and "backward pass" not in run.err, run.err

@@ -181,4 +181,6 @@ def test_under_run_only_the_first_rank_is_followed_and_has_its_parts_curves(tmp_
     run = python(tmp_path, "-m", "fairseq_graphlog", *command, GLOO_SOCKET_IFNAME="lo")
     assert (run.status, run.warnings) == (0, []), run.err
     (file,) = (tmp_path / "runs/graphlog").iterdir()
-    assert dict(load(file).curves["gradient_rms"]["0"])[5] == pytest.approx(float(run.out))
+    assert dict(load(file).curves["gradient_rms"]["0"])[5] == pytest.approx(
+        float(run.out.split()[-1])
+    )

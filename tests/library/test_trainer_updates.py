@@ -110,6 +110,7 @@ def test_a_module_that_never_steps_gets_its_graph(tmp_path):
 
 def trainer_of(folder, **options):
     pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
     from tests.library import test_transformers
 
     return test_transformers.trainer_of(folder, **options)

@@ -12,6 +12,7 @@ from tests.support.callbacks import tags, two_ranks, warnings_of
 from tests.support.events import only_graph, run_graphs
 
 transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
 
 
 def gpt2():

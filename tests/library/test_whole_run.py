@@ -92,6 +92,7 @@ def under_transformers(
     folder, model, data, steps, watched=True, at=None, pause=0, accumulate=1, ignore=None
 ):
     transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
 
     class InOrder(transformers.Trainer):
         def _get_train_sampler(self, *_):
