@@ -207,7 +207,8 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_what_does_not_last_or_is_meant_is_quiet(tmp_path, name):
-    if "summed" in name and not hasattr(torch.amp, "GradScaler"):
+    function = torch.ones(1, requires_grad=True).sum().grad_fn
+    if "summed" in name and not hasattr(function, "_input_metadata"):
         pytest.skip("this torch does not tell the size of a loss's terms")
     assert train(tmp_path, *HEALTHY[name])[0] == []
 

@@ -29,6 +29,7 @@ class _Weight(NamedTuple):
     model: str
     name: str
     size: int
+    shape: tuple[int, ...]
     is_matrix: bool
     is_frozen: bool
     first: Tensor
@@ -65,7 +66,8 @@ class SavedWeights:
             for model, name, weight in self._weights():
                 if (values := values_of(weight)) is not None:
                     size, kind = private.local_part(weight).numel(), weight.dim() > 1
-                    found = _Weight(model, name, size, kind, not weight.requires_grad, values)
+                    shape, is_frozen = tuple(weight.shape), not weight.requires_grad
+                    found = _Weight(model, name, size, shape, kind, is_frozen, values)
                     self._first[id(weight)] = found
 
     @_guarded
@@ -153,7 +155,8 @@ class SavedWeights:
                 self._held.update(related)
             else:
                 same_name = (weights[x] for x in keys if f".{name}".endswith(f".{weights[x].name}"))
-                strangers.append((values, next(same_name, None), tensor.numel()))
+                alike = (x for x in same_name if x.shape == tensor.shape)  # and not transposed
+                strangers.append((values, next(alike, None), tensor.numel()))
         pairs = [(x, y) for x, y, _ in strangers if y]
         if self._trainings == 1 and not self._held and _is_other_instance(pairs):
             self._unexplained += sum(size for _, weight, size in strangers if weight is None)
