@@ -29,7 +29,7 @@ from .settings import Settings
 from .tensors import is_parameter, short_name
 
 # What `zero_grad` and its like do to a gradient.
-_CLEARING = exact_names("data detach detach_ zero_ _foreach_zero_ fill_")
+_CLEARING = exact_names("data detach detach_ requires_grad_ zero_ _foreach_zero_ fill_")
 
 
 class Parts(NamedTuple):

@@ -208,7 +208,7 @@ class RecordingMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if private.is_compiling():
+        if private.is_op_hidden():
             return func(*args, **kwargs)
         op, guard, frame = self._op(func), self._guard, sys._getframe(1)
         if op is not None and op.defaults and not op.defaults.keys() <= kwargs.keys():

@@ -121,6 +121,6 @@ def test_no_false_warning_in_validation_saving_and_resuming(fairseq, name, stack
         if run.status:
             stock = fairseq.train(name, *more, without=without, folder=folder, plugin=False)
             assert stock.status, run.log[-4000:]
-            pytest.skip(f"fairseq itself fails: {stock.log.strip().splitlines()[-1][:80]}")
+            pytest.xfail(f"fairseq itself fails: {stock.log.strip().splitlines()[-1][:80]}")
         known = ("zero", "spike at")  # those of test_zoo.py
         assert [x for x in run.succeeded().warnings if not any(y in x for y in known)] == []

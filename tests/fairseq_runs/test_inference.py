@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from fairseq_graphlog import load
+from fairseq_graphlog._capture.dataflow.indexing import indexing_is_hidden
 from tests.support.checkpoints import trained
 from tests.support.events import only_graph
 from tests.support.paths import false_paths_in_pictures, false_paths_in_tensorboard
@@ -41,6 +42,16 @@ def results(run):
     return found
 
 
+def boxes_of(graph):
+    """Where torch hides indexing, the loops that slice out the hypotheses stand on their own."""
+    boxes = graph.children[""]
+    return {x for x in boxes if not (indexing_is_hidden() and x.startswith("loop_"))}
+
+
+def loops_of(graph):
+    return [name for name in boxes_of(graph) if "loop" in name]
+
+
 def assert_same_results(fairseq, command, *args):
     run = logged(fairseq, command, *args).succeeded()
     stock = fairseq.call(f"fairseq_cli.{command}", *args, plugin=False).succeeded()
@@ -59,10 +70,10 @@ def assert_same_results(fairseq, command, *args):
 )
 def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
     graph = assert_same_results(fairseq, command, *arguments(fairseq, command, "lstm"), *extra)
-    (loop,) = (name for name in graph.children[""] if "loop" in name)
+    (loop,) = loops_of(graph)
     assert re.fullmatch(r"generate_loop_x\d+", loop)
     # Which boxes finish the hypotheses depends on what was sampled.
-    boxes = {name.partition("(")[0] for name in graph.children[""]}
+    boxes = {name.partition("(")[0] for name in boxes_of(graph)}
     assert boxes - {"bookkeeping", "finish", "finalize_hypos"} == {
         *("input", "encoder", "prepare", "reorder_encoder_out", loop, "output")
     }
@@ -74,7 +85,7 @@ def test_a_search_is_the_encoder_then_one_loop(fairseq, command, extra):
 
 
 def test_a_transformers_search_has_no_false_line_and_no_two_states_of_one_name(fairseq, stack):
-    if stack == "current":
+    if stack in ("current", "oldest"):
         pytest.skip("stock fairseq can't run this encoder on this stack")
     run = logged(fairseq, "generate", *arguments(fairseq, "generate", "transformer")).succeeded()
     board = only_graph(run.logdir / "generate")
@@ -117,7 +128,7 @@ def test_an_ensemble_with_a_language_model_and_a_prefix(fairseq):
         "lm_model",
     ):
         assert graph.ops_of(part) & sources
-    assert sum("loop" in name for name in graph.children[""]) == 1
+    assert len(loops_of(graph)) == 1
 
 
 def test_the_file_of_results_holds_no_line_of_ours(fairseq, tmp_path):

@@ -5,6 +5,7 @@ import torch
 
 from fairseq_graphlog import load
 from tests.fairseq_runs.test_check import check, found
+from tests.support import zoo
 from tests.support.runs import PLUGIN
 
 pytestmark = pytest.mark.every_fairseq
@@ -21,7 +22,9 @@ def weights(run, name):
     "flags",
     [(), ("--update-freq", 2), ("--fp16", "--fp16-no-flatten-grads", "--fp16-init-scale", 4)],
 )
-def test_the_ratio_is_that_between_two_checkpoints(fairseq, flags):
+def test_the_ratio_is_that_between_two_checkpoints(fairseq, flags, stack):
+    if "--fp16" in flags and not zoo.trains_on("transformer_fp16", stack):
+        pytest.skip("this torch has no half precision on a CPU")
     saving = ["--max-update", 2, "--save-interval-updates", 1, "--log-graph-at", 1]
     run = fairseq.train("transformer", *PLUGIN, *saving, *flags, without=["--no-save"]).succeeded()
     before, after = weights(run, "checkpoint_1_1.pt"), weights(run, "checkpoint_last.pt")

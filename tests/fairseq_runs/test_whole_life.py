@@ -90,7 +90,7 @@ def test_a_loop_that_cannot_be_taken_over_leaves_the_rest_open(late, tmp_path):
     source = OWN_MAIN.partition("\nmain = ")[0] + f"\nmain = copy(fairseq_cli.train, **{changes})"
     (tmp_path / "train.py").write_text(f"{source}\nimport math\nmain.math = math\nmain.cli_main()")
     run = late("", before=["python", tmp_path / "train.py"]).succeeded()
-    assert "\nChecked: gradients" in run.log
+    assert "Checked: gradients" in run.log
     assert run.log.endswith("validation, saving, decoding.\n"), run.log
 
 

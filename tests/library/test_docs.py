@@ -1,6 +1,5 @@
 """The docs' examples run, and say what really happens."""
 
-import logging
 import re
 import runpy
 import shlex
@@ -12,7 +11,7 @@ from fairseq_graphlog import load
 from tests.support import docs
 from tests.support.events import run_graphs, summaries
 from tests.support.runs import CHECKOUT
-from tests.support.scripts import forked
+from tests.support.scripts import forked, python
 
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")]
 TRACER_ERRORS = re.findall("(?m)^- (.*)", docs.section("docs/reference/api.md", "If torch's"))
@@ -61,12 +60,12 @@ def test_the_tutorial_from_the_broken_script_to_its_fix(tmp_path):
     assert last_loss(forked(tmp_path)) == pytest.approx(0.8, abs=0.07)
 
 
-def test_the_findings_page_shows_the_real_messages(capsys, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("fairseq_graphlog"), "handlers", [])  # it adds one
+def test_the_findings_page_shows_the_real_messages(tmp_path):
     name = "docs/reference/findings.md"
     text = docs.page(name).replace(docs.section(name, "`not synchronized`"), "")  # takes two ranks
-    run_example("findings.py")
-    printed = capsys.readouterr().out.replace("addmm: ", "")  # newer torch names the kernel
+    # In a new process, since `watch` would wait for the optimizers that other tests have left.
+    printed = python(tmp_path, CHECKOUT / "examples/findings.py").out
+    printed = printed.replace("addmm: ", "")  # newer torch names the kernel
     assert printed == "".join(docs.blocks(text, "text"))
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fairseq_graphlog._data.graph import Kind
 from tests.support.scripts import line_of, logged
 
 SET_UP = "model = mlp(); optimizer = torch.optim.Adam(model.parameters())\n"
@@ -81,6 +82,13 @@ def test_a_graph_is_of_one_training_batch(case, tmp_path):
         assert list(graph.modules) == ["", "0", "1", "2", "3"]
         assert (graph.modules[""].flops, graph.findings) == (FLOPS, ())
         assert graph.modules[""].update_ratio > 0
+
+
+def test_no_op_of_our_own_is_drawn(tmp_path):
+    run = logged(tmp_path, SET_UP + LOOP, "--at", "0,1,2")  # all three are sampled too
+    for tag in ("update_0", "update_1", "update_2"):
+        ops = [each.op for each in run.graph(tag)._data.nodes if each.kind is Kind.OP]
+        assert ops == ["linear", "relu", "dropout", "linear", "cross_entropy"]
 
 
 GAN = """

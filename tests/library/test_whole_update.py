@@ -164,6 +164,14 @@ BUGS = {
         "discarded",
         ["optimizer.zero_grad()", f"{BACKWARD}  # here", "if i % 4 == 3: optimizer.step()"],
     ),
+    "the same, with zeros in place of None": (
+        "discarded",
+        [
+            "model.zero_grad(set_to_none=False)",
+            f"{BACKWARD}  # here",
+            "if i % 4 == 3: optimizer.step()",
+        ],
+    ),
     "clipping before backward": (
         "discarded",
         [

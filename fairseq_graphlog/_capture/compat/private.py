@@ -45,6 +45,13 @@ disable_torch_dispatch: Callable[[], ContextManager[None]] = (
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_compiling", None
 ) or getattr(torch._utils, "is_compiling", _always_false)
+# Tells a mode that an op is none of the step's. Before torch 2.0, `disable_torch_function` only
+# sets a flag for subclasses, so our own ops reach the modes.
+is_op_hidden: Callable[[], bool] = (
+    is_compiling
+    if hasattr(_C, "DisableTorchFunctionSubclass")
+    else lambda: not _C._is_torch_function_enabled()
+)
 # is_compiling also holds in code that really runs while something is being compiled.
 is_traced_by_dynamo: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", is_compiling
