@@ -11,7 +11,6 @@ from .problems import Problem, StepProblem, at_line, check, layers_of, merge_ste
 from .validation import REPEATED
 
 _IF_LATER = ". If that comes only later, as it may in local SGD, accept this finding"
-_IF_OTHERWISE = "That is fine if another library, such as MPI, averages them"
 _IF_UNSEEN = "That is fine if they are averaged later, as in local SGD, or by another library"
 # In updates. Local SGD may average only after 500, as DiLoCo does.
 LONG_SILENCE, _MIN_SILENT = 1024, 3
@@ -30,7 +29,7 @@ def not_synchronized(recording: Recording) -> Iterable[Problem]:
             if step.is_in_no_sync:
                 message += "The step ran inside `no_sync()`, as it does in local SGD"
             elif step.has_other_channel:
-                message += _IF_OTHERWISE
+                message += _IF_UNSEEN
             else:
                 message += (
                     "Call the wrapper itself, not its `.module`, with the last backward pass "

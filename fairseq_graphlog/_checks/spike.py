@@ -31,6 +31,7 @@ _MIN_MARGIN, _MAX_MARGIN = 3, 10
 # It also exceeds the level by this many typical steps of the logarithm. Without that, 11 of 300
 # simulated runs of 200 updates spike if their loss is a log-normal of sigma 1.
 _NOISE_STEPS = 6
+_MAX_NOISE = 10  # of the logarithm: a loss that is often next to zero has steps without bound
 # A loss is near zero below the first level, as in "tiny from the start". So it is below the second,
 # if it has fallen by that factor or the run was resumed, as in "converging".
 _TINY_LOSS, _SMALL_LOSS, _FALL = 0.001, 0.1, 20
@@ -143,7 +144,8 @@ def _noise(values: list[float]) -> float:
     """Return the factor that noise does not reach. Steps of two updates hide tasks in turn."""
     logs = [math.log(each) for each in values[-_LONGER:] if each > 0]
     steps = [abs(late - early) for early, late in zip(logs, logs[2:])] or [0]
-    return math.exp(min(median(steps) * _NOISE_STEPS * (1 + _FIRST_UPDATES / len(values)), 10))
+    reach = median(steps) * _NOISE_STEPS * (1 + _FIRST_UPDATES / len(values))
+    return math.exp(min(reach, _MAX_NOISE))
 
 
 def _is_near_zero(history: History) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -287,21 +288,21 @@ class RunWatcher:
         jumps = spike.find_jumps(history, numbers) if self._spikes < _MAX_SPIKES else []
         weights = update.sample.numbers() if jumps and update.sample else None
         is_finite = math.isfinite(norm) and not (self.has_loss_scaler and _has_overflowed(weights))
+        about = (str(update.number),)
+        excused = functools.partial(Lead, update=update.number, about=about, is_recorded=False)
         if update.is_skipped or not is_finite:
             is_absorbed = update.is_skipped or self.has_loss_scaler
             finding = spike.describe_skipped(numbers, jumps) if is_absorbed else None
             if finding and self._skipped_spikes < _MAX_SPIKES:
                 self._skipped_spikes += 1
-                lead = Lead("skipped", update.number, finding, is_recorded=False)
-                self._listener.on_lead(lead._replace(about=(str(update.number),)))
+                self._listener.on_lead(excused("skipped", finding=finding))
             return
         if finding := spike.describe_new_task(self._trends, numbers, jumps, weights):
-            lead = Lead("task", update.number, finding, is_recorded=False)
-            self._listener.on_lead(lead._replace(about=(str(update.number),)))
+            self._listener.on_lead(excused("task", finding=finding))
             history.begin_task(numbers)
         elif jumps:
             finding = spike.describe(history, numbers, jumps, weights)
-            lead = Lead(spike.KIND, update.number, finding, about=(str(update.number),))
+            lead = Lead(spike.KIND, update.number, finding, about=about)
             self._listener.on_lead(lead, ids_as_text(update.ids))
             self.sampler.sample_next()  # to show whether it was one update's
             history.spikes.append(update.number)

@@ -187,12 +187,8 @@ class _Folder:
     def _loop(self, loop: Call, passes: Sequence[Sequence[Item]]) -> Call:
         """Fill a loop with its merged passes, and note the edges from one to a later one."""
         nodes, kept_as, members = self._nodes, self._kept_as, self._members
-        pass_of = {}
-        for number, each in enumerate(passes):
-            for index in nodes_under(Call("", children=list(each))):
-                pass_of[index] = number
-                if index in members:
-                    pass_of.update(dict.fromkeys(members[index], number))
+        numbered = _pass_of_each_op(passes).items()
+        pass_of = {op: n for index, n in numbered for op in (index, *members.get(index, ()))}
         loop.children, self._modules[loop] = self._merge(passes), self._module
         order = {index: position for position, index in enumerate(nodes_under(loop))}
         for reader, number in pass_of.items():
@@ -278,11 +274,7 @@ class _Folder:
         """Tell whether a reader of the folded loop would seem to have a source that it lacks."""
         nodes, readers = self._nodes, self._recording.readers
         step_of = {index: step for step, ops in enumerate(self._steps(passes)) for index in ops}
-        pass_of = {
-            index: number
-            for number, each in enumerate(passes)
-            for index in nodes_under(Call("", children=list(each)))
-        }
+        pass_of = _pass_of_each_op(passes)
         # A recurrence reads the outputs of an `unbind` as one sequence. Other passes may not.
         is_recurrent = any(
             pass_of.get(source, number) < number
@@ -299,6 +291,10 @@ class _Folder:
                     links.append(((kept, 0 if is_recurrent else slot), index))
             links += [(index, reader) for reader in readers[index] if reader not in step_of]
         return adds_false_path(links, step_of)
+
+
+def _pass_of_each_op(passes: Sequence[Sequence[Item]]) -> dict[int, int]:
+    return {i: n for n, each in enumerate(passes) for item in each for i in nodes_under(item)}
 
 
 def _back_edge(nodes: Sequence[RecordedNode], edge: Edge, module: str | None) -> RecordedNode:

@@ -113,6 +113,11 @@ GOOD_SAVES = {
     "a reference first": ["save(part(''))", "", "epoch or save(first.state_dict())"],
     "one flat vector": ["save({}); save(nn.utils.parameters_to_vector(model.parameters()))"],
     "transposed": ["save({k: v.t() for k, v in part('').items()}); save({})"],
+    "transposed, and all square": [
+        "save({k: v.t().contiguous() for k, v in part('').items() if v.shape == (32, 32)})",
+        "model.insert(1, nn.Sequential(*[nn.Linear(32, 32) for _ in range(4)]));"
+        "average = copy.deepcopy(model)",
+    ],
     "by pickle": ["save({}); pickle.dumps(model.state_dict())"],
     "merged into frozen weights": [
         "model[0][0].weight += 0.01; save(part('0.'))",
@@ -225,6 +230,21 @@ def test_a_resumed_script_counts_on_and_keeps_the_first_jobs_report(kind, option
     assert "Watched updates 0 to 59" in graph.summary()
     assert {0, 30} < dict(graph.curves["gradient_rms"]["0"]).keys()
     assert "Watched updates 0 to 29" in job(None, lambda update: 1)[1].summary()
+
+
+def test_a_resume_is_seen_in_an_optimizer_at_the_address_of_a_freed_one(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8))
+    for resumes in (False, True):
+        with watch(tmp_path) as run:
+            state = torch.optim.SGD(model.parameters(), 1e-4).state_dict()
+            optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+            if resumes:
+                optimizer.load_state_dict(state)
+            for _ in range(5):
+                optimizer.zero_grad()
+                model(torch.randn(64, 4)).square().mean().backward()
+                optimizer.step()
+    assert "Watched updates 0 to 9" in run.graph.summary()
 
 
 def test_check_goes_on_until_it_can_tell_and_says_what_it_covered(tmp_path):

@@ -110,6 +110,7 @@ LATER = {
         "from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager;"
         "averager = PeriodicModelAverager(500)"
     ),
+    "another library": "sys.modules['mpi4py'] = type(sys)('mpi4py')",  # its import is all we see
     "an outer optimizer": "outer = torch.optim.SGD(model.parameters(), 0.7, 0.9)",
 }
 

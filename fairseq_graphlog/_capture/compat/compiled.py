@@ -65,12 +65,13 @@ def _patch_dynamo(eval_frame: Any) -> None:
                 _running.remove(id(frame))
                 for listener in _patch.users:
                     listener.compiled_code_ends(frame)
-            elif callback is not None and is_wrapper(frame.f_code) and is_switched_off():
-                callback = None  # old torch would still run what it has compiled before
             elif callback is not None and is_wrapper(frame.f_code):
-                _running.add(id(frame))
-                for listener in _patch.users[::-1]:
-                    listener.compiled_code_starts(frame)
+                if is_switched_off():
+                    callback = None  # old torch would still run what it has compiled before
+                else:
+                    _running.add(id(frame))
+                    for listener in _patch.users[::-1]:
+                        listener.compiled_code_starts(frame)
         finally:
             original(callback)
         return prior

@@ -88,12 +88,15 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         _iterators.add(args[0])
         listener.loader_started()
 
-    moving: set[int] = set()  # the ids of those that gave their state: accelerate loads it back
+    # Those that gave their state, which accelerate loads back. By id, since one may have no hash.
+    moving: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+    def state_given(args: tuple[Any, ...], _: object) -> None:
+        moving[id(args[0])] = args[0]
 
     def state_loaded(args: tuple[Any, ...], _: None) -> None:
-        if id(args[0]) not in moving or args[0].state:
+        if moving.pop(id(args[0]), None) is None or args[0].state:
             listener.optimizer_restored(*args[:2])
-        moving.discard(id(args[0]))
 
     def wrap_clipping(name: str) -> None:
         original = getattr(clip_grad, name)
@@ -161,7 +164,7 @@ def listen_to_training(listener: Listener, undo: Undo) -> None:
         get_table()[id(torch.autograd.backward)] = "aten::backward"
     for name in ("__init__", "__setstate__"):  # one that is unpickled or copied gets only that
         on_calls(Optimizer, name, lambda args, _: listener.optimizer_made(args[0]))
-    on_calls(Optimizer, "state_dict", lambda args, _: moving.add(id(args[0])))
+    on_calls(Optimizer, "state_dict", state_given)
     on_calls(Optimizer, "load_state_dict", state_loaded)
     on_calls(LOADER_ITERATOR, "__init__", loader_started)
     on_calls(

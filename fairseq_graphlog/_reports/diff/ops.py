@@ -55,10 +55,6 @@ def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> Non
     How many of them run may depend on the batch, or on a cache: one call makes what another reads.
     If either may differ, list only an op that was replaced or has another setting, as `triu`.
     """
-
-    def differ(one: Line, other: Line) -> bool:
-        return one.name != other.name or bool(set(_changed_settings(pair, one, other)) - {"dtype"})
-
     unlisted = [
         [x for x in lines if x.node and not x.is_listed and x.name not in _COPIES]
         for lines in (old, new)
@@ -67,18 +63,32 @@ def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> Non
     read = [
         {x.source for y in z for x in y.operands if isinstance(x.source, str)} for z in (old, new)
     ]
+    was, now = unlisted
     if made[0] == made[1] and read[0] == read[1] and pair.is_complete and not pair.masks_may_differ:
-        was, now = unlisted
-        if len(was) != len(now) or any(map(differ, was, now)):
+        if len(was) != len(now) or any(_differ(pair, *each) for each in zip(was, now)):
             for line in was + now:
                 line.is_listed = line.is_useful
         return
-    if len(unlisted[0]) != len(unlisted[1]):  # the other call may read their result from a cache
-        for line in max(unlisted, key=len):
-            line.operands = [
-                x._replace(need=Need.INCIDENTAL) if _is_weight(x) and x.need is Need.OPTIONAL else x
-                for x in line.operands
-            ]
+    if len(was) != len(now):
+        _excuse_weights(max(unlisted, key=len))
+    _list_replaced(pair, unlisted)
+
+
+def _differ(pair: Pair, one: Line, other: Line) -> bool:
+    return one.name != other.name or bool(set(_changed_settings(pair, one, other)) - {"dtype"})
+
+
+def _excuse_weights(lines: list[Line]) -> None:
+    """The other call may read the result of these ops from a cache, and so not their weights."""
+    for line in lines:
+        line.operands = [
+            x._replace(need=Need.INCIDENTAL) if _is_weight(x) and x.need is Need.OPTIONAL else x
+            for x in line.operands
+        ]
+
+
+def _list_replaced(pair: Pair, unlisted: list[list[Line]]) -> None:
+    """Pair the ops by their order or, if that may differ, by name. List those that differ."""
     sides = [[x for x in lines if x.given and x.name not in LAYOUT] for lines in unlisted]
     is_aligned = len(sides[0]) == len(sides[1]) and not pair.may_branch
     found: dict[str, tuple[list[Line], list[Line]]] = collections.defaultdict(lambda: ([], []))
@@ -87,7 +97,7 @@ def _list_changed_constants(pair: Pair, old: list[Line], new: list[Line]) -> Non
             found["" if is_aligned else line.name][side].append(line)
     for was, now in found.values():
         for one, other in zip(was, now) if len(was) == len(now) else ():
-            one.is_listed = other.is_listed = differ(one, other)
+            one.is_listed = other.is_listed = _differ(pair, one, other)
 
 
 class _Comparison:

@@ -30,10 +30,13 @@ class _Weight(NamedTuple):
     name: str
     size: int
     shape: tuple[int, ...]
-    is_matrix: bool
     is_frozen: bool
     first: Tensor
     now: Tensor | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1
 
     @property
     def has_moved(self) -> bool:
@@ -65,10 +68,9 @@ class SavedWeights:
         with private.disable_torch_function(), private.disable_torch_dispatch():
             for model, name, weight in self._weights():
                 if (values := values_of(weight)) is not None:
-                    size, kind = private.local_part(weight).numel(), weight.dim() > 1
-                    shape, is_frozen = tuple(weight.shape), not weight.requires_grad
-                    found = _Weight(model, name, size, shape, kind, is_frozen, values)
-                    self._first[id(weight)] = found
+                    size, shape = private.local_part(weight).numel(), tuple(weight.shape)
+                    is_frozen = not weight.requires_grad
+                    self._first[id(weight)] = _Weight(model, name, size, shape, is_frozen, values)
 
     @_guarded
     def on_save(self, args: Sequence[Any], _: object) -> None:
@@ -155,7 +157,7 @@ class SavedWeights:
                 self._held.update(related)
             else:
                 same_name = (weights[x] for x in keys if f".{name}".endswith(f".{weights[x].name}"))
-                alike = (x for x in same_name if x.shape == tensor.shape)  # and not transposed
+                alike = (x for x in same_name if _has_same_layout(tensor, x))
                 strangers.append((values, next(alike, None), tensor.numel()))
         pairs = [(x, y) for x, y, _ in strangers if y]
         if self._trainings == 1 and not self._held and _is_other_instance(pairs):
@@ -204,6 +206,15 @@ def _cosine(one: Tensor, other: Tensor) -> float:
 def _is_related(saved: Tensor, weight: _Weight) -> bool:
     states = (each for each in (weight.now, weight.first) if each is not None)
     return any(_is_same(saved, each) or _cosine(saved, each) > _RELATED for each in states)
+
+
+def _has_same_layout(saved: Tensor, weight: _Weight) -> bool:
+    """An export for another framework may transpose a matrix, and keep its name."""
+    if saved.shape != weight.shape:
+        return False
+    is_square = saved.dim() == 2 and len(saved) == saved.shape[1]
+    transposed = values_of(saved.t()) if is_square else None
+    return transposed is None or not _is_related(transposed.cpu(), weight)
 
 
 def _is_other_instance(pairs: Sequence[tuple[Tensor, _Weight]]) -> bool:
