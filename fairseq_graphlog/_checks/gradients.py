@@ -24,7 +24,7 @@ from .._data.families import (
 )
 from .._data.findings import GRADIENTS, INFO, WARNING, Doubt
 from .._data.graph import Kind, Status, lineage
-from .._data.recording import Block, Condition, RecordedNode, Recording, Role
+from .._data.recording import UNSEEN_DETACH, Block, Condition, RecordedNode, Recording, Role
 from .._data.usage import (
     WeightUses,
     detaches,
@@ -164,6 +164,9 @@ def _explain(recording: Recording, cut: Cut) -> tuple[str, str]:
     if node.role is Role.EXIT or (node.role is Role.DETACH and leaves_torch):
         advice = "Compute it with torch ops, which autograd can follow"
         return "a tensor is rebuilt from the Python or numpy values taken at", advice
+    if node.op == UNSEEN_DETACH:
+        advice = "Look there, or just before, for `Variable(x)` or a write through `.data`"
+        return "the path to the loss is cut by an", advice
     if node.role is Role.DETACH:
         return "the path to the loss is cut by", _REMOVE_CUT
     if is_under_no_grad(node):

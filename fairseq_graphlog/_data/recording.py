@@ -14,6 +14,8 @@ from .metrics import Metric
 from .observations import Observations, UserLine
 from .walk import Readers, readers_of
 
+UNSEEN_DETACH = "unseen detach"  # the op of a cut that no function mode hears of
+
 
 class Condition(IntEnum):
     """What a tensor holds: only zeros, finite values, an infinity, or a NaN. The worst counts."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
 from fairseq_graphlog._checks.failed import failed
@@ -95,6 +96,39 @@ def test_a_crash_names_its_op_and_the_weight_on_another_device():
     assert (causes, finding.op, finding.source) == ((op,), "linear", "model.py:3")
     for fact in ("RuntimeError: no", "float32 [4] on meta", "a.weight is on meta"):
         assert fact in finding.message
+
+
+def copied_through_data(self, h):
+    buffer = torch.zeros(24, 16)
+    buffer.data.copy_(h)
+    return buffer
+
+
+@each_of(
+    "cut, op",
+    {
+        "Variable": (lambda self, h: Variable(h), "unseen detach"),
+        "a new leaf": (lambda self, h: Variable(h, requires_grad=True), "unseen detach"),
+        "of data": (lambda self, h: Variable(h.data), "data"),
+        "a new leaf of data": (lambda self, h: Variable(h.data, requires_grad=True), "data"),
+        "a write": (copied_through_data, "unseen detach"),
+    },
+)
+def test_a_cut_that_no_mode_hears_of_is_named(cut, op):
+    finding = training(between(cut)).only("no gradient")
+    assert (finding.op, finding.affected) == (op, ("body.weight", "body.bias"))
+
+
+def test_a_loss_that_is_wrapped_in_a_variable_trains_nothing():
+    step = training(between(lambda self, h: h), lambda out: Variable(out.sum(), requires_grad=True))
+    assert len(step.only("no gradient").affected) == 4
+
+
+def test_a_variable_that_cuts_off_no_weight_is_quiet():
+    def gate(self, h):
+        return h * Variable(h.data, requires_grad=True) + copied_through_data(self, h)
+
+    assert training(between(gate), x=Variable(torch.randn(24, 16))).findings() == ()
 
 
 def zeroed(module):

@@ -39,6 +39,7 @@ def test_only_the_first_operand_wants_logits(position, count):
     {
         "cross entropy": (nn.Softmax(-1), cross_entropy),
         "module": (nn.Softmax(-1), lambda p: nn.CrossEntropyLoss()(input=p, target=labels())),
+        "some rows": (nn.Softmax(-1), lambda p: cross_entropy(p[torch.arange(24)])),
         "reshaped": (
             nn.Softmax(-1),
             lambda p: cross_entropy(p.unsqueeze(0).double().flatten(0, 1)),

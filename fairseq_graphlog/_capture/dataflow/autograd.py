@@ -69,9 +69,10 @@ class AutogradWatch:
     def sources(self, grad_fn: Any) -> list[Edge | Tensor]:
         """Follow ops that were not seen back to recorded nodes and to leaf tensors."""
         found: list[Edge | Tensor] = []
+        indices: list[Tensor] = []  # they come last, as among the arguments
         for unseen in self._unlinked(grad_fn):
             if type(unseen).__name__ in ("IndexBackward0", "IndexPutBackward0"):
-                found += private.saved_indices(unseen)
+                indices += private.saved_indices(unseen)
             for previous, output_nr in unseen.next_functions:
                 if previous is None:
                     continue
@@ -79,7 +80,7 @@ class AutogradWatch:
                     found.append(previous.variable)
                 elif (edge := self.linked(previous, output_nr)) is not None:
                     found.append(edge)
-        return found
+        return [*found, *indices]
 
     def watch_parameter(self, weight: Tensor, index: int) -> bool:
         """Watch a parameter or a view that stands for one, and tell whether a gradient can come."""

@@ -7,13 +7,13 @@ as the model calls `torch.Tensor(...)`. Every node that rests on this is marked 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._data.graph import Edge, Kind
+from ..._data.graph import Edge, Kind, Node
 from ..containers import NEARBY_ITEMS, find_tensors
 from ..scopes.code import local_variables
 from ..scopes.stack import StackFrame
@@ -44,16 +44,21 @@ def indexing_is_hidden() -> bool:
     return Tensor.__getitem__ not in seen  # a dispatch mode of the user's may call other functions
 
 
+def recent_unread(nodes: Sequence[Node], since: int = 0) -> list[int]:
+    """Return the latest nodes that no op was seen to read."""
+    recent = range(max(since, len(nodes) - _RECENT_NODES), len(nodes))
+    read = {source for index in recent for source, _ in nodes[index].inputs}
+    return [index for index in recent if index not in read]
+
+
 def freed_unread_results(tensors: TensorTable, tensor: Tensor, since: int) -> list[Edge]:
     """Return recent results of this dtype that were freed though no op was seen to read them."""
     nodes = tensors.nodes
-    recent = range(max(since, len(nodes) - _RECENT_NODES), len(nodes))
-    read = {source for index in recent for source, _ in nodes[index].inputs}
     alive = {entry.edge[0] for entry in tensors.alive()}
     return [
         (index, 0)
-        for index in recent
-        if index not in read and index not in alive
+        for index in recent_unread(nodes, since)
+        if index not in alive
         if nodes[index].kind is Kind.OP and not nodes[index].requires_grad
         if nodes[index].dtypes == (short_name(tensor.dtype),) and nodes[index].shapes != ((),)
     ]

@@ -19,7 +19,7 @@ from ..scopes.inventory import Inventory
 from ..scopes.stack import CallStack, ModuleCall, StackFrame, function_name
 from ..tensors import is_lazy, is_parameter, short_name
 from .autograd import AutogradWatch
-from .indexing import freed_unread_results, indexing_is_hidden, variable_with_values
+from .indexing import freed_unread_results, indexing_is_hidden, recent_unread, variable_with_values
 from .producers import Producers, TensorReader
 from .table import GradientTensors, TensorEntry
 
@@ -91,8 +91,7 @@ class Origins(TensorReader):
                 return self._bind_alias(tensor, base[-1])
             self._add_from_autograd(tensor, grad_fn, place)
         elif base := self._viewed(tensor, place):
-            producers.add_op("view", base, place).requires_grad = tensor.requires_grad
-            producers.bind_outputs([tensor], differentiate=False)
+            self._add_view(tensor, base, place)
         elif sources := self.round_trip_sources(tensor, place) or self._indexed(tensor, place):
             producers.add_op("inferred", sources, place).inferred = True
             producers.bind_outputs([tensor])
@@ -199,6 +198,23 @@ class Origins(TensorReader):
         if name not in _INDEXING:
             node.role, node.uncounted = Role.OPAQUE, True
         self._producers.bind_outputs([tensor])
+
+    def _add_view(self, tensor: Tensor, sources: list[Edge], place: StackFrame) -> None:
+        """Add an alias that has no history. `Variable(x)` makes one, and so cuts that of `x`."""
+        if private.base_of(tensor) is None and self._has_history(sources):
+            seen = self._latest_detach(sources)
+            sources = [seen or self._producers.add_cut(tensor, sources, place)]
+            if not tensor.requires_grad:
+                self._tensors.bind(tensor, sources[0])
+                return
+        self._producers.add_op("view", sources, place).requires_grad = tensor.requires_grad
+        self._producers.bind_outputs([tensor], differentiate=False)
+
+    def _latest_detach(self, sources: list[Edge]) -> Edge | None:
+        """Find the `.data` of `Variable(x.data)`: a recent cut of `x` that nothing reads."""
+        nodes = self._nodes
+        cuts = (i for i in recent_unread(nodes) if nodes[i].role is Role.DETACH)
+        return max(((i, 0) for i in cuts if [*nodes[i].inputs] == sources), default=None)
 
     def _viewed(self, tensor: Tensor, place: StackFrame) -> list[Edge]:
         """Return the sources of a view or an alias of a known tensor, or [] if it is none."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ..._data.graph import Edge, Kind
-from ..._data.recording import RecordedNode, Recording, Role
+from ..._data.recording import UNSEEN_DETACH, RecordedNode, Recording, Role
 from ..compat import private, wrappers
 from ..probe import Probes
 from ..scopes.stack import StackFrame
@@ -47,6 +47,12 @@ class Producers:
         place.call.children.append(len(self.nodes))
         self.nodes.append(node)
         return node
+
+    def add_cut(self, tensor: Tensor, sources: Iterable[Edge], place: StackFrame) -> Edge:
+        """Append the node of a tensor that has got these values without their history."""
+        self.add_op(UNSEEN_DETACH, sources, place).role = Role.DETACH
+        self.bind_outputs([tensor], differentiate=False)
+        return len(self.nodes) - 1, 0
 
     def add_source(self, tensor: Tensor, kind: Kind, name: str) -> RecordedNode:
         """Append the node of a tensor that no op made."""
@@ -156,6 +162,9 @@ class TensorReader(abc.ABC):
             for each in self._autograd.sources(grad_fn)
         ]
 
+    def _has_history(self, edges: Iterable[Edge]) -> bool:
+        return any(self._nodes[index].requires_grad for index, _ in edges)
+
     def _apply_writes(
         self, tensor: Tensor, entry: TensorEntry, version: int, place: StackFrame
     ) -> TensorEntry:
@@ -177,6 +186,12 @@ class TensorReader(abc.ABC):
             self._producers.bind_outputs([tensor], [tensor], differentiate=False)
             if grad_fn is not None:
                 self._autograd.link(grad_fn, 0, (len(self._nodes) - 1, 0))
+        elif not tensor.requires_grad and self._has_history(set(edges) - {entry.edge}):
+            # The write went through an alias that autograd takes for another tensor, as `.data`.
+            node = self._nodes[self._producers.add_cut(tensor, edges, place)[0]]
+            write = self._nodes[edges[-1][0]]
+            node.source, node.location = write.source, write.location
+            node.user_line = write.user_line
         elif len(edges) > 1:
             node = self._producers.add_op("updated", edges, place)
             self._producers.bind_outputs([tensor], differentiate=False)
