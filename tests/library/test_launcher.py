@@ -265,6 +265,8 @@ def test_a_killed_check_leaves_no_process_and_no_file(number, tmp_path):
     script = "setsid sleep 100 & echo new > new; echo started; sleep 100"
     env = {**ENVIRONMENT, "PYTHONPATH": str(CHECKOUT), "TMPDIR": str(temporary)}
     options = {"cwd": tmp_path, "env": env, "start_new_session": True, "text": True}
+    # A shell starts a background job with SIGINT ignored, and its children inherit that.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     command = [sys.executable, *CHECK, "sh", "-c", script]
     with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as process:
         assert "started\n" in iter(process.stderr.readline, "")
